@@ -1,0 +1,1 @@
+"""Compile graphs with IREE, and run them."""

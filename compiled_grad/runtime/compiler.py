@@ -1,0 +1,67 @@
+"""Run IREE's compiler, in a process of its own so that a crash there is an error here."""
+
+import importlib.metadata
+import importlib.util
+import re
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from compiled_grad.ir.context import Location
+from compiled_grad.ir.errors import CompilerError
+
+from . import disk_cache
+from .targets import Backend
+
+_FLAGS = ("--compile-from=stream", "--iree-vm-bytecode-module-strip-source-map", "--iree-llvmcpu-debug-symbols=false")
+_SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)
+
+
+@cache
+def _program() -> tuple[Path, str]:
+    """The binary itself: the wheel's launcher would import all of MLIR's Python bindings first."""
+    spec = importlib.util.find_spec("iree.compiler")
+    if spec is None or spec.origin is None:
+        raise CompilerError("IREE's compiler is not installed", help="pip install iree-base-compiler")
+    return Path(spec.origin).parent / "_mlir_libs" / "iree-compile", importlib.metadata.version("iree-base-compiler")
+
+
+def compile_mlir(mlir: str, backend: Backend) -> bytes:
+    program, version = _program()
+    flags = (*_FLAGS, *backend.flags)
+    # Source lines only label errors, so moving code around in a file costs no compile.
+    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), version, backend.identity, *flags)
+    if module := disk_cache.load(key):
+        return module
+    done = subprocess.run([program, "-", *flags], input=mlir.encode(), capture_output=True)
+    if done.returncode:
+        raise _failure(mlir, done.returncode, done.stderr.decode(errors="replace"))
+    disk_cache.save(key, done.stdout)
+    return done.stdout
+
+
+def _failure(mlir: str, status: int, log: str) -> CompilerError:
+    with tempfile.NamedTemporaryFile("w", prefix="compiled-grad-", suffix=".mlir", delete=False) as saved:
+        saved.write(mlir)
+    reported = re.search(r"^(.+):(\d+):\d+: error: (.*)", log, re.MULTILINE)
+    reason = reported[3] if reported else next(iter(log.splitlines()), f"exit status {status}")
+    places = []
+    if reported and reported[1] != "<stdin>":
+        places = [(Location(reported[1], int(reported[2])), "in the code for this line")]
+    elif reported and (found := _enclosing_location(mlir, int(reported[2]))):
+        places = [(found, "in the code for this line")]
+    return CompilerError(
+        f"IREE {'crashed on' if status < 0 else 'refused'} the module: {reason[:500]}",
+        *places,
+        help=f"this is a bug in compiled_grad or IREE; the MLIR was saved to {saved.name}",
+    )
+
+
+def _enclosing_location(mlir: str, line: int) -> Location | None:
+    """A kernel's source line follows its last op."""
+    found = re.search(r'loc\("([^"]*)":(\d+):0\)', "\n".join(mlir.splitlines()[line - 1 :]))
+    if found is None:
+        return None
+    path = re.sub(rb"\\([0-9A-F]{2})", lambda escape: bytes.fromhex(escape[1].decode()), found[1].encode())
+    return Location(path.decode(), int(found[2]))

@@ -1,0 +1,94 @@
+"""IREE's devices and buffers. Every buffer is mapped, so NumPy and compiled code share one copy of a tensor."""
+
+import threading
+from functools import cache
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+
+from compiled_grad.ir.errors import ProgramError
+from compiled_grad.ir.storage import Storage
+from compiled_grad.ir.types import Array, Type
+from compiled_grad.passes.emit.scratch import padded_size
+
+_MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
+_USAGE = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING
+_BYTES = np.dtype(np.uint8)
+_creating = threading.Lock()
+
+
+@cache
+def instance() -> Any:
+    return iree.VmInstance()
+
+
+@cache
+def _device(driver: str) -> Any:
+    try:
+        return iree.get_device(driver)
+    except (RuntimeError, ValueError) as error:
+        raise ProgramError(f"there is no {driver} device: {str(error).split(';', 1)[-1].strip()}") from None
+
+
+def device(driver: str) -> Any:
+    with _creating:
+        return _device(driver)
+
+
+class Memory:
+    """The buffers of one target."""
+
+    def __init__(self, target: str) -> None:
+        self._allocator = device("local-sync" if target == "cpu" else target).allocator
+        self._scratch = threading.local()
+
+    def allocate_bytes(self, count: int) -> Any:
+        try:
+            return self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
+        except RuntimeError:
+            raise ProgramError(f"out of memory: could not allocate {count:,} bytes") from None
+
+    def allocate(self, type: Type) -> Storage:
+        """Uninitialized."""
+        count = int(type.nbytes)
+        buffer = self.allocate_bytes(padded_size(count))
+        data = buffer.map().asarray((count,), _BYTES).view(type.dtype.numpy).reshape(type.shape)
+        storage = Storage(data, type)
+        storage.buffer = self, buffer
+        return storage
+
+    def copy_of(self, array: Array, type: Type) -> Storage:
+        storage = self.allocate(type)
+        storage.data[...] = array
+        return storage
+
+    def buffer(self, storage: Storage) -> Any:
+        """The storage's buffer. On first use its contents move into one, for good."""
+        if storage.buffer is None or storage.buffer[0] is not self:
+            with _creating:
+                if storage.buffer is None or storage.buffer[0] is not self:
+                    moved = self.copy_of(storage.data, storage.type)
+                    storage.data, storage.buffer = moved.data, moved.buffer
+        return storage.buffer[1]
+
+    def scratch(self, count: int) -> Any:
+        """Memory for temporaries, which all of a thread's calls share."""
+        if getattr(self._scratch, "count", -1) < count:
+            self._scratch.buffer, self._scratch.count = None, -1
+            self._scratch.buffer, self._scratch.count = self.allocate_bytes(padded_size(count)), count
+        return self._scratch.buffer
+
+
+_memories: dict[str, Memory] = {}
+
+
+def memory(target: str) -> Memory:
+    return _memories.get(target) or _memories.setdefault(target, Memory(target))
+
+
+def buffer_list(buffers: list[Any]) -> Any:
+    result = iree.VmVariantList(len(buffers))
+    for buffer in buffers:
+        result.push_ref(buffer)
+    return result

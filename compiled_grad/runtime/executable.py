@@ -1,0 +1,81 @@
+"""A graph, compiled and loaded."""
+
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import iree.runtime as iree
+
+from compiled_grad.ir.graph import Graph
+from compiled_grad.ir.interpreter import bind_symbols, specialize
+from compiled_grad.ir.primitives.control import failure
+from compiled_grad.ir.storage import Storage
+from compiled_grad.ir.types import Array, Type, dtype_of
+from compiled_grad.passes.emit.module import constants, emit
+from compiled_grad.passes.functionalize import functionalize
+from compiled_grad.passes.hoist_checks import checks
+from compiled_grad.passes.pipeline import lower
+
+from .compiler import compile_mlir
+from .device import buffer_list, device, instance, memory
+from .targets import backend
+
+_WORTH_SHARING = 300_000  # cycles: below this, waking other cores costs more than they save
+
+
+class Executable:
+    """Its buffers are the graph's inputs, then its outputs. `fresh` numbers those that change with each call."""
+
+    def __init__(self, graph: Graph, target: str, fresh: Collection[int] = ()) -> None:
+        graph, config = functionalize(graph), backend(target)
+        self.memory = memory(target)
+        self.input_types, self.output_types = ([node.type for node in nodes] for nodes in (graph.inputs, graph.outputs))
+        self._checks = [(node.attrs, node.location) for node in checks(graph)]
+        self._fresh = frozenset(fresh)
+        kernels = lower(graph, config.machine)
+        self._module = emit(kernels, config.machine, config.device, self._fresh)
+        code = iree.VmModule.copy_buffer(instance(), compile_mlir(self._module.text, config))
+        self._module.text = ""
+        driver = target if target != "cpu" else "local-task" if self._module.parallel_cycles > _WORTH_SHARING else "local-sync"  # fmt: skip
+        self._context = iree.VmContext(instance(), [iree.create_hal_module(instance(), device(driver)), code])
+        self._main = code.lookup_function("main")
+        self._status = [self.memory.allocate(kernels.outputs[-1].type)] if self._checks else []
+        self._constants = [self.memory.copy_of(node.attrs["value"], node.type) for node in constants(kernels)]
+        self._results = iree.VmVariantList(0)
+        self.lock = threading.RLock()  # a context runs one call at a time
+
+    def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Any:
+        """Prepare the buffers that are not fresh, for any number of calls on this thread."""
+        buffers = [self.memory.buffer(storage) for storage in (*storages, *self._status, *self._constants)]
+        return buffer_list([*buffers, self.memory.scratch(self._module.scratch_bytes(sizes))])
+
+    def invoke(self, kept: Any, fresh: Sequence[Storage], sizes: Mapping[str, int] = {}) -> None:
+        arguments = iree.VmVariantList(2)
+        arguments.push_list(kept)
+        arguments.push_list(buffer_list([self.memory.buffer(storage) for storage in fresh]))
+        for name in self._module.symbols:
+            arguments.push_int(sizes[name])
+        with self.lock:
+            self._context.invoke(self._main, arguments, self._results)
+            if self._status and self._status[0].data[0]:
+                number, detail = self._status[0].data.tolist()
+                raise failure(*self._checks[number - 1], detail)
+
+    def run(self, inputs: Sequence[Storage]) -> list[Storage]:
+        """Call it once, with new outputs."""
+        sizes = bind_symbols(self.input_types, [storage.type for storage in inputs]) if self._module.symbols else {}
+        outputs = [self.memory.allocate(specialize(type, sizes)) for type in self.output_types]
+        storages = list(enumerate([*inputs, *outputs]))
+        kept = self.keep([storage for i, storage in storages if i not in self._fresh], sizes)
+        self.invoke(kept, [storage for i, storage in storages if i in self._fresh], sizes)
+        return outputs
+
+    def __call__(self, *arguments: Array) -> list[Array]:
+        """As `ir.interpret` does, return the outputs and change the arguments that the graph writes."""
+        types = [Type(argument.shape, dtype_of(argument.dtype)) for argument in arguments]
+        bind_symbols(self.input_types, types)
+        inputs = [self.memory.copy_of(argument, type) for argument, type in zip(arguments, types)]
+        outputs = self.run(inputs)
+        for argument, storage in zip(arguments, inputs):
+            argument[...] = storage.data
+        return [storage.data for storage in outputs]

@@ -1,0 +1,60 @@
+"""The per-thread modes that every op consults, and the user's current source line."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from .graph import Graph
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Context(threading.local):
+    graph: Graph | None = None  # where ops add their nodes; without one they are evaluated at once
+    recording = True  # whether ops keep history for backward
+    strict = False  # on_overwrite="error"
+    location: Location | None = None  # replaces the stack's line, as in a backward pass
+
+
+context = Context()
+
+# contextlib runs between the user's frame and ours whenever a mode is used as a decorator.
+_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+
+
+@contextlib.contextmanager
+def setting(**modes: Any) -> Iterator[None]:
+    """Change attributes of `context` for the length of a `with` block."""
+    before = {name: getattr(context, name) for name in modes}
+    vars(context).update(modes)
+    try:
+        yield
+    finally:
+        vars(context).update(before)
+
+
+def is_library_file(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
+def here() -> Location:
+    """The innermost line on the stack that is the user's."""
+    if context.location:
+        return context.location
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)

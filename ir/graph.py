@@ -1,0 +1,102 @@
+"""Primitives, nodes and graphs.
+
+Every node that is not a view has storage of its own. A `view` shares its operand's, a `write` changes
+it, and any other node reads its operands as they are at its place in the list. A graph without writes
+is *functional*: there, a node stands for one value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .context import Location, here
+from .layout import Layout, contiguous
+from .types import NOTHING, Type
+
+
+@dataclass(frozen=True)
+class Primitive:
+    infer: Callable[..., Type]  # from the operands' types and the attributes
+    evaluate: Callable[..., Any]  # from NumPy arrays and the attributes
+    derivatives: tuple[Callable[..., Any] | None, ...] = ()  # one per operand: see history.RuleStep
+    elementwise: bool = False
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    op: str
+    args: tuple[Node, ...]
+    attrs: dict[str, Any]
+    type: Type
+    location: Location
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.op != "input" and PRIMITIVES[self.op].elementwise
+
+    @property
+    def is_effect(self) -> bool:
+        return self.type is NOTHING
+
+    def as_view(self) -> tuple[Node, Layout]:
+        """A base and a layout over it: for a node that is no view, itself and the whole of it."""
+        return (self.args[0], self.attrs["layout"]) if self.op == "view" else (self, contiguous(self.type.shape))
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type} at {self.location}>"
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    inputs: list[Node] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Node] = field(default_factory=list)
+    updates: dict[Node, Node] = field(default_factory=dict)  # functional form: what an input ends up holding
+
+    def input(self, type: Type, location: Location | None = None) -> Node:
+        self.inputs.append(Node("input", (), {}, type, location or here()))
+        return self.inputs[-1]
+
+    def add(self, op: str, args: Iterable[Node], attrs: dict[str, Any], location: Location) -> Node:
+        args = tuple(args)
+        type = PRIMITIVES[op].infer(*(arg.type for arg in args), **attrs)
+        self.nodes.append(Node(op, args, attrs, type, location))
+        return self.nodes[-1]
+
+    def view(self, base: Node, layout: Layout, location: Location) -> Node:
+        if layout.shape == base.type.shape and layout.offset == 0 and layout.is_contiguous:
+            return base
+        return self.add("view", [base], {"layout": layout.canonical()}, location)
+
+    def finish(self, like: Graph, new: Mapping[Node, Node]) -> Graph:
+        """Take over the outputs and updates of the graph that this one was rewritten from."""
+        self.outputs = [new[node] for node in like.outputs]
+        self.updates |= {target: new[value] for target, value in like.updates.items()}
+        return self
+
+    def without_dead_nodes(self) -> Graph:
+        effects = [node for node in self.nodes if node.is_effect]
+        live = ancestors([*self.outputs, *self.updates.values(), *effects])
+        return Graph(self.inputs, [node for node in self.nodes if node in live], self.outputs, self.updates)
+
+    def __str__(self) -> str:
+        from .printer import format_graph
+
+        return format_graph(self)
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> set[Node]:
+    """The roots and all that they are computed from, not looking behind nodes where `stop` holds."""
+    found, stack = set(), list(roots)
+    while stack:
+        node = stack.pop()
+        if node not in found:
+            found.add(node)
+            if not stop(node):
+                stack += node.args
+    return found

@@ -1,0 +1,171 @@
+"""What an op leaves behind for backward. `passes.autodiff` walks these steps.
+
+History is kept apart from values because the two can differ: a write under `no_grad` changes only
+the values, and `detach` only the history.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .context import Location, context, here
+from .layout import Layout
+from .storage import Borrow, Storage
+from .types import Type
+
+if TYPE_CHECKING:
+    from .value import Value
+
+_clock = itertools.count()
+_leaf_numbers = itertools.count()
+
+
+def now() -> int:
+    """A time later than every step so far."""
+    return next(_clock)
+
+
+class Guard(Borrow):
+    """Under on_overwrite="error", notes the writes to a region that backward will need."""
+
+    __slots__ = ("saved_at", "writes")
+
+    def __init__(self, storage: Storage, layout: Layout, saved_at: Location) -> None:
+        super().__init__(storage, layout)
+        self.saved_at = saved_at
+        self.writes: list[tuple[Location, Value | None]] = []  # with the elements hit, if known only at run time
+
+    def leave(self, copies: dict[Layout, Storage], writer: Location | None, touched: Any) -> None:
+        if writer is not None and all(hit is not None for _, hit in self.writes[-1:]):
+            self.writes.append((writer, touched and touched().view(self.layout)))
+
+
+class Step:
+    """One op in a history. `saved` holds the values that its derivative needs, by name."""
+
+    __slots__ = ("__weakref__", "guards", "hooks", "leaves", "location", "name", "owner", "parents", "released_at", "saved", "time", "type")  # fmt: skip
+
+    def __init__(self, name: str, parents: Sequence[Step | None], type: Type) -> None:
+        self.name, self.parents, self.type = name, parents, type
+        self.location, self.time = here(), next(_clock)
+        self.owner: weakref.ref[Any] | None = None  # the tensor whose `.grad` this step feeds
+        self.hooks: list[Callable[[Value], Value]] | None = None
+        self.saved: dict[Any, Value] = {}
+        self.guards: dict[Any, Guard] | None = None
+        self.released_at: Location | None = None
+        self.leaves = 0  # a bit for each leaf upstream, to tell which cuts concern a parameter
+        for parent in parents:
+            if parent is not None:
+                self.leaves |= parent.leaves
+
+    def save(self, name: Any, value: Value) -> None:
+        self.saved[name] = value
+        if context.strict:
+            self.guards = (self.guards or {}) | {name: Guard(value.storage, value.layout, self.location)}
+
+    def needs(self, wanted: Sequence[bool]) -> Iterable[Any]:
+        """The names of the saved values that the gradients of the wanted parents need."""
+        return self.saved
+
+    def pull(self, gradient: Any, wanted: Sequence[bool]) -> Sequence[Value | None]:
+        """The parents' cotangents, given this step's."""
+        return ()
+
+    def release(self, location: Location) -> None:
+        """Drop the saved values. Their names stay, to tell whether a later backward needs them."""
+        self.released_at, self.guards = location, None
+        self.saved = dict.fromkeys(self.saved)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return f"<{self.name} at {self.location}>"
+
+
+class Leaf(Step):
+    __slots__ = ()
+
+    def __init__(self, type: Type) -> None:
+        super().__init__("leaf", (), type)
+        self.leaves = 1 << next(_leaf_numbers) % 2048
+
+
+Rule = Callable[..., "Value"]
+
+
+def _parameters(rule: Rule) -> tuple[str, ...]:
+    return rule.__code__.co_varnames[1 : rule.__code__.co_argcount]
+
+
+class RuleStep(Step):
+    """An op with one derivative rule per operand.
+
+    A rule takes the cotangent, then whatever it names: operands (`x`, `y`, `z`), the result (`out`), or
+    attributes. Only what is named is saved. It may return a broadcast of its operand's shape.
+    """
+
+    __slots__ = ("attrs", "rules")
+
+    def __init__(
+        self, name: str, parents: Sequence[Step | None], rules: Sequence[Rule | None], values: dict[str, Value], attrs: dict[str, Any]
+    ) -> None:  # fmt: skip
+        super().__init__(name, parents, values["out"].type)
+        self.rules, self.attrs = rules, attrs
+        for needed in self._named([parent is not None for parent in parents]):
+            if needed in values:
+                # The result will point to this step, so the step must not point to the result.
+                self.save(needed, values[needed].with_step(None) if needed == "out" else values[needed])
+
+    def _named(self, wanted: Sequence[bool]) -> list[str]:
+        return [name for rule, want in zip(self.rules, wanted) if rule and want for name in _parameters(rule)]
+
+    def needs(self, wanted: Sequence[bool]) -> Iterable[str]:
+        return [name for name in self._named(wanted) if name in self.saved]
+
+    def pull(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
+        known = self.attrs | self.saved
+        if context.recording and known.get("out") is not None:
+            known["out"] = known["out"].with_step(self)
+        return [
+            rule(gradient, *(known[name] for name in _parameters(rule))) if rule and want else None
+            for rule, want in zip(self.rules, wanted)
+        ]
+
+
+class ViewStep(Step):
+    """Reads `layout` of its parent, then indexes that by the saved values, if any."""
+
+    __slots__ = ("layout",)
+
+    def __init__(self, parent: Step, layout: Layout, indices: Sequence[Value] = (), type: Type | None = None) -> None:
+        super().__init__("index" if indices else "view", (parent,), type or Type(layout.shape, parent.type.dtype))
+        self.layout = layout
+        for position, index in enumerate(indices):
+            self.save(position, index)
+
+
+class WriteStep(Step):
+    """Its first parent, with the second written into `layout`, at the saved indices if any."""
+
+    __slots__ = ("accumulate", "layout")
+
+    def __init__(
+        self, base: Step | None, value: Step | None, type: Type, layout: Layout, indices: Sequence[Value] = (), accumulate: bool = False
+    ) -> None:  # fmt: skip
+        super().__init__("write", (base, value), type)
+        self.layout, self.accumulate = layout, accumulate
+        for position, index in enumerate(indices):
+            self.save(position, index)
+
+
+class OutputStep(Step):
+    """One result of its parent, which has several and pulls a dictionary of their cotangents."""
+
+    __slots__ = ("position", "total")
+
+    def __init__(self, joint: Step, position: int, type: Type) -> None:
+        super().__init__(joint.name, (joint,), type)
+        self.position = position
+        # If other results are computed from this one, its whole gradient is known only behind the parent.
+        self.total: Step | None = None

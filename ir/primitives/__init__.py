@@ -1,0 +1,5 @@
+"""The primitives, a file to a family. Each has its type rule, NumPy evaluation and derivative in one place."""
+
+from . import control, elementwise, memory, reductions
+
+__all__ = ["control", "elementwise", "memory", "reductions"]

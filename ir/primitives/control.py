@@ -1,0 +1,86 @@
+"""Run-time checks, and the primitives that hold a region: a graph whose inputs are the node's operands."""
+
+from typing import Any
+
+from ..context import Location, here
+from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
+from ..graph import Graph
+from ..sizes import Size
+from ..types import NOTHING, Array, Type, bool_, int64
+from .define import define, require
+
+FAILURES: dict[str, type[Error]] = {"index": RangeError, "value": ArgumentError, "runtime": ProgramError}
+
+
+def failure(attrs: dict[str, Any], location: Location, detail: int) -> Error:
+    """The error of a check that did not hold. Its message may show the check's `{detail}`."""
+    places: list[Place] = [(Location(file, line), label) for file, line, label in attrs.get("places", ())]
+    message = attrs["message"].replace("{detail}", str(detail))
+    return FAILURES[attrs["kind"]](message, *places or [(location, "")], help=attrs.get("help", ""))
+
+
+def _check_type(holds: Type, detail: Type, *, kind: str, message: str, help: str = "", places: Any = ()) -> Type:
+    require((holds, detail) == (Type((), bool_), Type((), int64)), "check", "bool[] and int64[]", holds, detail)
+    require(kind in FAILURES, "check", f"a kind among {', '.join(FAILURES)}", kind)
+    return NOTHING
+
+
+def _check(holds: Array, detail: Array, **attrs: Any) -> tuple[()]:
+    if not holds:
+        raise failure(attrs, here(), int(detail))
+    return ()
+
+
+check = define("check", _check_type, _check)
+
+
+def _halt_type(status: Type) -> Type:
+    require(status == Type((2,), int64), "halt", "int64[2]", status)
+    return NOTHING
+
+
+def _halt(status: Array) -> tuple[()]:
+    if status[0]:
+        raise ProgramError(f"run-time check {status[0]} failed")
+    return ()
+
+
+# What all of a graph's checks become: if status[0] is not 0, no later node runs.
+define("halt", _halt_type, _halt)
+
+
+def _region_type(*operands: Type, body: Graph, times: Size = 1) -> Type:
+    expected = [node.type for node in body.inputs]
+    require(list(operands) == expected, "region", f"operands {', '.join(map(str, expected))}", *operands)
+    require(not body.outputs, "region", "a body that writes its inputs and returns nothing", "outputs")
+    return NOTHING
+
+
+def _run_region(*operands: Array, body: Graph, times: int = 1) -> tuple[()]:
+    from ..interpreter import interpret
+
+    for _ in range(times):
+        interpret(body, *operands)
+    return ()
+
+
+# Runs its body `times` times. What it carries, its counter included, is the operands that the body writes.
+define("loop", _region_type, _run_region)
+# Runs its body once, as one dispatch.
+define("kernel", _region_type, _run_region)
+
+
+def _iterate(*operands: Array, body: Graph, times: int) -> list[Array]:
+    copies = [operand.copy() for operand in operands]
+    _run_region(*copies, body=body, times=times)
+    return copies
+
+
+def _iterate_type(*operands: Type, body: Graph, times: Size) -> Type:
+    _region_type(*operands, body=body)
+    return Type((0,), int64)
+
+
+# The functional form of a loop, and the last value of one of its operands.
+define("iterate", _iterate_type, _iterate)
+define("carried", lambda loop, *, position, type: type, lambda loop, *, position, type: loop[position])

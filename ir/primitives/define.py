@@ -1,0 +1,22 @@
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..errors import ProgramError
+from ..graph import PRIMITIVES, Primitive
+from ..history import Rule
+from ..types import Type
+from ..value import Value, apply
+
+
+def define(
+    name: str, infer: Callable[..., Type], evaluate: Callable[..., Any], *derivatives: Rule | None, elementwise: bool = False
+) -> Callable[..., Value]:  # fmt: skip
+    """Register a primitive, and return a function that applies it to values."""
+    PRIMITIVES[name] = Primitive(infer, evaluate, derivatives, elementwise)
+    return partial(apply, name)
+
+
+def require(holds: bool, op: str, what: str, *found: object) -> None:
+    if not holds:
+        raise ProgramError(f"`{op}` needs {what}, and got {' and '.join(map(str, found))}")

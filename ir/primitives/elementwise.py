@@ -1,0 +1,125 @@
+"""Elementwise primitives. Operands broadcast as in NumPy, and share one dtype."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..history import Rule
+from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes
+from ..value import Value, full
+from .define import define, require
+
+ANY = ("any dtype", set(DTYPES.values()))
+NUMBERS = ("numbers", ANY[1] - {bool_})
+FLOATS = ("floating-point numbers", {dtype for dtype in ANY[1] if dtype.is_floating_point})
+BITS = ("integers or booleans", ANY[1] - FLOATS[1])
+INTEGERS = ("integers", BITS[1] - {bool_})
+
+
+def _elementwise(
+    name: str, arity: int, accepts: tuple[str, set[DType]], evaluate: Callable[..., Any], *rules: Rule, result: DType | None = None
+) -> Callable[..., Value]:  # fmt: skip
+    @lru_cache(maxsize=1 << 10)
+    def infer(*types: Type) -> Type:
+        require(len(types) == arity, name, f"{arity} operands", len(types))
+        require(len({t.dtype for t in types}) == 1, name, "operands of one dtype", *types)
+        require(types[0].dtype in accepts[1], name, accepts[0], *types)
+        return Type(broadcast_shapes(*(t.shape for t in types)), result or types[0].dtype)
+
+    return define(name, infer, evaluate, *rules, elementwise=True)
+
+
+def _scale(g: Array, factor: Array) -> Array:
+    result = g * factor
+    return np.where(g == 0, 0, result) if np.isnan(result).any() else result
+
+
+def _divide(x: Array, y: Array) -> Array:
+    return x / y if x.dtype.kind not in "iu" else (x - np.fmod(x, y)) // y
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64)), np.float64)
+
+
+def _zero(g: Value) -> Value:
+    return where(full(False, bool_), g, 0)  # a function of g, so that it has history when g has
+
+
+def _share(g: Value, x: Value, y: Value) -> Value:
+    """x's part of the gradient of max(x, y): half, on a tie."""
+    return where(x < y, 0, where(eq(x, y), g * 0.5, g))
+
+
+# `g * factor`, but zero where g is zero, even if the factor is infinite or NaN: rule 7, "zero stays zero".
+scale = _elementwise("scale", 2, FLOATS, _scale, lambda g, y: scale(g, y), lambda g, x: scale(g, x))
+
+add = _elementwise("add", 2, NUMBERS, np.add, lambda g: g, lambda g: g)
+sub = _elementwise("sub", 2, NUMBERS, np.subtract, lambda g: g, lambda g: -g)
+mul = _elementwise("mul", 2, NUMBERS, np.multiply, lambda g, y: scale(g, y), lambda g, x: scale(g, x))
+# For integers both round towards zero, and give 0 for a zero divisor.
+div = _elementwise("div", 2, NUMBERS, _divide, lambda g, y: scale(g, 1 / y), lambda g, x, y: scale(g, -(x / y) / y))
+rem = _elementwise("rem", 2, NUMBERS, np.fmod, lambda g: g, lambda g, x, y: scale(g, -trunc(x / y)))
+maximum = _elementwise("maximum", 2, ANY, np.maximum, _share, lambda g, x, y: _share(g, y, x))
+minimum = _elementwise("minimum", 2, ANY, np.minimum, lambda g, x, y: _share(g, -x, -y), lambda g, x, y: _share(g, -y, -x))
+power = _elementwise(
+    "pow",
+    2,
+    FLOATS,
+    np.power,
+    lambda g, x, y: scale(g, where(eq(y, 0), 0, y * power(x, y - 1))),
+    lambda g, x, y, out: scale(g, where(eq(x, 0) & (y >= 0), 0, out * log(x))),
+)
+
+neg = _elementwise("neg", 1, NUMBERS, np.negative, lambda g: -g)
+absolute = _elementwise("abs", 1, NUMBERS, np.abs, lambda g, x: where(x > 0, g, where(x < 0, -g, 0)))
+floor = _elementwise("floor", 1, FLOATS, np.floor, _zero)
+trunc = _elementwise("trunc", 1, FLOATS, np.trunc, _zero)
+round_even = _elementwise("round", 1, FLOATS, np.rint, _zero)
+sqrt = _elementwise("sqrt", 1, FLOATS, np.sqrt, lambda g, out: scale(g, 0.5 / out))
+exp = _elementwise("exp", 1, FLOATS, np.exp, lambda g, out: scale(g, out))
+expm1 = _elementwise("expm1", 1, FLOATS, np.expm1, lambda g, out: scale(g, out + 1))
+log = _elementwise("log", 1, FLOATS, np.log, lambda g, x: scale(g, 1 / x))
+log1p = _elementwise("log1p", 1, FLOATS, np.log1p, lambda g, x: scale(g, 1 / (x + 1)))
+sin = _elementwise("sin", 1, FLOATS, np.sin, lambda g, x: scale(g, cos(x)))
+cos = _elementwise("cos", 1, FLOATS, np.cos, lambda g, x: scale(g, -sin(x)))
+atan = _elementwise("atan", 1, FLOATS, np.arctan, lambda g, x: scale(g, 1 / (1 + x * x)))
+tanh = _elementwise("tanh", 1, FLOATS, np.tanh, lambda g, out: scale(g, 1 - out * out))
+erf = _elementwise("erf", 1, FLOATS, _erf, lambda g, x: scale(g, exp(-x * x) * (2 / math.sqrt(math.pi))))
+
+eq = _elementwise("eq", 2, ANY, np.equal, result=bool_)
+ne = _elementwise("ne", 2, ANY, np.not_equal, result=bool_)
+lt = _elementwise("lt", 2, ANY, np.less, result=bool_)
+le = _elementwise("le", 2, ANY, np.less_equal, result=bool_)
+bit_and = _elementwise("and", 2, BITS, np.bitwise_and)
+bit_or = _elementwise("or", 2, BITS, np.bitwise_or)
+bit_xor = _elementwise("xor", 2, BITS, np.bitwise_xor)
+shift_left = _elementwise("shl", 2, INTEGERS, np.left_shift)
+shift_right = _elementwise("shr", 2, INTEGERS, np.right_shift)
+
+
+def _where_type(condition: Type, x: Type, y: Type) -> Type:
+    require(condition.dtype is bool_, "where", "a boolean condition", condition)
+    require(x.dtype is y.dtype, "where", "choices of one dtype", x, y)
+    return Type(broadcast_shapes(condition.shape, x.shape, y.shape), x.dtype)
+
+
+where = define(
+    "where", _where_type, np.where, None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g), elementwise=True
+)
+
+
+def _cast(x: Array, *, dtype: DType) -> Array:
+    if x.dtype.kind in "fV" and dtype in INTEGERS[1]:
+        # C leaves floats that do not fit undefined. Every target saturates them to int64, which then wraps.
+        x = x.astype(np.float64)
+        x = np.where(x >= 2.0**63, 2**63 - 1, np.nan_to_num(x).clip(-(2.0**63)).astype(np.int64))
+    return x.astype(dtype.numpy)
+
+
+cast = define(
+    "cast", lambda x, *, dtype: Type(x.shape, dtype), _cast, lambda g, types: g.cast(types[0].dtype), elementwise=True
+)

@@ -1,0 +1,113 @@
+"""Primitives that make, view and write storage. Autodiff itself handles views, gathers and writes.
+
+Indices address the leading axes of their operand, broadcast against each other, and are clamped to the
+valid range so that no graph can touch foreign memory. The front end checks them first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..alias import overlaps_itself
+from ..layout import Layout
+from ..sizes import Shape, Size, at_most
+from ..types import NOTHING, Array, Type, broadcast_shapes, dtype_of, int64
+from .define import define, require
+
+
+def _constant_type(*, value: Array) -> Type:
+    return Type(value.shape, dtype_of(value.dtype))
+
+
+define("full", lambda *, value, type: type, lambda *, value, type: np.full(type.shape, value, type.dtype.numpy))
+define("empty", lambda *, type: type, lambda *, type: np.zeros(type.shape, type.dtype.numpy))
+constant = define("constant", _constant_type, lambda *, value: value.copy())
+copy = define("copy", lambda x: x, lambda x: np.array(x, order="C"), lambda g: g)
+
+
+def _iota_type(*, size: Size) -> Type:
+    return Type((size,), int64)
+
+
+iota = define("iota", _iota_type, lambda *, size: np.arange(size))
+
+
+def _view_type(x: Type, *, layout: Layout) -> Type:
+    low, high = layout.bounds
+    inside = layout.size == 0 or (at_most(0, low) and at_most(high + 1, x.size))
+    require(inside and len(layout.shape) == len(layout.strides), "view", "a layout inside its base", layout, x)
+    return Type(layout.shape, x.dtype)
+
+
+def _view(x: Array, *, layout: Any) -> Array:
+    if 0 in layout.shape:
+        return np.empty(layout.shape, x.dtype)
+    strides = [stride * x.itemsize for stride in layout.strides]
+    return np.ndarray(layout.shape, x.dtype, np.ascontiguousarray(x), layout.offset * x.itemsize, strides)
+
+
+define("view", _view_type, _view)
+
+
+def indexed_shape(shape: Shape, indices: Sequence[Shape]) -> Shape:
+    return broadcast_shapes(*indices) + shape[len(indices) :]
+
+
+def _gather_type(x: Type, *indices: Type) -> Type:
+    valid = len(indices) <= len(x.shape) and all(index.dtype is int64 for index in indices)
+    require(valid, "gather", "at most one int64 index for each axis", x, *indices)
+    return Type(indexed_shape(x.shape, [index.shape for index in indices]), x.dtype)
+
+
+def _clamped(x: Array, indices: Sequence[Array]) -> tuple[Array, ...]:
+    return tuple(np.clip(index, 0, size - 1) for index, size in zip(indices, x.shape))
+
+
+def _gather(x: Array, *indices: Array) -> Array:
+    if x.size == 0:
+        return np.zeros(indexed_shape(x.shape, [index.shape for index in indices]), x.dtype)  # type: ignore[arg-type]
+    return np.array(x[_clamped(x, indices)], copy=None if any(index.ndim for index in indices) else True)
+
+
+gather = define("gather", _gather_type, _gather)
+
+
+def _write_type(target: Type, value: Type, *indices: Type, accumulate: bool = False) -> Type:
+    region = _gather_type(target, *indices)
+    fits = value.dtype is region.dtype and broadcast_shapes(region.shape, value.shape) == region.shape
+    require(fits, "write", f"a value that fits {region}", value)
+    require(bool(indices) or not accumulate, "write", "indices to accumulate", "none")
+    return NOTHING
+
+
+def _write(target: Array, value: Array, *indices: Array, accumulate: bool = False) -> tuple[()]:
+    if not indices:
+        target[...] = value
+    elif target.size and accumulate:
+        np.add.at(target, _clamped(target, indices), value)
+    elif target.size:
+        # NumPy visits indices in their memory order, and the last in row-major order must win.
+        flat = [np.ravel(index) for index in np.broadcast_arrays(*_clamped(target, indices))]
+        values = np.broadcast_to(value, np.broadcast_shapes(*(i.shape for i in indices)) + target.shape[len(flat) :])
+        target[tuple(flat)] = np.array(values, order="C").reshape(flat[0].shape + target.shape[len(flat) :])
+    return ()
+
+
+define("write", _write_type, _write)
+
+
+def _update_type(base: Type, value: Type, *indices: Type, layout: Layout, accumulate: bool = False) -> Type:
+    _write_type(_view_type(base, layout=layout), value, *indices, accumulate=accumulate)
+    require(not overlaps_itself(layout), "update", "a layout whose elements are distinct", layout)
+    return base
+
+
+def _update(base: Array, value: Array, *indices: Array, layout: Layout, accumulate: bool = False) -> Array:
+    result = np.array(base, order="C")
+    _write(_view(result, layout=layout), value, *indices, accumulate=accumulate)
+    return result
+
+
+# The functional form of a write: the whole base, with the region replaced.
+define("update", _update_type, _update)

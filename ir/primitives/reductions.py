@@ -1,0 +1,123 @@
+"""Primitives that combine elements along axes. A reduced axis stays, with size 1."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..history import Rule
+from ..sizes import Shape
+from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64
+from ..value import Value
+from .define import define, require
+from .elementwise import eq, ne, scale, where
+
+Axes = tuple[int, ...]
+
+
+def _reduced(op: str, x: Type, *, axes: Axes) -> Type:
+    valid = list(axes) == sorted(set(axes)) and all(0 <= a < len(x.shape) for a in axes)
+    require(valid, op, "ascending axes of its operand", axes, x)
+    require(x.dtype is not bool_ or op in ("amax", "amin"), op, "numbers", x)
+    return Type(tuple(1 if a in axes else size for a, size in enumerate(x.shape)), x.dtype)
+
+
+def _reduction(name: str, evaluate: Callable[..., Any], rule: Rule) -> Callable[..., Value]:
+    return define(name, partial(_reduced, name), evaluate, rule)
+
+
+def _sum(x: Array, *, axes: Axes) -> Any:
+    # NumPy sums pairwise only along a contiguous last axis.
+    pairwise = x.itemsize > 2 and axes == (x.ndim - 1,) and x.strides[-1] == x.itemsize
+    return x.sum(axes, np.float64 if x.dtype.kind in "fV" and not pairwise else x.dtype, keepdims=True)
+
+
+def _extreme(ufunc: np.ufunc, limit: int, x: Array, *, axes: Axes) -> Any:
+    return ufunc.reduce(x, axes, keepdims=True, initial=dtype_of(x.dtype).limits[limit])
+
+
+def _extreme_rule(g: Value, x: Value, out: Value, axes: Axes) -> Value:
+    """Ties share the gradient equally."""
+    chosen = eq(x, out) | ne(x, x)
+    return where(chosen, g / chosen.cast(g.dtype).sum(axes), 0)
+
+
+def _prod_rule(g: Value, x: Value, axes: Axes) -> Value:
+    """The product of the other elements, in a form that survives zeros and can be differentiated again."""
+    zero = eq(x, 0)
+    count = zero.cast(int64)
+    other_zeros = count.sum(axes) - count
+    nonzero, zeros = where(zero, 1, x), where(zero, x, 0)
+    rest = where(eq(other_zeros, 0), 1, where(eq(other_zeros, 1), zeros.sum(axes) - zeros, 0))
+    return scale(g, prod(nonzero, axes=axes) / nonzero * rest)
+
+
+sum_ = _reduction("sum", _sum, lambda g, types: g.expand(types[0].shape))
+prod = _reduction("prod", lambda x, *, axes: x.prod(axes, x.dtype, keepdims=True), _prod_rule)
+amax = _reduction("amax", partial(_extreme, np.maximum, 0), _extreme_rule)
+amin = _reduction("amin", partial(_extreme, np.minimum, 1), _extreme_rule)
+
+
+def _contract_type(x: Type, y: Type, *, axes: Axes) -> Type:
+    require(x.dtype is y.dtype and len(x.shape) == len(y.shape), "contract", "one dtype and rank", x, y)
+    return _reduced("contract", Type(broadcast_shapes(x.shape, y.shape), x.dtype), axes=axes)
+
+
+def _contract(x: Array, y: Array, *, axes: Axes) -> Array:
+    """One call of `matmul`, with the axes sorted into batch, rows, depth and columns."""
+    shape = np.broadcast_shapes(x.shape, y.shape)
+    free = [a for a in range(len(shape)) if a not in axes]
+    batch = [a for a in free if x.shape[a] == y.shape[a]]
+    rows = [a for a in free if a not in batch and y.shape[a] == 1]
+    columns = [a for a in free if a not in batch and x.shape[a] == 1]
+
+    def matrices(z: Array, *groups: list[int]) -> Array:
+        z = np.broadcast_to(z, [n if a in axes else z.shape[a] for a, n in enumerate(shape)])
+        order = [a for group in groups for a in group]
+        z = z.transpose(order + [a for a in free if a not in order])
+        z = z.reshape([math.prod(shape[a] for a in group) for group in groups])
+        return z.astype(np.float32) if dtype_of(z.dtype).is_half else z
+
+    result = matrices(x, batch, rows, list(axes)) @ matrices(y, batch, list(axes), columns)
+    order = [*batch, *rows, *columns, *axes]
+    return result.reshape([1 if a in axes else shape[a] for a in order]).transpose(np.argsort(order))
+
+
+def _contract_rule(g: Value, other: Value, shape: Shape) -> Value:
+    axes = tuple(a for a, size in enumerate(shape) if size == 1 and (g.shape[a], other.shape[a]) != (1, 1))
+    return contract(g, other, axes=axes).expand(shape)
+
+
+# sum(x * y, axes) without the product in between: every matrix product and convolution.
+contract = define(
+    "contract",
+    _contract_type,
+    _contract,
+    lambda g, y, types: _contract_rule(g, y, types[0].shape),
+    lambda g, x, types: _contract_rule(g, x, types[1].shape),
+)
+
+
+def flip(x: Value, axis: int) -> Value:
+    return x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1) if x.shape[axis] != 0 else x
+
+
+def _along(op: str, x: Type, *, axis: int) -> Type:
+    require(0 <= axis < len(x.shape) and x.dtype is not bool_, op, "numbers and one of their axes", x, axis)
+    return Type(x.shape, int64 if op == "argsort" else x.dtype)
+
+
+cumsum = define(
+    "cumsum",
+    partial(_along, "cumsum"),
+    lambda x, *, axis: x.cumsum(axis, np.float64 if x.dtype.kind in "fV" else x.dtype),
+    lambda g, axis: flip(cumsum(flip(g, axis), axis=axis), axis),
+)
+# Stable, with NaN last.
+argsort = define(
+    "argsort",
+    partial(_along, "argsort"),
+    lambda x, *, axis: (x.astype(np.float32) if x.dtype.kind == "V" else x).argsort(axis, kind="stable"),
+)

@@ -1,0 +1,129 @@
+"""Memory that can be written while others still need what it held.
+
+The same code serves both modes: `data` is a NumPy array when ops are evaluated, a node when they are traced.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .alias import RegionIndex, may_overlap
+from .context import Location, context, here
+from .errors import ProgramError
+from .graph import PRIMITIVES, Graph
+from .layout import Layout, contiguous
+from .types import Type
+
+_FEW_BORROWS = 8
+_compacting = threading.Lock()
+
+
+def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
+    """Add a node to the graph being traced, or evaluate it at once."""
+    if context.graph is not None:
+        return context.graph.add(op, operands, attrs, here())
+    with np.errstate(all="ignore"):
+        return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
+
+
+class Storage:
+    __slots__ = ("_index", "_indexed", "_limit", "borrows", "buffer", "damage", "data", "graph", "owned", "shared", "type")  # fmt: skip
+
+    def __init__(self, data: Any, type: Type, graph: Graph | None = None) -> None:
+        self.data, self.type, self.graph = data, type, graph
+        self.owned = False  # by a tensor, which may write to it
+        self.shared = False  # with NumPy, which may write to it unseen
+        self.damage: str | None = None  # why the contents cannot be trusted
+        self.buffer: Any = None  # the runtime's handle on `data`
+        self.borrows: list[weakref.ref[Borrow]] = []
+        self._index: RegionIndex[weakref.ref[Borrow]] | None = None
+        self._indexed, self._limit = 0, _FEW_BORROWS
+
+    def view(self, layout: Layout) -> Any:
+        """An operand for `run` that shares this memory."""
+        self.require_usable()
+        if self.graph is not None:
+            return self.graph.view(self.data, layout, here())
+        if layout == contiguous(self.type.shape):
+            return self.data
+        return PRIMITIVES["view"].evaluate(self.data, layout=layout)
+
+    def require_usable(self) -> None:
+        if self.graph is context.graph and not self.damage:
+            return
+        if self.damage or self.graph is None:
+            raise ProgramError(self.damage or "a compiled function cannot reach into history made outside it")
+        raise ProgramError(
+            "this tensor escaped from the trace of a compiled function, and has no value",
+            (self.data.location, "made here, while tracing"),
+            (here(), "used here"),
+            help="return it from the function, or assign it to an attribute of a module",
+        )
+
+    def lend(self, borrow: Borrow) -> None:
+        self.borrows.append(weakref.ref(borrow))
+        if len(self.borrows) > self._limit:
+            self._compact()
+
+    def _compact(self) -> None:
+        with _compacting:
+            count = len(self.borrows)
+            self.borrows[:count] = [ref for ref in self.borrows[:count] if self._holder(ref)]
+        self._index, self._indexed, self._limit = None, 0, 2 * len(self.borrows) + _FEW_BORROWS
+
+    def _holder(self, ref: weakref.ref[Borrow]) -> Borrow | None:
+        borrow = ref()
+        return borrow if borrow is not None and borrow.storage is self else None
+
+    def borrowers(self, region: Layout) -> list[Borrow]:
+        """Those who need an element of `region`."""
+        if region.size == self.type.size or len(self.borrows) <= _FEW_BORROWS:
+            self._compact()
+            near = list(self.borrows)
+        else:
+            self._index = self._index or RegionIndex(self.type.size)
+            for ref in self.borrows[self._indexed :]:
+                if borrow := self._holder(ref):
+                    self._index.add(borrow.layout, ref)
+            self._indexed, near = len(self.borrows), []
+            for bucket in self._index.near(region):
+                bucket[:] = filter(self._holder, bucket)
+                near += bucket
+        return [b for b in map(self._holder, near) if b and may_overlap(b.layout, region)]
+
+    def evict(self, region: Layout, writer: Location | None, touched: Any = None) -> None:
+        """Tell the borrowers of `region` that it is about to change. See `Borrow.leave`."""
+        if self.borrows:
+            copies: dict[Layout, Storage] = {}
+            for borrow in self.borrowers(region):
+                borrow.leave(copies, writer, touched)
+
+
+class Borrow:
+    """A claim on the present contents of a region."""
+
+    __slots__ = ("__weakref__", "layout", "storage")
+
+    def __init__(self, storage: Storage, layout: Layout) -> None:
+        self.storage, self.layout = storage, layout
+        storage.lend(self)
+
+    def move(self, storage: Storage, layout: Layout) -> None:
+        Borrow.__init__(self, storage, layout)
+
+    def leave(self, copies: dict[Layout, Storage], writer: Location | None, touched: Any) -> None:
+        """The region is about to be written, so take a copy, unless another borrower just made it.
+
+        `writer` is None for the library's own writes. If only run-time values say which elements are
+        written, `touched()` marks them in a mask of the whole storage.
+        """
+        core = self.layout.unexpand()
+        if core not in copies:
+            type = Type(core.shape, self.storage.type.dtype)
+            copies[core] = Storage(run("copy", [self.storage.view(core)], {}, type), type, context.graph)
+        self.move(copies[core], contiguous(core.shape).expand(self.layout.shape))

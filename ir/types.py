@@ -1,0 +1,95 @@
+"""Element types, and the type of a node."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from .errors import ProgramError, UnsupportedError
+from .sizes import Shape, Size, product
+
+Array: TypeAlias = npt.NDArray[Any]
+Scalar: TypeAlias = bool | int | float
+
+DTYPES: dict[str, DType] = {}
+
+
+class DType:
+    """The type of a tensor's elements."""
+
+    def __init__(self, name: str, numpy: npt.DTypeLike) -> None:
+        self.name, self.numpy = name, np.dtype(numpy)
+        self.itemsize = self.numpy.itemsize
+        self.is_floating_point = "float" in name
+        self.is_signed = name not in ("bool", "uint8")
+        self.is_half = self.is_floating_point and self.itemsize == 2
+        DTYPES[name] = self
+
+    @property
+    def limits(self) -> tuple[Scalar, Scalar]:
+        """The least and the greatest value."""
+        if self.is_floating_point:
+            return -np.inf, np.inf
+        return (False, True) if self is bool_ else (np.iinfo(self.numpy).min, np.iinfo(self.numpy).max)
+
+    def round(self, value: Scalar) -> Scalar:
+        """`value` as an element of this type would hold it."""
+        with np.errstate(all="ignore"):
+            element = np.asarray(value).astype(self.numpy)
+        return float(element) if self.is_floating_point else element.item()  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        return f"compiled_grad.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_of, (self.numpy,)
+
+
+bool_ = DType("bool", builtins.bool)
+uint8, int8, int16, int32, int64 = (DType(n, n) for n in ("uint8", "int8", "int16", "int32", "int64"))
+float16, float32, float64 = (DType(n, n) for n in ("float16", "float32", "float64"))
+bfloat16 = DType("bfloat16", ml_dtypes.bfloat16)
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+
+
+def dtype_of(numpy: np.dtype[Any]) -> DType:
+    if numpy not in _BY_NUMPY:
+        raise UnsupportedError(f"there are no tensors of {numpy}", help=f"use one of {', '.join(DTYPES)}")
+    return _BY_NUMPY[numpy]
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+NOTHING = Type((0,), bool_)  # the type of a node that is there for its effect
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result: list[Size] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                listed = " and ".join(str(tuple(shape)) for shape in shapes)
+                raise ProgramError(
+                    f"shapes {listed} do not broadcast: {result[axis]} meets {size} at dimension {axis}"
+                )
+    return tuple(result)

@@ -1,0 +1,159 @@
+"""An immutable tensor with history: what primitives, derivative rules and composite ops compute with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from .context import context
+from .graph import PRIMITIVES
+from .history import Rule, RuleStep, Step, ViewStep
+from .layout import Layout, compose, contiguous
+from .sizes import Shape, Size, Symbolic
+from .storage import Borrow, Storage, run
+from .trail import Kind, Trail, cuts, merge, note
+from .types import NOTHING, DType, Scalar, Type, bool_
+
+Operand: TypeAlias = "Value | Scalar | Symbolic"
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    return (lambda x, y: apply(op, y, x)) if reflected else (lambda x, y: apply(op, x, y))
+
+
+class Value(Borrow):
+    """A region of a storage as it is now. If the storage is written, the value moves aside first."""
+
+    __slots__ = ("step", "trail")
+
+    def __init__(self, storage: Storage, layout: Layout, step: Step | None = None, trail: Trail = ()) -> None:
+        super().__init__(storage, layout)
+        self.step, self.trail = step, trail
+        if storage.shared:
+            self.leave({}, None, None)
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.type.dtype
+
+    @property
+    def type(self) -> Type:
+        return Type(self.layout.shape, self.storage.type.dtype)
+
+    @property
+    def data(self) -> Any:
+        return self.storage.view(self.layout)
+
+    def with_step(self, step: Step | None) -> Value:
+        return Value(self.storage, self.layout, step, self.trail)
+
+    def view(self, layout: Layout) -> Value:
+        """`layout` counts this value's own elements, in row-major order."""
+        if layout == contiguous(self.shape):
+            return self
+        composed = compose(layout, self.layout)
+        if composed is None:
+            return apply("copy", self).view(layout)
+        if self.step is None or context.recording:
+            return Value(self.storage, composed, self.step and ViewStep(self.step, layout), self.trail)
+        return Value(self.storage, composed, None, trail_of("view", [self], None))
+
+    def reshape(self, shape: Iterable[Size]) -> Value:
+        return self.view(contiguous(tuple(shape)))
+
+    def expand(self, shape: Iterable[Size]) -> Value:
+        return self.view(contiguous(self.shape).expand(tuple(shape)))
+
+    def permute(self, order: Iterable[int]) -> Value:
+        return self.view(contiguous(self.shape).permute(order))
+
+    def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> Value:
+        return self.view(contiguous(self.shape).slice(axis, start, length, step))
+
+    def cast(self, dtype: DType) -> Value:
+        return self if dtype is self.dtype else apply("cast", self, dtype=dtype)
+
+    def sum(self, axes: Iterable[int]) -> Value:
+        """Like every reduction here, this keeps the axes, with size 1."""
+        axes = tuple(a for a in axes if self.shape[a] != 1)
+        return apply("sum", self, axes=axes) if axes else self
+
+    def sum_to(self, shape: Shape) -> Value:
+        """Undo a broadcast."""
+        if shape == self.shape:
+            return self
+        padded = (1,) * (len(self.shape) - len(shape)) + shape
+        return self.sum(a for a, size in enumerate(padded) if size == 1).reshape(shape).expand(shape)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __invert__(self) -> Value:
+        return self ^ (True if self.dtype is bool_ else -1)
+
+
+def full(value: Scalar | Symbolic, dtype: DType, shape: Shape = ()) -> Value:
+    return apply("full", value=value if isinstance(value, Symbolic) else dtype.round(value), type=Type(shape, dtype))
+
+
+def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
+    """Apply a primitive, and record it if a gradient can flow through. Numbers take the last value's dtype."""
+    primitive = PRIMITIVES[op]
+    values = [x for x in operands if isinstance(x, Value)]
+    if len(values) < len(operands):
+        values = [x if isinstance(x, Value) else full(x, values[-1].dtype) for x in operands]
+    type = primitive.infer(*[x.type for x in values], **attrs)
+    data = run(op, [x.data for x in values], attrs, type)
+    result = Value(Storage(data, type, context.graph), contiguous(type.shape))
+    if type is not NOTHING and values:
+        if op == "gather" and context.recording and values[0].step:
+            result.step = ViewStep(values[0].step, contiguous(values[0].shape), values[1:], type)
+        elif primitive.derivatives and context.recording and type.dtype.is_floating_point:
+            # Numbers count as attributes: backward neither guards nor releases them.
+            named = {name: x for name, x in zip("xyz", operands) if isinstance(x, Value)}
+            numbers = {name: x for name, x in zip("xyz", values) if name not in named}
+            _record(op, result, values, primitive.derivatives, named, attrs | numbers)
+        result.trail = trail_of(op, values, result.step)
+    return result
+
+
+def _record(
+    name: str, result: Value, operands: Sequence[Value], rules: Sequence[Rule | None], named: dict[str, Value], attrs: dict[str, Any]
+) -> None:  # fmt: skip
+    parents = [x.step if rule else None for x, rule in zip(operands, rules)]
+    if any(parents):
+        attrs = attrs | {"types": [x.type for x in operands]}
+        result.step = RuleStep(name, parents, rules, named | {"out": result}, attrs)
+
+
+def with_derivative(name: str, result: Value, operands: Sequence[Value], *rules: Rule, **named: Value) -> Value:
+    """Give a composite op rules of its own (see `RuleStep`), in place of the history of its parts."""
+    result = result.with_step(None)
+    if context.recording:
+        _record(name, result, operands, rules, dict(zip("xyz", operands)) | named, {})
+    result.trail = trail_of(name, operands, result.step)
+    return result
+
+
+def trail_of(op: str, operands: Iterable[Value], step: Step | None) -> Trail:
+    """The trail of a result whose history, if it has any, ends in `step`."""
+    trail: Trail = ()
+    for x in operands:
+        trail = merge(trail, cuts(x.trail) if step else x.trail)
+        if x.step is not None and step is None:
+            label = f"`{op}` has no gradient" if context.recording else "computed under no_grad"
+            trail = merge(trail, note(Kind.CUT, label, x.step.leaves))
+    return trail

@@ -1,0 +1,57 @@
+"""What must hold of a graph after every pass."""
+
+from collections import defaultdict
+
+from .alias import may_overlap, overlaps_itself
+from .errors import CompilerError
+from .graph import PRIMITIVES, Graph, Node
+from .layout import Layout
+
+MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is kept for the checks' status
+
+
+def verify(graph: Graph, after: str) -> None:
+    """Raise unless operands precede their users, types follow the rules, and no kernel races with itself."""
+    defined = set(graph.inputs)
+
+    def expect(holds: bool, node: Node, problem: str) -> None:
+        if not holds:
+            raise CompilerError(f"after {after}, `{node.op}` {problem}", (node.location, ""))
+
+    for node in graph.nodes:
+        expect(defined.issuperset(node.args), node, "uses a value that is not defined before it")
+        expect(node not in defined, node, "is defined twice")
+        type = PRIMITIVES[node.op].infer(*[arg.type for arg in node.args], **node.attrs)
+        expect(type == node.type, node, "has the wrong type")
+        if "body" in node.attrs:
+            expect(len(set(node.args)) == len(node.args) or node.op == "iterate", node, "is given a buffer twice")
+            verify(node.attrs["body"], after)
+        if node.op == "kernel":
+            expect(len(node.args) <= MAX_KERNEL_BUFFERS, node, "has too many buffers")
+            expect(not _races(node.attrs["body"]), node, "reads or writes what another of its iterations writes")
+        if not node.is_effect:
+            defined.add(node)
+    for node in [*graph.outputs, *graph.updates.values()]:
+        expect(node in defined, node, "is a result but is not defined")
+    for target, value in graph.updates.items():
+        expect(target.op == "input" and target.type == value.type, value, "does not fit the input that it updates")
+
+
+def _races(kernel: Graph) -> bool:
+    # Per buffer: the region, whether it is written, and whether each iteration has its own element of it.
+    accesses: dict[Node, list[tuple[Layout, bool, bool]]] = defaultdict(list)
+    for node in kernel.nodes:
+        for position, arg in enumerate(node.args if node.op != "view" else ()):
+            buffer, layout = arg.as_view()
+            if buffer.op == "input":
+                written = node.op == "write" and position == 0
+                indexed = position == 0 and (node.op == "gather" or (written and len(node.args) > 2))
+                accesses[buffer].append((layout.canonical(), written, not indexed and node.op != "contract"))
+    for regions in accesses.values():
+        for i, (target, written, direct) in enumerate(regions):
+            if written and overlaps_itself(target):
+                return True
+            for j, (other, _, other_direct) in enumerate(regions if written else ()):
+                if i != j and not (direct and other_direct and other == target) and may_overlap(target, other):
+                    return True
+    return False

@@ -1,0 +1,59 @@
+"""Reverse-mode differentiation of programs with views and writes.
+
+`backward()` calls `backpropagate` in the middle of a trace or of an uncompiled run. `differentiate`
+does the same for a finished graph.
+"""
+
+from collections.abc import Sequence
+
+from compiled_grad.ir.context import setting
+from compiled_grad.ir.errors import UnsupportedError
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.history import Leaf
+from compiled_grad.ir.layout import contiguous
+from compiled_grad.ir.storage import Storage
+from compiled_grad.ir.value import Value, apply, full
+
+from ..functionalize import functionalize
+from .backward import backpropagate
+from .variable import Variable
+
+
+def differentiate(graph: Graph, inputs: Sequence[int]) -> Graph:
+    """Take a cotangent for each output as further inputs, and return the gradients of `inputs` as well."""
+    graph, result = functionalize(graph), Graph()
+
+    def argument(like: Node) -> Value:
+        storage = Storage(result.input(like.type, like.location), like.type, result)
+        storage.owned = True
+        return Value(storage, contiguous(like.type.shape))
+
+    with setting(graph=result, recording=True, strict=False):
+        values = {node: argument(node) for node in graph.inputs}
+        storages = {node: value.storage for node, value in values.items()}
+        leaves = [Leaf(graph.inputs[position].type) for position in inputs]
+        for position, leaf in zip(inputs, leaves):
+            values[graph.inputs[position]].step = leaf
+        for node in graph.nodes:
+            with setting(location=node.location):
+                values[node] = _replay(node, [values[arg] for arg in node.args])
+        outputs = [values[node] for node in graph.outputs]
+        seeds = [(value.step, argument(node)) for node, value in zip(graph.outputs, outputs)]
+        gradients = backpropagate([(step, seed) for step, seed in seeds if step], leaves)
+        outputs += [gradients.get(leaf) or full(0, leaf.type.dtype, leaf.type.shape) for leaf in leaves]
+        for target, final in graph.updates.items():
+            Variable(storages[target]).store(contiguous(target.type.shape), values[final])
+        result.outputs = [value.data for value in outputs]
+    return result.without_dead_nodes()
+
+
+def _replay(node: Node, operands: list[Value]) -> Value:
+    if node.op == "view":
+        return operands[0].view(node.attrs["layout"])
+    if node.op == "update":
+        base = Variable.holding(apply("copy", operands[0]))
+        base.write(node.attrs["layout"], operands[1], operands[2:], node.attrs.get("accumulate", False))
+        return base.read(base.whole)
+    if node.op in ("iterate", "carried"):
+        raise UnsupportedError("a loop cannot be differentiated yet", (node.location, ""))
+    return apply(node.op, *operands, **node.attrs)

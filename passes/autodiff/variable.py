@@ -1,0 +1,81 @@
+"""A storage together with one history of its contents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from compiled_grad.ir.context import Location, context, setting
+from compiled_grad.ir.graph import PRIMITIVES
+from compiled_grad.ir.history import Step, ViewStep, WriteStep
+from compiled_grad.ir.layout import Layout, contiguous
+from compiled_grad.ir.primitives.memory import copy
+from compiled_grad.ir.storage import Storage, run
+from compiled_grad.ir.trail import Trail
+from compiled_grad.ir.types import NOTHING, bool_
+from compiled_grad.ir.value import Value, full
+
+
+class Variable:
+    """What the views of one tensor share. `head` is the history of the whole storage, as it is now."""
+
+    __slots__ = ("__weakref__", "head", "storage", "trail")
+
+    def __init__(self, storage: Storage, head: Step | None = None, trail: Trail = ()) -> None:
+        self.storage, self.head, self.trail = storage, head, trail
+
+    @classmethod
+    def holding(cls, value: Value) -> Variable:
+        """A variable that starts as `value`, in the value's own memory if nobody else may write there."""
+        if value.storage.owned or value.layout != contiguous(value.storage.type.shape):
+            value = copy(value)
+        value.storage.owned = True
+        return cls(value.storage, value.step, value.trail)
+
+    @property
+    def whole(self) -> Layout:
+        return contiguous(self.storage.type.shape)
+
+    def read(self, layout: Layout) -> Value:
+        step = self.head if context.recording else None
+        if step and layout != self.whole:
+            step = ViewStep(step, layout)
+        return Value(self.storage, layout, step, self.trail)
+
+    def write(self, layout: Layout, value: Value, indices: Sequence[Value] = (), accumulate: bool = False) -> None:
+        self.store(layout, value, indices, accumulate)
+        if context.recording:
+            self.record(layout, value.step, indices, accumulate)
+
+    def store(
+        self,
+        layout: Layout,
+        value: Value,
+        indices: Sequence[Value] = (),
+        accumulate: bool = False,
+        writer: Location | None = None,
+        mask: Value | None = None,
+    ) -> None:
+        """Change the contents alone. `mask` says that the write leaves the other elements as they were."""
+        attrs = {"accumulate": True} if accumulate else {}
+        PRIMITIVES["write"].infer(self.storage.type._replace(shape=layout.shape), *(x.type for x in (value, *indices)), **attrs)  # fmt: skip
+        for x in (value, *indices):
+            x.storage.require_usable()
+        touched = self._touched(layout, indices, mask) if indices or mask is not None else None
+        self.storage.evict(layout, writer, touched)
+        run("write", [self.storage.view(layout), *(x.data for x in (value, *indices))], attrs, NOTHING)
+
+    def record(self, layout: Layout, step: Step | None, indices: Sequence[Value] = (), accumulate: bool = False) -> None:
+        """Change the history alone."""
+        if self.head or step:
+            self.head = WriteStep(self.head, step, self.storage.type, layout, indices, accumulate)
+
+    def _touched(self, layout: Layout, indices: Sequence[Value], mask: Value | None) -> Callable[[], Value]:
+        @cache
+        def touched() -> Value:
+            with setting(recording=False):
+                marks = Variable.holding(full(False, bool_, self.storage.type.shape))
+                marks.store(layout, full(True, bool_) if mask is None else mask, indices)
+                return marks.read(marks.whole)
+
+        return touched

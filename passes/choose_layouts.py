@@ -1,0 +1,148 @@
+"""Choose the order of each value's axes in memory.
+
+A node is always stored row-major, so another order is a transposed node under a view that undoes it.
+A contraction wants one axis contiguous, both in its result and in one operand; everything else follows
+its operands. That is all it takes to keep a convolutional network channels-last.
+"""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from compiled_grad.ir.alias import overlaps_itself
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.layout import Layout, compose, contiguous, coordinates, dense, inverse_order, invert
+from compiled_grad.ir.sizes import Shape, estimate
+from compiled_grad.ir.types import Type, broadcast_shapes
+
+from .rewrite import Rewriter, layout_of
+from .simplify import REDUCTIONS
+from .target import Target
+
+# Rough costs, in cycles.
+_TRANSPOSE = 0.5  # an element
+_HORIZONTAL_SUM = 8
+
+
+class _Form(NamedTuple):
+    """One way to compute a contraction: vectors along `axis`, from the operand `side`."""
+
+    cycles: float
+    side: int
+    axis: int
+
+
+def choose_layouts(graph: Graph, target: Target) -> Graph:
+    chooser = _Chooser(target)
+    return chooser.run(graph, chooser.replace)
+
+
+class _Chooser(Rewriter):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
+    def replace(self, node: Node, args: list[Node]) -> Node | None:
+        if node.op == "contract":
+            return self._contraction(args, node.attrs["axes"])
+        if node.op == "update":
+            return self._update(node, *args)
+        if node.is_elementwise or node.op in REDUCTIONS:
+            return self._in_order(_common_order(args), node.op, args, node.attrs)
+        return None
+
+    def _in_order(self, order: tuple[int, ...], op: str, args: list[Node], attrs: dict[str, object]) -> Node:
+        if order == tuple(range(len(order))):
+            return self.add(op, *args, **attrs)
+        if isinstance(axes := attrs.get("axes"), tuple):
+            attrs = {"axes": tuple(sorted(map(order.index, axes)))}
+        result = self.add(op, *(self.permute(arg, order) for arg in args), **attrs)
+        return self.permute(result, inverse_order(order))
+
+    def _update(self, node: Node, base: Node, value: Node, *indices: Node) -> Node | None:
+        """Update a transposed buffer in its own order. A new buffer takes the order of what is written to it."""
+        layout = node.attrs["layout"]
+        if base.op in ("full", "empty") and not indices:
+            order = _order_for(layout, _common_order([value]), base.type.shape)
+            type = Type(tuple(base.type.shape[a] for a in order), base.type.dtype)
+            stored, placing = self.add(base.op, **base.attrs | {"type": type}), dense(base.type.shape, order)
+        else:
+            stored, placing = base.as_view()
+        region = compose(layout, placing) if placing.covers(stored.type.size) else None
+        if region is None:
+            return None
+        return self.view(self.add("update", stored, value, *indices, **node.attrs | {"layout": region}), placing)
+
+    def _contraction(self, args: list[Node], axes: tuple[int, ...]) -> Node:
+        shape = broadcast_shapes(*(arg.type.shape for arg in args))
+        layouts = [layout_of(arg).expand(shape).canonical() for arg in args]
+        form = min(_forms(layouts, axes, self.target.lanes(args[0].type.dtype)), default=None)
+        if form is None or form.axis in axes or any(arg.op == "full" for arg in args):
+            args = [self.expand(arg, shape) for arg in args]
+            order = _common_order(args)
+            return self._in_order(order, "sum", [self._in_order(order, "mul", args, {})], {"axes": axes})
+        vectors, scalars = layouts[form.side], layouts[1 - form.side]
+        free = [a for a in scalars.order if a not in axes and a != form.axis]
+        order = (*sorted(free, key=lambda a: vectors.strides[a] == 0), *(a for a in scalars.order if a in axes), form.axis)  # fmt: skip
+        left, right = (self.permute(args[side], order) for side in (1 - form.side, form.side))
+        if vectors.strides[form.axis] != 1 and not self.target.is_gpu:
+            right = self._pack(right)
+        result = self.add("contract", left, right, axes=tuple(sorted(map(order.index, axes))))
+        return self.permute(result, inverse_order(order))
+
+    def _pack(self, operand: Node) -> Node:
+        """A copy whose last axis is contiguous. Overlapping windows stay windows, of a transposed base."""
+        base, layout = operand.as_view()
+        if overlaps_itself(layout.unexpand()) and (indices := coordinates(layout, base.type.shape)):
+            order = tuple(sorted(range(len(indices)), key=lambda a: indices[a].strides[-1] != 0))
+            placing = dense(base.type.shape, order)
+            if (windows := compose(layout, placing)) and windows.strides[-1] == 1:
+                return self.view(self.add("copy", self.view(base, invert(placing))), windows)
+        return self.expand(self.add("copy", self.view(base, layout.unexpand())), layout.shape)
+
+
+def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Form]:
+    shape = [estimate(size) for size in layouts[0].shape]
+    free = [a for a, size in enumerate(shape) if a not in axes and size != 1]
+    work, outputs = math.prod(shape), math.prod(shape[a] for a in free)
+
+    def multiply_adds(axis: int) -> float:
+        return work / shape[axis] * math.ceil(shape[axis] / lanes) / 2
+
+    forms = []
+    for side, (vectors, scalars) in enumerate([layouts, layouts[::-1]]):
+        for axis in (a for a in free if vectors.strides[a] != 0 and scalars.strides[a] == 0):
+            cycles = multiply_adds(axis) * (1.3 if shape[axis] <= lanes else 1)  # a narrow tile waits on loads
+            cycles *= 1.3 if abs(estimate(vectors.strides[axis])) in _other_strides(vectors, axis) else 1
+            cycles += _TRANSPOSE * estimate(vectors.unexpand().size) * (vectors.strides[axis] != 1)
+            forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis))
+    for axis in axes:  # dot products, with no register tile
+        if lanes > 1 and all(layout.strides[axis] in (0, 1) for layout in layouts):
+            forms.append(_Form(4 * multiply_adds(axis) + _HORIZONTAL_SUM * outputs, 0, axis))
+    return forms
+
+
+def _other_strides(layout: Layout, axis: int) -> list[int]:
+    """If the axis's own stride is among these it is a sliding window, whose vectors are not aligned."""
+    return [abs(estimate(stride)) for a, stride in enumerate(layout.strides) if a != axis]
+
+
+def _common_order(operands: list[Node]) -> tuple[int, ...]:
+    """The order of most of the operands' elements. On a tie row-major wins, since arguments are stored so."""
+    natural = tuple(range(len(operands[0].type.shape)))
+    votes = Counter({natural: 0})
+    for layout in map(layout_of, operands):
+        votes[layout.order] += estimate(layout.unexpand().size)
+    return votes.most_common(1)[0][0]
+
+
+def _order_for(region: Layout, order: tuple[int, ...], base: Shape) -> tuple[int, ...]:
+    """The order of the base's axes under which those of `region`, a slice of it, lie in `order`."""
+    natural = tuple(range(len(base)))
+    steps = contiguous(base).canonical().strides
+    moving = [region.strides[a] for a in order if region.shape[a] != 1]
+    if not set(moving) <= set(steps):
+        return natural
+    # Axes that the slice does not span go outermost, so that the slice is contiguous.
+    spanned = [steps.index(stride) for stride in moving]
+    return (*(a for a in natural if a not in spanned), *spanned)

@@ -1,0 +1,87 @@
+"""Drop updates that nothing reads, and fills that updates cover before anything reads them."""
+
+from collections import defaultdict
+
+from compiled_grad.ir.alias import RegionIndex, may_overlap
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.layout import Layout, contiguous
+from compiled_grad.ir.sizes import Size
+
+from .rewrite import Rewriter
+
+
+class _Regions:
+    def __init__(self, size: Size) -> None:
+        self._index: RegionIndex[Layout] = RegionIndex(size)
+        self._known: set[Layout] = set()
+
+    def add(self, region: Layout) -> None:
+        if region not in self._known:
+            self._known.add(region)
+            self._index.add(region, region)
+
+    def overlap(self, region: Layout) -> bool:
+        return any(may_overlap(region, other) for bucket in self._index.near(region) for other in bucket)
+
+
+def drop_dead_writes(graph: Graph) -> Graph:
+    reads: dict[Node, list[Layout]] = defaultdict(list)
+    successor: dict[Node, Node] = {}
+    for node in graph.nodes:
+        for position, arg in enumerate(node.args):
+            if node.op == "update" and position == 0 and arg.op == "update" and arg not in successor:
+                successor[arg] = node
+            elif arg.op == "update":
+                reads[arg].append(node.attrs["layout"] if node.op == "view" else contiguous(arg.type.shape))
+    for node in [*graph.outputs, *graph.updates.values()]:
+        reads[node].append(contiguous(node.type.shape))
+
+    dead: set[Node] = set()
+    unfilled: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "update" and successor.get(node.args[0]) is not node:
+            chain = [node]
+            while chain[-1] in successor:
+                chain.append(successor[chain[-1]])
+            dead |= _unread(chain, reads)
+            if node.args[0].op == "full" and _covers_first(chain, dead, reads):
+                unfilled.add(node)
+
+    rewriter = Rewriter()
+
+    def replace(node: Node, args: list[Node]) -> Node | None:
+        if node in unfilled:
+            args[0] = rewriter.add("empty", type=node.type)
+        return args[0] if node in dead else None
+
+    return rewriter.run(graph, replace)
+
+
+def _unread(chain: list[Node], reads: dict[Node, list[Layout]]) -> set[Node]:
+    needed = _Regions(chain[0].type.size)
+    replaced: set[Layout] = set()
+    dead = set()
+    for update in reversed(chain):
+        region = update.attrs["layout"]
+        for read in reads[update]:
+            needed.add(read)
+            replaced.clear()
+        if region in replaced or not needed.overlap(region):
+            dead.add(update)
+        elif len(update.args) == 2:
+            replaced.add(region)
+    return dead
+
+
+def _covers_first(chain: list[Node], dead: set[Node], reads: dict[Node, list[Layout]]) -> bool:
+    written, left = _Regions(chain[0].type.size), chain[0].type.size
+    for update in chain:
+        region = update.attrs["layout"]
+        if update not in dead:
+            if len(update.args) > 2 or written.overlap(region):
+                return False
+            written.add(region)
+            left -= region.size
+        if left == 0 or reads[update]:
+            break
+    return left == 0

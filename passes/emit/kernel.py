@@ -1,0 +1,103 @@
+"""One kernel as an MLIR function."""
+
+import contextlib
+import math
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from compiled_grad.ir.context import Location
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.sizes import Size, estimate, symbol
+from compiled_grad.ir.types import DType, float32, float64, int64
+
+from ..target import Target
+from .loops import THREADS, share_on_cpu, share_on_gpu
+from .mlir import Register, Writer, element_type, located
+from .nest import Nest
+from .point import Frame, Memory
+from .sweeps import choose_vectors, sweep
+from .tiles import choose_tiling
+
+_GRAIN = 12_000  # cycles of work that make a workgroup worth waking a core for
+_MOST_GROUPS = 32
+
+
+class Code(NamedTuple):
+    text: str
+    workgroups: int
+    cycles: int  # a rough estimate
+
+
+def shifted_views(body: Graph) -> list[Node]:
+    """Their offsets are operands, so that the steps of an unrolled loop share one kernel."""
+    return [node for node in body.nodes if node.op == "view" and node.attrs["layout"].offset != 0]
+
+
+def signature(body: Graph) -> Hashable:
+    """Equal for kernels that can share their code."""
+    numbers = {node: i for i, node in enumerate(body.inputs + body.nodes)}
+
+    def describe(node: Node) -> Hashable:
+        layout = node.attrs.get("layout")
+        attrs = (layout.strides, layout.offset != 0) if layout else repr(node.attrs)
+        return node.op, node.type, attrs, *(numbers[arg] for arg in node.args)
+
+    return tuple(map(describe, numbers))
+
+
+def emit_kernel(name: str, body: Graph, location: Location, symbols: Sequence[str], gated: bool, target: Target) -> Code:
+    """Its parameters: the body's buffers, the status if `gated`, the offsets, then the symbols' values."""
+    writer, nest = Writer(), Nest(body)
+    bindings = [writer.fresh() for _ in range(len(body.inputs) + gated)]
+    shifted = shifted_views(body)
+    numbers = [writer.fresh() for _ in range(len(shifted) + len(symbols))]
+    parameters = [f"{x}: !stream.binding" for x in bindings] + [f"{x}: i32" for x in numbers]
+    pipeline = "#iree_codegen.no_pipeline" + f" workgroup_size = [{THREADS}, 1, 1]" * target.is_gpu
+    info = f"translation_info = #iree_codegen.translation_info<pipeline = {pipeline}>"
+    with writer.block(f"func.func @{name}({', '.join(parameters)}) attributes {{{info}}}", f" {located(location)}"):
+        indices = [writer.pure(f"arith.index_castui {x} : i32 to index") for x in numbers]
+        writer.symbols = dict(zip(symbols, indices[len(shifted) :]))
+        offsets: dict[Node, Size] = dict.fromkeys(nest.strides, 0)
+        offsets |= {view: symbol(x) for view, x in zip(shifted, indices)}
+        memories = {n: _bind(writer, x, n.type.size, n.type.dtype) for n, x in zip(body.inputs, bindings)}
+        widest = float64 if any(node.type.dtype is float64 for node in body.nodes) else float32
+        frame = Frame(writer, nest, memories, offsets, *choose_vectors(nest, target.lanes(widest)))
+        tiling = None if target.is_gpu else choose_tiling(nest, target, frame.axis, frame.lanes)
+        if tiling:
+            frame.axis, frame.lanes = tiling.axis, tiling.lanes
+            loops, point = tiling.loops(nest), partial(tiling.run, frame, tiling.allocate(frame))
+        else:
+            axes = sorted(nest.parallel, key=lambda axis: axis == frame.axis)
+            loops, point = [(a, frame.lanes if a == frame.axis else 1) for a in axes], partial(sweep, frame)
+        cycles = _cycles(frame, target.lanes(widest))
+        with _unless_halted(writer, bindings[-1]) if gated else contextlib.nullcontext():
+            if target.is_gpu:
+                workgroups = share_on_gpu(frame, loops, point)
+            else:
+                wanted = min(_MOST_GROUPS, 1 << max(0, (cycles // _GRAIN).bit_length() - 1))
+                workgroups = share_on_cpu(frame, loops, wanted, point)
+        writer.line("return")
+    return Code("\n".join(writer.lines), workgroups, cycles)
+
+
+def _bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:
+    known = isinstance(size, int)
+    type = f"memref<{size if known else '?'}x{element_type(dtype, in_memory=True)}>"
+    extent = "" if known else f"{{{writer.index(size)}}}"
+    return Memory(writer.effect(f"stream.binding.subspan {binding}[{writer.index(0)}] : !stream.binding -> {type}{extent}"), type)  # fmt: skip
+
+
+def _unless_halted(writer: Writer, binding: str) -> contextlib.AbstractContextManager[None]:
+    status = _bind(writer, binding, 2, int64)
+    failed = Register(writer, writer.effect(f"memref.load {status.name}[{writer.index(0)}] : {status.type}"), int64, 1)
+    return writer.block(f"scf.if {failed.equals(0).name}")
+
+
+def _cycles(frame: Frame, native: int) -> int:
+    nest = frame.nest
+    vectors = nest.points / min(native, frame.lanes)
+    if not any(node.op == "contract" for node in nest.reductions):
+        return math.ceil(vectors * (nest.ops / 2 + 2 * len(nest.body.inputs)))
+    results = math.prod(estimate(nest.shape[a]) for a in nest.parallel)
+    return math.ceil(vectors / 2 + results / native * nest.ops)

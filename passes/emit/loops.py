@@ -1,0 +1,115 @@
+"""The two kinds of loop nest: parallel ones, shared among workgroups, and serial ones, which accumulate."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from compiled_grad.ir.sizes import Size, estimate, product, symbol
+
+from .mlir import Register
+from .point import Frame, Index
+
+THREADS = 64  # in a GPU workgroup
+Loop = tuple[int, int]  # an axis and a step
+Carried = Sequence[Register]
+
+
+def trips(frame: Frame, loop: Loop) -> int:
+    return math.ceil(estimate(frame.nest.shape[loop[0]]) / loop[1])
+
+
+def share_on_cpu(frame: Frame, loops: Sequence[Loop], wanted: int, body: Callable[[Index], None]) -> int:
+    """Give each workgroup a stretch of the outer loops, and return how many there are."""
+    writer, shared = frame.writer, 0
+    while wanted > 1 and shared < len(loops) and math.prod(trips(frame, x) for x in loops[:shared]) < 4 * wanted:
+        shared += 1
+    groups = min(wanted, math.prod(trips(frame, loop) for loop in loops[:shared]))
+    counts = [writer.ceil_div(frame.nest.shape[axis], step) for axis, step in loops[:shared]]
+
+    def inner(index: Index, rest: Sequence[Loop]) -> Carried:
+        if not rest:
+            body(index)
+            return ()
+        axis, step = rest[0]
+        return writer.loop(0, frame.nest.shape[axis], step, (), lambda i, _: inner(index | {axis: i}, rest[1:]))
+
+    if groups == 1:
+        inner({}, loops)
+    else:
+        group = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index"))
+        start, stop = (writer.index_op("divui", product(counts) * g, groups) for g in (group, group + 1))
+        writer.loop(start, stop, 1, (), lambda i, _: inner(_unravel(frame, i, loops[:shared], counts), loops[shared:]))
+    return groups
+
+
+def share_on_gpu(frame: Frame, loops: Sequence[Loop], body: Callable[[Index], None]) -> int:
+    """A thread to a point."""
+    writer = frame.writer
+    counts = [frame.nest.shape[axis] for axis, _ in loops]
+    groups = min(math.ceil(estimate(product(counts)) / THREADS), 65535)
+    first = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index")) * THREADS + symbol(writer.pure("gpu.thread_id x"))  # fmt: skip
+
+    def point(i: Size, _: Carried) -> Carried:
+        body(_unravel(frame, i, loops, counts))
+        return ()
+
+    writer.loop(first, product(counts), groups * THREADS, (), point)
+    return groups
+
+
+def _unravel(frame: Frame, number: Size, loops: Sequence[Loop], counts: Sequence[Size]) -> Index:
+    index = {}
+    for position in reversed(range(len(loops))):
+        axis, step = loops[position]
+        index[axis] = step * (frame.writer.index_op("remui", number, counts[position]) if position else number)
+        number = frame.writer.index_op("divui", number, counts[position]) if position else 0
+    return index
+
+
+class _Level(NamedTuple):
+    axis: int
+    step: int
+    span: int | None  # None for the whole axis
+    restarts: bool  # whether each trip begins a partial result of its own
+
+
+def accumulate(
+    frame: Frame,
+    index: Index,
+    start: Carried,
+    body: Callable[[Index, Carried], Carried],
+    combine: Callable[[Carried, Carried], Carried],
+    longest_run: int,
+) -> Carried:
+    """Run over the serial axes. No partial result takes more than `longest_run` terms: long sums stay accurate."""
+    levels: list[_Level] = []
+    run = 1
+    for axis in reversed(frame.nest.serial):
+        size, step = frame.nest.shape[axis], frame.lanes if axis == frame.axis else 1
+        left = math.ceil(size / step) if isinstance(size, int) else longest_run**3
+        while True:
+            blocked = bool(start) and left > 2 * longest_run
+            count = longest_run if blocked else left
+            restarts = run > 1 and run * count > 2 * longest_run
+            levels.insert(0, _Level(axis, step, step * count if blocked else None, restarts))
+            run = count if restarts else run * count
+            if not blocked:
+                break
+            left, step = math.ceil(left / count), step * count
+
+    def descend(depth: int, index: Index, carried: Carried) -> Carried:
+        if depth == len(levels):
+            return body(index, carried)
+        axis, step, span, restarts = levels[depth]
+        size = frame.nest.shape[axis]
+        low = index[axis] if span else 0
+        high = frame.writer.index_op("minsi", low + span, size) if span else size
+
+        def trip(i: Size, carried: Carried) -> Carried:
+            if restarts and start:
+                return combine(carried, descend(depth + 1, index | {axis: i}, start))
+            return descend(depth + 1, index | {axis: i}, carried)
+
+        return frame.writer.loop(low, high, step, carried, trip)
+
+    return descend(0, index, start)

@@ -1,0 +1,205 @@
+"""Write the body of an MLIR function as Python expressions."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from compiled_grad.ir.context import Location
+from compiled_grad.ir.sizes import Size, symbol, terms
+from compiled_grad.ir.types import DType, Scalar, bool_, uint8
+
+Operand: TypeAlias = "Register | Scalar"
+
+
+def quoted(text: str) -> str:
+    """An MLIR string literal. Users' text must stay text."""
+    data = text.encode(errors="backslashreplace")
+    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in data) + '"'
+
+
+def located(location: Location) -> str:
+    return f"loc({quoted(location.file)}:{location.line}:0)"
+
+
+def element_type(dtype: DType, in_memory: bool = False) -> str:
+    """Half floats are only moved and converted, so they are kept as their bits."""
+    if dtype is bool_ and not in_memory:
+        return "i1"
+    return f"{'f' if dtype.is_floating_point and not dtype.is_half else 'i'}{8 * dtype.itemsize}"
+
+
+def vector_of(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"vector<{lanes}x{element}>"
+
+
+class Writer:
+    """Index arithmetic is done on `Size` polynomials, whose symbols name SSA values."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.symbols: dict[str, str] = {}  # the graph's own symbols
+        self._numbers = itertools.count()
+        self._scopes: list[dict[str, str]] = [{}]
+
+    def fresh(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * len(self._scopes) + text)
+
+    def effect(self, text: str) -> str:
+        name = self.fresh()
+        self.line(f"{name} = {text}")
+        return name
+
+    def pure(self, text: str) -> str:
+        for scope in self._scopes:
+            if text in scope:
+                return scope[text]
+        self._scopes[-1][text] = self.effect(text)
+        return self._scopes[-1][text]
+
+    @contextlib.contextmanager
+    def block(self, header: str, footer: str = "") -> Iterator[None]:
+        self.line(header + " {")
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.line("}" + footer)
+
+    def index(self, size: Size) -> str:
+        total = None
+        for names, factor in sorted(terms(size), key=lambda term: not term[0]):  # the constant last, to be folded
+            factors = [self.symbols.get(name, name) for name in names]
+            if factor != 1 or not names:
+                factors.append(self.pure(f"arith.constant {factor} : index"))
+            term = factors[0]
+            for other in factors[1:]:
+                term = self.pure(f"arith.muli {term}, {other} : index")
+            total = self.pure(f"arith.addi {total}, {term} : index") if total else term
+        return str(total)
+
+    def index_op(self, op: str, a: Size, b: Size) -> Size:
+        if isinstance(a, int) and isinstance(b, int):
+            return {"minsi": min(a, b), "maxsi": max(a, b), "divui": a // (b or 1), "remui": a % (b or 1)}[op]
+        return symbol(self.pure(f"arith.{op} {self.index(a)}, {self.index(b)} : index"))
+
+    def ceil_div(self, size: Size, divisor: int) -> Size:
+        return size if divisor == 1 else self.index_op("divui", size + divisor - 1, divisor)
+
+    def constant(self, value: Scalar, dtype: DType, lanes: int) -> Register:
+        if dtype is bool_:
+            text = "true" if value else "false"
+        else:
+            with np.errstate(all="ignore"):
+                element = np.asarray(value).astype(dtype.numpy)
+            bits = int(element.view(f"u{dtype.itemsize}"))
+            text = hex(bits) if element_type(dtype)[0] == "f" else str(element.view(f"i{dtype.itemsize}"))
+        type = vector_of(element_type(dtype), lanes)
+        text = f"dense<{text}> : {type}" if lanes > 1 else text + f" : {type}" * (dtype is not bool_)
+        return Register(self, self.pure(f"arith.constant {text}"), dtype, lanes)
+
+    def loop(
+        self, start: Size, stop: Size, step: Size, carried: Sequence[Register], body: Callable[[Size, list[Register]], Sequence[Register]]
+    ) -> list[Register]:  # fmt: skip
+        if isinstance(trips := stop - start, int) and isinstance(step, int) and 0 < trips <= step:
+            return list(body(start, list(carried)))
+        counter, result = self.fresh(), self.fresh()
+        header = f"scf.for {counter} = {self.index(start)} to {self.index(stop)} step {self.index(step)}"
+        inner = [x.named(self.fresh()) for x in carried]
+        types = ", ".join(x.type for x in carried)
+        if carried:
+            starts = ", ".join(f"{x.name} = {first.name}" for x, first in zip(inner, carried))
+            header = f"{result}:{len(carried)} = {header} iter_args({starts}) -> ({types})"
+        with self.block(header):
+            if yielded := body(symbol(counter), inner):
+                self.line(f"scf.yield {', '.join(x.name for x in yielded)} : {types}")
+        return [x.named(f"{result}#{i}") for i, x in enumerate(carried)]
+
+
+def _binary(floating: str, signed: str, reflected: bool = False) -> Callable[[Register, Operand], Register]:
+    def emit(x: Register, y: Operand) -> Register:
+        a, b = (x.like(y), x) if reflected else (x, x.like(y))
+        op = floating if x.dtype.is_floating_point else signed
+        if x.dtype in (uint8, bool_):
+            op = op.replace("si", "ui").replace(" s", " u")
+        name = x.writer.pure(f"arith.{op} {a.name}, {b.name} : {x.type}")
+        return Register(x.writer, name, bool_ if op.startswith("cmp") else x.dtype, x.lanes)
+
+    return emit
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    """An SSA value: a vector, or with one lane a scalar."""
+
+    writer: Writer
+    name: str
+    dtype: DType
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return vector_of(element_type(self.dtype), self.lanes)
+
+    def named(self, name: str) -> Register:
+        return Register(self.writer, name, self.dtype, self.lanes)
+
+    def like(self, value: Operand) -> Register:
+        return value if isinstance(value, Register) else self.writer.constant(value, self.dtype, self.lanes)
+
+    def call(self, op: str, *others: Operand, flags: str = "") -> Register:
+        operands = ", ".join(self.like(x).name for x in (self, *others))
+        return self.named(self.writer.pure(f"{op} {operands} {flags} : {self.type}"))
+
+    def convert(self, op: str, dtype: DType) -> Register:
+        result = Register(self.writer, "", dtype, self.lanes)
+        return result.named(self.writer.pure(f"arith.{op} {self.name} : {self.type} to {result.type}"))
+
+    def broadcast(self, lanes: int) -> Register:
+        if lanes == self.lanes:
+            return self
+        result = Register(self.writer, "", self.dtype, lanes)
+        return result.named(self.writer.pure(f"vector.broadcast {self.name} : {self.type} to {result.type}"))
+
+    def shuffle(self, other: Register, lanes: list[int]) -> Register:
+        operands = f"{self.name}, {other.name} {lanes} : {self.type}, {other.type}"
+        return self.named(self.writer.pure(f"vector.shuffle {operands}"))
+
+    def multiply_add(self, factor: Operand, addend: Operand) -> Register:
+        """Rounded once where the machine has such an instruction."""
+        if not self.dtype.is_floating_point:
+            return self * factor + addend
+        fused = "fastmath<contract>"
+        return self.call("arith.mulf", factor, flags=fused).call("arith.addf", addend, flags=fused)
+
+    __add__ = __radd__ = _binary("addf", "addi")
+    __mul__ = __rmul__ = _binary("mulf", "muli")
+    __sub__, __rsub__ = _binary("subf", "subi"), _binary("subf", "subi", True)
+    __truediv__, __rtruediv__ = _binary("divf", "divsi"), _binary("divf", "divsi", True)
+    __mod__ = _binary("", "remsi")
+    __and__, __or__, __xor__ = _binary("", "andi"), _binary("", "ori"), _binary("", "xori")
+    __lshift__, __rshift__ = _binary("", "shli"), _binary("", "shrsi")
+    __lt__, __gt__ = _binary("cmpf olt,", "cmpi slt,"), _binary("cmpf olt,", "cmpi slt,", True)
+    __le__, __ge__ = _binary("cmpf ole,", "cmpi sle,"), _binary("cmpf ole,", "cmpi sle,", True)
+    equals, differs = _binary("cmpf oeq,", "cmpi eq,"), _binary("cmpf une,", "cmpi ne,")
+
+    def __neg__(self) -> Register:
+        return self.call("arith.negf") if self.dtype.is_floating_point else 0 - self
+
+    def __abs__(self) -> Register:
+        return self.call("math.absf") if self.dtype.is_floating_point else select(self < 0, -self, self)
+
+
+def select(condition: Register, x: Operand, y: Operand) -> Register:
+    like = x if isinstance(x, Register) else y
+    assert isinstance(like, Register)
+    operands = f"{condition.name}, {like.like(x).name}, {like.like(y).name}"
+    types = like.type if like.lanes == 1 else f"{condition.type}, {like.type}"
+    return like.named(like.writer.pure(f"arith.select {operands} : {types}"))

@@ -1,0 +1,170 @@
+"""The module around the kernels: their executables, and the host function that dispatches them.
+
+`main(kept, fresh, *symbols)` takes two lists of buffers and returns nothing. Joined, they hold the graph's
+inputs, outputs and constants and then the scratch block, except that `fresh` has those that `emit` was told
+change from call to call. A caller builds `kept` once, so a call costs the same for any number of parameters.
+"""
+
+import itertools
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from compiled_grad.ir.errors import UnsupportedError
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.sizes import Size, estimate, substitute, symbols
+
+from ..target import Target
+from .kernel import Code, emit_kernel, shifted_views, signature
+from .mlir import Writer, located
+from .scratch import Scratch, padded_size
+
+MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
+_KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compile in parallel
+_RESOURCE = "!stream.resource<external>"
+
+
+@dataclass
+class Module:
+    text: str
+    symbols: list[str]
+    parallel_cycles: int  # a rough estimate of the work that several cores can share
+    _scratch: Scratch
+
+    def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
+        padded = {name: padded_size(int(substitute(n, sizes))) for name, n in self._scratch.padded.items()}
+        return int(substitute(self._scratch.end, padded))
+
+
+class _Range(NamedTuple):
+    resource: str
+    offset: Size
+    size: Size
+
+
+def constants(graph: Graph) -> list[Node]:
+    found = [constants(node.attrs["body"]) if node.op == "loop" else [node] for node in graph.nodes]
+    return [node for nodes in found for node in nodes if node.op == "constant"]
+
+
+def emit(graph: Graph, target: Target, device: str, fresh: Collection[int] = ()) -> Module:
+    """`device` is the MLIR attribute that names IREE's target."""
+    host = _Host(target, symbols(size for node in graph.inputs for size in node.type.shape))
+    host.main(graph, fresh)
+    executables = []
+    kernels = list(host.kernels.values())
+    for start in range(0, len(kernels), _KERNELS_PER_EXECUTABLE):
+        batch = kernels[start : start + _KERNELS_PER_EXECUTABLE]
+        executables += [f"stream.executable private @e{start // _KERNELS_PER_EXECUTABLE} {{"]
+        executables += [_export(f"k{number}", code.workgroups) for number, code in batch]
+        executables += ["builtin.module {", *(code.text for _, code in batch), "}", "}"]
+    header = "module attributes {stream.affinity.default = #hal.device.affinity<@device>} {"
+    lines = [header, f"util.global private @device = {device} : !hal.device", *executables, *host.writer.lines, "}", ""]
+    return Module("\n".join(lines), host.symbols, host.parallel_cycles, host.scratch)
+
+
+def _export(name: str, workgroups: int) -> str:
+    return f"""  stream.executable.export public @{name} workgroups() -> (index, index, index) {{
+    %x = arith.constant {workgroups} : index
+    %one = arith.constant 1 : index
+    stream.return %x, %one, %one : index, index, index
+  }}"""
+
+
+class _Host:
+    def __init__(self, target: Target, symbols: list[str]) -> None:
+        self.target, self.symbols = target, symbols
+        self.writer = Writer()
+        self.scratch = Scratch(self.writer)
+        self.kernels: dict[Hashable, tuple[int, Code]] = {}
+        self.parallel_cycles = 0
+        self._ranges: dict[Node, _Range] = {}
+        self._sizes: dict[str, Size] = {}  # of each resource
+
+    def main(self, graph: Graph, fresh: Collection[int]) -> None:
+        writer = self.writer
+        numbers = [writer.fresh() for _ in self.symbols]
+        parameters = ["%kept: !util.list<?>", "%fresh: !util.list<?>", *(f"{x}: i64" for x in numbers)]
+        with writer.block(f"util.func public @main({', '.join(parameters)}) attributes {{iree.abi.stub}}"):
+            writer.symbols = {s: writer.pure(f"arith.index_cast {x} : i64 to index") for s, x in zip(self.symbols, numbers)}
+            self._place(graph)
+            taken = {"%kept": itertools.count(), "%fresh": itertools.count()}
+            buffers = [*graph.inputs, *graph.outputs, *constants(graph)]
+            for position, node in enumerate([*buffers, None]):
+                name = f"%r{position}" if node else "%scratch"
+                size = self._sizes[name] = node.type.nbytes or 1 if node else self.scratch.end or 1
+                source = "%fresh" if position in fresh else "%kept"
+                buffer = writer.effect(f"util.list.get {source}[{writer.index(next(taken[source]))}] : !util.list<?> -> !hal.buffer")  # fmt: skip
+                extent = f"{{{writer.index(size)}}}"
+                writer.line(f"{name} = stream.tensor.import {buffer} : !hal.buffer -> tensor<?xi8>{extent} in {_RESOURCE}{extent}")  # fmt: skip
+                if node:
+                    self._ranges[node] = _Range(name, 0, size)
+            self._run(graph, 1)
+            writer.line("util.return")
+
+    def _place(self, graph: Graph) -> None:
+        for node, offset in self.scratch.place(graph).items():
+            self._ranges[node] = _Range("%scratch", offset, self.scratch.size(node.type))
+        for node in graph.inputs + graph.nodes:
+            if node.op == "loop":
+                self._place(node.attrs["body"])
+            elif isinstance(node.type.size, int) and node.type.size > MAX_ELEMENTS:
+                limit = f"a compiled tensor has at most {MAX_ELEMENTS:,} elements"
+                raise UnsupportedError(f"{limit}, and this is {node.type}", (node.location, ""))
+
+    def _run(self, graph: Graph, repeats: int, status: Node | None = None) -> None:
+        """Each stretch of kernels between loops is one command buffer."""
+        dispatches: list[tuple[Node, Node | None]] = []
+        for node in graph.nodes:
+            if node.op == "halt":
+                status = node.args[0]
+            elif node.op == "kernel":
+                dispatches.append((node, status))
+            elif node.op == "loop":
+                self._execute(dispatches, repeats)
+                dispatches = []
+                body, times = node.attrs["body"], node.attrs["times"]
+                self._ranges |= {inner: self._ranges[outer] for inner, outer in zip(body.inputs, node.args)}
+                bounds = "{} to {} step {}".format(*map(self.writer.index, (0, times, 1)))
+                with self.writer.block(f"scf.for {self.writer.fresh()} = {bounds}"):
+                    self._run(body, repeats * estimate(times), status)
+        self._execute(dispatches, repeats)
+
+    def _execute(self, dispatches: list[tuple[Node, Node | None]], repeats: int) -> None:
+        if not dispatches:
+            return
+        writer, lines = self.writer, []
+        used: dict[str, str] = {}
+        for node, status in dispatches:
+            body = node.attrs["body"]
+            written = {write.args[0].args[0] for write in body.nodes if write.op == "write"}
+            accesses = [("rw" if inner in written else "ro", outer) for inner, outer in zip(body.inputs, node.args)]
+            bindings = []
+            for access, buffer in accesses + [("ro", status)] * (status is not None):
+                resource, offset, size = self._ranges[buffer]
+                type = used.setdefault(resource, f"{_RESOURCE}{{{writer.index(self._sizes[resource])}}}")
+                bindings.append(f"{access} {resource}_[{writer.index(offset)} for {writer.index(size)}] : {type}")
+            sizes = [writer.index(view.attrs["layout"].offset) for view in shifted_views(body)]
+            numbers = [writer.pure(f"arith.index_cast {x} : index to i32") for x in (*sizes, *writer.symbols.values())]
+            operands = f"({', '.join(numbers)} : {', '.join(['i32'] * len(numbers))})" if numbers else ""
+            name = self._kernel(node, status is not None, repeats)
+            lines.append(f"stream.cmd.dispatch {name}{operands} {{ {', '.join(bindings)} }} {located(node.location)}")
+        done = writer.fresh()
+        captures = ", ".join(f"{resource} as {resource}_: {type}" for resource, type in used.items())
+        with writer.block(f"{done} = stream.cmd.execute with({captures})", " => !stream.timepoint"):
+            for line in lines:
+                writer.line(line)
+        # Waiting has no effect in MLIR's eyes unless something uses what it yields.
+        resource, type = next(iter(used.items()))
+        ready = writer.effect(f"stream.timepoint.await {done} => {resource} : {type}")
+        writer.effect(f"util.optimization_barrier {ready} : {_RESOURCE}")
+
+    def _kernel(self, node: Node, gated: bool, repeats: int) -> str:
+        key = signature(node.attrs["body"]), gated
+        if key not in self.kernels:
+            number = len(self.kernels)
+            code = emit_kernel(f"k{number}", node.attrs["body"], node.location, self.symbols, gated, self.target)
+            self.kernels[key] = number, code
+        number, code = self.kernels[key]
+        self.parallel_cycles += code.cycles * repeats * (code.workgroups > 1)
+        return f"@e{number // _KERNELS_PER_EXECUTABLE}::@k{number}"

@@ -1,0 +1,88 @@
+"""Kernels that visit each point once for each round of reductions: elementwise, softmax, gather and the like."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+
+from compiled_grad.ir.graph import Node
+from compiled_grad.ir.sizes import estimate
+
+from ..simplify import identity
+from .loops import Carried, accumulate
+from .math import maximum, minimum
+from .mlir import Register, select
+from .nest import Nest
+from .point import Frame, Index, Point
+
+_COMBINE: dict[str, Callable[[Register, Register], Register]] = {
+    "sum": operator.add,
+    "contract": operator.add,
+    "prod": operator.mul,
+    "amax": maximum,
+    "amin": minimum,
+}
+_LONGEST_SUM = 64
+
+
+def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
+    """The axis along which vectors cost the least, if they beat scalars, and their length."""
+
+    def cost(axis: int) -> float:
+        size = estimate(nest.shape[axis])
+        strided = sum(row[axis] not in (0, 1) for view, row in nest.strides.items() if view.args[0].op != "iota")
+        strided += sum(nest.strides[write.args[0]][axis] not in (0, 1) for write in nest.writes)
+        return (nest.ops + strided * lanes) * math.ceil(size / lanes) / size
+
+    # An index has one value for the whole vector.
+    varied = {a for view in nest.indices for a, stride in enumerate(nest.strides[view]) if stride == 0}
+    axis = min((a for a in reversed(range(len(nest.shape))) if a not in varied), key=cost, default=None)
+    if axis is None or lanes == 1 or cost(axis) >= nest.ops:
+        return None, 1
+    if nest.serial:  # several accumulators hide the latency of each addition
+        size = estimate(nest.shape[axis])
+        fits = (k for k in (4, 2) if size % (k * lanes) == 0 or size >= 8 * k * lanes)
+        lanes *= next((k for k in fits if nest.ops * k <= 128 and (axis in nest.parallel or size >= 8 * k * lanes)), 1)
+    return axis, lanes
+
+
+def sweep(frame: Frame, index: Index) -> None:
+    """The code for one point of the parallel axes."""
+    nest = frame.nest
+    rounds: dict[Node, int] = {}
+    for node in nest.body.nodes:
+        rounds[node] = max((rounds.get(arg, 0) for arg in node.args), default=0) + ("axes" in node.attrs)
+    spanning = [write for write in nest.writes if nest.spans_serial_axes(write)]
+    # Stores wait for the last sweep, so that each sweep reads what the first did.
+    last = max([rounds[node] for node in nest.reductions] + [rounds[write] + 1 for write in spanning], default=0)
+    known: dict[Node, Register] = {}
+    for round in range(1, last + 1):
+        reductions = [node for node in nest.reductions if rounds[node] == round]
+        start = [frame.writer.constant(identity(n.op, n.type), n.type.dtype, frame.lanes) for n in reductions]
+        visit = partial(_visit, frame, known, reductions, spanning if round == last else [])
+        totals = accumulate(frame, index, start, visit, partial(_combine, reductions), _LONGEST_SUM)
+        for node, total in zip(reductions, totals):
+            known[node] = _across_lanes(node, total) if frame.axis in nest.serial else total
+    Point(frame, index, known).write([write for write in nest.writes if write not in spanning])
+
+
+def _combine(reductions: list[Node], totals: Carried, values: Carried) -> Carried:
+    return [_COMBINE[node.op](value, total) for node, total, value in zip(reductions, totals, values)]
+
+
+def _visit(
+    frame: Frame, known: dict[Node, Register], reductions: list[Node], writes: list[Node], index: Index, totals: Carried
+) -> Carried:
+    point = Point(frame, index, known)
+    values = [point[n.args[0]] * point[n.args[1]] if n.op == "contract" else point[n.args[0]] for n in reductions]
+    if point.mask and frame.axis in frame.nest.serial:
+        values = [select(point.mask, x, identity(node.op, node.type)) for node, x in zip(reductions, values)]
+    point.write(writes)
+    return _combine(reductions, totals, values)
+
+
+def _across_lanes(reduction: Node, x: Register) -> Register:
+    """Combine a vector's lanes, and leave the result in all of them."""
+    for distance in (x.lanes >> shift for shift in range(1, x.lanes.bit_length())):
+        x = _COMBINE[reduction.op](x, x.shuffle(x, [lane ^ distance for lane in range(x.lanes)]))
+    return x

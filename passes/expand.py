@@ -1,0 +1,100 @@
+"""Rewrite what the emitter has no code for in terms of what it has."""
+
+from collections.abc import Callable
+
+from compiled_grad.ir.context import setting
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.layout import contiguous
+from compiled_grad.ir.primitives.elementwise import eq, minimum, ne, where
+from compiled_grad.ir.primitives.memory import copy, gather, iota
+from compiled_grad.ir.storage import Storage
+from compiled_grad.ir.types import float32, int64
+from compiled_grad.ir.value import Value, apply, full
+
+from .autodiff.variable import Variable
+from .functionalize import functionalize
+from .rewrite import Rewriter
+
+_MOVES = ("cast", "where", "view", "copy", "gather", "iterate", "carried")  # these work on the bits of a half
+_SHORT_SORT = 64
+
+
+def expand(graph: Graph) -> Graph:
+    rewriter = Rewriter()
+
+    def replace(node: Node, args: list[Node]) -> Node | None:
+        halves = node.op not in _MOVES and any(arg.type.dtype.is_half for arg in args)
+        if node.op == "update" and not node.attrs.get("accumulate"):
+            return None
+        if not halves and (node.op not in _EXPANSIONS or node.type.size == 0):
+            return None
+        with setting(graph=rewriter.graph, recording=False, location=node.location):
+            values = [Value(Storage(arg, arg.type, rewriter.graph), contiguous(arg.type.shape)) for arg in args]
+            values = [x.cast(float32) if x.dtype.is_half else x for x in values]
+            if node.op in _EXPANSIONS:
+                result = _EXPANSIONS[node.op](*values, **node.attrs)
+            else:
+                result = apply(node.op, *values, **node.attrs)
+            return result.cast(node.type.dtype).data  # type: ignore[no-any-return]
+
+    expanded = rewriter.run(graph, replace)
+    return functionalize(expanded) if any(node.op in _EXPANSIONS for node in graph.nodes) else expanded
+
+
+def _cumsum(x: Value, *, axis: int) -> Value:
+    """By doubling: each sum is a tree, so it is accurate, and every round is parallel."""
+    size, reach = int(x.shape[axis]), 1
+    while reach < size:
+        sums = x.slice(axis, reach, size - reach) + x.slice(axis, 0, size - reach)
+        total = Variable.holding(copy(x))
+        total.store(total.whole.slice(axis, reach, size - reach), sums)
+        x, reach = total.read(total.whole), reach * 2
+    return x
+
+
+def _argsort(x: Value, *, axis: int) -> Value:
+    order = [a for a in range(len(x.shape)) if a != axis] + [axis]
+    x = x.permute(order)
+    size = int(x.shape[-1])
+    keys = x.reshape((int(x.layout.size) // size, size))
+    result = (_sort_by_counting if size <= _SHORT_SORT else _sort_by_merging)(keys)
+    return result.reshape(x.shape).permute(order.index(a) for a in range(len(order)))
+
+
+def _precedes(a: Value, b: Value, on_tie: Value) -> Value:
+    a_nan, b_nan = ne(a, a), ne(b, b)
+    return where(eq(a, b) | (a_nan & b_nan), on_tie, (a < b) | b_nan)
+
+
+def _sort_by_counting(keys: Value) -> Value:
+    rows, size = keys.shape
+    i, j = iota(size=size).reshape((size, 1)), iota(size=size)
+    ranks = _precedes(keys.reshape((rows, 1, size)), keys.reshape((rows, size, 1)), j < i).cast(int64).sum([2])
+    return where(eq(ranks, j), i, 0).sum([1]).reshape((rows, size))
+
+
+def _sort_by_merging(keys: Value) -> Value:
+    """Merge runs of doubling length. Each element finds its place by a binary search of the other run."""
+    rows, size = keys.shape
+    row, position = iota(size=rows).reshape((rows, 1)), iota(size=size)
+    order = position.expand(keys.shape)
+    for level in range((int(size) - 1).bit_length()):
+        run = 1 << level
+        other = (position & -run) ^ run
+        length = minimum(size - other, run)
+        before = full(0, int64, keys.shape)
+        for step in (run >> shift for shift in range(level + 1)):
+            probe = gather(keys, row, other + before + (step - 1))
+            before = where((before + step <= length) & _precedes(probe, keys, other < position), before + step, before)
+        place = (position & -2 * run) + (position & run - 1) + before
+        keys, order = (_scatter(x, row, place) for x in (keys, order))
+    return order
+
+
+def _scatter(x: Value, *indices: Value) -> Value:
+    result = Variable.holding(apply("empty", type=x.type))
+    result.store(result.whole, x, indices)
+    return result.read(result.whole)
+
+
+_EXPANSIONS: dict[str, Callable[..., Value]] = {"cumsum": _cumsum, "argsort": _argsort}

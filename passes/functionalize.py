@@ -1,0 +1,79 @@
+"""Replace each write by an `update` that yields a new value, so that no later pass knows of aliasing."""
+
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.layout import compose
+
+
+def functionalize(graph: Graph) -> Graph:
+    functionalizer = Functionalizer(graph)
+    functionalizer.catch_up()
+    result = functionalizer.result
+    result.outputs = [functionalizer.read(node) for node in graph.outputs]
+    finals = zip(result.inputs, (functionalizer.read(graph.updates.get(node, node)) for node in graph.inputs))
+    result.updates = {start: final for start, final in finals if final is not start}
+    return result.without_dead_nodes()
+
+
+class Functionalizer:
+    """Maps each storage to its current value. The source may go on growing, as a trace does in backward."""
+
+    def __init__(self, source: Graph) -> None:
+        self.source, self.result = source, Graph()
+        self._current: dict[Node, Node] = {}
+        self._done = 0
+
+    def catch_up(self) -> None:
+        for node in self.source.inputs[len(self.result.inputs) :]:
+            self._current[node] = self.result.input(node.type, node.location)
+        for node in self.source.nodes[self._done :]:
+            if node.op == "write":
+                self._write(node)
+            elif node.op in ("loop", "kernel"):
+                self._region(node)
+            elif node.op == "copy":
+                self._current[node] = self.read(node.args[0])
+            elif node.op != "view":
+                self._current[node] = self.result.add(node.op, map(self.read, node.args), node.attrs, node.location)
+        self._done = len(self.source.nodes)
+
+    def read(self, node: Node) -> Node:
+        """What `node` shows now."""
+        storage, views = _peel(node)
+        value = self._current[storage]
+        for view in views:
+            value = self.result.add("view", [value], view.attrs, view.location)
+        return value
+
+    def _write(self, node: Node) -> None:
+        self._assign(node.args[0], [self.read(arg) for arg in node.args[1:]], node)
+
+    def _assign(self, target: Node, operands: list[Node], write: Node) -> None:
+        """Write into a view, and that into its base, until a storage is reached."""
+        attrs = write.attrs if write.op == "write" else {}
+        while True:
+            base, layout = target.as_view()
+            while base.op == "view" and (composed := compose(layout, base.attrs["layout"])):
+                base, layout = base.args[0], composed
+            operands = [self.result.add("update", [self.read(base), *operands], {"layout": layout} | attrs, write.location)]  # fmt: skip
+            if base.op != "view":
+                self._current[base] = operands[0]
+                return
+            target, attrs = base, {}
+
+    def _region(self, node: Node) -> None:
+        body = functionalize(node.attrs["body"])
+        attrs = {"times": node.attrs.get("times", 1), "body": body}
+        loop = self.result.add("iterate", map(self.read, node.args), attrs, node.location)
+        for position, (operand, inner) in enumerate(zip(node.args, body.inputs)):
+            if inner in body.updates:
+                last = self.result.add("carried", [loop], {"position": position, "type": inner.type}, node.location)
+                self._assign(operand, [last], node)
+
+
+def _peel(node: Node) -> tuple[Node, list[Node]]:
+    """The storage behind a node, and the views from there to it."""
+    views = []
+    while node.op == "view":
+        views.append(node)
+        node = node.args[0]
+    return node, views[::-1]

@@ -1,0 +1,54 @@
+"""Run every check before any write that the caller can see, so that a refused call changes nothing.
+
+The checks become one `halt`. Its status, a new last output, holds the number of the first check that
+failed, counted from 1, and that check's detail.
+"""
+
+from compiled_grad.ir.errors import UnsupportedError
+from compiled_grad.ir.graph import Graph, Node, ancestors
+from compiled_grad.ir.layout import Layout
+from compiled_grad.ir.types import Type, int64
+
+from .rewrite import Rewriter
+
+
+def checks(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "check"]
+
+
+def hoist_checks(graph: Graph) -> Graph:
+    for node in graph.nodes:
+        if "body" in node.attrs and (inner := checks(node.attrs["body"])):
+            raise UnsupportedError("a run-time check inside a loop cannot be compiled yet", (inner[0].location, ""))
+    if not (found := checks(graph)):
+        return graph
+    early = ancestors(found)
+    nodes = [node for node in graph.nodes if node in early] + [node for node in graph.nodes if node not in early]
+    rewriter = Rewriter()
+    operands: list[list[Node]] = []
+    status: list[Node] = []
+
+    def replace(node: Node, args: list[Node]) -> Node | None:
+        if node.op == "update" and node in early and args[0].op == "input":
+            args[0] = rewriter.add("copy", args[0])
+        if node.op != "check":
+            return None
+        operands.append(args)
+        if node is found[-1]:
+            status.append(_status(rewriter, operands))
+            rewriter.add("halt", *status)
+        return node
+
+    result = rewriter.run(Graph(graph.inputs, nodes, graph.outputs, graph.updates), replace)
+    result.outputs += status
+    return result
+
+
+def _status(rewriter: Rewriter, operands: list[list[Node]]) -> Node:
+    pair = Type((2,), int64)
+    first = rewriter.add("eq", rewriter.add("iota", size=2), rewriter.full(0, pair))
+    status = rewriter.full(0, pair)
+    for number, (holds, detail) in reversed(list(enumerate(operands, 1))):
+        holds, detail = (rewriter.view(scalar, Layout((2,), (0,))) for scalar in (holds, detail))
+        status = rewriter.add("where", holds, status, rewriter.add("where", first, rewriter.full(number, pair), detail))
+    return status

@@ -1,0 +1,127 @@
+"""Join statements into kernels.
+
+A statement moves up into the last kernel that it depends on, if both run over the same space and it
+touches that kernel's buffers only at the point being computed. Values then pass in registers, and a
+store that nothing else reads is dropped. So an optimizer's update becomes the epilogue of the product
+that computes its gradient, and a softmax one kernel.
+"""
+
+
+from collections.abc import Iterator
+
+from compiled_grad.ir.alias import may_overlap
+from compiled_grad.ir.graph import Node
+from compiled_grad.ir.layout import Layout
+from compiled_grad.ir.sizes import Shape, estimate, product
+
+from .schedule import Kernel, Schedule, Term, reachable
+
+_MOST_ACCESSES, _MOST_TERMS = 28, 256  # an access takes a binding and a constant; Vulkan promises 32 constants
+_SMALL = 1024  # elements; kernels this small are joined even if they share nothing
+Layouts = dict[Term, Layout]
+
+
+def fuse(schedule: Schedule) -> Schedule:
+    kernels: list[Kernel] = []
+    last_write: dict[Node, int] = {}
+    last_use: dict[Node, int] = {}
+    floor = 0
+    for statement in schedule.kernels:
+        loads, stores = statement.loads, statement.stores
+        needs = [last_write.get(term.source, -1) for term in loads] + [last_use.get(term.source, -1) for term in stores]
+        earliest = max([floor, *needs])
+        candidates = [earliest] * (earliest in needs)
+        if estimate(product(statement.shape)) <= _SMALL:
+            candidates += range(max(earliest, len(kernels) - 4), len(kernels))
+        position = next((i for i in candidates if _join(kernels[i], statement)), len(kernels))
+        if position == len(kernels):
+            kernels.append(statement)
+        if statement.kind == "host":
+            floor = len(kernels)
+        for term in loads + stores:
+            last_use[term.source] = max(position, last_use.get(term.source, -1))
+        last_write.update((term.source, position) for term in stores)
+    return Schedule(schedule.inputs, _without_unread_stores(kernels, schedule), schedule.outputs)
+
+
+def _without_unread_stores(kernels: list[Kernel], schedule: Schedule) -> list[Kernel]:
+    read = {*schedule.inputs, *schedule.outputs}
+    kept = []
+    for kernel in reversed(kernels):
+        if kernel.kind != "host":
+            kernel.terms = reachable([store for store in kernel.stores if store.source in read], kernel.terms)
+        read.update(load.source for load in kernel.loads)
+        kept += [kernel] * bool(kernel.terms)
+    return kept[::-1]
+
+
+def _join(kernel: Kernel, statement: Kernel) -> bool:
+    if statement.kind != "map" or kernel.kind not in ("map", "contract"):
+        return False
+    if len(kernel.terms) + len(statement.terms) > _MOST_TERMS:
+        return False
+    for shape, axes, layouts in _alignments(kernel, statement):
+        if (terms := _joined_terms(kernel, statement, shape, layouts)) is not None:
+            for term, layout in layouts.items():
+                term.layout = layout
+            kernel.shape, kernel.axes, kernel.terms = shape, axes, terms
+            return True
+    return False
+
+
+def _alignments(kernel: Kernel, statement: Kernel) -> Iterator[tuple[Shape, tuple[int, ...], Layouts]]:
+    """Spaces that both could run over, with the layouts that would then change."""
+    if statement.axes and kernel.axes:
+        if kernel.kind == "map" and (kernel.shape, kernel.axes) == (statement.shape, statement.axes):
+            yield kernel.shape, kernel.axes, {}
+    elif statement.axes:
+        if (layouts := _reshaped(kernel, statement.shape)) is not None:
+            yield statement.shape, statement.axes, layouts
+    else:
+        written = {store.source for store in kernel.stores}
+        orders = [load.layout.order for load in statement.loads if load.source in written]
+        for order in dict.fromkeys([*orders[:1], tuple(range(len(statement.shape)))]):
+            for shape in dict.fromkeys([kernel.outer_shape, kernel.shape][: 1 + (kernel.kind == "map")]):
+                if (layouts := _reshaped(statement, shape, order)) is not None:
+                    yield kernel.shape, kernel.axes, layouts
+        if not kernel.axes and (layouts := _reshaped(kernel, statement.shape)) is not None:
+            yield statement.shape, (), layouts
+
+
+def _reshaped(kernel: Kernel, shape: Shape, order: tuple[int, ...] = ()) -> Layouts | None:
+    if product(shape) != product(kernel.shape):
+        return None
+    layouts = {}
+    for term in kernel.terms:
+        if term.layout:
+            layout = (term.layout.permute(order) if order else term.layout).reshape(shape)
+            if layout is None:
+                return None
+            layouts[term] = layout
+    return layouts
+
+
+def _joined_terms(kernel: Kernel, statement: Kernel, shape: Shape, layouts: Layouts) -> list[Term] | None:
+    def region(term: Term) -> Layout:
+        return layouts.get(term, term.layout).expand(shape).canonical()
+
+    accesses = kernel.loads + kernel.stores
+    operands = {arg for term in kernel.terms if term.op == "contract" for arg in term.args}
+    same: dict[Term, Term] = {}  # what a load of the statement becomes
+    replaced = set()
+    for term in statement.loads + statement.stores:
+        for other in (other for other in accesses if other.source is term.source):
+            if region(term) == region(other) and other not in operands:
+                if term.op == "store" and other.op == "store":
+                    replaced.add(other)
+                elif other.op == "store" and term.op == "load":
+                    same[term] = other.args[0]
+                elif term.op == "load" and layouts.get(term, term.layout).shape == layouts.get(other, other.layout).shape:  # fmt: skip
+                    same[term] = other
+            elif "store" in (term.op, other.op) and may_overlap(region(term), region(other)):
+                return None
+    if len(accesses) + len(statement.loads) + len(statement.stores) - len(same) > _MOST_ACCESSES:
+        return None
+    for term in statement.terms:
+        term.args = [same.get(arg, arg) for arg in term.args]
+    return [term for term in kernel.terms + statement.terms if term not in same and term not in replaced]

@@ -1,0 +1,242 @@
+"""Decide which values are stored. The rest are computed again inside each statement that reads them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.layout import Layout, compose, contiguous
+from compiled_grad.ir.primitives.memory import indexed_shape
+from compiled_grad.ir.sizes import Shape, estimate
+from compiled_grad.ir.types import broadcast_shapes
+
+from ..simplify import REDUCTIONS
+from .schedule import Kernel, Schedule, Term
+
+COSTLY = frozenset(("div", "rem", "pow", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "erf"))
+_MOST_OPS, _MOST_LOADS = 96, 20  # in one statement
+_CHEAP_OPS = 4  # worth computing twice, to save a store and a load
+
+
+def form_statements(graph: Graph) -> Schedule:
+    graph = _with_explicit_results(graph)
+    former = _Former(graph)
+    kernels = []
+    # Backwards, since a statement may find that an operand has to be stored after all.
+    for node in reversed(graph.nodes):
+        if node in former.stored:
+            kernels += reversed(former.statements(node))
+    return Schedule(graph.inputs, kernels[::-1], graph.outputs, former.heirs)
+
+
+def _buffer_root(node: Node) -> Node:
+    while node.op == "update":
+        node = node.args[0]
+    return node
+
+
+def _checks_end(graph: Graph) -> int:
+    return next((i + 1 for i, node in enumerate(graph.nodes) if node.op == "halt"), 0)
+
+
+def _with_explicit_results(graph: Graph) -> Graph:
+    """Add the writes to inputs, and a copy for each output that cannot simply be computed in its own buffer."""
+    result = Graph(graph.inputs, _scalars_first(graph))
+    unfit = {node.args[0] for node in graph.nodes if node.op == "update"}
+    checking = graph.nodes[: _checks_end(graph)]
+    before_checks = set(checking) - set(checking[-1].args if checking else ())
+    for node in graph.outputs:
+        root = _buffer_root(node)
+        shared = root.op in ("input", "constant", "carried") or (root in before_checks and root.op != "full")
+        if node in unfit or node in before_checks or shared:
+            node = result.add("copy", [node], {}, node.location)
+        unfit.add(node)
+        result.outputs.append(node)
+    for target, value in graph.updates.items():
+        if value is not target and _buffer_root(value) is not target:
+            value = result.add("update", [target, value], {"layout": contiguous(target.type.shape)}, value.location)
+        result.updates[target] = value
+    return result
+
+
+def _scalars_first(graph: Graph) -> list[Node]:
+    """Hoist small values that depend on inputs alone, such as an optimizer's step size: they block fusion."""
+    start = _checks_end(graph)
+    ready = {*graph.inputs, *graph.nodes[:start]}
+    early, late = graph.nodes[:start], []
+    for node in graph.nodes[start:]:
+        small = node.op in ("view", "full", "constant") or (node.is_elementwise and estimate(node.type.size) <= 1024)
+        if small and ready.issuperset(node.args):
+            ready.add(node)
+            early.append(node)
+        else:
+            late.append(node)
+    return early + late
+
+
+class _Size(NamedTuple):
+    """Of the expression that a use of a node would inline."""
+
+    ops: int = 0
+    loads: int = 1
+    wide_loads: int = 1  # those that are not broadcasts
+    costly: int = 0
+
+
+class _Former:
+    def __init__(self, graph: Graph) -> None:
+        self.stored = {*graph.outputs, *graph.updates.values()}
+        self.heirs = _heirs(graph)
+        uses = Counter(arg for node in graph.nodes for arg in node.args)
+        for node in reversed(graph.nodes):
+            if node.op == "view":
+                uses[node.args[0]] += uses[node] - 1
+            elif node.op in ("contract", "gather"):
+                self.stored.update(arg.as_view()[0] for arg in node.args[: 2 if node.op == "contract" else 1])
+            elif node.op in ("iterate", "halt"):
+                self.stored.update(node.args)
+            elif node.op == "update" and self.heirs.get(node.args[0]) is node:
+                self.stored.add(node.args[0])
+        repeated = {n.args[0] for n in graph.nodes if n.op == "view" and estimate(n.type.size) > estimate(n.args[0].type.size)}  # fmt: skip
+        self._sizes: dict[Node, _Size] = {}
+        for node in graph.nodes:
+            if not self._inlines(node, uses[node], node in repeated):
+                self.stored.add(node)
+
+    def _inlines(self, node: Node, uses: int, repeated: bool) -> bool:
+        if node.op in ("full", "iota"):
+            self._sizes[node] = _Size(0, node.op == "iota", 0)
+            return True
+        if node.op == "view":
+            size, broadcast = self._size(node.args[0]), node.attrs["layout"].unexpand().size != node.type.size
+            self._sizes[node] = size._replace(wide_loads=0) if broadcast else size
+            return True
+        operands = list(dict.fromkeys(node.args))
+        for largest in sorted(operands, key=self._size, reverse=True):
+            total = self._total(operands)
+            if total.ops > _MOST_OPS or total.loads > _MOST_LOADS:
+                self.stored.add(largest)
+        if not node.is_elementwise:
+            return False
+        size = self._total(operands)
+        size = self._sizes[node] = size._replace(ops=size.ops + 1, costly=size.costly + (node.op in COSTLY))
+        cheap = size.ops <= _CHEAP_OPS and not size.costly and size.wide_loads <= (0 if repeated else 1)
+        return cheap or (uses == 1 and not repeated)
+
+    def _size(self, node: Node) -> _Size:
+        return _Size() if node in self.stored else self._sizes.get(node, _Size())
+
+    def _total(self, nodes: list[Node]) -> _Size:
+        return _Size(*map(sum, zip(*map(self._size, nodes))))
+
+    def statements(self, node: Node) -> list[Kernel]:
+        whole = contiguous(node.type.shape)
+        if node.op in ("empty", "constant", "carried"):
+            return []
+        if node.op in ("halt", "iterate"):
+            return self._host(node)
+        if node.op == "update":
+            return self._update(node)
+        build = _Builder(self.stored)
+        if node.op in (*REDUCTIONS, "contract"):
+            shape = broadcast_shapes(*(arg.type.shape for arg in node.args))
+            read = build.load if node.op == "contract" else build.read
+            value = build.add(node.op, [read(arg, contiguous(arg.type.shape).expand(shape)) for arg in node.args], node)
+            kind = "contract" if node.op == "contract" else "map"
+            return [Kernel(shape, build.store(node, whole, value), node.attrs["axes"], kind)]
+        if node.op == "gather":
+            table = build.load(node.args[0], contiguous(node.args[0].type.shape))
+            value = build.add("gather", [table, *build.indices(node.args[1:])], node)
+            return [Kernel(whole.shape, build.store(node, whole, value), kind="indexed")]
+        value = build.read(node.args[0], whole) if node.op == "copy" else build.inline(node, whole)
+        return [Kernel(whole.shape, build.store(node, whole, value))]
+
+    def _copy(self, source: Node, name: Node) -> Kernel:
+        build, whole = _Builder(self.stored), contiguous(source.type.shape)
+        return Kernel(whole.shape, build.store(name, whole, build.read(source, whole)))
+
+    def _update(self, node: Node) -> list[Kernel]:
+        base, value, *indices = node.args
+        kernels = []
+        if self.heirs.get(base) is not node:  # start from a copy
+            start = Node("empty", (), {"type": base.type}, base.type, node.location)
+            self.heirs[start] = node
+            kernels += [self._copy(base, start)] * (base.op != "empty")
+        build = _Builder(self.stored)
+        shape = indexed_shape(node.attrs["layout"].shape, [index.type.shape for index in indices])
+        operands = [build.read(value, contiguous(value.type.shape).expand(shape)), *build.indices(indices)]
+        terms = build.store(node, node.attrs["layout"], *operands)
+        return [*kernels, Kernel(shape, terms, kind="indexed" if indices else "map")]
+
+    def _host(self, node: Node) -> list[Kernel]:
+        """A loop works on copies of the operands that it writes, made once before it."""
+        kernels, operands = [], []
+        for position, arg in enumerate(node.args):
+            body = node.attrs.get("body")
+            written = body and (body.inputs[position] in body.updates or arg in node.args[:position])
+            name = Node("empty", (), {"type": arg.type}, arg.type, node.location) if written else arg
+            kernels += [self._copy(arg, name)] * bool(written)
+            operands.append(Term("load", (), arg, name, contiguous(arg.type.shape)))
+        return [*kernels, Kernel((), [*operands, Term(node.op, operands, node)], kind="host")]
+
+
+def _heirs(graph: Graph) -> dict[Node, Node]:
+    """The last update of a value takes over its buffer, unless another leads to an input's final contents."""
+    heirs = {
+        node.args[0]: node
+        for node in graph.nodes
+        if node.op == "update" and node.args[0].op not in ("input", "constant", "full", "empty", "iota")
+    }
+    for node in graph.updates.values():
+        while node.op == "update":
+            heirs[node.args[0]], node = node, node.args[0]
+    return heirs
+
+
+class _Builder:
+    """Collects the terms of one statement. A layout here says which element of a node each point reads."""
+
+    def __init__(self, stored: set[Node]) -> None:
+        self.stored = stored
+        self.terms: list[Term] = []
+        self._known: dict[tuple[Node, Layout], Term] = {}
+
+    def add(self, op: str, args: list[Term], origin: Node, source: Node | None = None, layout: Layout | None = None) -> Term:
+        self.terms.append(Term(op, args, origin, source, layout))
+        return self.terms[-1]
+
+    def store(self, node: Node, layout: Layout, *operands: Term) -> list[Term]:
+        self.add("store", list(operands), node, node, layout)
+        return self.terms
+
+    def load(self, node: Node, layout: Layout) -> Term:
+        if node.op == "view" and node not in self.stored and (composed := compose(layout, node.attrs["layout"])):
+            node, layout = node.args[0], composed
+        self.stored.add(node)
+        return self.add("load", [], node, node, layout)
+
+    def indices(self, nodes: tuple[Node, ...] | list[Node]) -> list[Term]:
+        shape: Shape = broadcast_shapes(*(node.type.shape for node in nodes))
+        return [self.read(node, contiguous(node.type.shape).expand(shape)) for node in nodes]
+
+    def read(self, node: Node, layout: Layout) -> Term:
+        key = node, layout.canonical()
+        if key not in self._known:
+            free = node.op in ("full", "iota")
+            stored = not free and (node in self.stored or node.op == "input")
+            self._known[key] = self.load(node, layout) if stored else self.inline(node, layout)
+        return self._known[key]
+
+    def inline(self, node: Node, layout: Layout) -> Term:
+        if node.op == "full":
+            return self.add("full", [], node, None, contiguous(()).expand(layout.shape))
+        if node.op == "iota":
+            return self.add("position", [], node, None, layout)
+        if node.op == "view":
+            composed = compose(layout, node.attrs["layout"])
+            return self.read(node.args[0], composed) if composed else self.load(node, layout)
+        layouts = [compose(layout, contiguous(arg.type.shape).expand(node.type.shape)) for arg in node.args]
+        if not all(layouts):
+            return self.load(node, layout)
+        return self.add(node.op, [self.read(arg, at) for arg, at in zip(node.args, filter(None, layouts))], node)

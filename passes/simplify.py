@@ -1,0 +1,167 @@
+"""Local rewrites that keep every value, NaN and infinity included, and the merging of equal nodes.
+
+Afterwards broadcasts are explicit views, taken as late as possible, and no kernel would be empty.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from compiled_grad.ir.alias import RegionIndex, may_overlap
+from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
+from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
+from compiled_grad.ir.primitives.memory import indexed_shape
+from compiled_grad.ir.sizes import Symbolic, product
+from compiled_grad.ir.types import Scalar, Type
+
+from .rewrite import Rewriter, layout_of
+
+REDUCTIONS = ("sum", "prod", "amax", "amin")
+
+
+def simplify(graph: Graph) -> Graph:
+    simplifier = _Simplifier()
+    return simplifier.run(graph, simplifier.replace)
+
+
+def identity(op: str, type: Type) -> Scalar:
+    """What a reduction gives for no elements."""
+    return {"prod": 1, "amax": type.dtype.limits[0], "amin": type.dtype.limits[1]}.get(op, 0)
+
+
+def _number(node: Node) -> Scalar | None:
+    value = node.attrs["value"] if node.op == "full" else None
+    return None if isinstance(value, Symbolic) else value
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return id(value)  # contents are no part of a compiled module, so equal ones may differ next time
+    return repr(value) if isinstance(value, float) else value  # tells -0.0 from 0.0, and NaN equals NaN
+
+
+class _Chain:
+    """The successive updates of one buffer."""
+
+    def __init__(self, root: Node) -> None:
+        self.versions = [root]
+        self.regions: RegionIndex[int] = RegionIndex(root.type.size)
+
+
+class _Simplifier(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[Hashable, Node] = {}
+        self._chains: dict[Node, tuple[_Chain, int]] = {}
+
+    def add(self, op: str, *args: Node, **attrs: Any) -> Node:
+        key = (op, args, *((name, _hashable(value)) for name, value in attrs.items()))
+        if key not in self._known:
+            self._known[key] = super().add(op, *args, **attrs)
+        return self._known[key]
+
+    def replace(self, node: Node, args: list[Node]) -> Node | None:
+        if node.is_effect or node.op == "iterate":
+            return None
+        if node.type.size == 0:
+            return self.full(0, node.type)
+        if node.is_elementwise:
+            return self._elementwise(node, [self.expand(arg, node.type.shape) for arg in args])
+        if node.op in (*REDUCTIONS, "contract"):
+            return self._reduction(node, args)
+        if node.op == "update":
+            return self._update(node, *args)
+        if node.op == "gather" and (args[0].op == "full" or args[0].type.size == 0):
+            return self.full(args[0].attrs.get("value", 0), node.type)
+        return None
+
+    def view(self, node: Node, layout: Layout) -> Node:
+        """Look through updates that do not touch the region, and take the value of one that fills it."""
+        if layout.size == 0:
+            return self.full(0, Type(layout.shape, node.type.dtype))
+        result = super().view(node, layout)
+        if result.op != "view" or result.args[0] not in self._chains:
+            return result
+        version, layout = self._last_write(*result.as_view()), result.attrs["layout"]
+        if version.op == "update" and len(version.args) == 2:
+            written = version.attrs["layout"]
+            if written.offset == layout.offset and merged_axes(written) == merged_axes(layout):
+                return self.reshape(version.args[1], layout.shape)
+        return super().view(version, layout)
+
+    def _last_write(self, version: Node, region: Layout) -> Node:
+        chain, position = self._chains[version]
+        latest = 0
+        for bucket in chain.regions.near(region):
+            for i in reversed(bucket):
+                if i <= latest:
+                    break
+                if i <= position and may_overlap(chain.versions[i].attrs["layout"], region):
+                    latest = i
+        return chain.versions[latest]
+
+    def _update(self, node: Node, base: Node, value: Node, *indices: Node) -> Node:
+        layout = node.attrs["layout"].canonical()
+        shape = indexed_shape(layout.shape, [index.type.shape for index in indices])
+        if layout.size == 0 or product(shape) == 0:
+            return base
+        value = self.expand(value, shape)
+        if not indices and layout.covers(base.type.size):
+            return self.reshape(self.view(value, invert(layout)), base.type.shape)
+        if not indices and value is self.view(base, layout):
+            return base
+        result = self.add("update", base, value, *indices, **node.attrs | {"layout": layout})
+        if result not in self._chains:
+            chain, position = self._chains.get(base, (None, 0))
+            if chain is None or position != len(chain.versions) - 1:
+                chain = _Chain(base)
+            chain.regions.add(layout, len(chain.versions))
+            self._chains[result] = chain, len(chain.versions)
+            chain.versions.append(result)
+        return result
+
+    def _elementwise(self, node: Node, args: list[Node]) -> Node:
+        op, numbers = node.op, [_number(arg) for arg in args]
+        if None not in numbers:
+            with np.errstate(all="ignore"):
+                elements = (np.asarray(n, arg.type.dtype.numpy) for n, arg in zip(numbers, args))
+                return self.full(PRIMITIVES[op].evaluate(*elements, **node.attrs), node.type)
+        match op, *numbers:
+            case ("mul" | "scale" | "div", _, 1) | ("scale", 0, _):
+                return args[0]
+            case "mul" | "scale", 1, _:
+                return args[1]
+            case "where", bool(condition), _, _:
+                return args[1 if condition else 2]
+            case "cast", _ if args[0].type == node.type:
+                return args[0]
+            case "scale", g, factor if g or (factor is not None and math.isfinite(factor)):
+                op = "mul"
+        # Compute once what would be the same all along an axis.
+        layouts = [layout_of(arg).unexpand() for arg in args]
+        core = tuple(size if any(x.shape[a] != 1 for x in layouts) else 1 for a, size in enumerate(node.type.shape))
+        args = [self._narrow(arg, core) for arg in args]
+        return self.expand(self.add(op, *args, **node.attrs), node.type.shape)
+
+    def _narrow(self, node: Node, shape: tuple[Any, ...]) -> Node:
+        if shape == node.type.shape:
+            return node
+        return self.view(node, contiguous(node.type.shape)._replace(shape=shape))
+
+    def _reduction(self, node: Node, args: list[Node]) -> Node:
+        axes = tuple(a for a in node.attrs["axes"] if any(arg.type.shape[a] != 1 for arg in args))
+        if any(arg.type.size == 0 for arg in args):
+            return self.full(identity(node.op, node.type), node.type)
+        if node.op == "contract":
+            if axes:
+                return self.add("contract", *args, axes=axes)
+            return self.add("mul", *(self.expand(arg, node.type.shape) for arg in args))
+        (x,) = args
+        repeated = [a for a in axes if layout_of(x).strides[a] == 0 and node.op != "prod"]
+        count = product(x.type.shape[a] for a in repeated)
+        x = self._narrow(x, tuple(1 if a in repeated else size for a, size in enumerate(x.type.shape)))
+        if axes := tuple(a for a in axes if a not in repeated):
+            x = self.add(node.op, x, axes=axes)
+        return self.add("mul", x, self.full(count, x.type)) if node.op == "sum" and repeated else x

@@ -1,0 +1,22 @@
+"""What the passes need to know about the machine."""
+
+from typing import NamedTuple
+
+from compiled_grad.ir.types import DType
+
+
+class Target(NamedTuple):
+    vector_bytes: int  # 0 on a GPU, where a thread computes on scalars
+    vector_registers: int = 16
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.vector_bytes == 0
+
+    def lanes(self, dtype: DType) -> int:
+        """Elements in a vector. Narrow types are computed at least 32 bits wide."""
+        return max(1, self.vector_bytes // max(4, dtype.itemsize))
+
+
+AVX512, AVX2, NEON, SSE = Target(64, 32), Target(32), Target(16, 32), Target(16)
+GPU = Target(0)
