@@ -45,7 +45,9 @@ class Node:
 
     def as_view(self) -> tuple[Node, Layout]:
         """A base and a layout over it: for a node that is no view, itself and the whole of it."""
-        return (self.args[0], self.attrs["layout"]) if self.op == "view" else (self, contiguous(self.type.shape))
+        return (
+            (self.args[0], self.attrs["layout"]) if self.op == "view" else (self, contiguous(self.type.shape))
+        )
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type} at {self.location}>"

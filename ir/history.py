@@ -36,7 +36,9 @@ class Guard(Borrow):
     def __init__(self, storage: Storage, layout: Layout, saved_at: Location) -> None:
         super().__init__(storage, layout)
         self.saved_at = saved_at
-        self.writes: list[tuple[Location, Value | None]] = []  # with the elements hit, if known only at run time
+        self.writes: list[
+            tuple[Location, Value | None]
+        ] = []  # with the elements hit, if known only at run time
 
     def leave(self, copies: dict[Layout, Storage], writer: Location | None, touched: Any) -> None:
         if writer is not None and all(hit is not None for _, hit in self.writes[-1:]):
@@ -46,7 +48,20 @@ class Guard(Borrow):
 class Step:
     """One op in a history. `saved` holds the values that its derivative needs, by name."""
 
-    __slots__ = ("__weakref__", "guards", "hooks", "leaves", "location", "name", "owner", "parents", "released_at", "saved", "time", "type")  # fmt: skip
+    __slots__ = (
+        "__weakref__",
+        "guards",
+        "hooks",
+        "leaves",
+        "location",
+        "name",
+        "owner",
+        "parents",
+        "released_at",
+        "saved",
+        "time",
+        "type",
+    )
 
     def __init__(self, name: str, parents: Sequence[Step | None], type: Type) -> None:
         self.name, self.parents, self.type = name, parents, type
@@ -108,8 +123,13 @@ class RuleStep(Step):
     __slots__ = ("attrs", "rules")
 
     def __init__(
-        self, name: str, parents: Sequence[Step | None], rules: Sequence[Rule | None], values: dict[str, Value], attrs: dict[str, Any]
-    ) -> None:  # fmt: skip
+        self,
+        name: str,
+        parents: Sequence[Step | None],
+        rules: Sequence[Rule | None],
+        values: dict[str, Value],
+        attrs: dict[str, Any],
+    ) -> None:
         super().__init__(name, parents, values["out"].type)
         self.rules, self.attrs = rules, attrs
         for needed in self._named([parent is not None for parent in parents]):
@@ -138,8 +158,12 @@ class ViewStep(Step):
 
     __slots__ = ("layout",)
 
-    def __init__(self, parent: Step, layout: Layout, indices: Sequence[Value] = (), type: Type | None = None) -> None:
-        super().__init__("index" if indices else "view", (parent,), type or Type(layout.shape, parent.type.dtype))
+    def __init__(
+        self, parent: Step, layout: Layout, indices: Sequence[Value] = (), type: Type | None = None
+    ) -> None:
+        super().__init__(
+            "index" if indices else "view", (parent,), type or Type(layout.shape, parent.type.dtype)
+        )
         self.layout = layout
         for position, index in enumerate(indices):
             self.save(position, index)
@@ -151,8 +175,14 @@ class WriteStep(Step):
     __slots__ = ("accumulate", "layout")
 
     def __init__(
-        self, base: Step | None, value: Step | None, type: Type, layout: Layout, indices: Sequence[Value] = (), accumulate: bool = False
-    ) -> None:  # fmt: skip
+        self,
+        base: Step | None,
+        value: Step | None,
+        type: Type,
+        layout: Layout,
+        indices: Sequence[Value] = (),
+        accumulate: bool = False,
+    ) -> None:
         super().__init__("write", (base, value), type)
         self.layout, self.accumulate = layout, accumulate
         for position, index in enumerate(indices):

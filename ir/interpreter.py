@@ -77,7 +77,9 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
                     values[node] = _evaluate(node, operands)
                 if node.op == "write" and not np.may_share_memory(operands[0], read(node.args[0])):
                     store(node.args[0], operands[0])
-    outputs, updates = ([np.array(read(n)) for n in nodes] for nodes in (graph.outputs, graph.updates.values()))
+    outputs, updates = (
+        [np.array(read(n)) for n in nodes] for nodes in (graph.outputs, graph.updates.values())
+    )
     for target, array in zip(graph.updates, updates):
         values[target][...] = array
     return outputs

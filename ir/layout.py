@@ -91,7 +91,9 @@ class Layout(NamedTuple):
         extra = len(shape) - len(self.shape)
         if extra < 0 or any(old not in (1, new) for old, new in zip(self.shape, shape[extra:])):
             raise ProgramError(f"shape {tuple(self.shape)} does not broadcast to {tuple(shape)}")
-        kept = (stride if old == new else 0 for old, new, stride in zip(self.shape, shape[extra:], self.strides))
+        kept = (
+            stride if old == new else 0 for old, new, stride in zip(self.shape, shape[extra:], self.strides)
+        )
         return Layout(shape, (0,) * extra + tuple(kept), self.offset)
 
     def unexpand(self) -> Layout:

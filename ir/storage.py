@@ -32,7 +32,19 @@ def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> 
 
 
 class Storage:
-    __slots__ = ("_index", "_indexed", "_limit", "borrows", "buffer", "damage", "data", "graph", "owned", "shared", "type")  # fmt: skip
+    __slots__ = (
+        "_index",
+        "_indexed",
+        "_limit",
+        "borrows",
+        "buffer",
+        "damage",
+        "data",
+        "graph",
+        "owned",
+        "shared",
+        "type",
+    )
 
     def __init__(self, data: Any, type: Type, graph: Graph | None = None) -> None:
         self.data, self.type, self.graph = data, type, graph

@@ -106,7 +106,9 @@ class Value(Borrow):
 
 
 def full(value: Scalar | Symbolic, dtype: DType, shape: Shape = ()) -> Value:
-    return apply("full", value=value if isinstance(value, Symbolic) else dtype.round(value), type=Type(shape, dtype))
+    return apply(
+        "full", value=value if isinstance(value, Symbolic) else dtype.round(value), type=Type(shape, dtype)
+    )
 
 
 def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
@@ -131,15 +133,22 @@ def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
 
 
 def _record(
-    name: str, result: Value, operands: Sequence[Value], rules: Sequence[Rule | None], named: dict[str, Value], attrs: dict[str, Any]
-) -> None:  # fmt: skip
+    name: str,
+    result: Value,
+    operands: Sequence[Value],
+    rules: Sequence[Rule | None],
+    named: dict[str, Value],
+    attrs: dict[str, Any],
+) -> None:
     parents = [x.step if rule else None for x, rule in zip(operands, rules)]
     if any(parents):
         attrs = attrs | {"types": [x.type for x in operands]}
         result.step = RuleStep(name, parents, rules, named | {"out": result}, attrs)
 
 
-def with_derivative(name: str, result: Value, operands: Sequence[Value], *rules: Rule, **named: Value) -> Value:
+def with_derivative(
+    name: str, result: Value, operands: Sequence[Value], *rules: Rule, **named: Value
+) -> Value:
     """Give a composite op rules of its own (see `RuleStep`), in place of the history of its parts."""
     result = result.with_step(None)
     if context.recording:

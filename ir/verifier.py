@@ -24,17 +24,25 @@ def verify(graph: Graph, after: str) -> None:
         type = PRIMITIVES[node.op].infer(*[arg.type for arg in node.args], **node.attrs)
         expect(type == node.type, node, "has the wrong type")
         if "body" in node.attrs:
-            expect(len(set(node.args)) == len(node.args) or node.op == "iterate", node, "is given a buffer twice")
+            expect(
+                len(set(node.args)) == len(node.args) or node.op == "iterate", node, "is given a buffer twice"
+            )
             verify(node.attrs["body"], after)
         if node.op == "kernel":
             expect(len(node.args) <= MAX_KERNEL_BUFFERS, node, "has too many buffers")
-            expect(not _races(node.attrs["body"]), node, "reads or writes what another of its iterations writes")
+            expect(
+                not _races(node.attrs["body"]), node, "reads or writes what another of its iterations writes"
+            )
         if not node.is_effect:
             defined.add(node)
     for node in [*graph.outputs, *graph.updates.values()]:
         expect(node in defined, node, "is a result but is not defined")
     for target, value in graph.updates.items():
-        expect(target.op == "input" and target.type == value.type, value, "does not fit the input that it updates")
+        expect(
+            target.op == "input" and target.type == value.type,
+            value,
+            "does not fit the input that it updates",
+        )
 
 
 def _races(kernel: Graph) -> bool:
@@ -52,6 +60,10 @@ def _races(kernel: Graph) -> bool:
             if written and overlaps_itself(target):
                 return True
             for j, (other, _, other_direct) in enumerate(regions if written else ()):
-                if i != j and not (direct and other_direct and other == target) and may_overlap(target, other):
+                if (
+                    i != j
+                    and not (direct and other_direct and other == target)
+                    and may_overlap(target, other)
+                ):
                     return True
     return False

@@ -71,7 +71,9 @@ class _Chooser(Rewriter):
         region = compose(layout, placing) if placing.covers(stored.type.size) else None
         if region is None:
             return None
-        return self.view(self.add("update", stored, value, *indices, **node.attrs | {"layout": region}), placing)
+        return self.view(
+            self.add("update", stored, value, *indices, **node.attrs | {"layout": region}), placing
+        )
 
     def _contraction(self, args: list[Node], axes: tuple[int, ...]) -> Node:
         shape = broadcast_shapes(*(arg.type.shape for arg in args))
@@ -83,7 +85,11 @@ class _Chooser(Rewriter):
             return self._in_order(order, "sum", [self._in_order(order, "mul", args, {})], {"axes": axes})
         vectors, scalars = layouts[form.side], layouts[1 - form.side]
         free = [a for a in scalars.order if a not in axes and a != form.axis]
-        order = (*sorted(free, key=lambda a: vectors.strides[a] == 0), *(a for a in scalars.order if a in axes), form.axis)  # fmt: skip
+        order = (
+            *sorted(free, key=lambda a: vectors.strides[a] == 0),
+            *(a for a in scalars.order if a in axes),
+            form.axis,
+        )
         left, right = (self.permute(args[side], order) for side in (1 - form.side, form.side))
         if vectors.strides[form.axis] != 1 and not self.target.is_gpu:
             right = self._pack(right)
@@ -112,7 +118,9 @@ def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Fo
     forms = []
     for side, (vectors, scalars) in enumerate([layouts, layouts[::-1]]):
         for axis in (a for a in free if vectors.strides[a] != 0 and scalars.strides[a] == 0):
-            cycles = multiply_adds(axis) * (1.3 if shape[axis] <= lanes else 1)  # a narrow tile waits on loads
+            cycles = multiply_adds(axis) * (
+                1.3 if shape[axis] <= lanes else 1
+            )  # a narrow tile waits on loads
             cycles *= 1.3 if abs(estimate(vectors.strides[axis])) in _other_strides(vectors, axis) else 1
             cycles += _TRANSPOSE * estimate(vectors.unexpand().size) * (vectors.strides[axis] != 1)
             forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis))

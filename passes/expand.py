@@ -29,7 +29,9 @@ def expand(graph: Graph) -> Graph:
         if not halves and (node.op not in _EXPANSIONS or node.type.size == 0):
             return None
         with setting(graph=rewriter.graph, recording=False, location=node.location):
-            values = [Value(Storage(arg, arg.type, rewriter.graph), contiguous(arg.type.shape)) for arg in args]
+            values = [
+                Value(Storage(arg, arg.type, rewriter.graph), contiguous(arg.type.shape)) for arg in args
+            ]
             values = [x.cast(float32) if x.dtype.is_half else x for x in values]
             if node.op in _EXPANSIONS:
                 result = _EXPANSIONS[node.op](*values, **node.attrs)
@@ -69,7 +71,9 @@ def _precedes(a: Value, b: Value, on_tie: Value) -> Value:
 def _sort_by_counting(keys: Value) -> Value:
     rows, size = keys.shape
     i, j = iota(size=size).reshape((size, 1)), iota(size=size)
-    ranks = _precedes(keys.reshape((rows, 1, size)), keys.reshape((rows, size, 1)), j < i).cast(int64).sum([2])
+    ranks = (
+        _precedes(keys.reshape((rows, 1, size)), keys.reshape((rows, size, 1)), j < i).cast(int64).sum([2])
+    )
     return where(eq(ranks, j), i, 0).sum([1]).reshape((rows, size))
 
 
@@ -85,7 +89,9 @@ def _sort_by_merging(keys: Value) -> Value:
         before = full(0, int64, keys.shape)
         for step in (run >> shift for shift in range(level + 1)):
             probe = gather(keys, row, other + before + (step - 1))
-            before = where((before + step <= length) & _precedes(probe, keys, other < position), before + step, before)
+            before = where(
+                (before + step <= length) & _precedes(probe, keys, other < position), before + step, before
+            )
         place = (position & -2 * run) + (position & run - 1) + before
         keys, order = (_scatter(x, row, place) for x in (keys, order))
     return order

@@ -33,7 +33,9 @@ class Functionalizer:
             elif node.op == "copy":
                 self._current[node] = self.read(node.args[0])
             elif node.op != "view":
-                self._current[node] = self.result.add(node.op, map(self.read, node.args), node.attrs, node.location)
+                self._current[node] = self.result.add(
+                    node.op, map(self.read, node.args), node.attrs, node.location
+                )
         self._done = len(self.source.nodes)
 
     def read(self, node: Node) -> Node:
@@ -54,7 +56,11 @@ class Functionalizer:
             base, layout = target.as_view()
             while base.op == "view" and (composed := compose(layout, base.attrs["layout"])):
                 base, layout = base.args[0], composed
-            operands = [self.result.add("update", [self.read(base), *operands], {"layout": layout} | attrs, write.location)]  # fmt: skip
+            operands = [
+                self.result.add(
+                    "update", [self.read(base), *operands], {"layout": layout} | attrs, write.location
+                )
+            ]
             if base.op != "view":
                 self._current[base] = operands[0]
                 return
@@ -66,7 +72,9 @@ class Functionalizer:
         loop = self.result.add("iterate", map(self.read, node.args), attrs, node.location)
         for position, (operand, inner) in enumerate(zip(node.args, body.inputs)):
             if inner in body.updates:
-                last = self.result.add("carried", [loop], {"position": position, "type": inner.type}, node.location)
+                last = self.result.add(
+                    "carried", [loop], {"position": position, "type": inner.type}, node.location
+                )
                 self._assign(operand, [last], node)
 
 

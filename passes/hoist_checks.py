@@ -19,11 +19,15 @@ def checks(graph: Graph) -> list[Node]:
 def hoist_checks(graph: Graph) -> Graph:
     for node in graph.nodes:
         if "body" in node.attrs and (inner := checks(node.attrs["body"])):
-            raise UnsupportedError("a run-time check inside a loop cannot be compiled yet", (inner[0].location, ""))
+            raise UnsupportedError(
+                "a run-time check inside a loop cannot be compiled yet", (inner[0].location, "")
+            )
     if not (found := checks(graph)):
         return graph
     early = ancestors(found)
-    nodes = [node for node in graph.nodes if node in early] + [node for node in graph.nodes if node not in early]
+    nodes = [node for node in graph.nodes if node in early] + [
+        node for node in graph.nodes if node not in early
+    ]
     rewriter = Rewriter()
     operands: list[list[Node]] = []
     status: list[Node] = []
@@ -50,5 +54,7 @@ def _status(rewriter: Rewriter, operands: list[list[Node]]) -> Node:
     status = rewriter.full(0, pair)
     for number, (holds, detail) in reversed(list(enumerate(operands, 1))):
         holds, detail = (rewriter.view(scalar, Layout((2,), (0,))) for scalar in (holds, detail))
-        status = rewriter.add("where", holds, status, rewriter.add("where", first, rewriter.full(number, pair), detail))
+        status = rewriter.add(
+            "where", holds, status, rewriter.add("where", first, rewriter.full(number, pair), detail)
+        )
     return status

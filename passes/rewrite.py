@@ -21,7 +21,9 @@ class Rewriter:
         return self.graph.add(op, args, attrs, self.location)
 
     def full(self, value: Scalar | Symbolic, type: Type) -> Node:
-        return self.add("full", value=value if isinstance(value, Symbolic) else type.dtype.round(value), type=type)
+        return self.add(
+            "full", value=value if isinstance(value, Symbolic) else type.dtype.round(value), type=type
+        )
 
     def view(self, node: Node, layout: Layout) -> Node:
         """A view, taken of the base directly where the layouts compose."""
@@ -40,7 +42,9 @@ class Rewriter:
         return self.view(node, contiguous(node.type.shape).permute(order))
 
     def expand(self, node: Node, shape: Shape) -> Node:
-        return node if node.type.shape == shape else self.view(node, contiguous(node.type.shape).expand(shape))
+        return (
+            node if node.type.shape == shape else self.view(node, contiguous(node.type.shape).expand(shape))
+        )
 
     def run(self, source: Graph, replace: Callable[[Node, list[Node]], Node | None]) -> Graph:
         """`replace` gets each node with its new operands, and returns None to keep it."""

@@ -141,7 +141,9 @@ class _Simplifier(Rewriter):
                 op = "mul"
         # Compute once what would be the same all along an axis.
         layouts = [layout_of(arg).unexpand() for arg in args]
-        core = tuple(size if any(x.shape[a] != 1 for x in layouts) else 1 for a, size in enumerate(node.type.shape))
+        core = tuple(
+            size if any(x.shape[a] != 1 for x in layouts) else 1 for a, size in enumerate(node.type.shape)
+        )
         args = [self._narrow(arg, core) for arg in args]
         return self.expand(self.add(op, *args, **node.attrs), node.type.shape)
 

@@ -14,7 +14,11 @@ from compiled_grad.ir.errors import CompilerError
 from . import disk_cache
 from .targets import Backend
 
-_FLAGS = ("--compile-from=stream", "--iree-vm-bytecode-module-strip-source-map", "--iree-llvmcpu-debug-symbols=false")
+_FLAGS = (
+    "--compile-from=stream",
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--iree-llvmcpu-debug-symbols=false",
+)
 _SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)
 
 
@@ -24,7 +28,9 @@ def _program() -> tuple[Path, str]:
     spec = importlib.util.find_spec("iree.compiler")
     if spec is None or spec.origin is None:
         raise CompilerError("IREE's compiler is not installed", help="pip install iree-base-compiler")
-    return Path(spec.origin).parent / "_mlir_libs" / "iree-compile", importlib.metadata.version("iree-base-compiler")
+    return Path(spec.origin).parent / "_mlir_libs" / "iree-compile", importlib.metadata.version(
+        "iree-base-compiler"
+    )
 
 
 def compile_mlir(mlir: str, backend: Backend) -> bytes:

@@ -44,7 +44,9 @@ def save(key: str, module: bytes) -> None:
 
 def _evict() -> None:
     """Drop the least recently used entries, and so in time what a killed process left behind."""
-    entries = sorted(((path.stat(), path) for path in folder().glob("*.module")), key=lambda entry: -entry[0].st_mtime)
+    entries = sorted(
+        ((path.stat(), path) for path in folder().glob("*.module")), key=lambda entry: -entry[0].st_mtime
+    )
     total = 0
     for status, path in entries:
         total += status.st_size

@@ -29,14 +29,22 @@ class Executable:
     def __init__(self, graph: Graph, target: str, fresh: Collection[int] = ()) -> None:
         graph, config = functionalize(graph), backend(target)
         self.memory = memory(target)
-        self.input_types, self.output_types = ([node.type for node in nodes] for nodes in (graph.inputs, graph.outputs))
+        self.input_types, self.output_types = (
+            [node.type for node in nodes] for nodes in (graph.inputs, graph.outputs)
+        )
         self._checks = [(node.attrs, node.location) for node in checks(graph)]
         self._fresh = frozenset(fresh)
         kernels = lower(graph, config.machine)
         self._module = emit(kernels, config.machine, config.device, self._fresh)
         code = iree.VmModule.copy_buffer(instance(), compile_mlir(self._module.text, config))
         self._module.text = ""
-        driver = target if target != "cpu" else "local-task" if self._module.parallel_cycles > _WORTH_SHARING else "local-sync"  # fmt: skip
+        driver = (
+            target
+            if target != "cpu"
+            else "local-task"
+            if self._module.parallel_cycles > _WORTH_SHARING
+            else "local-sync"
+        )
         self._context = iree.VmContext(instance(), [iree.create_hal_module(instance(), device(driver)), code])
         self._main = code.lookup_function("main")
         self._status = [self.memory.allocate(kernels.outputs[-1].type)] if self._checks else []
@@ -63,7 +71,11 @@ class Executable:
 
     def run(self, inputs: Sequence[Storage]) -> list[Storage]:
         """Call it once, with new outputs."""
-        sizes = bind_symbols(self.input_types, [storage.type for storage in inputs]) if self._module.symbols else {}
+        sizes = (
+            bind_symbols(self.input_types, [storage.type for storage in inputs])
+            if self._module.symbols
+            else {}
+        )
         outputs = [self.memory.allocate(specialize(type, sizes)) for type in self.output_types]
         storages = list(enumerate([*inputs, *outputs]))
         kept = self.keep([storage for i, storage in storages if i not in self._fresh], sizes)

@@ -29,7 +29,11 @@ _VULKAN = (
 
 
 def _host_machine() -> Target:
-    for feature, machine in (("AVX512_SKX", machines.AVX512), ("AVX2", machines.AVX2), ("ASIMD", machines.NEON)):
+    for feature, machine in (
+        ("AVX512_SKX", machines.AVX512),
+        ("AVX2", machines.AVX2),
+        ("ASIMD", machines.NEON),
+    ):
         if cpu_features.get(feature):
             return machine
     return machines.SSE

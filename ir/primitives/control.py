@@ -19,8 +19,12 @@ def failure(attrs: dict[str, Any], location: Location, detail: int) -> Error:
     return FAILURES[attrs["kind"]](message, *places or [(location, "")], help=attrs.get("help", ""))
 
 
-def _check_type(holds: Type, detail: Type, *, kind: str, message: str, help: str = "", places: Any = ()) -> Type:
-    require((holds, detail) == (Type((), bool_), Type((), int64)), "check", "bool[] and int64[]", holds, detail)
+def _check_type(
+    holds: Type, detail: Type, *, kind: str, message: str, help: str = "", places: Any = ()
+) -> Type:
+    require(
+        (holds, detail) == (Type((), bool_), Type((), int64)), "check", "bool[] and int64[]", holds, detail
+    )
     require(kind in FAILURES, "check", f"a kind among {', '.join(FAILURES)}", kind)
     return NOTHING
 

@@ -10,8 +10,12 @@ from ..value import Value, apply
 
 
 def define(
-    name: str, infer: Callable[..., Type], evaluate: Callable[..., Any], *derivatives: Rule | None, elementwise: bool = False
-) -> Callable[..., Value]:  # fmt: skip
+    name: str,
+    infer: Callable[..., Type],
+    evaluate: Callable[..., Any],
+    *derivatives: Rule | None,
+    elementwise: bool = False,
+) -> Callable[..., Value]:
     """Register a primitive, and return a function that applies it to values."""
     PRIMITIVES[name] = Primitive(infer, evaluate, derivatives, elementwise)
     return partial(apply, name)

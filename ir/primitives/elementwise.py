@@ -20,8 +20,13 @@ INTEGERS = ("integers", BITS[1] - {bool_})
 
 
 def _elementwise(
-    name: str, arity: int, accepts: tuple[str, set[DType]], evaluate: Callable[..., Any], *rules: Rule, result: DType | None = None
-) -> Callable[..., Value]:  # fmt: skip
+    name: str,
+    arity: int,
+    accepts: tuple[str, set[DType]],
+    evaluate: Callable[..., Any],
+    *rules: Rule,
+    result: DType | None = None,
+) -> Callable[..., Value]:
     @lru_cache(maxsize=1 << 10)
     def infer(*types: Type) -> Type:
         require(len(types) == arity, name, f"{arity} operands", len(types))
@@ -61,10 +66,14 @@ add = _elementwise("add", 2, NUMBERS, np.add, lambda g: g, lambda g: g)
 sub = _elementwise("sub", 2, NUMBERS, np.subtract, lambda g: g, lambda g: -g)
 mul = _elementwise("mul", 2, NUMBERS, np.multiply, lambda g, y: scale(g, y), lambda g, x: scale(g, x))
 # For integers both round towards zero, and give 0 for a zero divisor.
-div = _elementwise("div", 2, NUMBERS, _divide, lambda g, y: scale(g, 1 / y), lambda g, x, y: scale(g, -(x / y) / y))
+div = _elementwise(
+    "div", 2, NUMBERS, _divide, lambda g, y: scale(g, 1 / y), lambda g, x, y: scale(g, -(x / y) / y)
+)
 rem = _elementwise("rem", 2, NUMBERS, np.fmod, lambda g: g, lambda g, x, y: scale(g, -trunc(x / y)))
 maximum = _elementwise("maximum", 2, ANY, np.maximum, _share, lambda g, x, y: _share(g, y, x))
-minimum = _elementwise("minimum", 2, ANY, np.minimum, lambda g, x, y: _share(g, -x, -y), lambda g, x, y: _share(g, -y, -x))
+minimum = _elementwise(
+    "minimum", 2, ANY, np.minimum, lambda g, x, y: _share(g, -x, -y), lambda g, x, y: _share(g, -y, -x)
+)
 power = _elementwise(
     "pow",
     2,
@@ -108,7 +117,13 @@ def _where_type(condition: Type, x: Type, y: Type) -> Type:
 
 
 where = define(
-    "where", _where_type, np.where, None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g), elementwise=True
+    "where",
+    _where_type,
+    np.where,
+    None,
+    lambda g, x: where(x, g, 0),
+    lambda g, x: where(x, 0, g),
+    elementwise=True,
 )
 
 
@@ -121,5 +136,9 @@ def _cast(x: Array, *, dtype: DType) -> Array:
 
 
 cast = define(
-    "cast", lambda x, *, dtype: Type(x.shape, dtype), _cast, lambda g, types: g.cast(types[0].dtype), elementwise=True
+    "cast",
+    lambda x, *, dtype: Type(x.shape, dtype),
+    _cast,
+    lambda g, types: g.cast(types[0].dtype),
+    elementwise=True,
 )

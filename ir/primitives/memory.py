@@ -20,7 +20,9 @@ def _constant_type(*, value: Array) -> Type:
     return Type(value.shape, dtype_of(value.dtype))
 
 
-define("full", lambda *, value, type: type, lambda *, value, type: np.full(type.shape, value, type.dtype.numpy))
+define(
+    "full", lambda *, value, type: type, lambda *, value, type: np.full(type.shape, value, type.dtype.numpy)
+)
 define("empty", lambda *, type: type, lambda *, type: np.zeros(type.shape, type.dtype.numpy))
 constant = define("constant", _constant_type, lambda *, value: value.copy())
 copy = define("copy", lambda x: x, lambda x: np.array(x, order="C"), lambda g: g)
@@ -36,7 +38,9 @@ iota = define("iota", _iota_type, lambda *, size: np.arange(size))
 def _view_type(x: Type, *, layout: Layout) -> Type:
     low, high = layout.bounds
     inside = layout.size == 0 or (at_most(0, low) and at_most(high + 1, x.size))
-    require(inside and len(layout.shape) == len(layout.strides), "view", "a layout inside its base", layout, x)
+    require(
+        inside and len(layout.shape) == len(layout.strides), "view", "a layout inside its base", layout, x
+    )
     return Type(layout.shape, x.dtype)
 
 
@@ -89,7 +93,9 @@ def _write(target: Array, value: Array, *indices: Array, accumulate: bool = Fals
     elif target.size:
         # NumPy visits indices in their memory order, and the last in row-major order must win.
         flat = [np.ravel(index) for index in np.broadcast_arrays(*_clamped(target, indices))]
-        values = np.broadcast_to(value, np.broadcast_shapes(*(i.shape for i in indices)) + target.shape[len(flat) :])
+        values = np.broadcast_to(
+            value, np.broadcast_shapes(*(i.shape for i in indices)) + target.shape[len(flat) :]
+        )
         target[tuple(flat)] = np.array(values, order="C").reshape(flat[0].shape + target.shape[len(flat) :])
     return ()
 

@@ -42,7 +42,9 @@ class Variable:
             step = ViewStep(step, layout)
         return Value(self.storage, layout, step, self.trail)
 
-    def write(self, layout: Layout, value: Value, indices: Sequence[Value] = (), accumulate: bool = False) -> None:
+    def write(
+        self, layout: Layout, value: Value, indices: Sequence[Value] = (), accumulate: bool = False
+    ) -> None:
         self.store(layout, value, indices, accumulate)
         if context.recording:
             self.record(layout, value.step, indices, accumulate)
@@ -58,14 +60,18 @@ class Variable:
     ) -> None:
         """Change the contents alone. `mask` says that the write leaves the other elements as they were."""
         attrs = {"accumulate": True} if accumulate else {}
-        PRIMITIVES["write"].infer(self.storage.type._replace(shape=layout.shape), *(x.type for x in (value, *indices)), **attrs)  # fmt: skip
+        PRIMITIVES["write"].infer(
+            self.storage.type._replace(shape=layout.shape), *(x.type for x in (value, *indices)), **attrs
+        )
         for x in (value, *indices):
             x.storage.require_usable()
         touched = self._touched(layout, indices, mask) if indices or mask is not None else None
         self.storage.evict(layout, writer, touched)
         run("write", [self.storage.view(layout), *(x.data for x in (value, *indices))], attrs, NOTHING)
 
-    def record(self, layout: Layout, step: Step | None, indices: Sequence[Value] = (), accumulate: bool = False) -> None:
+    def record(
+        self, layout: Layout, step: Step | None, indices: Sequence[Value] = (), accumulate: bool = False
+    ) -> None:
         """Change the history alone."""
         if self.head or step:
             self.head = WriteStep(self.head, step, self.storage.type, layout, indices, accumulate)

@@ -19,7 +19,9 @@ def _integer_division(x: Register, y: Register, remainder: bool) -> Register:
 def _shift(x: Register, y: Register, left: bool) -> Register:
     inside = (y >= 0) & (y < 8 * x.dtype.itemsize)
     amount = select(inside, y, 0)
-    return select(inside, x << amount, 0) if left else select(inside, x >> amount, select(x < 0, -1, x.like(0)))
+    return (
+        select(inside, x << amount, 0) if left else select(inside, x >> amount, select(x < 0, -1, x.like(0)))
+    )
 
 
 def _from_half(x: Register) -> Register:
@@ -37,7 +39,11 @@ def _to_half(x: Register, dtype: DType) -> Register:
         name = x.writer.pure(f"arith.bitcast {name} : {half} to {vector_of('i16', x.lanes)}")
     else:
         bits = x.convert("bitcast", int32)
-        name = select(x.differs(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).convert("trunci", int16).name
+        name = (
+            select(x.differs(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+            .convert("trunci", int16)
+            .name
+        )
     return Register(x.writer, name, dtype, x.lanes)
 
 

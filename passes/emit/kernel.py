@@ -46,7 +46,9 @@ def signature(body: Graph) -> Hashable:
     return tuple(map(describe, numbers))
 
 
-def emit_kernel(name: str, body: Graph, location: Location, symbols: Sequence[str], gated: bool, target: Target) -> Code:
+def emit_kernel(
+    name: str, body: Graph, location: Location, symbols: Sequence[str], gated: bool, target: Target
+) -> Code:
     """Its parameters: the body's buffers, the status if `gated`, the offsets, then the symbols' values."""
     writer, nest = Writer(), Nest(body)
     bindings = [writer.fresh() for _ in range(len(body.inputs) + gated)]
@@ -55,7 +57,9 @@ def emit_kernel(name: str, body: Graph, location: Location, symbols: Sequence[st
     parameters = [f"{x}: !stream.binding" for x in bindings] + [f"{x}: i32" for x in numbers]
     pipeline = "#iree_codegen.no_pipeline" + f" workgroup_size = [{THREADS}, 1, 1]" * target.is_gpu
     info = f"translation_info = #iree_codegen.translation_info<pipeline = {pipeline}>"
-    with writer.block(f"func.func @{name}({', '.join(parameters)}) attributes {{{info}}}", f" {located(location)}"):
+    with writer.block(
+        f"func.func @{name}({', '.join(parameters)}) attributes {{{info}}}", f" {located(location)}"
+    ):
         indices = [writer.pure(f"arith.index_castui {x} : i32 to index") for x in numbers]
         writer.symbols = dict(zip(symbols, indices[len(shifted) :]))
         offsets: dict[Node, Size] = dict.fromkeys(nest.strides, 0)
@@ -85,12 +89,19 @@ def _bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:
     known = isinstance(size, int)
     type = f"memref<{size if known else '?'}x{element_type(dtype, in_memory=True)}>"
     extent = "" if known else f"{{{writer.index(size)}}}"
-    return Memory(writer.effect(f"stream.binding.subspan {binding}[{writer.index(0)}] : !stream.binding -> {type}{extent}"), type)  # fmt: skip
+    return Memory(
+        writer.effect(
+            f"stream.binding.subspan {binding}[{writer.index(0)}] : !stream.binding -> {type}{extent}"
+        ),
+        type,
+    )
 
 
 def _unless_halted(writer: Writer, binding: str) -> contextlib.AbstractContextManager[None]:
     status = _bind(writer, binding, 2, int64)
-    failed = Register(writer, writer.effect(f"memref.load {status.name}[{writer.index(0)}] : {status.type}"), int64, 1)
+    failed = Register(
+        writer, writer.effect(f"memref.load {status.name}[{writer.index(0)}] : {status.type}"), int64, 1
+    )
     return writer.block(f"scf.if {failed.equals(0).name}")
 
 

@@ -21,7 +21,9 @@ def trips(frame: Frame, loop: Loop) -> int:
 def share_on_cpu(frame: Frame, loops: Sequence[Loop], wanted: int, body: Callable[[Index], None]) -> int:
     """Give each workgroup a stretch of the outer loops, and return how many there are."""
     writer, shared = frame.writer, 0
-    while wanted > 1 and shared < len(loops) and math.prod(trips(frame, x) for x in loops[:shared]) < 4 * wanted:
+    while (
+        wanted > 1 and shared < len(loops) and math.prod(trips(frame, x) for x in loops[:shared]) < 4 * wanted
+    ):
         shared += 1
     groups = min(wanted, math.prod(trips(frame, loop) for loop in loops[:shared]))
     counts = [writer.ceil_div(frame.nest.shape[axis], step) for axis, step in loops[:shared]]
@@ -31,14 +33,18 @@ def share_on_cpu(frame: Frame, loops: Sequence[Loop], wanted: int, body: Callabl
             body(index)
             return ()
         axis, step = rest[0]
-        return writer.loop(0, frame.nest.shape[axis], step, (), lambda i, _: inner(index | {axis: i}, rest[1:]))
+        return writer.loop(
+            0, frame.nest.shape[axis], step, (), lambda i, _: inner(index | {axis: i}, rest[1:])
+        )
 
     if groups == 1:
         inner({}, loops)
     else:
         group = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index"))
         start, stop = (writer.index_op("divui", product(counts) * g, groups) for g in (group, group + 1))
-        writer.loop(start, stop, 1, (), lambda i, _: inner(_unravel(frame, i, loops[:shared], counts), loops[shared:]))
+        writer.loop(
+            start, stop, 1, (), lambda i, _: inner(_unravel(frame, i, loops[:shared], counts), loops[shared:])
+        )
     return groups
 
 
@@ -47,7 +53,9 @@ def share_on_gpu(frame: Frame, loops: Sequence[Loop], body: Callable[[Index], No
     writer = frame.writer
     counts = [frame.nest.shape[axis] for axis, _ in loops]
     groups = min(math.ceil(estimate(product(counts)) / THREADS), 65535)
-    first = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index")) * THREADS + symbol(writer.pure("gpu.thread_id x"))  # fmt: skip
+    first = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index")) * THREADS + symbol(
+        writer.pure("gpu.thread_id x")
+    )
 
     def point(i: Size, _: Carried) -> Carried:
         body(_unravel(frame, i, loops, counts))
@@ -61,7 +69,9 @@ def _unravel(frame: Frame, number: Size, loops: Sequence[Loop], counts: Sequence
     index = {}
     for position in reversed(range(len(loops))):
         axis, step = loops[position]
-        index[axis] = step * (frame.writer.index_op("remui", number, counts[position]) if position else number)
+        index[axis] = step * (
+            frame.writer.index_op("remui", number, counts[position]) if position else number
+        )
         number = frame.writer.index_op("divui", number, counts[position]) if position else 0
     return index
 

@@ -32,7 +32,9 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     return result
 
 
-def _fitted(x: Register, function: Callable[[float], float], low: float, high: float, degree: int) -> Register:
+def _fitted(
+    x: Register, function: Callable[[float], float], low: float, high: float, degree: int
+) -> Register:
     """A Chebyshev interpolant of `function`, for x between `low` and `high`."""
     centred = x.multiply_add(2 / (high - low), -(high + low) / (high - low))
     return _polynomial(centred, _interpolant(function, low, high, degree))
@@ -152,7 +154,9 @@ def power(x: Register, y: Register) -> Register:
     result = select((abs(product) < 745) & (abs(y * rest) < 700), precise, exp(product))
     integral = floor(y).equals(y)
     odd = integral & (floor(y * 0.5) * 2).differs(y)
-    result = select((x < 0) & (x > -math.inf) & (integral ^ True), math.nan, select(odd, copysign(result, x), result))
+    result = select(
+        (x < 0) & (x > -math.inf) & (integral ^ True), math.nan, select(odd, copysign(result, x), result)
+    )
     return select(y.equals(0) | x.equals(1) | (x.equals(-1) & abs(y).equals(math.inf)), 1, result)
 
 

@@ -75,7 +75,9 @@ class Writer:
 
     def index(self, size: Size) -> str:
         total = None
-        for names, factor in sorted(terms(size), key=lambda term: not term[0]):  # the constant last, to be folded
+        for names, factor in sorted(
+            terms(size), key=lambda term: not term[0]
+        ):  # the constant last, to be folded
             factors = [self.symbols.get(name, name) for name in names]
             if factor != 1 or not names:
                 factors.append(self.pure(f"arith.constant {factor} : index"))
@@ -106,8 +108,13 @@ class Writer:
         return Register(self, self.pure(f"arith.constant {text}"), dtype, lanes)
 
     def loop(
-        self, start: Size, stop: Size, step: Size, carried: Sequence[Register], body: Callable[[Size, list[Register]], Sequence[Register]]
-    ) -> list[Register]:  # fmt: skip
+        self,
+        start: Size,
+        stop: Size,
+        step: Size,
+        carried: Sequence[Register],
+        body: Callable[[Size, list[Register]], Sequence[Register]],
+    ) -> list[Register]:
         if isinstance(trips := stop - start, int) and isinstance(step, int) and 0 < trips <= step:
             return list(body(start, list(carried)))
         counter, result = self.fresh(), self.fresh()

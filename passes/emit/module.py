@@ -59,7 +59,14 @@ def emit(graph: Graph, target: Target, device: str, fresh: Collection[int] = ())
         executables += [_export(f"k{number}", code.workgroups) for number, code in batch]
         executables += ["builtin.module {", *(code.text for _, code in batch), "}", "}"]
     header = "module attributes {stream.affinity.default = #hal.device.affinity<@device>} {"
-    lines = [header, f"util.global private @device = {device} : !hal.device", *executables, *host.writer.lines, "}", ""]
+    lines = [
+        header,
+        f"util.global private @device = {device} : !hal.device",
+        *executables,
+        *host.writer.lines,
+        "}",
+        "",
+    ]
     return Module("\n".join(lines), host.symbols, host.parallel_cycles, host.scratch)
 
 
@@ -86,7 +93,9 @@ class _Host:
         numbers = [writer.fresh() for _ in self.symbols]
         parameters = ["%kept: !util.list<?>", "%fresh: !util.list<?>", *(f"{x}: i64" for x in numbers)]
         with writer.block(f"util.func public @main({', '.join(parameters)}) attributes {{iree.abi.stub}}"):
-            writer.symbols = {s: writer.pure(f"arith.index_cast {x} : i64 to index") for s, x in zip(self.symbols, numbers)}
+            writer.symbols = {
+                s: writer.pure(f"arith.index_cast {x} : i64 to index") for s, x in zip(self.symbols, numbers)
+            }
             self._place(graph)
             taken = {"%kept": itertools.count(), "%fresh": itertools.count()}
             buffers = [*graph.inputs, *graph.outputs, *constants(graph)]
@@ -94,9 +103,13 @@ class _Host:
                 name = f"%r{position}" if node else "%scratch"
                 size = self._sizes[name] = node.type.nbytes or 1 if node else self.scratch.end or 1
                 source = "%fresh" if position in fresh else "%kept"
-                buffer = writer.effect(f"util.list.get {source}[{writer.index(next(taken[source]))}] : !util.list<?> -> !hal.buffer")  # fmt: skip
+                buffer = writer.effect(
+                    f"util.list.get {source}[{writer.index(next(taken[source]))}] : !util.list<?> -> !hal.buffer"
+                )
                 extent = f"{{{writer.index(size)}}}"
-                writer.line(f"{name} = stream.tensor.import {buffer} : !hal.buffer -> tensor<?xi8>{extent} in {_RESOURCE}{extent}")  # fmt: skip
+                writer.line(
+                    f"{name} = stream.tensor.import {buffer} : !hal.buffer -> tensor<?xi8>{extent} in {_RESOURCE}{extent}"
+                )
                 if node:
                     self._ranges[node] = _Range(name, 0, size)
             self._run(graph, 1)
@@ -138,17 +151,26 @@ class _Host:
         for node, status in dispatches:
             body = node.attrs["body"]
             written = {write.args[0].args[0] for write in body.nodes if write.op == "write"}
-            accesses = [("rw" if inner in written else "ro", outer) for inner, outer in zip(body.inputs, node.args)]
+            accesses = [
+                ("rw" if inner in written else "ro", outer) for inner, outer in zip(body.inputs, node.args)
+            ]
             bindings = []
             for access, buffer in accesses + [("ro", status)] * (status is not None):
                 resource, offset, size = self._ranges[buffer]
                 type = used.setdefault(resource, f"{_RESOURCE}{{{writer.index(self._sizes[resource])}}}")
-                bindings.append(f"{access} {resource}_[{writer.index(offset)} for {writer.index(size)}] : {type}")
+                bindings.append(
+                    f"{access} {resource}_[{writer.index(offset)} for {writer.index(size)}] : {type}"
+                )
             sizes = [writer.index(view.attrs["layout"].offset) for view in shifted_views(body)]
-            numbers = [writer.pure(f"arith.index_cast {x} : index to i32") for x in (*sizes, *writer.symbols.values())]
+            numbers = [
+                writer.pure(f"arith.index_cast {x} : index to i32")
+                for x in (*sizes, *writer.symbols.values())
+            ]
             operands = f"({', '.join(numbers)} : {', '.join(['i32'] * len(numbers))})" if numbers else ""
             name = self._kernel(node, status is not None, repeats)
-            lines.append(f"stream.cmd.dispatch {name}{operands} {{ {', '.join(bindings)} }} {located(node.location)}")
+            lines.append(
+                f"stream.cmd.dispatch {name}{operands} {{ {', '.join(bindings)} }} {located(node.location)}"
+            )
         done = writer.fresh()
         captures = ", ".join(f"{resource} as {resource}_: {type}" for resource, type in used.items())
         with writer.block(f"{done} = stream.cmd.execute with({captures})", " => !stream.timepoint"):
@@ -163,7 +185,9 @@ class _Host:
         key = signature(node.attrs["body"]), gated
         if key not in self.kernels:
             number = len(self.kernels)
-            code = emit_kernel(f"k{number}", node.attrs["body"], node.location, self.symbols, gated, self.target)
+            code = emit_kernel(
+                f"k{number}", node.attrs["body"], node.location, self.symbols, gated, self.target
+            )
             self.kernels[key] = number, code
         number, code = self.kernels[key]
         self.parallel_cycles += code.cycles * repeats * (code.workgroups > 1)

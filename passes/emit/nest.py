@@ -24,10 +24,18 @@ class Nest:
         self.indices: dict[Node, tuple[Node, ...]] = {}  # of the view that is gathered from or scattered to
         layouts = {node: node.attrs["layout"] for node in body.nodes if node.op == "view"}
         for node in body.nodes:
-            if indices := node.args[1:] if node.op == "gather" else node.args[2:] if node.op == "write" else ():
+            if (
+                indices := node.args[1:]
+                if node.op == "gather"
+                else node.args[2:]
+                if node.op == "write"
+                else ()
+            ):
                 self.indices[node.args[0]] = indices
                 outer = broadcast_shapes(*(index.type.shape for index in indices))
-                layouts[node.args[0]] = layouts[node.args[0]].splice(0, len(indices), outer, (0,) * len(outer))
+                layouts[node.args[0]] = layouts[node.args[0]].splice(
+                    0, len(indices), outer, (0,) * len(outer)
+                )
         rank = max(len(layout.shape) for layout in layouts.values())
         layouts = {node: _padded(layout, rank) for node, layout in layouts.items()}
         full = [node.args[0].type.shape for node in self.reductions]
@@ -62,7 +70,11 @@ class Nest:
         axes = []
         for write in self.writes:
             for index, size in zip(write.args[2:], write.args[0].type.shape):
-                if index.op == "view" and index.args[0].op == "iota" and at_most(index.args[0].type.size, size):
+                if (
+                    index.op == "view"
+                    and index.args[0].op == "iota"
+                    and at_most(index.args[0].type.size, size)
+                ):
                     moving = [a for a, stride in enumerate(layouts[index].strides) if stride != 0]
                     axes += moving * (len(moving) == 1)
         return axes

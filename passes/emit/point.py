@@ -39,32 +39,53 @@ class Frame:
         return self.offsets[view] + sum(strides[axis] * position for axis, position in index.items())
 
     def integer(self, size: Size) -> Register:
-        return Register(self.writer, self.writer.pure(f"arith.index_cast {self.writer.index(size)} : index to i64"), int64, 1)  # fmt: skip
+        return Register(
+            self.writer,
+            self.writer.pure(f"arith.index_cast {self.writer.index(size)} : index to i64"),
+            int64,
+            1,
+        )
 
     def lane_numbers(self, dtype: DType, stride: Size) -> Register:
         numbers = Register(self.writer, "", dtype, self.lanes)
         name = self.writer.pure(f"arith.constant dense<{list(range(self.lanes))}> : {numbers.type}")
-        step = cast(self.integer(stride), dtype=dtype).broadcast(self.lanes) if isinstance(stride, Symbolic) else stride
+        step = (
+            cast(self.integer(stride), dtype=dtype).broadcast(self.lanes)
+            if isinstance(stride, Symbolic)
+            else stride
+        )
         return numbers.named(name) * step
 
-    def load(self, memory: Memory, address: Size, dtype: DType, stride: Size = 1, mask: Register | None = None) -> Register:
+    def load(
+        self, memory: Memory, address: Size, dtype: DType, stride: Size = 1, mask: Register | None = None
+    ) -> Register:
         if dtype is bool_:
             return self.load(memory, address, uint8, stride, mask).differs(0)
         writer, place = self.writer, f"{memory.name}[{self.writer.index(address)}]"
         if self.lanes == 1 or stride == 0:
-            return Register(writer, writer.effect(f"memref.load {place} : {memory.type}"), dtype, 1).broadcast(self.lanes)
+            return Register(
+                writer, writer.effect(f"memref.load {place} : {memory.type}"), dtype, 1
+            ).broadcast(self.lanes)
         zeros = writer.constant(0, dtype, self.lanes)
         if stride == 1 and mask is None:
             return zeros.named(writer.effect(f"vector.load {place} : {memory.type}, {zeros.type}"))
         op, place, types = self._masked("maskedload", "gather", memory, place, stride, mask)
-        return zeros.named(writer.effect(f"{op} {place}, {zeros.name} : {types}, {zeros.type} into {zeros.type}"))
+        return zeros.named(
+            writer.effect(f"{op} {place}, {zeros.name} : {types}, {zeros.type} into {zeros.type}")
+        )
 
-    def store(self, memory: Memory, address: Size, x: Register, stride: Size = 1, mask: Register | None = None) -> None:
+    def store(
+        self, memory: Memory, address: Size, x: Register, stride: Size = 1, mask: Register | None = None
+    ) -> None:
         if x.dtype is bool_:
             x = cast(x, dtype=uint8)
         writer, place = self.writer, f"{memory.name}[{self.writer.index(address)}]"
         if x.lanes == 1 or stride == 0:
-            name = x.name if x.lanes == 1 else writer.pure(f"vector.extract {x.name}[0] : {x.type.split('x')[1][:-1]} from {x.type}")  # fmt: skip
+            name = (
+                x.name
+                if x.lanes == 1
+                else writer.pure(f"vector.extract {x.name}[0] : {x.type.split('x')[1][:-1]} from {x.type}")
+            )
             writer.line(f"memref.store {name}, {place} : {memory.type}")
         elif stride == 1 and mask is None:
             writer.line(f"vector.store {x.name}, {place} : {memory.type}, {x.type}")
@@ -78,8 +99,14 @@ class Frame:
         mask = mask or self.writer.constant(True, bool_, self.lanes)
         if stride == 1:
             return f"vector.{contiguous}", f"{place}, {mask.name}", f"{memory.type}, {mask.type}"
-        steps = self.lane_numbers(int32 if isinstance(stride, int) and abs(stride) * self.lanes < 2**31 else int64, stride)
-        return f"vector.{strided}", f"{place}[{steps.name}], {mask.name}", f"{memory.type}, {steps.type}, {mask.type}"
+        steps = self.lane_numbers(
+            int32 if isinstance(stride, int) and abs(stride) * self.lanes < 2**31 else int64, stride
+        )
+        return (
+            f"vector.{strided}",
+            f"{place}[{steps.name}], {mask.name}",
+            f"{memory.type}, {steps.type}, {mask.type}",
+        )
 
 
 class Point:
@@ -110,7 +137,9 @@ class Point:
         for write, value in zip(writes, values):
             view = write.args[0]
             value = value + self[view] if write.attrs.get("accumulate") else value
-            self.frame.store(self.frame.memories[view.args[0]], self._address(view), value, self._stride(view), self.mask)
+            self.frame.store(
+                self.frame.memories[view.args[0]], self._address(view), value, self._stride(view), self.mask
+            )
 
     def _stride(self, view: Node) -> Size:
         return 0 if self.frame.axis is None else self.frame.nest.strides[view][self.frame.axis]
@@ -119,10 +148,14 @@ class Point:
         frame, layout = self.frame, view.attrs["layout"]
         address = frame.address(view, self.index)
         if indices := frame.nest.indices.get(view):
-            scalar = Point(Frame(frame.writer, frame.nest, frame.memories, frame.offsets, None, 1), self.index)
+            scalar = Point(
+                Frame(frame.writer, frame.nest, frame.memories, frame.offsets, None, 1), self.index
+            )
             for index, size, stride in zip(indices, layout.shape, layout.strides):
                 clamped = maximum(minimum(scalar[index], frame.integer(size - 1)), 0)
-                address += stride * symbol(frame.writer.pure(f"arith.index_cast {clamped.name} : i64 to index"))
+                address += stride * symbol(
+                    frame.writer.pure(f"arith.index_cast {clamped.name} : i64 to index")
+                )
         return address
 
     def _compute(self, node: Node) -> Register:
@@ -138,4 +171,6 @@ class Point:
         if node.args[0].op == "iota":
             first = frame.integer(self._address(node)).broadcast(frame.lanes)
             return first if frame.lanes == 1 else first + frame.lane_numbers(int64, self._stride(node))
-        return frame.load(frame.memories[node.args[0]], self._address(node), dtype, self._stride(node), self.mask)
+        return frame.load(
+            frame.memories[node.args[0]], self._address(node), dtype, self._stride(node), self.mask
+        )

@@ -30,7 +30,9 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
 
     def cost(axis: int) -> float:
         size = estimate(nest.shape[axis])
-        strided = sum(row[axis] not in (0, 1) for view, row in nest.strides.items() if view.args[0].op != "iota")
+        strided = sum(
+            row[axis] not in (0, 1) for view, row in nest.strides.items() if view.args[0].op != "iota"
+        )
         strided += sum(nest.strides[write.args[0]][axis] not in (0, 1) for write in nest.writes)
         return (nest.ops + strided * lanes) * math.ceil(size / lanes) / size
 
@@ -42,7 +44,9 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
     if nest.serial:  # several accumulators hide the latency of each addition
         size = estimate(nest.shape[axis])
         fits = (k for k in (4, 2) if size % (k * lanes) == 0 or size >= 8 * k * lanes)
-        lanes *= next((k for k in fits if nest.ops * k <= 128 and (axis in nest.parallel or size >= 8 * k * lanes)), 1)
+        lanes *= next(
+            (k for k in fits if nest.ops * k <= 128 and (axis in nest.parallel or size >= 8 * k * lanes)), 1
+        )
     return axis, lanes
 
 
@@ -54,7 +58,9 @@ def sweep(frame: Frame, index: Index) -> None:
         rounds[node] = max((rounds.get(arg, 0) for arg in node.args), default=0) + ("axes" in node.attrs)
     spanning = [write for write in nest.writes if nest.spans_serial_axes(write)]
     # Stores wait for the last sweep, so that each sweep reads what the first did.
-    last = max([rounds[node] for node in nest.reductions] + [rounds[write] + 1 for write in spanning], default=0)
+    last = max(
+        [rounds[node] for node in nest.reductions] + [rounds[write] + 1 for write in spanning], default=0
+    )
     known: dict[Node, Register] = {}
     for round in range(1, last + 1):
         reductions = [node for node in nest.reductions if rounds[node] == round]
@@ -71,10 +77,17 @@ def _combine(reductions: list[Node], totals: Carried, values: Carried) -> Carrie
 
 
 def _visit(
-    frame: Frame, known: dict[Node, Register], reductions: list[Node], writes: list[Node], index: Index, totals: Carried
+    frame: Frame,
+    known: dict[Node, Register],
+    reductions: list[Node],
+    writes: list[Node],
+    index: Index,
+    totals: Carried,
 ) -> Carried:
     point = Point(frame, index, known)
-    values = [point[n.args[0]] * point[n.args[1]] if n.op == "contract" else point[n.args[0]] for n in reductions]
+    values = [
+        point[n.args[0]] * point[n.args[1]] if n.op == "contract" else point[n.args[0]] for n in reductions
+    ]
     if point.mask and frame.axis in frame.nest.serial:
         values = [select(point.mask, x, identity(node.op, node.type)) for node, x in zip(reductions, values)]
     point.write(writes)

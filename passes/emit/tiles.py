@@ -39,8 +39,13 @@ class Tiling:
         return [*outer[:shared], (self.axis, self.lanes), *outer[shared:]]
 
     def allocate(self, frame: Frame) -> dict[Node, Memory]:
-        types = {n: f"memref<{self.rows * self.lanes}x{element_type(n.type.dtype, True)}>" for n in self.nodes}
-        return {n: Memory(frame.writer.effect(f"memref.alloca() alignment = 64 : {t}"), t) for n, t in types.items()}
+        types = {
+            n: f"memref<{self.rows * self.lanes}x{element_type(n.type.dtype, True)}>" for n in self.nodes
+        }
+        return {
+            n: Memory(frame.writer.effect(f"memref.alloca() alignment = 64 : {t}"), t)
+            for n, t in types.items()
+        }
 
     def run(self, frame: Frame, tiles: Mapping[Node, Memory], index: Index) -> None:
         writer, row_axis = frame.writer, self.row_axis
@@ -64,12 +69,20 @@ class Tiling:
                 frame.store(tile, number * self.lanes, x)
 
         def finish(number: Size, _: Carried) -> Carried:
-            known = {node: frame.load(tile, number * self.lanes, node.type.dtype) for node, tile in tiles.items()}
+            known = {
+                node: frame.load(tile, number * self.lanes, node.type.dtype) for node, tile in tiles.items()
+            }
             Point(frame, row(number), known).write(frame.nest.writes)
             return ()
 
         known_rows = row_axis is None or isinstance(size, int)
-        writer.loop(skipped, self.rows if known_rows else writer.index_op("minsi", size - first, self.rows), 1, (), finish)
+        writer.loop(
+            skipped,
+            self.rows if known_rows else writer.index_op("minsi", size - first, self.rows),
+            1,
+            (),
+            finish,
+        )
 
 
 def choose_tiling(nest: Nest, target: Target, axis: int | None, lanes: int) -> Tiling | None:
@@ -121,7 +134,9 @@ def _product(frame: Frame, product: Node, rows: Sequence[Index]) -> Carried:
 
     def step(depth: Index, totals: Carried) -> Carried:
         shared = Point(frame, rows[0] | depth)[vectors]
-        return [Point(frame, row | depth)[scalars].multiply_add(shared, total) for row, total in zip(rows, totals)]
+        return [
+            Point(frame, row | depth)[scalars].multiply_add(shared, total) for row, total in zip(rows, totals)
+        ]
 
     start = [frame.writer.constant(0, product.type.dtype, frame.lanes)] * len(rows)
     return accumulate(frame, {}, start, step, lambda a, b: [x + y for x, y in zip(a, b)], _LONGEST_PRODUCT)

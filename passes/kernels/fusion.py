@@ -6,7 +6,6 @@ store that nothing else reads is dropped. So an optimizer's update becomes the e
 that computes its gradient, and a softmax one kernel.
 """
 
-
 from collections.abc import Iterator
 
 from compiled_grad.ir.alias import may_overlap
@@ -16,7 +15,10 @@ from compiled_grad.ir.sizes import Shape, estimate, product
 
 from .schedule import Kernel, Schedule, Term, reachable
 
-_MOST_ACCESSES, _MOST_TERMS = 28, 256  # an access takes a binding and a constant; Vulkan promises 32 constants
+_MOST_ACCESSES, _MOST_TERMS = (
+    28,
+    256,
+)  # an access takes a binding and a constant; Vulkan promises 32 constants
 _SMALL = 1024  # elements; kernels this small are joined even if they share nothing
 Layouts = dict[Term, Layout]
 
@@ -28,7 +30,9 @@ def fuse(schedule: Schedule) -> Schedule:
     floor = 0
     for statement in schedule.kernels:
         loads, stores = statement.loads, statement.stores
-        needs = [last_write.get(term.source, -1) for term in loads] + [last_use.get(term.source, -1) for term in stores]
+        needs = [last_write.get(term.source, -1) for term in loads] + [
+            last_use.get(term.source, -1) for term in stores
+        ]
         earliest = max([floor, *needs])
         candidates = [earliest] * (earliest in needs)
         if estimate(product(statement.shape)) <= _SMALL:
@@ -116,7 +120,10 @@ def _joined_terms(kernel: Kernel, statement: Kernel, shape: Shape, layouts: Layo
                     replaced.add(other)
                 elif other.op == "store" and term.op == "load":
                     same[term] = other.args[0]
-                elif term.op == "load" and layouts.get(term, term.layout).shape == layouts.get(other, other.layout).shape:  # fmt: skip
+                elif (
+                    term.op == "load"
+                    and layouts.get(term, term.layout).shape == layouts.get(other, other.layout).shape
+                ):
                     same[term] = other
             elif "store" in (term.op, other.op) and may_overlap(region(term), region(other)):
                 return None

@@ -19,7 +19,9 @@ def place_writes(schedule: Schedule) -> Schedule:
     placer = _Placer(schedule)
     for kernel in schedule.kernels:
         placer.place(kernel)
-    return Schedule(schedule.inputs, placer.kernels, [placer.buffers.get(node, node) for node in schedule.outputs])
+    return Schedule(
+        schedule.inputs, placer.kernels, [placer.buffers.get(node, node) for node in schedule.outputs]
+    )
 
 
 def _temporary(like: Node, shape: Shape) -> Node:
@@ -76,7 +78,9 @@ class _Placer:
             temporary = _temporary(operand.origin, whole.shape)
             clones: dict[Term, Term] = {}
             for term in terms:  # operands may share terms, and a term belongs to one kernel
-                clones[term] = Term(term.op, [clones[arg] for arg in term.args], term.origin, term.source, term.layout)
+                clones[term] = Term(
+                    term.op, [clones[arg] for arg in term.args], term.origin, term.source, term.layout
+                )
             result = Term("store", [clones[operand]], temporary, temporary, whole)
             self.kernels.append(Kernel(whole.shape, [*clones.values(), result]))
             loads.append(Term("load", (), temporary, temporary, whole))
@@ -101,5 +105,7 @@ class _Placer:
                 if kept not in copies:
                     copy = copies[kept] = _temporary(base, kept.shape)
                     read = Term("load", (), copy, buffer, kept)
-                    self.kernels.append(Kernel(kept.shape, [read, Term("store", [read], copy, copy, contiguous(kept.shape))]))  # fmt: skip
+                    self.kernels.append(
+                        Kernel(kept.shape, [read, Term("store", [read], copy, copy, contiguous(kept.shape))])
+                    )
                 load.source = copies[kept]

@@ -79,7 +79,9 @@ def to_graph(schedule: Schedule) -> Graph:
         origin = kernel.terms[-1].origin
         if kernel.kind == "host":
             op = "loop" if origin.op == "iterate" else origin.op
-            graph.add(op, [buffer(term.source) for term in kernel.terms[-1].args], origin.attrs, origin.location)
+            graph.add(
+                op, [buffer(term.source) for term in kernel.terms[-1].args], origin.attrs, origin.location
+            )
         else:
             names = list(dict.fromkeys(term.source for term in kernel.loads + kernel.stores))
             main = next((term for term in kernel.terms if term.op == "contract"), kernel.stores[0])
@@ -95,7 +97,11 @@ def _body(kernel: Kernel, names: list[Node]) -> Graph:
     written = {store.source for store in kernel.stores}
 
     def view(term: Term) -> Node:
-        base = buffers[term.source] if term.source else body.add("iota", (), term.origin.attrs, term.origin.location)
+        base = (
+            buffers[term.source]
+            if term.source
+            else body.add("iota", (), term.origin.attrs, term.origin.location)
+        )
         return body.add("view", [base], {"layout": term.layout.canonical()}, term.origin.location)
 
     # Stores come last: every load sees the buffers as they were before the kernel.
@@ -104,7 +110,9 @@ def _body(kernel: Kernel, names: list[Node]) -> Graph:
         if term.op in ("load", "position"):
             nodes[term] = view(term)
             if term.source in written and any(term in store.args for store in kernel.stores[1:]):
-                nodes[term] = body.add("copy", [nodes[term]], {}, origin.location)  # or it would see an earlier store
+                nodes[term] = body.add(
+                    "copy", [nodes[term]], {}, origin.location
+                )  # or it would see an earlier store
         elif term.op == "store":
             attrs = {"accumulate": True} if len(args) > 1 and origin.attrs.get("accumulate") else {}
             body.add("write", [view(term), *args], attrs, origin.location)

@@ -14,7 +14,9 @@ from compiled_grad.ir.types import broadcast_shapes
 from ..simplify import REDUCTIONS
 from .schedule import Kernel, Schedule, Term
 
-COSTLY = frozenset(("div", "rem", "pow", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "erf"))
+COSTLY = frozenset(
+    ("div", "rem", "pow", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "erf")
+)
 _MOST_OPS, _MOST_LOADS = 96, 20  # in one statement
 _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 
@@ -55,7 +57,9 @@ def _with_explicit_results(graph: Graph) -> Graph:
         result.outputs.append(node)
     for target, value in graph.updates.items():
         if value is not target and _buffer_root(value) is not target:
-            value = result.add("update", [target, value], {"layout": contiguous(target.type.shape)}, value.location)
+            value = result.add(
+                "update", [target, value], {"layout": contiguous(target.type.shape)}, value.location
+            )
         result.updates[target] = value
     return result
 
@@ -66,7 +70,9 @@ def _scalars_first(graph: Graph) -> list[Node]:
     ready = {*graph.inputs, *graph.nodes[:start]}
     early, late = graph.nodes[:start], []
     for node in graph.nodes[start:]:
-        small = node.op in ("view", "full", "constant") or (node.is_elementwise and estimate(node.type.size) <= 1024)
+        small = node.op in ("view", "full", "constant") or (
+            node.is_elementwise and estimate(node.type.size) <= 1024
+        )
         if small and ready.issuperset(node.args):
             ready.add(node)
             early.append(node)
@@ -98,7 +104,11 @@ class _Former:
                 self.stored.update(node.args)
             elif node.op == "update" and self.heirs.get(node.args[0]) is node:
                 self.stored.add(node.args[0])
-        repeated = {n.args[0] for n in graph.nodes if n.op == "view" and estimate(n.type.size) > estimate(n.args[0].type.size)}  # fmt: skip
+        repeated = {
+            n.args[0]
+            for n in graph.nodes
+            if n.op == "view" and estimate(n.type.size) > estimate(n.args[0].type.size)
+        }
         self._sizes: dict[Node, _Size] = {}
         for node in graph.nodes:
             if not self._inlines(node, uses[node], node in repeated):
@@ -142,7 +152,9 @@ class _Former:
         if node.op in (*REDUCTIONS, "contract"):
             shape = broadcast_shapes(*(arg.type.shape for arg in node.args))
             read = build.load if node.op == "contract" else build.read
-            value = build.add(node.op, [read(arg, contiguous(arg.type.shape).expand(shape)) for arg in node.args], node)
+            value = build.add(
+                node.op, [read(arg, contiguous(arg.type.shape).expand(shape)) for arg in node.args], node
+            )
             kind = "contract" if node.op == "contract" else "map"
             return [Kernel(shape, build.store(node, whole, value), node.attrs["axes"], kind)]
         if node.op == "gather":
@@ -202,7 +214,14 @@ class _Builder:
         self.terms: list[Term] = []
         self._known: dict[tuple[Node, Layout], Term] = {}
 
-    def add(self, op: str, args: list[Term], origin: Node, source: Node | None = None, layout: Layout | None = None) -> Term:
+    def add(
+        self,
+        op: str,
+        args: list[Term],
+        origin: Node,
+        source: Node | None = None,
+        layout: Layout | None = None,
+    ) -> Term:
         self.terms.append(Term(op, args, origin, source, layout))
         return self.terms[-1]
 
@@ -211,7 +230,11 @@ class _Builder:
         return self.terms
 
     def load(self, node: Node, layout: Layout) -> Term:
-        if node.op == "view" and node not in self.stored and (composed := compose(layout, node.attrs["layout"])):
+        if (
+            node.op == "view"
+            and node not in self.stored
+            and (composed := compose(layout, node.attrs["layout"]))
+        ):
             node, layout = node.args[0], composed
         self.stored.add(node)
         return self.add("load", [], node, node, layout)
@@ -239,4 +262,6 @@ class _Builder:
         layouts = [compose(layout, contiguous(arg.type.shape).expand(node.type.shape)) for arg in node.args]
         if not all(layouts):
             return self.load(node, layout)
-        return self.add(node.op, [self.read(arg, at) for arg, at in zip(node.args, filter(None, layouts))], node)
+        return self.add(
+            node.op, [self.read(arg, at) for arg, at in zip(node.args, filter(None, layouts))], node
+        )
