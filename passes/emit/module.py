@@ -53,9 +53,9 @@ def emit(graph: Graph, target: Target, device: str, fresh: Collection[int] = ())
     host.main(graph, fresh)
     executables = []
     kernels = list(host.kernels.values())
-    for start in range(0, len(kernels), _KERNELS_PER_EXECUTABLE):
-        batch = kernels[start : start + _KERNELS_PER_EXECUTABLE]
-        executables += [f"stream.executable private @e{start // _KERNELS_PER_EXECUTABLE} {{"]
+    for start in range(0, len(kernels), host.batch):
+        batch = kernels[start : start + host.batch]
+        executables += [f"stream.executable private @e{start // host.batch} {{"]
         executables += [_export(f"k{number}", code.workgroups) for number, code in batch]
         executables += ["builtin.module {", *(code.text for _, code in batch), "}", "}"]
     header = "module attributes {stream.affinity.default = #hal.device.affinity<@device>} {"
@@ -81,6 +81,8 @@ def _export(name: str, workgroups: int) -> str:
 class _Host:
     def __init__(self, target: Target, symbols: list[str]) -> None:
         self.target, self.symbols = target, symbols
+        # IREE cannot compile a SPIR-V executable in which several kernels take push constants.
+        self.batch = 1 if target.is_gpu else _KERNELS_PER_EXECUTABLE
         self.writer = Writer()
         self.scratch = Scratch(self.writer)
         self.kernels: dict[Hashable, tuple[int, Code]] = {}
@@ -191,4 +193,4 @@ class _Host:
             self.kernels[key] = number, code
         number, code = self.kernels[key]
         self.parallel_cycles += code.cycles * repeats * (code.workgroups > 1)
-        return f"@e{number // _KERNELS_PER_EXECUTABLE}::@k{number}"
+        return f"@e{number // self.batch}::@k{number}"

@@ -1,0 +1,26 @@
+import os
+import tempfile
+
+import pytest
+
+from compiled_grad.ir.errors import Error
+from compiled_grad.runtime.device import device
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_cache():
+    """Every run compiles afresh, and leaves the user's cache alone."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COMPILED_GRAD_CACHE", folder)
+        yield
+
+
+@pytest.fixture(scope="session", params=["cpu", "vulkan"])
+def target(request):
+    if request.param == "vulkan":
+        try:
+            device("vulkan")
+        except Error as error:
+            required = os.environ.get("COMPILED_GRAD_REQUIRE_VULKAN") == "1"
+            (pytest.fail if required else pytest.skip)(error.message)
+    return request.param
