@@ -3,6 +3,8 @@
 from . import primitives
 from .graph import Graph, Node
 from .interpreter import interpret
+from .parser import parse, parse_file
+from .text.source import ParseError
 from .verifier import verify
 
-__all__ = ["Graph", "Node", "interpret", "primitives", "verify"]
+__all__ = ["Graph", "Node", "ParseError", "interpret", "parse", "parse_file", "primitives", "verify"]

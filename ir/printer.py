@@ -1,4 +1,4 @@
-"""The text form of a graph."""
+"""Write the text form of a graph, which `parser.parse` reads back."""
 
 import itertools
 import json
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from .graph import Graph, Node
-from .layout import Layout, contiguous, coordinates
-from .sizes import Shape, Size, estimate
-from .types import DType, Type, dtype_of
+from .layout import Layout
+from .sizes import Shape, Symbolic
+from .text.source import printable
+from .text.subscripts import to_subscript
+from .types import Array, DType, Scalar, Type, dtype_of
 
 VERSION = 1
 
@@ -21,17 +23,18 @@ def format_graph(graph: Graph, locations: bool = True) -> str:
     return "\n".join([f"version {VERSION}", "graph" + next(lines), *lines, ""])
 
 
+def format_index(layout: Layout, base: Shape) -> str | None:
+    """The view as Python would index it, such as `[:, 1]`, if it is only integers and slices."""
+    subscript = to_subscript(layout, base)
+    return None if subscript is None else f"[{', '.join(map(str, subscript))}]"
+
+
 def _graph_lines(graph: Graph, fresh: Iterator[str], locations: bool) -> Iterator[str]:
     names = {node: next(fresh) for node in graph.inputs}
     yield "(" + ", ".join(f"{names[node]}: {node.type}" for node in graph.inputs) + ") {"
     for node in graph.nodes:
-        parts = [names[arg] for arg in node.args]
-        if node.op == "view" and (index := format_index(node.attrs["layout"], node.args[0].type.shape)):
-            parts[0] += index
-        else:
-            parts += [f"{key}={_attribute(value)}" for key, value in node.attrs.items() if key != "body"]
-        text = f"{node.op} {', '.join(parts)}"
-        notes = [f"{_printable(os.path.basename(node.location.file))}:{node.location.line}"] * locations
+        text = _operation(node, [names[arg] for arg in node.args])
+        notes = [f"{printable(os.path.basename(node.location.file))}:{node.location.line}"] * locations
         if not node.is_effect:
             names[node] = next(fresh)
             text, notes = f"{names[node]} = {text}", [str(node.type), *notes]
@@ -49,45 +52,41 @@ def _graph_lines(graph: Graph, fresh: Iterator[str], locations: bool) -> Iterato
     yield "}"
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+def _operation(node: Node, operands: list[str]) -> str:
+    attrs = {name: value for name, value in node.attrs.items() if name != "body"}
+    layout = attrs.get("layout")
+    # A subscript reads back as a canonical layout.
+    if layout and layout == layout.canonical() and (index := format_index(layout, node.args[0].type.shape)):
+        operands[0] += index
+        del attrs["layout"]
+    if node.op == "full" and not isinstance(attrs["value"], Symbolic):
+        (attrs["value"],) = _elements(np.asarray(attrs["value"]).astype(node.type.dtype.numpy))
+    parts = operands + [f"{name}={_literal(value)}" for name, value in attrs.items()]
+    return f"{node.op} {', '.join(parts)}".rstrip()
 
 
-def _attribute(value: Any) -> str:
+def _literal(value: Any) -> str:
     match value:
         case Layout(shape, strides, offset):
-            return f"layout({_attribute(shape)}, {_attribute(strides)}, {offset})"
-        case Type():
-            return str(value)
+            return f"layout({_literal(shape)}, {_literal(strides)}, {offset})"
         case DType():
             return value.name
+        case Type():
+            return str(value)
         case bool() | str():
             return json.dumps(value)
         case tuple() | list():
-            return "[" + ", ".join(map(_attribute, value)) + "]"
+            return "[" + ", ".join(map(_literal, value)) + "]"
         case np.ndarray():
-            type = Type(value.shape, dtype_of(value.dtype))
-            elements = value.astype(np.float64) if type.dtype.is_floating_point else value
-            return f"array({type}, {_attribute(elements.ravel().tolist())})"
-    return repr(value)
+            return f"array({Type(value.shape, dtype_of(value.dtype))}, {_literal(_elements(value))})"
+    return str(value)
 
 
-def format_index(layout: Layout, base: Shape) -> str | None:
-    """The view as Python would index it, such as `[:, 1]`, if it is only integers and slices."""
-    indices = coordinates(layout, base) if base and layout.size != 0 else None
-    if indices is None:
-        return None
-    parts, rebuilt = [], contiguous(base)
-    axis = 0  # of the view
-    for size, index in zip(base, indices):
-        start = index.offset
-        step: Size = index.strides[axis] if axis < len(layout.shape) else 0
-        if axis < len(layout.shape) and (estimate(step) > 0 or (layout.shape[axis] == 1 and size == 1)):
-            length, step = layout.shape[axis], estimate(step) or 1
-            stop = start + (length - 1) * step + 1
-            parts.append(f"{start or ''}:{'' if stop == size else stop}" + f":{step}" * (step != 1))
-            rebuilt, axis = rebuilt.slice(axis, start, length, step), axis + 1
-        else:
-            parts.append(str(start))
-            rebuilt = rebuilt.select(axis, start)
-    return f"[{', '.join(parts)}]" if rebuilt.canonical() == layout.canonical() else None
+def _elements(array: Array) -> list[Scalar]:
+    """In row-major order, and each with few digits where that reads back the same: 0.1, not 0.10000000149."""
+    flat = array.ravel()
+    if dtype_of(array.dtype).is_floating_point and array.itemsize < 8:
+        with np.errstate(all="ignore"):
+            short = flat.astype(np.float32).astype(str).astype(np.float64)
+            flat = np.where(short.astype(array.dtype) == flat, short, flat.astype(np.float64))
+    return list(flat.tolist())

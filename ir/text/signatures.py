@@ -1,0 +1,27 @@
+"""The operands and attributes of each primitive, read off the parameters of its type rule."""
+
+from functools import cache
+from inspect import Parameter, signature
+from typing import NamedTuple
+
+from ..graph import PRIMITIVES
+
+
+class Signature(NamedTuple):
+    operands: int
+    variadic: bool  # whether more may follow, which the type rule counts
+    attributes: tuple[str, ...]
+    required: tuple[str, ...]
+
+
+@cache
+def signature_of(op: str) -> Signature:
+    parameters = signature(PRIMITIVES[op].infer).parameters.values()
+    kinds = [parameter.kind for parameter in parameters]
+    attributes = [parameter for parameter in parameters if parameter.kind is Parameter.KEYWORD_ONLY]
+    return Signature(
+        kinds.count(Parameter.POSITIONAL_OR_KEYWORD),
+        Parameter.VAR_POSITIONAL in kinds,
+        tuple(attribute.name for attribute in attributes),
+        tuple(attribute.name for attribute in attributes if attribute.default is Parameter.empty),
+    )
