@@ -26,7 +26,9 @@ class Alias(enum.Enum):
 
 
 def alias(a: Layout, b: Layout) -> Alias:
-    return _alias(a.shift(-a.offset), b.shift(-a.offset))
+    answer = _alias(a.shift(-a.offset), b.shift(-a.offset))
+    # With symbols, what can be shown depends on where positions are counted from.
+    return _alias(b.shift(-b.offset), a.shift(-b.offset)) if answer is Alias.MAYBE else answer
 
 
 def may_overlap(a: Layout, b: Layout) -> bool:

@@ -6,6 +6,7 @@ from .alias import may_overlap, overlaps_itself
 from .errors import CompilerError
 from .graph import PRIMITIVES, Graph, Node
 from .layout import Layout
+from .sizes import symbols
 
 MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is kept for the checks' status
 
@@ -60,10 +61,19 @@ def _races(kernel: Graph) -> bool:
             if written and overlaps_itself(target):
                 return True
             for j, (other, _, other_direct) in enumerate(regions if written else ()):
-                if (
-                    i != j
-                    and not (direct and other_direct and other == target)
-                    and may_overlap(target, other)
-                ):
+                own = direct and other_direct and _same_elements(target, other)
+                if i != j and not own and _collide(target, other):
                     return True
     return False
+
+
+def _same_elements(target: Layout, other: Layout) -> bool:
+    """A row's result is stored after the whole row has been visited, so each of its points may read it."""
+    return target in (other, other.unexpand().canonical())
+
+
+def _collide(a: Layout, b: Layout) -> bool:
+    """A pass may have shown symbolic regions apart before it reshaped them, so try some sizes instead."""
+    names = symbols([*a.shape, *a.strides, a.offset, *b.shape, *b.strides, b.offset])
+    trials = (dict.fromkeys(names, size) for size in (1, 2, 7))
+    return may_overlap(a, b) and any(may_overlap(a.substitute(at), b.substitute(at)) for at in trials)

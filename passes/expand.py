@@ -7,6 +7,7 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.primitives.elementwise import eq, minimum, ne, where
 from compiled_grad.ir.primitives.memory import copy, gather, iota
+from compiled_grad.ir.sizes import product
 from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import float32, int64
 from compiled_grad.ir.value import Value, apply, full
@@ -58,7 +59,7 @@ def _argsort(x: Value, *, axis: int) -> Value:
     order = [a for a in range(len(x.shape)) if a != axis] + [axis]
     x = x.permute(order)
     size = int(x.shape[-1])
-    keys = x.reshape((int(x.layout.size) // size, size))
+    keys = x.reshape((product(x.shape[:-1]), size))
     result = (_sort_by_counting if size <= _SHORT_SORT else _sort_by_merging)(keys)
     return result.reshape(x.shape).permute(order.index(a) for a in range(len(order)))
 

@@ -33,8 +33,6 @@ def hoist_checks(graph: Graph) -> Graph:
     status: list[Node] = []
 
     def replace(node: Node, args: list[Node]) -> Node | None:
-        if node.op == "update" and node in early and args[0].op == "input":
-            args[0] = rewriter.add("copy", args[0])
         if node.op != "check":
             return None
         operands.append(args)

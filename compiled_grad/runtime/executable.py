@@ -34,17 +34,13 @@ class Executable:
         )
         self._checks = [(node.attrs, node.location) for node in checks(graph)]
         self._fresh = frozenset(fresh)
+        self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
         kernels = lower(graph, config.machine)
         self._module = emit(kernels, config.machine, config.device, self._fresh)
         code = iree.VmModule.copy_buffer(instance(), compile_mlir(self._module.text, config))
         self._module.text = ""
-        driver = (
-            target
-            if target != "cpu"
-            else "local-task"
-            if self._module.parallel_cycles > _WORTH_SHARING
-            else "local-sync"
-        )
+        cpu_driver = "local-task" if self._module.parallel_cycles > _WORTH_SHARING else "local-sync"
+        driver = cpu_driver if target == "cpu" else target
         self._context = iree.VmContext(instance(), [iree.create_hal_module(instance(), device(driver)), code])
         self._main = code.lookup_function("main")
         self._status = [self.memory.allocate(kernels.outputs[-1].type)] if self._checks else []
@@ -88,6 +84,6 @@ class Executable:
         bind_symbols(self.input_types, types)
         inputs = [self.memory.copy_of(argument, type) for argument, type in zip(arguments, types)]
         outputs = self.run(inputs)
-        for argument, storage in zip(arguments, inputs):
-            argument[...] = storage.data
+        for position in self._written:
+            arguments[position][...] = inputs[position].data
         return [storage.data for storage in outputs]

@@ -103,7 +103,9 @@ class _Host:
             buffers = [*graph.inputs, *graph.outputs, *constants(graph)]
             for position, node in enumerate([*buffers, None]):
                 name = f"%r{position}" if node else "%scratch"
-                size = self._sizes[name] = node.type.nbytes or 1 if node else self.scratch.end or 1
+                # Vulkan refuses a binding of no bytes.
+                size = writer.index_op("maxsi", node.type.nbytes if node else self.scratch.end, 1)
+                self._sizes[name] = size
                 source = "%fresh" if position in fresh else "%kept"
                 buffer = writer.effect(
                     f"util.list.get {source}[{writer.index(next(taken[source]))}] : !util.list<?> -> !hal.buffer"

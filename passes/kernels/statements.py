@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container
 from typing import NamedTuple
 
 from compiled_grad.ir.graph import Graph, Node
@@ -29,11 +30,12 @@ def form_statements(graph: Graph) -> Schedule:
     for node in reversed(graph.nodes):
         if node in former.stored:
             kernels += reversed(former.statements(node))
-    return Schedule(graph.inputs, kernels[::-1], graph.outputs, former.heirs)
+    kernels = [kernel for kernel in reversed(kernels) if 0 not in kernel.shape]
+    return Schedule(graph.inputs, kernels, graph.outputs, former.heirs)
 
 
-def _buffer_root(node: Node) -> Node:
-    while node.op == "update":
+def _buffer_root(node: Node, stops: Container[Node] = ()) -> Node:
+    while node.op == "update" and node not in stops:
         node = node.args[0]
     return node
 
@@ -56,7 +58,8 @@ def _with_explicit_results(graph: Graph) -> Graph:
         unfit.add(node)
         result.outputs.append(node)
     for target, value in graph.updates.items():
-        if value is not target and _buffer_root(value) is not target:
+        # An update that a check depends on works on a copy: the check may still refuse the call.
+        if _buffer_root(value, before_checks) is not target:
             value = result.add(
                 "update", [target, value], {"layout": contiguous(target.type.shape)}, value.location
             )
@@ -194,13 +197,14 @@ class _Former:
 
 
 def _heirs(graph: Graph) -> dict[Node, Node]:
-    """The last update of a value takes over its buffer, unless another leads to an input's final contents."""
+    """The last update of a value takes over its buffer, unless that must end as an input's final contents."""
     heirs = {
         node.args[0]: node
         for node in graph.nodes
         if node.op == "update" and node.args[0].op not in ("input", "constant", "full", "empty", "iota")
     }
     for node in graph.updates.values():
+        heirs.pop(node, None)
         while node.op == "update":
             heirs[node.args[0]], node = node, node.args[0]
     return heirs
