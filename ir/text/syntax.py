@@ -41,7 +41,7 @@ def parse_tree(text: str) -> Syntax:
 
 def rule(syntax: Syntax) -> str:
     """The name, in the grammar, of the rule or the terminal."""
-    return syntax.data if isinstance(syntax, Tree) else syntax.type  # type: ignore[no-any-return]
+    return syntax.data if isinstance(syntax, Tree) else syntax.type
 
 
 def span(syntax: Syntax) -> Span:
@@ -112,7 +112,7 @@ def _unexpected_token(error: UnexpectedToken, text: str) -> Fault:
 def _expectation(error: UnexpectedCharacters | UnexpectedToken) -> str:
     *others, last = sorted(
         _DESCRIPTIONS.get(name) or f"`{_parser().get_terminal(name).pattern.value}`"
-        for name in error.interactive_parser.accepts()
+        for name in error.interactive_parser.accepts()  # type: ignore[no-untyped-call]
     )
     return f"expected {', '.join(others)} or {last}" if others else f"expected {last}"
 
