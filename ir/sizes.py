@@ -69,7 +69,7 @@ def symbols(sizes: Iterable[Size]) -> list[str]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:

@@ -34,13 +34,13 @@ class DType:
         """The least and the greatest value."""
         if self.is_floating_point:
             return -np.inf, np.inf
-        return (False, True) if self is bool_ else (np.iinfo(self.numpy).min, np.iinfo(self.numpy).max)
+        return (False, True) if self is bool_ else (np.iinfo(self.name).min, np.iinfo(self.name).max)
 
     def round(self, value: Scalar) -> Scalar:
         """`value` as an element of this type would hold it."""
         with np.errstate(all="ignore"):
             element = np.asarray(value).astype(self.numpy)
-        return float(element) if self.is_floating_point else element.item()  # type: ignore[no-any-return]
+        return float(element) if self.is_floating_point else element.item()
 
     def __repr__(self) -> str:
         return f"compiled_grad.{self.name}"

@@ -60,7 +60,7 @@ class _Chooser(Rewriter):
         return self.permute(result, inverse_order(order))
 
     def _update(self, node: Node, base: Node, value: Node, *indices: Node) -> Node | None:
-        """Update a transposed buffer in its own order. A new buffer takes the order of what is written to it."""
+        """Update a transposed buffer in its own order. A new buffer takes the order of the value written."""
         layout = node.attrs["layout"]
         if base.op in ("full", "empty") and not indices:
             order = _order_for(layout, _common_order([value]), base.type.shape)
@@ -118,9 +118,8 @@ def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Fo
     forms = []
     for side, (vectors, scalars) in enumerate([layouts, layouts[::-1]]):
         for axis in (a for a in free if vectors.strides[a] != 0 and scalars.strides[a] == 0):
-            cycles = multiply_adds(axis) * (
-                1.3 if shape[axis] <= lanes else 1
-            )  # a narrow tile waits on loads
+            cycles = multiply_adds(axis)
+            cycles *= 1.3 if shape[axis] <= lanes else 1  # a narrow tile waits on loads
             cycles *= 1.3 if abs(estimate(vectors.strides[axis])) in _other_strides(vectors, axis) else 1
             cycles += _TRANSPOSE * estimate(vectors.unexpand().size) * (vectors.strides[axis] != 1)
             forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis))

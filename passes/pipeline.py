@@ -43,8 +43,8 @@ def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
 
 def lower(graph: Graph, target: Target) -> Graph:
     """The graph as a list of kernels, ready for `emit`."""
-    for _, graph in stages(graph, target):  # noqa: B020
-        pass
+    for _, stage in stages(graph, target):
+        graph = stage
     return graph
 
 

@@ -137,7 +137,7 @@ class _Simplifier(Rewriter):
                 return args[1 if condition else 2]
             case "cast", _ if args[0].type == node.type:
                 return args[0]
-            case "scale", g, factor if g or (factor is not None and math.isfinite(factor)):
+            case "scale", g, factor if g or (isinstance(factor, float) and math.isfinite(factor)):
                 op = "mul"
         # Compute once what would be the same all along an axis.
         layouts = [layout_of(arg).unexpand() for arg in args]

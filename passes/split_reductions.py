@@ -1,4 +1,4 @@
-"""Split a long reduction with few results in two, so that it runs in parallel and its operands stay in cache."""
+"""Split a long reduction with few results in two, to run it in parallel and keep its operands in cache."""
 
 import math
 

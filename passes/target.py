@@ -8,6 +8,7 @@ from compiled_grad.ir.types import DType
 class Target(NamedTuple):
     vector_bytes: int  # 0 on a GPU, where a thread computes on scalars
     vector_registers: int = 16
+    fast_math: bool = False  # whether the driver rewrites floats by the algebra of real numbers
 
     @property
     def is_gpu(self) -> bool:
@@ -19,4 +20,4 @@ class Target(NamedTuple):
 
 
 AVX512, AVX2, NEON, SSE = Target(64, 32), Target(32), Target(16, 32), Target(16)
-GPU = Target(0)
+GPU, VULKAN = Target(0), Target(0, fast_math=True)

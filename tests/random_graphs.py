@@ -53,7 +53,12 @@ class _Maker:
         self.in_loop = False
 
     def steps(self, count):
-        steps = [self.elementwise] * 4 + [self.write] * self.rng.choice([4, 20]) + [self.reduce] * 2 + [self.normalize, self.fill]
+        steps = (
+            [self.elementwise] * 4
+            + [self.write] * self.rng.choice([4, 20])
+            + [self.reduce] * 2
+            + [self.normalize, self.fill]
+        )
         steps += [self.gather, self.scatter, self.contract, self.convolve, self.scan, self.assemble]
         steps += {"loops": [self.loop] * 4, "checks": [self.check] * 4}.get(self.kind, [])
         for _ in range(count):
@@ -172,7 +177,9 @@ class _Maker:
         return tuple(sorted(self.rng.sample(range(rank), self.rng.randint(min(rank, 1), rank))))
 
     def elementwise(self):
-        op = self.rng.choice(["add", "add", "sub", "mul", "mul", "maximum", "minimum", "neg", "where", "cast"])
+        op = self.rng.choice(
+            ["add", "add", "sub", "mul", "mul", "maximum", "minimum", "neg", "where", "cast"]
+        )
         limit = 255 if self.dtype.name == "float16" else 2000
         x = self.operand(limit=limit if op == "mul" else 8 * limit)
         if op == "cast":
@@ -184,7 +191,9 @@ class _Maker:
         if op == "where":
             z = self.operand(self.broadcastable(x.shape))
             return self.keep(apply("where", x < y, z, x), max(self.bound(x), self.bound(z)))
-        self.keep(apply(op, x, y), self.bound(x) * self.bound(y) if op == "mul" else self.bound(x) + self.bound(y))
+        self.keep(
+            apply(op, x, y), self.bound(x) * self.bound(y) if op == "mul" else self.bound(x) + self.bound(y)
+        )
 
     def fill(self):
         shape = self.shape()
@@ -222,7 +231,7 @@ class _Maker:
         """For some leading axes. They repeat, and may lie outside: the primitives clamp them."""
         rng, outer = self.rng, self.shape(self.rng.choice([0, 1, 1, 2]))
         indices = []
-        for size in shape[: rng.randint(1, len(shape))]:
+        for _ in range(rng.randint(1, len(shape))):
             own = self.broadcastable(outer)
             if own and rng.random() < 0.3:
                 indices.append(apply("iota", size=own[-1]))
@@ -286,7 +295,9 @@ class _Maker:
         shape.insert(axis := rng.randint(0, len(shape)), self.size())
         if estimate(product(shape)) <= 3_000_000:
             other = tuple(size if a == axis or rng.random() < 0.6 else 1 for a, size in enumerate(shape))
-            axes = tuple(a for a in range(len(shape)) if (a != axis and other[a] != 1) != (rng.random() < 0.2))
+            axes = tuple(
+                a for a in range(len(shape)) if (a != axis and other[a] != 1) != (rng.random() < 0.2)
+            )
             x = x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
             results = estimate(product(size for a, size in enumerate(shape) if a not in axes))
             if max(results, estimate(product(other))) <= 70_000:

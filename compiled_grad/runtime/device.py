@@ -1,5 +1,6 @@
-"""IREE's devices and buffers. Every buffer is mapped, so NumPy and compiled code share one copy of a tensor."""
+"""IREE's devices and buffers. Buffers are mapped, so NumPy and compiled code share one copy of a tensor."""
 
+import os
 import threading
 from functools import cache
 from typing import Any
@@ -16,6 +17,7 @@ _MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
 _USAGE = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING
 _BYTES = np.dtype(np.uint8)
 _creating = threading.Lock()
+_started_in: dict[str, int] = {}  # the process that made each driver's device
 
 
 @cache
@@ -33,7 +35,19 @@ def _device(driver: str) -> Any:
 
 def device(driver: str) -> Any:
     with _creating:
+        _started_in.setdefault(driver, os.getpid())
         return _device(driver)
+
+
+def usable_driver(driver: str) -> str:
+    """A forked process inherits a device without its threads, and would wait for them forever."""
+    if driver == "local-sync" or _started_in.get(driver) in (None, os.getpid()):
+        return driver
+    if driver == "local-task":
+        return "local-sync"
+    raise ProgramError(
+        f"the {driver} device cannot be used in a forked process", help='use the "spawn" start method'
+    )
 
 
 class Memory:

@@ -2,31 +2,40 @@
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import iree.runtime as iree
+import numpy as np
 
+from compiled_grad.ir.context import here
+from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph
 from compiled_grad.ir.interpreter import bind_symbols, specialize
 from compiled_grad.ir.primitives.control import failure
 from compiled_grad.ir.storage import Storage
-from compiled_grad.ir.types import Array, Type, dtype_of
+from compiled_grad.ir.types import Array, Type, dtype_of, int64
 from compiled_grad.passes.emit.module import constants, emit
 from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.hoist_checks import checks
 from compiled_grad.passes.pipeline import lower
 
 from .compiler import compile_mlir
-from .device import buffer_list, device, instance, memory
+from .device import buffer_list, device, instance, memory, usable_driver
 from .targets import backend
 
 _WORTH_SHARING = 300_000  # cycles: below this, waking other cores costs more than they save
 
 
 class Executable:
-    """Its buffers are the graph's inputs, then its outputs. `fresh` numbers those that change with each call."""
+    """Its buffers are the graph's inputs, then its outputs. `fresh` numbers those that vary by call."""
 
     def __init__(self, graph: Graph, target: str, fresh: Collection[int] = ()) -> None:
+        if target == "vulkan":
+            _require_long_loops()
+        self._load(graph, target, fresh)
+
+    def _load(self, graph: Graph, target: str, fresh: Collection[int]) -> None:
         graph, config = functionalize(graph), backend(target)
         self.memory = memory(target)
         self.input_types, self.output_types = (
@@ -37,16 +46,24 @@ class Executable:
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
         kernels = lower(graph, config.machine)
         self._module = emit(kernels, config.machine, config.device, self._fresh)
-        code = iree.VmModule.copy_buffer(instance(), compile_mlir(self._module.text, config))
+        self._code = iree.VmModule.copy_buffer(instance(), compile_mlir(self._module.text, config))
         self._module.text = ""
         cpu_driver = "local-task" if self._module.parallel_cycles > _WORTH_SHARING else "local-sync"
-        driver = cpu_driver if target == "cpu" else target
-        self._context = iree.VmContext(instance(), [iree.create_hal_module(instance(), device(driver)), code])
-        self._main = code.lookup_function("main")
+        self._driver = cpu_driver if target == "cpu" else target
+        self._contexts: dict[str, Any] = {}
+        self._context()
+        self._main = self._code.lookup_function("main")
         self._status = [self.memory.allocate(kernels.outputs[-1].type)] if self._checks else []
         self._constants = [self.memory.copy_of(node.attrs["value"], node.type) for node in constants(kernels)]
         self._results = iree.VmVariantList(0)
         self.lock = threading.RLock()  # a context runs one call at a time
+
+    def _context(self) -> Any:
+        driver = usable_driver(self._driver)
+        if driver not in self._contexts:
+            hal = iree.create_hal_module(instance(), device(driver))
+            self._contexts[driver] = iree.VmContext(instance(), [hal, self._code])
+        return self._contexts[driver]
 
     def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Any:
         """Prepare the buffers that are not fresh, for any number of calls on this thread."""
@@ -60,10 +77,11 @@ class Executable:
         for name in self._module.symbols:
             arguments.push_int(sizes[name])
         with self.lock:
-            self._context.invoke(self._main, arguments, self._results)
+            self._context().invoke(self._main, arguments, self._results)
             if self._status and self._status[0].data[0]:
                 number, detail = self._status[0].data.tolist()
-                raise failure(*self._checks[number - 1], detail)
+                attrs, location = self._checks[number - 1]
+                raise failure(attrs, location, detail)
 
     def run(self, inputs: Sequence[Storage]) -> list[Storage]:
         """Call it once, with new outputs."""
@@ -87,3 +105,20 @@ class Executable:
         for position in self._written:
             arguments[position][...] = inputs[position].data
         return [storage.data for storage in outputs]
+
+
+@cache
+def _require_long_loops() -> None:
+    """Old versions of Mesa's software driver end a thread's loops after 65,535 iterations, without a word."""
+    graph, count = Graph(), 70_001
+    total, indices = graph.input(Type((1,), int64)), graph.input(Type((count,), int64))
+    one = graph.add("full", (), {"value": 1, "type": total.type}, here())
+    graph.add("write", (total, one, indices), {"accumulate": True}, here())  # one thread adds them all
+    probe, result = Executable.__new__(Executable), np.zeros(1, np.int64)
+    probe._load(graph, "vulkan", ())
+    probe(result, np.zeros(count, np.int64))
+    if result[0] != count:
+        raise UnsupportedError(
+            f"this Vulkan driver stops a loop after {result[0]:,} iterations, and would give wrong results",
+            help='install a newer driver (Mesa 26 is known to work), or use target="cpu"',
+        )

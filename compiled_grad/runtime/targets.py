@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from numpy._core._multiarray_umath import __cpu_features__ as cpu_features
+from numpy._core._multiarray_umath import __cpu_features__ as cpu_features  # type: ignore[import-not-found]
 
 from compiled_grad.ir.errors import ArgumentError
 from compiled_grad.passes import target as machines
@@ -23,8 +23,9 @@ _VULKAN = (
     '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
     '{iree_codegen.target_info = #iree_gpu.target<arch = "", features = "spirv:v1.6,cap:Shader", '
     "wgp = <compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = none, "
-    "subgroup_size_choices = [32], max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128, "
-    "max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]>"
+    "subgroup_size_choices = [32], max_workgroup_sizes = [128, 128, 64], "
+    "max_thread_count_per_workgroup = 128, max_workgroup_memory_bytes = 16384, "
+    "max_workgroup_counts = [65535, 65535, 65535]>>}>]>"
 )
 
 
@@ -46,7 +47,7 @@ def backend(name: str) -> Backend:
         features = ",".join(sorted(feature for feature, present in cpu_features.items() if present))
         return Backend(name, _host_machine(), '#hal.device.alias<"local">', flags, features)
     if name == "vulkan":
-        return Backend(name, machines.GPU, _VULKAN, ())
+        return Backend(name, machines.VULKAN, _VULKAN, ())
     if name == "cuda":  # IREE refuses sm_90 and later, whose drivers accept this PTX
         return Backend(name, machines.GPU, '#hal.device.alias<"cuda">', ("--iree-cuda-target=sm_80",))
     raise ArgumentError(f"there is no target {name!r}", help='use "cpu", "vulkan" or "cuda"')

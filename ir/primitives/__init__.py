@@ -1,4 +1,4 @@
-"""The primitives, a file to a family. Each has its type rule, NumPy evaluation and derivative in one place."""
+"""The primitives, a file to a family. Each has its type rule, NumPy evaluation and derivative together."""
 
 from . import control, elementwise, memory, reductions
 

@@ -8,6 +8,8 @@ from ..history import Rule
 from ..types import Type
 from ..value import Value, apply
 
+Op = Callable[..., Value]
+
 
 def define(
     name: str,
@@ -15,7 +17,7 @@ def define(
     evaluate: Callable[..., Any],
     *derivatives: Rule | None,
     elementwise: bool = False,
-) -> Callable[..., Value]:
+) -> Op:
     """Register a primitive, and return a function that applies it to values."""
     PRIMITIVES[name] = Primitive(infer, evaluate, derivatives, elementwise)
     return partial(apply, name)

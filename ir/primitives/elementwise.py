@@ -10,7 +10,7 @@ import numpy as np
 from ..history import Rule
 from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes
 from ..value import Value, full
-from .define import define, require
+from .define import Op, define, require
 
 ANY = ("any dtype", set(DTYPES.values()))
 NUMBERS = ("numbers", ANY[1] - {bool_})
@@ -26,7 +26,7 @@ def _elementwise(
     evaluate: Callable[..., Any],
     *rules: Rule,
     result: DType | None = None,
-) -> Callable[..., Value]:
+) -> Op:
     @lru_cache(maxsize=1 << 10)
     def infer(*types: Type) -> Type:
         require(len(types) == arity, name, f"{arity} operands", len(types))
@@ -46,6 +46,12 @@ def _divide(x: Array, y: Array) -> Array:
     return x / y if x.dtype.kind not in "iu" else (x - np.fmod(x, y)) // y
 
 
+def _power(x: Array, y: Array) -> Array:
+    # For some layouts NumPy takes `** 0.5` as a square root, which differs at -0 and minus infinity.
+    root = y == 0.5
+    return np.power(np.where(root & np.isin(x, (0, -np.inf)), abs(x), x) if root.any() else x, y)
+
+
 def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64)), np.float64)
 
@@ -60,7 +66,7 @@ def _share(g: Value, x: Value, y: Value) -> Value:
 
 
 # `g * factor`, but zero where g is zero, even if the factor is infinite or NaN: rule 7, "zero stays zero".
-scale = _elementwise("scale", 2, FLOATS, _scale, lambda g, y: scale(g, y), lambda g, x: scale(g, x))
+scale: Op = _elementwise("scale", 2, FLOATS, _scale, lambda g, y: scale(g, y), lambda g, x: scale(g, x))
 
 add = _elementwise("add", 2, NUMBERS, np.add, lambda g: g, lambda g: g)
 sub = _elementwise("sub", 2, NUMBERS, np.subtract, lambda g: g, lambda g: -g)
@@ -74,11 +80,11 @@ maximum = _elementwise("maximum", 2, ANY, np.maximum, _share, lambda g, x, y: _s
 minimum = _elementwise(
     "minimum", 2, ANY, np.minimum, lambda g, x, y: _share(g, -x, -y), lambda g, x, y: _share(g, -y, -x)
 )
-power = _elementwise(
+power: Op = _elementwise(
     "pow",
     2,
     FLOATS,
-    np.power,
+    _power,
     lambda g, x, y: scale(g, where(eq(y, 0), 0, y * power(x, y - 1))),
     lambda g, x, y, out: scale(g, where(eq(x, 0) & (y >= 0), 0, out * log(x))),
 )
@@ -86,20 +92,20 @@ power = _elementwise(
 neg = _elementwise("neg", 1, NUMBERS, np.negative, lambda g: -g)
 absolute = _elementwise("abs", 1, NUMBERS, np.abs, lambda g, x: where(x > 0, g, where(x < 0, -g, 0)))
 floor = _elementwise("floor", 1, FLOATS, np.floor, _zero)
-trunc = _elementwise("trunc", 1, FLOATS, np.trunc, _zero)
+trunc: Op = _elementwise("trunc", 1, FLOATS, np.trunc, _zero)
 round_even = _elementwise("round", 1, FLOATS, np.rint, _zero)
 sqrt = _elementwise("sqrt", 1, FLOATS, np.sqrt, lambda g, out: scale(g, 0.5 / out))
 exp = _elementwise("exp", 1, FLOATS, np.exp, lambda g, out: scale(g, out))
 expm1 = _elementwise("expm1", 1, FLOATS, np.expm1, lambda g, out: scale(g, out + 1))
-log = _elementwise("log", 1, FLOATS, np.log, lambda g, x: scale(g, 1 / x))
+log: Op = _elementwise("log", 1, FLOATS, np.log, lambda g, x: scale(g, 1 / x))
 log1p = _elementwise("log1p", 1, FLOATS, np.log1p, lambda g, x: scale(g, 1 / (x + 1)))
 sin = _elementwise("sin", 1, FLOATS, np.sin, lambda g, x: scale(g, cos(x)))
-cos = _elementwise("cos", 1, FLOATS, np.cos, lambda g, x: scale(g, -sin(x)))
+cos: Op = _elementwise("cos", 1, FLOATS, np.cos, lambda g, x: scale(g, -sin(x)))
 atan = _elementwise("atan", 1, FLOATS, np.arctan, lambda g, x: scale(g, 1 / (1 + x * x)))
 tanh = _elementwise("tanh", 1, FLOATS, np.tanh, lambda g, out: scale(g, 1 - out * out))
 erf = _elementwise("erf", 1, FLOATS, _erf, lambda g, x: scale(g, exp(-x * x) * (2 / math.sqrt(math.pi))))
 
-eq = _elementwise("eq", 2, ANY, np.equal, result=bool_)
+eq: Op = _elementwise("eq", 2, ANY, np.equal, result=bool_)
 ne = _elementwise("ne", 2, ANY, np.not_equal, result=bool_)
 lt = _elementwise("lt", 2, ANY, np.less, result=bool_)
 le = _elementwise("le", 2, ANY, np.less_equal, result=bool_)
@@ -116,7 +122,7 @@ def _where_type(condition: Type, x: Type, y: Type) -> Type:
     return Type(broadcast_shapes(condition.shape, x.shape, y.shape), x.dtype)
 
 
-where = define(
+where: Op = define(
     "where",
     _where_type,
     np.where,

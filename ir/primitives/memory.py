@@ -70,7 +70,7 @@ def _clamped(x: Array, indices: Sequence[Array]) -> tuple[Array, ...]:
 
 def _gather(x: Array, *indices: Array) -> Array:
     if x.size == 0:
-        return np.zeros(indexed_shape(x.shape, [index.shape for index in indices]), x.dtype)  # type: ignore[arg-type]
+        return np.zeros(indexed_shape(x.shape, [index.shape for index in indices]), x.dtype)
     return np.array(x[_clamped(x, indices)], copy=None if any(index.ndim for index in indices) else True)
 
 

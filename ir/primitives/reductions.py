@@ -11,7 +11,7 @@ from ..history import Rule
 from ..sizes import Shape
 from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64
 from ..value import Value
-from .define import define, require
+from .define import Op, define, require
 from .elementwise import eq, ne, scale, where
 
 Axes = tuple[int, ...]
@@ -24,7 +24,7 @@ def _reduced(op: str, x: Type, *, axes: Axes) -> Type:
     return Type(tuple(1 if a in axes else size for a, size in enumerate(x.shape)), x.dtype)
 
 
-def _reduction(name: str, evaluate: Callable[..., Any], rule: Rule) -> Callable[..., Value]:
+def _reduction(name: str, evaluate: Callable[..., Any], rule: Rule) -> Op:
     return define(name, partial(_reduced, name), evaluate, rule)
 
 
@@ -109,7 +109,7 @@ def _along(op: str, x: Type, *, axis: int) -> Type:
     return Type(x.shape, int64 if op == "argsort" else x.dtype)
 
 
-cumsum = define(
+cumsum: Op = define(
     "cumsum",
     partial(_along, "cumsum"),
     lambda x, *, axis: x.cumsum(axis, np.float64 if x.dtype.kind in "fV" else x.dtype),

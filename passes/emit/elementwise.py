@@ -13,7 +13,9 @@ def _integer_division(x: Register, y: Register, remainder: bool) -> Register:
     """The machine traps on a zero divisor, and on the lowest number divided by -1."""
     negates = y.equals(-1) & x.dtype.is_signed
     safe = select(y.equals(0) | negates, 1, y)
-    return x % safe if remainder else select(y.equals(0), 0, select(negates, -x, x / safe))
+    if remainder:  # on Vulkan, `remsi` gets the sign wrong for the lowest number
+        return x - x / safe * safe
+    return select(y.equals(0), 0, select(negates, -x, x / safe))
 
 
 def _shift(x: Register, y: Register, left: bool) -> Register:

@@ -49,11 +49,11 @@ def signature(body: Graph) -> Hashable:
 def emit_kernel(
     name: str, body: Graph, location: Location, symbols: Sequence[str], gated: bool, target: Target
 ) -> Code:
-    """Its parameters: the body's buffers, the status if `gated`, the offsets, then the symbols' values."""
+    """It takes the buffers, the status if `gated`, the offsets, the symbols, and for fast math a zero."""
     writer, nest = Writer(), Nest(body)
     bindings = [writer.fresh() for _ in range(len(body.inputs) + gated)]
     shifted = shifted_views(body)
-    numbers = [writer.fresh() for _ in range(len(shifted) + len(symbols))]
+    numbers = [writer.fresh() for _ in range(len(shifted) + len(symbols) + target.fast_math)]
     parameters = [f"{x}: !stream.binding" for x in bindings] + [f"{x}: i32" for x in numbers]
     pipeline = "#iree_codegen.no_pipeline" + f" workgroup_size = [{THREADS}, 1, 1]" * target.is_gpu
     info = f"translation_info = #iree_codegen.translation_info<pipeline = {pipeline}>"
@@ -66,7 +66,10 @@ def emit_kernel(
         offsets |= {view: symbol(x) for view, x in zip(shifted, indices)}
         memories = {n: _bind(writer, x, n.type.size, n.type.dtype) for n, x in zip(body.inputs, bindings)}
         widest = float64 if any(node.type.dtype is float64 for node in body.nodes) else float32
-        frame = Frame(writer, nest, memories, offsets, *choose_vectors(nest, target.lanes(widest)))
+        axis, lanes = choose_vectors(nest, target.lanes(widest))
+        frame = Frame(
+            writer, nest, memories, offsets, axis, lanes, symbol(indices[-1]) if target.fast_math else 0
+        )
         tiling = None if target.is_gpu else choose_tiling(nest, target, frame.axis, frame.lanes)
         if tiling:
             frame.axis, frame.lanes = tiling.axis, tiling.lanes

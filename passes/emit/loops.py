@@ -91,7 +91,7 @@ def accumulate(
     combine: Callable[[Carried, Carried], Carried],
     longest_run: int,
 ) -> Carried:
-    """Run over the serial axes. No partial result takes more than `longest_run` terms: long sums stay accurate."""
+    """Run over the serial axes, in partial results of about `longest_run` terms: long sums stay accurate."""
     levels: list[_Level] = []
     run = 1
     for axis in reversed(frame.nest.serial):

@@ -42,8 +42,18 @@ def _fitted(
 
 @cache
 def _interpolant(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return [float(c) for c in np.polynomial.chebyshev.cheb2poly(series.coef)]
+    # NumPy's own interpolation leaves several ulps of noise in each coefficient.
+    count = degree + 1
+
+    def cosine(k: int, node: int) -> float:
+        return math.cos(math.pi * ((k * (2 * node + 1) + 2 * count) % (4 * count) - 2 * count) / (2 * count))
+
+    values = [function((high + low + (high - low) * cosine(1, node)) / 2) for node in range(count)]
+    series = [
+        math.fsum(value * cosine(k, node) for node, value in enumerate(values)) * (2 if k else 1) / count
+        for k in range(count)
+    ]
+    return [float(c) for c in np.polynomial.chebyshev.cheb2poly(series)]
 
 
 def _clamp(x: Register, low: float, high: float) -> Register:
@@ -120,18 +130,17 @@ def _small_log1p(f: Register) -> Register:
     return (s * s).multiply_add(series, -f).multiply_add(s, f)
 
 
-def _log_parts(x: Register) -> tuple[Register, Register]:
-    """n and r, such that log(x) = n * log(2) + r, for a positive and finite x."""
+def _split(x: Register) -> tuple[Register, Register]:
+    """n and m, such that x = 2**n * m with m between sqrt(1/2) and sqrt(2), for a positive and finite x."""
     shift = _pick(x, 23, 52)
     n = (_bits(x) - _bits(x.like(math.sqrt(0.5)))) >> shift
-    mantissa = (_bits(x) - (n << shift)).convert("bitcast", x.dtype)
-    return n.convert("sitofp", x.dtype), _small_log1p(mantissa - 1)
+    return n.convert("sitofp", x.dtype), (_bits(x) - (n << shift)).convert("bitcast", x.dtype)
 
 
 def log(x: Register) -> Register:
-    n, rest = _log_parts(x)
-    result = n.multiply_add(_LN2_HIGH, n.multiply_add(_LN2_LOW, rest))
-    result = select(x < float(np.finfo(x.dtype.numpy).tiny), -math.inf, result)
+    n, mantissa = _split(x)
+    result = n.multiply_add(_LN2_HIGH, n.multiply_add(_LN2_LOW, _small_log1p(mantissa - 1)))
+    result = select(x < 2.0 ** -_pick(x, 126, 1022), -math.inf, result)
     return select(x < 0, math.nan, select(x < math.inf, result, x))
 
 
@@ -139,24 +148,48 @@ def log1p(x: Register) -> Register:
     return select(x.equals(0), x, select((x > -0.29) & (x < 0.41), _small_log1p(x), log(x + 1)))
 
 
+def _head(x: Register, bits: int) -> Register:
+    """The leading bits of x, so few that products with them are exact."""
+    return (_bits(x) & -(1 << _pick(x, 24, 53) - bits)).convert("bitcast", x.dtype)
+
+
+def _long_log1p(f: Register) -> tuple[Register, Register, Register]:
+    """As `_small_log1p`, in float64, but as a sum of three terms, of which the first two are short."""
+    s = _head(f / (f + 2), 17)
+    missing = ((f - s * 2) - s * _head(f, 26) - s * (f - _head(f, 26))) / (f + 2)
+    d = missing / (1 - s * (s + missing))  # log1p(f) = 2 * atanh(s) + 2 * atanh(d)
+    cube = s * s * s
+    cubic = _head(cube * (2 / 3), 26)
+    series = _polynomial(s * s, [2 / (2 * k + 5) for k in range(11)])
+    return s * 2, cubic, (cube * 2 - cubic * 3) / 3 + cube * s * s * series + d * (d * d * (2 / 3) + 2)
+
+
+def _positive_power(x: Register, y: Register, long: bool) -> Register:
+    """exp(y * log(x)). That loses up to 10 bits, unless the product is taken `long`: in exact parts."""
+    product = y * log(x)
+    if not long:
+        return exp(product)
+    n, mantissa = _split(x)
+    linear, cubic, rest = _long_log1p(mantissa - 1)
+    inside = abs(product) < 745
+    whole, head = floor(select(inside, product, 0) * (1 / math.log(2))), _head(y, 26)
+    twos = head * n - whole
+    small = twos * _LN2_LOW + (y - head) * (n * math.log(2) + linear + cubic) + y * rest
+    scaled = exp(select(inside, twos * _LN2_HIGH + head * linear + head * cubic + small, product))
+    exponent = whole.convert("fptosi", int64)
+    return scaled * _power_of_two(exponent >> 1, x) * _power_of_two(exponent - (exponent >> 1), x)
+
+
 def power(x: Register, y: Register) -> Register:
     if x.dtype is float32:
-        return power(x.convert("extf", float64), y.convert("extf", float64)).convert("truncf", float32)
-    size = abs(x)
-    n, rest = _log_parts(size)
-    # y * n is taken exactly, in two parts, so that the error does not grow with the result's exponent.
-    y_high = (_bits(y) & -(1 << 12)).convert("bitcast", float64)
-    whole = _clamp(floor(y_high * n), -2000, 2000)
-    scaled = exp(((y_high * n - whole) + (y - y_high) * n).multiply_add(math.log(2), y * rest))
-    exponent = select(whole > -2048, whole, 0).convert("fptosi", int64)
-    precise = scaled * _power_of_two(exponent >> 1, x) * _power_of_two(exponent - (exponent >> 1), x)
-    product = y * log(size)
-    result = select((abs(product) < 745) & (abs(y * rest) < 700), precise, exp(product))
+        wide = _positive_power(abs(x).convert("extf", float64), y.convert("extf", float64), long=False)
+        result = wide.convert("truncf", float32)
+    else:
+        result = _positive_power(abs(x), y, long=True)
     integral = floor(y).equals(y)
     odd = integral & (floor(y * 0.5) * 2).differs(y)
-    result = select(
-        (x < 0) & (x > -math.inf) & (integral ^ True), math.nan, select(odd, copysign(result, x), result)
-    )
+    undefined = (x < 0) & (x > -math.inf) & (integral ^ True)
+    result = select(undefined, math.nan, select(odd, copysign(result, x), result))
     return select(y.equals(0) | x.equals(1) | (x.equals(-1) & abs(y).equals(math.inf)), 1, result)
 
 
@@ -172,33 +205,36 @@ def _two_over_pi(bits: int) -> int:
 
 
 def _quarter_turns(x: Register) -> tuple[Register, Register]:
-    """x * 2 / pi as an integer modulo 4 and a rest within 1/2, in float64, for an x of any size.
+    """x * 2 / pi as an integer modulo 4 and a rest within 1/2, in float64, for a positive x of any size.
 
     The constant is cut into pieces so short that each product is exact, and so is dropping its whole turns.
+    The products are summed in columns of 42 bits, all but the last exactly.
     """
     if x.dtype is float32:
         width, count, parts = 29, 7, [x.convert("extf", float64)]
     else:
-        high = (_bits(x) & -(1 << 27)).convert("bitcast", float64)
-        width, count, parts = 26, 45, [high, x - high]
-    turns = rest = error = parts[0].like(0.0)
+        width, count, parts = 26, 45, [_head(x, 26), x - _head(x, 26)]
+    columns = [parts[0].like(0.0)] * _pick(x, 2, 3)
     for k in range(1, count + 1):
         piece = _two_over_pi(width * count) >> width * (count - k) & (1 << width) - 1
         parts = [part * 2.0**-width for part in parts]
+        if k == 20:  # a Vulkan driver folds a chain of constant factors into one, which must not underflow
+            parts = [select(part < 2.0**-200, 0, part) for part in parts]
         for part in parts:
             term = part * float(piece)
-            term = select(abs(term) < 2.0**55, term - trunc(term * 0.25) * 4, 0)
-            total = rest + term
-            moved = total - rest
-            error = error + ((rest - (total - moved)) + (term - moved))
-            whole = floor(total + 0.5)
-            turns, rest = turns + whole, total - whole
-    return turns.convert("fptosi", int64), rest + error
+            term = select(term < 2.0**55, term - floor(term * 0.25) * 4, 0)
+            for column in range(len(columns) - 1):
+                digits = floor(term * 2.0 ** (42 * (column + 1))) * 2.0 ** (-42 * (column + 1))
+                columns[column], term = columns[column] + digits, term - digits
+            columns[-1] += term
+    turns = floor(columns[0] + 0.5)
+    return turns.convert("fptosi", int64), sum(columns[1:], columns[0] - turns)
 
 
 def _sine(x: Register, quarter_turns: int) -> Register:
+    """Of abs(x)."""
     finite = abs(x) < math.inf
-    turns, rest = _quarter_turns(select(finite, x, 0))
+    turns, rest = _quarter_turns(select(finite, abs(x), 0))
     turns, angle = turns + quarter_turns, rest * (math.pi / 2)
     count = _pick(x, 6, 9)
     sine = angle * _polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(count)])
@@ -209,26 +245,22 @@ def _sine(x: Register, quarter_turns: int) -> Register:
 
 
 def sin(x: Register) -> Register:
-    return select(abs(x) < 1e-9, x, _sine(x, 0))
+    result = _sine(x, 0)
+    return select(abs(x) < 1e-9, x, select(x < 0, -result, result))
 
 
 def cos(x: Register) -> Register:
     return _sine(x, 1)
 
 
-def _atan_ratio(square: float) -> float:
-    return math.atan(math.sqrt(square)) / math.sqrt(square)
-
-
 def atan(x: Register) -> Register:
-    large = abs(x) > 1
-    t = select(large, 1 / abs(x), abs(x))
-    angle = t * _fitted(t * t, _atan_ratio, 0, 1, _pick(x, 9, 20))
-    return copysign(select(large, math.pi / 2 - angle, angle), x)
-
-
-def _erf_ratio(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
+    """From the nearest of 0, 45 and 90 degrees."""
+    size = abs(x)
+    small, large = size < 0.5, size > 2
+    t = select(small, size, select(large, -1, size - 1) / select(large, size, size + 1))
+    series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(1, _pick(x, 11, 26))])
+    start = select(small, 0, select(large, x.like(math.pi / 2), math.pi / 4))
+    return copysign(start + (t * t * series).multiply_add(t, t), x)
 
 
 def _scaled_erfc(inverse: float) -> float:
@@ -236,7 +268,8 @@ def _scaled_erfc(inverse: float) -> float:
 
 
 def erf(x: Register) -> Register:
-    near = x * _fitted(x * x, _erf_ratio, 0, 1, _pick(x, 6, 12))
+    taylor = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(_pick(x, 11, 18))]
+    near = x * _polynomial(x * x, [2 / math.sqrt(math.pi) * coefficient for coefficient in taylor])
     size = _clamp(abs(x), 1, 6)
     far = 1 - exp(-size * size) * _fitted(1 / size, _scaled_erfc, 1 / 6, 1, _pick(x, 8, 22))
     return select(abs(x) < 1, near, copysign(far, x))
@@ -251,10 +284,12 @@ def remainder(x: Register, y: Register) -> Register:
         (rest,) = carried
         gap = _exponent(rest) - _exponent(divisor) - (bits - 1)
         scaled = (_bits(divisor) + (select(gap > 0, gap, 0) << _pick(x, 23, 52))).convert("bitcast", x.dtype)
-        high = (_bits(scaled) & -(1 << bits + 1)).convert("bitcast", x.dtype)
-        quotient = floor(rest / scaled)
-        left = (rest - quotient * high) - quotient * (scaled - high)
-        return [select(rest < divisor, rest, select(left < 0, left + scaled, left))]
+        # Work away from both ends of the range, where a part would flush to zero or overflow.
+        zoom, back = (select(scaled < 1, x.like(2.0**power), 2.0**-power) for power in (64, -64))
+        dividend, scaled = rest * zoom, scaled * zoom
+        high, quotient = _head(scaled, _pick(x, 12, 27)), floor(dividend / scaled)
+        left = (dividend - quotient * high) - quotient * (scaled - high)
+        return [select(rest < divisor, rest, select(left < 0, left + scaled, left) * back)]
 
     (rest,) = x.writer.loop(0, _pick(x, 256, 2048) // (bits - 2) + 2, 1, [abs(x)], reduce)
     return select((abs(x) < math.inf) & (divisor > 0), copysign(rest, x), math.nan)

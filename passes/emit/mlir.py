@@ -190,7 +190,6 @@ class Register:
     __mul__ = __rmul__ = _binary("mulf", "muli")
     __sub__, __rsub__ = _binary("subf", "subi"), _binary("subf", "subi", True)
     __truediv__, __rtruediv__ = _binary("divf", "divsi"), _binary("divf", "divsi", True)
-    __mod__ = _binary("", "remsi")
     __and__, __or__, __xor__ = _binary("", "andi"), _binary("", "ori"), _binary("", "xori")
     __lshift__, __rshift__ = _binary("", "shli"), _binary("", "shrsi")
     __lt__, __gt__ = _binary("cmpf olt,", "cmpi slt,"), _binary("cmpf olt,", "cmpi slt,", True)

@@ -107,13 +107,11 @@ class _Host:
                 size = writer.index_op("maxsi", node.type.nbytes if node else self.scratch.end, 1)
                 self._sizes[name] = size
                 source = "%fresh" if position in fresh else "%kept"
-                buffer = writer.effect(
-                    f"util.list.get {source}[{writer.index(next(taken[source]))}] : !util.list<?> -> !hal.buffer"
-                )
+                item = f"{source}[{writer.index(next(taken[source]))}]"
+                buffer = writer.effect(f"util.list.get {item} : !util.list<?> -> !hal.buffer")
                 extent = f"{{{writer.index(size)}}}"
-                writer.line(
-                    f"{name} = stream.tensor.import {buffer} : !hal.buffer -> tensor<?xi8>{extent} in {_RESOURCE}{extent}"
-                )
+                types = f"!hal.buffer -> tensor<?xi8>{extent} in {_RESOURCE}{extent}"
+                writer.line(f"{name} = stream.tensor.import {buffer} : {types}")
                 if node:
                     self._ranges[node] = _Range(name, 0, size)
             self._run(graph, 1)
@@ -159,17 +157,15 @@ class _Host:
                 ("rw" if inner in written else "ro", outer) for inner, outer in zip(body.inputs, node.args)
             ]
             bindings = []
-            for access, buffer in accesses + [("ro", status)] * (status is not None):
+            for access, buffer in accesses + ([("ro", status)] if status else []):
                 resource, offset, size = self._ranges[buffer]
                 type = used.setdefault(resource, f"{_RESOURCE}{{{writer.index(self._sizes[resource])}}}")
                 bindings.append(
                     f"{access} {resource}_[{writer.index(offset)} for {writer.index(size)}] : {type}"
                 )
             sizes = [writer.index(view.attrs["layout"].offset) for view in shifted_views(body)]
-            numbers = [
-                writer.pure(f"arith.index_cast {x} : index to i32")
-                for x in (*sizes, *writer.symbols.values())
-            ]
+            sizes += [*writer.symbols.values(), *[writer.index(0)] * self.target.fast_math]
+            numbers = [writer.pure(f"arith.index_cast {x} : index to i32") for x in sizes]
             operands = f"({', '.join(numbers)} : {', '.join(['i32'] * len(numbers))})" if numbers else ""
             name = self._kernel(node, status is not None, repeats)
             lines.append(

@@ -24,13 +24,7 @@ class Nest:
         self.indices: dict[Node, tuple[Node, ...]] = {}  # of the view that is gathered from or scattered to
         layouts = {node: node.attrs["layout"] for node in body.nodes if node.op == "view"}
         for node in body.nodes:
-            if (
-                indices := node.args[1:]
-                if node.op == "gather"
-                else node.args[2:]
-                if node.op == "write"
-                else ()
-            ):
+            if indices := {"gather": node.args[1:], "write": node.args[2:]}.get(node.op):
                 self.indices[node.args[0]] = indices
                 outer = broadcast_shapes(*(index.type.shape for index in indices))
                 layouts[node.args[0]] = layouts[node.args[0]].splice(
@@ -41,7 +35,7 @@ class Nest:
         full = [node.args[0].type.shape for node in self.reductions]
         shape = broadcast_shapes(*(layout.shape for layout in layouts.values()), *full)
         targets = [layouts[write.args[0]] for write in self.writes]
-        # Iterations that differ only on a serial axis may reach one element, so one thread runs them in order.
+        # Iterations that differ only on a serial axis may reach one element: one thread runs them in order.
         serial = [any(target.strides[a] == 0 for target in targets) for a in range(rank)]
         for axis in self._distinct_axes(layouts):
             serial[axis] = False

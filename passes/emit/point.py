@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, Symbolic, divide, symbol
-from compiled_grad.ir.types import DType, bool_, int32, int64, uint8
+from compiled_grad.ir.types import DTYPES, DType, bool_, int32, int64, uint8
 
 from .elementwise import ELEMENTWISE, cast
 from .math import maximum, minimum
@@ -33,6 +33,15 @@ class Frame:
     offsets: Mapping[Node, Size]
     axis: int | None  # along which vectors lie
     lanes: int
+    hidden_zero: Size = 0  # on a target with fast math: an operand, which no compiler can see through
+
+    def opaque(self, x: Register) -> Register:
+        """Hide where a float came from, or Vulkan's drivers would make 0 of `x * 0`, `x / 0` and `x - x`."""
+        if self.hidden_zero == 0 or not x.dtype.is_floating_point:
+            return x
+        bits = DTYPES[f"int{8 * x.dtype.itemsize}"]
+        zero = cast(self.integer(self.hidden_zero), dtype=bits)
+        return (x.convert("bitcast", bits) + zero).convert("bitcast", x.dtype)
 
     def address(self, view: Node, index: Index) -> Size:
         strides = self.nest.strides[view]
@@ -148,9 +157,7 @@ class Point:
         frame, layout = self.frame, view.attrs["layout"]
         address = frame.address(view, self.index)
         if indices := frame.nest.indices.get(view):
-            scalar = Point(
-                Frame(frame.writer, frame.nest, frame.memories, frame.offsets, None, 1), self.index
-            )
+            scalar = Point(replace(frame, axis=None, lanes=1), self.index)
             for index, size, stride in zip(indices, layout.shape, layout.strides):
                 clamped = maximum(minimum(scalar[index], frame.integer(size - 1)), 0)
                 address += stride * symbol(
@@ -163,11 +170,14 @@ class Point:
         if node.op == "full" and isinstance(node.attrs["value"], Symbolic):
             return cast(frame.integer(node.attrs["value"]), dtype=dtype).broadcast(frame.lanes)
         if node.op == "full":
-            return frame.writer.constant(node.attrs["value"], dtype, frame.lanes)
+            return frame.opaque(frame.writer.constant(node.attrs["value"], dtype, frame.lanes))
         if node.op == "gather":
             return self[node.args[0]]
         if node.op != "view":
-            return ELEMENTWISE[node.op](*(self.values[arg] for arg in node.args), **node.attrs)
+            operands = [self.values[arg] for arg in node.args]
+            if node.op in ("sub", "div"):  # both may be one value
+                operands[1] = frame.opaque(operands[1])
+            return frame.opaque(ELEMENTWISE[node.op](*operands, **node.attrs))
         if node.args[0].op == "iota":
             first = frame.integer(self._address(node)).broadcast(frame.lanes)
             return first if frame.lanes == 1 else first + frame.lane_numbers(int64, self._stride(node))

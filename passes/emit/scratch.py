@@ -12,7 +12,7 @@ ALIGNMENT = 256  # the most that any device asks of a binding's offset
 
 
 def padded_size(nbytes: int) -> int:
-    """What a buffer takes. It is never empty, and the odd line keeps equal buffers out of the same cache sets."""
+    """What a buffer takes: never nothing, and the odd line keeps equal buffers out of the same cache sets."""
     return (nbytes // ALIGNMENT + 1) * ALIGNMENT
 
 

@@ -1,4 +1,4 @@
-"""Kernels that visit each point once for each round of reductions: elementwise, softmax, gather and the like."""
+"""Kernels that visit each point once for each round of reductions: elementwise, softmax, gather."""
 
 import math
 import operator

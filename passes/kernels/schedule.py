@@ -32,7 +32,7 @@ class Kernel:
     shape: Shape
     terms: list[Term]
     axes: tuple[int, ...] = ()
-    # "contract" takes only an epilogue. "indexed" takes nothing. "host" is a `halt` or a loop: no kernel at all.
+    # "contract" takes only an epilogue. "indexed" takes nothing. "host" is no kernel, but a `halt` or a loop.
     kind: str = "map"
 
     @property
@@ -94,6 +94,7 @@ def _body(kernel: Kernel, names: list[Node]) -> Graph:
     body = Graph()
     buffers = {name: body.input(name.type, name.location) for name in names}
     nodes: dict[Term, Node] = {}
+    attrs: dict[str, Any]
     written = {store.source for store in kernel.stores}
 
     def view(term: Term) -> Node:
@@ -110,9 +111,8 @@ def _body(kernel: Kernel, names: list[Node]) -> Graph:
         if term.op in ("load", "position"):
             nodes[term] = view(term)
             if term.source in written and any(term in store.args for store in kernel.stores[1:]):
-                nodes[term] = body.add(
-                    "copy", [nodes[term]], {}, origin.location
-                )  # or it would see an earlier store
+                # A view would see the earlier stores.
+                nodes[term] = body.add("copy", [nodes[term]], {}, origin.location)
         elif term.op == "store":
             attrs = {"accumulate": True} if len(args) > 1 and origin.attrs.get("accumulate") else {}
             body.add("write", [view(term), *args], attrs, origin.location)

@@ -25,7 +25,7 @@ _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 def form_statements(graph: Graph) -> Schedule:
     graph = _with_explicit_results(graph)
     former = _Former(graph)
-    kernels = []
+    kernels: list[Kernel] = []
     # Backwards, since a statement may find that an operand has to be stored after all.
     for node in reversed(graph.nodes):
         if node in former.stored:
@@ -45,7 +45,7 @@ def _checks_end(graph: Graph) -> int:
 
 
 def _with_explicit_results(graph: Graph) -> Graph:
-    """Add the writes to inputs, and a copy for each output that cannot simply be computed in its own buffer."""
+    """Add the writes to inputs, and a copy for each output that cannot be computed in its own buffer."""
     result = Graph(graph.inputs, _scalars_first(graph))
     unfit = {node.args[0] for node in graph.nodes if node.op == "update"}
     checking = graph.nodes[: _checks_end(graph)]

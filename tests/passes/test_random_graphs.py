@@ -1,4 +1,4 @@
-"""Every stage, and the compiled code, against the interpreter. COMPILED_GRAD_SEEDS=50 runs 50 times as many."""
+"""Each stage and the compiled code against the interpreter. COMPILED_GRAD_SEEDS=50 runs 50 times as many."""
 
 import os
 from functools import partial

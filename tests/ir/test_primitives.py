@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from primitive_table import (
+    MADE_FROM,
+    TABLE,
+    assert_matches,
+    describe,
+    differentiable,
+    graph_of,
+    samples,
+    to_torch,
+)
+
+from compiled_grad.ir import interpret
+from compiled_grad.ir.graph import PRIMITIVES
+from compiled_grad.passes.autodiff import differentiate
+from compiled_grad.passes.pipeline import stages
+from compiled_grad.passes.target import GPU
+
+
+def test_every_primitive_has_an_entry():
+    assert set(TABLE) | set(MADE_FROM) == set(PRIMITIVES)
+    assert all(differentiable(op) for op, primitive in PRIMITIVES.items() if primitive.derivatives)
+
+
+@pytest.mark.parametrize("op", MADE_FROM)
+def test_samples_reach_the_primitives_that_only_passes_make(op):
+    graph, _ = graph_of([(MADE_FROM[op], samples(MADE_FROM[op])[0])])
+    assert op in {node.op for _, stage in stages(graph, GPU) for node in stage.nodes}
+
+
+@pytest.mark.parametrize("op", TABLE)
+def test_interpreter_matches_pytorch(op):
+    for sample in samples(op):
+        graph, arguments = graph_of([(op, sample)])
+        (actual,) = interpret(graph, *arguments)
+        expected = TABLE[op].reference(*map(to_torch, sample.operands), **sample.attrs)
+        assert_matches(op, to_torch(actual), expected, describe(op, sample))
+
+
+def assert_gradient_matches_finite_differences(graph, arguments, label):
+    """Returns the graph with its backward, and that one's arguments."""
+    floats = [i for i, x in enumerate(arguments) if x.dtype == np.float64]
+    weights = [np.random.default_rng(1).normal(size=node.type.shape) for node in graph.outputs]
+
+    def loss(position, index, step):
+        moved = [x.copy() for x in arguments]
+        moved[position][index] += step
+        return sum((y * weight).sum() for y, weight in zip(interpret(graph, *moved), weights))
+
+    both = differentiate(graph, floats)
+    gradients = interpret(both, *(x.copy() for x in arguments), *weights)[len(weights) :]
+    for position, gradient in zip(floats, gradients, strict=True):
+        slopes = [
+            (loss(position, i, 1e-6) - loss(position, i, -1e-6)) / 2e-6 for i in np.ndindex(gradient.shape)
+        ]
+        np.testing.assert_allclose(gradient.ravel(), slopes, 1e-6, 1e-7, err_msg=label)
+    return both, arguments + weights
+
+
+@pytest.mark.parametrize("op", [op for op in TABLE if differentiable(op)])
+def test_first_and_second_derivatives_match_finite_differences(op):
+    for sample in differentiable(op):
+        graph, arguments = graph_of([(op, sample)])
+        if not graph.outputs[0].type.dtype.is_floating_point:
+            continue
+        both, arguments = assert_gradient_matches_finite_differences(graph, arguments, describe(op, sample))
+        if op not in ("amax", "amin"):  # their samples have ties, where the gradient jumps
+            assert_gradient_matches_finite_differences(both, arguments, f"second, {describe(op, sample)}")
