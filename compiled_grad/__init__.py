@@ -1,0 +1,53 @@
+"""PyTorch-style tensors with views and in-place writes, differentiated and compiled ahead of time by IREE."""
+
+import math as _math
+from typing import Any
+
+from . import autograd, nn, optim
+from .autograd.missing import why_no_grad
+from .autograd.modes import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    on_overwrite,
+    set_grad_enabled,
+)
+from .devices import device
+from .ir.errors import Error
+from .ir.types import DTYPES as _DTYPES
+from .ir.types import DType as dtype
+from .names import unknown_name as _unknown_name
+from .ops import FUNCTIONS as _FUNCTIONS
+from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
+from .ops.random import Generator
+from .tensors import Size, Tensor
+
+__all__ = [
+    "Error",
+    "Generator",
+    "Size",
+    "Tensor",
+    "autograd",
+    "device",
+    "dtype",
+    "enable_grad",
+    "inference_mode",
+    "is_grad_enabled",
+    "nn",
+    "no_grad",
+    "on_overwrite",
+    "optim",
+    "set_grad_enabled",
+    "why_no_grad",
+]
+
+_GENERATED = (
+    _FUNCTIONS | _DTYPES | _DTYPE_ALIASES | {name: getattr(_math, name) for name in ("e", "inf", "nan", "pi")}
+)
+globals().update(_GENERATED)
+__all__ += list(_GENERATED)
+
+
+def __getattr__(name: str) -> Any:
+    raise _unknown_name("compiled_grad", name, __all__)

@@ -27,6 +27,8 @@ class Context(threading.local):
     recording = True  # whether ops keep history for backward
     strict = False  # on_overwrite="error"
     location: Location | None = None  # replaces the stack's line, as in a backward pass
+    tracer: Any = None  # what stands in for the tensors that were made outside `graph`
+    hidden: Any = None  # inside `Function.forward`, the histories to put back afterwards
 
 
 context = Context()

@@ -6,10 +6,11 @@ the values, and `detach` only the history.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from .context import Location, context, here
 from .layout import Layout
@@ -21,11 +22,6 @@ if TYPE_CHECKING:
 
 _clock = itertools.count()
 _leaf_numbers = itertools.count()
-
-
-def now() -> int:
-    """A time later than every step so far."""
-    return next(_clock)
 
 
 class Guard(Borrow):
@@ -76,10 +72,29 @@ class Step:
             if parent is not None:
                 self.leaves |= parent.leaves
 
+    def twin(self, parents: Sequence[Step | None]) -> Self:
+        """The same op, done now, on other operands."""
+        step = copy.copy(self)
+        Step.__init__(step, self.name, parents, self.type)
+        step.location, step.released_at = self.location, self.released_at
+        step.saved, step.guards = dict(self.saved), self.guards
+        return step
+
     def save(self, name: Any, value: Value) -> None:
         self.saved[name] = value
         if context.strict:
             self.guards = (self.guards or {}) | {name: Guard(value.storage, value.layout, self.location)}
+
+    def recall(self, name: Any) -> Value:
+        """A saved value. One of this step's own results is saved without history, to avoid a cycle."""
+        value = self.saved[name]
+        if context.recording and value.step is None and (step := self.result_step(name)):
+            return value.with_step(step)
+        return value
+
+    def result_step(self, name: Any) -> Step | None:
+        """If the saved value is a result of this step, its history."""
+        return None
 
     def needs(self, wanted: Sequence[bool]) -> Iterable[Any]:
         """The names of the saved values that the gradients of the wanted parents need."""
@@ -134,7 +149,6 @@ class RuleStep(Step):
         self.rules, self.attrs = rules, attrs
         for needed in self._named([parent is not None for parent in parents]):
             if needed in values:
-                # The result will point to this step, so the step must not point to the result.
                 self.save(needed, values[needed].with_step(None) if needed == "out" else values[needed])
 
     def _named(self, wanted: Sequence[bool]) -> list[str]:
@@ -144,13 +158,14 @@ class RuleStep(Step):
         return [name for name in self._named(wanted) if name in self.saved]
 
     def pull(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
-        known = self.attrs | self.saved
-        if context.recording and known.get("out") is not None:
-            known["out"] = known["out"].with_step(self)
+        known = self.attrs | {name: self.recall(name) for name in self.needs(wanted)}
         return [
             rule(gradient, *(known[name] for name in _parameters(rule))) if rule and want else None
             for rule, want in zip(self.rules, wanted)
         ]
+
+    def result_step(self, name: str) -> Step | None:
+        return self if name == "out" else None
 
 
 class ViewStep(Step):

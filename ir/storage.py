@@ -33,6 +33,7 @@ def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> 
 
 class Storage:
     __slots__ = (
+        "__weakref__",
         "_index",
         "_indexed",
         "_limit",

@@ -111,12 +111,22 @@ def full(value: Scalar | Symbolic, dtype: DType, shape: Shape = ()) -> Value:
     )
 
 
+class Literal(Value):
+    """A Python number among an op's operands. Backward neither guards nor releases it."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: Scalar | Symbolic, dtype: DType) -> None:
+        super().__init__(full(number, dtype).storage, contiguous(()))
+        self.number = number
+
+
 def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
     """Apply a primitive, and record it if a gradient can flow through. Numbers take the last value's dtype."""
     primitive = PRIMITIVES[op]
     values = [x for x in operands if isinstance(x, Value)]
     if len(values) < len(operands):
-        values = [x if isinstance(x, Value) else full(x, values[-1].dtype) for x in operands]
+        values = [x if isinstance(x, Value) else Literal(x, values[-1].dtype) for x in operands]
     type = primitive.infer(*[x.type for x in values], **attrs)
     data = run(op, [x.data for x in values], attrs, type)
     result = Value(Storage(data, type, context.graph), contiguous(type.shape))
@@ -124,35 +134,31 @@ def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
         if op == "gather" and context.recording and values[0].step:
             result.step = ViewStep(values[0].step, contiguous(values[0].shape), values[1:], type)
         elif primitive.derivatives and context.recording and type.dtype.is_floating_point:
-            # Numbers count as attributes: backward neither guards nor releases them.
-            named = {name: x for name, x in zip("xyz", operands) if isinstance(x, Value)}
-            numbers = {name: x for name, x in zip("xyz", values) if name not in named}
-            _record(op, result, values, primitive.derivatives, named, attrs | numbers)
+            _record(op, result, values, primitive.derivatives, attrs)
         result.trail = trail_of(op, values, result.step)
     return result
 
 
 def _record(
-    name: str,
-    result: Value,
-    operands: Sequence[Value],
-    rules: Sequence[Rule | None],
-    named: dict[str, Value],
-    attrs: dict[str, Any],
+    name: str, result: Value, operands: Sequence[Value], rules: Sequence[Rule | None], named: dict[str, Any]
 ) -> None:
     parents = [x.step if rule else None for x, rule in zip(operands, rules)]
     if any(parents):
-        attrs = attrs | {"types": [x.type for x in operands]}
-        result.step = RuleStep(name, parents, rules, named | {"out": result}, attrs)
+        attrs: dict[str, Any] = dict(
+            zip("xyz", operands), **named, out=result, types=[x.type for x in operands]
+        )
+        values = {key: attrs.pop(key) for key, x in list(attrs.items()) if type(x) is Value}
+        result.step = RuleStep(name, parents, rules, values, attrs)
 
 
-def with_derivative(
-    name: str, result: Value, operands: Sequence[Value], *rules: Rule, **named: Value
-) -> Value:
-    """Give a composite op rules of its own (see `RuleStep`), in place of the history of its parts."""
+def with_derivative(name: str, result: Value, operands: Sequence[Value], *rules: Rule, **named: Any) -> Value:
+    """Give a composite op rules of its own (see `RuleStep`), in place of the history of its parts.
+
+    A rule may use no value but those that it names: a compiled backward gets only these from its forward.
+    """
     result = result.with_step(None)
     if context.recording:
-        _record(name, result, operands, rules, dict(zip("xyz", operands)) | named, {})
+        _record(name, result, operands, rules, named)
     result.trail = trail_of(name, operands, result.step)
     return result
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
+from typing import Any
 
 from compiled_grad.ir.context import Location, context, setting
 from compiled_grad.ir.graph import PRIMITIVES
@@ -19,10 +20,12 @@ from compiled_grad.ir.value import Value, full
 class Variable:
     """What the views of one tensor share. `head` is the history of the whole storage, as it is now."""
 
-    __slots__ = ("__weakref__", "head", "storage", "trail")
+    __slots__ = ("__weakref__", "head", "is_leaf", "links", "storage", "trail")
 
     def __init__(self, storage: Storage, head: Step | None = None, trail: Trail = ()) -> None:
         self.storage, self.head, self.trail = storage, head, trail
+        self.is_leaf = False  # of a tensor that requires grad, so that a write to it cannot be tracked
+        self.links: Collection[Any] = ()  # other variables to keep in step with this one: see `state.Link`
 
     @classmethod
     def holding(cls, value: Value) -> Variable:
@@ -41,6 +44,11 @@ class Variable:
         if step and layout != self.whole:
             step = ViewStep(step, layout)
         return Value(self.storage, layout, step, self.trail)
+
+    def finish(self) -> Value:
+        """The contents, once no more writes will come, for a new owner to take without a copy."""
+        self.storage.owned = False
+        return self.read(self.whole)
 
     def write(
         self, layout: Layout, value: Value, indices: Sequence[Value] = (), accumulate: bool = False

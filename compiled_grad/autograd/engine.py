@@ -1,0 +1,145 @@
+"""`backward` and `grad`: seed a history, walk it, and hand out the gradients."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..ir.context import context, setting
+from ..ir.errors import ArgumentError, ProgramError
+from ..ir.history import Step
+from ..ir.value import Value, full
+from ..passes.autodiff.backward import backpropagate
+from ..state import State, receiver
+from ..tensors import Tensor, grad_of, read, set_grad, state_of, wrap
+from .missing import no_history, unreached
+
+Seeds = Sequence[tuple[Step, Value]]
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, Iterable) and not isinstance(tensors, Tensor) else [tensors]
+
+
+def _seeds(outputs: Any, gradients: Any) -> Seeds:
+    states = [state_of(output) for output in _listed(outputs)]
+    gradients = [None] * len(states) if gradients is None else _listed(gradients)
+    if len(gradients) != len(states):
+        raise ProgramError(f"got {len(states)} tensors and {len(gradients)} gradients")
+    seeds = []
+    for state, gradient in zip(states, gradients):
+        step, (shape, dtype) = state.history(), state.type
+        if step is None:
+            raise no_history(state)
+        if gradient is None and state.layout.size != 1:
+            raise ProgramError(
+                f"grad can be implicitly created only for scalar outputs, and this one has shape {shape}",
+                help="reduce it with sum() or mean(), or pass a gradient of its shape",
+            )
+        seed = full(1, dtype, shape) if gradient is None else read(gradient).cast(dtype)
+        if seed.shape != shape:
+            raise ProgramError(f"the gradient has shape {seed.shape}, and the output has shape {shape}")
+        seeds.append((step, seed))
+    return seeds
+
+
+def _targets(inputs: Any) -> list[Step]:
+    steps = []
+    for state in map(state_of, _listed(inputs)):
+        if (step := state.history()) is None:
+            raise no_history(state, "one of the differentiated tensors does not require grad")
+        steps.append(receiver(step))
+    if not steps:
+        raise ArgumentError("`inputs` is empty")
+    return steps
+
+
+def reader(step: Step) -> State | None:
+    """The tensor whose `.grad` this step's gradient is, if the program still holds it."""
+    state = step.owner and step.owner()
+    if state is None or step is state.leaf:
+        return state if state and state.step is step else None
+    current = state.step if state.base else state.uncut_history()
+    return state if current and receiver(current) is step else None
+
+
+def propagate(
+    seeds: Seeds, targets: Sequence[Step] | None, retain: bool, create_graph: bool
+) -> dict[Step, Value]:
+    """Without targets, the gradients that someone can read."""
+    if context.tracer:
+        return context.tracer.propagate(seeds, targets, retain, create_graph)  # type: ignore[no-any-return]
+    return backpropagate(
+        seeds, targets and set(targets), is_read if targets is None else _never, retain, create_graph
+    )
+
+
+def is_read(step: Step) -> bool:
+    return reader(step) is not None
+
+
+def _never(step: Step) -> bool:
+    return False
+
+
+def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
+    with setting(recording=create_graph, hidden=None):
+        while gradients:
+            step, gradient = gradients.popitem()
+            if (state := reader(step)) is None:
+                continue
+            if (old := grad_of(state)) is None:
+                set_grad(state, wrap(gradient, state.layout.order if state.layout.is_dense else None))
+            elif create_graph or step is not state.leaf:
+                set_grad(state, wrap(read(old) + gradient))
+            else:
+                state_of(old).write(read(old) + gradient)
+
+
+def backward(
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """Add the gradients of `tensors` to the `.grad` of what they were computed from."""
+    seeds, targets = _seeds(tensors, grad_tensors), None if inputs is None else _targets(inputs)
+    retain = create_graph if retain_graph is None else retain_graph
+    accumulate(propagate(seeds, targets, retain, create_graph), create_graph)
+
+
+def _tensor_backward(
+    self: Tensor,
+    gradient: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    backward(self, gradient, retain_graph, create_graph, inputs)
+
+
+Tensor.backward = _tensor_backward  # type: ignore[attr-defined]
+
+
+def grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+) -> tuple[Any, ...]:
+    """Return the gradients of `outputs` with respect to `inputs`, and change no `.grad`."""
+    outputs, inputs = _listed(outputs), _listed(inputs)
+    seeds, targets = _seeds(outputs, grad_outputs), _targets(inputs)
+    gradients = propagate(
+        seeds, targets, create_graph if retain_graph is None else retain_graph, create_graph
+    )
+    results: list[Tensor | None] = []
+    for tensor, target in zip(inputs, targets):
+        if target not in gradients and not (allow_unused or materialize_grads):
+            raise unreached(state_of(outputs[0]), state_of(tensor))
+        unused = tensor.new_zeros(tensor.shape, requires_grad=create_graph) if materialize_grads else None
+        results.append(wrap(gradients[target]) if target in gradients else unused)
+    return tuple(results)

@@ -1,0 +1,70 @@
+"""Functions that see, or replace, a tensor's gradient during backward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..ir.errors import ProgramError, UnsupportedError
+from ..ir.value import Value
+from ..ops.registry import method
+from ..state import receiver
+from ..tensors import Tensor, read, state_of, wrap
+
+
+class RemovableHandle:
+    """`remove()` takes a hook off again, and so does the end of a `with` block."""
+
+    def __init__(self, remove: Callable[[], Any]) -> None:
+        self.remove = remove
+
+    def __enter__(self) -> "RemovableHandle":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+@dataclass(eq=False)
+class Hook:
+    function: Callable[[Tensor], Tensor | None]
+    too_late: bool  # to change what flows on, because a compiled backward has already used the gradient
+
+    def __call__(self, gradient: Value) -> Value:
+        given = wrap(gradient)
+        result = self.function(given)
+        if result is not None and (not isinstance(result, Tensor) or read(result).type != gradient.type):
+            returned = read(result).type if isinstance(result, Tensor) else type(result).__name__
+            raise ProgramError(
+                f"a hook must return None or a {gradient.type}, and this one returned {returned}"
+            )
+        if self.too_late and result is not None and result is not given:
+            raise UnsupportedError(
+                "this hook changes the gradient of a compiled function's result that its other results depend on",
+                help="register the hook inside the function",
+            )
+        return read(given if result is None else result)
+
+
+@method()
+def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    state = state_of(self)
+    if (step := state.history()) is None:
+        raise ProgramError("cannot register a hook on a tensor that doesn't require gradient")
+    target = receiver(step)
+    entry = Hook(hook, too_late=target is not step)
+    hooks = target.hooks = target.hooks or []
+    hooks.append(entry)
+    state.changed()
+
+    def remove() -> None:
+        hooks[:] = [other for other in hooks if other is not entry]
+        state.changed()
+
+    return RemovableHandle(remove)
+
+
+@method()
+def retain_grad(self: Tensor) -> None:
+    """Does nothing: every tensor that the program still holds gets its `.grad`."""
+    if not self.requires_grad:
+        raise ProgramError("cannot retain_grad on a tensor that doesn't require gradient")

@@ -1,0 +1,103 @@
+"""Grad mode and the overwrite mode. Each holds per thread, in a `with` block or as a decorator."""
+
+import functools
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any
+
+from ..ir.context import context, setting
+from ..ir.errors import ArgumentError
+from ..state import tracking
+
+
+class _Mode:
+    _modes: dict[str, Any]
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Any:
+        if len(args) == 1 and callable(args[0]):  # a decorator without parentheses
+            return cls()(args[0])
+        return super().__new__(cls)
+
+    def __enter__(self) -> None:
+        vars(self).setdefault("_entered", []).append(block := setting(**self._modes))
+        block.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        vars(self)["_entered"].pop().__exit__(None, None, None)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **keywords: Any) -> Any:
+            with setting(**self._modes):
+                return function(*args, **keywords)
+
+        def generate(*args: Any, **keywords: Any) -> Generator[Any, Any, Any]:
+            generator, reply = function(*args, **keywords), None
+            while True:
+                with setting(**self._modes):
+                    try:
+                        item = generator.send(reply)
+                    except StopIteration as stop:
+                        return stop.value
+                reply = yield item
+
+        return functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
+
+
+def _grad_mode(enabled: bool) -> dict[str, Any]:
+    return {"recording": True, "hidden": None} if enabled else {"recording": False}
+
+
+class no_grad(_Mode):
+    """Results have no history, and writes change values but no history."""
+
+    _modes = _grad_mode(False)
+
+
+class enable_grad(_Mode):
+    """Keep history again, inside `no_grad`."""
+
+    _modes = _grad_mode(True)
+
+
+class inference_mode(_Mode):
+    """The same as `no_grad`: its results may be used anywhere afterwards."""
+
+    def __init__(self, mode: bool = True) -> None:
+        self._modes = _grad_mode(not mode)
+
+
+class set_grad_enabled(_Mode):
+    """Takes effect at once, and until the end of the block if there is one."""
+
+    def __init__(self, mode: bool) -> None:
+        self._modes = _grad_mode(mode)
+        self._before = {name: getattr(context, name) for name in self._modes}
+        vars(context).update(self._modes)
+
+    def __enter__(self) -> None:
+        vars(context).update(self._before)
+        super().__enter__()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        vars(context).update(self._before)
+        return super().__call__(function)
+
+
+def is_grad_enabled() -> bool:
+    return tracking()
+
+
+def is_strict(mode: str) -> bool:
+    if mode not in ("preserve", "error"):
+        raise ArgumentError(f'on_overwrite must be "preserve" or "error", not {mode!r}')
+    return mode == "error"
+
+
+class on_overwrite(_Mode):
+    """What happens when a write destroys elements that backward needs: "preserve" them, or raise an "error".
+
+    The mode that counts is the one in force when the elements are saved.
+    """
+
+    def __init__(self, mode: str) -> None:
+        self._modes = {"strict": is_strict(mode)}

@@ -1,0 +1,45 @@
+"""Attention."""
+
+import math
+
+from ...ir.errors import ProgramError
+from ...ir.primitives.elementwise import eq, where
+from ...ir.primitives.memory import iota
+from ...ir.primitives.reductions import amax
+from ...ir.types import bool_
+from ...ops.promotion import value_of, working
+from ...ops.reductions import softmax_of
+from ...tensors import Tensor, read, wrap
+from .activations import dropout
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if is_causal and attn_mask is not None:
+        raise ProgramError("attn_mask must be None when is_causal is True")
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    dtype = working(query.dtype)
+    scores = read(query.to(dtype) @ key.to(dtype).mT)
+    scores = scores * value_of(1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale, dtype)
+    *_, queries, keys = scores.shape
+    last = (len(scores.shape) - 1,)
+    if is_causal:
+        scores = where(iota(size=keys) <= iota(size=queries).reshape((queries, 1)), scores, -math.inf)
+    if attn_mask is None:
+        weights = softmax_of(scores, last)
+    else:
+        mask = read(attn_mask)
+        scores = where(mask, scores, -math.inf) if mask.dtype is bool_ else scores + mask.cast(dtype)
+        blind = eq(amax(scores, axes=last), -math.inf)  # a query that may see no key gets zeros
+        weights = where(blind, 0, softmax_of(where(blind, 0, scores), last))
+    return (dropout(wrap(weights), dropout_p) @ value.to(dtype)).to(query.dtype)  # type: ignore[no-any-return]

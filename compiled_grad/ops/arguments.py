@@ -1,0 +1,52 @@
+"""Dimensions and sizes as PyTorch's functions accept them."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..ir.errors import ArgumentTypeError, ProgramError, RangeError
+from ..ir.sizes import Symbolic
+
+
+def integer(number: Any) -> Any:
+    try:
+        return number if isinstance(number, Symbolic) else operator.index(number)
+    except TypeError:
+        raise ArgumentTypeError(f"expected an integer, and got {type(number).__name__}") from None
+
+
+def axis_of(dim: int, ndim: int) -> int:
+    """A 0-d tensor takes dimensions as if it had one."""
+    dim, ndim = integer(dim), max(ndim, 1)
+    if not -ndim <= dim < ndim:
+        raise RangeError(f"dimension {dim} is out of range: expected one in [{-ndim}, {ndim - 1}]")
+    return dim % ndim
+
+
+def axes_of(dims: int | Iterable[int], ndim: int) -> list[int]:
+    axes = [axis_of(dim, ndim) for dim in (dims if isinstance(dims, tuple | list | range) else [dims])]  # type: ignore[list-item]
+    if len(set(axes)) < len(axes):
+        raise ProgramError(f"a dimension appears more than once in {dims}")
+    return axes if ndim else []
+
+
+def integers(given: Sequence[Any]) -> tuple[Any, ...]:
+    """The integers of `f(2, 3)` or of `f((2, 3))`."""
+    if len(given) == 1 and isinstance(given[0], tuple | list):
+        given = given[0]
+    return tuple(map(integer, given))
+
+
+def shape_of(given: Sequence[Any]) -> tuple[Any, ...]:
+    shape = integers(given)
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise ProgramError(f"the shape {shape} has a negative size")
+    return shape
+
+
+def repeated(given: Any, count: int) -> tuple[Any, ...]:
+    """One value for each of `count` dimensions."""
+    values = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if len(values) not in (1, count):
+        raise ProgramError(f"expected one value or {count}, and got {values}")
+    return values if len(values) == count else values * count

@@ -1,0 +1,272 @@
+"""Elementwise arithmetic, comparison and logic."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from ..ir.errors import ArgumentError, ProgramError
+from ..ir.primitives import elementwise as prim
+from ..ir.primitives.control import check
+from ..ir.primitives.reductions import amax
+from ..ir.types import bool_, int64
+from ..ir.value import Literal, Value, full, with_derivative
+from ..tensors import Tensor, read, wrap
+from .creation import as_tensor
+from .indexing import nonzero
+from .masked import Masked, through_masks
+from .pointwise import binary, install_operator, pointwise, result_order, unary
+from .promotion import result_type, value_of
+from .registry import function, method, op
+
+
+def require_none(wrong: Value, message: str, kind: str = "runtime") -> None:
+    """A run-time check that no element is true."""
+    found = amax(wrong, axes=tuple(range(len(wrong.shape)))).reshape(())
+    check(~found, full(0, int64), kind=kind, message=message)
+
+
+def _times(alpha: Any, x: Value) -> Value:
+    return x if type(alpha) is int and alpha == 1 else _multiply(x, value_of(alpha, x.dtype))
+
+
+def _multiply(x: Value, y: Value) -> Value:
+    return x & y if x.dtype is bool_ else x * y
+
+
+@op(inplace=True)
+def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    return pointwise(
+        lambda x, y: (prim.bit_or if x.dtype is bool_ else prim.add)(x, _times(alpha, y)), input, other
+    )
+
+
+@op("subtract", inplace=True)
+def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    return pointwise(lambda x, y: x - _times(alpha, y), input, other)
+
+
+def _divisor(y: Value) -> Value:
+    if not y.dtype.is_floating_point and not (isinstance(y, Literal) and y.number != 0):
+        require_none(prim.eq(y, 0), "ZeroDivisionError: integer division by zero")
+    return y
+
+
+def _signs_differ(rest: Value, y: Value) -> Value:
+    return prim.ne(rest, 0) & ((rest < 0) ^ (y < 0))
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    rest = prim.rem(x, _divisor(y))
+    return prim.where(_signs_differ(rest, y), rest + y, rest)
+
+
+def _floor_divide(x: Value, y: Value) -> Value:
+    rest = prim.rem(x, _divisor(y))
+    borrow = _signs_differ(rest, y).cast(x.dtype)
+    if not x.dtype.is_floating_point:
+        return x / y - borrow
+    # floor(x / y) would be one too large where the quotient rounds up to an integer.
+    return prim.where(prim.eq(y, 0), prim.floor(x / y), prim.round_even((x - rest) / y) - borrow)
+
+
+def _truncating_divide(x: Value, y: Value) -> Value:
+    return prim.trunc(x / y) if x.dtype.is_floating_point else x / _divisor(y)
+
+
+@op("divide", "true_divide", inplace=True)
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+    modes = {None: prim.div, "floor": _floor_divide, "trunc": _truncating_divide}
+    if rounding_mode not in modes:
+        raise ProgramError(f'rounding_mode must be None, "trunc" or "floor", not {rounding_mode!r}')
+    return pointwise(modes[rounding_mode], input, other, to_float=rounding_mode is None)
+
+
+def _power(x: Value, y: Value) -> Value:
+    exponent = y.number if isinstance(y, Literal) else None
+    if exponent in (1, 2, 3, 4) or (isinstance(exponent, int) and not x.dtype.is_floating_point):
+        return _repeated_product(x, int(exponent))  # type: ignore[arg-type]
+    if exponent in (0.5, -0.5, -1, -2):
+        return prim.sqrt(x) if exponent == 0.5 else 1 / _power(x, Literal(-exponent, x.dtype))  # type: ignore[operator]
+    if x.dtype.is_floating_point:
+        return prim.power(x, y)
+    result, square = full(1, x.dtype), x
+    for bit in range(8 * x.dtype.itemsize - x.dtype.is_signed):
+        result, square = prim.where(prim.ne(y >> bit & 1, 0), result * square, result), square * square
+    return prim.where((y < 0) & prim.ne(prim.absolute(x), 1), 0, result)
+
+
+def _repeated_product(x: Value, count: int) -> Value:
+    if count < 0:
+        raise ProgramError("integers to negative integer powers are not allowed")
+    if count < 2:
+        return x * 1 if count else full(1, x.dtype, x.shape)
+    if count == 2 and x.dtype.is_floating_point:
+        return with_derivative("square", x * x, [x], lambda g, x: prim.scale(g, 2 * x))
+    half = _repeated_product(x, count // 2) if count > 3 else x
+    return half * half * x if count % 2 else half * half
+
+
+@op(inplace=True)
+def pow(input: Any, exponent: Any) -> Tensor:
+    return pointwise(_power, input, exponent)
+
+
+mul = op("multiply", inplace=True)(binary(_multiply, "mul"))
+floor_divide = op(inplace=True)(binary(_floor_divide, "floor_divide"))
+remainder = op(inplace=True)(binary(_remainder, "remainder"))
+fmod = op(inplace=True)(binary(lambda x, y: prim.rem(x, _divisor(y)), "fmod"))
+maximum, minimum = op()(binary(prim.maximum, "maximum")), op()(binary(prim.minimum, "minimum"))
+neg = op("negative", inplace=True)(unary(prim.neg, "neg", to_float=False))
+absolute = op("absolute", inplace=True)(unary(prim.absolute, "abs", to_float=False))
+square = op(inplace=True)(unary(lambda x: _repeated_product(x, 2), "square", to_float=False))
+bitwise_not = op(inplace=True)(unary(operator.invert, "bitwise_not", to_float=False))
+
+
+@method()
+def __pos__(self: Tensor) -> Tensor:
+    return self
+
+
+Tensor.__neg__, Tensor.__abs__, Tensor.__invert__ = neg, absolute, bitwise_not  # type: ignore[attr-defined, assignment]
+_OPERATORS: dict[str, Callable[[Any, Any], Tensor]] = {
+    "add": add,
+    "sub": sub,
+    "mul": mul,
+    "truediv": div,
+    "floordiv": floor_divide,
+    "mod": remainder,
+    "pow": pow,
+    "and": op(inplace=True)(binary(prim.bit_and, "bitwise_and")),
+    "or": op(inplace=True)(binary(prim.bit_or, "bitwise_or")),
+    "xor": op(inplace=True)(binary(prim.bit_xor, "bitwise_xor")),
+    "lshift": op(inplace=True)(binary(prim.shift_left, "bitwise_left_shift")),
+    "rshift": op(inplace=True)(binary(prim.shift_right, "bitwise_right_shift")),
+}
+for _name, _compute in _OPERATORS.items():
+    install_operator(_name, _compute)
+
+
+def _comparison(
+    name: str, compare: Callable[[Value, Value], Value], *aliases: str
+) -> Callable[[Any, Any], Tensor]:
+    def apply(input: Any, other: Any) -> Tensor:
+        dtype = result_type(*(as_tensor(x) if hasattr(x, "flat") and x.ndim else x for x in (input, other)))
+        if dtype.is_half:  # a number is compared as the tensor's own type would hold it
+            return pointwise(lambda x, y: compare(x.cast(dtype), y.cast(dtype)), input, other)
+        return pointwise(compare, input, other)
+
+    apply.__name__ = name
+    install_operator(name, apply, reflected=False)
+    return op(*aliases, inplace=True)(apply)
+
+
+eq, ne = _comparison("eq", prim.eq), _comparison("ne", prim.ne, "not_equal")
+lt, le = _comparison("lt", operator.lt, "less"), _comparison("le", operator.le, "less_equal")
+gt, ge = _comparison("gt", operator.gt, "greater"), _comparison("ge", operator.ge, "greater_equal")
+
+
+def _logical(name: str, compute: Callable[..., Value]) -> None:
+    def apply(*operands: Tensor) -> Tensor:
+        return pointwise(compute, *operands, dtype=bool_)
+
+    apply.__name__ = f"logical_{name}"
+    op(inplace=True)(apply)
+
+
+for _name, _logic in {
+    "and": prim.bit_and,
+    "or": prim.bit_or,
+    "xor": prim.bit_xor,
+    "not": operator.invert,
+}.items():
+    _logical(_name, _logic)
+
+isnan = op()(unary(lambda x: prim.ne(x, x), "isnan"))
+isinf = op()(unary(lambda x: prim.eq(prim.absolute(x), math.inf), "isinf"))
+isfinite = op()(unary(lambda x: prim.absolute(x) < math.inf, "isfinite"))
+
+
+@function()
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    if input is None and other is None:
+        return nonzero(condition, as_tuple=True)
+    operands = (condition, input, other)
+    if any(isinstance(x, Masked) for x in operands):
+        return through_masks(where, *operands)
+    dtype = result_type(input, other)
+    result = prim.where(read(condition), value_of(input, dtype), value_of(other, dtype))
+    return wrap(result, result_order(result.shape, operands))
+
+
+Tensor.where = lambda self, condition, other: where(condition, self, other)  # type: ignore[attr-defined]
+
+
+@op("clip", inplace=True)
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """Unlike `maximum`, this passes on all of the gradient at a bound."""
+    if min is None and max is None:
+        raise ArgumentError("clamp needs min, max or both")
+
+    def compute(x: Value, *bounds: Value) -> Value:
+        if min is not None:
+            x = prim.where((x < bounds[0]) | prim.ne(bounds[0], bounds[0]), bounds[0], x)
+        if max is not None:
+            x = prim.where((x > bounds[-1]) | prim.ne(bounds[-1], bounds[-1]), bounds[-1], x)
+        return x
+
+    return pointwise(compute, input, *(bound for bound in (min, max) if bound is not None))
+
+
+@op(inplace=True)
+def clamp_min(input: Tensor, min: Any) -> Tensor:
+    return clamp(input, min)
+
+
+@op(inplace=True)
+def clamp_max(input: Tensor, max: Any) -> Tensor:
+    return clamp(input, None, max)
+
+
+@op(inplace=True)
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    return pointwise(lambda x, a, b: x + _times(value, a) * b, input, tensor1, tensor2)
+
+
+@op(inplace=True)
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    return pointwise(lambda x, a, b: x + _times(value, a) / b, input, tensor1, tensor2, to_float=True)
+
+
+@op(inplace=True)
+def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
+    def compute(x: Value, y: Value, w: Value) -> Value:
+        return prim.where(
+            prim.absolute(w) < 0.5, x + w * (y - x), y - (y - x) * (1 - w)
+        )  # exact at both ends
+
+    return pointwise(compute, input, end, weight)
+
+
+@op()
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    def compute(x: Value, y: Value) -> Value:
+        gap = prim.absolute(x - y)
+        close = prim.eq(x, y) | ((gap < math.inf) & (gap <= prim.absolute(y) * rtol + atol))
+        return close | (prim.ne(x, x) & prim.ne(y, y)) if equal_nan else close
+
+    return pointwise(compute, input, other, to_float=True)
+
+
+@op()
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(isclose(input, other, rtol, atol, equal_nan).all())
+
+
+@op()
+def equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool(eq(input, other).all())

@@ -1,0 +1,182 @@
+"""New tensors, from data or from a shape."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import changes
+from ..devices import check_device
+from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
+from ..ir.primitives.elementwise import eq, where
+from ..ir.primitives.memory import constant, iota
+from ..ir.trail import Kind, note
+from ..ir.types import DType, dtype_of, float64, int64
+from ..ir.value import Value
+from ..number import Number
+from ..tensors import Tensor, state_of, wrap
+from .arguments import shape_of
+from .exchange import from_numpy
+from .promotion import default, number_dtype, result_type, value_of
+from .registry import FUNCTIONS, function, method
+
+
+def new(
+    value: Value,
+    order: Any = None,
+    *,
+    requires_grad: bool = False,
+    device: Any = None,
+    pin_memory: bool = False,
+) -> Tensor:
+    """The keywords that every function here takes."""
+    check_device(device)
+    value = value.with_step(None)
+    value.trail = note(Kind.MADE, "made here, without requires_grad")
+    return wrap(value, order).requires_grad_(requires_grad)
+
+
+def _holds_tensors(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(_holds_tensors(item) for item in data if type(item) not in (int, float))
+    return isinstance(data, Tensor | Number)
+
+
+@function()
+def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
+    """A copy of a number, nested lists, an array or a tensor, without history."""
+    if isinstance(data, Tensor | Number):
+        copy = new(value_of(data, dtype or result_type(data)), **options)
+        if isinstance(data, Tensor) and data.requires_grad and not copy.requires_grad:
+            state_of(copy).variable.trail = (
+                state_of(data).detached("`tensor` copies no history").variable.trail
+            )
+        return copy
+    if _holds_tensors(data):
+        parts = [item if isinstance(item, Tensor) else tensor(item, dtype) for item in data]
+        return tensor(FUNCTIONS["stack"](parts), dtype, **options)
+    try:
+        array = np.asarray(data)
+    except ValueError:
+        raise ArgumentError("a tensor cannot be made of lists whose lengths differ") from None
+    if array.dtype.kind in "OSU":
+        raise ArgumentTypeError(
+            f"a tensor is made of numbers, and this {type(data).__name__} holds something else"
+        )
+    if dtype is None:
+        untyped = array.dtype == np.float64 and not hasattr(_first(data), "dtype")
+        dtype = default.dtype if untyped else dtype_of(array.dtype.newbyteorder("="))
+    with np.errstate(all="ignore"):
+        array = np.array(array, dtype.numpy, order="C")
+    return new(
+        value_of(array.item(), dtype) if array.ndim == 0 and not dtype.is_half else constant(value=array),
+        **options,
+    )
+
+
+def _first(data: Any) -> Any:
+    return _first(data[0]) if isinstance(data, list | tuple) and data else data
+
+
+@function("asarray")
+def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
+    """Like `tensor`, but a tensor or an array of the right dtype is not copied."""
+    if isinstance(data, np.ndarray):
+        data = from_numpy(data)
+    return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype, device=device)  # type: ignore[no-any-return]
+
+
+def legacy_tensor(*data_or_size: Any, dtype: DType | None = None) -> Tensor:
+    """`Tensor(2, 3)` takes a shape, and `Tensor([2, 3])` data."""
+    if all(isinstance(size, int) for size in data_or_size) or type(data_or_size[0]).__name__ == "Size":
+        return zeros(*data_or_size or (0,), dtype=dtype)
+    return tensor(*data_or_size, dtype=dtype or default.dtype)
+
+
+def with_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Register `make`, which takes a shape first, together with `make_like`."""
+
+    def like(input: Tensor, *args: Any, dtype: DType | None = None, **options: Any) -> Tensor:
+        order = state_of(input).layout.order
+        return make(input.shape, *args, dtype=dtype or input.dtype, order=order, **options)
+
+    like.__name__ = f"{make.__name__}_like"
+    function()(like)
+    return function()(make)
+
+
+def _with_new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def new_one(self: Tensor, *args: Any, dtype: DType | None = None, **options: Any) -> Tensor:
+        return make(*args, dtype=dtype or self.dtype, **options)
+
+    new_one.__name__ = f"new_{make.__name__}"
+    method()(new_one)
+    return make
+
+
+_with_new(tensor)
+
+
+@_with_new
+@with_like
+def full(size: Any, fill_value: Any, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    return new(value_of(fill_value, dtype or result_type(fill_value)).expand(shape_of([size])), **options)
+
+
+def _filled(name: str, fill_value: int) -> Callable[..., Tensor]:
+    def make(*sizes: Any, size: Any = None, dtype: DType | None = None, **options: Any) -> Tensor:
+        return full(shape_of(sizes or [size]), fill_value, dtype=dtype or default.dtype, **options)
+
+    make.__name__ = name
+    return _with_new(with_like(make))
+
+
+zeros, ones = _filled("zeros", 0), _filled("ones", 1)
+empty = _filled("empty", 0)  # zeros too, so that no result depends on what the memory held
+
+
+@function()
+def arange(
+    start: Any = 0, end: Any = None, step: Any = 1, *, dtype: DType | None = None, **options: Any
+) -> Tensor:
+    bounds = [x.item() if isinstance(x, Tensor) else x for x in ((0, start) if end is None else (start, end))]
+    whole = all(not number_dtype(x).is_floating_point for x in (*bounds, step))
+    start, end, step = map(int if whole else float, (*bounds, step))
+    if step == 0 or (end - start) * step < 0 or not math.isfinite(end - start):
+        raise ProgramError(f"arange cannot go from {start} to {end} in steps of {step}")
+    count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+    values = iota(size=count).cast(int64 if whole else float64)
+    values = values if (start, step) == (0, 1) else values * step + start
+    return new(values.cast(dtype or (int64 if whole else default.dtype)), **options)
+
+
+@function()
+def linspace(start: Any, end: Any, steps: int, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    (steps,) = shape_of([steps])
+    first, last, index = value_of(start, float64), value_of(end, float64), iota(size=steps).cast(float64)
+    step = (last - first) / max(steps - 1, 1)
+    # From both ends, so that the last value is exact too.
+    values = where(index < max(steps // 2, 1), first + step * index, last - step * (steps - 1 - index))
+    return new(values.cast(dtype or default.dtype), **options)
+
+
+@function()
+def eye(n: int, m: int | None = None, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    rows, columns = shape_of([n, n if m is None else m])
+    return new(
+        eq(iota(size=rows).reshape((rows, 1)), iota(size=columns)).cast(dtype or default.dtype), **options
+    )
+
+
+@function()
+def get_default_dtype() -> DType:
+    return default.dtype
+
+
+@function()
+def set_default_dtype(dtype: DType) -> None:
+    if not dtype.is_floating_point:
+        raise ArgumentTypeError(f"the default dtype must be floating-point, not {dtype.name}")
+    default.dtype = dtype
+    changes.structure.renew()

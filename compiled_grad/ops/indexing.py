@@ -1,0 +1,287 @@
+"""`x[...]`, and the ops that read by index tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..ir.context import context
+from ..ir.errors import ArgumentError, ProgramError, RangeError
+from ..ir.layout import Layout, inverse_order
+from ..ir.primitives import memory
+from ..ir.primitives.control import check
+from ..ir.primitives.elementwise import eq, maximum, where
+from ..ir.primitives.reductions import amax
+from ..ir.types import bool_, broadcast_shapes, int64, uint8
+from ..ir.value import Value
+from ..state import Region
+from ..tensors import Tensor, read, state_of, tensor_of, wrap
+from .arguments import axis_of, integer
+from .creation import as_tensor
+from .exchange import array_of
+from .masked import Masked, mask_key
+from .registry import method, op
+from .selected import keep_in_step
+from .views import position
+
+_LOWEST = -(2**63)
+
+
+def checked(index: Value, size: Any, what: str, wrap_negative: bool = True) -> Value:
+    """The index as positions from 0, after a run-time check. `what` ends "index 9 is out of bounds for"."""
+    if index.dtype.is_floating_point or index.dtype is bool_:
+        raise RangeError(f"indices must be integers, and these are {index.type}")
+    index = index.cast(int64)
+    outside = (index < (-size if wrap_negative else 0)) | (index >= size)
+    worst = where(outside, maximum(index, _LOWEST + 1), _LOWEST)
+    worst = amax(worst, axes=tuple(range(len(index.shape)))).reshape(())
+    check(eq(worst, _LOWEST), worst, kind="index", message=f"index {{detail}} is out of bounds for {what}")
+    return where(index < 0, index + size, index) if wrap_negative else index
+
+
+def along(index: Tensor, shape: Sequence[Any], axis: int, wrap_negative: bool = False) -> Value:
+    return checked(read(index), shape[axis], f"dimension {axis} with size {shape[axis]}", wrap_negative)
+
+
+class Index(NamedTuple):
+    """What stands between the brackets: slices, integers and None first, then tensors."""
+
+    basic: list[Any]
+    tensors: dict[int, Tensor]  # by the axis of the sliced view where each starts
+
+    def slice(self, layout: Layout) -> Layout:
+        axis = 0
+        for dim, item in self.basic:
+            if item is None:
+                stride = layout.shape[axis] * layout.strides[axis] if axis < len(layout.shape) else 1
+                layout = layout.splice(axis, 0, (1,), (stride,))
+            elif not isinstance(item, slice):
+                layout = layout.select(axis, position(item, layout.shape[axis], dim))
+                continue
+            elif item != _ALL:
+                taken = range(*item.indices(int(layout.shape[axis])))
+                layout = layout.slice(axis, taken.start, len(taken), taken.step)
+            axis += 1
+        return layout
+
+    @property
+    def mask(self) -> tuple[int, Tensor] | None:
+        """A mask that is the only tensor, with its axis."""
+        only = list(self.tensors.items())
+        return only[0] if len(only) == 1 and only[0][1].dtype is bool_ else None
+
+    def gathering(self, shape: Sequence[Any]) -> tuple[list[int], list[Value], list[int]]:
+        """The order that puts the indexed axes first, the indices, and the order of the result's axes."""
+        indices: dict[int, Value] = {}
+        for axis, tensor in self.tensors.items():
+            for a, part in enumerate(
+                nonzero(tensor, as_tuple=True) if tensor.dtype is bool_ else [tensor], axis
+            ):
+                indices[a] = along(part, shape, a, wrap_negative=True)
+        axes = list(indices)
+        try:
+            rank = len(broadcast_shapes(*(index.shape for index in indices.values())))
+        except ProgramError as error:
+            raise RangeError(f"the indices' {error.message}") from None
+        rest = [a for a in range(len(shape)) if a not in indices]
+        result = list(range(rank + len(rest)))
+        if axes[-1] - axes[0] < len(axes):  # neighbours keep their place
+            result = result[rank : rank + axes[0]] + result[:rank] + result[rank + axes[0] :]
+        return axes + rest, list(indices.values()), result
+
+
+_ALL = slice(None)
+
+
+def _items(key: Any) -> list[Any]:
+    """Each item as None, an ellipsis, a slice, an integer, a bool or a tensor."""
+    items: list[Any] = []
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, list | tuple | range | np.ndarray):
+            if not any(isinstance(part, Tensor) for part in (item if isinstance(item, list) else ())):
+                array = np.asarray(item, None if np.size(item) else np.int64)
+                if array.dtype == bool and array.ndim:  # known while tracing, so its shape is too
+                    items += [
+                        _Known(as_tensor(part), size) for part, size in zip(array.nonzero(), array.shape)
+                    ]
+                    continue
+                item = array
+            item = as_tensor(item)
+        if isinstance(item, Tensor):
+            item = item.bool() if item.dtype is uint8 else item
+            if item.ndim == 0 and not context.graph and not item.dtype.is_floating_point:
+                item = item.item()
+        elif isinstance(item, slice):
+            item = slice(
+                *(end if end is None else integer(end) for end in (item.start, item.stop, item.step))
+            )
+            if item.step is not None and item.step < 1:
+                raise ArgumentError("a slice's step must be greater than zero", help="use flip()")
+        elif isinstance(item, bool | np.bool_):
+            item = bool(item)
+        elif item is not None and item is not ...:
+            if not hasattr(item, "__index__"):
+                raise RangeError(f"a tensor cannot be indexed by {type(item).__name__}")
+            item = integer(item)
+        items.append(item)
+    return items
+
+
+class _Known(NamedTuple):
+    """The positions along one axis of a mask that was given as a list or an array."""
+
+    positions: Tensor
+    size: int
+
+
+def _width(item: Any) -> int:
+    if isinstance(item, Tensor) and item.dtype is bool_:
+        return item.ndim
+    return 0 if item is None or item is ... or isinstance(item, bool) else 1
+
+
+def parse(key: Any, shape: Sequence[Any]) -> Index:
+    items = _items(key)
+    spare = len(shape) - sum(map(_width, items))
+    if spare < 0:
+        raise RangeError(f"too many indices for a tensor of shape {tuple(shape)}")
+    index, dim, axis = Index([], {}), 0, 0
+    for item in items:
+        parts, width = [item], _width(item)
+        if item is ...:
+            parts, width, spare = [_ALL] * spare, spare, 0
+        elif isinstance(item, bool):
+            parts, index.tensors[axis] = [None], as_tensor(np.zeros(int(item), np.int64))
+        elif isinstance(item, Tensor | _Known):
+            masked = (item.size,) if isinstance(item, _Known) else item.shape if item.dtype is bool_ else None
+            if masked is not None and tuple(masked) != tuple(shape[dim : dim + width]):
+                raise RangeError(
+                    f"a mask of shape {tuple(masked)} does not fit {tuple(shape)} at dimension {dim}"
+                )
+            parts, index.tensors[axis] = [_ALL] * width, item.positions if isinstance(item, _Known) else item
+        index.basic.extend(enumerate(parts, dim))
+        dim, axis = dim + width, axis + sum(part is None or isinstance(part, slice) for part in parts)
+    return index
+
+
+@method()
+def __getitem__(self: Tensor, key: Any) -> Tensor:
+    state = state_of(self)
+    index = parse(key, state.layout.shape)
+    view = state.view(index.slice)
+    if not index.tensors:
+        return tensor_of(view)
+    if context.graph and index.mask:
+        axis, mask = index.mask
+        return Masked(wrap(view.read()), mask.clone(), axis, mask_key(mask))
+    order, indices, result_order = index.gathering(view.layout.shape)
+    result = wrap(memory.gather(view.read().permute(order), *indices).permute(result_order))
+    if not any(part.shape for part in indices):
+        keep_in_step(result._state, view, Region(view.layout.permute(order), indices))
+    return result
+
+
+def assign(self: Tensor, key: Any, value: Any, accumulate: bool = False) -> None:
+    state = state_of(self)
+    index = parse(key, state.layout.shape)
+    layout = index.slice(state.layout)
+    if index.mask and (context.graph or _is_scalar(value)) and not accumulate:
+        return _assign_masked(self, layout, *index.mask, value)
+    if not index.tensors:
+        source = state_of(value) if isinstance(value, Tensor) else None
+        if source and (source.variable, source.layout) == (state.variable, layout) and not source.cut:
+            return  # the last step of `x[i] += y`
+        return state.write(fitted(value, self, layout.shape), Region(layout))
+    order, indices, result_order = index.gathering(layout.shape)
+    layout = layout.permute(order)
+    gathered = memory.indexed_shape(layout.shape, [part.shape for part in indices])
+    values = fitted(value, self, tuple(gathered[a] for a in result_order))
+    state.write(values.permute(inverse_order(result_order)), Region(layout, indices), accumulate)
+
+
+@method()
+def __setitem__(self: Tensor, key: Any, value: Any) -> None:
+    assign(self, key, value)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0)
+
+
+def _assign_masked(self: Tensor, layout: Layout, axis: int, mask: Tensor, value: Any) -> None:
+    selection = Masked(tensor_of(state_of(self).alias(layout)), mask, axis, context.graph and mask_key(mask))
+    value = selection.align(value if isinstance(value, Tensor | int | float) else as_tensor(value))
+    region = Region(layout, (), read(selection.wide_mask()))
+    state_of(self).write(fitted(value, self, layout.shape), region)
+
+
+def fitted(value: Any, target: Tensor, shape: tuple[Any, ...]) -> Value:
+    """What is assigned, in the target's dtype and the region's shape."""
+    result = read(value if isinstance(value, Tensor) else as_tensor(value, target.dtype)).cast(target.dtype)
+    extra = len(result.shape) - len(shape)
+    if extra > 0 and all(size == 1 for size in result.shape[:extra]):
+        result = result.reshape(result.shape[extra:])
+    return result.expand(shape)
+
+
+@op("argwhere")
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    if context.graph:
+        raise ProgramError(
+            "in a compiled function no shape may depend on values, and here that of the selection does",
+            help="use where(mask, x, 0) or masked_fill, which keep the shape",
+        )
+    array = array_of(input) != 0
+    if as_tuple:
+        return tuple(as_tensor(part.copy()) for part in np.atleast_1d(array).nonzero())
+    return as_tensor(np.ascontiguousarray(np.argwhere(array)))
+
+
+@op()
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast_shapes(input.shape, mask.shape) or (1,)
+    return input.expand(shape)[mask.expand(shape)]  # type: ignore[no-any-return]
+
+
+def at_least_1d(value: Value) -> Value:
+    return value if value.shape else value.reshape((1,))
+
+
+def coordinates_along(index: Tensor, shape: Sequence[Any], dim: int, name: str) -> list[Value]:
+    """One index for each axis: `index` on `dim`, and each element's own position on the others."""
+    axis, shape, own = axis_of(dim, len(shape)), tuple(shape) or (1,), tuple(index.shape) or (1,)
+    if len(own) != len(shape) or any(own[a] > shape[a] for a in range(len(own)) if a != axis):
+        raise ProgramError(
+            f"{name}'s index of shape {own} does not fit a tensor of shape {shape} along {dim}"
+        )
+    indices = [memory.iota(size=n).reshape((n,) + (1,) * (len(own) - a - 1)) for a, n in enumerate(own)]
+    indices[axis] = at_least_1d(along(index, shape, axis))
+    return indices
+
+
+@op()
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if index.numel() == 0:
+        return input.new_empty(index.shape)  # type: ignore[no-any-return]
+    indices = coordinates_along(index, input.shape, dim, "gather")
+    return wrap(memory.gather(at_least_1d(read(input)), *indices).reshape(index.shape))
+
+
+def leading(axis: int, ndim: int) -> list[int]:
+    return [axis, *(a for a in range(ndim) if a != axis)]
+
+
+def vector_index(index: Tensor, shape: Sequence[Any], axis: int, wrap_negative: bool = False) -> Value:
+    if index.ndim > 1:
+        raise RangeError(f"the index must be a vector, and has shape {tuple(index.shape)}")
+    return at_least_1d(along(index, shape, axis, wrap_negative))
+
+
+@op()
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    x, axis = at_least_1d(read(input)), axis_of(dim, input.ndim)
+    order = leading(axis, len(x.shape))
+    result = memory.gather(x.permute(order), vector_index(index, x.shape, axis)).permute(inverse_order(order))
+    return wrap(result if input.ndim else result.reshape(()))

@@ -1,0 +1,114 @@
+"""Ops that copy elements into a new arrangement."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from ..ir.errors import ArgumentError, ProgramError
+from ..ir.layout import contiguous
+from ..ir.primitives import reductions
+from ..ir.primitives.elementwise import where
+from ..ir.primitives.memory import copy, iota
+from ..ir.types import Type
+from ..ir.value import Value, apply, full, trail_of
+from ..passes.autodiff.variable import Variable
+from ..tensors import Tensor, read, wrap
+from .arguments import axes_of, axis_of, integers, shape_of
+from .promotion import promote_types
+from .registry import function, method, op
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    first = parts[0].shape
+    shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
+    result, start = Variable.holding(apply("empty", type=Type(shape, parts[0].dtype))), 0
+    for part in parts:
+        result.write(result.whole.slice(axis, start, part.shape[axis]), part)
+        start += part.shape[axis]  # type: ignore[assignment]
+    result.trail = trail_of("cat", parts, result.head)
+    return result.finish()
+
+
+def padded(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
+    """`widths` holds what to add before and after on each axis. A negative one cuts."""
+    for axis, (before, after) in enumerate(widths):
+        x = x.slice(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+    widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if not any(map(any, widths)):
+        return x
+    shape = tuple(size + sum(width) for size, width in zip(x.shape, widths))
+    result = Variable.holding(full(fill, x.dtype, shape))
+    whole = contiguous(shape)
+    result.write(whole._replace(shape=x.shape).shift(sum(w[0] * s for w, s in zip(widths, whole.strides))), x)
+    result.trail = x.trail
+    return result.finish()
+
+
+def _parts(tensors: Sequence[Tensor], name: str) -> list[Value]:
+    if isinstance(tensors, Tensor) or not len(tensors):
+        raise ArgumentError(f"{name} needs a list or tuple of tensors that is not empty")
+    values = [read(x) for x in tensors]
+    dtype = reduce(promote_types, (x.dtype for x in values))
+    return [x.cast(dtype) for x in values]
+
+
+@function("concat", "concatenate")
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts = _parts(tensors, "cat")
+    parts = [part for part in parts if part.shape != (0,)] or parts  # `tensor([])` joins with anything
+    axis = axis_of(dim, len(parts[0].shape))
+    if len({(len(x.shape), x.shape[:axis] + x.shape[axis + 1 :]) for x in parts}) > 1 or not parts[0].shape:
+        shapes = ", ".join(map(str, dict.fromkeys(part.shape for part in parts)))
+        raise ProgramError(f"cat needs shapes that differ only in dimension {dim}, and got {shapes}")
+    return wrap(concatenate(parts, axis))
+
+
+@function()
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts = _parts(tensors, "stack")
+    shape, *others = dict.fromkeys(part.shape for part in parts)
+    if others:
+        raise ProgramError(f"stack needs tensors of one shape, and got {shape} and {others[0]}")
+    axis = axis_of(dim, len(shape) + 1)
+    return wrap(concatenate([part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts], axis))
+
+
+@op()
+def flip(input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
+    x = read(input)
+    for axis in axes_of(integers(axes if dims is None else [dims]), input.ndim):
+        x = reductions.flip(x, axis)
+    return wrap(copy(x))
+
+
+@method()
+def repeat(self: Tensor, *repeats: Any) -> Tensor:
+    counts = shape_of(repeats)
+    if len(counts) < self.ndim:
+        raise ProgramError(
+            f"repeat needs a count for each dimension of {tuple(self.shape)}, and got {counts}"
+        )
+    pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape))
+    x = (
+        read(self)
+        .reshape(n for _, size in pairs for n in (1, size))
+        .expand(n for pair in pairs for n in pair)
+    )
+    return wrap(copy(x).reshape(count * size for count, size in pairs))
+
+
+def _triangle(input: Tensor, keep: Any) -> Tensor:
+    if input.ndim < 2:
+        raise ProgramError(f"a triangle needs at least 2 dimensions, and the shape is {tuple(input.shape)}")
+    rows, columns = input.shape[-2:]
+    return wrap(where(keep(iota(size=columns) - iota(size=rows).reshape((rows, 1))), read(input), 0))
+
+
+@op(inplace=True)
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    return _triangle(input, lambda offset: offset <= diagonal)
+
+
+@op(inplace=True)
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    return _triangle(input, lambda offset: offset >= diagonal)

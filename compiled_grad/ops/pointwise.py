@@ -1,0 +1,84 @@
+"""What all elementwise ops share: promotion, half types, masked selections and the strides of the result."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..ir.errors import ArgumentTypeError
+from ..ir.sizes import Symbolic
+from ..ir.types import DType
+from ..ir.value import Value
+from ..number import Number
+from ..tensors import Tensor, state_of, wrap
+from .creation import as_tensor
+from .masked import Masked, through_masks
+from .promotion import floating, result_type, value_of, working
+from .registry import in_place
+
+Compute = Callable[..., Value]
+
+
+def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: DType | None = None) -> Tensor:
+    """Apply `compute` to the operands' values, all of one dtype. With `to_float`, integers become floats."""
+    if any(type(x) is Masked for x in operands):
+        return through_masks(functools.partial(pointwise, compute, to_float=to_float, dtype=dtype), *operands)
+    operands = tuple(as_tensor(x) if isinstance(x, np.ndarray) else x for x in operands)
+    dtype = dtype or result_type(*operands)
+    dtype = floating(dtype) if to_float else dtype
+    result = compute(*(value_of(x, working(dtype)) for x in operands))
+    if result.dtype.is_floating_point and dtype.is_half:
+        result = result.cast(dtype)
+    return wrap(result, result_order(result.shape, operands))
+
+
+def result_order(shape: tuple[Any, ...], operands: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """As in PyTorch, the result's axes lie in memory as the first operand's that has an opinion."""
+    layouts = [state_of(x).layout for x in operands if isinstance(x, Tensor)]
+    if all(layout.is_contiguous for layout in layouts):
+        return None
+    strides = [layout.expand(shape).canonical().strides for layout in layouts]
+
+    def inside(a: int, b: int) -> int:
+        opinions = (abs(int(s[a])) - abs(int(s[b])) for s in strides if s[a] != 0 and s[b] != 0)
+        return next(filter(None, opinions), 0)
+
+    order = list(reversed(range(len(shape))))  # innermost first
+    for i in range(1, len(order)):
+        for j in reversed(range(i)):
+            verdict = inside(order[j], order[i])
+            if verdict < 0:
+                break
+            if verdict > 0:
+                order[i], order[j], i = order[j], order[i], j
+    return tuple(reversed(order))
+
+
+def unary(compute: Compute, name: str = "", to_float: bool = True) -> Callable[[Tensor], Tensor]:
+    def apply(input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise ArgumentTypeError(f"{apply.__name__}() needs a tensor, and got {type(input).__name__}")
+        return pointwise(compute, input, to_float=to_float)
+
+    apply.__name__ = name or compute.__name__
+    return apply
+
+
+def binary(compute: Compute, name: str = "", to_float: bool = False) -> Callable[[Any, Any], Tensor]:
+    def apply(input: Any, other: Any) -> Tensor:
+        return pointwise(compute, input, other, to_float=to_float)
+
+    apply.__name__ = name or compute.__name__
+    return apply
+
+
+def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected: bool = True) -> None:
+    """Operators leave operands of other kinds to Python: `x == None` is False."""
+    known = (Tensor, int, float, np.ndarray, np.generic, Number, Symbolic)
+    setattr(Tensor, f"__{name}__", lambda x, y: compute(x, y) if isinstance(y, known) else NotImplemented)
+    if reflected:
+        setattr(
+            Tensor, f"__r{name}__", lambda y, x: compute(x, y) if isinstance(x, known) else NotImplemented
+        )
+        setattr(Tensor, f"__i{name}__", in_place(compute))

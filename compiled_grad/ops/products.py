@@ -1,0 +1,139 @@
+"""Matrix products and their kin. Each is one `contract` of two views."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir.errors import ProgramError
+from ..ir.layout import Layout, contiguous
+from ..ir.primitives.reductions import contract
+from ..ir.sizes import product
+from ..ir.types import broadcast_shapes
+from ..ir.value import Value
+from ..tensors import Tensor, read, wrap
+from .creation import as_tensor
+from .pointwise import install_operator
+from .promotion import result_type
+from .registry import function, op
+
+
+def same_dtype(name: str, *operands: Tensor | None) -> None:
+    dtypes = [x.dtype.name for x in operands if x is not None]
+    if len(set(dtypes)) > 1:
+        raise ProgramError(
+            f"{name} needs operands of one dtype, and got {' and '.join(dtypes)}", help="use .to()"
+        )
+
+
+def matrix_product(x: Value, y: Value) -> Value:
+    """Of operands with two or more axes. Each keeps the order that its axes have in memory."""
+    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    rank, (rows, depth), columns = len(batch), x.shape[-2:], y.shape[-1]
+    x_batch, y_batch = ((1,) * (rank + 2 - len(z.shape)) + z.shape[:-2] for z in (x, y))
+    if y.layout.strides[-2] == 1 and y.layout.strides[-1] != 1:
+        y = y.permute([*range(len(y.shape) - 2), len(y.shape) - 1, len(y.shape) - 2])
+        x, y, axis = x.reshape((*x_batch, rows, 1, depth)), y.reshape((*y_batch, 1, columns, depth)), rank + 2
+    else:
+        x, y, axis = x.reshape((*x_batch, rows, depth, 1)), y.reshape((*y_batch, 1, depth, columns)), rank + 1
+    return contract(x, y, axes=(axis,)).reshape((*batch, rows, columns))
+
+
+@op()
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    x, y = read(input), read(other)
+    same_dtype("matmul", input, other)
+    if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:
+        raise ProgramError(f"shapes {x.shape} and {y.shape} cannot be multiplied as matrices")
+    columns = y.shape[-1:] if len(y.shape) > 1 else ()
+    y = y if columns else y.reshape((*y.shape, 1))
+    if len(y.shape) == 2 and (rows := x.layout.reshape((product(x.shape[:-1]), x.shape[-1]))):
+        return wrap(matrix_product(x.reshape(rows.shape), y).reshape(x.shape[:-1] + columns))
+    result = matrix_product(x if len(x.shape) > 1 else x.reshape((1, *x.shape)), y)
+    return wrap(result.reshape(result.shape[:-2] + x.shape[-2:-1] + columns))
+
+
+install_operator("matmul", lambda x, y: matmul(as_tensor(x), as_tensor(y)))
+del Tensor.__imatmul__  # type: ignore[attr-defined]
+
+
+def _of_ranks(name: str, *ranks: int) -> None:
+    def multiply(input: Tensor, other: Tensor) -> Tensor:
+        if (input.ndim, other.ndim) != ranks or input.shape[:-2] != other.shape[:-2]:
+            shapes = f"{tuple(input.shape)} and {tuple(other.shape)}"
+            raise ProgramError(
+                f"{name} needs {ranks[0]} and {ranks[1]} dimensions that fit, and got {shapes}"
+            )
+        return matmul(input, other)
+
+    multiply.__name__ = name
+    op()(multiply)
+
+
+for _name, *_ranks in [("mm", 2, 2), ("bmm", 3, 3), ("mv", 2, 1), ("dot", 1, 1)]:
+    _of_ranks(_name, *_ranks)
+
+
+@op("ger")
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    if (input.ndim, vec2.ndim) != (1, 1):
+        raise ProgramError(f"outer needs two vectors, and got {tuple(input.shape)} and {tuple(vec2.shape)}")
+    return input[:, None] * vec2
+
+
+def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[Any]], list[Any]]:
+    """The labels of each operand's axes and of the result's. Those under an ellipsis are negative numbers."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(ranks) or not all(
+        re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", t) for t in (*terms, right)
+    ):
+        raise ProgramError(f"{equation!r} is not an einsum equation for {len(ranks)} operands")
+
+    def labels(term: str, hidden: int) -> list[Any]:
+        before, dots, after = term.partition("...")
+        return [*before, *range(-hidden if dots else 0, 0), *after]
+
+    hidden = [rank - len(term.replace("...", "")) if "..." in term else 0 for term, rank in zip(terms, ranks)]
+    inputs = [labels(term, count) for term, count in zip(terms, hidden)]
+    if not arrow:
+        right = "..." + "".join(
+            sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+        )
+    output = labels(right, max(hidden))
+    if (
+        list(map(len, inputs)) != list(ranks)
+        or len(set(output)) < len(output)
+        or set(output).difference(*inputs)
+    ):
+        raise ProgramError(f"{equation!r} does not fit operands with {', '.join(map(str, ranks))} dimensions")
+    return inputs, output
+
+
+def _spread(x: Value, labels: list[Any], order: list[Any]) -> Value:
+    """One axis for each label in `order`. A repeated label takes the diagonal."""
+    own, shape, strides = contiguous(x.shape), [], []
+    for label in order:
+        axes = [a for a, other in enumerate(labels) if other == label]
+        if len({x.shape[a] for a in axes}) > 1:
+            raise ProgramError(f"einsum's {label!r} names axes of different sizes in shape {x.shape}")
+        shape.append(x.shape[axes[0]] if axes else 1)
+        strides.append(sum(own.strides[a] for a in axes))
+    return x.view(Layout(tuple(shape), tuple(strides)))
+
+
+@function()
+def einsum(equation: str, *operands: Any) -> Tensor:
+    """Operands are multiplied from left to right, and each label is summed as early as it can be."""
+    tensors = list(operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands)
+    inputs, output = _subscripts(equation, [x.ndim for x in tensors])
+    order = list(dict.fromkeys([*output, *(label for labels in inputs for label in labels)]))
+    dtype = result_type(*tensors)
+    values = [_spread(read(x).cast(dtype), labels, order) for x, labels in zip(tensors, inputs)]
+    broadcast_shapes(*(x.shape for x in values))
+    result = values[0]
+    for i, x in enumerate(values[1:], 2):
+        done = [
+            a for a in range(len(output), len(order)) if not any(order[a] in later for later in inputs[i:])
+        ]
+        result = contract(result, x, axes=tuple(done))
+    return wrap(result.sum(range(len(output), len(order))).reshape(result.shape[: len(output)]))

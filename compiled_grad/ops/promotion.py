@@ -1,0 +1,75 @@
+"""PyTorch's rules for the dtype of a result, and operands as values of that dtype."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ..ir.errors import ArgumentTypeError
+from ..ir.sizes import Symbolic
+from ..ir.types import DType, bool_, float32, int8, int16, int64, uint8
+from ..ir.value import Literal, Value
+from ..number import Number
+from ..tensors import Tensor, read
+
+
+class _Default:
+    dtype = float32
+
+
+default = _Default()
+
+
+def _category(dtype: DType) -> int:
+    return 2 if dtype.is_floating_point else int(dtype is not bool_)
+
+
+def can_cast(source: DType, target: DType) -> bool:
+    return _category(source) <= _category(target)
+
+
+def promote_types(first: DType, second: DType) -> DType:
+    if first is not second and first.is_half and second.is_half:
+        return float32
+    if {first, second} == {uint8, int8}:
+        return int16
+    return max(first, second, key=lambda dtype: (_category(dtype), dtype.itemsize))
+
+
+def number_dtype(number: Any) -> DType:
+    if isinstance(number, bool | np.bool_):
+        return bool_
+    if isinstance(number, int | np.integer | Symbolic):
+        return int64
+    if isinstance(number, float | np.floating):
+        return default.dtype
+    raise ArgumentTypeError(f"expected a tensor or a real number, and got {type(number).__name__}")
+
+
+def result_type(*operands: Any) -> DType:
+    """Tensors with dimensions decide, unless 0-d tensors, and then numbers, are of a higher category."""
+    ranks: tuple[list[DType], ...] = ([], [], [])
+    for x in operands:
+        if isinstance(x, Tensor):
+            ranks[x.ndim == 0].append(x.dtype)
+        else:
+            ranks[2].append(number_dtype(x))
+    return max((reduce(promote_types, dtypes) for dtypes in ranks if dtypes), key=_category)
+
+
+def floating(dtype: DType) -> DType:
+    return dtype if dtype.is_floating_point else default.dtype
+
+
+def working(dtype: DType) -> DType:
+    """Half types are computed in float32, and rounded once."""
+    return float32 if dtype.is_half else dtype
+
+
+def value_of(operand: Any, dtype: DType) -> Value:
+    if isinstance(operand, Tensor):
+        return read(operand).cast(dtype)
+    if isinstance(operand, Number):
+        return read(operand.tensor).cast(dtype)
+    number_dtype(operand)
+    return Literal(operand.item() if isinstance(operand, np.generic) else operand, dtype)

@@ -1,0 +1,288 @@
+"""Ops that combine the elements along some dimensions. The names here hide Python's `sum`, `max` and so on."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..ir.errors import ProgramError, RangeError
+from ..ir.primitives import elementwise as prim
+from ..ir.primitives import memory, reductions
+from ..ir.sizes import product
+from ..ir.types import DType, bool_, int64
+from ..ir.value import Value, trail_of, with_derivative
+from ..tensors import Tensor, read, wrap
+from .arguments import axes_of, axis_of
+from .arithmetic import maximum, minimum, require_none
+from .indexing import at_least_1d
+from .masked import Masked
+from .promotion import floating, value_of, working
+from .registry import op
+
+Axes = tuple[int, ...]
+
+
+class Selection(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def reduce(
+    compute: Callable[[Value, Axes], Value],
+    input: Tensor,
+    dim: Any,
+    keepdim: bool,
+    dtype: DType | None = None,
+) -> Tensor:
+    """`compute` gets the value, in float32 if it is of a half type, and keeps the reduced axes."""
+    dtype = dtype or input.dtype
+    axes = tuple(sorted(range(input.ndim) if dim is None or dim in ((), []) else axes_of(dim, input.ndim)))
+    result = compute(read(input).cast(dtype).cast(working(dtype)), axes)
+    result = result.cast(dtype) if result.dtype.is_floating_point else result
+    return wrap(result if keepdim else result.reshape(n for a, n in enumerate(result.shape) if a not in axes))
+
+
+def _filled(input: Tensor, dim: Any, neutral: Any) -> Tensor:
+    """A masked selection can be reduced in full, with a neutral value in place of what it leaves out."""
+    return input.filled(neutral) if isinstance(input, Masked) and dim is None else input
+
+
+def _accumulator(input: Tensor, dtype: DType | None) -> DType:
+    return dtype or (input.dtype if input.dtype.is_floating_point else int64)
+
+
+def _count(x: Value, axes: Axes) -> Any:
+    return product(x.shape[a] for a in axes)
+
+
+def _require_float(dtype: DType, name: str) -> None:
+    if not dtype.is_floating_point:
+        raise ProgramError(f"{name} needs floating-point numbers, and got {dtype.name}", help="use .float()")
+
+
+@op()
+def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    return reduce(Value.sum, _filled(input, dim, 0), dim, keepdim, _accumulator(input, dtype))
+
+
+@op()
+def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    filled = _filled(input, dim, 1)
+    return reduce(
+        lambda x, axes: reductions.prod(x, axes=axes), filled, dim, keepdim, _accumulator(input, dtype)
+    )
+
+
+def mean_of(x: Value, axes: Axes) -> Value:
+    return x.sum(axes) / _count(x, axes)  # type: ignore[no-any-return]
+
+
+@op()
+def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    _require_float(dtype or input.dtype, "mean")
+    if isinstance(input, Masked) and dim is None:
+        total = sum(input, dtype=working(dtype or input.dtype)) / sum(input.wide_mask())
+        return total.to(dtype or input.dtype)  # type: ignore[no-any-return]
+    return reduce(mean_of, input, dim, keepdim, dtype)
+
+
+@op()
+def var(
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    lost = int(unbiased) if correction is None else correction
+    _require_float(input.dtype, "var")
+    if isinstance(input, Masked) and dim is None:
+        return sum((input - mean(input)) ** 2) / (sum(input.wide_mask()) - lost).clamp(min=0)
+
+    def compute(x: Value, axes: Axes) -> Value:
+        centred, count = x - mean_of(x, axes), _count(x, axes)
+        return (centred * centred).sum(axes) / (count - lost if count > lost else 0)  # type: ignore[no-any-return]
+
+    return reduce(compute, input, dim, keepdim)
+
+
+def root(x: Value, power: float = 2) -> Value:
+    """A root whose gradient at zero is zero, as that of PyTorch's norms is."""
+    zero = prim.eq(x, 0)
+    safe = prim.where(zero, 1, x)
+    return prim.where(zero, 0, prim.sqrt(safe) if power == 2 else prim.power(safe, 1 / power))
+
+
+@op()
+def std(
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    variance = var(input.to(working(input.dtype)), dim, unbiased, keepdim, correction=correction)
+    return wrap(root(read(variance)).cast(input.dtype))
+
+
+@op()
+def norm(
+    input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    _require_float(dtype or input.dtype, "norm")
+    p = 2 if p in (None, "fro") else p
+    if isinstance(p, str):
+        raise ProgramError(f'the norm must be a number or "fro", not {p!r}')
+
+    def compute(x: Value, axes: Axes) -> Value:
+        if p == 2:
+            return root((x * x).sum(axes))
+        size = prim.absolute(x)
+        if math.isinf(p):
+            return (reductions.amax if p > 0 else reductions.amin)(size, axes=axes)
+        if p in (0, 1):
+            return (size if p else prim.ne(x, 0).cast(x.dtype)).sum(axes)
+        return root(prim.power(size, p).sum(axes), p)
+
+    return reduce(compute, _filled(input, dim, 0 if p >= 0 else math.inf), dim, keepdim, dtype)
+
+
+def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    if isinstance(input, Masked) and dim is None:
+        require_none(~read(any(input.mask)), f"{name} of a selection that is empty")
+
+    def compute(x: Value, axes: Axes) -> Value:
+        return getattr(reductions, name)(_not_empty(x, axes), axes=axes)  # type: ignore[no-any-return]
+
+    return reduce(compute, _filled(input, dim, input.dtype.limits[name == "amin"]), dim, keepdim)
+
+
+def _not_empty(x: Value, axes: Axes) -> Value:
+    if _count(x, axes) == 0:
+        kind = ProgramError if len(axes) == len(x.shape) else RangeError
+        raise kind(f"there is no largest or smallest of no elements: the shape is {x.shape}")
+    return x
+
+
+@op()
+def amax(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _extreme("amax", input, dim, keepdim)
+
+
+@op()
+def amin(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _extreme("amin", input, dim, keepdim)
+
+
+def positions_along(x: Value, axis: int) -> Value:
+    return memory.iota(size=x.shape[axis]).reshape((x.shape[axis],) + (1,) * (len(x.shape) - axis - 1))
+
+
+def first_equal(x: Value, extreme: Value, axis: int) -> Value:
+    """Where along the axis the extreme, or a NaN, first occurs."""
+    found = prim.eq(x, extreme) | prim.ne(x, x)
+    return reductions.amin(prim.where(found, positions_along(x, axis), x.shape[axis]), axes=(axis,))
+
+
+def _select(name: str, input: Tensor, dim: int | None, keepdim: bool) -> tuple[Value, Value, tuple[Any, ...]]:
+    """The extremes, of which only the first gets the gradient, their indices, and the shape to give both."""
+    x = at_least_1d(read(input)) if dim is not None else read(input).reshape((input.numel(),))
+    axis = axis_of(dim or 0, input.ndim)
+    extreme = getattr(reductions, name)(_not_empty(x, (axis,)).with_step(None), axes=(axis,))
+    index = first_equal(x.with_step(None), extreme, axis)
+
+    def rule(g: Value, index: Value, axis: int, types: Any) -> Value:
+        return prim.where(prim.eq(index, positions_along(g.expand(types[0].shape), axis)), g, 0)
+
+    extreme = with_derivative(name[1:], extreme, [x], rule, index=index, axis=axis)
+    index.trail = trail_of(f"arg{name[1:]}", [x], None)
+    kept = tuple(1 if dim is None or a == axis else size for a, size in enumerate(input.shape))
+    return extreme, index, kept if keepdim else () if dim is None else kept[:axis] + kept[axis + 1 :]
+
+
+def _max_or_min(name: str, of_two: Callable[[Any, Any], Tensor]) -> None:
+    def extreme(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+        if other is not None or isinstance(dim, Tensor):
+            return of_two(input, dim if other is None else other)
+        if dim is None:
+            return _extreme(f"a{name}", input, None, False)
+        values, indices, shape = _select(f"a{name}", input, dim, keepdim)
+        return Selection(wrap(values.reshape(shape)), wrap(indices.reshape(shape)))
+
+    def position(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        _, indices, shape = _select(f"a{name}", input, dim, keepdim)
+        return wrap(indices.reshape(shape))
+
+    extreme.__name__, position.__name__ = name, f"arg{name}"
+    op()(extreme)
+    op()(position)
+
+
+_max_or_min("max", maximum)
+_max_or_min("min", minimum)
+
+
+@op()
+def any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return reduce(lambda x, axes: reductions.amax(x, axes=axes), _filled(input, dim, 0), dim, keepdim, bool_)
+
+
+@op()
+def all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return reduce(lambda x, axes: reductions.amin(x, axes=axes), _filled(input, dim, 1), dim, keepdim, bool_)
+
+
+def finite_peak(x: Value, axes: Axes) -> Value:
+    """What to subtract before `exp`. It cancels, so it needs no gradient."""
+    peak = reductions.amax(Value(x.storage, x.layout), axes=axes)
+    return prim.where(prim.absolute(peak) < math.inf, peak, 0)
+
+
+@op()
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    def compute(x: Value, axes: Axes) -> Value:
+        peak = finite_peak(x, axes)
+        return prim.log(prim.exp(x - peak).sum(axes)) + peak
+
+    return reduce(compute, input, dim, keepdim, floating(input.dtype))
+
+
+def softmax_of(x: Value, axes: Axes) -> Value:
+    plain = x.with_step(None)
+    grown = prim.exp(plain - reductions.amax(plain, axes=axes))
+
+    def rule(g: Value, out: Value, axes: Axes) -> Value:
+        return out * (g - (g * out).sum(axes))
+
+    return with_derivative("softmax", grown * (1 / grown.sum(axes)), [x], rule, axes=axes)
+
+
+def log_softmax_of(x: Value, axes: Axes) -> Value:
+    plain = x.with_step(None)
+    shifted = plain - reductions.amax(plain, axes=axes)
+
+    def rule(g: Value, out: Value, axes: Axes) -> Value:
+        return g - prim.scale(g.sum(axes), prim.exp(out))
+
+    return with_derivative(
+        "log_softmax", shifted - prim.log(prim.exp(shifted).sum(axes)), [x], rule, axes=axes
+    )
+
+
+@op()
+def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return reduce(softmax_of, input, dim, True, dtype)
+
+
+@op()
+def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return reduce(log_softmax_of, input, dim, True, dtype)
+
+
+@op(inplace=True)
+def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    x = at_least_1d(value_of(input, _accumulator(input, dtype)))
+    return wrap(reductions.cumsum(x, axis=axis_of(dim, input.ndim)).reshape(input.shape))

@@ -1,0 +1,88 @@
+"""One decorator makes a function an op: `cg.name(x)`, `x.name()`, and if asked `x.name_()`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..ir.context import context
+from ..ir.errors import ProgramError
+from ..ir.layout import compose, invert
+from ..tensors import Tensor, state_of
+from .masked import Masked
+from .promotion import can_cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def op(*aliases: str, method: bool = True, function: bool = True, inplace: bool = False) -> Callable[[F], F]:
+    """Register under its own name and the aliases. A name like `__len__` is only ever a method."""
+
+    def register(compute: F) -> F:
+        public = _with_common_keywords(compute)
+        for name in (compute.__name__, *aliases):
+            special = name.startswith("__")
+            if function and not special:
+                FUNCTIONS[name] = public
+            if method:
+                setattr(Tensor, name, compute if special else public)
+            if inplace:
+                setattr(Tensor, f"{name}_", in_place(public))
+        return compute
+
+    return register
+
+
+def method(*aliases: str, inplace: bool = False) -> Callable[[F], F]:
+    return op(*aliases, function=False, inplace=inplace)
+
+
+def function(*aliases: str) -> Callable[[F], F]:
+    return op(*aliases, method=False)
+
+
+def _with_common_keywords(compute: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compute)
+    def public(*args: Any, out: Any = None, **keywords: Any) -> Any:
+        if keywords:
+            keywords = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
+        result = compute(*args, **keywords)
+        if out is None:
+            return result
+        for target, part in zip(out, result) if isinstance(result, tuple) else [(out, result)]:
+            if target.numel() == 0:
+                target.data = target.new_empty(part.shape)
+            _assign(target, part)
+        return out
+
+    return public
+
+
+def in_place(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(compute)
+    def update(self: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        if isinstance(self, Masked):
+            return self.update(compute(self, *args, **keywords))
+        state_of(self).prepare_write()
+        _assign(self, compute(self, *args, **keywords))
+        return self
+
+    return update
+
+
+def _assign(tensor: Tensor, result: Tensor) -> None:
+    target, source = state_of(tensor), state_of(result)
+    if source.layout.shape != target.layout.shape or not can_cast(source.type.dtype, target.type.dtype):
+        raise ProgramError(
+            f"the result is {source.type}, and cannot be written in place into a {target.type}"
+        )
+    target.write(source.read().cast(target.type.dtype), derived=True)
+    storage, home = source.variable.storage, target.variable.storage
+    if context.recording and source.type == target.type and source.base is None and not home.shared:
+        # What backward saved of the result is now the target's: a later write there must know.
+        for borrow in storage.borrowers(source.layout):
+            relative = compose(borrow.layout, invert(source.layout))
+            if layout := relative and compose(relative, target.layout):
+                borrow.move(home, layout)

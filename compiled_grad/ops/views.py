@@ -1,0 +1,317 @@
+"""Ops whose result shares memory with their operand. Each is a function from layout to layout."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import accumulate
+from typing import Any
+
+from ..ir.context import context
+from ..ir.errors import ProgramError, RangeError
+from ..ir.graph import PRIMITIVES
+from ..ir.layout import Layout
+from ..ir.layout import contiguous as row_major
+from ..ir.sizes import divide, product
+from ..tensors import Size, Tensor, read, state_of, tensor_of, wrap
+from .arguments import axes_of, axis_of, integer, integers, shape_of
+from .masked import Masked
+from .registry import method, op
+
+
+def view_op(*aliases: str, function: bool = True) -> Callable[[Callable[..., Layout]], Callable[..., Tensor]]:
+    """Register a view, and its in-place form."""
+
+    def register(relayout: Callable[..., Layout]) -> Callable[..., Tensor]:
+        @wraps(relayout)
+        def view(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
+            return tensor_of(state_of(input).view(lambda layout: relayout(layout, *args, **keywords)))
+
+        def become(self: Tensor, *args: Any, **keywords: Any) -> Tensor:
+            state_of(self).relayout(lambda layout: relayout(layout, *args, **keywords))
+            return self
+
+        for name in (relayout.__name__, *aliases):
+            setattr(Tensor, f"{name}_", become)
+        return op(*aliases, function=function)(view)
+
+    return register
+
+
+def _resolve(shape: tuple[Any, ...], old: Layout) -> tuple[Any, ...]:
+    """The shape with its -1 filled in."""
+    known = product(size for size in shape if size != -1)
+    if shape.count(-1) == 1 and known != 0 and divide(old.size, known)[1] == 0:
+        shape = tuple(divide(old.size, known)[0] if size == -1 else size for size in shape)
+    if product(shape) != old.size or any(isinstance(size, int) and size < 0 for size in shape):
+        raise ProgramError(
+            f"shape {shape} is invalid for a tensor of shape {old.shape}, with {old.size} elements"
+        )
+    return shape
+
+
+@view_op(function=False)
+def view(x: Layout, *size: Any) -> Layout:
+    shape = _resolve(integers(size), x)
+    if result := x.reshape(shape):
+        return result
+    raise ProgramError(
+        f"a tensor of shape {x.shape} and strides {x.strides} has no view of shape {shape}",
+        help="use reshape(), which copies when it must",
+    )
+
+
+@op()
+def reshape(input: Tensor, *size: Any, shape: Any = None) -> Tensor:
+    layout = state_of(input).layout
+    shape = _resolve(integers(size or [shape]), layout)
+    return view(input, shape) if layout.reshape(shape) else wrap(read(input).reshape(shape))
+
+
+@method()
+def view_as(self: Tensor, other: Tensor) -> Tensor:
+    return view(self, other.shape)
+
+
+@method()
+def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    return reshape(self, other.shape)
+
+
+@op()
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    first, last, shape = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim), input.shape
+    if first > last:
+        raise ProgramError(f"flatten's start_dim {start_dim} comes after its end_dim {end_dim}")
+    if first == last and shape:
+        return input
+    return reshape(input, (*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+@op()
+def ravel(input: Tensor) -> Tensor:
+    return view(contiguous(input), (input.numel(),))
+
+
+@view_op()
+def unflatten(x: Layout, dim: int, sizes: Sequence[int]) -> Layout:
+    axis = axis_of(dim, len(x.shape))
+    inner = row_major(_resolve(integers([sizes]), x.permute([axis])))
+    return x.splice(axis, 1, inner.shape, tuple(stride * x.strides[axis] for stride in inner.strides))
+
+
+@view_op()
+def squeeze(x: Layout, *dims: Any, dim: Any = None) -> Layout:
+    rank = len(x.shape)
+    axes = range(rank) if dim is None and not dims else axes_of(integers(dims or [dim]), rank)
+    return x.permute(a for a, size in enumerate(x.shape) if size != 1 or a not in axes)
+
+
+@view_op()
+def unsqueeze(x: Layout, dim: int) -> Layout:
+    axis = axis_of(dim, len(x.shape) + 1)
+    return x.splice(axis, 0, (1,), (x.shape[axis] * x.strides[axis] if axis < len(x.shape) else 1,))
+
+
+@view_op()
+def permute(x: Layout, *order: Any, dims: Any = None) -> Layout:
+    dims = integers(order if dims is None else [dims])
+    if len(dims) != len(x.shape):
+        raise ProgramError(f"permute was given {len(dims)} dimensions for a tensor of shape {x.shape}")
+    return x.permute(axes_of(dims, len(x.shape)))
+
+
+@view_op("swapaxes", "swapdims")
+def transpose(x: Layout, dim0: int, dim1: int) -> Layout:
+    first, second = axis_of(dim0, len(x.shape)), axis_of(dim1, len(x.shape))
+    return x.permute({first: second, second: first}.get(a, a) for a in range(len(x.shape)))
+
+
+@view_op()
+def t(x: Layout) -> Layout:
+    if len(x.shape) > 2:
+        raise ProgramError(f"t() needs at most 2 dimensions, and got shape {x.shape}", help="use transpose()")
+    return x.permute(reversed(range(len(x.shape))))
+
+
+Tensor.T = property(lambda self: permute(self, tuple(reversed(range(self.ndim)))))  # type: ignore[attr-defined]
+Tensor.mT = property(lambda self: transpose(self, -2, -1))  # type: ignore[attr-defined]
+
+
+@view_op("moveaxis")
+def movedim(x: Layout, source: Any, destination: Any) -> Layout:
+    rank = len(x.shape)
+    sources, destinations = axes_of(source, rank), axes_of(destination, rank)
+    if len(sources) != len(destinations):
+        raise ProgramError(
+            f"movedim needs as many destinations as sources, and got {source} and {destination}"
+        )
+    moved, rest = dict(zip(destinations, sources)), (a for a in range(rank) if a not in sources)
+    return x.permute(moved[a] if a in moved else next(rest) for a in range(rank))
+
+
+@view_op("broadcast_to")
+def expand(x: Layout, *sizes: Any, size: Any = None) -> Layout:
+    shape = integers(sizes if size is None else [size])
+    old = (-1,) * (len(shape) - len(x.shape)) + x.shape
+    return x.expand(shape_of([[before if new == -1 else new for new, before in zip(shape, old)]]))
+
+
+@method()
+def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    return expand(self, other.shape)
+
+
+def _real_axis(x: Layout, dim: int, name: str) -> int:
+    if not x.shape:
+        raise RangeError(f"{name} cannot be applied to a 0-d tensor")
+    return axis_of(dim, len(x.shape))
+
+
+@view_op()
+def narrow(x: Layout, dim: int, start: int, length: int) -> Layout:
+    axis = _real_axis(x, dim, "narrow")
+    size, start, length = int(x.shape[axis]), integer(start), integer(length)
+    if not -size <= start <= size:
+        raise RangeError(f"start {start} is out of range for dimension {dim} of shape {x.shape}")
+    start += size * (start < 0)
+    if not 0 <= length <= size - start:
+        raise ProgramError(f"start {start} and length {length} do not fit dimension {dim} of shape {x.shape}")
+    return x.slice(axis, start, length)
+
+
+def position(index: int, size: Any, dim: int) -> Any:
+    if not -int(size) <= index < int(size):
+        raise RangeError(f"index {index} is out of bounds for dimension {dim} with size {size}")
+    return index + size * (index < 0)
+
+
+@view_op()
+def select(x: Layout, dim: int, index: int) -> Layout:
+    axis = _real_axis(x, dim, "select")
+    return x.select(axis, position(integer(index), x.shape[axis], axis))
+
+
+@view_op()
+def diagonal(x: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Layout:
+    row, column = axes_of((dim1, dim2), len(x.shape))
+    down, across = max(-offset, 0), max(offset, 0)
+    length = max(min(int(x.shape[row]) - down, int(x.shape[column]) - across), 0)
+    rest = x.permute(a for a in range(len(x.shape)) if a not in (row, column))
+    start = down * x.strides[row] + across * x.strides[column] if length else 0
+    return rest.splice(len(rest.shape), 0, (length,), (x.strides[row] + x.strides[column],)).shift(start)
+
+
+@view_op(function=False)
+def unfold(x: Layout, dimension: int, size: int, step: int) -> Layout:
+    axis = axis_of(dimension, len(x.shape))
+    length, stride = (int(x.shape[axis]), x.strides[axis]) if x.shape else (1, 1)
+    if not 0 <= size <= length or step < 1:
+        raise ProgramError(f"windows of size {size} and step {step} do not fit dimension {axis} of {x.shape}")
+    if x.shape:
+        x = x.slice(axis, 0, (length - size) // step + 1, step)
+    return x.splice(len(x.shape), 0, (size,), (stride,))
+
+
+def _whole_storage(input: Tensor, name: str) -> Any:
+    state = state_of(input)
+    if context.tracer and context.tracer.is_excerpt(state.variable.storage):
+        raise ProgramError(
+            f"{name} needs the whole storage, and a compiled function was given only a slice of it",
+            help="pass the base, and take the slice inside",
+        )
+    return state
+
+
+@op()
+def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
+    state = _whole_storage(input, "as_strided")
+    offset = state.layout.offset if storage_offset is None else integer(storage_offset)
+    layout = Layout(shape_of([size]), shape_of([stride]), offset)
+    PRIMITIVES["view"].infer(state.variable.storage.type, layout=layout)
+    return tensor_of(state.alias(layout))
+
+
+@method()
+def as_strided_(self: Tensor, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
+    state_of(self).move(state_of(as_strided(self, size, stride, storage_offset)).layout)
+    return self
+
+
+@op("split_with_sizes")
+def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    sizes, total = split_size_or_sections, tensor.size(dim)
+    if not isinstance(sizes, Sequence):
+        if sizes < (1 if total else 0):
+            raise ProgramError(f"a dimension of size {total} cannot be split into parts of {sizes}")
+        sizes = [min(sizes, total - start) for start in range(0, total, sizes)] if total else [0]
+    if sum(sizes) != total:
+        raise ProgramError(
+            f"the sizes {list(sizes)} do not add up to dimension {dim} of {tuple(tensor.shape)}"
+        )
+    return tuple(narrow(tensor, dim, end - size, size) for size, end in zip(sizes, accumulate(sizes)))
+
+
+@op()
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks < 1:
+        raise ProgramError(f"chunk needs a positive number of chunks, and got {chunks}")
+    return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
+
+
+@op()
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(select(input, dim, i) for i in range(input.size(dim)))
+
+
+@op()
+def detach(input: Tensor) -> Tensor:
+    if isinstance(input, Masked):
+        return input.like(detach(input.whole))
+    return tensor_of(state_of(input).detached())
+
+
+@op()
+def detach_(input: Tensor) -> Tensor:
+    state = state_of(input)
+    state.restart(state.detached().variable, state.layout, None)
+    return input
+
+
+@method()
+def contiguous(self: Tensor) -> Tensor:
+    return self if is_contiguous(self) else wrap(read(self))
+
+
+@method()
+def is_contiguous(self: Tensor) -> bool:
+    return state_of(self).layout.is_contiguous
+
+
+def _one_or_all(values: Any, dim: int | None) -> Any:
+    if dim is not None and not values:
+        raise RangeError(f"dimension {dim} was given, but the tensor has no dimensions")
+    return values if dim is None else values[axis_of(dim, len(values))]
+
+
+@method()
+def size(self: Tensor, dim: int | None = None) -> Any:
+    return _one_or_all(Size(self.shape), dim)
+
+
+@method()
+def stride(self: Tensor, dim: int | None = None) -> Any:
+    return _one_or_all(state_of(self).layout.strides, dim)
+
+
+@method()
+def storage_offset(self: Tensor) -> Any:
+    return _whole_storage(self, "storage_offset").layout.offset
+
+
+@method("ndimension")
+def dim(self: Tensor) -> int:
+    return self.ndim
+
+
+@op("nelement")
+def numel(input: Tensor) -> Any:
+    return state_of(input).layout.size

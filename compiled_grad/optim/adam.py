@@ -1,0 +1,70 @@
+from collections.abc import Iterable
+from typing import Any
+
+from ..ir.errors import ArgumentError
+from ..tensors import Tensor
+from .group import ParamGroup
+from .optimizer import Optimizer
+
+
+class Adam(Optimizer):
+    """Steps scaled by running averages of the gradient and of its square."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        if not all(0 <= beta < 1 for beta in betas):
+            raise ArgumentError(f"invalid betas: {betas}")
+        rates = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+        flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, rates | flags)
+
+    def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
+        return ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]  # type: ignore[no-any-return]
+
+    def _coefficients(self, group: ParamGroup, steps: Tensor) -> list[Tensor]:
+        first, second = (1 - beta ** steps.double() for beta in group["betas"])
+        return [group["lr"] / first, second.rsqrt()]
+
+    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
+        (beta1, beta2), decay, (rate, correction) = group["betas"], group["weight_decay"], coefficients
+        grad: Any = param.grad
+        grad = -grad if group["maximize"] else grad
+        if decay and group["decoupled_weight_decay"]:
+            param.mul_(1 - group["lr"] * decay)
+        elif decay:
+            grad = grad + decay * param
+        mean = state["exp_avg"].add_((grad - state["exp_avg"]) * (1 - beta1))
+        square = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        if group["amsgrad"]:
+            square = state["max_exp_avg_sq"].clamp_(min=square)
+        param.sub_(rate * mean / (square.sqrt() * correction + group["eps"]))
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameter directly."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )

@@ -1,0 +1,176 @@
+"""The tensor class. Its ops are the functions of `ops/`, which add themselves as methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import changes
+from .ir.context import context
+from .ir.errors import ArgumentTypeError, ProgramError
+from .ir.history import Step
+from .ir.sizes import product
+from .ir.types import DType
+from .ir.value import Value
+from .names import unknown_name
+from .state import State
+
+
+class Size(tuple[Any, ...]):
+    """A tensor's shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> Any:
+        return product(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return Size(item) if isinstance(index, slice) else item
+
+    def __repr__(self) -> str:
+        return f"compiled_grad.Size({list(self)})"
+
+
+class Tensor:
+    """An array with a history, spelled as PyTorch's is."""
+
+    __slots__ = ("__dict__", "__weakref__", "_state")
+    __array_ufunc__ = None  # so that `array * tensor` comes to us
+    _state: State
+
+    def __init__(self, *data_or_size: Any) -> None:
+        from .ops.creation import legacy_tensor
+
+        self._state = legacy_tensor(*data_or_size)._state
+
+    @property
+    def shape(self) -> Size:
+        return Size(state_of(self).layout.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(state_of(self).layout.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return state_of(self).variable.storage.type.dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        return state_of(self).history() is not None
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        state_of(self).require_grad(bool(required))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self) -> Step | None:
+        state = state_of(self)
+        return None if state.history() is state.leaf else state.history()
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.grad_fn is None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """Filled by `backward` for leaves, and for any other tensor with history that is still held."""
+        return grad_of(state_of(self))
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        state = state_of(self)
+        if grad is not None and (not isinstance(grad, Tensor) or state_of(grad).type != state.type):
+            given = state_of(grad).type if isinstance(grad, Tensor) else type(grad).__name__
+            raise ProgramError(f"the grad of a {state.type} must be None or of that type, not {given}")
+        set_grad(state, grad)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def data(self) -> Tensor:
+        """The same memory, with a new history."""
+        return tensor_of(state_of(self).detached("`.data` has no history"))
+
+    @data.setter
+    def data(self, data: Tensor) -> None:
+        state, source = state_of(self), state_of(data)
+        if source.variable.storage is not state.variable.storage or source.layout != state.layout:
+            state.rebind(source.variable.storage, source.layout)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentTypeError("len() of a 0-d tensor")
+        return self.shape[0]  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape:
+            raise ArgumentTypeError("iteration over a 0-d tensor")
+        return (self[i] for i in range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        raise unknown_name("a tensor", name, dir(type(self)))
+
+    __hash__ = object.__hash__
+
+    if TYPE_CHECKING:
+        __getitem__: Callable[[Any], Tensor]
+        __setitem__: Callable[[Any, Any], None]
+        __neg__: Callable[[], Tensor]
+        __invert__: Callable[[], Tensor]
+
+        def _binary(self, other: Any) -> Tensor: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _binary
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+
+
+def tensor_of(state: State, cls: type[Tensor] = Tensor) -> Tensor:
+    tensor = object.__new__(cls)
+    tensor._state = state
+    return tensor
+
+
+def state_of(tensor: Tensor) -> State:
+    """The tensor's state or, while tracing, what stands in for it there."""
+    try:
+        state = tensor._state
+    except AttributeError:
+        raise ArgumentTypeError(f"expected a tensor, and got {type(tensor).__name__}") from None
+    if context.tracer is None or state.variable.storage.graph is context.graph:
+        return state
+    return context.tracer.twin(state)  # type: ignore[no-any-return]
+
+
+def read(tensor: Tensor) -> Value:
+    """What the tensor holds now."""
+    return state_of(tensor).read()
+
+
+def wrap(value: Value, order: Sequence[int] | None = None) -> Tensor:
+    """A new tensor that holds `value`, contiguous unless `order` lists its axes otherwise."""
+    return tensor_of(State.holding(value, order))
+
+
+def grad_of(state: State) -> Tensor | None:
+    if context.tracer:
+        context.tracer.reading_grad(state)
+    if state.grad is not None and not isinstance(state.grad, Tensor):
+        state.grad = state.grad()
+    if state.watched and state.grad is not None:
+        changes.gradients.renew()
+    return state.grad  # type: ignore[no-any-return]
+
+
+def set_grad(state: State, grad: Any) -> None:
+    if state.watched and grad is not state.grad:
+        changes.gradients.renew()
+    state.grad = grad

@@ -1,0 +1,42 @@
+"""Nested tuples, lists, dicts and dataclasses, as their leaves and a structure that can be compared."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+Structure = Hashable
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves)
+
+
+def _flatten(tree: Any, leaves: list[Any]) -> Structure:
+    kind = type(tree)
+    if kind in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+        return kind, None, tuple([_flatten(item, leaves) for item in tree])
+    if kind in (dict, OrderedDict) or (dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__")):
+        items = tree if isinstance(tree, dict) else vars(tree)
+        return kind, tuple(items), tuple([_flatten(item, leaves) for item in items.values()])
+    leaves.append(tree)
+    return None
+
+
+def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
+    return _unflatten(structure, iter(leaves))
+
+
+def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    items = [_unflatten(child, leaves) for child in children]
+    if keys is None:
+        return kind(items) if kind in (tuple, list) else kind._make(items)
+    if issubclass(kind, dict):
+        return kind(zip(keys, items))
+    result = object.__new__(kind)
+    vars(result).update(zip(keys, items))
+    return result
