@@ -2,6 +2,7 @@
 
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import compose
+from compiled_grad.ir.sizes import at_most
 
 
 def functionalize(graph: Graph) -> Graph:
@@ -67,6 +68,8 @@ class Functionalizer:
             target, attrs = base, {}
 
     def _region(self, node: Node) -> None:
+        if at_most(node.attrs.get("times", 1), 0):  # IREE refuses a module with a kernel that never runs
+            return
         body = functionalize(node.attrs["body"])
         attrs = {"times": node.attrs.get("times", 1), "body": body}
         loop = self.result.add("iterate", map(self.read, node.args), attrs, node.location)

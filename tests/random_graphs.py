@@ -51,6 +51,7 @@ class _Maker:
         self.variables = []
         self.bounds = {}  # on the magnitudes in each storage
         self.in_loop = False
+        self.large = kind == "large" or (kind == "smooth" and rng.random() < 0.15)
 
     def steps(self, count):
         steps = (
@@ -60,19 +61,20 @@ class _Maker:
             + [self.normalize, self.fill]
         )
         steps += [self.gather, self.scatter, self.contract, self.convolve, self.scan, self.assemble]
-        steps += {"loops": [self.loop] * 4, "checks": [self.check] * 4}.get(self.kind, [])
+        extra = {"loops": [self.loop] * 4, "checks": [self.check] * 4 + [self.loop], "dynamic": [self.check]}
+        steps += extra.get(self.kind, [])
         for _ in range(count):
             self.rng.choice(steps)()
 
     def size(self):
-        extra = {"large": [128] * 12 + [33, 64, 127, 300], "dynamic": [BATCH] * 6}.get(self.kind, [])
+        extra = [128] * 12 + [33, 64, 127, 300] if self.large else [BATCH] * 6 * (self.kind == "dynamic")
         return self.rng.choice([1, 2, 3, 3, 4, 4, 5, 7, 8, 17, *extra]) if self.rng.random() > 0.02 else 0
 
     def shape(self, rank=None):
         while True:
             count = self.rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4]) if rank is None else rank
             shape = tuple(self.size() for _ in range(count))
-            if estimate(product(shape)) <= (70_000 if self.kind == "large" else 5000):
+            if estimate(product(shape)) <= (70_000 if self.large else 5000):
                 return shape
 
     def keep(self, value, bound):
@@ -306,7 +308,7 @@ class _Maker:
 
     def convolve(self):
         rng = self.rng
-        most = 20 if self.kind == "large" else 4
+        most = 20 if self.large else 4
         batch = BATCH if self.kind == "dynamic" else rng.randint(1, 3)
         height, width, outputs, inputs = (rng.randint(1, most) for _ in range(4))
         rows, columns, stride, dilation = (rng.randint(1, 3) for _ in range(4))
@@ -346,7 +348,7 @@ class _Maker:
         if self.in_loop and self.rng.random() < 0.8:
             return
         operands = list(dict.fromkeys(self.pick() for _ in range(3)))
-        body = _Maker(self.rng, self.kind, self.dtype)
+        body = _Maker(self.rng, "loops", self.dtype)
         body.in_loop = True
         with setting(graph=body.graph):
             carried = [body.input(variable.storage.type) for variable in operands]

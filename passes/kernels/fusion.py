@@ -15,10 +15,8 @@ from compiled_grad.ir.sizes import Shape, estimate, product
 
 from .schedule import Kernel, Schedule, Term, reachable
 
-_MOST_ACCESSES, _MOST_TERMS = (
-    28,
-    256,
-)  # an access takes a binding and a constant; Vulkan promises 32 constants
+_MOST_ACCESSES = 28  # each takes a binding and a constant; Vulkan promises 32 constants
+_MOST_TERMS = 256
 _SMALL = 1024  # elements; kernels this small are joined even if they share nothing
 Layouts = dict[Term, Layout]
 
@@ -127,7 +125,8 @@ def _joined_terms(kernel: Kernel, statement: Kernel, shape: Shape, layouts: Layo
                     same[term] = other
             elif "store" in (term.op, other.op) and may_overlap(region(term), region(other)):
                 return None
-    if len(accesses) + len(statement.loads) + len(statement.stores) - len(same) > _MOST_ACCESSES:
+    count = sum(term.op in ("load", "store", "position") for term in kernel.terms + statement.terms)
+    if count - len(same) > _MOST_ACCESSES:
         return None
     for term in statement.terms:
         term.args = [same.get(arg, arg) for arg in term.args]

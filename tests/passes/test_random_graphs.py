@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from compiled_grad.ir.errors import ProgramError, RangeError
 from compiled_grad.passes.autodiff import differentiate
 from compiled_grad.passes.pipeline import stages
 from compiled_grad.passes.target import AVX2, AVX512, GPU, NEON
-from compiled_grad.runtime.executable import Executable
+from compiled_grad.runtime import executable
+from compiled_grad.runtime.targets import backend
 
 SCALE = int(os.environ.get("COMPILED_GRAD_SEEDS", 1))
 
@@ -64,7 +66,12 @@ def compare_stages(kind, seed):
 def compare_compiled(kind, seed, target):
     graph, arguments = sample(kind, seed)
     expected, written = outcome(partial(interpret, graph), arguments)
-    results, after = outcome(Executable(graph, target), arguments)
+    config = backend(target)
+    if target == "cpu":  # code for any vector width runs on any machine
+        config = config._replace(machine=(config.machine, AVX2, AVX512, NEON)[seed % 4])
+    with mock.patch.multiple(executable, backend=lambda _: config, _WORTH_SHARING=0):
+        compiled = executable.Executable(graph, target, fresh=range(seed % 3, len(arguments), 2))
+    results, after = outcome(compiled, arguments)
     if isinstance(expected, Exception):
         assert repr(results) == repr(expected), f"{kind} {seed}"
     else:

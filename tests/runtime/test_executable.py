@@ -43,7 +43,10 @@ def test_a_loop_carries_what_its_body_writes(target):
 
     def loop(*variables):
         body = build(step, *(variable.storage.type for variable in variables))
-        context.graph.add("loop", [v.storage.data for v in variables], {"body": body, "times": 4}, here())
+        operands = [variable.storage.data for variable in variables]
+        context.graph.add("loop", operands, {"body": body, "times": 4}, here())
+        never = build(lambda x: x.store(x.whole, -whole(x)), variables[0].storage.type)
+        context.graph.add("loop", operands[:1], {"body": never, "times": 0}, here())
 
     rows, state, counter = np.zeros((5, 2), np.float32), np.array([0, 2], np.float32), np.array(0)
     Executable(build(loop, rows, state, counter), target)(rows, state, counter)
