@@ -22,6 +22,9 @@ from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
 from .ops.random import Generator
 from .tensors import Size, Tensor
+from .tracing.compiled import compile
+from .tracing.printing import print as print  # not in __all__, where it would hide Python's
+from .tracing.reports import explain, trace
 
 __all__ = [
     "Error",
@@ -29,9 +32,11 @@ __all__ = [
     "Size",
     "Tensor",
     "autograd",
+    "compile",
     "device",
     "dtype",
     "enable_grad",
+    "explain",
     "inference_mode",
     "is_grad_enabled",
     "nn",
@@ -39,6 +44,7 @@ __all__ = [
     "on_overwrite",
     "optim",
     "set_grad_enabled",
+    "trace",
     "why_no_grad",
 ]
 

@@ -53,6 +53,7 @@ class State:
         "layout",
         "leaf",
         "step",
+        "tensor",
         "variable",
         "watched",
     )
@@ -63,6 +64,7 @@ class State:
         self.cut: list[Trail] = []  # shared by a view made under no_grad and its views, until one is written
         self.leaf: Leaf | None = None
         self.grad: Any = None  # a tensor, or a function that makes one
+        self.tensor: weakref.ref[Any] | None = None  # set once a compiled function has seen it
         self.watched = False  # by a compiled function
         self.step: Step | None = None
         self._advance(step)
@@ -91,7 +93,7 @@ class State:
         return Type(self.layout.shape, self.variable.storage.type.dtype)
 
     def changed(self) -> None:
-        if self.watched:
+        if self.watched or self.variable.watched:
             changes.structure.renew()
 
     def history(self) -> Step | None:
@@ -247,12 +249,11 @@ class State:
             value = where(mask, value, variable.read(layout))
         variable.store(layout, value, indices, accumulate, here(), mask)
         if context.recording and not variable.is_leaf:
-            if context.hidden is not None:
-                context.hidden.setdefault(variable, (variable.head, variable.trail))
+            before = about_to_record(variable)
             _record(variable, Region(layout, indices), value, accumulate, derived)
-            if value.step and self.watched:
+            if variable.head is not before:
                 self.changed()
-            self.history()
+                self.history()
         spread(variable, Region(layout, indices, mask))
 
 
@@ -272,6 +273,13 @@ def receiver(step: Step) -> Step:
 def holder(step: Step) -> State | None:
     owner = receiver(step).owner
     return owner and owner()
+
+
+def about_to_record(variable: Variable) -> Step | None:
+    """The variable's history. Inside `Function.forward` this also notes it, to be put back afterwards."""
+    if context.hidden is not None:
+        context.hidden.setdefault(variable, (variable.head, variable.trail))
+    return variable.head
 
 
 def place(variable: Variable, layout: Layout, step: Step) -> None:
@@ -331,3 +339,13 @@ def write_to_leaf(state: State) -> ProgramError:
         (here(), "written here"),
         help="to update a parameter, write inside `with no_grad():`; to differentiate the write, clone() first",
     )
+
+
+def rewrite_history(state: State, step: Step) -> None:
+    """The tensor's elements were written by something that keeps its own account, `step`."""
+    state.cut.clear()
+    about_to_record(state.variable)
+    place(state.variable, state.layout, step)
+    state.history()
+    state.changed()
+    spread(state.variable, Region(state.layout))

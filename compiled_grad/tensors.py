@@ -80,11 +80,11 @@ class Tensor:
     @property
     def grad(self) -> Tensor | None:
         """Filled by `backward` for leaves, and for any other tensor with history that is still held."""
-        return grad_of(state_of(self))
+        return grad_of(_consulted(self))
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        state = state_of(self)
+        state = _consulted(self)
         if grad is not None and (not isinstance(grad, Tensor) or state_of(grad).type != state.type):
             given = state_of(grad).type if isinstance(grad, Tensor) else type(grad).__name__
             raise ProgramError(f"the grad of a {state.type} must be None or of that type, not {given}")
@@ -139,6 +139,12 @@ def tensor_of(state: State, cls: type[Tensor] = Tensor) -> Tensor:
     return tensor
 
 
+def tensor_for(state: State) -> Tensor:
+    """The tensor that a compiled function was given, so that it can return that very object."""
+    tensor = state.tensor and state.tensor()
+    return tensor_of(state) if tensor is None else tensor
+
+
 def state_of(tensor: Tensor) -> State:
     """The tensor's state or, while tracing, what stands in for it there."""
     try:
@@ -160,13 +166,24 @@ def wrap(value: Value, order: Sequence[int] | None = None) -> Tensor:
     return tensor_of(State.holding(value, order))
 
 
+def _consulted(tensor: Tensor) -> State:
+    state = state_of(tensor)
+    if context.tracer:
+        context.tracer.consulting_grad(state)
+    return state
+
+
 def grad_of(state: State) -> Tensor | None:
     if context.tracer:
         context.tracer.reading_grad(state)
-    if state.grad is not None and not isinstance(state.grad, Tensor):
-        state.grad = state.grad()
     if state.watched and state.grad is not None:
         changes.gradients.renew()
+    return peek_grad(state)
+
+
+def peek_grad(state: State) -> Tensor | None:
+    if state.grad is not None and not isinstance(state.grad, Tensor):
+        state.grad = state.grad()
     return state.grad  # type: ignore[no-any-return]
 
 

@@ -8,6 +8,20 @@ from typing import Any
 Structure = Hashable
 
 
+def containers(tree: Any) -> list[Any]:
+    """The lists and dicts in it, in a fixed order."""
+    children = (
+        list(tree.values())
+        if type(tree) in (dict, OrderedDict)
+        else tree
+        if type(tree) in (tuple, list)
+        else ()
+    )
+    return [tree] * (type(tree) in (dict, OrderedDict, list)) + [
+        x for child in children for x in containers(child)
+    ]
+
+
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
     return leaves, _flatten(tree, leaves)

@@ -28,6 +28,7 @@ class Context(threading.local):
     strict = False  # on_overwrite="error"
     location: Location | None = None  # replaces the stack's line, as in a backward pass
     tracer: Any = None  # what stands in for the tensors that were made outside `graph`
+    observer: Any = None  # is told of each saved value and each write, for `explain`
     hidden: Any = None  # inside `Function.forward`, the histories to put back afterwards
 
 

@@ -82,6 +82,8 @@ class Step:
 
     def save(self, name: Any, value: Value) -> None:
         self.saved[name] = value
+        if context.observer:
+            context.observer.saving(self, value)
         if context.strict:
             self.guards = (self.guards or {}) | {name: Guard(value.storage, value.layout, self.location)}
 

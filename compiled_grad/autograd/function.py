@@ -15,7 +15,7 @@ from ..ir.history import OutputStep, Step
 from ..ir.types import NOTHING, Type
 from ..ir.value import Value, full, trail_of
 from ..passes.autodiff.variable import Variable
-from ..state import Region, State, place, spread, write_to_leaf
+from ..state import State, rewrite_history, write_to_leaf
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
 from .aliased import tie_to_input
 
@@ -173,7 +173,9 @@ class Function:
             raise ProgramError(f"{cls.__name__}.forward must return each tensor that it marks dirty")
         for i, output in enumerate(outputs):
             if i in differentiable and _among(output, dirty):
-                _rewrite_history(state_of(output), OutputStep(step, i, state_of(output).type))
+                if state_of(output).variable.is_leaf:
+                    raise write_to_leaf(state_of(output))
+                rewrite_history(state_of(output), OutputStep(step, i, state_of(output).type))
             elif isinstance(output, Tensor) and not _among(output, dirty):
                 outputs[i] = _output(state_of(output), step, i if i in differentiable else None, inputs)
                 outputs[i]._state.variable.trail = trail
@@ -187,18 +189,6 @@ def _among(tensor: Any, others: Sequence[Any]) -> bool:
 def _differentiable(outputs: Sequence[Any], ctx: FunctionCtx) -> dict[int, Tensor]:
     tensors = {i: x for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.dtype.is_floating_point}
     return {i: x for i, x in tensors.items() if not _among(x, ctx._non_differentiable)}
-
-
-def _rewrite_history(dirty: State, step: Step) -> None:
-    if dirty.variable.is_leaf:
-        raise write_to_leaf(dirty)
-    dirty.cut.clear()
-    if context.hidden is not None:
-        context.hidden.setdefault(dirty.variable, (dirty.variable.head, dirty.variable.trail))
-    place(dirty.variable, dirty.layout, step)
-    dirty.history()
-    dirty.changed()
-    spread(dirty.variable, Region(dirty.layout))
 
 
 def _output(made: State, step: FunctionStep, position: int | None, inputs: Sequence[State | None]) -> Tensor:

@@ -124,7 +124,8 @@ def _run_hooks(step: Step, cotangent: Cotangent) -> Cotangent:
 def _pass_on(step: Step, cotangent: Any, wanted: list[bool], cotangents: _Cotangents) -> None:
     parents: Sequence[Any] = step.parents
     if isinstance(step, OutputStep):
-        cotangents.setdefault(parents[0], {})[step.position] = cotangent.total()
+        parts, part = cotangents.setdefault(parents[0], {}), cotangent.total()
+        parts[step.position] = parts[step.position] + part if step.position in parts else part
     elif isinstance(step, ViewStep) and step.saved:
         cotangents[parents[0]].add_piece(Piece(cotangent.total(), step.layout, list(step.saved.values())))
     elif isinstance(step, ViewStep):

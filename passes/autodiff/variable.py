@@ -20,11 +20,12 @@ from compiled_grad.ir.value import Value, full
 class Variable:
     """What the views of one tensor share. `head` is the history of the whole storage, as it is now."""
 
-    __slots__ = ("__weakref__", "head", "is_leaf", "links", "storage", "trail")
+    __slots__ = ("__weakref__", "head", "is_leaf", "links", "storage", "trail", "watched")
 
     def __init__(self, storage: Storage, head: Step | None = None, trail: Trail = ()) -> None:
         self.storage, self.head, self.trail = storage, head, trail
         self.is_leaf = False  # of a tensor that requires grad, so that a write to it cannot be tracked
+        self.watched = False  # by a compiled function, which must hear of a new history
         self.links: Collection[Any] = ()  # other variables to keep in step with this one: see `state.Link`
 
     @classmethod
@@ -74,6 +75,8 @@ class Variable:
         for x in (value, *indices):
             x.storage.require_usable()
         touched = self._touched(layout, indices, mask) if indices or mask is not None else None
+        if context.observer and writer:
+            context.observer.writing(self.storage, layout, writer, exact=touched is None)
         self.storage.evict(layout, writer, touched)
         run("write", [self.storage.view(layout), *(x.data for x in (value, *indices))], attrs, NOTHING)
 

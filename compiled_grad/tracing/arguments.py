@@ -1,0 +1,65 @@
+"""A call's arguments: tensors and floats for the graph, constants for the key, and objects to look into."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from .. import tree
+from ..ir.context import context
+from ..ir.layout import contiguous
+from ..ir.storage import Storage
+from ..ir.types import Type, float64
+from ..ops.creation import as_tensor
+from ..passes.autodiff.variable import Variable
+from ..state import State
+from ..tensors import Tensor, tensor_for
+from .reach import PLAIN
+from .signature import signature
+
+_FLOAT = Type((), float64)
+
+
+def _float_state(number: float) -> State:
+    storage = Storage(np.array(number, np.float64), _FLOAT)
+    storage.shared = True  # so that it is copied to a buffer that is there already
+    return State(Variable(storage), contiguous(()))
+
+
+class Arguments:
+    __slots__ = ("_structure", "key", "leaves", "objects", "states")
+
+    def __init__(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.states: list[State] = []
+        self.objects: list[Any] = []
+        self.leaves, self._structure = tree.flatten((args, keywords))
+        kinds = [self._take(position, leaf) for position, leaf in enumerate(self.leaves)]
+        repeats = len(self.states) - len(set(self.states))
+        self.key = (self._structure, repeats and tuple(map(self.states.index, self.states)), *kinds)
+
+    def _take(self, position: int, leaf: Any) -> Hashable:
+        if not isinstance(leaf, Tensor):
+            if isinstance(leaf, float | np.floating):
+                self.states.append(_float_state(leaf))
+                return "a float"
+            if type(leaf) in PLAIN or isinstance(leaf, np.generic):
+                return repr(leaf)
+            if not hasattr(type(leaf), "__dlpack__"):
+                self.objects.append(leaf)
+                return "an object"
+            leaf = self.leaves[position] = as_tensor(leaf)
+        state = leaf._state
+        state.tensor = weakref.ref(leaf)
+        self.states.append(state)
+        return signature(state)
+
+    def for_tracing(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments in new containers, with run-time numbers in place of floats."""
+        states, leaves = iter(self.states), []
+        for leaf in self.leaves:
+            state = next(states) if isinstance(leaf, Tensor | float | np.floating) else None
+            leaves.append(
+                context.tracer.number(tensor_for(state)) if state and not isinstance(leaf, Tensor) else leaf
+            )
+        return tree.unflatten(self._structure, leaves)  # type: ignore[no-any-return]

@@ -1,0 +1,160 @@
+"""A program tied to the captured tensors' buffers, so that a call does no work for each of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from .. import changes
+from ..ir.context import here
+from ..ir.errors import Error, ProgramError
+from ..ir.graph import PRIMITIVES
+from ..ir.storage import Storage
+from ..passes.autodiff.backward import upstream
+from ..state import State
+from .outcome import Outcome
+from .program import Program
+from .tracer import Buffer
+
+_BORROWS = attrgetter("borrows")
+
+
+class Binding:
+    def __init__(self, program: Program, states: list[Any], objects: Sequence[Any] = ()) -> None:
+        self.program, self.objects = program, objects
+        self._executable, self._memory = program.executable, program.executable.memory
+        self._staged: dict[Buffer, Storage] = {}
+        self._varying = [buffer for buffer in program.buffers if program.is_varying(buffer)]
+        captured = [buffer for buffer in program.buffers if not program.is_varying(buffer)]
+        self.recycled = {
+            n: self._memory.allocate(program.graph.outputs[n].type) for n in sorted(program.recycled)
+        }
+        self._fresh_outputs = [
+            (n, node.type) for n, node in enumerate(program.graph.outputs) if n not in self.recycled
+        ]
+        storages = [self._storage(buffer, states) for buffer in captured]
+        self._kept = self._executable.keep([*storages, *self.recycled.values()])
+        self._copied = [buffer for buffer in captured if buffer in self._staged]
+        self._written = {_home(program.buffers[position], states) for position in program.writes}
+        self._captured = states[program.fresh :]
+        self._taken = self._written | set(self._captured)
+        for state in filter(None, self._captured):
+            state.watched = state.variable.watched = True
+        varying = set(self._varying)
+        self._is_reusable = len(program.varying) == program.fresh and not any(
+            buffer.is_pinned or position in program.writes
+            for position, buffer in enumerate(program.buffers)
+            if buffer in varying
+        )
+        self.cache: dict[Any, Any] = {}  # for `Outcome`
+        if any(isinstance(source, int) and expected for source, expected in program.sources):
+            changes.gradients.renew()  # a gradient that this call reads, and may hand out, cannot be recycled
+        self._stamp = changes.gradients.now
+
+    def accepts(self, arguments: list[State]) -> list[Any] | None:
+        """The states of a call with these arguments, whose signatures are known to be right."""
+        if self._stamp is not changes.gradients.now or not self._is_reusable:
+            return None
+        for state in arguments:
+            if state in self._taken or state.variable.storage in self._taken:
+                return None
+        states = arguments + self._captured
+        for condition in self.program.conditions:
+            if not condition(states):
+                return None
+        return states
+
+    def _storage(self, buffer: Buffer, states: Sequence[State]) -> Storage:
+        """The tensor's own memory if the graph can use all of it as it is, or else memory to copy it to."""
+        home, member = _home(buffer, states), buffer.members[0]
+        if home.damage or home.graph:
+            home.require_usable()
+        in_place = home.buffer is not None and home.buffer[0] is self._memory
+        whole = (
+            home.type.size == buffer.storage.type.size
+            and states[member.index].layout.offset == member.layout.offset
+        )
+        if whole and (in_place or not home.shared):
+            if home.buffer is not None and not in_place:
+                changes.structure.renew()  # it leaves the buffer that other bindings hold
+            return home
+        if buffer not in self._staged:
+            self._staged[buffer] = self._memory.allocate(buffer.storage.type)
+        return self._staged[buffer]
+
+    def _copy(self, buffer: Buffer, states: Sequence[State], inward: bool) -> None:
+        for member in buffer.members:
+            state = states[member.index]
+            outside = _view(state.variable.storage.data, layout=state.layout.unexpand())
+            inside = _view(self._staged[buffer].data, layout=member.layout.unexpand())
+            (inside if inward else outside)[...] = outside if inward else inside
+
+    def __call__(self, states: list[Any], containers: Sequence[Any] = ()) -> Any:
+        program = self.program
+        if program.hazards:
+            _require_no_hazard(program, states)
+        fresh, copied = [], self._copied
+        for buffer in self._varying:
+            fresh.append(self._storage(buffer, states))
+            if fresh[-1] is self._staged.get(buffer):
+                copied = [*copied, buffer]
+        for buffer in copied:
+            self._copy(buffer, states, inward=True)
+        if any(map(_BORROWS, self._written)):
+            self._evict(states)
+        outputs = {n: self._memory.allocate(type) for n, type in self._fresh_outputs}
+        outcome, is_current = Outcome(program, self, states, outputs), self._stamp is changes.gradients.now
+        finished = False
+        try:
+            try:
+                self._executable.invoke(self._kept, [*fresh, *outputs.values()])
+            except KeyboardInterrupt:
+                finished = True  # Python sees Ctrl-C only once the native call has returned
+                raise
+            except Error:
+                raise
+            except Exception as error:
+                for storage in self._written:
+                    storage.damage = f"this tensor may be half written: a compiled call failed with: {error}"
+                raise ProgramError(f"the compiled call failed: {error}") from None
+            finished = True
+        finally:
+            if finished:
+                for buffer in copied:
+                    if program.buffers.index(buffer) in program.writes:
+                        self._copy(buffer, states, inward=False)
+                result = outcome.finish(containers)
+        if is_current and not outcome.unsettled:
+            self._stamp = changes.gradients.now
+        return result
+
+    def _evict(self, states: Sequence[State]) -> None:
+        for position, regions in self.program.writes.items():
+            member = self.program.buffers[position].members[0]
+            state = states[member.index]
+            for region, writer in regions.items() if state.variable.storage.borrows else ():
+                state.variable.storage.evict(region.shift(state.layout.offset - member.layout.offset), writer)
+
+
+_view = PRIMITIVES["view"].evaluate
+
+
+def _home(buffer: Buffer, states: Sequence[State]) -> Storage:
+    return states[buffer.members[0].index].variable.storage
+
+
+def _require_no_hazard(program: Program, states: Sequence[State]) -> None:
+    behind: dict[tuple[int, ...], set[Any]] = {}
+    for used, computed, location in program.hazards:
+        if computed not in behind:
+            steps = filter(None, (states[index].uncut_history() for index in computed))
+            behind[computed] = set(upstream(parent for step in steps for parent in step.parents if parent))
+        if states[used].uncut_history() in behind[computed]:
+            raise ProgramError(
+                "this gradient is needed inside a compiled function, but part of it comes through a tensor "
+                "that was computed outside, and arrives only after the call",
+                (location, "needed here"),
+                (here(), "called here"),
+                help="compute that tensor inside the function, or use the gradient after the call",
+            )

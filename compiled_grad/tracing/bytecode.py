@@ -1,0 +1,51 @@
+"""Which globals and attributes a piece of code may read."""
+
+import dis
+import itertools
+import sys
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+from ..ir.context import Location
+
+_GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME")
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_GROWERS = ("append", "appendleft", "extend")
+
+
+class Uses(NamedTuple):
+    globals: dict[str, None]  # these are ordered sets
+    cells: dict[str, None]
+    attributes: dict[str, bool]  # True if it is only ever called
+    lines: dict[str, Location]  # where a name is assigned, or else first mentioned
+
+
+@lru_cache(maxsize=1 << 12)
+def uses(code: CodeType, file: str) -> Uses:
+    """Code objects that differ only in their file compare equal, hence `file`."""
+    found, stack = Uses({}, {}, {}, {}), [code]
+    while stack:
+        code = stack.pop()
+        stack += (constant for constant in code.co_consts if isinstance(constant, CodeType))
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for this, following in itertools.pairwise(instructions):
+            if isinstance(name := this.argval, str):
+                line = Location(file, (this.positions and this.positions.lineno) or code.co_firstlineno)
+                if this.opname.startswith("STORE") or name not in found.lines:
+                    found.lines[name] = line
+                # `log.append(x)` does not read `log`, so the list may grow without a new trace.
+                if not (following.opname in _ATTRIBUTE_READS and following.argval in _GROWERS):
+                    _note(found, this, name)
+    return found
+
+
+def _note(found: Uses, instruction: dis.Instruction, name: str) -> None:
+    kind = instruction.opname
+    if kind in _GLOBAL_READS:
+        found.globals[name] = None
+    elif kind.startswith("LOAD") and kind.endswith("DEREF"):
+        found.cells[name] = None
+    elif kind in _ATTRIBUTE_READS:
+        called = kind == "LOAD_METHOD" or (sys.version_info >= (3, 12) and "NULL|self" in instruction.argrepr)
+        found.attributes[name] = called and found.attributes.get(name, True)

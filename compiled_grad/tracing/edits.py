@@ -1,0 +1,101 @@
+"""What a trace changed in the Python objects around it: to be refused, repeated on each call, or left."""
+
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import tree
+from ..ir.context import here
+from ..ir.errors import ProgramError
+from ..tensors import Tensor
+from . import holders
+from .reach import Reach
+
+
+class Edit(NamedTuple):
+    holder: int  # among the reached objects, followed by the arguments' containers
+    key: Any
+    value: Any
+
+
+def _has_tensor(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in tree.flatten(value)[0])
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+
+
+def _fingerprint(item: Any) -> Any:
+    """The state of a generator, or the contents of an array."""
+    if isinstance(item, np.ndarray):
+        return item.tobytes()
+    if isinstance(item, random.Random):
+        return item.getstate()
+    if "numpy.random" in sys.modules and isinstance(item, np.random.RandomState | np.random.Generator):
+        state = (
+            item.get_state(legacy=False)
+            if isinstance(item, np.random.RandomState)
+            else item.bit_generator.state
+        )
+        return [np.asarray(leaf).tolist() for leaf in tree.flatten(state)[0]]
+    return None
+
+
+class Snapshot:
+    def __init__(self, reach: Reach) -> None:
+        self._reach, self._objects, self._owned = reach, list(reach.objects), dict(reach.holders)
+        self._before = {index: holders.contents(self._objects[index]) for index in self._owned}
+        shared = [random.random.__self__, np.random.random.__self__]  # type: ignore[attr-defined]
+        self._fingerprints = [
+            (x, mark) for x in (*shared, *reach.objects) if (mark := _fingerprint(x)) is not None
+        ]
+        self.index = reach.index
+        self.edits: list[Edit] = []
+        self._counted: list[str] = []
+
+    def add_arguments(self, containers: Sequence[Any]) -> None:
+        for index, container in enumerate(containers, len(self._objects)):
+            self._objects.append(container)
+            self._owned[index], self._before[index] = True, holders.contents(container)
+
+    def restore(self) -> None:
+        """Take back the changes that are the call's to make, once it has succeeded, and note them as edits."""
+        for index, before in self._before.items():
+            holder = self._objects[index]
+            for key, old, new in holders.differences(before, holders.contents(holder)):
+                name = self._reach.read.get((index, key)) or self._reach.read.get((index, ...))
+                if name and _is_number(old) and _is_number(new):
+                    if old == new:
+                        continue
+                    self._counted.append(key if key in self._reach.lines else name)
+                elif self._owned[index] or (name and _has_tensor(old)):
+                    self.edits.append(Edit(index, key, new))
+                else:
+                    continue
+                holders.put(holder, key, old)
+
+    def require_repeatable(self) -> None:
+        for name in self._counted:
+            raise ProgramError(
+                f"the function changes the number `{name}`, which it also reads; compiled, it would not",
+                (self._reach.lines.get(name) or here(), "Python runs only while tracing"),
+                help="keep it in a tensor and update that in place, or change it outside and pass it in",
+            )
+        for item, mark in self._fingerprints:
+            if _fingerprint(item) != mark:
+                array = isinstance(item, np.ndarray)
+                raise ProgramError(
+                    f"the function {'changes a NumPy array' if array else 'draws from a generator of Python or NumPy'}; "
+                    "compiled, it would do so only once",
+                    (
+                        (not array and self._reach.lines.get("random")) or here(),
+                        "Python runs only while tracing",
+                    ),
+                    help="use a tensor"
+                    if array
+                    else "use compiled_grad.rand and its kin, or draw outside and pass it in",
+                )

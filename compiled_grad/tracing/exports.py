@@ -1,0 +1,172 @@
+"""What a trace leaves behind, as a recipe that each call follows with its own buffers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .. import tree
+from ..ir.history import Leaf, Step, ViewStep
+from ..ir.layout import Layout
+from ..ir.storage import Storage
+from ..ir.trail import Trail
+from ..ir.types import Scalar, Type
+from ..number import Formula, Number
+from ..passes.autodiff.variable import Variable
+from ..state import State
+from ..tensors import Tensor, state_of
+from .tracer import Input, Tracer
+
+
+class VariableSpec(NamedTuple):
+    memory: int  # an input of the graph, or ~n for its output n
+    input: int | None  # the state whose variable it is, if it is not new
+    trail: Trail
+    is_tied: bool  # to another variable, by a Function that returned a view of its input
+
+
+class Filled(NamedTuple):
+    """A gradient that is one number throughout, such as the loss's own. It is made only if it is read."""
+
+    value: Scalar
+    type: Type
+
+
+class TensorSpec(NamedTuple):
+    variable: int
+    layout: Layout
+    step: Step | None  # in the trace's own history
+    cut: list[Trail]
+    cls: type[Tensor]
+    input: int | None = None  # the state that it replaces, if any
+
+    @property
+    def is_leaf(self) -> bool:
+        return isinstance(self.step, Leaf)
+
+
+class Template(NamedTuple):
+    """A nested value. Each leaf is ("tensor", number), ("state", index), ("object", index), and so on."""
+
+    structure: Any
+    leaves: list[tuple[str, Any]]
+
+
+class Exports:
+    def __init__(self, tracer: Tracer, objects: dict[int, int]) -> None:
+        self._tracer, self._objects = tracer, objects
+        self._outputs: dict[Storage, int] = {}
+        self._variables: dict[Variable, int] = {}
+        self._tensors: dict[State, int] = {}
+        self._input_variables = {entry.variable: entry.index for entry in tracer.inputs.values()}
+        self.variables: list[VariableSpec] = []
+        self.tensors: list[TensorSpec] = []
+        self.grads: list[tuple[tuple[str, int], Template]] = []
+        self.moved: list[int] = []  # the states that got other memory, or another layout
+        self.flags: list[tuple[int, bool]] = []
+        self.rewritten: list[tuple[int, Step | None]] = []
+        self.mentions: Counter[int] = Counter()  # of each tensor
+        self.uses: list[int] = []  # how many tensors and saved values lie in each output
+
+    def template(self, value: Any) -> Template:
+        leaves, structure = tree.flatten(value)
+        return Template(structure, list(map(self._leaf, leaves)))
+
+    def _leaf(self, leaf: Any) -> tuple[str, Any]:
+        if type(leaf) is Number:
+            formula: Formula = leaf.formula
+            return "number", formula
+        if isinstance(leaf, Tensor):
+            state = state_of(leaf)
+            entry = self._tracer.inputs.get(state)
+            if entry:
+                return "state", entry.index
+            number = self._tensor(state, type(leaf))
+            self.mentions[number] += 1
+            return "tensor", number
+        return ("object", self._objects[id(leaf)]) if id(leaf) in self._objects else ("constant", leaf)
+
+    def memory(self, storage: Storage) -> int:
+        buffers = self._tracer.buffers
+        if storage.data.op == "input":
+            return next(i for i, buffer in enumerate(buffers) if buffer.storage is storage)
+        if storage not in self._outputs:
+            self._outputs[storage] = len(self.uses)
+            self.uses.append(0)
+            self._tracer.graph.outputs.append(storage.data)
+        self.uses[self._outputs[storage]] += 1
+        return ~self._outputs[storage]
+
+    def visible(self) -> dict[int, Storage]:
+        """The memory of the tensors that the caller gets."""
+        return {
+            self.variables[number].memory: variable.storage for variable, number in self._variables.items()
+        }
+
+    def outlives(self, storage: Storage) -> bool:
+        return storage.data.op == "input" or storage in self._outputs
+
+    def _variable(self, variable: Variable) -> int:
+        memory = self.memory(variable.storage)
+        if variable not in self._variables:
+            self._variables[variable] = len(self.variables)
+            input = self._input_variables.get(variable)
+            self.variables.append(VariableSpec(memory, input, variable.trail, bool(variable.links)))
+        return self._variables[variable]
+
+    def _tensor(self, state: State, cls: type[Tensor], input: int | None = None) -> int:
+        if state not in self._tensors:
+            if state.base and state.base.leaf and state.base not in self._tracer.inputs:
+                self._tensor(state.base, Tensor)
+            spec = TensorSpec(
+                self._variable(state.variable), state.layout, state.uncut_history(), state.cut, cls, input
+            )
+            self._tensors[state] = len(self.tensors)
+            self.tensors.append(spec)
+            if input is None and state.grad is not None:
+                self._grad(("tensor", self._tensors[state]), state.grad)
+        return self._tensors[state]
+
+    def _grad(self, owner: tuple[str, int], grad: Tensor | None) -> None:
+        if grad is not None and owner[0] == "tensor" and (filled := self._filled(state_of(grad))):
+            self.grads.append((owner, Template(None, [("filled", filled)])))
+        else:
+            self.grads.append((owner, self.template(grad)))
+
+    def _filled(self, state: State) -> Filled | None:
+        storage = state.variable.storage
+        if storage.type.size != 1 or state.history() or state in self._tensors or state.base:
+            return None
+        node = self._tracer.current(storage.data)
+        return Filled(node.attrs["value"], state.type) if node.op == "full" else None
+
+    def add_changes_to_inputs(self) -> None:
+        done = 0
+        while done < len(entries := list(self._tracer.inputs.values())):  # a gradient may be a new input
+            for entry in entries[done:]:
+                self._changes(entry)
+            done = len(entries)
+
+    def _changes(self, entry: Input) -> None:
+        twin = entry.twin
+        step = twin.uncut_history()
+        is_leaf, was_leaf = isinstance(step, Leaf), isinstance(entry.step, Leaf)
+        if twin.variable is not entry.variable or twin.layout != entry.layout:
+            self.moved.append(entry.index)
+            self._tensor(twin, Tensor, entry.index)
+        if is_leaf != was_leaf:
+            self.flags.append((entry.index, is_leaf))
+        if entry.variable.head is not entry.head and not entry.variable.is_leaf and entry.variable.head:
+            final = step if twin not in self._tensors else ViewStep(entry.variable.head, entry.layout)
+            self.rewritten.append((entry.index, final))
+        elif entry.is_cut and not twin.cut and twin not in self._tensors:
+            self.rewritten.append((entry.index, None))
+        # The outside backward that follows a crossing fills the `.grad` of a computed tensor.
+        if self._tracer.grad_was_set(entry) and (is_leaf or step is None or step is not entry.step):
+            self._grad(("state", entry.index), twin.grad)
+
+    def steps(self) -> Sequence[Step]:
+        """The ends of the history that outlives the trace."""
+        steps = [spec.step for spec in self.tensors] + [step for _, step in self.rewritten]
+        return list(dict.fromkeys(step for step in steps if step and not isinstance(step, Leaf)))

@@ -1,0 +1,223 @@
+"""Backward after a compiled forward has returned.
+
+The forward also returns the values that its history saved. The whole call is then one step outside, and that
+step's derivative is a compiled function too: of the saved values and the cotangents. Since it has a history
+of its own when asked, derivatives of any order follow.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ..autograd.function import FunctionStep
+from ..ir.context import Location, context, here, setting
+from ..ir.history import Guard, OutputStep, RuleStep, Step
+from ..ir.layout import Layout
+from ..ir.storage import Storage
+from ..ir.types import NOTHING, Type
+from ..ir.value import Literal, Value
+from ..passes.autodiff.backward import backpropagate, is_released, plan, require_intact, upstream
+from ..state import State
+from ..tensors import read, tensor_of, wrap
+from .exports import Exports
+from .reach import Reach
+from .tracer import Tracer
+
+Locate = Callable[[int, Layout], tuple[Storage, Layout]]  # a region of a graph's buffer, in a call's memory
+Runner = Callable[[Any, Callable[[], Any], Sequence[State]], Any]  # compiles once for a key, and calls
+
+
+class Residual(NamedTuple):
+    memory: int
+    layout: Layout
+    step: Step | None
+
+
+class Released(Step):
+    """The history of a result whose backward ran inside the call."""
+
+    __slots__ = ()
+
+    def __init__(self, inner: Step, parents: Sequence[Step | None], type: Type) -> None:
+        super().__init__(inner.name, parents, type)
+        self.location, self.released_at = inner.location, inner.released_at
+        self.saved[0] = None  # type: ignore[assignment]
+
+
+class History:
+    """A trace's own history, kept to be differentiated later."""
+
+    def __init__(self, tracer: Tracer, exports: Exports, run: Runner) -> None:
+        self._run, self._lock = run, threading.RLock()
+        self.inputs: dict[Step, int] = {}  # where it ends, with the index of the state outside
+        for entry in tracer.inputs.values():
+            self.inputs |= {step: entry.index for step in (entry.step, entry.twin.leaf) if step}
+            if entry.step and entry.step.hooks:  # the tensor's own hooks will run outside
+                entry.step.hooks = [hook for hook in entry.step.hooks if hook not in entry.outer_hooks]
+        self.leaves = [spec.step for spec in exports.tensors if spec.is_leaf and spec.step not in self.inputs]
+        ends = [step for step in exports.steps() if step not in self.inputs]
+        self.released = _released(ends)
+        self.results = [step for step in ends if step not in self.released]
+        self.positions = {step: position for position, step in enumerate(self.results)}
+        self.residuals: dict[Residual, int] = {}
+        self.guards: dict[Guard, int] = {}  # those on memory that outlives the call
+        self._saved: dict[Step, dict[Any, int]] = {}
+        self._hits: dict[Guard, list[int | None]] = {}
+        self._captured: dict[State, int] = {}
+        self._collect(exports, tracer)
+        parents = {parent for step in self._saved for parent in step.parents}
+        self.inner = [step for step in self.results if step in parents]  # other results depend on these
+        self._targets: list[Any] = [*self.inputs, *self.leaves, *self.inner]
+        self._needed: dict[Any, list[Guard]] = {}
+
+    def _collect(self, exports: Exports, tracer: Tracer) -> None:
+        pending = list(self.results)
+
+        def residual(value: Value, step: Step | None) -> int:
+            if step and step not in self.inputs:
+                self.positions.setdefault(step, len(self.positions))
+                pending.append(step)
+            entry = Residual(exports.memory(value.storage), value.layout, step)
+            return self.residuals.setdefault(entry, len(self.residuals))
+
+        guards: list[Guard] = []
+        while pending:
+            if (step := pending.pop()) in self._saved:
+                continue
+            pending += filter(None, step.parents)
+            saved = {name: x for name, x in step.saved.items() if x is not None}
+            self._saved[step] = {
+                name: residual(x, x.step or step.result_step(name)) for name, x in saved.items()
+            }
+            guards += (step.guards or {}).values()
+            user_code = [
+                *(step.hooks or ()),
+                *([step.function, step.context] if isinstance(step, FunctionStep) else ()),
+            ]
+            for state in Reach(("", code) for code in user_code).states if user_code else ():
+                if state.variable.storage.graph is tracer.graph:
+                    with setting(recording=True):
+                        self._captured[state] = residual(state.read(), state.history())
+        for guard in guards:
+            self._hits[guard] = [hit and residual(hit, None) for _, hit in guard.writes]
+            if exports.outlives(guard.storage):
+                self.guards[guard] = exports.memory(guard.storage)
+
+    def differentiate(
+        self, call: CompiledStep, seeds: dict[int, Value], wanted: Sequence[bool]
+    ) -> list[Value | None]:
+        steps = list(self.positions)
+        roots = [steps[position] for position in sorted(seeds)]
+        targets = [step for step, want in zip(self._targets, wanted) if want]
+        key = tuple(sorted(seeds)), tuple(wanted), context.recording
+        if call.outer_guards:
+            if key not in self._needed:
+                self._needed[key] = _needed_guards(roots, targets)
+            for guard in filter(call.outer_guards.__contains__, self._needed[key]):
+                with setting(location=None):
+                    require_intact(call.outer_guards[guard], here())
+        values = [
+            *map(call.recall, range(len(self.residuals))),
+            *(seeds[position] for position in sorted(seeds)),
+        ]
+        given = [State.over(x.storage, x.layout, x.step if context.recording else None) for x in values]
+        for state in given:
+            state.variable.storage.owned = True
+
+        def backward() -> list[Any]:
+            self._substitute(given, plan(roots, set(targets), lambda step: False))
+            cotangents = [
+                (root, read(tensor_of(state))) for root, state in zip(roots, given[len(self.residuals) :])
+            ]
+            found = backpropagate(cotangents, set(targets), retain=True, create_graph=context.recording)
+            # The backward outside anchors the gradients, so the anchors made here go.
+            return [
+                wrap((g := found[x]).with_step(g.step and g.step.parents[0])) if x in found else None
+                for x in targets
+            ]
+
+        with self._lock, setting(location=None):
+            results = iter(self._run(key, backward, given))
+        return [read(result) if want and (result := next(results)) is not None else None for want in wanted]
+
+    def _substitute(self, given: Sequence[State], steps: dict[Step, list[bool]]) -> None:
+        """Point the history at the graph now being traced."""
+
+        def value(number: int) -> Value:
+            return read(tensor_of(given[number]))
+
+        for state, number in self._captured.items():
+            context.tracer.twins[state] = context.tracer.twin(given[number])
+        for step, wanted in steps.items():
+            for name in step.needs(wanted) if any(wanted) else ():
+                if name in self._saved[step]:
+                    step.saved[name] = value(self._saved[step][name])
+                if guard := step.guards and step.guards.get(name):
+                    hits = (None if number is None else value(number) for number in self._hits[guard])
+                    guard.writes = [(writer, hit) for (writer, _), hit in zip(guard.writes, hits)]
+            if isinstance(step, RuleStep):
+                step.attrs = {
+                    k: Literal(x.number, x.dtype) if isinstance(x, Literal) else x
+                    for k, x in step.attrs.items()
+                }
+
+
+def _released(ends: Sequence[Step]) -> dict[Step, Step]:
+    """The ends behind which a backward has released saved values, each with the step that held them."""
+    culprits: dict[Step | None, Step] = {}
+    for step in upstream(ends):
+        if is_released(step, [parent is not None for parent in step.parents]):
+            culprits[step] = step
+        elif behind := [culprits[parent] for parent in step.parents if parent in culprits]:
+            culprits[step] = behind[0]
+    return {step: culprits[step] for step in ends if step in culprits}
+
+
+def _needed_guards(roots: Iterable[Step], targets: Iterable[Step]) -> list[Guard]:
+    steps = plan(roots, set(targets), lambda step: False)
+    return [step.guards[name] for step, wanted in steps.items() if step.guards for name in step.needs(wanted)]
+
+
+class CompiledStep(Step):
+    """One call of a compiled function. It borrows its inputs and results, and copies none."""
+
+    __slots__ = ("history", "outer_guards", "outputs", "positions")
+
+    def __init__(self, name: str, history: History, outer: dict[Step, Step], locate: Locate) -> None:
+        """`outer` maps the ends of the trace's history to the steps outside; the results are added to it."""
+        totals = {step: Step(step.name, (), step.type) for step in history.inner}
+        super().__init__(
+            name,
+            [*(outer.get(step) for step in (*history.inputs, *history.leaves)), *totals.values()],
+            NOTHING,
+        )
+        self.history, self.outputs, self.positions = history, {}, {}
+        for step in history.results:
+            output = outer[step] = OutputStep(self, history.positions[step], step.type)
+            output.total, output.location = totals.get(step), step.location
+            self.outputs[output.position] = weakref.ref(output)
+        for number, (memory, layout, inner) in enumerate(history.residuals):
+            self.saved[number] = Value(
+                *locate(memory, layout), outer.get(inner) if inner in history.inputs else None
+            )
+            if inner in history.positions:
+                self.positions[number] = history.positions[inner]
+        self.outer_guards = {
+            g: Guard(*locate(memory, g.layout), g.saved_at) for g, memory in history.guards.items()
+        }
+
+    def result_step(self, name: int) -> Step | None:
+        if name not in self.positions:
+            return None
+        known = self.outputs.get(self.positions[name])
+        return (known and known()) or OutputStep(self, self.positions[name], self.saved[name].type)
+
+    def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+        return self.history.differentiate(self, gradient, wanted)
+
+    def release(self, location: Location) -> None:
+        super().release(location)
+        self.outer_guards = {}

@@ -1,0 +1,190 @@
+"""After a call has run: make its tensors and their history, and repeat its effects."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import tree
+from ..autograd.engine import accumulate, propagate
+from ..ir.context import setting
+from ..ir.errors import UnsupportedError
+from ..ir.history import Leaf, Step
+from ..ir.layout import Layout
+from ..ir.storage import Storage
+from ..ir.value import full
+from ..passes.autodiff.variable import Variable
+from ..state import Region, State, place, rewrite_history
+from ..tensors import Tensor, read, set_grad, tensor_for, tensor_of, wrap
+from . import holders
+from .exports import Filled, Template, TensorSpec
+from .history import CompiledStep, Released
+from .program import Program
+
+if TYPE_CHECKING:
+    from .binding import Binding
+
+
+class Outcome:
+    def __init__(
+        self, program: Program, binding: Binding, states: list[Any], outputs: dict[int, Storage]
+    ) -> None:
+        self._program, self._binding, self._states, self._outputs = program, binding, states, outputs
+        self._steps: dict[Step, Step] = {}  # outside, for each end of the trace's history
+        self._variables: dict[int, Variable] = {}
+        self._bases: dict[int, State] = {}
+        self._tensors: dict[int, Tensor] = {}
+        self._objects: Sequence[Any] = binding.objects
+        self.unsettled = False  # whether it set a `.grad` that the next call depends on
+
+    def finish(self, containers: Sequence[Any]) -> Any:
+        program, exports, states = self._program, self._program.exports, self._states
+        crossed = [
+            {i: states[i].uncut_history() for i in crossing.gradients} for crossing, _ in program.crossings
+        ]
+        self._connect()
+        for index, step in exports.rewritten:
+            rewrite_history(states[index], self._steps[step]) if step else states[index].cut.clear()
+        for number in self._binding.cache.get("tensors", range(len(exports.tensors))):
+            self._make(number, exports.tensors[number])
+        self._set_grads()
+        for (crossing, template), steps in zip(program.crossings, crossed):
+            self.unsettled = True
+            with setting(location=crossing.location, recording=True):
+                seeds = [(steps[index], read(gradient)) for index, gradient in self._fill(template).items()]
+                accumulate(
+                    propagate(seeds, None, crossing.retain, crossing.create_graph), crossing.create_graph
+                )
+        if program.edits:
+            self._objects = [*self._objects, *containers]
+            for holder, key, template in program.edits:
+                holders.put(self._objects[holder], key, self._fill(template))
+        if program.prints.structure[2]:
+            for args, keywords in self._fill(program.prints):
+                builtins.print(*args, **keywords)
+        return self._fill(program.result)
+
+    def _locate(self, memory: int, layout: Layout) -> tuple[Storage, Layout]:
+        if memory < 0:
+            storage = self._outputs.get(~memory) or self._binding.recycled[~memory]
+            storage.owned = True
+            return storage, layout
+        member = self._program.buffers[memory].members[0]
+        storage, offset = self._homes.get(member.index) or _home(self._states[member.index])
+        return storage, layout.shift(offset - member.layout.offset)
+
+    def _connect(self) -> None:
+        """Give the call its place in the history outside."""
+        program, history, steps, cache = (
+            self._program,
+            self._program.history,
+            self._steps,
+            self._binding.cache,
+        )
+        # Where the inputs lay during the call, since its effects may move them.
+        self._homes = {index: _home(self._states[index]) for index in program.exports.moved}
+        for index, required in program.exports.flags:
+            self._states[index].require_grad(required)
+        if "released" in cache:
+            steps |= cache["released"]
+            return
+        for inner, index in history.inputs.items():
+            state = self._states[index]
+            steps[inner] = state.ensure_leaf() if isinstance(inner, Leaf) else state.uncut_history()
+        steps |= {leaf: Leaf(leaf.type) for leaf in history.leaves}
+        parents = list(steps.values())
+        released = {
+            inner: Released(culprit, parents, inner.type) for inner, culprit in history.released.items()
+        }
+        steps |= released
+        if history.results:
+            CompiledStep(program.name, history, steps, self._locate)
+        elif (
+            all(spec.step in released for spec in program.exports.tensors if spec.step)
+            and not program.exports.rewritten
+        ):
+            if program.varying.isdisjoint(history.inputs.values()):
+                cache["released"] = released
+
+    def _make(self, number: int, spec: TensorSpec) -> None:
+        memory, input, trail, is_tied = self._program.exports.variables[spec.variable]
+        storage, layout = self._locate(memory, spec.layout)
+        step = spec.step and self._steps[spec.step]
+        if input is not None and spec.input is not None and self._states[input] is self._states[spec.input]:
+            return self._states[input].move(layout)  # type: ignore[no-any-return]
+        if input is None and spec.input is not None and spec.is_leaf:
+            return self._states[spec.input].rebind(storage, layout)  # type: ignore[no-any-return]
+        if input is not None:
+            variable, base = self._states[input].variable, self._states[input].base or self._states[input]
+        else:
+            base = self._bases.get(spec.variable)
+            variable = self._variables.setdefault(spec.variable, Variable(storage, None, trail))
+            if step and not variable.is_leaf:
+                place(variable, layout, step)
+            variable.is_leaf |= spec.is_leaf
+            variable.links = _UNTRACKABLE if is_tied else ()
+        if spec.input is not None:
+            return self._states[spec.input].restart(variable, layout, step)  # type: ignore[no-any-return]
+        state = State(variable, layout, step)
+        state.base, state.cut, state.leaf = base, list(spec.cut), step if isinstance(step, Leaf) else None
+        self._bases.setdefault(spec.variable, state)
+        self._tensors[number] = tensor_of(state, spec.cls)
+
+    def _set_grads(self) -> None:
+        program, cache = self._program, self._binding.cache
+        for number in cache.get("grads", range(len(program.exports.grads))):
+            (kind, index), template = program.exports.grads[number]
+            state = self._states[index] if kind == "state" else self._tensors[index]._state
+            grad = self._fill(template)
+            self.unsettled |= kind == "state" and index in program.read_grads and grad is not state.grad
+            set_grad(state, grad)
+        if "grads" not in cache:  # later calls write these gradients into the same tensors
+            recycled = {program.exports.grads[number][1].leaves[0][1] for number in program.recycled.values()}
+            cache["grads"] = sorted(set(range(len(program.exports.grads))) - set(program.recycled.values()))
+            cache["tensors"] = sorted(set(range(len(program.exports.tensors))) - recycled)
+
+    def _fill(self, template: Template) -> Any:
+        return tree.unflatten(template.structure, [self._leaf(*leaf) for leaf in template.leaves])
+
+    def _leaf(self, kind: str, which: Any) -> Any:
+        match kind:
+            case "tensor":
+                return self._tensors[which]
+            case "state":
+                return tensor_for(self._states[which])
+            case "object":
+                return self._objects[which]
+            case "number":
+                return which(self._states)
+            case "filled":
+                return partial(_make_filled, which)
+        return which.copy() if isinstance(which, np.ndarray) else which
+
+
+def _home(state: State) -> tuple[Storage, Any]:
+    return state.variable.storage, state.layout.offset
+
+
+def _make_filled(filled: Filled) -> Tensor:
+    return wrap(full(filled.value, filled.type.dtype, filled.type.shape))
+
+
+class _Untrackable:
+    """The link of a Function's output to its input is part of the trace, and does not outlive it."""
+
+    def other(self, variable: Variable) -> None:
+        return None
+
+    def require_writable(self, variable: Variable, region: Region) -> None:
+        raise UnsupportedError(
+            "this result of a compiled function shares memory with another tensor through an autograd.Function "
+            "or a run-time index, and a write to it cannot be tracked outside",
+            help="return a clone() of it, or write inside the function",
+        )
+
+
+_UNTRACKABLE = (_Untrackable(),)

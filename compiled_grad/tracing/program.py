@@ -1,0 +1,162 @@
+"""A finished trace, and the calls that it is valid for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+from ..ir.context import Location, setting
+from ..ir.graph import Graph
+from ..ir.layout import Layout
+from ..ir.storage import Storage
+from ..runtime.executable import Executable
+from ..state import State
+from ..tensors import peek_grad
+from .edits import Edit, Snapshot
+from .exports import Exports
+from .history import History, Runner
+from .signature import signature
+from .tracer import Buffer, Tracer
+
+
+class Program:
+    """The first `fresh` of the given states are arguments, which differ from call to call."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[], Any],
+        given: Sequence[State],
+        fresh: int,
+        pinned: Collection[State],
+        target: str,
+        runner: Runner,
+        snapshot: Snapshot | None = None,
+    ) -> None:
+        self.name, self.fresh, self.target = name, fresh, target
+        tracer = Tracer(given, pinned)
+        try:
+            result = tracer.run(function)
+        finally:
+            if snapshot:
+                snapshot.restore()
+        if snapshot:
+            snapshot.require_repeatable()
+        with setting(graph=tracer.graph, tracer=tracer):
+            exports = self.exports = Exports(tracer, snapshot.index if snapshot else {})
+            self.result, self.prints = exports.template(result), exports.template(tracer.prints)
+            edits = snapshot.edits if snapshot else []
+            self.edits = [Edit(holder, key, exports.template(value)) for holder, key, value in edits]
+            self.crossings = [
+                (crossing, exports.template(crossing.gradients)) for crossing in tracer.crossings
+            ]
+            exports.add_changes_to_inputs()
+            self.history = History(tracer, exports, runner)
+        self.graph, self.buffers = tracer.graph.without_dead_nodes(), tracer.buffers
+        self.sources, self.conditions, self.hazards = tracer.sources, tracer.conditions, tracer.hazards
+        self.traced_states: list[Any] | None = tracer.states
+        self.indices = [entry.index for entry in tracer.inputs.values()]
+        self.read_grads = {source for source, _ in self.sources if isinstance(source, int)}
+        self.writes = _writes(self.graph)
+        self.varying = set(range(fresh))  # the arguments and their gradients
+        for index, (source, _) in enumerate(self.sources, len(given)):
+            if isinstance(source, int) and source in self.varying:
+                self.varying.add(index)
+        tracer.forget_states()
+
+    def is_varying(self, buffer: Buffer) -> bool:
+        return any(member.index in self.varying for member in buffer.members)
+
+    @cached_property
+    def recycled(self) -> dict[int, int]:
+        """Outputs that hold only a captured tensor's new `.grad`: until someone reads that, they can be reused."""
+        exports, found = self.exports, {}
+        for number, ((kind, index), template) in enumerate(exports.grads):
+            what, which = template.leaves[0]
+            if kind == "state" and index not in self.varying and what == "tensor":
+                spec = exports.tensors[which]
+                memory = exports.variables[spec.variable].memory
+                if (
+                    memory < 0
+                    and exports.uses[~memory] == 1
+                    and exports.mentions[which] == 1
+                    and not spec.step
+                ):
+                    found[~memory] = number
+        return found
+
+    @cached_property
+    def executable(self) -> Executable:
+        inputs = [position for position, buffer in enumerate(self.buffers) if self.is_varying(buffer)]
+        outputs = [len(self.buffers) + n for n in range(len(self.graph.outputs)) if n not in self.recycled]
+        return Executable(self.graph, self.target, inputs + outputs)
+
+    def resolve(self, given: Sequence[State]) -> list[Any] | None:
+        """The call's states, if the trace holds for them. Their memory may still overlap: see `clashes`."""
+        states: list[Any] = list(given)
+        for source, expected in self.sources:
+            grad = peek_grad(states[source]) if isinstance(source, int) else None
+            state = source if isinstance(source, State) else None if grad is None else grad._state
+            if (state and signature(state)) != expected:
+                return None
+            states.append(state)
+        distinct = len({states[index] for index in self.indices}) == len(self.indices)
+        return states if distinct and all(condition(states) for condition in self.conditions) else None
+
+    def clashes(self, states: Sequence[State]) -> list[State]:
+        """The tensors that were traced as separate, though a write to one may show in another."""
+        sharing: dict[Storage, list[int]] = defaultdict(list)
+        for position, buffer in enumerate(self.buffers):
+            sharing[states[buffer.members[0].index].variable.storage].append(position)
+        found = []
+        for positions in sharing.values():
+            members = [(p, states[member.index]) for p in positions for member in self.buffers[p].members]
+            written = [(p, state) for p, state in members if p in self.writes and len(positions) > 1]
+            if any(p != q and _spans_meet(a.layout, b.layout) for p, a in written for q, b in members):
+                found += [state for _, state in members]
+        return found
+
+
+def _spans_meet(first: Layout, second: Layout) -> bool:
+    (low, high), (other_low, other_high) = (map(int, layout.bounds) for layout in (first, second))
+    return low <= other_high and other_low <= high
+
+
+def _writes(graph: Graph) -> dict[int, dict[Layout, Location]]:
+    """The regions of each input that the graph writes."""
+    positions = {node: position for position, node in enumerate(graph.inputs)}
+    regions: dict[int, dict[Layout, Location]] = defaultdict(dict)
+    for node in graph.nodes:
+        if node.op == "write" and (target := node.args[0].as_view())[0] in positions:
+            regions[positions[target[0]]].setdefault(target[1], node.location)
+    return dict(regions)
+
+
+class Programs:
+    """The traces of one function, by key. The least recently added go when there are too many."""
+
+    LIMIT = 256
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, list[Program]] = {}
+
+    def find(
+        self, key: Hashable, given: Sequence[State], trace: Callable[[Collection[State]], Program]
+    ) -> tuple[Program, list[Any]]:
+        for program in self._by_key.get(key, ()):
+            if (states := program.resolve(given)) is not None and not program.clashes(states):
+                return program, states
+        pinned: list[State] = []
+        while True:
+            program = trace(pinned)
+            states, program.traced_states = program.traced_states or [], None
+            if not (clashing := program.clashes(states)):
+                break
+            pinned += (state for state in clashing if state not in pinned)
+        known = self._by_key.setdefault(key, [])
+        known[:] = [program, *known[: self.LIMIT]]
+        if len(self._by_key) > self.LIMIT:
+            del self._by_key[next(iter(self._by_key))]
+        return program, states

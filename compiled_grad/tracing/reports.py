@@ -1,0 +1,124 @@
+"""Look at what a function would do, without running it."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..autograd.missing import Report
+from ..ir.alias import Alias, alias
+from ..ir.context import Location, setting
+from ..ir.errors import Place, render
+from ..ir.graph import Graph
+from ..ir.history import Step
+from ..ir.layout import Layout
+from ..ir.printer import format_index
+from ..ir.storage import Storage
+from ..ir.types import Type
+from ..ir.value import Value
+from .arguments import Arguments
+from .compiled import uncompiled
+from .program import Program
+
+
+def _program(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Program:
+    return uncompiled(function).find(Arguments(args, keywords))[0]
+
+
+def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Graph:
+    """The graph of `function(*args)`, with views and writes as nodes. `str` gives its text form."""
+    return _program(function, args, keywords).graph
+
+
+@dataclass
+class _Saved:
+    op: str
+    location: Location
+    storage: Storage
+    layout: Layout
+    value: weakref.ref[Value]
+    writes: list[tuple[Location, Layout, Alias]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        type = Type(self.layout.unexpand().shape, self.storage.type.dtype)
+        return f"{_region(self.storage, self.layout)}, {type.nbytes} bytes"
+
+
+def _region(storage: Storage, layout: Layout) -> str:
+    """As the user would index the tensor, if its elements are a slice."""
+    base = storage.type
+    if layout.unexpand().size == base.size:
+        return f"all of a {Type(tuple(n for n in base.shape if n != 1), base.dtype)}"
+    core = layout.unexpand()
+    core = core.permute(a for a in core.order if core.shape[a] != 1)
+    ones = [0] if base.shape[:1] == (1,) else []
+    candidates = (core, *(core.splice(a, 0, (1,), (0,)) for a in ones))
+    index = next(filter(None, (format_index(x, base.shape) for x in candidates)), None)
+    return f"{index} of a {base}" if index else f"{core.size} elements of a {base}"
+
+
+class _Observer:
+    def __init__(self) -> None:
+        self.saved: dict[Storage, list[_Saved]] = {}
+
+    def saving(self, step: Step, value: Value) -> None:
+        entry = _Saved(step.name, step.location, value.storage, value.layout, weakref.ref(value))
+        self.saved.setdefault(value.storage, []).append(entry)
+
+    def writing(self, storage: Storage, layout: Layout, writer: Location, exact: bool) -> None:
+        for entry in self.saved.get(storage, ()):
+            if (value := entry.value()) and value.storage is storage:
+                verdict = alias(entry.layout, layout)
+                entry.writes.append(
+                    (writer, layout, verdict if exact or verdict is Alias.DISJOINT else Alias.MAYBE)
+                )
+
+
+def _sections(saved: list[_Saved], program: Program) -> Iterator[tuple[str, list[Place]]]:
+    yield "saved for backward", [(x.location, f"`{x.op}` saves {x}") for x in saved]
+    writes = [(x, *write) for x in saved for write in x.writes]
+    yield (
+        "aliases",
+        [
+            (
+                writer,
+                f"writes {_region(x.storage, layout)}; saved at line {x.location.line} is {_region(x.storage, x.layout)}: {verdict.value}",
+            )
+            for x, writer, layout, verdict in writes
+        ],
+    )
+    yield (
+        "copies",
+        [
+            (writer, f"first copies {x}, which line {x.location.line} saved")
+            for x, writer, _, verdict in writes
+            if verdict is not Alias.DISJOINT
+        ],
+    )
+    borrowed = {(memory, layout) for memory, layout, _ in program.history.residuals}
+    lent = {
+        position: buffer.storage for position, buffer in enumerate(program.buffers)
+    } | program.exports.visible()
+    regions = {(lent[memory], layout) for memory, layout in borrowed if memory in lent}
+    yield (
+        "guards for a backward after the call",
+        [(x.location, f"borrows {x}") for x in saved if (x.storage, x.layout) in regions],
+    )
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Report:
+    """Report the values that `function(*args)` saves, the writes near them, and the copies and guards."""
+    with setting(observer=(observer := _Observer())):
+        program = _program(function, args, keywords)
+    saved = [
+        x
+        for entries in observer.saved.values()
+        for x in entries
+        if x.storage.graph and x.storage.graph.inputs is program.graph.inputs
+    ]
+    sections = _sections(sorted(saved, key=lambda x: x.location), program)
+    return Report(
+        "\n\n".join(
+            render(f"{title}:" + " none" * (not places), dict.fromkeys(places)) for title, places in sections
+        )
+    )

@@ -1,0 +1,35 @@
+"""What a trace may depend on in a tensor: all but its elements and its offset."""
+
+from typing import NamedTuple
+
+from ..ir.sizes import Shape
+from ..ir.types import DType, Type
+from ..state import State
+
+
+class Signature(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    history: str  # "", "leaf" or "computed"
+    is_locked: bool  # a leaf, or a view of one
+    is_cut: bool
+
+    def __repr__(self) -> str:
+        return f"{Type(self.shape, self.dtype)} with strides {self.strides}" + ", requires_grad" * bool(
+            self.history
+        )
+
+
+def signature(state: State) -> Signature:
+    layout, variable, step = state.layout, state.variable, state.uncut_history()
+    history = "" if step is None else "leaf" if step is state.leaf else "computed"
+    fields = (
+        layout.shape,
+        layout.strides,
+        variable.storage.type.dtype,
+        history,
+        variable.is_leaf,
+        bool(state.cut),
+    )
+    return tuple.__new__(Signature, fields)

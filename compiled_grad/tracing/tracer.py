@@ -1,0 +1,249 @@
+"""One run of a function on stand-ins. Tensors from outside are never changed: each gets a twin in the graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..autograd.engine import Seeds, is_read
+from ..ir.context import Location, here, setting
+from ..ir.graph import Graph, Node
+from ..ir.history import Leaf, Step
+from ..ir.layout import Layout
+from ..ir.storage import Storage
+from ..ir.types import Type
+from ..ir.value import Value
+from ..number import Formula, Number
+from ..passes.autodiff.backward import backpropagate, upstream
+from ..passes.autodiff.variable import Variable
+from ..passes.functionalize import Functionalizer
+from ..state import State, place
+from ..tensors import Tensor, peek_grad, state_of, tensor_of
+from .signature import Signature, signature
+
+_UNREAD: Any = object()  # a twin's `.grad`, until the trace depends on it
+
+
+@dataclass(eq=False)
+class Input:
+    """A tensor from outside. `index` is its place among a call's states."""
+
+    index: int
+    twin: State
+    buffer: int
+    variable: Variable  # these four are the twin's at first
+    layout: Layout
+    step: Step | None
+    is_cut: bool
+    head: Step | None = None
+    grad: Any = _UNREAD
+    outer_hooks: Sequence[Any] = ()
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An input of the graph: the span of one tensor's elements, or if pinned, a whole storage."""
+
+    storage: Storage
+    is_pinned: bool
+    members: list[Input] = field(default_factory=list)
+
+
+class Crossing(NamedTuple):
+    """A backward that reached tensors computed outside, and must go on there after the call."""
+
+    gradients: dict[int, Tensor]
+    retain: bool
+    create_graph: bool
+    location: Location
+
+
+class Hazard(NamedTuple):
+    """The gradient of `used` is needed inside, so it must not depend on the outside history of `computed`."""
+
+    used: int
+    computed: tuple[int, ...]
+    location: Location
+
+
+class Tracer:
+    """A call's *states* are the given ones, then one for each of `sources`: gradients, and strays."""
+
+    def __init__(self, given: Sequence[State], pinned: Collection[State]) -> None:
+        self.graph = Graph()
+        self.states: list[Any] = list(given)
+        self.sources: list[tuple[int | State, Signature | None]] = []  # an index means that state's `.grad`
+        self.conditions: list[Formula] = []
+        self.inputs: dict[State, Input] = {}  # by twin
+        self.buffers: list[Buffer] = []
+        self.crossings: list[Crossing] = []
+        self.hazards: list[Hazard] = []
+        self.prints: list[Any] = []
+        self.twins: dict[State, State] = {}
+        shared = {
+            variable for variable, count in Counter(state.variable for state in pinned).items() if count > 1
+        }
+        self._pins = {state.variable.storage for state in pinned}.__contains__
+        self._at_once = [state for state in pinned if state.variable in shared]
+        self._shared: dict[Storage | Variable, Input] = {}  # the first twin of each pinned one
+        self._index: dict[State, int] = {}
+        self._functionalizer = Functionalizer(self.graph)
+        self._numbers: dict[Node | Hashable, int] = {}
+        self._numbered = 0
+        for index in range(len(given)):
+            self._note(index)
+
+    def _note(self, index: int) -> None:
+        if (first := self._index.setdefault(self.states[index], index)) != index:
+            self.conditions.append(lambda states: states[index] is states[first])
+
+    def _add_source(self, source: int | State, state: State | None) -> None:
+        with setting(graph=None, tracer=None):
+            self.sources.append((source, state and signature(state)))
+        self.states.append(state)
+        if state:
+            self._note(len(self.states) - 1)
+
+    def assume(self, formula: Formula) -> Any:
+        """The formula's value now. The trace is valid for calls in which it is the same."""
+        answer = formula(self.states)
+        self.conditions.append(lambda states: formula(states) == answer or answer != answer)
+        return answer
+
+    def number(self, tensor: Tensor) -> Any:
+        index = self.inputs[twin := state_of(tensor)].index
+        return Number(tensor_of(twin), lambda states: states[index].variable.storage.data.item())
+
+    def twin(self, state: State) -> State:
+        if state not in self.twins:
+            with setting(graph=None, tracer=None):
+                state.variable.storage.require_usable()
+                step = state.uncut_history()
+            if state not in self._index:
+                self._add_source(state, state)
+            self.twins[state] = self._stand_in(state, step)
+        return self.twins[state]
+
+    def _stand_in(self, state: State, outer: Step | None) -> State:
+        index, (buffer, layout) = self._index[state], self._buffer(state)
+        sibling = self._shared.get(state.variable)
+        variable = sibling.variable if sibling else Variable(buffer.storage, None, state.variable.trail)
+        variable.is_leaf = state.variable.is_leaf
+        step = outer and (Leaf(state.type) if outer is state.leaf else Step("argument", (), state.type))
+        if step and outer:
+            step.location, step.leaves = outer.location, outer.leaves
+            place(variable, layout, step)
+        twin = State(variable, layout, step)
+        twin.cut, twin.grad = list(state.cut), _UNREAD
+        entry = self.inputs[twin] = Input(
+            index, twin, self.buffers.index(buffer), variable, layout, step, bool(state.cut)
+        )
+        if isinstance(step, Leaf) and outer:
+            twin.leaf, entry.outer_hooks, step.hooks = step, list(outer.hooks or ()), list(outer.hooks or ())
+        buffer.members.append(entry)
+        for member in buffer.members:
+            if member.variable is variable:
+                member.head = member.twin.head = variable.head
+        if buffer.is_pinned:
+            first = self._shared.setdefault(state.variable.storage, entry).index
+            kin = [member.index for member in buffer.members[:-1]]
+            self._shared.setdefault(state.variable, entry)
+            self.assume(lambda states: (states[index].layout, states[index].variable.storage.type))
+            self.assume(lambda states: states[index].variable.storage is states[first].variable.storage)
+            self.assume(lambda states: [states[i].variable is states[index].variable for i in kin])
+        return twin
+
+    def _buffer(self, state: State) -> tuple[Buffer, Layout]:
+        storage, layout = state.variable.storage, state.layout
+        if storage in self._shared:
+            return self.buffers[self._shared[storage].buffer], layout
+        type = storage.type
+        if not self._pins(storage):
+            low, high = layout.bounds if layout.size else (layout.offset, layout.offset - 1)
+            layout = layout.shift(-low)
+            type = Type(layout.shape if layout.is_contiguous else (high - low + 1,), type.dtype)
+        self.buffers.append(Buffer(Storage(self.graph.input(type), type, self.graph), self._pins(storage)))
+        self.buffers[-1].storage.owned = True
+        return self.buffers[-1], layout
+
+    def is_excerpt(self, storage: Storage) -> bool:
+        """Whether this stands for only a part of a storage outside."""
+        indices = [buffer.members[0].index for buffer in self.buffers if buffer.storage is storage]
+        return bool(indices) and not self.assume(lambda states: _is_whole(states[indices[0]]))
+
+    def reading_grad(self, twin: State) -> None:
+        if twin.grad is _UNREAD:
+            entry = self.inputs[twin]
+            with setting(graph=None, tracer=None):
+                twin.grad = entry.grad = peek_grad(self.states[entry.index])
+            self._add_source(entry.index, entry.grad._state if entry.grad is not None else None)
+
+    def grad_was_set(self, entry: Input) -> bool:
+        return entry.twin.grad is not _UNREAD and entry.twin.grad is not entry.grad
+
+    def consulting_grad(self, twin: State) -> None:
+        if self.crossings and twin in self.inputs:
+            computed = tuple(index for crossing in self.crossings for index in crossing.gradients)
+            self.hazards.append(Hazard(self.inputs[twin].index, computed, here()))
+
+    def propagate(
+        self, seeds: Seeds, targets: Sequence[Step] | None, retain: bool, create_graph: bool
+    ) -> dict[Step, Value]:
+        entries = {entry.step: entry.index for entry in self.inputs.values() if entry.step}
+        computed = {step: index for step, index in entries.items() if not isinstance(step, Leaf)}
+        if targets is not None:
+            behind = (
+                tuple(computed[step] for step in upstream(step for step, _ in seeds) if step in computed)
+                if computed
+                else ()
+            )
+            self.hazards += [
+                Hazard(entries[step], behind, here()) for step in targets if behind and step in entries
+            ]
+            return backpropagate(seeds, set(targets), retain=retain, create_graph=create_graph)
+        gradients = backpropagate(
+            seeds, None, lambda step: step in computed or is_read(step), retain, create_graph
+        )
+        if crossed := {
+            index: tensor_of(State.holding(gradients[step]))
+            for step, index in computed.items()
+            if step in gradients
+        }:
+            self.crossings.append(Crossing(crossed, retain, create_graph, here()))
+        return gradients
+
+    def current(self, node: Node) -> Node:
+        """What the node holds now, in functional form."""
+        self._functionalizer.catch_up()
+        return self._functionalizer.read(node)
+
+    def identify(self, value: Value) -> int:
+        """A number that two values share if they are computed in the same way from the same contents."""
+        node, nodes, numbers = self.current(value.data), self._functionalizer.result.nodes, self._numbers
+        for new in nodes[self._numbered :]:
+            attrs = [id(x) if isinstance(x, np.ndarray) else x for x in new.attrs.values()]
+            key = new.op, repr(attrs), *(numbers.get(arg, id(arg)) for arg in new.args)
+            numbers[new] = numbers.setdefault(key, id(new))
+        self._numbered = len(nodes)
+        return numbers.get(node, id(node))
+
+    def forget_states(self) -> None:
+        """What is kept of a trace must not keep the first call's tensors alive."""
+        self.states, self.twins, self._index, self._shared, self._at_once = [], {}, {}, {}, []
+        self._pins = set().__contains__
+        for entry in self.inputs.values():
+            entry.grad = entry.twin.grad = None
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        with setting(graph=self.graph, tracer=self, location=None):
+            for state in self._at_once:  # those that share a history must all be in it before a write
+                self.twin(state)
+            return function()
+
+
+def _is_whole(state: State) -> bool:
+    return state.layout.covers(state.variable.storage.type.size)
