@@ -3,32 +3,13 @@
 from typing import Any
 
 from ..names import unknown_name
-from . import functional, init
-from .activations import GELU, Identity, ReLU, Sigmoid, Tanh
-from .containers import ModuleList, Sequential
-from .layers import Conv2d, Dropout, Embedding, LayerNorm, Linear
-from .module import Module
-from .parameter import Parameter
+from . import functional, init, modules, utils
+from .modules import *  # noqa: F403
+from .parameter import Buffer, Parameter
 
-__all__ = [
-    "GELU",
-    "Conv2d",
-    "Dropout",
-    "Embedding",
-    "Identity",
-    "LayerNorm",
-    "Linear",
-    "Module",
-    "ModuleList",
-    "Parameter",
-    "ReLU",
-    "Sequential",
-    "Sigmoid",
-    "Tanh",
-    "functional",
-    "init",
-]
+__all__ = ["Buffer", "Parameter", "functional", "init", "utils"]
+__all__ += modules.__all__
 
 
 def __getattr__(name: str) -> Any:
-    raise unknown_name("compiled_grad.nn", name, __all__)
+    raise unknown_name(__name__, name, __all__)

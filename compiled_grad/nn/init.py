@@ -1,19 +1,137 @@
-"""Ways to fill a parameter."""
+"""Ways to fill a parameter, as in `torch.nn.init`. Each returns the tensor that it filled."""
+
+import math
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
 
 from ..autograd.modes import no_grad
+from ..ir.errors import ArgumentError
+from ..names import unknown_name
+from ..ops.creation import eye, zeros
+from ..options import require_one_of
 from ..tensors import Tensor
 
+_LINEAR = ("linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
 
-def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor that makes up for the variance that a nonlinearity takes away."""
+    slope = 0.01 if param is None else param
+    gains = {"tanh": 5 / 3, "relu": math.sqrt(2), "leaky_relu": math.sqrt(2 / (1 + slope**2)), "selu": 0.75}
+    require_one_of("nonlinearity", nonlinearity, (*_LINEAR, *gains))
+    return gains.get(nonlinearity, 1)
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    """Under PyTorch's private name, because many layers in the wild call it."""
+    if tensor.ndim < 2:
+        raise ArgumentError(f"a weight needs 2 or more dimensions, and its shape is {tuple(tensor.shape)}")
+    outputs, inputs, *window = tensor.shape
+    return inputs * math.prod(window), outputs * math.prod(window)
+
+
+def _fill(tensor: Tensor, values: Any) -> Tensor:
     with no_grad():
-        return tensor.uniform_(a, b)  # type: ignore[no-any-return]
+        tensor[...] = values
+    return tensor
 
 
-def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    with no_grad():
-        return tensor.normal_(mean, std)  # type: ignore[no-any-return]
+def constant_(tensor: Tensor, val: float) -> Tensor:
+    return _fill(tensor, val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    return _fill(tensor, 0)
+
+
+def ones_(tensor: Tensor) -> Tensor:
+    return _fill(tensor, 1)
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2:
+        raise ArgumentError(f"eye_ needs a matrix, and the shape is {tuple(tensor.shape)}")
+    return _fill(tensor, eye(*tensor.shape))
+
+
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Tensor:
     with no_grad():
-        return tensor.zero_()  # type: ignore[no-any-return]
+        tensor.uniform_(a, b, generator=generator)
+    return tensor
+
+
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Tensor:
+    with no_grad():
+        tensor.normal_(mean, std, generator=generator)
+    return tensor
+
+
+def trunc_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Any = None,
+) -> Tensor:
+    """Normal values between a and b, by inverting the distribution function."""
+    low, high = (2 * NormalDist(mean, std).cdf(bound) - 1 for bound in (a, b))
+    drawn = uniform_(zeros(tensor.shape).double(), low, high, generator)
+    return _fill(tensor, (drawn.erfinv() * (std * math.sqrt(2)) + mean).clamp(a, b))
+
+
+def _uniform_with_std(tensor: Tensor, std: float, generator: Any) -> Tensor:
+    return uniform_(tensor, -math.sqrt(3) * std, math.sqrt(3) * std, generator)
+
+
+def _xavier_std(tensor: Tensor, gain: float) -> float:
+    return gain * math.sqrt(2 / (sum(_calculate_fan_in_and_fan_out(tensor)) or 1))
+
+
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
+    return _uniform_with_std(tensor, _xavier_std(tensor, gain), generator)
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
+    return normal_(tensor, 0, _xavier_std(tensor, gain), generator)
+
+
+def _kaiming_std(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
+    require_one_of("mode", mode, ("fan_in", "fan_out"))
+    fan = _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
+    return calculate_gain(nonlinearity, slope) / math.sqrt(fan or 1)
+
+
+def kaiming_uniform_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Any = None,
+) -> Tensor:
+    return _uniform_with_std(tensor, _kaiming_std(tensor, a, mode, nonlinearity), generator)
+
+
+def kaiming_normal_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Any = None,
+) -> Tensor:
+    return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:
+    """Orthonormal rows or columns, whichever are fewer, with the axes after the first counted as one."""
+    rows, columns = tensor.size(0), _calculate_fan_in_and_fan_out(tensor)[0]
+    drawn = normal_(zeros(max(rows, columns), min(rows, columns)), generator=generator)
+    q, r = np.linalg.qr(np.array(drawn, np.float64))
+    q = q * np.sign(r.diagonal()) * gain  # without these signs, q would not be uniformly distributed
+    return _fill(tensor, (q.T if rows < columns else q).reshape(tensor.shape))
+
+
+def __getattr__(name: str) -> Any:
+    raise unknown_name(__name__, name, globals())

@@ -2,79 +2,301 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self, TypeVar
 
 from .. import changes
-from ..ir.errors import UnsupportedError
+from ..autograd.modes import no_grad
+from ..ir import types
+from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..names import unknown_name
+from ..ops.creation import as_tensor, zeros
 from ..tensors import Tensor
-from .parameter import Parameter
+from .hooks import Hooked
+from .parameter import Buffer, Parameter, clear_gradient
+
+T = TypeVar("T")
 
 
-class Module(changes.Watched):
+class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict` left out."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module(changes.Watched, Hooked):
     """Its parameters, buffers and submodules are ordinary attributes."""
 
     training = True
-    _buffer_names: dict[str, bool] = {}  # noqa: RUF012 - replaced, never changed; True if persistent
-
-    def forward(self, *args: Any, **keywords: Any) -> Any:
-        raise UnsupportedError(f"{type(self).__name__} has no forward method")
-
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self.forward(*args, **keywords)
+    # Tuples, because a compiled call looks into every list and dict that it can reach.
+    _buffer_names: tuple[str, ...] = ()
+    _unsaved_names: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         raise unknown_name(type(self).__name__, name, dir(self))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name, self)
+        if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
+            raise ArgumentTypeError(
+                f"cannot assign a {type(value).__name__} to the parameter {name!r}",
+                help="wrap it in nn.Parameter, or copy_() it into the parameter under no_grad",
+            )
+        if old is None and isinstance(value, Parameter | Module):
+            del vars(self)[name]  # it is listed from now, not from when its placeholder was set
+        if isinstance(value, Buffer):
+            self._mark(name, True, value.persistent)
+        elif name in self._buffer_names and isinstance(value, Parameter | Module):
+            self._mark(name, False)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name in self._buffer_names:
+            self._mark(name, False)
+
+    def _mark(self, name: str, is_buffer: bool, persistent: bool = True) -> None:
+        def with_name(names: tuple[str, ...], included: bool) -> tuple[str, ...]:
+            return tuple(other for other in names if other != name) + (name,) * included
+
+        self._buffer_names = with_name(self._buffer_names, is_buffer)
+        self._unsaved_names = with_name(self._unsaved_names, not persistent)
+
+    def _register(self, name: str, member: Any, kind: type) -> None:
+        if not name or "." in name or hasattr(type(self), name):
+            raise ArgumentError(
+                f"{name!r} cannot be the name of a {kind.__name__} in a {type(self).__name__}"
+            )
+        if member is not None and not isinstance(member, kind):
+            raise ArgumentTypeError(
+                f"{name!r} must be a {kind.__name__} or None, not a {type(member).__name__}"
+            )
+        setattr(self, name, member)
+
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        self._buffer_names = self._buffer_names | {name: persistent}
-        setattr(self, name, tensor)
+        self._register(name, tensor, Tensor)
+        self._mark(name, True, persistent)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._register(name, param, Parameter)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register(name, module, Module)
+
+    register_module = add_module
+
+    def _own(self, wanted: Callable[[str, Any], bool]) -> Mapping[str, Any]:
+        return MappingProxyType({name: item for name, item in vars(self).items() if wanted(name, item)})
+
+    @property
+    def _modules(self) -> Mapping[str, Module]:
+        return self._own(lambda _, item: isinstance(item, Module))
+
+    @property
+    def _parameters(self) -> Mapping[str, Parameter]:
+        return self._own(lambda name, item: isinstance(item, Parameter) and name not in self._buffer_names)
+
+    @property
+    def _buffers(self) -> Mapping[str, Tensor]:
+        return self._own(lambda name, item: name in self._buffer_names and item is not None)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return ((name, item) for name, item in list(vars(self).items()) if isinstance(item, Module))
+        return _distinct(iter(self._modules.items()))
 
-    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    def named_modules(
+        self, *, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
         seen, stack = set(), [(prefix, self)]
         while stack:
             path, module = stack.pop()
-            if id(module) not in seen:
+            if not (remove_duplicate and id(module) in seen):
                 seen.add(id(module))
                 yield path, module
-                stack += reversed([(_join(path, name), child) for name, child in module.named_children()])  # type: ignore[misc]
+                stack += reversed([(_join(path, name), child) for name, child in module._modules.items()])
+
+    def _named_tensors(
+        self, own: Callable[[Module], Mapping[str, Any]], prefix: str, recurse: bool, remove_duplicate: bool
+    ) -> Iterator[tuple[str, Any]]:
+        modules = (
+            self.named_modules(prefix=prefix, remove_duplicate=remove_duplicate)
+            if recurse
+            else [(prefix, self)]
+        )
+        named = ((_join(path, name), item) for path, module in modules for name, item in own(module).items())
+        return _distinct(named) if remove_duplicate else named
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        return self._named_tensors(lambda module: module._parameters, prefix, recurse, remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._named_tensors(lambda module: module._buffers, prefix, recurse, remove_duplicate)
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
 
-    def named_parameters(self, prefix: str = "") -> Iterator[tuple[str, Parameter]]:
-        seen = set()
-        for path, module in self.named_modules(prefix):
-            for name, item in list(vars(module).items()):
-                if isinstance(item, Parameter) and id(item) not in seen:
-                    seen.add(id(item))
-                    yield _join(path, name), item
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Module:
+        return _look_up(target, dict(self.named_modules(remove_duplicate=False)))
+
+    def get_parameter(self, target: str) -> Parameter:
+        return _look_up(target, dict(self.named_parameters(remove_duplicate=False)))
+
+    def get_buffer(self, target: str) -> Tensor:
+        return _look_up(target, dict(self.named_buffers(remove_duplicate=False)))
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
-        for _, child in self.named_children():
+        for child in self.children():
             child.apply(fn)
         fn(self)
         return self
 
     def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        for _, child in self.named_children():
+        if not isinstance(mode, bool):
+            raise ArgumentError(f"the training mode must be True or False, not a {type(mode).__name__}")
+        if mode != self.training:
+            self.training = mode
+        for child in self.children():
             child.train(mode)
         return self
 
     def eval(self) -> Self:
         return self.train(False)
 
-    def zero_grad(self) -> None:
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         for parameter in self.parameters():
-            parameter.grad = None
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters():
+            clear_gradient(parameter, set_to_none)
+
+    def to(self, *where: Any, **keywords: Any) -> Self:
+        """Each tensor stays the same object, so ties hold and an optimizer still finds it."""
+        if not zeros(0).to(*where, **keywords).dtype.is_floating_point:
+            raise ArgumentTypeError("a module can be converted only to a floating-point dtype")
+        for tensor in (*self.parameters(), *self.buffers()):
+            if tensor.dtype.is_floating_point:
+                _replace_data(tensor, tensor.data.to(*where, **keywords))
+        return self
+
+    def cpu(self) -> Self:
+        return self
+
+    def cuda(self, device: Any = None) -> Self:
+        return self.to("cuda")
+
+    def half(self) -> Self:
+        return self.to(types.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(types.bfloat16)
+
+    def float(self) -> Self:
+        return self.to(types.float32)
+
+    def double(self) -> Self:
+        return self.to(types.float64)
+
+    def state_dict(
+        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """The parameters and persistent buffers, not copied. A tied one appears under each of its names."""
+        state = OrderedDict() if destination is None else destination
+        for name, tensor in (*self._parameters.items(), *self._buffers.items()):
+            if name not in self._unsaved_names:
+                state[prefix + name] = tensor if keep_vars else tensor.detach()
+        for name, child in self._modules.items():
+            child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Load everything, or list every mismatch and load nothing."""
+        if not isinstance(state_dict, Mapping):
+            raise ArgumentTypeError(f"a state_dict must be a mapping, not a {type(state_dict).__name__}")
+        own = Module.state_dict(self, keep_vars=True)
+        given = {name: _as_source(name, item) for name, item in state_dict.items() if name in own}
+        # Checkpoints from before batch norm counted its batches are still common.
+        missing = [name for name in own if name not in given and not name.endswith("num_batches_tracked")]
+        unexpected = [name for name in state_dict if name not in own]
+        faults = [
+            f"size mismatch for {name}: {tuple(source.shape)} is given, and {tuple(own[name].shape)} needed"
+            for name, source in given.items()
+            if source.shape != own[name].shape
+        ]
+        if strict:
+            faults += [f"Missing key: {name}" for name in missing]
+            faults += [f"Unexpected key: {name}" for name in unexpected]
+        if faults:
+            raise ProgramError(
+                "\n  ".join([f"this state_dict does not fit a {type(self).__name__}:", *faults])
+            )
+        with no_grad():
+            # A source may share memory with another of our tensors, which must not be written before it is read.
+            sources = given if assign else {name: source.clone() for name, source in given.items()}
+            for name, source in sources.items():
+                if assign:
+                    _replace_data(own[name], source)
+                else:
+                    own[name].copy_(source)
+        return IncompatibleKeys(missing, unexpected)
+
+    def extra_repr(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        lines = self.extra_repr().splitlines() + [
+            f"({name}): {child!r}" for name, child in self._modules.items()
+        ]
+        if len(lines) < 2 and not self._modules:
+            return f"{type(self).__name__}({''.join(lines)})"
+        body = textwrap.indent("\n".join(lines), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _replace_data(tensor: Tensor, data: Tensor) -> None:
+    gradient = tensor.grad
+    tensor.data = data
+    if gradient is not None:
+        tensor.grad = gradient.to(data.dtype)
+
+
+def _as_source(name: str, item: Any) -> Tensor:
+    if not hasattr(item, "shape"):
+        raise ProgramError(f"{name} must be a tensor or an array, not a {type(item).__name__}")
+    return as_tensor(item.detach() if hasattr(item, "detach") else item)
+
+
+def _distinct(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, item in named:
+        if id(item) not in seen:
+            seen.add(id(item))
+            yield name, item
+
+
+def _look_up(path: str, members: dict[str, T]) -> T:
+    if path not in members:
+        raise unknown_name("this module", path, members)
+    return members[path]
 
 
 def _join(path: str, name: str) -> str:

@@ -1,21 +1,113 @@
-"""Activations and dropout."""
+"""Activations."""
 
 import math
+import warnings
+from typing import Any
 
 from ...ir.errors import ArgumentError, ProgramError
-from ...ir.primitives.elementwise import erf, exp, scale, where
-from ...ir.value import Value, with_derivative
-from ...ops.math import sigmoid
-from ...ops.pointwise import pointwise
-from ...ops.promotion import value_of
+from ...ir.primitives import elementwise as prim
+from ...ir.primitives.elementwise import erf, exp, expm1, log1p, scale, where
+from ...ir.types import DType
+from ...ir.value import Operand, Value, with_derivative
+from ...ops import reductions
+from ...ops.math import sigmoid as logistic
+from ...ops.pointwise import Compute, pointwise
 from ...ops.random import uniform
-from ...tensors import Tensor
+from ...ops.registry import in_place
+from ...tensors import Tensor, wrap
 
 _SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def activate(compute: Compute, input: Tensor, *options: Any, inplace: bool = False) -> Tensor:
+    """`compute` gets the input and the options as values of the input's dtype."""
+    if not input.dtype.is_floating_point and any(option % 1 for option in options):
+        raise ProgramError(
+            f"this needs floating-point numbers, and got {input.dtype.name}", help="use .float()"
+        )
+    return (in_place(_apply) if inplace else _apply)(input, compute, *options)
+
+
+def _apply(input: Tensor, compute: Compute, *options: Any) -> Tensor:
+    return pointwise(compute, input, *options, dtype=input.dtype)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return input.relu_() if inplace else input.relu()  # type: ignore[no-any-return]
+    result: Tensor = input.relu_() if inplace else input.relu()
+    return result
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    return pointwise(logistic, input, to_float=True)
+
+
+def tanh(input: Tensor) -> Tensor:
+    return pointwise(prim.tanh, input, to_float=True)
+
+
+def _clip(x: Value, low: Operand, high: Operand) -> Value:
+    """Unlike `clamp`, this passes on no gradient at a bound."""
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    if min_val > max_val:
+        raise ArgumentError(f"min_val {min_val} is greater than max_val {max_val}")
+    return activate(_clip, input, min_val, max_val, inplace=inplace)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0, 6, inplace)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return activate(lambda x, half: _clip(x, -3, 3) / 6 + half, input, 0.5, inplace=inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return activate(lambda x, half: x * (_clip(x, -3, 3) / 6 + half), input, 0.5, inplace=inplace)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return activate(
+        lambda x, least, fill: where(x <= least, fill, x), input, threshold, value, inplace=inplace
+    )
+
+
+def _leaky(x: Value, slope: Value) -> Value:
+    return where(x > 0, x, x * slope)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return activate(_leaky, input, negative_slope, inplace=inplace)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    channels = input.shape[1] if input.ndim > 1 else 1
+    if weight.ndim > 1 or weight.numel() not in (1, channels):
+        raise ProgramError(
+            f"slopes of shape {tuple(weight.shape)} do not fit an input of shape {tuple(input.shape)}"
+        )
+    return pointwise(_leaky, input, weight.reshape((-1,) + (1,) * (input.ndim - 2) if channels > 1 else ()))
+
+
+def _elu(x: Value, alpha: Operand, exponent: Value) -> Value:
+    return where(x > 0, x, expm1(where(x > 0, 0, exponent)) * alpha)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return activate(lambda x, alpha: _elu(x, alpha, x), input, alpha, inplace=inplace)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if alpha == 0:
+        raise ProgramError("celu divides by alpha, which must not be 0")
+    return activate(lambda x, alpha: _elu(x, alpha, x / alpha), input, alpha, inplace=inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return activate(lambda x: _elu(x, _SELU_ALPHA, x) * _SELU_SCALE, input, inplace=inplace)
 
 
 def _normal_cdf(x: Value) -> Value:
@@ -32,7 +124,7 @@ def _gelu(x: Value) -> Value:
 
 def _gate(x: Value) -> Value:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and keeps its digits in the left tail."""
-    return sigmoid(x * (_SLOPE + x * x * (_SLOPE * _CUBIC)))
+    return logistic(x * (_SLOPE + x * x * (_SLOPE * _CUBIC)))
 
 
 def _gelu_tanh(x: Value) -> Value:
@@ -50,14 +142,84 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return pointwise(_gelu if approximate == "none" else _gelu_tanh, input)
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    if not 0 <= p <= 1:
-        raise ArgumentError(f"the dropout probability must be between 0 and 1, not {p}")
-    if not training or p == 0:
-        return input
+def _silu(x: Value) -> Value:
+    def rule(g: Value, x: Value) -> Value:
+        gate = logistic(x)
+        return scale(g, gate * (1 + x * (1 - gate)))
 
-    def drop(x: Value) -> Value:
-        drawn = uniform(x.shape)
-        return x * where(drawn < value_of(p, drawn.dtype), 0, value_of(1 / (1 - p) if p < 1 else 0, x.dtype))
+    plain = x.with_step(None)
+    return with_derivative("silu", plain * logistic(plain), [x], rule)
 
-    return input.copy_(pointwise(drop, input)) if inplace else pointwise(drop, input)  # type: ignore[no-any-return]
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return activate(_silu, input, inplace=inplace)
+
+
+def log1p_exp(x: Value) -> Value:
+    """log(1 + exp(x)), without overflow, and smooth at 0 although its parts are not."""
+    plain = x.with_step(None)
+    result = prim.maximum(plain, 0) + log1p(exp(-prim.absolute(plain)))
+    return with_derivative("softplus", result, [x], lambda g, x: scale(g, logistic(x)))
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return activate(lambda x, b, most: where(x * b > most, x, log1p_exp(x * b) / b), input, beta, threshold)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    return activate(lambda x: -log1p_exp(-x), input)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return activate(lambda x: x * prim.tanh(log1p_exp(x)), input, inplace=inplace)
+
+
+def softsign(input: Tensor) -> Tensor:
+    return pointwise(lambda x: x / (1 + prim.absolute(x)), input, to_float=True)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    return pointwise(lambda x: x - prim.tanh(x), input, to_float=True)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return activate(lambda x, width: where(prim.absolute(x) <= width, 0, x), input, lambd)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise ProgramError(f"lambd must not be negative, and is {lambd}")
+    return activate(lambda x, w: where(prim.absolute(x) <= w, 0, x - where(x > 0, w, -w)), input, lambd)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    if not input.ndim or input.size(dim) % 2:
+        raise ProgramError(f"glu cannot halve dimension {dim} of shape {tuple(input.shape)}")
+    return pointwise(lambda x, gate: x * logistic(gate), *input.chunk(2, dim))
+
+
+def _given_or_guessed(dim: int | None, input: Tensor) -> int:
+    if dim is None:
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+        warnings.warn(f"softmax was given no dim, and takes dim={dim} as PyTorch does", stacklevel=3)
+    return dim
+
+
+def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    return reductions.softmax(input, _given_or_guessed(dim, input), dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    return reductions.log_softmax(input, _given_or_guessed(dim, input), dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    return reductions.softmax(-input, _given_or_guessed(dim, input), dtype)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Tensor:
+    noise = wrap(-prim.log(-prim.log(uniform(logits.shape))))
+    soft = softmax((logits + noise) / tau, dim, dtype=logits.dtype)
+    if not hard:
+        return soft
+    return soft - soft.detach() + soft.new_zeros(soft.shape).scatter_(dim, soft.argmax(dim, True), 1)

@@ -1,54 +1,17 @@
 """Convolutions, as one contraction of a view of the input's windows with the weight."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...ir.errors import ProgramError
-from ...ir.layout import Layout, contiguous
 from ...ir.primitives.reductions import contract, flip
+from ...ir.sizes import product
 from ...ir.value import Value, full, with_derivative
-from ...ops.arguments import repeated
-from ...ops.joining import padded
+from ...ops.arguments import integers, repeated
 from ...ops.products import same_dtype
 from ...passes.autodiff.variable import Variable
 from ...tensors import Tensor, read, wrap
-
-
-class Window(NamedTuple):
-    """How a window moves along one spatial axis."""
-
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    @property
-    def reach(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    def count(self, length: Any) -> int:
-        return (int(length) + self.before + self.after - self.reach) // self.stride + 1
-
-
-def windows_of(x: Value, windows: Sequence[Window], fill: Any = 0) -> Value:
-    """[batch, channels, *space] as [batch, *positions, channels, *window]."""
-    counts = [window.count(length) for window, length in zip(windows, x.shape[2:])]
-    if min(counts) < 1:
-        sizes = tuple(window.reach for window in windows)
-        raise ProgramError(
-            f"a window of size {sizes} does not fit an input of shape {x.shape} with its padding"
-        )
-    x = padded(x, [(0, 0), (0, 0), *((window.before, window.after) for window in windows)], fill)
-    batch, channel, *space = contiguous(x.shape).strides
-    shape = (x.shape[0], *counts, x.shape[1], *(window.size for window in windows))
-    moves = [stride * window.stride for stride, window in zip(space, windows)]
-    taps = [stride * window.dilation for stride, window in zip(space, windows)]
-    return x.view(Layout(shape, (batch, *moves, channel, *taps)))
-
-
-def channels_first(x: Value, rank: int) -> Value:
-    return x.permute([0, rank + 1, *range(1, rank + 1)])
+from .windows import Window, channels_first, is_batch, sliding, windows_of
 
 
 def _patches(x: Value, windows: Sequence[Window], groups: int) -> Value:
@@ -105,21 +68,26 @@ def _weight_rule(g: Value, x: Value, windows: Sequence[Window], groups: int, typ
     return contract(g, _patches(x, windows, groups), axes=tuple(range(rank + 1))).reshape(types[1].shape)
 
 
-def _windows(sizes: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Window]:
-    rank = len(sizes)
-    strides, dilations = repeated(stride, rank), repeated(dilation, rank)
-    if padding == "same" and set(strides) == {1}:
-        totals = [(size - 1) * gap for size, gap in zip(sizes, dilations)]
-        widths = [(total // 2, total - total // 2) for total in totals]
-    elif isinstance(padding, str) and padding != "valid":
-        raise ProgramError(f'padding must be numbers, "valid", or "same" with stride 1, not {padding!r}')
-    else:
-        widths = [(width, width) for width in repeated(0 if padding == "valid" else padding, rank)]
-    if min(*strides, *dilations) < 1 or min(widths)[0] < 0:
+def _check_shapes(
+    name: str, fits: bool, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int
+) -> None:
+    same_dtype(name, input, weight, bias)
+    if not fits:
+        with_bias = "" if bias is None else f" and a bias of shape {tuple(bias.shape)}"
         raise ProgramError(
-            f"stride {stride} and dilation {dilation} must be positive, and padding {padding} not negative"
+            f"{name} with groups={groups} cannot apply a weight of shape {tuple(weight.shape)}{with_bias} "
+            f"to an input of shape {tuple(input.shape)}"
         )
-    return [Window(*parts, *width) for *parts, width in zip(sizes, strides, dilations, widths)]
+
+
+def _divides_into_groups(input: Tensor, weight: Tensor, rank: int, groups: int) -> bool:
+    return input.ndim == weight.ndim == rank + 2 and groups > 0 and weight.shape[0] % groups == 0
+
+
+def _biased(result: Value, bias: Tensor | None) -> Tensor:
+    return wrap(
+        result if bias is None else result + read(bias).reshape(bias.shape + (1,) * (len(result.shape) - 2))
+    )
 
 
 def _convolution(rank: int) -> Callable[..., Tensor]:
@@ -132,27 +100,81 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         dilation: Any = 1,
         groups: int = 1,
     ) -> Tensor:
-        if input.ndim == rank + 1:
+        if not is_batch(input, rank, conv.__name__):
             return conv(input[None], weight, bias, stride, padding, dilation, groups)[0]
-        same_dtype(conv.__name__, input, weight, bias)
-        x, w = read(input), read(weight)
-        fits = input.ndim == weight.ndim == rank + 2 and groups > 0 and x.shape[1] == w.shape[1] * groups
-        if not fits or weight.shape[0] % groups or (bias is not None and bias.shape != w.shape[:1]):
-            given = f"a weight of shape {w.shape}" + (
-                "" if bias is None else f" and a bias of shape {tuple(bias.shape)}"
-            )
-            raise ProgramError(
-                f"{conv.__name__} with groups={groups} cannot apply {given} to an input of shape {x.shape}"
-            )
-        windows = _windows(weight.shape[2:], stride, padding, dilation)
-        result = _correlate(x.with_step(None), _by_group(w.with_step(None), groups), windows)
-        result = with_derivative(
-            "conv", result, [x, w], _input_rule, _weight_rule, windows=windows, groups=groups
+        fits = (
+            _divides_into_groups(input, weight, rank, groups)
+            and input.shape[1] == weight.shape[1] * groups
+            and (bias is None or bias.shape == weight.shape[:1])
         )
-        return wrap(result if bias is None else result + read(bias).reshape(w.shape[:1] + (1,) * rank))
+        _check_shapes(conv.__name__, fits, input, weight, bias, groups)
+        x, w, windows = read(input), read(weight), sliding(weight.shape[2:], stride, padding, dilation)
+        result = _correlate(x.with_step(None), _by_group(w.with_step(None), groups), windows)
+        rules = _input_rule, _weight_rule
+        return _biased(with_derivative("conv", result, [x, w], *rules, windows=windows, groups=groups), bias)
 
     conv.__name__ = f"conv{rank}d"
     return conv
 
 
+def _transposed_input_rule(g: Value, y: Value, windows: Sequence[Window], groups: int) -> Value:
+    return _correlate(g, _by_group(y, groups), windows)
+
+
+def _transposed_weight_rule(g: Value, x: Value, windows: Sequence[Window], groups: int, types: Any) -> Value:
+    return _weight_rule(x, g, windows, groups, types)
+
+
+def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+    ) -> Tensor:
+        if not is_batch(input, rank, conv.__name__):
+            return conv(input[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
+        fits = (
+            _divides_into_groups(input, weight, rank, groups)
+            and input.shape[1] == weight.shape[0]
+            and (bias is None or bias.shape == (weight.shape[1] * groups,))
+        )
+        _check_shapes(conv.__name__, fits, input, weight, bias, groups)
+        windows = sliding(weight.shape[2:], stride, integers(repeated(padding, rank)), dilation)
+        extras = repeated(output_padding, rank)
+        if not all(0 <= extra < max(w.stride, w.dilation) for w, extra in zip(windows, extras)):
+            raise ProgramError(
+                f"output_padding {output_padding} must be less than the stride or the dilation"
+            )
+        windows = [w._replace(after=w.after - extra) for w, extra in zip(windows, extras)]
+        lengths = [w.span(count) for w, count in zip(windows, input.shape[2:])]
+        if min(lengths) < 1:
+            raise ProgramError(
+                f"padding {padding} leaves no output for an input of shape {tuple(input.shape)}"
+            )
+        x, w = read(input), read(weight)
+        result = transposed(x.with_step(None), w.with_step(None), windows, groups, lengths)
+        rules = _transposed_input_rule, _transposed_weight_rule
+        return _biased(
+            with_derivative("conv_transpose", result, [x, w], *rules, windows=windows, groups=groups), bias
+        )
+
+    conv.__name__ = f"conv_transpose{rank}d"
+    return conv
+
+
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convolution, (1, 2, 3))
+
+
+def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
+    """Each window of an image as a column."""
+    if not is_batch(input, 2, "unfold"):
+        return unfold(input[None], kernel_size, dilation, padding, stride)[0]
+    patches = windows_of(read(input), sliding(repeated(kernel_size, 2), stride, padding, dilation))
+    shape = (patches.shape[0], product(patches.shape[3:]), product(patches.shape[1:3]))
+    return wrap(patches.permute([0, 3, 4, 5, 1, 2]).reshape(shape))

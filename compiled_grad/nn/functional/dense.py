@@ -1,9 +1,15 @@
 """Linear layers and embeddings."""
 
+from ...autograd.modes import no_grad
 from ...ir.errors import ProgramError
-from ...ir.primitives.memory import gather
+from ...ir.primitives.elementwise import eq, where
+from ...ir.primitives.memory import gather, iota
+from ...ir.types import int64
+from ...ir.value import Value
 from ...ops.indexing import checked
-from ...ops.products import matmul, same_dtype
+from ...ops.products import einsum, matmul, same_dtype
+from ...ops.views import position
+from ...options import refuse
 from ...tensors import Tensor, read, wrap
 
 
@@ -17,8 +23,53 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else result + bias
 
 
-def embedding(input: Tensor, weight: Tensor) -> Tensor:
-    rows = weight.shape[0]
-    return wrap(
-        gather(read(weight), checked(read(input), rows, f"an embedding of {rows} rows", wrap_negative=False))
-    )
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    same_dtype("bilinear", input1, input2, weight, bias)
+    if input1.shape[:-1] != input2.shape[:-1] or input1.shape[-1:] + input2.shape[-1:] != weight.shape[1:]:
+        raise ProgramError(
+            f"inputs of shapes {tuple(input1.shape)} and {tuple(input2.shape)} "
+            f"do not fit a weight of shape {tuple(weight.shape)}"
+        )
+    result = einsum("...i,oij,...j->...o", input1, weight, input2)
+    return result if bias is None else result + bias
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    refuse(scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+    if weight.ndim != 2:
+        raise ProgramError(f"an embedding's weight must be a matrix, and has shape {tuple(weight.shape)}")
+    count = len(weight)
+    index = checked(read(input), count, f"an embedding of {count} rows", wrap_negative=False)
+    if max_norm is not None:
+        _shorten_rows(weight, wrap(index), max_norm, norm_type)
+    rows = gather(read(weight), index)
+    if padding_idx is not None:
+        is_padding = eq(_with_last_axis(index), position(padding_idx, count, 0))
+        rows = where(is_padding, rows.with_step(None), rows)
+    return wrap(rows)
+
+
+def _shorten_rows(weight: Tensor, index: Tensor, max_norm: float, norm_type: float) -> None:
+    with no_grad():
+        rows = weight[index]
+        norms = rows.norm(norm_type, -1, keepdim=True)
+        weight[index] = rows.where(norms <= max_norm, rows * (max_norm / (norms + 1e-7)))
+
+
+def _with_last_axis(x: Value) -> Value:
+    return x.reshape((*x.shape, 1))
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Without `num_classes` the result's shape depends on values, which a compiled function refuses."""
+    count = int(tensor.max()) + 1 if num_classes == -1 else num_classes
+    labels = checked(read(tensor), count, f"{count} classes", wrap_negative=False)
+    return wrap(eq(_with_last_axis(labels), iota(size=count)).cast(int64))

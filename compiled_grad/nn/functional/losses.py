@@ -1,101 +1,248 @@
-"""Losses."""
+"""Losses that compare element by element, or pair by pair."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 from ...ir.errors import ArgumentError, ProgramError
-from ...ir.primitives.elementwise import eq, ne, where
-from ...ir.primitives.memory import gather
-from ...ir.types import int64
-from ...ir.value import Value, full
-from ...ops.indexing import checked
-from ...ops.promotion import value_of, working
-from ...ops.reductions import log_softmax_of, positions_along
-from ...tensors import Tensor, read, wrap
+from ...ir.primitives.elementwise import absolute, eq, exp, log, log1p, maximum, scale, where
+from ...ir.value import Value, with_derivative
+from ...ops import reductions
+from ...ops.arithmetic import require_none
+from ...ops.pointwise import pointwise
+from ...options import require_one_of
+from ...tensors import Tensor, read
+from .activations import log1p_exp
+from .distances import cosine_similarity, pairwise_distance
 
 
-def reduced(losses: Tensor, reduction: str) -> Tensor:
-    if reduction not in ("none", "mean", "sum"):
-        raise ArgumentError(f'reduction must be "none", "mean" or "sum", not {reduction!r}')
-    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+def modern_options(
+    size_average: bool | None = None, reduce: bool | None = None, **options: Any
+) -> dict[str, Any]:
+    """Older scripts give two flags in place of `reduction`."""
+    if size_average is not None or reduce is not None:
+        options["reduction"] = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return options
 
 
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return reduced((input - target) ** 2, reduction)
+def loss(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return functools.wraps(function)(lambda *args, **options: function(*args, **modern_options(**options)))
 
 
-def _class_axis(input: Tensor) -> int:
-    if not input.ndim:
-        raise ArgumentError("the input needs a dimension of classes, and is 0-d")
-    return min(input.ndim - 1, 1)
+def reduced(losses: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:
+    require_one_of("reduction", reduction, ("none", "mean", "sum"))
+    losses = losses if weight is None else losses * weight.expand(losses.shape)
+    if reduction == "none":
+        return losses
+    return reductions.mean(losses) if reduction == "mean" else reductions.sum(losses)
 
 
-def _class_weights(weight: Tensor | None, scores: Value, axis: int) -> Value:
-    shape = positions_along(scores, axis).shape
-    if weight is not None and weight.shape != shape[:1]:
-        raise ProgramError(f"weight has shape {tuple(weight.shape)}, and there are {shape[0]} classes")
-    return full(1, scores.dtype, shape) if weight is None else value_of(weight, scores.dtype).reshape(shape)
+def _mismatch(input: Tensor, target: Tensor) -> str:
+    return f"the target's shape {tuple(target.shape)} is not the input's, {tuple(input.shape)}"
 
 
-def _negative_log_likelihood(
-    scores: Value,
-    axis: int,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    smoothing: float,
+def _difference(input: Tensor, target: Tensor) -> Tensor:
+    if input.shape != target.shape:
+        warnings.warn(f"{_mismatch(input, target)}, so they are broadcast", stacklevel=4)
+    return input - target
+
+
+def _require_same_shape(input: Tensor, target: Tensor) -> None:
+    if input.shape != target.shape:
+        raise ArgumentError(_mismatch(input, target))
+
+
+def _weighted_mean(losses: Tensor, reduction: str, weight: Tensor | None) -> Tensor:
+    if weight is not None and reduction == "mean":
+        return reduced(losses, "sum", weight) / weight.expand(losses.shape).sum()
+    return reduced(losses, reduction, weight)
+
+
+def _positive_part(x: Value) -> Value:
+    return where(x < 0, 0, x)
+
+
+@loss
+def mse_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
-    classes, shape = scores.shape[axis], scores.shape[:axis] + scores.shape[axis + 1 :]
-    if target.shape != shape or target.dtype.is_floating_point:
-        raise ArgumentError(
-            f"an input of shape {scores.shape} needs integer targets of shape {shape}, not {read(target).type}"
-        )
-    labels = read(target).cast(int64).reshape((*shape[:axis], 1, *shape[axis:]))
-    counted = ne(labels, ignore_index)
-    labels = checked(
-        where(counted, labels, 0), classes, f"a target among {classes} classes", wrap_negative=False
+    return _weighted_mean(_difference(input, target) ** 2, reduction, weight)
+
+
+@loss
+def l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
+) -> Tensor:
+    return _weighted_mean(_difference(input, target).abs(), reduction, weight)
+
+
+def _huber(gap: Value, delta: Value) -> Value:
+    return where(absolute(gap) < delta, gap * gap * 0.5, delta * (absolute(gap) - delta * 0.5))
+
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    if delta <= 0:
+        raise ProgramError(f"delta must be positive, and is {delta}")
+    return reduced(pointwise(_huber, _difference(input, target), delta), reduction, weight)
+
+
+@loss
+def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    if beta < 0:
+        raise ProgramError(f"beta must not be negative, and is {beta}")
+    gap = _difference(input, target)
+    return reduced(pointwise(_huber, gap, beta) / beta if beta else gap.abs(), reduction)
+
+
+def _binary_cross_entropy(p: Value, target: Value) -> Value:
+    """The logarithms and the slope are bounded as PyTorch's are, so that p may be 0 or 1."""
+
+    def logs(p: Value) -> tuple[Value, Value]:
+        return maximum(log(p), -100), maximum(log1p(-p), -100)
+
+    def input_rule(g: Value, x: Value, y: Value) -> Value:
+        return scale(g, (x - y) / maximum(x * (1 - x), 1e-12))
+
+    def target_rule(g: Value, x: Value) -> Value:
+        hit, miss = logs(x)
+        return scale(g, miss - hit)
+
+    for x in (p, target):
+        require_none(~((x >= 0) & (x <= 1)), "binary_cross_entropy needs inputs and targets between 0 and 1")
+    (hit, miss), y = logs(p.with_step(None)), target.with_step(None)
+    return with_derivative(
+        "binary_cross_entropy", (y - 1) * miss - y * hit, [p, target], input_rule, target_rule
     )
-    weights = _class_weights(weight, scores, axis)
-    each = where(counted, gather(weights.reshape((classes,)), labels), 0)
-    # A select and a sum fuse with the softmax in both directions, as a gather and its scatter would not.
-    losses = -where(eq(labels, positions_along(scores, axis)), scores, 0).sum([axis]) * each
-    if smoothing:
-        spread = -(scores * weights).sum([axis]) / classes
-        losses = losses + (spread - losses) * value_of(smoothing, scores.dtype)
-    result = wrap(where(counted, losses, 0).reshape(shape))
-    return result.sum() / wrap(each).sum() if reduction == "mean" else reduced(result, reduction)
 
 
-def nll_loss(
+@loss
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    _require_same_shape(input, target)
+    return reduced(pointwise(_binary_cross_entropy, input, target), reduction, weight)
+
+
+@loss
+def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
     *,
-    ignore_index: int = -100,
     reduction: str = "mean",
+    pos_weight: Tensor | None = None,
 ) -> Tensor:
-    scores = value_of(input, working(input.dtype))
-    return _negative_log_likelihood(
-        scores, _class_axis(input), target, weight, ignore_index, reduction, 0
-    ).to(input.dtype)  # type: ignore[no-any-return]
+    def compute(x: Value, y: Value, boost: Value) -> Value:
+        return (1 - y) * x + (1 + (boost - 1) * y) * log1p_exp(-x)
+
+    _require_same_shape(input, target)
+    boost = 1 if pos_weight is None else pos_weight.expand(input.shape)
+    return reduced(pointwise(compute, input, target, boost), reduction, weight)
 
 
-def cross_entropy(
+@loss
+def multilabel_soft_margin_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    return reduced(
+        binary_cross_entropy_with_logits(input, target, weight, reduction="none").mean(-1), reduction
+    )
+
+
+@loss
+def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return reduced(pointwise(lambda x, y: log1p_exp(-x * y), input, target), reduction)
+
+
+@loss
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    def compute(x: Value, y: Value) -> Value:
+        return exp(y) * (y - x) if log_target else where(eq(y, 0), 0, y * log(y)) - y * x
+
+    losses = pointwise(compute, input, target)
+    if reduction == "batchmean":
+        return reduced(losses, "sum") / (len(input) if input.ndim else 1)
+    return reduced(losses, reduction)
+
+
+@loss
+def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
-    weight: Tensor | None = None,
+    log_input: bool = True,
+    full: bool = False,
     *,
-    ignore_index: int = -100,
+    eps: float = 1e-8,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
 ) -> Tensor:
-    axis = _class_axis(input)
-    scores = log_softmax_of(value_of(input, working(input.dtype)), (axis,))
-    if target.shape == input.shape and target.dtype.is_floating_point:
-        chances = target * (1 - label_smoothing) + label_smoothing / input.shape[axis]
-        result = reduced(
-            -(wrap(scores * _class_weights(weight, scores, axis)) * chances).sum(axis), reduction
-        )
-    else:
-        result = _negative_log_likelihood(
-            scores, axis, target, weight, ignore_index, reduction, label_smoothing
-        )
-    return result.to(input.dtype)  # type: ignore[no-any-return]
+    def compute(x: Value, y: Value, eps: Value) -> Value:
+        result = exp(x) - y * x if log_input else x - y * log(x + eps)
+        return result + where(y > 1, y * log(y) - y + log(y * math.tau) * 0.5, 0) if full else result
+
+    return reduced(pointwise(compute, input, target, eps, to_float=True), reduction)
+
+
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Any, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    var = var if isinstance(var, Tensor) else input.new_full(input.shape, var)
+    var = var[..., None] if var.shape == input.shape[:-1] != input.shape else var
+    if var.ndim != input.ndim:
+        raise ArgumentError(f"var has shape {tuple(var.shape)}, and the input {tuple(input.shape)}")
+    require_none(read(var) < 0, "gaussian_nll_loss needs a variance that is not negative")
+    var = var.detach().clamp_min(eps) + (var - var.detach())  # the bound does not stop the gradient
+    return reduced(((input - target) ** 2 / var + var.log() + full * math.log(math.tau)) * 0.5, reduction)
+
+
+@loss
+def hinge_embedding_loss(
+    input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean"
+) -> Tensor:
+    def compute(x: Value, y: Value, margin: Value) -> Value:
+        return where(eq(y, 1), 0, _positive_part(margin - x)) + where(eq(y, -1), 0, x)
+
+    return reduced(pointwise(compute, input, target, margin), reduction)
+
+
+@loss
+def margin_ranking_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
+) -> Tensor:
+    if not input1.ndim == input2.ndim == target.ndim:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (input1, input2, target))
+        raise ProgramError(f"the inputs and the target must have the same number of dimensions: {shapes}")
+    return reduced((margin - target * (input1 - input2)).clamp_min(0), reduction)
+
+
+@loss
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
+) -> Tensor:
+    def compute(cosine: Value, y: Value, margin: Value) -> Value:
+        return where(eq(y, 1), 1 - cosine, where(eq(y, -1), _positive_part(cosine - margin), 0))
+
+    if not input1.ndim == input2.ndim == target.ndim + 1:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (input1, input2, target))
+        raise ProgramError(f"there must be one target for each pair of vectors: {shapes}")
+    return reduced(pointwise(compute, cosine_similarity(input1, input2, -1, 1e-6), target, margin), reduction)
+
+
+@loss
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2,
+    eps: float = 1e-6,
+    swap: bool = False,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
+    far = far.minimum(pairwise_distance(positive, negative, p, eps)) if swap else far
+    return reduced((margin + near - far).clamp_min(0), reduction)

@@ -1,7 +1,10 @@
 """Layers that subtract a mean and divide by a deviation."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import ml_dtypes
 
 from ...autograd.modes import no_grad
 from ...ir.context import context
@@ -13,6 +16,7 @@ from ...ops.math import rsqrt
 from ...ops.promotion import value_of, working
 from ...ops.reductions import Axes, mean_of
 from ...tensors import Tensor, wrap
+from .padding import pad
 
 
 def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
@@ -52,6 +56,19 @@ def affine(
     return wrap(x.cast(dtype))
 
 
+def _working_value(input: Tensor) -> Value:
+    return value_of(input, working(input.dtype))
+
+
+def _last_axes(input: Tensor, normalized_shape: Any) -> tuple[tuple[int, ...], Axes]:
+    shape = integers([normalized_shape])
+    if not shape or input.shape[-len(shape) :] != shape:
+        raise ProgramError(
+            f"an input of shape {tuple(input.shape)} does not end in the normalized shape {shape}"
+        )
+    return shape, tuple(range(input.ndim - len(shape), input.ndim))
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: Any,
@@ -59,15 +76,68 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    shape = integers([normalized_shape])
-    if not shape or input.shape[-len(shape) :] != shape:
-        raise ProgramError(
-            f"an input of shape {tuple(input.shape)} does not end in the normalized shape {shape}"
+    shape, axes = _last_axes(input, normalized_shape)
+    return affine(standardize(_working_value(input), axes, eps)[0], weight, bias, shape, input.dtype)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    x, (shape, axes) = _working_value(input), _last_axes(input, normalized_shape)
+    least = value_of(float(ml_dtypes.finfo(x.dtype.numpy).eps) if eps is None else eps, x.dtype)
+    return affine(x * rsqrt(mean_of(x * x, axes) + least), weight, None, shape, input.dtype)
+
+
+def _channel_shape(input: Tensor) -> tuple[int, ...]:
+    if input.ndim < 2:
+        raise ProgramError(f"the input needs a batch and channels, and its shape is {tuple(input.shape)}")
+    return (input.shape[1],) + (1,) * (input.ndim - 2)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    x, shape = _working_value(input), _channel_shape(input)
+    if num_groups < 1 or shape[0] % num_groups:
+        raise ProgramError(f"the channels of shape {x.shape} do not divide into {num_groups} groups")
+    groups = x.reshape((x.shape[0], num_groups, shape[0] // num_groups, *x.shape[2:]))
+    unit = standardize(groups, tuple(range(2, input.ndim + 1)), eps)[0]
+    return affine(unit.reshape(x.shape), weight, bias, shape, input.dtype)
+
+
+def _channel_norm(
+    input: Tensor,
+    axes: Axes | None,
+    running: Sequence[Tensor | None],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: Any,
+    eps: float,
+) -> Tensor:
+    """Use the statistics over the axes, and move the running ones towards them; without axes, use those."""
+    x, shape = _working_value(input), _channel_shape(input)
+    known = [fitting("a running statistic", old, shape, x.dtype) for old in running if old is not None]
+    if axes is None:
+        if len(known) < 2:
+            raise ProgramError("running_mean and running_var are needed when not training")
+        unit = (x - known[0]) * rsqrt(known[1] + value_of(eps, x.dtype))
+        return affine(unit, weight, bias, shape, input.dtype)
+    count = math.prod(input.shape[axis] for axis in axes)
+    if count == 1:
+        raise ArgumentError(
+            f"expected more than 1 value per channel when training, and the shape is {x.shape}"
         )
-    axes = tuple(range(input.ndim - len(shape), input.ndim))
-    return affine(
-        standardize(value_of(input, working(input.dtype)), axes, eps)[0], weight, bias, shape, input.dtype
-    )
+    unit, mean, variance = standardize(x, axes, eps)
+    result = affine(unit, weight, bias, shape, input.dtype)
+    with no_grad():
+        for old, now in zip(running, (mean, variance * (count / (count - 1)))):
+            if old is not None and input.numel():
+                old.copy_(old * (1 - momentum) + wrap(mean_of(now, (0,)).reshape(old.shape)) * momentum)
+    return result
 
 
 def batch_norm(
@@ -77,31 +147,37 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    axes = (0, *range(2, input.ndim)) if training else None
+    return _channel_norm(input, axes, (running_mean, running_var), weight, bias, momentum, eps)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    x, channels = value_of(input, working(input.dtype)), input.size(1)
-    shape = (channels,) + (1,) * (input.ndim - 2)
-    if not training:
-        if running_mean is None or running_var is None:
-            raise ProgramError("batch_norm needs running statistics when it is not training")
-        factor = rsqrt(fitting("running_var", running_var, shape, x.dtype) + value_of(eps, x.dtype))
-        return affine(
-            (x - fitting("running_mean", running_mean, shape, x.dtype)) * factor,
-            weight,
-            bias,
-            shape,
-            input.dtype,
-        )
-    count = input.numel() // max(channels, 1)
-    if count == 1:
-        raise ArgumentError(
-            f"expected more than 1 value per channel when training, and the shape is {x.shape}"
-        )
-    unit, mean, variance = standardize(x, (0, *range(2, input.ndim)), eps)
-    result = affine(unit, weight, bias, shape, input.dtype)
-    with no_grad():
-        for running, now in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-            if running is not None and count:
-                running.copy_(running * (1 - momentum) + wrap(now.reshape((channels,))) * momentum)
-    return result
+    axes = tuple(range(2, input.ndim)) if use_input_stats else None
+    return _channel_norm(input, axes, (running_mean, running_var), weight, bias, momentum, eps)
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    if input.ndim < 3:
+        raise ArgumentError(f"the input needs 3 or more dimensions, and its shape is {tuple(input.shape)}")
+    if not input.numel():
+        return input
+    squares = pad(input * input, (0, 0) * (input.ndim - 2) + (size // 2, (size - 1) // 2))
+    return input / (squares.unfold(1, size, 1).mean(-1) * alpha + k) ** beta
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
+    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)

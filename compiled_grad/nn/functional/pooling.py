@@ -1,31 +1,179 @@
-"""Pooling."""
+"""Pooling, over windows of a given size or over as many as the result needs."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
-from ...ir.primitives.memory import iota
+from ...ir.primitives.memory import constant, gather, iota
 from ...ir.primitives.reductions import amax, amin
 from ...ir.sizes import product
-from ...ir.types import int32
+from ...ir.types import Array, int32
 from ...ir.value import Value, with_derivative
 from ...ops.arguments import repeated
+from ...ops.promotion import working
+from ...ops.reductions import Axes
 from ...tensors import Tensor, read, wrap
-from .convolution import Window, channels_first, windows_of
+from .windows import Window, channels_first, is_batch, sliding, windows_of
+
+Patches = Callable[
+    [Value, Any], Value
+]  # from an input and a fill, to its windows as `windows_of` lays them out
 
 
-def _first_largest(g: Value, x: Value, out: Value, axes: tuple[int, ...]) -> Value:
+def _batch(input: Tensor, rank: int) -> Value:
+    return read(input if is_batch(input, rank, f"{rank}-d pooling") else input[None])
+
+
+def _window_axes(rank: int) -> Axes:
+    return tuple(range(rank + 2, 2 * rank + 2))
+
+
+def _result(pooled: Value, input: Tensor, rank: int) -> Tensor:
+    pooled = channels_first(pooled.reshape(pooled.shape[: rank + 2]), rank)
+    return wrap(pooled.reshape(pooled.shape[-input.ndim :]))
+
+
+def _first_match(x: Value, largest: Value, labels: Value, limit: Any, axes: Axes) -> Value:
+    return amin(where(eq(x, largest) | ne(x, x), labels, limit), axes=axes)
+
+
+def _first_largest(g: Value, x: Value, out: Value, axes: Axes) -> Value:
     window = x.shape[axes[0] :]
     tap = iota(size=product(window)).reshape(window).cast(int32)
-    first = amin(where(eq(x, out) | ne(x, x), tap, product(window)), axes=axes)
-    return where(eq(tap, first), g, 0)
+    return where(eq(tap, _first_match(x, out, tap, product(window), axes)), g, 0)
 
 
-def max_pool2d(
-    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1
-) -> Tensor:
-    options = (repeated(x, 2) for x in (kernel_size, stride or kernel_size, dilation, padding, padding))
-    patches = windows_of(read(input), list(map(Window, *options)), input.dtype.limits[0])
-    largest = with_derivative(
-        "max_pool", amax(patches.with_step(None), axes=(4, 5)), [patches], _first_largest, axes=(4, 5)
-    )
-    return wrap(channels_first(largest.reshape(largest.shape[:4]), 2))
+def _largest(input: Tensor, rank: int, patches_of: Patches, return_indices: bool) -> Any:
+    x, axes = _batch(input, rank), _window_axes(rank)
+    patches = patches_of(x, x.dtype.limits[0])
+    largest = amax(patches.with_step(None), axes=axes)
+    result = _result(with_derivative("max_pool", largest, [patches], _first_largest, axes=axes), input, rank)
+    if not return_indices:
+        return result
+    area = product(x.shape[2:])
+    places = patches_of(iota(size=area).reshape((1, 1, *x.shape[2:])), area)
+    return result, _result(_first_match(patches, largest, places, area, axes), input, rank)
+
+
+def _mean(input: Tensor, rank: int, patches_of: Patches, counts: Sequence[Array]) -> Tensor:
+    """`counts` holds, for each axis, how many elements each window counts as."""
+    x = _batch(input, rank)
+    total = patches_of(x.cast(working(x.dtype)), 0).sum(_window_axes(rank))
+    divisor = np.prod(np.meshgrid(*counts, indexing="ij"), 0).astype(total.dtype.numpy)
+    if np.unique(divisor).size == 1:
+        return _result((total / divisor.item(0)).cast(x.dtype), input, rank)
+    spread = constant(value=divisor.reshape(divisor.shape + (1,) * (rank + 1)))
+    return _result((total / spread).cast(x.dtype), input, rank)
+
+
+def _pooling_windows(
+    input: Tensor, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> list[Window]:
+    windows = sliding(repeated(size, rank), stride or size, padding, dilation)
+    if any(w.before > w.size // 2 for w in windows):
+        raise ProgramError(f"padding {padding} is more than half of the kernel size {size}")
+    return list(map(_rounded_up, windows, input.shape[-rank:])) if ceil_mode else windows
+
+
+def _rounded_up(window: Window, length: int) -> Window:
+    """Pad further for a last, partial window, if that starts inside the input."""
+    count = window._replace(after=window.after + window.stride - 1).positions(length)
+    count -= (count - 1) * window.stride >= length + window.before
+    return window._replace(after=window.after + window.span(count) - length)
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    def max_pool(
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        windows = _pooling_windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+        return _largest(input, rank, lambda x, fill: windows_of(x, windows, fill), return_indices)
+
+    return max_pool
+
+
+def _avg_pool(rank: int) -> Callable[..., Tensor]:
+    def avg_pool(
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Tensor:
+        def count(window: Window, length: int) -> Array:
+            margin = window.before if count_include_pad else 0
+            starts = np.arange(window.positions(length)) * window.stride - window.before
+            return np.asarray(np.minimum(starts + window.size, length + margin) - np.maximum(starts, -margin))
+
+        if divisor_override == 0:
+            raise ProgramError("divisor_override must not be zero")
+        windows = _pooling_windows(input, rank, kernel_size, stride, padding, 1, ceil_mode)
+        counts = (
+            [np.array([divisor_override])]
+            if divisor_override
+            else list(map(count, windows, input.shape[-rank:]))
+        )
+        return _mean(input, rank, lambda x, fill: windows_of(x, windows, fill), counts)
+
+    return avg_pool
+
+
+def _adaptive_windows(input: Tensor, rank: int, output_size: Any) -> tuple[Patches, list[Array]]:
+    """Windows that cover each axis as evenly as they can, and their sizes."""
+    lengths = _batch(input, rank).shape[2:]
+    counts = [n if count is None else count for n, count in zip(lengths, repeated(output_size, rank))]
+    if min(*counts, *lengths) < 1:
+        raise ProgramError(f"an input of shape {tuple(input.shape)} cannot be pooled to size {output_size}")
+    starts = [np.arange(count) * n // count for n, count in zip(lengths, counts)]
+    sizes = [
+        -(np.arange(1, count + 1) * -int(n) // count) - start
+        for n, count, start in zip(lengths, counts, starts)
+    ]
+    if all(n % count == 0 for n, count in zip(lengths, counts)):
+        steps = [int(size[0]) for size in sizes]
+        return lambda x, fill: windows_of(x, sliding(steps, steps, 0, 1)), sizes
+
+    def patches_of(x: Value, fill: Any) -> Value:
+        indices, inside = [], np.array(True)
+        for axis, (start, size) in enumerate(zip(starts, sizes)):
+            taps, others = np.arange(size.max()), [a for a in range(2 * rank) if a % rank != axis]
+            indices.append(
+                constant(value=np.expand_dims(start[:, None] + np.minimum(taps, size[:, None] - 1), others))
+            )
+            inside = inside & np.expand_dims(taps < size[:, None], others)
+        patches = gather(x.permute([*range(2, rank + 2), 0, 1]), *indices)
+        patches = where(constant(value=inside[..., None, None]), patches, fill)
+        return patches.permute([2 * rank, *range(rank), 2 * rank + 1, *range(rank, 2 * rank)])
+
+    return patches_of, sizes
+
+
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    def adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+        return _largest(input, rank, _adaptive_windows(input, rank, output_size)[0], return_indices)
+
+    return adaptive_max_pool
+
+
+def adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
+    def pool(input: Tensor, output_size: Any) -> Tensor:
+        return _mean(input, rank, *_adaptive_windows(input, rank, output_size))
+
+    return pool
+
+
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(adaptive_avg_pool, (1, 2, 3))

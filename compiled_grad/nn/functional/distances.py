@@ -1,0 +1,19 @@
+"""How near two vectors are."""
+
+from ...ir.types import broadcast_shapes
+from ...ops import reductions
+from ...tensors import Tensor
+from .normalization import normalize
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    shape = broadcast_shapes(x1.shape, x2.shape)
+    first, second = (normalize(x.expand(shape), 2, dim, eps) for x in (x1, x2))
+    return reductions.sum(first * second, dim)
+
+
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    distance: Tensor = (x1 - x2 + eps).norm(p, -1, keepdim)
+    return distance

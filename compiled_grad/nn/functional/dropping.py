@@ -1,0 +1,47 @@
+"""Dropout, of single elements or of whole channels."""
+
+from ...ir.errors import ProgramError
+from ...ir.primitives.elementwise import where
+from ...ir.sizes import Shape
+from ...ir.value import Value
+from ...ops.promotion import value_of
+from ...ops.random import uniform
+from ...options import require_probability
+from ...tensors import Tensor
+from .activations import activate
+
+
+def _drop(input: Tensor, shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
+    """One draw for each element of `shape`, which broadcasts against the input."""
+    require_probability("the dropout probability", p)
+    if not training or p == 0:
+        return input
+
+    def compute(x: Value, gain: Value) -> Value:
+        drawn = uniform(shape)
+        return x * where(drawn < value_of(p, drawn.dtype), 0, gain)
+
+    return activate(compute, input, 1 / (1 - p) if p < 1 else 0, inplace=inplace)
+
+
+def _channels(input: Tensor, leading: int) -> Shape:
+    if input.ndim < 2:
+        raise ProgramError(f"an input of shape {tuple(input.shape)} has no channels to drop")
+    return (*input.shape[:leading], *(1,) * (input.ndim - leading))
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _drop(input, input.shape, p, training, inplace)
+
+
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _drop(input, _channels(input, 2 if input.ndim == 3 else 1), p, training, inplace)
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """As in PyTorch, and unlike its kin, this takes every input for a batch."""
+    return _drop(input, _channels(input, 2), p, training, inplace)
+
+
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _drop(input, _channels(input, 2 if input.ndim == 5 else 1), p, training, inplace)

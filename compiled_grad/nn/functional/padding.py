@@ -1,0 +1,52 @@
+"""Padding."""
+
+from collections.abc import Sequence
+
+from ...ir.errors import ProgramError
+from ...ir.primitives.memory import copy
+from ...ir.primitives.reductions import flip
+from ...ir.value import Value
+from ...ops.arguments import integers
+from ...ops.joining import concatenate, padded
+from ...options import require_one_of
+from ...tensors import Tensor, read, wrap
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """`pad` holds what to add before and after on each axis, the last axis first. A negative width cuts."""
+    require_one_of("mode", mode, ("constant", "reflect", "replicate", "circular"))
+    x, flat = read(input), integers([pad])
+    widths = [(0, 0)] * (input.ndim - len(flat) // 2) + list(zip(flat[::2], flat[1::2]))[::-1]
+    if len(flat) % 2 or len(widths) > input.ndim or any(n + sum(w) < 0 for n, w in zip(input.shape, widths)):
+        raise ProgramError(f"the widths {flat} do not fit a tensor of shape {x.shape}")
+    if value and mode != "constant":
+        raise ProgramError(f"padding of mode {mode!r} takes no value")
+    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+    removed = [(min(before, 0), min(after, 0)) for before, after in widths]
+    if mode == "constant":
+        return wrap(
+            copy(padded(padded(x, added, float(value) if isinstance(value, float) else value or 0), removed))
+        )
+    if mode == "circular":  # it wraps around what is left, while the others extend what was there
+        return wrap(copy(_extended(padded(x, removed), added, mode)))
+    return wrap(copy(padded(_extended(x, added, mode), removed)))
+
+
+def _extended(x: Value, widths: Sequence[tuple[int, int]], mode: str) -> Value:
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            x = concatenate(
+                [_margin(x, axis, before, mode), x, flip(_margin(flip(x, axis), axis, after, mode), axis)],
+                axis,
+            )
+    return x
+
+
+def _margin(x: Value, axis: int, width: int, mode: str) -> Value:
+    """What goes before the first element."""
+    size = int(x.shape[axis])
+    if size < {"reflect": width + 1, "replicate": 1, "circular": width}[mode]:
+        raise ProgramError(f"{mode} padding of {width} is too wide for dimension {axis} of shape {x.shape}")
+    if mode == "replicate":
+        return x.slice(axis, 0, 1).expand((*x.shape[:axis], width, *x.shape[axis + 1 :]))
+    return flip(x.slice(axis, 1, width), axis) if mode == "reflect" else x.slice(axis, size - width, width)

@@ -1,0 +1,110 @@
+"""Changing an image's resolution."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...ir.errors import ArgumentError, ProgramError
+from ...ir.layout import inverse_order
+from ...ir.primitives.memory import constant, copy, gather
+from ...ir.types import Array
+from ...ir.value import Value
+from ...ops.arguments import integers, repeated
+from ...ops.indexing import leading
+from ...ops.promotion import working
+from ...options import refuse, require_one_of
+from ...tensors import Tensor, read, wrap
+from .pooling import adaptive_avg_pool
+
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+
+
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    refuse(antialias=antialias)
+    require_one_of("mode", mode, ("nearest", "nearest-exact", "area", *_RANKS))
+    x, rank, lengths = read(input), input.ndim - 2, input.shape[2:]
+    if (size is None) == (scale_factor is None):
+        raise ArgumentError("interpolate needs either size or scale_factor")
+    if align_corners is not None and mode not in _RANKS:
+        raise ArgumentError(f"align_corners has no meaning for mode {mode!r}")
+    if rank < 1 or rank != _RANKS.get(mode, rank):
+        raise ArgumentError(f"mode {mode!r} cannot resize an input of shape {x.shape}")
+    if size is None:
+        factors = [float(factor) for factor in repeated(scale_factor, rank)]
+        size = [math.floor(length * factor) for length, factor in zip(lengths, factors)]
+    sizes = integers(repeated(size, rank))
+    if min(*sizes, *lengths) < 1:
+        raise ProgramError(f"an input of shape {x.shape} cannot be resized to {sizes}")
+    if mode == "area":
+        return adaptive_avg_pool(rank)(input, sizes)
+    exact = scale_factor is None or recompute_scale_factor
+    steps = [n / count for n, count in zip(lengths, sizes)] if exact else [1 / factor for factor in factors]
+    for axis, (count, step) in enumerate(zip(sizes, steps), 2):
+        if mode in _RANKS:
+            x = _blend(x.cast(working(x.dtype)), axis, count, step, mode == "bicubic", bool(align_corners))
+        else:
+            x = _nearest(x, axis, count, step, 0.5 * (mode == "nearest-exact"))
+    return wrap(copy(x).cast(input.dtype))
+
+
+def _take(x: Value, axis: int, positions: Array) -> Value:
+    order, index = leading(axis, len(x.shape)), positions.astype(np.int64).clip(0, int(x.shape[axis]) - 1)
+    return gather(x.permute(order), constant(value=index)).permute(inverse_order(order))
+
+
+def _nearest(x: Value, axis: int, count: int, step: float, offset: float) -> Value:
+    before, length, after = x.shape[:axis], int(x.shape[axis]), x.shape[axis + 1 :]
+    if count % length == 0 and math.isclose(
+        step * count, length
+    ):  # a broadcast, whose gradient needs no scatter
+        copies = x.reshape((*before, length, 1, *after)).expand((*before, length, count // length, *after))
+        return copies.reshape((*before, count, *after))
+    # In float32 for every dtype, so that a position on a boundary falls on the side that it does in PyTorch.
+    return _take(x, axis, (np.arange(count, dtype=np.float32) + offset) * np.float32(step))
+
+
+def _cubic(distance: Array) -> Array:
+    """Keys' kernel, with a = -0.75."""
+    near = (1.25 * distance - 2.25) * distance**2 + 1
+    return np.where(distance <= 1, near, -0.75 * (((distance - 5) * distance + 8) * distance - 4))
+
+
+def _blend(x: Value, axis: int, count: int, step: float, cubic: bool, align_corners: bool) -> Value:
+    length = int(x.shape[axis])
+    if count == length and not cubic:
+        return x
+    centres = np.linspace(0, length - 1, count) if align_corners else (np.arange(count) + 0.5) * step - 0.5
+    terms = []
+    for offset in (-1, 0, 1, 2) if cubic else (0, 1):
+        positions = np.floor(centres) + offset
+        distance = abs(positions - centres).reshape((count,) + (1,) * (len(x.shape) - axis - 1))
+        weights = _cubic(distance) if cubic else 1 - distance
+        terms.append(_take(x, axis, positions) * constant(value=weights.astype(x.dtype.numpy)))
+    return sum(terms[1:], terms[0])
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    r = upscale_factor
+    if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r):
+        raise ProgramError(f"the channels of shape {tuple(input.shape)} do not divide into {r} x {r} blocks")
+    *batch, channels, height, width = input.shape
+    blocks = input.unflatten(-3, (channels // (r * r), r, r)).movedim((-4, -3), (-3, -1))
+    return wrap(copy(read(blocks)).reshape((*batch, channels // (r * r), height * r, width * r)))
+
+
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    r = downscale_factor
+    if input.ndim < 3 or r < 1 or input.shape[-2] % r or input.shape[-1] % r:
+        raise ProgramError(f"an image of shape {tuple(input.shape)} does not divide into {r} x {r} blocks")
+    *batch, channels, height, width = input.shape
+    blocks = input.reshape((*batch, channels, height // r, r, width // r, r)).movedim((-3, -1), (-4, -3))
+    return wrap(copy(read(blocks)).reshape((*batch, channels * r * r, height // r, width // r)))

@@ -1,0 +1,78 @@
+"""The windows that convolutions and pooling slide over an input."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...ir.errors import ProgramError
+from ...ir.layout import Layout, contiguous
+from ...ir.value import Value
+from ...ops.arguments import repeated
+from ...ops.joining import padded
+from ...tensors import Tensor
+
+
+class Window(NamedTuple):
+    """How a window moves along one spatial axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def positions(self, length: Any) -> int:
+        return (int(length) + self.before + self.after - self.reach) // self.stride + 1
+
+    def span(self, count: int) -> int:
+        """The least length that has room for `count` positions."""
+        return (count - 1) * self.stride + self.reach - self.before - self.after
+
+
+def windows_of(x: Value, windows: Sequence[Window], fill: Any = 0) -> Value:
+    """[batch, channels, *space] as [batch, *positions, channels, *window]."""
+    counts = [window.positions(length) for window, length in zip(windows, x.shape[2:])]
+    if min(counts) < 1:
+        sizes = tuple(window.reach for window in windows)
+        raise ProgramError(
+            f"a window of size {sizes} does not fit an input of shape {x.shape} with its padding"
+        )
+    x = padded(x, [(0, 0), (0, 0), *((window.before, window.after) for window in windows)], fill)
+    batch, channel, *space = contiguous(x.shape).strides
+    shape = (x.shape[0], *counts, x.shape[1], *(window.size for window in windows))
+    moves = [stride * window.stride for stride, window in zip(space, windows)]
+    taps = [stride * window.dilation for stride, window in zip(space, windows)]
+    return x.view(Layout(shape, (batch, *moves, channel, *taps)))
+
+
+def channels_first(x: Value, rank: int) -> Value:
+    return x.permute([0, rank + 1, *range(1, rank + 1)])
+
+
+def sliding(sizes: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Window]:
+    rank = len(sizes)
+    strides, dilations = repeated(stride, rank), repeated(dilation, rank)
+    if padding == "same" and set(strides) == {1}:
+        totals = [(size - 1) * gap for size, gap in zip(sizes, dilations)]
+        widths = [(total // 2, total - total // 2) for total in totals]
+    elif isinstance(padding, str) and padding != "valid":
+        raise ProgramError(f'padding must be numbers, "valid", or "same" with stride 1, not {padding!r}')
+    else:
+        widths = [(width, width) for width in repeated(0 if padding == "valid" else padding, rank)]
+    if min(*sizes, *strides, *dilations) < 1 or min(min(widths)) < 0:
+        raise ProgramError(
+            f"size {tuple(sizes)}, stride {stride} and dilation {dilation} must be positive, and padding {padding} not negative"
+        )
+    return [Window(*parts, *width) for *parts, width in zip(sizes, strides, dilations, widths)]
+
+
+def is_batch(input: Tensor, rank: int, name: str) -> bool:
+    """Whether an input with `rank` spatial axes has a batch axis before its channels."""
+    if input.ndim - rank not in (1, 2):
+        raise ProgramError(
+            f"{name} needs {rank + 1} or {rank + 2} dimensions, and the shape is {tuple(input.shape)}"
+        )
+    return input.ndim == rank + 2

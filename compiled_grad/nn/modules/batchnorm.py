@@ -1,0 +1,127 @@
+"""Norms with statistics for each channel, which they can remember for evaluation."""
+
+from typing import Any, ClassVar
+
+from ...ir.errors import ArgumentError
+from ...ir.types import DType, int64
+from ...ops.creation import ones, zeros
+from ...tensors import Tensor
+from .. import functional as F
+from .normalization import Affine
+
+
+class _ChannelNorm(Affine):
+    _ranks: ClassVar[tuple[int, ...]]  # of the inputs that it takes
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: DType | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        statistics = {
+            "running_mean": zeros(num_features, device=device, dtype=dtype),
+            "running_var": ones(num_features, dtype=dtype),
+            "num_batches_tracked": zeros((), dtype=int64),
+        }
+        for name, statistic in statistics.items():
+            self.register_buffer(name, statistic if track_running_stats else None)
+        super().__init__([num_features], affine, bias, device, dtype)
+
+    def reset_running_stats(self) -> None:
+        if self.track_running_stats:
+            self.running_mean.zero_()
+            self.running_var.fill_(1)
+            self.num_batches_tracked.zero_()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.reset_running_stats()
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim not in self._ranks:
+            raise ArgumentError(
+                f"{type(self).__name__} needs {' or '.join(map(str, self._ranks))} dimensions, "
+                f"and the shape is {tuple(input.shape)}"
+            )
+
+
+class _BatchNorm(_ChannelNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        counting = self.training and self.track_running_stats and self.num_batches_tracked is not None
+        running = (self.running_mean, self.running_var) if counting or not self.training else (None, None)
+        momentum: Any = self.momentum
+        if momentum is None:  # the plain mean of all batches
+            momentum = 1 / (self.num_batches_tracked + 1).double() if counting else 0
+        from_input = self.training or self.running_mean is None
+        result = F.batch_norm(input, *running, self.weight, self.bias, from_input, momentum, self.eps)
+        if counting:
+            self.num_batches_tracked.add_(1)
+        return result
+
+
+class _InstanceNorm(_ChannelNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *args: Any,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, *args, **keywords)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        batch = input if input.ndim == self._ranks[-1] else input[None]
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        from_input = self.training or not self.track_running_stats
+        result = F.instance_norm(batch, *tensors, from_input, self.momentum or 0, self.eps)
+        return result if batch is input else result[0]
+
+
+class BatchNorm1d(_BatchNorm):
+    """Normalizes each channel over a batch of vectors or sequences."""
+
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Normalizes each channel over a batch of images."""
+
+    _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """Normalizes each channel over a batch of volumes."""
+
+    _ranks = (5,)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalizes each channel of each sequence on its own."""
+
+    _ranks = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalizes each channel of each image on its own."""
+
+    _ranks = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalizes each channel of each volume on its own."""
+
+    _ranks = (4, 5)

@@ -1,0 +1,66 @@
+"""What the built-in layers share."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from ...ir.errors import ArgumentTypeError
+from ...ir.types import DType
+from ...ops.creation import zeros
+from ...tensors import Tensor
+from .. import init
+from ..module import Module
+from ..parameter import Parameter
+
+
+class Layer(Module):
+    """A module that prints the options that it was made with."""
+
+    def extra_repr(self) -> str:
+        options = {name: value for name, value in vars(self).items() if name[0] != "_" and name != "training"}
+        return ", ".join(
+            f"{name}={value is not None if name == 'bias' and not isinstance(value, bool) else value!r}"
+            for name, value in options.items()
+            if name == "bias" or not isinstance(value, Tensor | Module | None)
+        )
+
+
+class Functional(Layer):
+    """A function as a layer: the constructor takes the arguments that follow the function's inputs."""
+
+    _function: ClassVar[Callable[..., Any]]
+    _options: ClassVar[tuple[str, ...]]
+    _signature: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, inputs: int = 1) -> None:
+        if function:
+            options = list(inspect.signature(function).parameters.values())[inputs:]
+            cls._function, cls._options = staticmethod(function), tuple(option.name for option in options)
+            cls._signature = inspect.Signature([option for option in options if option.name != "training"])
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        try:
+            given = self._signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise ArgumentTypeError(f"{type(self).__name__}: {error}") from None
+        given.apply_defaults()
+        for name, value in given.arguments.items():
+            if isinstance(value, Tensor):
+                self.register_buffer(name, value)
+            else:
+                setattr(self, name, value)
+
+    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        options = {name: getattr(self, name) for name in self._options}
+        return type(self)._function(*inputs, **named_inputs, **options)
+
+
+def new_parameter(shape: Sequence[int], device: Any, dtype: DType | None) -> Parameter:
+    return Parameter(zeros(tuple(shape), device=device, dtype=dtype))
+
+
+def reset_uniformly(fan_in: int, *parameters: Tensor | None) -> None:
+    bound = fan_in**-0.5 if fan_in else 0
+    for parameter in parameters:
+        if parameter is not None:
+            init.uniform_(parameter, -bound, bound)

@@ -1,0 +1,113 @@
+"""Linear layers and embeddings."""
+
+from typing import Any, Self
+
+from ...ir.errors import ArgumentError
+from ...ir.types import DType
+from ...ops.views import position
+from ...options import refuse
+from ...tensors import Tensor
+from .. import functional as F
+from .. import init
+from ..parameter import Parameter
+from .layer import Layer, new_parameter, reset_uniformly
+
+
+class Identity(Layer):
+    """Returns its input. It takes any arguments, so that it can stand in for another layer."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        pass
+
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+class Linear(Layer):
+    """x @ weight.T + bias."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = new_parameter([out_features, in_features], device, dtype)
+        self.bias = new_parameter([out_features], device, dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_uniformly(self.weight.shape[1], self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight, self.bias)
+
+
+class Bilinear(Layer):
+    """x1 @ weight[i] @ x2 + bias[i], for each output i."""
+
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
+        self.weight = new_parameter([out_features, in1_features, in2_features], device, dtype)
+        self.bias = new_parameter([out_features], device, dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_uniformly(self.weight.shape[1], self.weight, self.bias)
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return F.bilinear(input1, input2, self.weight, self.bias)
+
+
+class Embedding(Layer):
+    """A learned vector for each integer."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Any = None,
+        dtype: DType | None = None,
+    ) -> None:
+        refuse(scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+        self.num_embeddings, self.embedding_dim = shape = num_embeddings, embedding_dim
+        self.padding_idx = None if padding_idx is None else position(padding_idx, num_embeddings, 0)
+        self.max_norm, self.norm_type = max_norm, norm_type
+        if _weight is not None and _weight.shape != shape:
+            raise ArgumentError(f"the weight has shape {tuple(_weight.shape)}, and must have {shape}")
+        self.weight = Parameter(
+            new_parameter(shape, device, dtype) if _weight is None else _weight, not _freeze
+        )
+        if _weight is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **keywords: Any) -> Self:
+        keywords |= {"_weight": embeddings, "_freeze": freeze}
+        return cls(embeddings.size(0), embeddings.size(-1), *args, **keywords)
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight.data[self.padding_idx] = 0
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(input, self.weight, self.padding_idx, self.max_norm, self.norm_type)

@@ -1,0 +1,72 @@
+"""Pooling as layers."""
+
+from typing import Any
+
+from .. import functional as F
+from .layer import Functional
+
+
+class _MaxPool(Functional):
+    def __init__(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride or kernel_size, padding, dilation, ceil_mode, return_indices)
+
+
+class _AvgPool(Functional):
+    def __init__(self, kernel_size: Any, stride: Any = None, *args: Any, **keywords: Any) -> None:
+        super().__init__(kernel_size, stride or kernel_size, *args, **keywords)
+
+
+class MaxPool1d(_MaxPool, function=F.max_pool1d):
+    """The largest element in each window of a sequence."""
+
+
+class MaxPool2d(_MaxPool, function=F.max_pool2d):
+    """The largest element in each window of an image."""
+
+
+class MaxPool3d(_MaxPool, function=F.max_pool3d):
+    """The largest element in each window of a volume."""
+
+
+class AvgPool1d(_AvgPool, function=F.avg_pool1d):
+    """The mean of each window of a sequence."""
+
+
+class AvgPool2d(_AvgPool, function=F.avg_pool2d):
+    """The mean of each window of an image."""
+
+
+class AvgPool3d(_AvgPool, function=F.avg_pool3d):
+    """The mean of each window of a volume."""
+
+
+class AdaptiveMaxPool1d(Functional, function=F.adaptive_max_pool1d):
+    """The maxima of `output_size` windows that cover a sequence."""
+
+
+class AdaptiveMaxPool2d(Functional, function=F.adaptive_max_pool2d):
+    """The maxima of `output_size` windows that cover an image."""
+
+
+class AdaptiveMaxPool3d(Functional, function=F.adaptive_max_pool3d):
+    """The maxima of `output_size` windows that cover a volume."""
+
+
+class AdaptiveAvgPool1d(Functional, function=F.adaptive_avg_pool1d):
+    """The means of `output_size` windows that cover a sequence."""
+
+
+class AdaptiveAvgPool2d(Functional, function=F.adaptive_avg_pool2d):
+    """The means of `output_size` windows that cover an image."""
+
+
+class AdaptiveAvgPool3d(Functional, function=F.adaptive_avg_pool3d):
+    """The means of `output_size` windows that cover a volume."""

@@ -1,0 +1,44 @@
+"""Layers that rearrange or resample their input."""
+
+from collections.abc import Sequence
+
+from ...ops import views
+from ...tensors import Tensor
+from .. import functional as F
+from .layer import Functional, Layer
+
+
+class Flatten(Layer):
+    """Merges a range of dimensions, by default all but the batch."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return views.flatten(input, self.start_dim, self.end_dim)
+
+
+class Unflatten(Layer):
+    """Splits one dimension into several."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim, self.unflattened_size = dim, tuple(unflattened_size)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return views.unflatten(input, self.dim, self.unflattened_size)
+
+
+class Upsample(Functional, function=F.interpolate):
+    """Resizes the dimensions after the channels."""
+
+
+class PixelShuffle(Functional, function=F.pixel_shuffle):
+    """Trades channels for resolution."""
+
+
+class PixelUnshuffle(Functional, function=F.pixel_unshuffle):
+    """Trades resolution for channels."""
+
+
+class Unfold(Functional, function=F.unfold):
+    """Each window of an image as a column."""

@@ -1,0 +1,76 @@
+"""Batches of sequences whose lengths differ."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...ir.errors import ArgumentError, ProgramError
+from ...ops.creation import tensor
+from ...ops.joining import stack
+from ...options import require_one_of
+from ...tensors import Tensor
+from ..functional import pad
+
+
+class PackedSequence(NamedTuple):
+    """The first steps of all sequences, longest first, then the second steps, and so on."""
+
+    data: Tensor
+    batch_sizes: Tensor
+    sorted_indices: Tensor | None = None
+    unsorted_indices: Tensor | None = None
+
+
+def pad_sequence(
+    sequences: Sequence[Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> Tensor:
+    require_one_of("padding_side", padding_side, ("left", "right"))
+    longest, order = max(map(len, sequences), default=0), 1 if padding_side == "right" else -1
+    widths = [(0, 0) * (x.ndim - 1) + (0, longest - len(x))[::order] for x in sequences]
+    return stack(
+        [pad(x, width, value=padding_value) for x, width in zip(sequences, widths)], 0 if batch_first else 1
+    )
+
+
+def pack_padded_sequence(
+    input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
+) -> PackedSequence:
+    x, lengths = input.transpose(0, int(batch_first)), np.array(lengths)
+    if lengths.shape != x.shape[1:2] or not 0 < lengths.min() <= lengths.max() <= len(x):
+        raise ProgramError(
+            f"the lengths {lengths.tolist()} do not fit an input of shape {tuple(input.shape)}"
+        )
+    order = np.argsort(-lengths, kind="stable")
+    if enforce_sorted and (np.diff(lengths) > 0).any():
+        raise ProgramError("the lengths must not increase", help="pass enforce_sorted=False")
+    running = np.arange(lengths.max())[:, None] < lengths[order]
+    times, ranks = running.nonzero()
+    orders = () if enforce_sorted else (tensor(order), tensor(order.argsort()))
+    return PackedSequence(x[times, order[ranks]], tensor(running.sum(1)), *orders)
+
+
+def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+    return pack_padded_sequence(pad_sequence(sequences), list(map(len, sequences)), False, enforce_sorted)
+
+
+def pad_packed_sequence(
+    sequence: PackedSequence,
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    total_length: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The padded batch, and each sequence's length."""
+    data, sizes = sequence.data, np.array(sequence.batch_sizes)
+    if total_length is not None and total_length < len(sizes):
+        raise ArgumentError(
+            f"total_length is {total_length}, and the longest sequence has {len(sizes)} steps"
+        )
+    running = np.arange(sizes[0]) < sizes[:, None]
+    padded = data.new_full((total_length or len(sizes), int(sizes[0]), *data.shape[1:]), padding_value)
+    padded[running.nonzero()] = data
+    order = slice(None) if sequence.unsorted_indices is None else sequence.unsorted_indices
+    return padded[:, order].transpose(0, int(batch_first)), tensor(running.sum(0))[order]
