@@ -3,7 +3,7 @@
 import math as _math
 from typing import Any
 
-from . import autograd, nn, optim
+from . import autograd, linalg, nn, optim
 from .autograd.missing import why_no_grad
 from .autograd.modes import (
     enable_grad,
@@ -20,6 +20,7 @@ from .ir.types import DType as dtype
 from .names import unknown_name as _unknown_name
 from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
+from .ops.formats import layout, memory_format
 from .ops.random import Generator
 from .tensors import Size, Tensor
 from .tracing.compiled import compile
@@ -39,6 +40,9 @@ __all__ = [
     "explain",
     "inference_mode",
     "is_grad_enabled",
+    "layout",
+    "linalg",
+    "memory_format",
     "nn",
     "no_grad",
     "on_overwrite",
@@ -51,6 +55,7 @@ __all__ = [
 _GENERATED = (
     _FUNCTIONS | _DTYPES | _DTYPE_ALIASES | {name: getattr(_math, name) for name in ("e", "inf", "nan", "pi")}
 )
+_GENERATED |= {constant.name: constant for constant in (*layout, *memory_format)}
 globals().update(_GENERATED)
 __all__ += list(_GENERATED)
 

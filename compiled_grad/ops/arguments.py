@@ -1,7 +1,7 @@
 """Dimensions and sizes as PyTorch's functions accept them."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..ir.errors import ArgumentTypeError, ProgramError, RangeError
@@ -23,8 +23,8 @@ def axis_of(dim: int, ndim: int) -> int:
     return dim % ndim
 
 
-def axes_of(dims: int | Iterable[int], ndim: int) -> list[int]:
-    axes = [axis_of(dim, ndim) for dim in (dims if isinstance(dims, tuple | list | range) else [dims])]  # type: ignore[list-item]
+def axes_of(dims: Any, ndim: int) -> list[int]:
+    axes = [axis_of(dim, ndim) for dim in (dims if isinstance(dims, tuple | list | range) else [dims])]
     if len(set(axes)) < len(axes):
         raise ProgramError(f"a dimension appears more than once in {dims}")
     return axes if ndim else []

@@ -17,7 +17,7 @@ from .indexing import nonzero
 from .masked import Masked, through_masks
 from .pointwise import binary, install_operator, pointwise, result_order, unary
 from .promotion import result_type, value_of
-from .registry import function, method, op
+from .registry import function, op
 
 
 def require_none(wrong: Value, message: str, kind: str = "runtime") -> None:
@@ -26,7 +26,7 @@ def require_none(wrong: Value, message: str, kind: str = "runtime") -> None:
     check(~found, full(0, int64), kind=kind, message=message)
 
 
-def _times(alpha: Any, x: Value) -> Value:
+def times(alpha: Any, x: Value) -> Value:
     return x if type(alpha) is int and alpha == 1 else _multiply(x, value_of(alpha, x.dtype))
 
 
@@ -37,13 +37,13 @@ def _multiply(x: Value, y: Value) -> Value:
 @op(inplace=True)
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     return pointwise(
-        lambda x, y: (prim.bit_or if x.dtype is bool_ else prim.add)(x, _times(alpha, y)), input, other
+        lambda x, y: (prim.bit_or if x.dtype is bool_ else prim.add)(x, times(alpha, y)), input, other
     )
 
 
 @op("subtract", inplace=True)
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    return pointwise(lambda x, y: x - _times(alpha, y), input, other)
+    return pointwise(lambda x, y: x - times(alpha, y), input, other)
 
 
 def _divisor(y: Value) -> Value:
@@ -61,7 +61,7 @@ def _remainder(x: Value, y: Value) -> Value:
     return prim.where(_signs_differ(rest, y), rest + y, rest)
 
 
-def _floor_divide(x: Value, y: Value) -> Value:
+def floor_quotient(x: Value, y: Value) -> Value:
     rest = prim.rem(x, _divisor(y))
     borrow = _signs_differ(rest, y).cast(x.dtype)
     if not x.dtype.is_floating_point:
@@ -76,7 +76,7 @@ def _truncating_divide(x: Value, y: Value) -> Value:
 
 @op("divide", "true_divide", inplace=True)
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
-    modes = {None: prim.div, "floor": _floor_divide, "trunc": _truncating_divide}
+    modes = {None: prim.div, "floor": floor_quotient, "trunc": _truncating_divide}
     if rounding_mode not in modes:
         raise ProgramError(f'rounding_mode must be None, "trunc" or "floor", not {rounding_mode!r}')
     return pointwise(modes[rounding_mode], input, other, to_float=rounding_mode is None)
@@ -84,10 +84,11 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
 
 def _power(x: Value, y: Value) -> Value:
     exponent = y.number if isinstance(y, Literal) else None
-    if exponent in (1, 2, 3, 4) or (isinstance(exponent, int) and not x.dtype.is_floating_point):
-        return _repeated_product(x, int(exponent))  # type: ignore[arg-type]
-    if exponent in (0.5, -0.5, -1, -2):
-        return prim.sqrt(x) if exponent == 0.5 else 1 / _power(x, Literal(-exponent, x.dtype))  # type: ignore[operator]
+    if isinstance(exponent, int | float):
+        if exponent in (1, 2, 3, 4) or not x.dtype.is_floating_point:
+            return _repeated_product(x, int(exponent))
+        if exponent in (0.5, -0.5, -1, -2):
+            return prim.sqrt(x) if exponent == 0.5 else 1 / _power(x, Literal(-exponent, x.dtype))
     if x.dtype.is_floating_point:
         return prim.power(x, y)
     result, square = full(1, x.dtype), x
@@ -100,7 +101,7 @@ def _repeated_product(x: Value, count: int) -> Value:
     if count < 0:
         raise ProgramError("integers to negative integer powers are not allowed")
     if count < 2:
-        return x * 1 if count else full(1, x.dtype, x.shape)
+        return _multiply(x, full(1, x.dtype)) if count else full(1, x.dtype, x.shape)
     if count == 2 and x.dtype.is_floating_point:
         return with_derivative("square", x * x, [x], lambda g, x: prim.scale(g, 2 * x))
     half = _repeated_product(x, count // 2) if count > 3 else x
@@ -113,19 +114,28 @@ def pow(input: Any, exponent: Any) -> Tensor:
 
 
 mul = op("multiply", inplace=True)(binary(_multiply, "mul"))
-floor_divide = op(inplace=True)(binary(_floor_divide, "floor_divide"))
+floor_divide = op(inplace=True)(binary(floor_quotient, "floor_divide"))
 remainder = op(inplace=True)(binary(_remainder, "remainder"))
 fmod = op(inplace=True)(binary(lambda x, y: prim.rem(x, _divisor(y)), "fmod"))
 maximum, minimum = op()(binary(prim.maximum, "maximum")), op()(binary(prim.minimum, "minimum"))
 neg = op("negative", inplace=True)(unary(prim.neg, "neg", to_float=False))
 absolute = op("absolute", inplace=True)(unary(prim.absolute, "abs", to_float=False))
-square = op(inplace=True)(unary(lambda x: _repeated_product(x, 2), "square", to_float=False))
 bitwise_not = op(inplace=True)(unary(operator.invert, "bitwise_not", to_float=False))
 
 
-@method()
-def __pos__(self: Tensor) -> Tensor:
-    return self
+@op(inplace=True)
+def square(input: Tensor) -> Tensor:
+    return pow(input, 2)
+
+
+@function()
+def rsub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    return sub(other, input, alpha=alpha)
+
+
+@op("__pos__")
+def positive(input: Tensor) -> Tensor:
+    return input
 
 
 Tensor.__neg__, Tensor.__abs__, Tensor.__invert__ = neg, absolute, bitwise_not  # type: ignore[attr-defined, assignment]
@@ -182,10 +192,6 @@ for _name, _logic in {
 }.items():
     _logical(_name, _logic)
 
-isnan = op()(unary(lambda x: prim.ne(x, x), "isnan"))
-isinf = op()(unary(lambda x: prim.eq(prim.absolute(x), math.inf), "isinf"))
-isfinite = op()(unary(lambda x: prim.absolute(x) < math.inf, "isfinite"))
-
 
 @function()
 def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
@@ -230,20 +236,19 @@ def clamp_max(input: Tensor, max: Any) -> Tensor:
 
 @op(inplace=True)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
-    return pointwise(lambda x, a, b: x + _times(value, a) * b, input, tensor1, tensor2)
+    return pointwise(lambda x, a, b: x + times(value, a) * b, input, tensor1, tensor2)
 
 
 @op(inplace=True)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
-    return pointwise(lambda x, a, b: x + _times(value, a) / b, input, tensor1, tensor2, to_float=True)
+    return pointwise(lambda x, a, b: x + times(value, a) / b, input, tensor1, tensor2, to_float=True)
 
 
 @op(inplace=True)
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
     def compute(x: Value, y: Value, w: Value) -> Value:
-        return prim.where(
-            prim.absolute(w) < 0.5, x + w * (y - x), y - (y - x) * (1 - w)
-        )  # exact at both ends
+        """From the nearer end, so that both are met exactly."""
+        return prim.where(prim.absolute(w) < 0.5, x + w * (y - x), y - (y - x) * (1 - w))
 
     return pointwise(compute, input, end, weight)
 
@@ -254,7 +259,9 @@ def isclose(
 ) -> Tensor:
     def compute(x: Value, y: Value) -> Value:
         gap = prim.absolute(x - y)
-        close = prim.eq(x, y) | ((gap < math.inf) & (gap <= prim.absolute(y) * rtol + atol))
+        close = prim.eq(x, y) | (
+            (gap < math.inf) & (gap <= prim.absolute(y) * value_of(rtol, y.dtype) + value_of(atol, y.dtype))
+        )
         return close | (prim.ne(x, x) & prim.ne(y, y)) if equal_nan else close
 
     return pointwise(compute, input, other, to_float=True)

@@ -8,18 +8,21 @@ import numpy as np
 
 from .. import changes
 from ..devices import check_device
-from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
-from ..ir.primitives.elementwise import eq, where
+from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
+from ..ir.primitives.elementwise import eq, power, trunc, where
 from ..ir.primitives.memory import constant, iota
 from ..ir.trail import Kind, note
 from ..ir.types import DType, dtype_of, float64, int64
 from ..ir.value import Value
 from ..number import Number
-from ..tensors import Tensor, state_of, wrap
+from ..tensors import Size, Tensor, state_of, wrap
+from . import formats
 from .arguments import shape_of
-from .exchange import from_numpy
+from .convert import to
+from .exchange import foreign_array, from_numpy, is_foreign
+from .joining import stack
 from .promotion import default, number_dtype, result_type, value_of
-from .registry import FUNCTIONS, function, method
+from .registry import function, method
 
 
 def new(
@@ -29,9 +32,15 @@ def new(
     requires_grad: bool = False,
     device: Any = None,
     pin_memory: bool = False,
+    layout: formats.layout | None = None,
+    memory_format: formats.memory_format | None = None,
 ) -> Tensor:
     """The keywords that every function here takes."""
     check_device(device)
+    if layout not in (None, formats.layout.strided):
+        raise UnsupportedError(f"the only layout is strided, and got {layout!r}")
+    if memory_format not in (None, formats.PRESERVE):
+        order = formats.order_for(memory_format, value.layout)
     value = value.with_step(None)
     value.trail = note(Kind.MADE, "made here, without requires_grad")
     return wrap(value, order).requires_grad_(requires_grad)
@@ -40,7 +49,7 @@ def new(
 def _holds_tensors(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return any(_holds_tensors(item) for item in data if type(item) not in (int, float))
-    return isinstance(data, Tensor | Number)
+    return isinstance(data, Tensor | Number) or is_foreign(data)
 
 
 @function()
@@ -53,9 +62,11 @@ def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
                 state_of(data).detached("`tensor` copies no history").variable.trail
             )
         return copy
+    if is_foreign(data):
+        data = foreign_array(data)
     if _holds_tensors(data):
         parts = [item if isinstance(item, Tensor) else tensor(item, dtype) for item in data]
-        return tensor(FUNCTIONS["stack"](parts), dtype, **options)
+        return tensor(stack(parts), dtype, **options)
     try:
         array = np.asarray(data)
     except ValueError:
@@ -82,16 +93,17 @@ def _first(data: Any) -> Any:
 @function("asarray")
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
     """Like `tensor`, but a tensor or an array of the right dtype is not copied."""
-    if isinstance(data, np.ndarray):
-        data = from_numpy(data)
-    return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype, device=device)  # type: ignore[no-any-return]
+    if isinstance(data, np.ndarray) or is_foreign(data):
+        data = from_numpy(foreign_array(data) if is_foreign(data) else data)
+    return to(data, device, dtype=dtype) if isinstance(data, Tensor) else tensor(data, dtype, device=device)
 
 
 def legacy_tensor(*data_or_size: Any, dtype: DType | None = None) -> Tensor:
     """`Tensor(2, 3)` takes a shape, and `Tensor([2, 3])` data."""
-    if all(isinstance(size, int) for size in data_or_size) or type(data_or_size[0]).__name__ == "Size":
+    if all(isinstance(size, int) for size in data_or_size) or isinstance(data_or_size[0], Size):
         return zeros(*data_or_size or (0,), dtype=dtype)
-    return tensor(*data_or_size, dtype=dtype or default.dtype)
+    (data,) = data_or_size
+    return tensor(data, dtype or default.dtype)
 
 
 def with_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -141,7 +153,7 @@ def arange(
     start: Any = 0, end: Any = None, step: Any = 1, *, dtype: DType | None = None, **options: Any
 ) -> Tensor:
     bounds = [x.item() if isinstance(x, Tensor) else x for x in ((0, start) if end is None else (start, end))]
-    whole = all(not number_dtype(x).is_floating_point for x in (*bounds, step))
+    whole = dtype is int64 or all(not number_dtype(x).is_floating_point for x in (*bounds, step))
     start, end, step = map(int if whole else float, (*bounds, step))
     if step == 0 or (end - start) * step < 0 or not math.isfinite(end - start):
         raise ProgramError(f"arange cannot go from {start} to {end} in steps of {step}")
@@ -151,14 +163,33 @@ def arange(
     return new(values.cast(dtype or (int64 if whole else default.dtype)), **options)
 
 
+def _evenly_spaced(first: Value, last: Value, steps: int) -> Value:
+    """From both ends, so that the last value is exact too."""
+    (steps,) = shape_of([steps])
+    index, step = iota(size=steps).cast(float64), (last - first) / max(steps - 1, 1)
+    return where(index < max(steps // 2, 1), first + step * index, last - step * (steps - 1 - index))
+
+
 @function()
 def linspace(start: Any, end: Any, steps: int, *, dtype: DType | None = None, **options: Any) -> Tensor:
-    (steps,) = shape_of([steps])
-    first, last, index = value_of(start, float64), value_of(end, float64), iota(size=steps).cast(float64)
-    step = (last - first) / max(steps - 1, 1)
-    # From both ends, so that the last value is exact too.
-    values = where(index < max(steps // 2, 1), first + step * index, last - step * (steps - 1 - index))
-    return new(values.cast(dtype or default.dtype), **options)
+    dtype = dtype or default.dtype
+    first, last = (value_of(x, float64) for x in (start, end))
+    if not dtype.is_floating_point:
+        first, last = trunc(first), trunc(last)
+    return new(_evenly_spaced(first, last, steps).cast(dtype), **options)
+
+
+@function()
+def logspace(
+    start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: DType | None = None, **options: Any
+) -> Tensor:
+    exponents = _evenly_spaced(value_of(start, float64), value_of(end, float64), steps)
+    return new(power(value_of(base, float64), exponents).cast(dtype or default.dtype), **options)
+
+
+@function()
+def scalar_tensor(s: Any, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    return full((), s, dtype=dtype or default.dtype, **options)
 
 
 @function()

@@ -1,5 +1,6 @@
 """Values out to Python and NumPy, and arrays in."""
 
+import sys
 import weakref
 from typing import Any
 
@@ -12,10 +13,9 @@ from ..ir.layout import Layout, contiguous
 from ..ir.primitives.memory import constant
 from ..ir.storage import Storage
 from ..ir.trail import Kind, note
-from ..ir.types import Array, DType, Type, dtype_of
+from ..ir.types import Array, DType, Type, bfloat16, dtype_of
 from ..state import State, tracking
 from ..tensors import Tensor, state_of, tensor_of, wrap
-from .promotion import default
 from .registry import function, method
 
 # One storage for each piece of NumPy's memory, so that tensors which overlap there are known to.
@@ -32,7 +32,7 @@ def array_of(
             help=instead,
         )
     state = state_of(tensor)
-    return state.variable.storage.view(state.layout)  # type: ignore[no-any-return]
+    return np.asarray(state.variable.storage.view(state.layout))
 
 
 def _key(array: Array, dtype: DType) -> tuple[int, int, DType]:
@@ -99,7 +99,7 @@ def tolist(self: Tensor) -> Any:
     return (array.astype(np.float32) if self.dtype.is_half else array).tolist()
 
 
-def _only(self: Tensor, *why: str) -> Any:
+def only_element(self: Tensor, *why: str) -> Any:
     array = array_of(self, *why)
     if array.size != 1:
         raise ProgramError(f"{why[0]} needs a tensor of one element, and this one has shape {array.shape}")
@@ -108,24 +108,28 @@ def _only(self: Tensor, *why: str) -> Any:
 
 @method()
 def item(self: Tensor) -> Any:
-    return _only(self, "item()", "keep computing with the tensor, or return it and call item() outside")
+    return only_element(
+        self, "item()", "keep computing with the tensor, or return it and call item() outside"
+    )
 
 
 @method()
 def __bool__(self: Tensor) -> bool:
     return bool(
-        _only(self, "a condition", "choose with where(condition, a, b), or decide outside the function")
+        only_element(
+            self, "a condition", "choose with where(condition, a, b), or decide outside the function"
+        )
     )
 
 
 @method()
 def __float__(self: Tensor) -> float:
-    return float(_only(self, "float()", "keep computing with the tensor: x.float() changes its dtype"))
+    return float(only_element(self, "float()", "keep computing with the tensor: x.float() changes its dtype"))
 
 
 @method()
 def __int__(self: Tensor) -> int:
-    return int(_only(self, "int()", "keep computing with the tensor: x.long() changes its dtype"))
+    return int(only_element(self, "int()", "keep computing with the tensor: x.long() changes its dtype"))
 
 
 @method()
@@ -134,26 +138,40 @@ def __index__(self: Tensor) -> int:
         raise ArgumentTypeError(
             f"only a tensor of one integer can be used as an integer, not {state_of(self).type}"
         )
-    return int(_only(self, "a size or a slice", "index with a tensor, as in x[start + arange(n)]"))
+    return int(only_element(self, "a size or a slice", "index with a tensor, as in x[start + arange(n)]"))
 
 
 @method()
-def __format__(self: Tensor, spec: str) -> str:
-    return format(_only(self, "formatting", _PRINT), spec) if self.ndim == 0 else format(repr(self), spec)
-
-
-_PRINT = "compiled_grad.print(...) prints on every call"
+def __dlpack__(self: Tensor, **options: Any) -> Any:
+    array = numpy(self)
+    if min(array.strides, default=0) < 0:  # PyTorch, for one, cannot take a negative stride
+        array = array.copy()
+    return array.__dlpack__(**options)
 
 
 @method()
-def __repr__(self: Tensor) -> str:
-    array = array_of(self, "printing", _PRINT)
-    array = array.astype(np.float32) if self.dtype.is_half else array
-    parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(", floatmode="maxprec_equal")]
-    if array.size == 0 and array.ndim != 1:
-        parts.append(f"size={array.shape}")
-    if self.dtype.name not in (default.dtype.name, "int64", "bool"):
-        parts.append(f"dtype={self.dtype}")
-    if self.requires_grad:
-        parts.append("requires_grad=True" if self.grad_fn is None else f"grad_fn=<{self.grad_fn.name}>")
-    return f"tensor({', '.join(parts)})"
+def __dlpack_device__(self: Tensor) -> tuple[int, int]:
+    return array_of(self, "DLPack").__dlpack_device__()
+
+
+@function()
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor in the memory of any library's array, or in a copy if that is read-only."""
+    if not hasattr(ext_tensor, "__dlpack__"):
+        raise ArgumentTypeError(
+            f"from_dlpack needs an array with __dlpack__, and got {type(ext_tensor).__name__}"
+        )
+    return from_numpy(foreign_array(ext_tensor) if is_foreign(ext_tensor) else np.from_dlpack(ext_tensor))
+
+
+def is_foreign(data: Any) -> bool:
+    """Whether this is a PyTorch tensor. Nobody holds one before PyTorch is imported."""
+    return isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ())) and not isinstance(data, Tensor)
+
+
+def foreign_array(tensor: Any) -> Array:
+    """A PyTorch tensor's values, in its own memory if that is the host's."""
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy(force=True)).view(bfloat16.numpy)
+    return np.asarray(tensor.numpy(force=True))

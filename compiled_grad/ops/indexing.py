@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.context import context
-from ..ir.errors import ArgumentError, ProgramError, RangeError
+from ..ir.errors import ArgumentError, ProgramError, RangeError, UnsupportedError
 from ..ir.layout import Layout, inverse_order
 from ..ir.primitives import memory
 from ..ir.primitives.control import check
@@ -20,11 +20,12 @@ from ..state import Region
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
 from .arguments import axis_of, integer
 from .creation import as_tensor
+from .creation import tensor as new_tensor
 from .exchange import array_of
 from .masked import Masked, mask_key
 from .registry import method, op
 from .selected import keep_in_step
-from .views import position
+from .views import expand, position
 
 _LOWEST = -(2**63)
 
@@ -226,7 +227,7 @@ def fitted(value: Any, target: Tensor, shape: tuple[Any, ...]) -> Value:
     return result.expand(shape)
 
 
-@op("argwhere")
+@op()
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     if context.graph:
         raise ProgramError(
@@ -235,14 +236,21 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
         )
     array = array_of(input) != 0
     if as_tuple:
-        return tuple(as_tensor(part.copy()) for part in np.atleast_1d(array).nonzero())
-    return as_tensor(np.ascontiguousarray(np.argwhere(array)))
+        return tuple(map(new_tensor, np.atleast_1d(array).nonzero()))
+    return wrap(read(new_tensor(np.argwhere(array))), (1, 0))
+
+
+@op()
+def argwhere(input: Tensor) -> Any:
+    return nonzero(input)
 
 
 @op()
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype is not bool_:
+        raise ProgramError(f"masked_select needs a boolean mask, and got {mask.dtype.name}")
     shape = broadcast_shapes(input.shape, mask.shape) or (1,)
-    return input.expand(shape)[mask.expand(shape)]  # type: ignore[no-any-return]
+    return expand(input, shape)[expand(mask, shape)]
 
 
 def at_least_1d(value: Value) -> Value:
@@ -263,10 +271,37 @@ def coordinates_along(index: Tensor, shape: Sequence[Any], dim: int, name: str) 
 
 @op()
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    if sparse_grad:
+        raise UnsupportedError("there are no sparse gradients")
     if index.numel() == 0:
-        return input.new_empty(index.shape)  # type: ignore[no-any-return]
+        return wrap(read(input).reshape((input.numel(),)).slice(0, 0, 0).reshape(index.shape))
     indices = coordinates_along(index, input.shape, dim, "gather")
     return wrap(memory.gather(at_least_1d(read(input)), *indices).reshape(index.shape))
+
+
+def pick(x: Value, index: Value, axis: int) -> Value:
+    """The elements at `index`, which is not checked, along one axis. The other axes broadcast."""
+    rank = len(x.shape)
+    indices = [memory.iota(size=n).reshape((n,) + (1,) * (rank - a - 1)) for a, n in enumerate(x.shape)]
+    indices[axis] = index
+    return memory.gather(x, *indices)
+
+
+@op()
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return take(input, indices.reshape(indices.numel()))
+    if input.ndim != indices.ndim:
+        raise ProgramError(f"indices of shape {tuple(indices.shape)} do not fit {tuple(input.shape)}")
+    x, axis = at_least_1d(read(input)), axis_of(dim, input.ndim)
+    return wrap(pick(x, along(indices, x.shape, axis, wrap_negative=True), axis))
+
+
+@op()
+def take(input: Tensor, index: Tensor) -> Tensor:
+    size = input.numel()
+    positions = checked(read(index), size, f"a tensor of {size} elements")
+    return wrap(memory.gather(read(input).reshape((size,)), positions))
 
 
 def leading(axis: int, ndim: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Ops that copy elements into a new arrangement."""
+"""Ops that join tensors, or fill part of the result with a constant."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -6,25 +6,26 @@ from typing import Any
 
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.layout import contiguous
-from ..ir.primitives import reductions
 from ..ir.primitives.elementwise import where
-from ..ir.primitives.memory import copy, iota
+from ..ir.primitives.memory import iota
+from ..ir.sizes import Size
 from ..ir.types import Type
-from ..ir.value import Value, apply, full, trail_of
+from ..ir.value import Value, apply, trail_of
 from ..passes.autodiff.variable import Variable
-from ..tensors import Tensor, read, wrap
-from .arguments import axes_of, axis_of, integers, shape_of
-from .promotion import promote_types
-from .registry import function, method, op
+from ..tensors import Tensor, read, state_of, wrap
+from .arguments import axis_of
+from .promotion import promote_types, value_of
+from .registry import function, op
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     first = parts[0].shape
     shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
-    result, start = Variable.holding(apply("empty", type=Type(shape, parts[0].dtype))), 0
+    result = Variable.holding(apply("empty", type=Type(shape, parts[0].dtype)))
+    start: Size = 0
     for part in parts:
         result.write(result.whole.slice(axis, start, part.shape[axis]), part)
-        start += part.shape[axis]  # type: ignore[assignment]
+        start += part.shape[axis]
     result.trail = trail_of("cat", parts, result.head)
     return result.finish()
 
@@ -37,7 +38,7 @@ def padded(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
     if not any(map(any, widths)):
         return x
     shape = tuple(size + sum(width) for size, width in zip(x.shape, widths))
-    result = Variable.holding(full(fill, x.dtype, shape))
+    result = Variable.holding(value_of(fill, x.dtype).expand(shape))
     whole = contiguous(shape)
     result.write(whole._replace(shape=x.shape).shift(sum(w[0] * s for w, s in zip(widths, whole.strides))), x)
     result.trail = x.trail
@@ -52,6 +53,12 @@ def _parts(tensors: Sequence[Tensor], name: str) -> list[Value]:
     return [x.cast(dtype) for x in values]
 
 
+def _shared_order(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
+    """Channels stay last if they are last in every operand."""
+    order, *others = {state_of(x).layout.order for x in tensors}
+    return order if not others and order in ((0, 2, 3, 1), (0, 2, 3, 4, 1)) else None
+
+
 @function("concat", "concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = _parts(tensors, "cat")
@@ -60,7 +67,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len({(len(x.shape), x.shape[:axis] + x.shape[axis + 1 :]) for x in parts}) > 1 or not parts[0].shape:
         shapes = ", ".join(map(str, dict.fromkeys(part.shape for part in parts)))
         raise ProgramError(f"cat needs shapes that differ only in dimension {dim}, and got {shapes}")
-    return wrap(concatenate(parts, axis))
+    return wrap(concatenate(parts, axis), _shared_order(tensors))
 
 
 @function()
@@ -73,42 +80,21 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return wrap(concatenate([part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts], axis))
 
 
-@op()
-def flip(input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
-    x = read(input)
-    for axis in axes_of(integers(axes if dims is None else [dims]), input.ndim):
-        x = reductions.flip(x, axis)
-    return wrap(copy(x))
-
-
-@method()
-def repeat(self: Tensor, *repeats: Any) -> Tensor:
-    counts = shape_of(repeats)
-    if len(counts) < self.ndim:
-        raise ProgramError(
-            f"repeat needs a count for each dimension of {tuple(self.shape)}, and got {counts}"
-        )
-    pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape))
-    x = (
-        read(self)
-        .reshape(n for _, size in pairs for n in (1, size))
-        .expand(n for pair in pairs for n in pair)
-    )
-    return wrap(copy(x).reshape(count * size for count, size in pairs))
-
-
-def _triangle(input: Tensor, keep: Any) -> Tensor:
-    if input.ndim < 2:
-        raise ProgramError(f"a triangle needs at least 2 dimensions, and the shape is {tuple(input.shape)}")
-    rows, columns = input.shape[-2:]
-    return wrap(where(keep(iota(size=columns) - iota(size=rows).reshape((rows, 1))), read(input), 0))
+def diagonal_numbers(x: Value) -> Value:
+    """For each element of a matrix, how far above the main diagonal it lies."""
+    if len(x.shape) < 2:
+        raise ProgramError(f"a matrix has at least 2 dimensions, and the shape is {x.shape}")
+    rows, columns = x.shape[-2:]
+    return iota(size=columns) - iota(size=rows).reshape((rows, 1))
 
 
 @op(inplace=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
-    return _triangle(input, lambda offset: offset <= diagonal)
+    x = read(input)
+    return wrap(where(diagonal_numbers(x) <= diagonal, x, 0))
 
 
 @op(inplace=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
-    return _triangle(input, lambda offset: offset >= diagonal)
+    x = read(input)
+    return wrap(where(diagonal_numbers(x) >= diagonal, x, 0))

@@ -1,68 +1,107 @@
-"""Elementwise mathematical functions."""
+"""Roots, exponentials and logarithms, and the activations that are methods of a tensor."""
 
 import math
+from typing import Any
 
 from ..ir.primitives import elementwise as prim
+from ..ir.types import float64
 from ..ir.value import Value, with_derivative
-from .pointwise import Compute, unary
+from ..tensors import Tensor
+from .floats import is_infinite, is_nan
+from .pointwise import Compute, binary, differentiated, pointwise, unary
+from .promotion import value_of
 from .registry import op
 
 
+@differentiated(lambda g, out: prim.scale(g, out * (1 - out)))
 def sigmoid(x: Value) -> Value:
-    result = 1 / (1 + prim.exp(-x.with_step(None)))
-    return with_derivative("sigmoid", result, [x], lambda g, out: prim.scale(g, out * (1 - out)))
+    return 1 / (1 + prim.exp(-x))
 
 
+@differentiated(lambda g, out: prim.where(out <= 0, 0, g))
 def relu(x: Value) -> Value:
-    result = prim.maximum(x.with_step(None), 0)
-    if not x.dtype.is_floating_point:
-        return result
-    return with_derivative("relu", result, [x], lambda g, out: prim.where(out <= 0, 0, g))
+    return prim.maximum(x, 0)
 
 
+@differentiated(lambda g, out: prim.scale(g, -0.5 * out * out * out))
 def rsqrt(x: Value) -> Value:
-    result = 1 / prim.sqrt(x.with_step(None))
-    return with_derivative("rsqrt", result, [x], lambda g, out: prim.scale(g, -0.5 * out * out * out))
+    return 1 / prim.sqrt(x)
 
 
-def sign(x: Value) -> Value:
-    steps = (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
-    return (
-        with_derivative("sign", steps, [x], lambda g: prim.where(g < g, g, 0))
-        if x.dtype.is_floating_point
-        else steps
-    )
+@differentiated(lambda g, out: prim.scale(g, out * math.log(2)))
+def exp2(x: Value) -> Value:
+    return prim.power(2, x)
 
 
-def _rounding(round: Compute) -> Compute:
-    return lambda x: round(x) if x.dtype.is_floating_point else x
+def _logarithm(base: int) -> Compute:
+    def compute(x: Value) -> Value:
+        """A power of the base gets its exponent exactly, so that `log2(x).floor()` is right."""
+        plain = x.with_step(None)
+        result = prim.log(plain) / math.log(base)
+        whole = prim.round_even(result)
+        result = prim.where(prim.eq(prim.power(base, whole), plain), whole, result)
+        return with_derivative(f"log{base}", result, [x], lambda g, x: prim.scale(g, 1 / x / math.log(base)))
+
+    return compute
 
 
-_TO_FLOAT: dict[str, Compute] = {
+@differentiated(lambda g, x, y: prim.scale(g, sigmoid(x - y)), lambda g, x, y: prim.scale(g, sigmoid(y - x)))
+def logaddexp(x: Value, y: Value) -> Value:
+    result = prim.maximum(x, y) + prim.log1p(prim.exp(-prim.absolute(x - y)))
+    return prim.where(is_infinite(x) & prim.eq(x, y), x, result)
+
+
+@differentiated(
+    lambda g, x, y: prim.scale(g, 1 / (1 + exp2(y - x))), lambda g, x, y: prim.scale(g, 1 / (1 + exp2(x - y)))
+)
+def logaddexp2(x: Value, y: Value) -> Value:
+    result = prim.maximum(x, y) + prim.log1p(exp2(-prim.absolute(x - y))) / math.log(2)
+    return prim.where(is_infinite(x) & prim.eq(x, y), x, result)
+
+
+@differentiated(
+    lambda g, x, y: prim.scale(g, prim.where(prim.eq(x, 0) & (y <= 0), 0, prim.log(y))),
+    lambda g, x, y: prim.scale(g, x / y),
+)
+def xlogy(x: Value, y: Value) -> Value:
+    return prim.where(prim.eq(x, 0) & ~is_nan(y), 0, x * prim.log(y))
+
+
+@op(inplace=True)
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    @differentiated(lambda g, x: prim.scale(g, prim.where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x)))))
+    def logit(x: Value) -> Value:
+        return prim.where(x < 0.25, prim.log(x / (1 - x)), prim.log1p((2 * x - 1) / (1 - x)))
+
+    def clamped(x: Value) -> Value:
+        low = value_of(eps, x.dtype)
+        return logit(prim.where(x < low, low, prim.where(x > 1 - low, 1 - low, x)))
+
+    return pointwise(logit if eps is None or eps < 0 else clamped, input, to_float=True)
+
+
+@op(inplace=True)
+def float_power(input: Any, exponent: Any) -> Tensor:
+    return pointwise(prim.power, input, exponent, dtype=float64)
+
+
+_OF_FLOATS: dict[str, Compute] = {
     "sqrt": prim.sqrt,
     "rsqrt": rsqrt,
     "reciprocal": lambda x: 1 / x,
     "exp": prim.exp,
+    "exp2": exp2,
     "expm1": prim.expm1,
     "log": prim.log,
     "log1p": prim.log1p,
-    "log2": lambda x: prim.log(x) / math.log(2),
-    "log10": lambda x: prim.log(x) / math.log(10),
-    "sin": prim.sin,
-    "cos": prim.cos,
-    "tan": lambda x: prim.sin(x) / prim.cos(x),
-    "atan": prim.atan,
-    "tanh": prim.tanh,
-    "erf": prim.erf,
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
     "sigmoid": sigmoid,
 }
-_SAME_DTYPE: dict[str, Compute] = {
-    "relu": relu,
-    "sign": sign,
-    "floor": _rounding(prim.floor),
-    "ceil": _rounding(lambda x: -prim.floor(-x)),
-    "trunc": _rounding(prim.trunc),
-    "round": _rounding(prim.round_even),
-}
-for _name, _compute in (_TO_FLOAT | _SAME_DTYPE).items():
-    op(inplace=True)(unary(_compute, _name, to_float=_name in _TO_FLOAT))
+for _name, _compute in _OF_FLOATS.items():
+    op(inplace=True)(unary(_compute, _name))
+op(inplace=True)(unary(relu, to_float=False))
+op()(binary(logaddexp, to_float=True))
+op()(binary(logaddexp2, to_float=True))
+op(inplace=True)(binary(xlogy, to_float=True))
+op(inplace=True)(binary(lambda x, y: x * exp2(y), "ldexp", to_float=True))

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..ir.errors import ArgumentTypeError
+from ..ir.history import Rule
 from ..ir.sizes import Symbolic
 from ..ir.types import DType
-from ..ir.value import Value
+from ..ir.value import Value, with_derivative
 from ..number import Number
 from ..tensors import Tensor, state_of, wrap
 from .creation import as_tensor
@@ -53,6 +54,20 @@ def result_order(shape: tuple[Any, ...], operands: tuple[Any, ...]) -> tuple[int
             if verdict > 0:
                 order[i], order[j], i = order[j], order[i], j
     return tuple(reversed(order))
+
+
+def differentiated(*rules: Rule) -> Callable[[Compute], Compute]:
+    """Give a function of values one rule for each operand, in place of the history of its steps."""
+
+    def decorate(compute: Compute) -> Compute:
+        @functools.wraps(compute)
+        def apply(*operands: Value) -> Value:
+            result = compute(*(x.with_step(None) for x in operands))
+            return with_derivative(compute.__name__.lstrip("_"), result, operands, *rules)
+
+        return apply
+
+    return decorate
 
 
 def unary(compute: Compute, name: str = "", to_float: bool = True) -> Callable[[Tensor], Tensor]:

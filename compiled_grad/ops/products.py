@@ -8,9 +8,10 @@ from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
 from ..ir.sizes import product
-from ..ir.types import broadcast_shapes
+from ..ir.types import broadcast_shapes, int64
 from ..ir.value import Value
 from ..tensors import Tensor, read, wrap
+from .arguments import axes_of, integer
 from .creation import as_tensor
 from .pointwise import install_operator
 from .promotion import result_type
@@ -56,21 +57,31 @@ install_operator("matmul", lambda x, y: matmul(as_tensor(x), as_tensor(y)))
 del Tensor.__imatmul__  # type: ignore[attr-defined]
 
 
-def _of_ranks(name: str, *ranks: int) -> None:
-    def multiply(input: Tensor, other: Tensor) -> Tensor:
-        if (input.ndim, other.ndim) != ranks or input.shape[:-2] != other.shape[:-2]:
-            shapes = f"{tuple(input.shape)} and {tuple(other.shape)}"
-            raise ProgramError(
-                f"{name} needs {ranks[0]} and {ranks[1]} dimensions that fit, and got {shapes}"
-            )
-        return matmul(input, other)
-
-    multiply.__name__ = name
-    op()(multiply)
+def _of_ranks(name: str, input: Tensor, other: Tensor, *ranks: int) -> Tensor:
+    if (input.ndim, other.ndim) != ranks or input.shape[:-2] != other.shape[:-2]:
+        shapes = f"{tuple(input.shape)} and {tuple(other.shape)}"
+        raise ProgramError(f"{name} needs {ranks[0]} and {ranks[1]} dimensions that fit, and got {shapes}")
+    return matmul(input, other)
 
 
-for _name, *_ranks in [("mm", 2, 2), ("bmm", 3, 3), ("mv", 2, 1), ("dot", 1, 1)]:
-    _of_ranks(_name, *_ranks)
+@op()
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _of_ranks("mm", input, mat2, 2, 2)
+
+
+@op()
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _of_ranks("bmm", input, mat2, 3, 3)
+
+
+@op()
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    return _of_ranks("mv", input, vec, 2, 1)
+
+
+@op("vdot")
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    return _of_ranks("dot", input, tensor, 1, 1)
 
 
 @op("ger")
@@ -121,19 +132,54 @@ def _spread(x: Value, labels: list[Any], order: list[Any]) -> Value:
     return x.view(Layout(tuple(shape), tuple(strides)))
 
 
+def _sum_of_products(operands: Sequence[Value], inputs: list[list[Any]], output: list[Any]) -> Tensor:
+    """Operands are multiplied from left to right, and each label is summed as early as it can be."""
+    order = list(dict.fromkeys([*output, *(label for labels in inputs for label in labels)]))
+    summed = range(len(output), len(order))
+    result, *others = values = [_spread(x, labels, order) for x, labels in zip(operands, inputs)]
+    broadcast_shapes(*(x.shape for x in values))
+    if summed and not others and not result.dtype.is_floating_point:
+        result = result.cast(int64)  # as `sum` does
+    for i, x in enumerate(others, 2):
+        done = [a for a in summed if not any(order[a] in later for later in inputs[i:])]
+        result = contract(result, x, axes=tuple(done))
+    return wrap(result.sum(summed).reshape(result.shape[: len(output)]))
+
+
 @function()
 def einsum(equation: str, *operands: Any) -> Tensor:
-    """Operands are multiplied from left to right, and each label is summed as early as it can be."""
+    if not isinstance(equation, str):
+        raise ProgramError('einsum needs its equation first, as a string such as "ij,jk->ik"')
     tensors = list(operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands)
     inputs, output = _subscripts(equation, [x.ndim for x in tensors])
-    order = list(dict.fromkeys([*output, *(label for labels in inputs for label in labels)]))
     dtype = result_type(*tensors)
-    values = [_spread(read(x).cast(dtype), labels, order) for x, labels in zip(tensors, inputs)]
-    broadcast_shapes(*(x.shape for x in values))
-    result = values[0]
-    for i, x in enumerate(values[1:], 2):
-        done = [
-            a for a in range(len(output), len(order)) if not any(order[a] in later for later in inputs[i:])
-        ]
-        result = contract(result, x, axes=tuple(done))
-    return wrap(result.sum(range(len(output), len(order))).reshape(result.shape[: len(output)]))
+    return _sum_of_products([read(x).cast(dtype) for x in tensors], inputs, output)
+
+
+@function()
+def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    """`dims` counts the last axes of `a` that meet the first of `b`, or lists those of each."""
+    same_dtype("tensordot", a, b)
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    if not isinstance(dims, Sequence):
+        if not 0 <= integer(dims) <= min(a.ndim, b.ndim):
+            raise ProgramError(
+                f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot meet in {dims} dimensions"
+            )
+        dims = range(-dims, 0), range(dims)
+    of_a, of_b = axes_of(dims[0], a.ndim), axes_of(dims[1], b.ndim)
+    if len(of_a) != len(of_b):
+        raise ProgramError(f"tensordot needs as many dimensions of each operand, and got {dims}")
+    partners = dict(zip(of_b, of_a))
+    inputs = [list(range(a.ndim)), [partners.get(axis, a.ndim + axis) for axis in range(b.ndim)]]
+    output = [label for labels in inputs for label in labels if label not in of_a]
+    return _sum_of_products([read(a), read(b)], inputs, output)
+
+
+@op()
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    if not input.ndim or not other.ndim:
+        return input * other
+    if input.shape[-1] != other.shape[-1]:
+        raise ProgramError(f"shapes {tuple(input.shape)} and {tuple(other.shape)} differ in their last size")
+    return tensordot(input, other, ([-1], [-1]))

@@ -12,19 +12,25 @@ import numpy as np
 
 from ..devices import check_device
 from ..ir.context import setting
-from ..ir.errors import ProgramError
+from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
 from ..ir.primitives.memory import iota
 from ..ir.sizes import Shape, product
-from ..ir.types import DType, float32, float64, int64
+from ..ir.types import DType, broadcast_shapes, float32, float64, int64
 from ..ir.value import Value
-from ..tensors import Tensor, read, wrap
+from ..tensors import Tensor, read, state_of, wrap
 from .arguments import shape_of
 from .arithmetic import require_none
+from .convert import clone
 from .creation import new, tensor, with_like
-from .promotion import default, value_of, working
+from .floats import finfo
+from .promotion import default, floating, result_type, value_of, working
+from .reductions import argmin
 from .registry import function, method, op
+from .sorting import insertion_points
+from .trigonometry import tan
+from .writes import copy_
 
 
 def _signed(bits: int) -> int:
@@ -55,11 +61,15 @@ class Generator:
     def manual_seed(self, seed: int) -> "Generator":
         return self.set_state(tensor(np.array([_signed(int(seed)), 0])))
 
+    def seed(self) -> int:
+        """Seed from the operating system's randomness."""
+        return self.manual_seed(secrets.randbits(63)).initial_seed()
+
     def initial_seed(self) -> int:
         return int(self._seed_and_counter[0]) % 2**64
 
     def get_state(self) -> Tensor:
-        return self._seed_and_counter.clone()  # type: ignore[no-any-return]
+        return clone(self._seed_and_counter)
 
     def set_state(self, new_state: Tensor) -> "Generator":
         self._seed_and_counter.copy_(new_state)
@@ -80,6 +90,26 @@ default_generator = Generator()
 @function()
 def manual_seed(seed: int) -> Generator:
     return default_generator.manual_seed(seed)
+
+
+@function()
+def seed() -> int:
+    return default_generator.seed()
+
+
+@function()
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+@function()
+def get_rng_state() -> Tensor:
+    return default_generator.get_state()
+
+
+@function()
+def set_rng_state(new_state: Tensor) -> None:
+    default_generator.set_state(new_state)
 
 
 def bits(shape: Shape, generator: Generator | None) -> Value:
@@ -148,26 +178,106 @@ def randperm(n: int, *, generator: Any = None, dtype: DType = int64, **options: 
     return new(reductions.argsort(bits(shape_of([n]), generator), axis=0).cast(dtype), **options)
 
 
+@function()
+def randint_like(input: Tensor, *bounds: Any, dtype: DType | None = None, **options: Any) -> Tensor:
+    """`randint_like(x, high)` or `randint_like(x, low, high)`."""
+    order = state_of(input).layout.order
+    return randint(*bounds, size=input.shape, dtype=dtype or input.dtype, order=order, **options)
+
+
+@function()
+def normal(
+    mean: Any = 0.0,
+    std: Any = 1.0,
+    size: Any = None,
+    *,
+    generator: Any = None,
+    dtype: DType | None = None,
+    **options: Any,
+) -> Tensor:
+    """The result has no history: to differentiate a sample, write `mean + std * randn_like(std)`."""
+    shapes = [x.shape for x in (mean, std) if isinstance(x, Tensor)]
+    if bool(shapes) == (size is not None):
+        raise ArgumentTypeError("normal needs either a tensor for mean or std, or a size")
+    dtype = dtype or floating(result_type(mean, std))
+    shape = broadcast_shapes(*shapes) if shapes else shape_of([size])
+    return new(_normal(shape, dtype, mean, std, generator).cast(dtype), **options)
+
+
+def _normal(shape: Shape, dtype: DType, mean: Any, std: Any, generator: Generator | None) -> Value:
+    centre, spread = (value_of(x, working(dtype)) for x in (mean, std))
+    require_none(spread < 0, "a standard deviation cannot be negative")
+    return gaussian(shape, dtype, generator) * spread + centre
+
+
+def _require(holds: bool, name: str, condition: str) -> None:
+    if not holds:
+        raise ProgramError(f"{name} needs {condition}")
+
+
+def _waiting_times(shape: Shape, dtype: DType, generator: Generator | None) -> Value:
+    """Exponentially distributed, and never 0, so that they can be divided by and their logarithm taken."""
+    fraction = uniform(shape, working(dtype), generator)
+    return -prim.log1p(-prim.maximum(fraction, finfo(fraction.dtype).eps / 2))
+
+
 @method()
 def uniform_(self: Tensor, a: float = 0, b: float = 1, *, generator: Any = None) -> Tensor:
+    _require(a <= b, "uniform_", "its lower bound first")
     drawn = uniform(self.shape, self.dtype, generator)
-    return self.copy_(wrap(drawn * value_of(b - a, drawn.dtype) + value_of(a, drawn.dtype)))  # type: ignore[no-any-return]
+    return copy_(self, wrap(drawn * value_of(b - a, drawn.dtype) + value_of(a, drawn.dtype)))
 
 
 @method()
 def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> Tensor:
-    return self.copy_(wrap(gaussian(self.shape, self.dtype, generator)) * std + mean)  # type: ignore[no-any-return]
+    return copy_(self, wrap(_normal(self.shape, self.dtype, mean, std, generator)))
+
+
+@method()
+def log_normal_(self: Tensor, mean: float = 1, std: float = 2, *, generator: Any = None) -> Tensor:
+    return copy_(self, wrap(prim.exp(_normal(self.shape, self.dtype, mean, std, generator))))
+
+
+@method()
+def exponential_(self: Tensor, lambd: float = 1, *, generator: Any = None) -> Tensor:
+    _require(lambd > 0, "exponential_", "a positive rate")
+    return copy_(self, wrap(_waiting_times(self.shape, self.dtype, generator)) / lambd)
+
+
+@method()
+def cauchy_(self: Tensor, median: float = 0, sigma: float = 1, *, generator: Any = None) -> Tensor:
+    _require(sigma > 0, "cauchy_", "a positive sigma")
+    angle = (uniform(self.shape, working(self.dtype), generator) - 0.5) * math.pi
+    return copy_(self, wrap(tan(angle)) * sigma + median)
+
+
+@method()
+def geometric_(self: Tensor, p: float, *, generator: Any = None) -> Tensor:
+    _require(0 < p < 1, "geometric_", "p between 0 and 1")
+    waits = _waiting_times(self.shape, float32, generator)
+    return copy_(self, wrap(-prim.floor(waits / prim.log1p(-value_of(p, float32)))))
+
+
+@method()
+def random_(self: Tensor, *bounds: Any, to: int | None = None, generator: Any = None) -> Tensor:
+    """`random_(to)` or `random_(from, to)`. By default, up to the last integer that the dtype holds exactly."""
+    given = bounds if bounds and to is None else (*bounds, to)
+    low, high = (0, *given)[-2:]
+    if high is None:
+        high = int(2 / finfo(self.dtype).eps if self.dtype.is_floating_point else self.dtype.limits[1]) + 1
+    return copy_(self, wrap(_integers(self.shape, low, high, generator)))
 
 
 @op()
 def bernoulli(input: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
-    chance = input.detach() if p is None else p
-    return (wrap(uniform(input.shape, float32, generator)) < chance).to(input.dtype)  # type: ignore[no-any-return]
+    chance = value_of(input if p is None else p, float32)
+    require_none(~((chance >= 0) & (chance <= 1)), "bernoulli needs probabilities between 0 and 1")
+    return wrap((uniform(input.shape, float32, generator) < chance).cast(input.dtype))
 
 
 @method()
 def bernoulli_(self: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
-    return self.copy_(bernoulli(self, p, generator=generator))  # type: ignore[no-any-return]
+    return copy_(self, bernoulli(self, p, generator=generator))
 
 
 @op()
@@ -179,10 +289,14 @@ def multinomial(
     weights = input.detach().to(working(input.dtype))
     invalid = ~((weights >= 0) & (weights < math.inf)).all(-1) | (weights.sum(-1) <= 0)
     require_none(read(invalid), "multinomial needs weights that are finite, not negative and not all zero")
-    if replacement or num_samples == 1:
-        ends = weights.cumsum(-1)[..., None, :]
-        drawn = wrap(uniform((*input.shape[:-1], num_samples, 1), weights.dtype, generator)) * ends[..., -1:]
-        return ((ends > drawn) & (weights[..., None, :] > 0)).argmax(-1)  # type: ignore[no-any-return]
+    if replacement and num_samples > 1:
+        # A parallel running sum may step by rounding at a zero weight, so such a place repeats the end before it.
+        ends = read(weights.cumsum(-1).masked_fill(weights == 0, 0).cummax(-1).values)
+        total = ends.slice(input.ndim - 1, input.shape[-1] - 1, 1)
+        drawn = uniform((*input.shape[:-1], num_samples), weights.dtype, generator) * total
+        return wrap(insertion_points(ends, drawn, right=True))
     # The winners of a race with exponential waiting times are a sample without replacement.
-    waits = wrap(-prim.log1p(-uniform(input.shape, weights.dtype, generator))) / weights
+    waits = wrap(_waiting_times(input.shape, weights.dtype, generator)) / weights
+    if num_samples == 1:
+        return argmin(waits, -1, keepdim=True)
     return wrap(reductions.argsort(read(waits), axis=input.ndim - 1).slice(input.ndim - 1, 0, num_samples))

@@ -4,21 +4,25 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..ir.errors import ProgramError, RangeError
+from ..ir.errors import ProgramError, RangeError, UnsupportedError
+from ..ir.layout import contiguous
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import memory, reductions
 from ..ir.sizes import product
-from ..ir.types import DType, bool_, int64
+from ..ir.types import DType, bool_, int64, uint8
 from ..ir.value import Value, trail_of, with_derivative
 from ..tensors import Tensor, read, wrap
-from .arguments import axes_of, axis_of
-from .arithmetic import maximum, minimum, require_none
+from .arguments import axes_of, axis_of, shape_of
+from .arithmetic import clamp, maximum, minimum, require_none
+from .convert import to
+from .floats import is_nan, sign
 from .indexing import at_least_1d
 from .masked import Masked
 from .promotion import floating, value_of, working
-from .registry import op
+from .registry import method, op
 
 Axes = tuple[int, ...]
+_EXTREMES = {"amax": reductions.amax, "amin": reductions.amin}
 
 
 class Selection(NamedTuple):
@@ -41,12 +45,16 @@ def reduce(
     return wrap(result if keepdim else result.reshape(n for a, n in enumerate(result.shape) if a not in axes))
 
 
+def _over(primitive: Callable[..., Value]) -> Callable[[Value, Axes], Value]:
+    return lambda x, axes: primitive(x, axes=axes)
+
+
 def _filled(input: Tensor, dim: Any, neutral: Any) -> Tensor:
     """A masked selection can be reduced in full, with a neutral value in place of what it leaves out."""
     return input.filled(neutral) if isinstance(input, Masked) and dim is None else input
 
 
-def _accumulator(input: Tensor, dtype: DType | None) -> DType:
+def accumulator(input: Tensor, dtype: DType | None) -> DType:
     return dtype or (input.dtype if input.dtype.is_floating_point else int64)
 
 
@@ -54,34 +62,40 @@ def _count(x: Value, axes: Axes) -> Any:
     return product(x.shape[a] for a in axes)
 
 
-def _require_float(dtype: DType, name: str) -> None:
+def require_float(dtype: DType, name: str) -> None:
     if not dtype.is_floating_point:
         raise ProgramError(f"{name} needs floating-point numbers, and got {dtype.name}", help="use .float()")
 
 
 @op()
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    return reduce(Value.sum, _filled(input, dim, 0), dim, keepdim, _accumulator(input, dtype))
+    total = _over(reductions.amax) if dtype is bool_ else Value.sum
+    return reduce(total, _filled(input, dim, 0), dim, keepdim, accumulator(input, dtype))
+
+
+@method()
+def sum_to_size(self: Tensor, *size: Any) -> Tensor:
+    shape = shape_of(size)
+    contiguous(shape).expand(self.shape)  # refuses a shape that does not broadcast
+    return self if shape == self.shape else wrap(value_of(self, accumulator(self, None)).sum_to(shape))
 
 
 @op()
 def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    filled = _filled(input, dim, 1)
-    return reduce(
-        lambda x, axes: reductions.prod(x, axes=axes), filled, dim, keepdim, _accumulator(input, dtype)
-    )
+    total = _over(reductions.amin if dtype is bool_ else reductions.prod)
+    return reduce(total, _filled(input, dim, 1), dim, keepdim, accumulator(input, dtype))
 
 
 def mean_of(x: Value, axes: Axes) -> Value:
-    return x.sum(axes) / _count(x, axes)  # type: ignore[no-any-return]
+    return x.sum(axes) / _count(x, axes)
 
 
 @op()
 def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    _require_float(dtype or input.dtype, "mean")
+    require_float(dtype or input.dtype, "mean")
     if isinstance(input, Masked) and dim is None:
         total = sum(input, dtype=working(dtype or input.dtype)) / sum(input.wide_mask())
-        return total.to(dtype or input.dtype)  # type: ignore[no-any-return]
+        return to(total, dtype or input.dtype)
     return reduce(mean_of, input, dim, keepdim, dtype)
 
 
@@ -97,13 +111,13 @@ def var(
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     lost = int(unbiased) if correction is None else correction
-    _require_float(input.dtype, "var")
+    require_float(input.dtype, "var")
     if isinstance(input, Masked) and dim is None:
-        return sum((input - mean(input)) ** 2) / (sum(input.wide_mask()) - lost).clamp(min=0)
+        return sum((input - mean(input)) ** 2) / clamp(sum(input.wide_mask()) - lost, min=0)
 
     def compute(x: Value, axes: Axes) -> Value:
         centred, count = x - mean_of(x, axes), _count(x, axes)
-        return (centred * centred).sum(axes) / (count - lost if count > lost else 0)  # type: ignore[no-any-return]
+        return (centred * centred).sum(axes) / (count - lost if count > lost else 0)
 
     return reduce(compute, input, dim, keepdim)
 
@@ -124,7 +138,7 @@ def std(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    variance = var(input.to(working(input.dtype)), dim, unbiased, keepdim, correction=correction)
+    variance = var(to(input, working(input.dtype)), dim, unbiased, keepdim, correction=correction)
     return wrap(root(read(variance)).cast(input.dtype))
 
 
@@ -132,8 +146,10 @@ def std(
 def norm(
     input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    _require_float(dtype or input.dtype, "norm")
+    require_float(dtype or input.dtype, "norm")
     p = 2 if p in (None, "fro") else p
+    if p == "nuc":
+        raise UnsupportedError("the nuclear norm needs singular values, and there is no svd")
     if isinstance(p, str):
         raise ProgramError(f'the norm must be a number or "fro", not {p!r}')
 
@@ -142,9 +158,9 @@ def norm(
             return root((x * x).sum(axes))
         size = prim.absolute(x)
         if math.isinf(p):
-            return (reductions.amax if p > 0 else reductions.amin)(size, axes=axes)
+            return (reductions.amax if p > 0 else reductions.amin)(_not_empty(size, axes), axes=axes)
         if p in (0, 1):
-            return (size if p else prim.ne(x, 0).cast(x.dtype)).sum(axes)
+            return (size if p else prim.where(is_nan(x), 1, sign(size))).sum(axes)
         return root(prim.power(size, p).sum(axes), p)
 
     return reduce(compute, _filled(input, dim, 0 if p >= 0 else math.inf), dim, keepdim, dtype)
@@ -155,7 +171,7 @@ def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
         require_none(~read(any(input.mask)), f"{name} of a selection that is empty")
 
     def compute(x: Value, axes: Axes) -> Value:
-        return getattr(reductions, name)(_not_empty(x, axes), axes=axes)  # type: ignore[no-any-return]
+        return _EXTREMES[name](_not_empty(x, axes), axes=axes)
 
     return reduce(compute, _filled(input, dim, input.dtype.limits[name == "amin"]), dim, keepdim)
 
@@ -187,11 +203,11 @@ def first_equal(x: Value, extreme: Value, axis: int) -> Value:
     return reductions.amin(prim.where(found, positions_along(x, axis), x.shape[axis]), axes=(axis,))
 
 
-def _select(name: str, input: Tensor, dim: int | None, keepdim: bool) -> tuple[Value, Value, tuple[Any, ...]]:
-    """The extremes, of which only the first gets the gradient, their indices, and the shape to give both."""
+def _with_index(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Selection:
+    """Of equal extremes, only the first gets the gradient."""
     x = at_least_1d(read(input)) if dim is not None else read(input).reshape((input.numel(),))
     axis = axis_of(dim or 0, input.ndim)
-    extreme = getattr(reductions, name)(_not_empty(x, (axis,)).with_step(None), axes=(axis,))
+    extreme = _EXTREMES[name](_not_empty(x, (axis,)).with_step(None), axes=(axis,))
     index = first_equal(x.with_step(None), extreme, axis)
 
     def rule(g: Value, index: Value, axis: int, types: Any) -> Value:
@@ -200,39 +216,50 @@ def _select(name: str, input: Tensor, dim: int | None, keepdim: bool) -> tuple[V
     extreme = with_derivative(name[1:], extreme, [x], rule, index=index, axis=axis)
     index.trail = trail_of(f"arg{name[1:]}", [x], None)
     kept = tuple(1 if dim is None or a == axis else size for a, size in enumerate(input.shape))
-    return extreme, index, kept if keepdim else () if dim is None else kept[:axis] + kept[axis + 1 :]
+    shape = kept if keepdim else () if dim is None else kept[:axis] + kept[axis + 1 :]
+    return Selection(wrap(extreme.reshape(shape)), wrap(index.reshape(shape)))
 
 
-def _max_or_min(name: str, of_two: Callable[[Any, Any], Tensor]) -> None:
-    def extreme(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
-        if other is not None or isinstance(dim, Tensor):
-            return of_two(input, dim if other is None else other)
-        if dim is None:
-            return _extreme(f"a{name}", input, None, False)
-        values, indices, shape = _select(f"a{name}", input, dim, keepdim)
-        return Selection(wrap(values.reshape(shape)), wrap(indices.reshape(shape)))
-
-    def position(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        _, indices, shape = _select(f"a{name}", input, dim, keepdim)
-        return wrap(indices.reshape(shape))
-
-    extreme.__name__, position.__name__ = name, f"arg{name}"
-    op()(extreme)
-    op()(position)
+@op()
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+    """Of all the elements, along a dimension with the indices, or of two tensors."""
+    if other is not None or isinstance(dim, Tensor):
+        return maximum(input, dim if other is None else other)
+    return amax(input) if dim is None else _with_index("amax", input, dim, keepdim)
 
 
-_max_or_min("max", maximum)
-_max_or_min("min", minimum)
+@op()
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+    if other is not None or isinstance(dim, Tensor):
+        return minimum(input, dim if other is None else other)
+    return amin(input) if dim is None else _with_index("amin", input, dim, keepdim)
+
+
+@op()
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _with_index("amax", input, dim, keepdim).indices
+
+
+@op()
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _with_index("amin", input, dim, keepdim).indices
+
+
+def _truth(extreme: Callable[..., Value], input: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    """Unlike other reductions, these take an empty list of dimensions at its word, and keep uint8."""
+    each = dim in ((), [])
+    result = reduce(lambda x, axes: x if each else extreme(x, axes=axes), input, dim, keepdim or each, bool_)
+    return to(result, uint8) if input.dtype is uint8 else result
 
 
 @op()
 def any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return reduce(lambda x, axes: reductions.amax(x, axes=axes), _filled(input, dim, 0), dim, keepdim, bool_)
+    return _truth(reductions.amax, _filled(input, dim, 0), dim, keepdim)
 
 
 @op()
 def all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return reduce(lambda x, axes: reductions.amin(x, axes=axes), _filled(input, dim, 1), dim, keepdim, bool_)
+    return _truth(reductions.amin, _filled(input, dim, 1), dim, keepdim)
 
 
 def finite_peak(x: Value, axes: Axes) -> Value:
@@ -280,9 +307,3 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 @op()
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return reduce(log_softmax_of, input, dim, True, dtype)
-
-
-@op(inplace=True)
-def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    x = at_least_1d(value_of(input, _accumulator(input, dtype)))
-    return wrap(reductions.cumsum(x, axis=axis_of(dim, input.ndim)).reshape(input.shape))

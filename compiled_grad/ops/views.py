@@ -2,23 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from itertools import accumulate
 from typing import Any
 
 from ..ir.context import context
-from ..ir.errors import ProgramError, RangeError
+from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.graph import PRIMITIVES
 from ..ir.layout import Layout
 from ..ir.layout import contiguous as row_major
 from ..ir.sizes import divide, product
+from ..ir.types import DType
 from ..tensors import Size, Tensor, read, state_of, tensor_of, wrap
 from .arguments import axes_of, axis_of, integer, integers, shape_of
+from .exchange import array_of
+from .formats import CHANNELS_LAST_RANKS, CONTIGUOUS, order_for
 from .masked import Masked
 from .registry import method, op
 
 
-def view_op(*aliases: str, function: bool = True) -> Callable[[Callable[..., Layout]], Callable[..., Tensor]]:
-    """Register a view, and its in-place form."""
+def view_op(
+    *aliases: str, function: bool = True, inplace: bool = False
+) -> Callable[[Callable[..., Layout]], Callable[..., Tensor]]:
+    """Register a view. In place, the tensor itself becomes the view."""
 
     def register(relayout: Callable[..., Layout]) -> Callable[..., Tensor]:
         @wraps(relayout)
@@ -29,7 +33,7 @@ def view_op(*aliases: str, function: bool = True) -> Callable[[Callable[..., Lay
             state_of(self).relayout(lambda layout: relayout(layout, *args, **keywords))
             return self
 
-        for name in (relayout.__name__, *aliases):
+        for name in (relayout.__name__, *aliases) if inplace else ():
             setattr(Tensor, f"{name}_", become)
         return op(*aliases, function=function)(view)
 
@@ -50,6 +54,10 @@ def _resolve(shape: tuple[Any, ...], old: Layout) -> tuple[Any, ...]:
 
 @view_op(function=False)
 def view(x: Layout, *size: Any) -> Layout:
+    if size and isinstance(size[0], DType):
+        raise UnsupportedError(
+            "memory cannot be viewed as another dtype", help="to(dtype) converts the values"
+        )
     shape = _resolve(integers(size), x)
     if result := x.reshape(shape):
         return result
@@ -98,14 +106,14 @@ def unflatten(x: Layout, dim: int, sizes: Sequence[int]) -> Layout:
     return x.splice(axis, 1, inner.shape, tuple(stride * x.strides[axis] for stride in inner.strides))
 
 
-@view_op()
+@view_op(inplace=True)
 def squeeze(x: Layout, *dims: Any, dim: Any = None) -> Layout:
     rank = len(x.shape)
     axes = range(rank) if dim is None and not dims else axes_of(integers(dims or [dim]), rank)
     return x.permute(a for a, size in enumerate(x.shape) if size != 1 or a not in axes)
 
 
-@view_op()
+@view_op(inplace=True)
 def unsqueeze(x: Layout, dim: int) -> Layout:
     axis = axis_of(dim, len(x.shape) + 1)
     return x.splice(axis, 0, (1,), (x.shape[axis] * x.strides[axis] if axis < len(x.shape) else 1,))
@@ -119,21 +127,30 @@ def permute(x: Layout, *order: Any, dims: Any = None) -> Layout:
     return x.permute(axes_of(dims, len(x.shape)))
 
 
-@view_op("swapaxes", "swapdims")
+@view_op("swapaxes", "swapdims", inplace=True)
 def transpose(x: Layout, dim0: int, dim1: int) -> Layout:
     first, second = axis_of(dim0, len(x.shape)), axis_of(dim1, len(x.shape))
     return x.permute({first: second, second: first}.get(a, a) for a in range(len(x.shape)))
 
 
-@view_op()
+@view_op(inplace=True)
 def t(x: Layout) -> Layout:
     if len(x.shape) > 2:
         raise ProgramError(f"t() needs at most 2 dimensions, and got shape {x.shape}", help="use transpose()")
     return x.permute(reversed(range(len(x.shape))))
 
 
-Tensor.T = property(lambda self: permute(self, tuple(reversed(range(self.ndim)))))  # type: ignore[attr-defined]
-Tensor.mT = property(lambda self: transpose(self, -2, -1))  # type: ignore[attr-defined]
+@op()
+def adjoint(input: Tensor) -> Tensor:
+    return transpose(input, -2, -1)
+
+
+def _reversed(self: Tensor) -> Tensor:
+    return permute(self, tuple(reversed(range(self.ndim))))
+
+
+for _name, _view in {"T": _reversed, "H": t, "mT": adjoint, "mH": adjoint}.items():
+    setattr(Tensor, _name, property(_view))
 
 
 @view_op("moveaxis")
@@ -148,11 +165,16 @@ def movedim(x: Layout, source: Any, destination: Any) -> Layout:
     return x.permute(moved[a] if a in moved else next(rest) for a in range(rank))
 
 
-@view_op("broadcast_to")
+@view_op(function=False)
 def expand(x: Layout, *sizes: Any, size: Any = None) -> Layout:
     shape = integers(sizes if size is None else [size])
     old = (-1,) * (len(shape) - len(x.shape)) + x.shape
     return x.expand(shape_of([[before if new == -1 else new for new, before in zip(shape, old)]]))
+
+
+@op()
+def broadcast_to(input: Tensor, size: Any) -> Tensor:
+    return expand(input, size=size)
 
 
 @method()
@@ -236,32 +258,6 @@ def as_strided_(self: Tensor, size: Any, stride: Any, storage_offset: int | None
     return self
 
 
-@op("split_with_sizes")
-def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    sizes, total = split_size_or_sections, tensor.size(dim)
-    if not isinstance(sizes, Sequence):
-        if sizes < (1 if total else 0):
-            raise ProgramError(f"a dimension of size {total} cannot be split into parts of {sizes}")
-        sizes = [min(sizes, total - start) for start in range(0, total, sizes)] if total else [0]
-    if sum(sizes) != total:
-        raise ProgramError(
-            f"the sizes {list(sizes)} do not add up to dimension {dim} of {tuple(tensor.shape)}"
-        )
-    return tuple(narrow(tensor, dim, end - size, size) for size, end in zip(sizes, accumulate(sizes)))
-
-
-@op()
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    if chunks < 1:
-        raise ProgramError(f"chunk needs a positive number of chunks, and got {chunks}")
-    return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
-
-
-@op()
-def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    return tuple(select(input, dim, i) for i in range(input.size(dim)))
-
-
 @op()
 def detach(input: Tensor) -> Tensor:
     if isinstance(input, Masked):
@@ -277,13 +273,19 @@ def detach_(input: Tensor) -> Tensor:
 
 
 @method()
-def contiguous(self: Tensor) -> Tensor:
-    return self if is_contiguous(self) else wrap(read(self))
+def contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> Tensor:
+    if is_contiguous(self, memory_format):
+        return self
+    return wrap(read(self), order_for(memory_format, state_of(self).layout))
 
 
 @method()
-def is_contiguous(self: Tensor) -> bool:
-    return state_of(self).layout.is_contiguous
+def is_contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> bool:
+    layout = state_of(self).layout
+    if memory_format not in CHANNELS_LAST_RANKS:
+        return layout.is_contiguous
+    fits = self.ndim == CHANNELS_LAST_RANKS[memory_format]
+    return fits and layout.permute(order_for(memory_format, layout)).is_contiguous
 
 
 def _one_or_all(values: Any, dim: int | None) -> Any:
@@ -312,6 +314,16 @@ def dim(self: Tensor) -> int:
     return self.ndim
 
 
-@op("nelement")
+@op()
 def numel(input: Tensor) -> Any:
     return state_of(input).layout.size
+
+
+@method()
+def nelement(self: Tensor) -> Any:
+    return numel(self)
+
+
+@method()
+def data_ptr(self: Tensor) -> int:
+    return int(array_of(self, "data_ptr()").ctypes.data)

@@ -1,0 +1,122 @@
+"""Which values occur, and how often."""
+
+from typing import Any
+
+import numpy as np
+
+from ..ir.errors import ProgramError
+from ..ir.primitives.elementwise import eq, minimum, where
+from ..ir.primitives.memory import gather
+from ..ir.primitives.reductions import amax, amin
+from ..ir.types import bool_, float32, float64, int64
+from ..ir.value import Value, full
+from ..passes.autodiff.variable import Variable
+from ..tensors import Tensor, read, wrap
+from .arguments import axis_of, shape_of
+from .arithmetic import require_none
+from .creation import tensor
+from .exchange import array_of
+from .floats import is_infinite, is_nan
+from .indexing import index_select
+from .promotion import result_type, value_of
+from .reductions import require_float
+from .registry import function, op
+from .sorting import insertion_points, sorting_order
+
+
+def _flat(x: Value) -> Value:
+    return x.reshape((x.layout.size,))
+
+
+@function()
+def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    dtype = result_type(elements, test_elements)
+    x, known = value_of(elements, dtype), _flat(value_of(test_elements, dtype))
+    if known.shape == (0,):
+        return wrap(full(invert, bool_, x.shape))
+    ordered = gather(known, sorting_order(known, 0))
+    searchable = where(is_nan(ordered), dtype.limits[1], ordered)
+    found = eq(gather(ordered, insertion_points(searchable, x, right=False)), x)
+    return wrap(~found if invert else found)
+
+
+def _totals(bins: Value, weights: Value, count: int) -> Value:
+    result = Variable.holding(full(0, weights.dtype, (count,)))
+    result.write(result.whole, weights.expand(bins.shape), [bins], accumulate=True)
+    return result.finish()
+
+
+@op()
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    array = array_of(input, "the length of bincount's result", "count with zeros(n).index_add(0, x, weights)")
+    if array.ndim != 1 or array.dtype.kind not in "iu" or (array < 0).any():
+        raise ProgramError(f"bincount needs a vector of integers from 0 up, and got {read(input).type}")
+    if weights is not None and weights.shape != input.shape:
+        raise ProgramError(
+            f"weights of shape {tuple(weights.shape)} do not fit values of shape {array.shape}"
+        )
+    each = (
+        full(1, int64)
+        if weights is None or not array.size
+        else value_of(weights, float32 if weights.dtype is float32 else float64)
+    )
+    count = max(int(array.max()) + 1 if array.size else 0, *shape_of([minlength]))
+    return wrap(_totals(value_of(input, int64), each, count))
+
+
+@op()
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    require_float(input.dtype, "histc")
+    if bins < 1 or min > max:
+        raise ProgramError(f"histc cannot divide the range from {min} to {max} into {bins} bins")
+    x = _flat(value_of(input.detach(), float64))
+    low, high = value_of(min, float64), value_of(max, float64)
+    if min == max and input.numel():
+        low, high = amin(x, axes=(0,)), amax(x, axes=(0,))
+    require_none(is_infinite(high - low) | is_nan(high - low), "histc needs a finite range")
+    margin = eq(low, high).cast(float64)
+    low, high = low - margin, high + margin
+    inside = (x >= low) & (x <= high)
+    index = minimum(where(inside, (x - low) * bins / (high - low), 0).cast(int64), bins - 1)
+    return wrap(_totals(index, inside.cast(int64), bins).cast(input.dtype))
+
+
+def _runs(input: Tensor, dim: int | None, sort: bool, return_inverse: bool, return_counts: bool) -> Any:
+    """The first of each run of equal elements, or of equal slices along `dim`."""
+    source = input.detach().reshape(-1) if dim is None else input.detach()
+    axis = axis_of(dim or 0, source.ndim)
+    array = np.moveaxis(
+        array_of(source, "the length of unique's result", "sort, which keeps the shape"), axis, 0
+    )
+    rows = array.reshape(len(array), array[:1].size).astype(
+        np.float32 if input.dtype.is_half else array.dtype
+    )
+    order = np.lexsort(rows.T[::-1]) if sort and rows.size else np.arange(len(rows))
+    starts = np.ones(len(rows), bool)
+    starts[1:] = (rows[order[1:]] != rows[order[:-1]]).any(1)
+    results = [index_select(source, axis, tensor(order[starts]))]
+    if return_inverse:
+        inverse = (starts.cumsum() - 1)[order.argsort()]
+        results.append(tensor(inverse.reshape(input.shape) if dim is None else inverse))
+    if return_counts:
+        results.append(tensor(np.diff(np.flatnonzero(starts), append=len(rows))))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+@op()
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """Always sorted, which `sorted=False` allows too."""
+    return _runs(input, dim, True, return_inverse, return_counts)
+
+
+@op()
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    return _runs(input, dim, False, return_inverse, return_counts)

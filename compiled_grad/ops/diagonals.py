@@ -1,0 +1,56 @@
+"""Diagonals and triangles of matrices."""
+
+from typing import Any
+
+import numpy as np
+
+from ..ir.errors import ProgramError
+from ..ir.types import DType, int64
+from ..tensors import Tensor, read, wrap
+from .arguments import axes_of, shape_of
+from .creation import tensor, zeros
+from .reductions import sum
+from .registry import function, method, op
+from .views import diagonal, reshape
+
+
+@function()
+def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DType = int64, **options: Any) -> Tensor:
+    row, col = shape_of([row, col])
+    return tensor(np.array(np.tril_indices(row, offset, col)), dtype, **options)
+
+
+@function()
+def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DType = int64, **options: Any) -> Tensor:
+    row, col = shape_of([row, col])
+    return tensor(np.array(np.triu_indices(row, offset, col)), dtype, **options)
+
+
+@op()
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    shape, side = list(input.shape[:-1]), input.size(-1) + abs(offset)
+    for axis in sorted(axes_of((dim1, dim2), input.ndim + 1)):
+        shape.insert(axis, side)
+    result = zeros(shape, dtype=input.dtype)
+    diagonal(result, offset, dim1, dim2).copy_(input)
+    return result
+
+
+@op()
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    if input.ndim not in (1, 2):
+        raise ProgramError(f"diag needs a vector or a matrix, and the shape is {tuple(input.shape)}")
+    return diag_embed(input, diagonal) if input.ndim == 1 else wrap(read(input.diagonal(diagonal)))
+
+
+@op()
+def diagflat(input: Tensor, offset: int = 0) -> Tensor:
+    return diag_embed(reshape(input, input.numel()), offset)
+
+
+@method()
+def trace(input: Tensor) -> Tensor:
+    """Only a method: `compiled_grad.trace` traces a function."""
+    if input.ndim != 2:
+        raise ProgramError(f"trace needs a matrix, and the shape is {tuple(input.shape)}")
+    return sum(diagonal(input))

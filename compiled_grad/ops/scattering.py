@@ -1,0 +1,151 @@
+"""Writes to the positions that an index tensor gives, each with the twin that changes a copy."""
+
+from typing import Any
+
+from ..ir.context import setting
+from ..ir.errors import ProgramError, UnsupportedError
+from ..ir.layout import Layout
+from ..ir.primitives.elementwise import eq, maximum, minimum, where
+from ..ir.primitives.memory import copy, gather
+from ..ir.types import int64
+from ..ir.value import Value, full
+from ..passes.autodiff.variable import Variable
+from ..state import Region
+from ..tensors import Tensor, read, state_of, wrap
+from .arguments import axis_of
+from .arithmetic import floor_quotient
+from .indexing import at_least_1d, checked, coordinates_along, leading, pick, vector_index
+from .promotion import value_of, working
+from .sorting import sorting_order
+from .writes import copy_, scalar, source_for, with_copying_twin
+
+
+def _layout(self: Tensor) -> Layout:
+    layout = state_of(self).layout
+    return layout if layout.shape else layout.splice(0, 0, (1,), (1,))
+
+
+def _write_along(self: Tensor, dim: int, index: Tensor, source: Value, accumulate: bool = False) -> Tensor:
+    layout, axis = _layout(self), axis_of(dim, self.ndim)
+    order, positions = (
+        leading(axis, len(layout.shape)),
+        vector_index(index, layout.shape, axis, not source.shape),
+    )
+    expected = layout.shape[:axis] + positions.shape + layout.shape[axis + 1 :]
+    if source.shape not in ((), expected):
+        raise ProgramError(
+            f"the source has shape {source.shape}, and the index and target ask for {expected}"
+        )
+    state_of(self).write(
+        source.expand(expected).permute(order), Region(layout.permute(order), [positions]), accumulate
+    )
+    return self
+
+
+@with_copying_twin
+def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    return _write_along(self, dim, index, source_for(source if alpha == 1 else source * alpha, self), True)
+
+
+@with_copying_twin
+def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _write_along(self, dim, index, source_for(source, self))
+
+
+@with_copying_twin
+def index_fill_(self: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return _write_along(self, dim, index, scalar(value, self, "index_fill"))
+
+
+@with_copying_twin
+def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    """The index counts the elements in row-major order."""
+    if index.numel() != source.numel():
+        raise ProgramError(
+            f"put's index of shape {tuple(index.shape)} does not fit its source, {tuple(source.shape)}"
+        )
+    flat = checked(read(index), self.numel(), f"a tensor of {self.numel()} elements").reshape(
+        (index.numel(),)
+    )
+    layout, indices = _layout(self), []
+    for size in reversed(layout.shape):
+        outer = flat / size
+        indices, flat = [flat - outer * size, *indices], outer
+    state_of(self).write(source_for(source, self).reshape(flat.shape), Region(layout, indices), accumulate)
+    return self
+
+
+def _scattered(self: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Value, list[Value]]:
+    """The values that are scattered, and their coordinates."""
+    indices = coordinates_along(index, self.shape, dim, "scatter")
+    if not isinstance(src, Tensor):
+        return value_of(src, self.dtype), indices
+    value, shape = source_for(src, self), index.shape or (1,)
+    if len(value.shape) != len(shape) or any(need > have for need, have in zip(shape, value.shape)):
+        raise ProgramError(f"scatter's index of shape {tuple(shape)} does not fit its source, {value.shape}")
+    for axis, size in enumerate(shape):
+        value = value.slice(axis, 0, size)
+    return value, indices
+
+
+@with_copying_twin
+def scatter_(
+    self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    if reduce not in (None, "add"):
+        raise UnsupportedError(f'scatter can reduce only by "add", not by {reduce!r}')
+    if index.numel():
+        values, indices = _scattered(self, dim, index, value if src is None else src)
+        state_of(self).write(values, Region(_layout(self), indices), reduce == "add")
+    return self
+
+
+@with_copying_twin
+def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return scatter_(self, dim, index, src, reduce="add")
+
+
+def _written(base: Value, values: Value, indices: list[Value], accumulate: bool = True) -> Value:
+    result = Variable.holding(copy(base))
+    result.write(result.whole, values, indices, accumulate)
+    return result.finish()
+
+
+def _extremes(
+    base: Value, values: Value, indices: list[Value], axis: int, largest: bool, include: bool
+) -> Value:
+    """The last write to a place wins, so the values are written in order. Ties share the gradient."""
+    with setting(recording=False):
+        order = sorting_order(
+            values if largest else -values if values.dtype.is_floating_point else ~values, axis
+        )
+        in_order = [pick(index, order, axis) if a == axis else index for a, index in enumerate(indices)]
+        best = _written(base, pick(values, order, axis), in_order, accumulate=False)
+        best = (maximum if largest else minimum)(best, base) if include else best
+    if not base.dtype.is_floating_point:
+        return best
+    won, kept = eq(values, gather(best, *indices)), eq(base, best) & include
+    winners = _written(kept.cast(base.dtype), won.cast(base.dtype), indices)
+    mean = _written(where(kept, base, 0), where(won, values, 0), indices) / winners
+    return Value(best.storage, best.layout, mean.step, mean.trail)
+
+
+@with_copying_twin
+def scatter_reduce_(
+    self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if reduce not in ("sum", "mean", "amax", "amin"):
+        raise UnsupportedError(f'scatter_reduce has "sum", "mean", "amax" and "amin", but no {reduce!r}')
+    if not index.numel():
+        return self
+    values, indices = _scattered(self, dim, index, src)
+    base, values = (at_least_1d(x).cast(working(self.dtype)) for x in (read(self), values))
+    hits = _written(full(0, int64, base.shape), full(1, int64, values.shape), indices)
+    if reduce in ("amax", "amin"):
+        result = _extremes(base, values, indices, axis_of(dim, self.ndim), reduce == "amax", include_self)
+    else:
+        result = _written(base if include_self else full(0, base.dtype, base.shape), values, indices)
+    if reduce == "mean":
+        count = maximum(hits + int(include_self), 1).cast(base.dtype)
+        result = result / count if base.dtype.is_floating_point else floor_quotient(result, count)
+    return copy_(self, wrap(where(hits > 0, result, base).reshape(self.shape)))

@@ -1,0 +1,198 @@
+"""Ops that put elements in order, or look them up by their order. Every sort is stable."""
+
+import math
+from typing import Any
+
+from ..ir.errors import ArgumentError, ProgramError, RangeError
+from ..ir.primitives import memory, reductions
+from ..ir.primitives.elementwise import absolute, floor, maximum, minimum, round_even, where
+from ..ir.types import bool_, int32, int64, uint8
+from ..ir.value import Value, full
+from ..tensors import Tensor, read, state_of, wrap
+from .arguments import axis_of, integer
+from .arithmetic import require_none
+from .floats import is_nan
+from .indexing import along, at_least_1d, pick
+from .promotion import result_type, value_of
+from .reductions import Selection, require_float
+from .registry import function, op
+
+
+def sorting_order(x: Value, axis: int, descending: bool = False) -> Value:
+    """NaN counts as the largest."""
+    x = x.cast(uint8) if x.dtype is bool_ else x
+    if not descending:
+        return reductions.argsort(x, axis=axis)
+    backwards = reductions.argsort(reductions.flip(x, axis), axis=axis)
+    return (x.shape[axis] - 1) - reductions.flip(backwards, axis)
+
+
+def _operand(input: Tensor, dim: int) -> tuple[Value, int]:
+    return at_least_1d(read(input)), axis_of(dim, input.ndim)
+
+
+def _selection(input: Tensor, axis: int, index: Value, keepdim: bool = True) -> Selection:
+    shape = index.shape if keepdim else index.shape[:axis] + index.shape[axis + 1 :]
+    parts = pick(at_least_1d(read(input)), index, axis), index
+    return Selection(*(wrap(part.reshape(shape if input.ndim else ())) for part in parts))
+
+
+@op()
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Selection:
+    x, axis = _operand(input, dim)
+    index, order = sorting_order(x, axis, descending), state_of(input).layout.order
+    return Selection(*(wrap(part.reshape(input.shape), order) for part in (pick(x, index, axis), index)))
+
+
+@op()
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    index = sorting_order(*_operand(input, dim), descending)
+    return wrap(index.reshape(input.shape), state_of(input).layout.order)
+
+
+@op()
+def msort(input: Tensor) -> Tensor:
+    return sort(input, 0).values
+
+
+@op()
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selection:
+    x, axis = _operand(input, dim)
+    if not 0 <= integer(k) <= x.shape[axis]:
+        raise ProgramError(f"cannot take {k} elements from dimension {dim} of shape {tuple(input.shape)}")
+    return _selection(input, axis, sorting_order(x, axis, largest).slice(axis, 0, integer(k)))
+
+
+@op()
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selection:
+    x, axis = _operand(input, dim)
+    if not 1 <= integer(k) <= x.shape[axis]:
+        raise ProgramError(f"there is no element {k} in dimension {dim} of shape {tuple(input.shape)}")
+    return _selection(input, axis, sorting_order(x, axis).slice(axis, integer(k) - 1, 1), keepdim)
+
+
+def _count_numbers(x: Value, axis: int) -> Value:
+    """Which is also where the first NaN lies, once they are sorted."""
+    return (~is_nan(x)).cast(int64).sum([axis])
+
+
+def _median(input: Tensor, dim: int | None, keepdim: bool, skip_nan: bool) -> Any:
+    x, axis = _operand(input.reshape(-1) if dim is None else input, dim or 0)
+    if x.shape[axis] == 0:
+        if dim is not None:
+            raise RangeError(f"there is no median of no elements: the shape is {x.shape}")
+        return wrap(x.sum([0]).reshape(()) + math.nan)
+    count = _count_numbers(x, axis)
+    rank = maximum(count - 1, 0) >> 1
+    index = pick(
+        sorting_order(x, axis), rank if skip_nan else where(count < x.shape[axis], count, rank), axis
+    )
+    if dim is None:  # as for `max`, ties share the gradient
+        middle = pick(x, index, axis)
+        tied = ((x <= middle) & (x >= middle)) | (is_nan(x) & is_nan(middle))
+        return wrap(reductions.amax(where(tied, x, x.dtype.limits[0]), axes=(0,)).reshape(()))
+    return _selection(input, axis, index, keepdim)
+
+
+@op()
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of the two middle elements."""
+    return _median(input, dim, keepdim, skip_nan=False)
+
+
+@op()
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return _median(input, dim, keepdim, skip_nan=True)
+
+
+def _at_rank(ordered: Value, rank: Value, interpolation: str) -> Value:
+    def at(whole: Value) -> Value:
+        return pick(ordered, whole.cast(int64), len(ordered.shape) - 1)
+
+    below, above = floor(rank), -floor(-rank)
+    if interpolation in ("lower", "higher", "nearest"):
+        return at({"lower": below, "higher": above, "nearest": round_even(rank)}[interpolation])
+    if interpolation not in ("linear", "midpoint"):
+        raise ArgumentError(
+            f"interpolation must be linear, lower, higher, midpoint or nearest, not {interpolation!r}"
+        )
+    weight = rank - below if interpolation == "linear" else full(0.5, rank.dtype)
+    low, high = at(below), at(above)
+    return where(weight < 0.5, low + weight * (high - low), high - (1 - weight) * (high - low))
+
+
+def _quantile(
+    input: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str, skip_nan: bool
+) -> Tensor:
+    require_float(input.dtype, "quantile")
+    fractions = value_of(q, input.dtype)
+    if len(fractions.shape) > 1 or input.numel() == 0:
+        shapes = f"{tuple(input.shape)} and {fractions.shape}"
+        raise ProgramError(f"quantile needs some elements, and a number or a vector for q, and got {shapes}")
+    require_none(~(absolute(fractions - 0.5) <= 0.5), "quantile needs q between 0 and 1")
+    axes = range(input.ndim) if dim is None else [axis_of(dim, input.ndim)]
+    kept = [1 if a in axes else size for a, size in enumerate(input.shape) if keepdim or a not in axes]
+    x = read(input).permute(sorted(range(input.ndim), key=lambda a: a in axes))
+    x = x.reshape((math.prod(kept), input.numel() // math.prod(kept)))
+    count = _count_numbers(x, 1)
+    rank = fractions * maximum(count - 1, 0).cast(x.dtype)
+    rank = rank if skip_nan else where(count < x.shape[1], x.shape[1] - 1, rank)
+    result = _at_rank(pick(x, sorting_order(x, 1), 1), rank, interpolation)
+    return wrap(result.permute([1, 0]).reshape((*fractions.shape, *kept)))
+
+
+@op()
+def quantile(
+    input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    return _quantile(input, q, dim, keepdim, interpolation, skip_nan=False)
+
+
+@op()
+def nanquantile(
+    input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    return _quantile(input, q, dim, keepdim, interpolation, skip_nan=True)
+
+
+def insertion_points(ordered: Value, x: Value, right: bool) -> Value:
+    """A binary search along the last axis, with one step for each bit of the answer."""
+    size, before = int(ordered.shape[-1]), full(0, int64, x.shape)
+    for bit in reversed(range(size.bit_length())):
+        further = minimum(before + (1 << bit), size)
+        probe = (
+            pick(ordered, further - 1, len(x.shape) - 1)
+            if ordered.shape[:-1]
+            else memory.gather(ordered, further - 1)
+        )
+        before = where(probe > x if right else probe >= x, before, further)
+    return before
+
+
+@function()
+def searchsorted(
+    sorted_sequence: Tensor,
+    input: Any,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    if side not in (None, "left", "right") or (right and side == "left"):
+        raise ProgramError(f'side must be "left" or "right", and agree with right={right}, but is {side!r}')
+    dtype = result_type(sorted_sequence, input)
+    ordered, x = value_of(sorted_sequence, dtype), value_of(input, dtype)
+    if not ordered.shape or ordered.shape[:-1] not in ((), x.shape[:-1]):
+        raise ProgramError(f"cannot search sequences of shape {ordered.shape} for values of shape {x.shape}")
+    if sorter is not None:
+        last = len(ordered.shape) - 1
+        ordered = pick(ordered, along(sorter, ordered.shape, last).expand(ordered.shape), last)
+    return wrap(insertion_points(ordered, x, right or side == "right").cast(int32 if out_int32 else int64))
+
+
+@function()
+def bucketize(input: Any, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    if boundaries.ndim != 1:
+        raise ProgramError(f"the boundaries must be a vector, and have shape {tuple(boundaries.shape)}")
+    return searchsorted(boundaries, input, out_int32=out_int32, right=right)

@@ -1,0 +1,129 @@
+"""NumPy's ways to join tensors, and to combine them into grids."""
+
+import itertools
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ..ir import types
+from ..ir.errors import ProgramError
+from ..tensors import Size, Tensor
+from .arguments import shape_of
+from .creation import tensor, zeros
+from .joining import cat, stack
+from .products import same_dtype
+from .promotion import promote_types
+from .registry import function, op
+from .views import expand, reshape, view
+
+
+def _tensors(given: Sequence[Any]) -> Sequence[Tensor]:
+    """The tensors of `f(x, y)` or of `f([x, y])`."""
+    return given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    while x.ndim < rank:
+        x = x[..., None] if x.ndim == 2 else x[None]
+    return x
+
+
+def _at_least(rank: int) -> None:
+    def raised(*tensors: Any) -> Any:
+        results = tuple(_with_rank(x, rank) for x in _tensors(tensors))
+        return results[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else results
+
+    raised.__name__ = f"atleast_{rank}d"
+    function()(raised)
+
+
+for _rank in (1, 2, 3):
+    _at_least(_rank)
+
+
+@function()
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([_with_rank(x, 1) for x in tensors], int(any(x.ndim > 1 for x in tensors[:1])))
+
+
+@function("row_stack")
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([_with_rank(x, 2) for x in tensors])
+
+
+@function()
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([_with_rank(x, 3) for x in tensors], 2)
+
+
+@function()
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([x if x.ndim > 1 else reshape(x, x.numel(), 1) for x in tensors], 1)
+
+
+@function()
+def block_diag(*tensors: Tensor) -> Tensor:
+    blocks = [_with_rank(x, 2) for x in tensors] or [zeros(1, 0)]
+    if any(block.ndim > 2 for block in blocks):
+        raise ProgramError(f"block_diag needs matrices, and got shapes {[tuple(x.shape) for x in tensors]}")
+    shape = [sum(sizes) for sizes in zip(*(block.shape for block in blocks))]
+    result, row, column = zeros(shape, dtype=reduce(promote_types, (x.dtype for x in blocks))), 0, 0
+    for block in blocks:
+        height, width = block.shape
+        result[row : row + height, column : column + width] = block
+        row, column = row + height, column + width
+    return result
+
+
+@function()
+def broadcast_shapes(*shapes: Any) -> Size:
+    return Size(types.broadcast_shapes(*(shape_of([shape]) for shape in shapes)))
+
+
+@function()
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = types.broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(expand(x, shape) for x in tensors)
+
+
+@function()
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    vectors = _tensors(tensors)
+    same_dtype("meshgrid", *vectors)
+    if not vectors or any(x.ndim > 1 for x in vectors):
+        raise ProgramError(f"meshgrid needs vectors, and got shapes {[tuple(x.shape) for x in vectors]}")
+    if indexing not in (None, "ij", "xy"):
+        raise ProgramError(f'indexing must be "ij" or "xy", not {indexing!r}')
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    lines = [
+        view(x, [x.numel() if a == axis else 1 for a in range(len(axes))]) for x, axis in zip(vectors, axes)
+    ]
+    return broadcast_tensors(*lines)
+
+
+@function()
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    grids = meshgrid(*tensors)
+    return tensors[0] if len(grids) == 1 else reshape(stack(grids, -1), grids[0].numel(), len(grids))
+
+
+@function()
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    if input.ndim != 1 or r < 0:
+        raise ProgramError(f"combinations needs a vector and r >= 0, and got {tuple(input.shape)} and {r}")
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    chosen = np.array(list(choose(range(len(input)), r)), np.int64)
+    return input[tensor(chosen.reshape(-1, r))] if r else zeros(0, dtype=input.dtype)
+
+
+@op()
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.ndim, other.ndim)
+    outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (input, other))
+    blocks = reshape(input, [n for size in outer for n in (size, 1)])
+    blocks = blocks * reshape(other, [n for size in inner for n in (1, size)])
+    return reshape(blocks, [m * n for m, n in zip(outer, inner)])

@@ -1,0 +1,123 @@
+"""Summaries and distances that are made of reductions."""
+
+import math
+from typing import Any, NamedTuple
+
+from ..ir.errors import ProgramError
+from ..ir.types import DType
+from ..tensors import Tensor
+from .arguments import axis_of
+from .arithmetic import clamp, ne, where
+from .convert import to
+from .floats import isnan
+from .products import matmul
+from .promotion import floating, working
+from .reductions import amax, amin, mean, norm, require_float, std, sum, var
+from .registry import function, op
+from .views import diagonal, squeeze, t, unsqueeze
+
+
+class Range(NamedTuple):
+    min: Tensor
+    max: Tensor
+
+
+@op()
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Range:
+    return Range(amin(input, dim, keepdim), amax(input, dim, keepdim))
+
+
+@function()
+def var_mean(
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    spread = var(input, dim, unbiased, keepdim, correction=correction)
+    return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+
+@function()
+def std_mean(
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    spread = std(input, dim, unbiased, keepdim, correction=correction)
+    return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+
+@op()
+def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
+    return sum(ne(input, 0), dim)
+
+
+@op()
+def nansum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    return sum(where(isnan(input), False, input), dim, keepdim, dtype=dtype)
+
+
+@op()
+def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    dtype = dtype or input.dtype
+    require_float(dtype, "nanmean")
+    return to(nansum(input, dim, keepdim, dtype=working(dtype)) / sum(~isnan(input), dim, keepdim), dtype)
+
+
+@op()
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    """Each row is a variable, and each column an observation."""
+    dtype = floating(input.dtype)
+    x = to(input, working(dtype))[(None,) * (2 - input.ndim)]
+    given = [w for w in (fweights, aweights) if w is not None]
+    if x.ndim > 2 or any(w.ndim > 1 or w.numel() != x.shape[1] for w in given):
+        shapes = ", ".join(str(tuple(z.shape)) for z in (input, *given))
+        raise ProgramError(f"cov needs a matrix, and a weight for each column, and got {shapes}")
+    weights = math.prod((to(w, x.dtype) for w in given), start=x.new_ones(x.shape[1]))
+    total = sum(weights)
+    centred = x - sum(x * weights, 1, keepdim=True) / total
+    lost = correction if aweights is None else correction * sum(weights * aweights) / total
+    return to(squeeze(matmul(centred, t(centred * weights)) / clamp(total - lost, min=0)), dtype)
+
+
+@op()
+def corrcoef(input: Tensor) -> Tensor:
+    covariance = cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviations = diagonal(covariance) ** 0.5
+    return clamp(covariance / deviations[:, None] / deviations, -1, 1)
+
+
+@op()
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    return norm(input - other, p)
+
+
+@function()
+def cdist(
+    x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"
+) -> Tensor:
+    """Every `compute_mode` takes differences: a matrix product would cancel for points that are close."""
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
+        shapes = f"{tuple(x1.shape)} and {tuple(x2.shape)}"
+        raise ProgramError(f"cdist needs rows of one length and p >= 0, and got {shapes} with p={p}")
+    return norm(unsqueeze(x1, -2) - unsqueeze(x2, -3), p if x1.shape[-1] else 1, -1)
+
+
+@op(inplace=True)
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    if input.ndim < 2 or p <= 0 or maxnorm < 0:
+        given = f"shape {tuple(input.shape)}, p={p} and maxnorm={maxnorm}"
+        raise ProgramError(f"renorm needs at least 2 dimensions, p > 0 and maxnorm >= 0, and got {given}")
+    others = [a for a in range(input.ndim) if a != axis_of(dim, input.ndim)]
+    norms = norm(input, p, others, keepdim=True, dtype=working(input.dtype))
+    return to(input * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1), input.dtype)
