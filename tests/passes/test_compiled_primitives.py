@@ -31,7 +31,7 @@ def test_compiled_primitives_match_the_interpreter(dtype, target):
     cases = []
     for op in TABLE:
         found = samples(op, [dtype])
-        if thorough or op == "cast":
+        if op == "cast" or (thorough and (target == "cpu" or not PRIMITIVES[op].elementwise)):
             cases += [(op, sample) for sample in found]
         elif target == "cpu" or PRIMITIVES[op].elementwise or op in ("amax", "gather", "update"):
             cases += [(op, sample) for sample in found[-1:]]

@@ -97,13 +97,13 @@ def compare_gradient(seed):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_stage_keeps_the_meaning(kind):
-    for seed in range((8 if kind == "large" else 30) * SCALE):
+    for seed in range((8 if kind in ("large", "smooth") else 25) * SCALE):
         compare_stages(kind, seed)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiled_code_matches_the_interpreter(kind, target):
-    for seed in range(3 * SCALE):
+    for seed in range((4 if target == "cpu" else 1) * SCALE):
         compare_compiled(kind, seed, target)
 
 

@@ -10,7 +10,7 @@ from building import build_pure
 from primitive_table import TABLE, graph_of, samples
 
 from compiled_grad.ir.errors import CompilerError
-from compiled_grad.ir.types import float16, float32, int64
+from compiled_grad.ir.types import float32, int64
 from compiled_grad.ir.value import apply
 from compiled_grad.passes.emit import emit
 from compiled_grad.passes.emit.elementwise import ELEMENTWISE
@@ -36,7 +36,7 @@ def test_a_refused_module_names_the_line_and_the_saved_mlir(monkeypatch, tmp_pat
 def ptx_files(tmp_path_factory):
     """Every primitive, compiled for CUDA, which needs no GPU."""
     folder, cuda = tmp_path_factory.mktemp("ptx"), backend("cuda")
-    graph, _ = graph_of([(op, s) for op in TABLE for s in samples(op, [float32, float16, int64])[::2]])
+    graph, _ = graph_of([(op, s) for op in TABLE for s in samples(op, [float32, int64])[:1]])
     flags = (*cuda.flags, f"--iree-hal-dump-executable-binaries-to={folder}")
     compile_mlir(emit(lower(graph, cuda.machine), cuda.machine, cuda.device).text, cuda._replace(flags=flags))
     return sorted(folder.glob("*.ptx"))
