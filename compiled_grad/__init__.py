@@ -3,7 +3,8 @@
 import math as _math
 from typing import Any
 
-from . import autograd, linalg, nn, optim
+from . import accelerator, amp, autograd, backends, cuda, distributions, linalg, nn, optim, utils
+from .amp import GradScaler, autocast
 from .autograd.missing import why_no_grad
 from .autograd.modes import (
     enable_grad,
@@ -13,7 +14,15 @@ from .autograd.modes import (
     on_overwrite,
     set_grad_enabled,
 )
-from .devices import device
+from .devices import (
+    device,
+    get_default_device,
+    set_default_device,
+    set_float32_matmul_precision,
+    set_num_interop_threads,
+    set_num_threads,
+    use_deterministic_algorithms,
+)
 from .ir.errors import Error
 from .ir.types import DTYPES as _DTYPES
 from .ir.types import DType as dtype
@@ -22,6 +31,7 @@ from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
 from .ops.formats import layout, memory_format
 from .ops.random import Generator
+from .serialization import load, save
 from .tensors import Size, Tensor
 from .tracing.compiled import compile
 from .tracing.printing import print as print  # not in __all__, where it would hide Python's
@@ -30,25 +40,41 @@ from .tracing.reports import explain, trace
 __all__ = [
     "Error",
     "Generator",
+    "GradScaler",
     "Size",
     "Tensor",
+    "accelerator",
+    "amp",
+    "autocast",
     "autograd",
+    "backends",
     "compile",
+    "cuda",
     "device",
+    "distributions",
     "dtype",
     "enable_grad",
     "explain",
+    "get_default_device",
     "inference_mode",
     "is_grad_enabled",
     "layout",
     "linalg",
+    "load",
     "memory_format",
     "nn",
     "no_grad",
     "on_overwrite",
     "optim",
+    "save",
+    "set_default_device",
+    "set_float32_matmul_precision",
     "set_grad_enabled",
+    "set_num_interop_threads",
+    "set_num_threads",
     "trace",
+    "use_deterministic_algorithms",
+    "utils",
     "why_no_grad",
 ]
 

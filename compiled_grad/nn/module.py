@@ -282,7 +282,7 @@ def _replace_data(tensor: Tensor, data: Tensor) -> None:
 def _as_source(name: str, item: Any) -> Tensor:
     if not hasattr(item, "shape"):
         raise ProgramError(f"{name} must be a tensor or an array, not a {type(item).__name__}")
-    return as_tensor(item.detach() if hasattr(item, "detach") else item)
+    return as_tensor(item)
 
 
 def _distinct(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

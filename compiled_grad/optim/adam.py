@@ -4,11 +4,13 @@ from typing import Any
 from ..ir.errors import ArgumentError
 from ..tensors import Tensor
 from .group import ParamGroup
-from .optimizer import Optimizer
+from .optimizer import Optimizer, descent_gradient
 
 
 class Adam(Optimizer):
     """Steps scaled by running averages of the gradient and of its square."""
+
+    _saves_step = True
 
     def __init__(
         self,
@@ -21,17 +23,16 @@ class Adam(Optimizer):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
+        **tuning: Any,
     ) -> None:
         if not all(0 <= beta < 1 for beta in betas):
             raise ArgumentError(f"invalid betas: {betas}")
         rates = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
-        super().__init__(params, rates | flags)
+        super().__init__(params, rates | flags, **tuning)
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
-        return ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]  # type: ignore[no-any-return]
+        return ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group["amsgrad"])
 
     def _coefficients(self, group: ParamGroup, steps: Tensor) -> list[Tensor]:
         first, second = (1 - beta ** steps.double() for beta in group["betas"])
@@ -39,12 +40,9 @@ class Adam(Optimizer):
 
     def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
         (beta1, beta2), decay, (rate, correction) = group["betas"], group["weight_decay"], coefficients
-        grad: Any = param.grad
-        grad = -grad if group["maximize"] else grad
+        grad = descent_gradient(param, group, 0 if group["decoupled_weight_decay"] else decay)
         if decay and group["decoupled_weight_decay"]:
             param.mul_(1 - group["lr"] * decay)
-        elif decay:
-            grad = grad + decay * param
         mean = state["exp_avg"].add_((grad - state["exp_avg"]) * (1 - beta1))
         square = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
         if group["amsgrad"]:

@@ -1,6 +1,9 @@
 """A parameter group, whose floats a compiled step reads at run time."""
 
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from .. import changes
 from ..ir.context import context
@@ -23,14 +26,18 @@ class ParamGroup(dict[str, Any]):
         self._graph = context.graph  # a group made while tracing is new on each call, and needs no mirrors
         self.update(entries)
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def require_settable(self, name: str) -> None:
         if context.graph is not self._graph:
             raise ProgramError(
                 f"an optimizer's {name!r} cannot be changed inside a compiled function",
                 help="set it, or step the scheduler, outside: that causes no new compile",
             )
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.require_settable(name)
         if self._graph is None:
-            value = float(value) if name == "lr" and isinstance(value, int) else value
+            value = float(value) if name == "lr" and isinstance(value, int | np.number) else value
+            value = tuple(value) if name == "betas" else value
             before = self.shadow(name) if name in self else self
             for position, item in enumerate(value) if isinstance(value, tuple) else [(None, value)]:
                 if not _is_live(name, item):
@@ -62,6 +69,15 @@ class ParamGroup(dict[str, Any]):
             if isinstance(value, tuple)
             else mirrored(None, value)
         )
+
+    def __iter__(self) -> Iterator[str]:
+        return super().__iter__()  # defined only so that `**group` goes through `__getitem__`
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401 - dict.get would skip __getitem__

@@ -3,15 +3,17 @@
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .. import changes
+from .. import changes, tree
 from ..autograd.modes import enable_grad, no_grad
 from ..ir.context import here
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError, render
 from ..ir.types import int64
+from ..nn.parameter import clear_gradient
 from ..ops.creation import tensor, zeros
+from ..options import refuse
 from ..tensors import Tensor, state_of
 from .group import ParamGroup
 
@@ -19,9 +21,24 @@ from .group import ParamGroup
 class Optimizer(changes.Watched):
     """A subclass defines `step`, as in PyTorch, or else `_initial_state` and `_update`."""
 
-    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
-        if isinstance(params, Tensor):
-            raise ArgumentTypeError("an optimizer takes a list of tensors or of dicts, not one tensor")
+    _saves_step = False  # whether PyTorch's state for a parameter holds its count of updates
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        defaults: dict[str, Any],
+        *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        """`foreach`, `fused` and `capturable` choose among PyTorch's kernels, and change nothing here."""
+        refuse(differentiable=differentiable)
+        if isinstance(params, Tensor | set):
+            raise ArgumentTypeError(
+                f"an optimizer takes a list of tensors or of dicts, not a {type(params).__name__}"
+            )
         params = list(params)
         if not params:
             raise ArgumentError("optimizer got an empty parameter list")
@@ -38,7 +55,7 @@ class Optimizer(changes.Watched):
         params = (
             [given] if isinstance(given, Tensor) else [p[1] if isinstance(p, tuple) else p for p in given]
         )
-        known = {id(param) for group in self.param_groups for param in group["params"]}
+        known = set(map(id, self._params()))
         for param in params:
             _require_leaf(param)
             if id(param) in known:
@@ -51,12 +68,11 @@ class Optimizer(changes.Watched):
         self._steps.append(zeros(len(group["params"]), dtype=int64))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for param in group["params"]:
-                if set_to_none:
-                    param.grad = None
-                elif param.grad is not None:
-                    param.grad = param.grad.detach().zero_()
+        for param in self._params():
+            clear_gradient(param, set_to_none)
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with enable_grad():
@@ -96,10 +112,71 @@ class Optimizer(changes.Watched):
                 if param.requires_grad:
                     self._state_of(param, group)
 
+    def written_tensors(self) -> list[Tensor]:
+        """Everything that a step may change."""
+        self.__before_trace__()
+        state = [leaf for leaf in tree.flatten(list(self.state.values()))[0] if isinstance(leaf, Tensor)]
+        return [param for param in self._params() if param.grad is not None] + state + self._steps
+
+    def state_dict(self) -> dict[str, Any]:
+        """In PyTorch's layout, where a parameter is its position. The tensors are not copied."""
+        state: dict[int, dict[str, Any]] = {}
+        groups, positions = [], itertools.count()
+        for group, steps in zip(self.param_groups, self._steps):
+            groups.append(dict(group) | {"params": [next(positions) for _ in group["params"]]})
+            for position, param, count in zip(groups[-1]["params"], group["params"], steps.tolist()):
+                unused = not count and self._initial_state(param, group)  # made ahead for a compiled step
+                if self.state.get(param) and not unused:
+                    state[position] = (
+                        {"step": tensor(float(count))} if self._saves_step else {}
+                    ) | self.state[param]
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load everything, or list every mismatch and load nothing."""
+        groups, saved = state_dict["param_groups"], state_dict["state"]
+        given, needed = ([len(group["params"]) for group in side] for side in (groups, self.param_groups))
+        if given != needed:
+            raise ArgumentError(
+                f"the state_dict has groups of {given} parameters, and the optimizer {needed}"
+            )
+        if faults := list(self._mismatches(groups, saved)):
+            raise ArgumentError(
+                "\n  ".join([f"this state_dict does not fit this {type(self).__name__}:", *faults])
+            )
+        state, counts = defaultdict[Tensor, dict[str, Any]](dict), []
+        for group, new in zip(self.param_groups, groups):
+            entries = [dict(saved.get(position, {})) for position in new["params"]]
+            counts.append(
+                [int(entry.pop("step", 0)) if self._saves_step else len(entry) > 0 for entry in entries]
+            )
+            state.update({p: _copied_for(p, entry) for p, entry in zip(group["params"], entries) if entry})
+        self.state = state
+        for group, new, steps, count in zip(self.param_groups, groups, self._steps, counts):
+            group.update({name: value for name, value in new.items() if name != "params"})
+            steps.copy_(tensor(count))
+
+    def _mismatches(self, groups: list[dict[str, Any]], saved: dict[int, dict[str, Any]]) -> Iterator[str]:
+        for group, new in zip(self.param_groups, groups):
+            settings = ParamGroup(dict(group) | new)
+            for param, position in zip(group["params"], new["params"]):
+                for name in self._initial_state(param, settings) if saved.get(position) else ():
+                    shape = getattr(saved[position].get(name), "shape", None)
+                    if shape is None or tuple(shape) != param.shape:
+                        found = "missing" if shape is None else f"of shape {tuple(shape)}"
+                        yield f"{name} is {found} for parameter {position}, of shape {tuple(param.shape)}"
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for position, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {position}")
+            lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
+        return "\n".join([*lines, ")"])
+
     def _warn_of_missing_gradients(self) -> None:
         if "missing" in self._warned:
             return
-        params = [param for group in self.param_groups for param in group["params"] if param.requires_grad]
+        params = [param for param in self._params() if param.requires_grad]
         if missing := [state_of(param) for param in params if param.grad is None]:
             self._warned.add("missing")
             message = (
@@ -110,6 +187,24 @@ class Optimizer(changes.Watched):
                 message, places, "compiled_grad.why_no_grad(loss, param) shows where the path is cut"
             )
             warnings.warn_explicit(text, UserWarning, *here())
+
+
+def descent_gradient(param: Tensor, group: ParamGroup, weight_decay: float) -> Tensor:
+    """The gradient of what is minimized: the loss or its negation, and a penalty on the weights."""
+    grad: Any = param.grad
+    signed: Tensor = -grad if group["maximize"] else grad
+    return signed + weight_decay * param if weight_decay else signed
+
+
+def _copied_for(param: Tensor, entry: dict[str, Any]) -> Any:
+    def copied(leaf: Any) -> Any:
+        if not hasattr(leaf, "shape"):
+            return leaf
+        copy = tensor(leaf)
+        return copy.to(param.dtype) if copy.dtype.is_floating_point and copy.ndim == param.ndim else copy
+
+    leaves, structure = tree.flatten(entry)
+    return tree.unflatten(structure, map(copied, leaves))
 
 
 def _require_leaf(param: Any) -> None:

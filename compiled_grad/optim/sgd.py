@@ -5,7 +5,7 @@ from ..ir.errors import ArgumentError
 from ..ops.arithmetic import where
 from ..tensors import Tensor
 from .group import ParamGroup
-from .optimizer import Optimizer
+from .optimizer import Optimizer, descent_gradient
 
 
 class SGD(Optimizer):
@@ -21,23 +21,19 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
+        **tuning: Any,
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ArgumentError("Nesterov momentum requires a momentum and zero dampening")
         rates = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        super().__init__(params, rates | {"nesterov": nesterov, "maximize": maximize})
+        super().__init__(params, rates | {"nesterov": nesterov, "maximize": maximize}, **tuning)
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
         return ["momentum_buffer"] if group["momentum"] else []
 
     def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
         (step,) = coefficients
-        grad: Any = param.grad
-        grad = -grad if group["maximize"] else grad
-        if group["weight_decay"]:
-            grad = grad + group["weight_decay"] * param
+        grad = descent_gradient(param, group, group["weight_decay"])
         if group["momentum"]:
             damped = where(step == 1, grad, grad * (1 - group["dampening"])) if group["dampening"] else grad
             velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(damped)

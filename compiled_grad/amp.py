@@ -1,0 +1,156 @@
+"""Mixed precision, as in `torch.amp`. On "cuda" it is switched off, as it is in PyTorch without a GPU."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from . import changes
+from .autograd.modes import no_grad
+from .ir.context import context
+from .ir.errors import ArgumentError, ProgramError, UnsupportedError
+from .ir.types import DType, float32
+from .ops.arithmetic import where
+from .ops.creation import tensor
+from .ops.joining import stack
+from .optim import Optimizer
+from .tensors import Tensor
+
+
+def _takes_effect(name: str, device: Any, enabled: bool) -> bool:
+    if enabled and str(device).startswith("cuda"):
+        warnings.warn(f'{name} is switched off, because no tensor is ever on "cuda"', stacklevel=3)
+        return False
+    return enabled
+
+
+@contextlib.contextmanager
+def _unchanged() -> Iterator[None]:
+    yield
+
+
+def autocast(
+    device_type: str, dtype: DType | None = None, enabled: bool = True, cache_enabled: bool | None = None
+) -> Any:
+    """Only where PyTorch's would cast nothing."""
+    if _takes_effect("autocast", device_type, enabled and dtype is not float32):
+        raise UnsupportedError(
+            "autocast is not supported",
+            help="pass enabled=False, or convert the model and its inputs with .bfloat16()",
+        )
+    return _unchanged()
+
+
+class _Unscaled(NamedTuple):
+    optimizer: Optimizer
+    finite: Tensor
+    stepped: bool = False
+
+
+class GradScaler(changes.Watched):
+    """Scales the loss so that small gradients survive float16, and skips each step whose gradients overflow."""
+
+    def __init__(
+        self,
+        device: str = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if not 0 < backoff_factor < 1 < growth_factor:
+            raise ArgumentError(
+                f"backoff_factor {backoff_factor} must be below 1, and growth_factor {growth_factor} above"
+            )
+        self._enabled = _takes_effect("GradScaler", device, enabled)
+        self._rules = growth_factor, backoff_factor, growth_interval
+        self._scale, self._finite_steps = tensor(init_scale, float32), tensor(0)
+        self._unscaled: tuple[_Unscaled, ...] = ()  # since the last update
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def get_scale(self) -> float:
+        return float(self._scale) if self._enabled else 1.0
+
+    def scale(self, outputs: Any) -> Any:
+        if isinstance(outputs, list | tuple):
+            return type(outputs)(map(self.scale, outputs))
+        return outputs * self._scale if self._enabled else outputs
+
+    def _record(self, optimizer: Optimizer) -> _Unscaled | None:
+        return next((record for record in reversed(self._unscaled) if record.optimizer is optimizer), None)
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        if self._enabled:
+            self._unscale(optimizer)
+
+    def _unscale(self, optimizer: Optimizer) -> _Unscaled:
+        if self._record(optimizer):
+            raise ProgramError("this optimizer's gradients have been unscaled since the last update()")
+        finite = tensor(True)
+        with no_grad():
+            for group in optimizer.param_groups:
+                for grad in (param.grad for param in group["params"] if param.grad is not None):
+                    finite = finite & grad.isfinite().all()
+                    grad.mul_(1 / self._scale)
+        self._unscaled += (_Unscaled(optimizer, finite),)
+        return self._unscaled[-1]
+
+    def step(self, optimizer: Optimizer) -> Any:
+        if not self._enabled:
+            return optimizer.step()
+        record = self._record(optimizer) or self._unscale(optimizer)
+        if record.stepped:
+            raise ProgramError("this optimizer has stepped since the last update()")
+        self._unscaled += (record._replace(stepped=True),)
+        if context.graph is not None:
+            return _step_or_undo(optimizer, record.finite)
+        return optimizer.step() if record.finite else None
+
+    def update(self, new_scale: Any = None) -> None:
+        if not self._enabled:
+            return
+        if new_scale is not None:
+            self._scale.fill_(new_scale)
+        elif not self._unscaled:
+            raise ProgramError("update() needs a step() before it")
+        else:
+            growth, backoff, interval = self._rules
+            finite, grown = stack([record.finite for record in self._unscaled]).all(), self._scale * growth
+            due = self._finite_steps + 1 == interval
+            self._scale.copy_(
+                where(finite, where(due & grown.isfinite(), grown, self._scale), self._scale * backoff)
+            )
+            self._finite_steps.copy_(where(finite & ~due, self._finite_steps + 1, 0))
+        self._unscaled = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        values = self.get_scale(), *self._rules, int(self._finite_steps)
+        return dict(zip(_KEYS, values)) if self._enabled else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._enabled:
+            scale, growth, backoff, interval, finite_steps = (state_dict[key] for key in _KEYS)
+            self._rules = growth, backoff, interval
+            self._scale.fill_(scale)
+            self._finite_steps.fill_(finite_steps)
+
+
+_KEYS = "scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker"
+
+
+def _step_or_undo(optimizer: Optimizer, keep: Tensor) -> Any:
+    """A graph cannot branch, so it takes the step and then chooses between old and new values."""
+    with no_grad():
+        before = [(written, written.clone()) for written in optimizer.written_tensors()]
+        result = optimizer.step()
+        if len(optimizer.written_tensors()) != len(before):
+            raise UnsupportedError(
+                f"{type(optimizer).__name__} makes its state during a step, which then cannot be skipped",
+                help="take the first step outside the compiled function",
+            )
+        for written, old in before:
+            written.copy_(where(keep, written, old))
+    return result

@@ -1,0 +1,7 @@
+from types import SimpleNamespace
+
+from ..devices import does_nothing, never
+
+matmul = SimpleNamespace(allow_tf32=False)
+is_built = never
+enable_flash_sdp = enable_math_sdp = enable_mem_efficient_sdp = does_nothing

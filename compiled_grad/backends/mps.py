@@ -1,0 +1,3 @@
+from ..devices import never
+
+is_available = is_built = never

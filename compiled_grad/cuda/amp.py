@@ -1,0 +1,13 @@
+"""The older spellings of `amp`'s names, with the device filled in."""
+
+from functools import partial
+from typing import Any
+
+from .. import amp
+from ..ir.types import DType
+
+GradScaler = partial(amp.GradScaler, "cuda")
+
+
+def autocast(enabled: bool = True, dtype: DType | None = None, cache_enabled: bool = True) -> Any:
+    return amp.autocast("cuda", dtype, enabled, cache_enabled)

@@ -1,0 +1,53 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir.errors import ArgumentError
+from ..ir.types import broadcast_shapes
+from ..ops.floats import finfo
+from ..ops.random import multinomial
+from ..ops.views import reshape
+from ..tensors import Tensor
+from .distribution import Distribution
+
+
+class Categorical(Distribution):
+    """One of the classes along the last dimension, by weights or by their logarithms."""
+
+    def __init__(self, probs: Any = None, logits: Any = None, validate_args: bool | None = None) -> None:
+        given = logits if probs is None else probs
+        if (probs is None) == (logits is None) or not given.ndim:
+            raise ArgumentError("Categorical needs either probs or logits, with a dimension of classes")
+        super().__init__(given.shape[:-1], (), validate_args)
+        if probs is None:
+            self.logits, self.probs = logits.log_softmax(-1), logits.softmax(-1)
+        else:
+            self.probs = probs / probs.sum(-1, keepdim=True)
+            least = finfo(self.probs.dtype).eps
+            self.logits = self.probs.clamp(least, 1 - least).log()
+        self._require(self.probs >= 0, "probabilities that are numbers, not negative and not all zero")
+
+    @property
+    def mode(self) -> Any:
+        return self.probs.argmax(-1)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        rows = self.probs.reshape(-1, self.probs.shape[-1])
+        return reshape(multinomial(rows, math.prod(sample_shape), True).T, (*sample_shape, *self.batch_shape))
+
+    def log_prob(self, value: Tensor) -> Any:
+        classes, shape = self.logits.shape[-1], broadcast_shapes(value.shape, self.batch_shape)
+        self._require(
+            (value >= 0) & (value < classes) & (value == value.long()), f"classes from 0 to {classes - 1}"
+        )
+        return self.logits.expand(*shape, classes).gather(-1, value.long().expand(shape)[..., None])[..., 0]
+
+    def entropy(self) -> Any:
+        return -(self.probs * self.logits.where(self.probs > 0, 0)).sum(-1)
+
+    def _divergence_from(self, other: "Categorical") -> Any:
+        gaps = (self.logits - other.logits).where(other.probs > 0, math.inf)
+        return (self.probs * gaps.where(self.probs > 0, 0)).sum(-1)
+
+    def __repr__(self) -> str:
+        return f"Categorical(batch_shape={tuple(self.batch_shape)}, classes={self.probs.shape[-1]})"

@@ -1,0 +1,43 @@
+from collections.abc import Sequence
+from typing import Any
+
+from ..autograd.modes import no_grad
+from ..ir.errors import UnsupportedError
+from ..ops.arithmetic import require_none
+from ..tensors import Size, Tensor, read
+
+
+class Distribution:
+    """A batch of distributions. Unless `validate_args` is False, invalid values raise, compiled or not."""
+
+    has_rsample = False
+
+    def __init__(
+        self,
+        batch_shape: Sequence[int] = (),
+        event_shape: Sequence[int] = (),
+        validate_args: bool | None = None,
+    ) -> None:
+        self.batch_shape, self.event_shape = Size(batch_shape), Size(event_shape)
+        self._validate_args = validate_args is not False
+
+    def _require(self, holds: Tensor, what: str) -> None:
+        if self._validate_args:
+            require_none(read(~holds), f"{type(self).__name__} needs {what}", "value")
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        with no_grad():
+            return self.rsample(sample_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """A sample that gradients flow through."""
+        raise UnsupportedError(f"{type(self).__name__} has no differentiable samples")
+
+    def _divergence_from(self, other: Any) -> Any:
+        raise UnsupportedError(f"there is no divergence for {type(self).__name__}")
+
+
+def kl_divergence(p: Distribution, q: Distribution) -> Any:
+    if not isinstance(p, type(q)) and not isinstance(q, type(p)):
+        raise UnsupportedError(f"there is no divergence of a {type(p).__name__} from a {type(q).__name__}")
+    return p._divergence_from(q)

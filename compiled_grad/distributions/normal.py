@@ -1,0 +1,53 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir.types import broadcast_shapes
+from ..ops.creation import as_tensor
+from ..ops.promotion import floating, result_type
+from ..ops.random import gaussian
+from ..tensors import Tensor, wrap
+from .distribution import Distribution
+
+_LOG_ROOT_TAU = math.log(math.tau) / 2
+
+
+class Normal(Distribution):
+    """The Gaussian with mean `loc` and standard deviation `scale`."""
+
+    has_rsample = True
+
+    def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
+        loc, scale = (as_tensor(x, floating(result_type(loc, scale))) for x in (loc, scale))
+        super().__init__(broadcast_shapes(loc.shape, scale.shape), (), validate_args)
+        self._require(~loc.isnan() & (scale > 0), "a loc that is a number and a positive scale")
+        self.loc = self.mean = self.mode = loc.expand(self.batch_shape)
+        self.scale = self.stddev = scale.expand(self.batch_shape)
+
+    @property
+    def variance(self) -> Any:
+        return self.scale**2
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = gaussian((*sample_shape, *self.batch_shape), self.loc.dtype).cast(self.loc.dtype)
+        return wrap(noise) * self.scale + self.loc
+
+    def log_prob(self, value: Tensor) -> Any:
+        self._require(~value.isnan(), "values that are numbers")
+        return ((value - self.loc) / self.scale) ** 2 * -0.5 - self.scale.log() - _LOG_ROOT_TAU
+
+    def entropy(self) -> Any:
+        return self.scale.log() + (0.5 + _LOG_ROOT_TAU)
+
+    def cdf(self, value: Tensor) -> Any:
+        return ((self.loc - value) / (self.scale * math.sqrt(2))).erfc() / 2
+
+    def icdf(self, value: Tensor) -> Any:
+        return (2 * value - 1).erfinv() * math.sqrt(2) * self.scale + self.loc
+
+    def _divergence_from(self, other: "Normal") -> Any:
+        ratio, gap = self.scale / other.scale, (self.loc - other.loc) / other.scale
+        return (ratio**2 + gap**2 - 1) / 2 - ratio.log()
+
+    def __repr__(self) -> str:
+        return f"Normal(batch_shape={tuple(self.batch_shape)})"

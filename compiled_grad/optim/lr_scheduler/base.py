@@ -1,0 +1,85 @@
+"""What all schedules share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ...tensors import Tensor
+from ..optimizer import Optimizer
+
+
+class LRScheduler:
+    """Sets an optimizer's learning rates on each `step`. A subclass defines `get_lr`."""
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        self._attach(optimizer)
+        for group in optimizer.param_groups:
+            if last_epoch != -1 and "initial_lr" not in group:
+                raise ArgumentError(
+                    "resuming from last_epoch needs 'initial_lr' in each parameter group",
+                    help="load the optimizer's state_dict first",
+                )
+            group.setdefault("initial_lr", float(group["lr"]))
+        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        self.last_epoch, self._step_count = last_epoch, 0
+        self.step()
+
+    def _attach(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise ArgumentTypeError(f"a scheduler needs an optimizer, and got {type(optimizer).__name__}")
+        self.optimizer = optimizer
+        self._last_lr = self._rates()
+
+    def get_lr(self) -> list[float]:
+        """Each group's rate for `last_epoch`."""
+        raise UnsupportedError(f"{type(self).__name__} has no get_lr method")
+
+    def get_last_lr(self) -> list[float]:
+        return self._last_lr
+
+    def step(self, epoch: Any = None) -> None:
+        self._require_settable()
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        self._step_count += 1
+        self._set_rates(self.get_lr() if epoch is None else self._rates_after_jump())
+
+    def _rates_after_jump(self) -> list[float]:
+        return self.get_lr()
+
+    def _require_settable(self) -> None:
+        for group in self.optimizer.param_groups:
+            group.require_settable("lr")
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def _set_rates(self, rates: Sequence[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = float(rate)
+        self._last_lr = self._rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the optimizer and the functions, which the resuming program makes again."""
+        return {name: value for name, value in vars(self).items() if not _is_made_again(value)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(
+            {name: x for name, x in state_dict.items() if not _is_made_again(vars(self).get(name))}
+        )
+
+
+def _is_made_again(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_made_again, value))
+    return callable(value) or isinstance(value, Optimizer | LRScheduler)
+
+
+def per_group(name: str, given: Any, optimizer: Optimizer) -> list[Any]:
+    count = len(optimizer.param_groups)
+    values = list(given) if isinstance(given, list | tuple) else [given] * count
+    if len(values) != count:
+        raise ArgumentError(f"{name} has {len(values)} entries, and there are {count} parameter groups")
+    return values

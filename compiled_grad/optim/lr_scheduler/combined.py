@@ -1,0 +1,69 @@
+"""Schedules made of others."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+from ...ir.errors import ArgumentError
+from ...options import refuse
+from ..optimizer import Optimizer
+from .base import LRScheduler
+from .plateau import ReduceLROnPlateau
+
+
+class _Combined(LRScheduler):
+    def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
+        if not schedulers or any(isinstance(part, ReduceLROnPlateau) for part in schedulers):
+            raise ArgumentError("there must be one or more schedulers, and none that needs a metric")
+        self._attach(optimizer or schedulers[0].optimizer)
+        if any(part.optimizer is not self.optimizer for part in schedulers):
+            raise ArgumentError("the schedulers must all belong to one optimizer")
+        self._schedulers = list(schedulers)
+
+    def get_last_lr(self) -> list[float]:
+        return self._rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"_schedulers": [part.state_dict() for part in self._schedulers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for part, state in zip(self._schedulers, state_dict["_schedulers"], strict=True):
+            part.load_state_dict(state)
+
+
+class ChainedScheduler(_Combined):
+    """Steps all of its schedulers each time."""
+
+    def step(self, epoch: int | None = None) -> None:
+        refuse(epoch=epoch is not None)
+        for part in self._schedulers:
+            part.step()
+
+
+class SequentialLR(_Combined):
+    """Starts the next of its schedulers at each milestone."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        schedulers: Sequence[LRScheduler],
+        milestones: Sequence[int],
+        last_epoch: int = -1,
+    ) -> None:
+        refuse(last_epoch=last_epoch != -1)
+        if len(milestones) != len(schedulers) - 1:
+            raise ArgumentError(f"{len(schedulers)} schedulers need {len(schedulers) - 1} milestones")
+        super().__init__(schedulers, optimizer)
+        self._milestones, self.last_epoch = list(milestones), 0
+        schedulers[0].step(0)
+
+    def step(self, epoch: int | None = None) -> None:
+        self._require_settable()
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        phase = bisect.bisect_right(self._milestones, self.last_epoch)
+        elapsed = self.last_epoch - [0, *self._milestones][phase]
+        if elapsed and epoch is None:
+            self._schedulers[phase].step()
+        else:
+            self._schedulers[phase].step(elapsed)

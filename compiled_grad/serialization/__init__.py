@@ -1,0 +1,72 @@
+"""`save` and `load`: nested containers of tensors and plain values, in safetensors files. No code is ever run."""
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ..devices import check_device
+from ..ir.errors import ProgramError
+from . import safetensors
+from .structure import Encoder, decode
+
+__all__ = ["load", "save"]
+
+_VERSION = "1"
+_VERSION_KEY, _STRUCTURE_KEY = "compiled_grad.version", "compiled_grad.structure"
+
+File = str | os.PathLike[str] | IO[bytes]
+
+
+def save(obj: Any, f: File) -> None:
+    """Given a path, the old file stays whole until the new one is."""
+    encoder = Encoder()
+    # PyTorch's libraries ask for "format" before they read a file's tensors.
+    metadata = {"format": "pt", _VERSION_KEY: _VERSION, _STRUCTURE_KEY: json.dumps(encoder.encode(obj, ""))}
+    with _replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+        safetensors.write(file, encoder.arrays, metadata)
+
+
+@contextlib.contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    target = os.path.realpath(path)
+    temporary = f"{target}.{secrets.token_hex(4)}.partial"
+    try:
+        with open(temporary, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(temporary)
+
+
+def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
+    """What `save` was given or, from any other safetensors file, a dict of its tensors."""
+    if not callable(map_location):
+        for place in map_location.values() if isinstance(map_location, dict) else [map_location]:
+            check_device(place)
+    with open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+        name = getattr(file, "name", "the file")
+        try:
+            arrays, metadata = safetensors.read(file)
+            if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
+                raise ProgramError(
+                    f"{name} has format version {version}, and this release reads version {_VERSION}",
+                    help="upgrade compiled_grad",
+                )
+            flat = {"dict": [[key, {"tensor": key}] for key in arrays]}
+            return decode(
+                json.loads(metadata[_STRUCTURE_KEY]) if _STRUCTURE_KEY in metadata else flat, arrays
+            )
+        except safetensors.Pickled:
+            raise ProgramError(
+                f"{name} is a pickle, as PyTorch's files are, and loading one can run any code",
+                help="convert it where PyTorch is installed: "
+                'compiled_grad.save(torch.load(path, "cpu", weights_only=True), new_path)',
+            ) from None
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise ProgramError(f"{name} is damaged, or is no safetensors file: {error}") from None

@@ -1,0 +1,104 @@
+"""A nested object as JSON, which refers to its tensors by name.
+
+None, bools, numbers, strings and lists are themselves. All else is an object whose first key says what it is.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..devices import device
+from ..ir.errors import ArgumentTypeError
+from ..ir.types import DTYPES, Array, DType, dtype_of
+from ..nn import Parameter
+from ..ops.creation import tensor
+from ..ops.exchange import array_of, foreign_array, is_foreign
+from ..tensors import Size, Tensor, state_of
+from .safetensors import METADATA
+
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "size": Size, "set": set, "bytes": bytes}
+_KINDS = {kind: name for name, kind in _SEQUENCES.items()}
+
+
+class Encoder:
+    """Collects the arrays while it encodes. Tensors over the same elements share one."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self._names: dict[Hashable, str] = {}
+
+    def encode(self, item: Any, path: str) -> Any:
+        if isinstance(item, np.generic):
+            item = item.item()
+        if item is None or type(item) in (bool, int, float, str):
+            return item
+        if type(item) is list or type(item) in _KINDS:
+            parts = [self.encode(part, _join(path, i)) for i, part in enumerate(item)]
+            return parts if type(item) is list else {_KINDS[type(item)]: parts}
+        if isinstance(item, Mapping):
+            pairs = [[self.encode(key, path), self.encode(x, _join(path, key))] for key, x in item.items()]
+            return {"ordered_dict" if isinstance(item, OrderedDict) else "dict": pairs}
+        if isinstance(item, DType | device):
+            return {"dtype": item.name} if isinstance(item, DType) else {"device": str(item)}
+        if isinstance(item, np.ndarray):
+            dtype_of(item.dtype)
+            return {"array": self._store(item, id(item), path)}
+        if isinstance(item, Tensor):
+            state = state_of(item)
+            name = self._store(array_of(item, "save()"), (state.variable.storage, state.layout), path)
+            return {
+                "parameter" if isinstance(item, Parameter) else "tensor": name,
+                "requires_grad": item.requires_grad,
+            }
+        if is_foreign(item):
+            place = item.data_ptr(), item.dtype, item.shape, item.stride()
+            return {"tensor": self._store(foreign_array(item), place, path)}
+        raise ArgumentTypeError(
+            f"only tensors, plain values and containers of them can be saved, and "
+            f"{path or 'this'} is a {type(item).__name__}",
+            help="save its state_dict()" if hasattr(item, "state_dict") else "save a dict of its fields",
+        )
+
+    def _store(self, array: Array, identity: Hashable, path: str) -> str:
+        if identity not in self._names:
+            name = path or "tensor"
+            while name in self.arrays or name == METADATA:
+                name += "'"
+            self._names[identity], self.arrays[name] = name, array
+        return self._names[identity]
+
+
+def _join(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def decode(structure: Any, arrays: dict[str, Array]) -> Any:
+    tensors: dict[str, Tensor] = {}
+    leaves: dict[tuple[str, str, bool], Tensor] = {}
+
+    def leaf(kind: str, name: str, requires_grad: bool) -> Tensor:
+        if name not in tensors:
+            tensors[name] = tensor(arrays.pop(name))  # one array at a time is held twice
+        alias = Parameter(tensors[name], False) if kind == "parameter" else tensors[name].detach()
+        return leaves.setdefault((kind, name, requires_grad), alias.requires_grad_(requires_grad))
+
+    def build(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return list(map(build, node)) if isinstance(node, list) else node
+        kind, content = next(iter(node.items()), ("", None))
+        match kind:
+            case "tensor" | "parameter":
+                return leaf(kind, content, node.get("requires_grad", False))
+            case "array":
+                return arrays[content]
+            case "dict" | "ordered_dict":
+                return (dict if kind == "dict" else OrderedDict)(build(content))
+            case "dtype":
+                return DTYPES[content]
+            case "device":
+                return device(content)
+        return _SEQUENCES[kind](build(content))
+
+    return build(structure)

@@ -1,0 +1,12 @@
+"""Helpers for training, as in `torch.utils`."""
+
+from typing import Any
+
+from ..names import unknown_name
+from . import data
+
+__all__ = ["data"]
+
+
+def __getattr__(name: str) -> Any:
+    raise unknown_name(__name__, name, __all__)
