@@ -1,4 +1,4 @@
-"""Stamps that change when something that a compiled function depends on does, so that one comparison tells."""
+"""Stamps that change with what compiled functions depend on, so that one comparison tells."""
 
 
 class Stamp:

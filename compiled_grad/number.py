@@ -31,7 +31,7 @@ def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
     return combine, lambda y, x: combine(x, y)
 
 
-def _question(ask: Callable[..., Any]) -> Callable[..., Any]:
+def _question(ask: Any) -> Callable[..., Any]:
     """Python needs the answer now, so the trace is valid only for calls that give the same answer."""
 
     def answer(*operands: Any) -> Any:

@@ -52,6 +52,7 @@ class State:
         "head",
         "layout",
         "leaf",
+        "route",
         "step",
         "tensor",
         "variable",
@@ -62,6 +63,7 @@ class State:
         self.variable, self.layout = variable, layout
         self.base: State | None = None
         self.cut: list[Trail] = []  # shared by a view made under no_grad and its views, until one is written
+        self.route: Trail = ()  # the slices taken on the way to this view, while there was no history
         self.leaf: Leaf | None = None
         self.grad: Any = None  # a tensor, or a function that makes one
         self.tensor: weakref.ref[Any] | None = None  # set once a compiled function has seen it
@@ -130,9 +132,10 @@ class State:
         if self.cut:
             trail = merge(trail, self.cut[0])
         elif step and not context.recording:
-            step, trail = None, merge(cuts(trail), note(Kind.CUT, "computed under no_grad", step.leaves))
-        elif not step and self.base and self.layout.size != self.variable.storage.type.size:
-            trail = merge(trail, note(Kind.MOVED, "read here, through a slice"))
+            trail = merge(cuts(trail), note(Kind.CUT, "computed under no_grad", step.leaves))
+            step = None
+        elif not step:
+            trail = merge(trail, self.route)
         return Value(self.variable.storage, self.layout, step, trail)
 
     def view(self, relayout: Relayout, layout: Layout | None = None) -> State:
@@ -145,6 +148,9 @@ class State:
         if not context.recording and not self.cut:
             leaves = self.variable.head.leaves if self.variable.head else 0
             result.cut = [note(Kind.CUT, "this view was made under no_grad", leaves)]
+        if not step:
+            is_slice = result.layout.size != self.layout.size
+            result.route = merge(self.route, note(Kind.MOVED, "read here")) if is_slice else self.route
         if result.cut:
             result.head = _STALE
         return result
@@ -229,7 +235,7 @@ class State:
         region = region or Region(self.layout)
         if overlaps_itself(region.layout):
             raise ProgramError(
-                "cannot write through a view in which more than one element refers to a single memory location",
+                "cannot write through a view where more than one element refers to a single memory location",
                 help="clone() it first, or write to the tensor that it was expanded or unfolded from",
             )
         if tracking():
@@ -272,7 +278,7 @@ def receiver(step: Step) -> Step:
 
 def holder(step: Step) -> State | None:
     owner = receiver(step).owner
-    return owner and owner()
+    return owner() if owner else None
 
 
 def about_to_record(variable: Variable) -> Step | None:
@@ -333,11 +339,12 @@ def spread(variable: Variable, region: Region, origin: Variable | None = None) -
 def write_to_leaf(state: State) -> ProgramError:
     base = state.base or state
     made = [(base.leaf.location, "the leaf was made here")] if base.leaf else []
+    what = "a leaf" if base is state and made else "a view of a leaf"
     return ProgramError(
-        f"{'a view of ' * (base is not state or not made)}a leaf that requires grad is used in an in-place operation",
+        f"{what} that requires grad is being used in an in-place operation",
         *made,
         (here(), "written here"),
-        help="to update a parameter, write inside `with no_grad():`; to differentiate the write, clone() first",
+        help="update a parameter inside `with no_grad():`; to differentiate the write, clone() first",
     )
 
 

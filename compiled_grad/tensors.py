@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import changes
@@ -121,11 +121,11 @@ class Tensor:
     __hash__ = object.__hash__
 
     if TYPE_CHECKING:
-        __getitem__: Callable[[Any], Tensor]
-        __setitem__: Callable[[Any, Any], None]
-        __neg__: Callable[[], Tensor]
-        __invert__: Callable[[], Tensor]
 
+        def __getitem__(self, key: Any) -> Tensor: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __neg__(self) -> Tensor: ...
+        def __invert__(self) -> Tensor: ...
         def _binary(self, other: Any) -> Tensor: ...
 
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _binary
@@ -141,7 +141,7 @@ def tensor_of(state: State, cls: type[Tensor] = Tensor) -> Tensor:
 
 def tensor_for(state: State) -> Tensor:
     """The tensor that a compiled function was given, so that it can return that very object."""
-    tensor = state.tensor and state.tensor()
+    tensor = state.tensor() if state.tensor else None
     return tensor_of(state) if tensor is None else tensor
 
 

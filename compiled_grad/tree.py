@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-Structure = Hashable
+Structure = Any  # None for a leaf, or the container's type, keys and children
 
 
 def containers(tree: Any) -> list[Any]:

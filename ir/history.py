@@ -109,7 +109,7 @@ class Step:
     def release(self, location: Location) -> None:
         """Drop the saved values. Their names stay, to tell whether a later backward needs them."""
         self.released_at, self.guards = location, None
-        self.saved = dict.fromkeys(self.saved)  # type: ignore[arg-type]
+        self.saved = dict.fromkeys(self.saved)  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self.location}>"

@@ -8,7 +8,7 @@ import numpy as np
 from .context import setting
 from .errors import ProgramError
 from .graph import PRIMITIVES, Graph, Node
-from .layout import Layout
+from .layout import Layout, compose
 from .sizes import Size, Symbolic, substitute, symbol, symbols
 from .types import Array, Type, dtype_of
 
@@ -61,13 +61,15 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
         return _evaluate(node, [read(node.args[0])]) if node.op == "view" else values[node]
 
     def store(target: Node, array: Array) -> None:
-        """Write back through views of views."""
-        if target.op == "view" and target.args[0].op == "view":
-            base = np.array(read(target.args[0]), order="C")
-            _evaluate(target, [base])[...] = array
-            store(target.args[0], base)
-        else:
-            read(target)[...] = array
+        """Write back through views that NumPy had to copy."""
+        while target.op == "view":
+            target, layout = target.as_view()
+            while target.op == "view" and (composed := compose(layout, target.attrs["layout"])):
+                target, layout = target.args[0], composed
+            base = np.array(read(target), order="C")
+            PRIMITIVES["view"].evaluate(base, layout=layout)[...] = array
+            array = base
+        values[target][...] = array
 
     with np.errstate(all="ignore"):
         for node in graph.nodes:
@@ -75,8 +77,10 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
                 operands = [read(arg) for arg in node.args]
                 with setting(location=node.location):
                     values[node] = _evaluate(node, operands)
-                if node.op == "write" and not np.may_share_memory(operands[0], read(node.args[0])):
-                    store(node.args[0], operands[0])
+                written = {"write": node.args[:1], "loop": node.args, "kernel": node.args}.get(node.op, ())
+                for arg, operand in zip(written, operands):
+                    if not np.may_share_memory(operand, read(arg)):
+                        store(arg, operand)
     outputs, updates = (
         [np.array(read(n)) for n in nodes] for nodes in (graph.outputs, graph.updates.values())
     )

@@ -122,7 +122,7 @@ class Literal(Value):
 
 
 def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
-    """Apply a primitive, and record it if a gradient can flow through. Numbers take the last value's dtype."""
+    """Apply a primitive, and record it if a gradient can pass. Numbers take the last value's dtype."""
     primitive = PRIMITIVES[op]
     values = [x for x in operands if isinstance(x, Value)]
     if len(values) < len(operands):

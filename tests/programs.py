@@ -138,7 +138,7 @@ class Program:
             f".unsqueeze({pick(rank + 1)})",
             ".squeeze()",
         ]
-        forms += [".expand(2, *[-1] * %d)" % rank, ".contiguous()"] * (rank < 4)
+        forms += [f".expand(2, *[-1] * {rank})", ".contiguous()"] * (rank < 4)
         if rank:
             axis = pick(rank)
             forms += [f".permute({self.random.sample(range(rank), rank)})", f".reshape({x.shape[::-1]})"] * 2
@@ -255,9 +255,8 @@ class Program:
             )
             index, new = index[mask], read()
         elif kind == "add" and target != name:
-            self.say(
-                f"{name}.index_put_(({target[len(name) + 1 : -1]},), tensor(0.0).double() + {other}, accumulate=True)"
-            )
+            rows, value = target[len(name) + 1 : -1], f"tensor(0.0).double() + {other}"
+            self.say(f"{name}.index_put_(({rows},), {value}, accumulate=True)")
             new = read()
             np.add.at(x.values, index, np.broadcast_to(new[0], index.shape))
             np.add.at(x.tangents, index, np.broadcast_to(new[1], old[1].shape) * self.tracking)

@@ -1,4 +1,4 @@
-"""A Function's output that shares memory with an input. Each has its own history, and a write shows in both."""
+"""A Function's output that is a view of an input. Each has its own history, and a write shows in both."""
 
 import weakref
 

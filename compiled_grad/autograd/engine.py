@@ -54,7 +54,7 @@ def _targets(inputs: Any) -> list[Step]:
 
 def reader(step: Step) -> State | None:
     """The tensor whose `.grad` this step's gradient is, if the program still holds it."""
-    state = step.owner and step.owner()
+    state: State | None = step.owner() if step.owner else None
     if state is None or step is state.leaf:
         return state if state and state.step is step else None
     current = state.step if state.base else state.uncut_history()

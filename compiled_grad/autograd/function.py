@@ -151,7 +151,7 @@ class Function:
         del values  # or a write in forward would copy them
         parents = [x.history() if x and context.recording else None for x in inputs]
         ctx = FunctionCtx(tuple(bool(x and x.history()) for x in inputs))
-        # Forward keeps a history that the user cannot see, so that what it leaves on ctx can be differentiated.
+        # Forward keeps a hidden history, so that what it leaves on ctx can be differentiated.
         written: dict[Variable, Any] = {}
         try:
             with setting(recording=any(parents), hidden=written, strict=False):

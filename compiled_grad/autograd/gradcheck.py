@@ -10,7 +10,6 @@ from ..ir.types import Array
 from ..ops.creation import tensor
 from ..tensors import Tensor
 from .engine import grad
-from .modes import no_grad
 
 
 class GradcheckError(ProgramError):
@@ -37,12 +36,12 @@ def _numerical(evaluate: Callable[[], Array], x: Tensor, eps: float) -> Array:
     """The Jacobian, with a row for each element of `x`."""
     rows = []
     for position in np.ndindex(*x.shape):
-        original, sides = x[position].item(), []
-        for moved in (original + eps, original - eps, original):
-            with no_grad():
-                x[position] = moved
-            sides.append(evaluate() if len(sides) < 2 else None)
-        rows.append((sides[0] - sides[1]) / (2 * eps))  # type: ignore[operator]
+        original = x[position].item()
+        x.data[position] = original + eps
+        above = evaluate()
+        x.data[position] = original - eps
+        rows.append((above - evaluate()) / (2 * eps))
+        x.data[position] = original
     return np.array(rows)
 
 

@@ -39,7 +39,7 @@ class Hook:
             )
         if self.too_late and result is not None and result is not given:
             raise UnsupportedError(
-                "this hook changes the gradient of a compiled function's result that its other results depend on",
+                "this hook changes the gradient of a compiled result that other results depend on",
                 help="register the hook inside the function",
             )
         return read(given if result is None else result)

@@ -29,8 +29,8 @@ def no_history(
     message: str = "this tensor does not require grad: nothing that it was computed from has a history",
 ) -> ProgramError:
     trail = _trail(state)
-    if cuts := tuple(note for note in trail if note.kind == Kind.CUT):
-        trail, help = cuts, "a gradient cannot pass these lines; compute the result without them"
+    if any(note.kind == Kind.CUT for note in trail):
+        help = "a gradient cannot pass the lines that cut it; compute the result without them"
     else:
         help = "check that the model's output reaches this value, or make a source with requires_grad=True"
     return ProgramError(message, *_places(trail), (here(), "a gradient is asked for here"), help=help)

@@ -19,9 +19,10 @@ class Masked(Tensor):
     def __init__(self, whole: Tensor, mask: Tensor, axis: int, key: Any) -> None:
         self.whole, self.mask, self.axis, self.key, self.location = whole, mask, axis, key, here()
 
-    @property
-    def _state(self) -> Any:  # type: ignore[override]
-        raise self.refusal("this line needs its shape")
+    def __getattr__(self, name: str) -> Any:
+        if name == "_state":
+            raise self.refusal("this line needs its shape")
+        return super().__getattr__(name)
 
     @property
     def dtype(self) -> DType:

@@ -1,4 +1,4 @@
-"""`x[t]` for a 0-d tensor `t` is a view. While tracing `t` has no value, so a copy is kept in step instead."""
+"""`x[t]` for a 0-d tensor `t` is a view. While tracing `t` has no value, so a copy is kept in step."""
 
 import weakref
 

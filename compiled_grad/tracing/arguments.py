@@ -41,7 +41,7 @@ class Arguments:
     def _take(self, position: int, leaf: Any) -> Hashable:
         if not isinstance(leaf, Tensor):
             if isinstance(leaf, float | np.floating):
-                self.states.append(_float_state(leaf))
+                self.states.append(_float_state(float(leaf)))
                 return "a float"
             if type(leaf) in PLAIN or isinstance(leaf, np.generic):
                 return repr(leaf)

@@ -13,7 +13,8 @@ from ..ir.graph import PRIMITIVES
 from ..ir.storage import Storage
 from ..passes.autodiff.backward import upstream
 from ..state import State
-from .outcome import Outcome
+from .interrupts import HeldInterrupts
+from .outcome import Outcome, Repeated
 from .program import Program
 from .tracer import Buffer
 
@@ -22,32 +23,29 @@ _BORROWS = attrgetter("borrows")
 
 class Binding:
     def __init__(self, program: Program, states: list[Any], objects: Sequence[Any] = ()) -> None:
-        self.program, self.objects = program, objects
+        self.program, self._objects = program, objects
         self._executable, self._memory = program.executable, program.executable.memory
         self._staged: dict[Buffer, Storage] = {}
         self._varying = [buffer for buffer in program.buffers if program.is_varying(buffer)]
         captured = [buffer for buffer in program.buffers if not program.is_varying(buffer)]
-        self.recycled = {
+        self._recycled = {
             n: self._memory.allocate(program.graph.outputs[n].type) for n in sorted(program.recycled)
         }
         self._fresh_outputs = [
-            (n, node.type) for n, node in enumerate(program.graph.outputs) if n not in self.recycled
+            (n, node.type) for n, node in enumerate(program.graph.outputs) if n not in self._recycled
         ]
         storages = [self._storage(buffer, states) for buffer in captured]
-        self._kept = self._executable.keep([*storages, *self.recycled.values()])
+        self._kept = self._executable.keep([*storages, *self._recycled.values()])
         self._copied = [buffer for buffer in captured if buffer in self._staged]
         self._written = {_home(program.buffers[position], states) for position in program.writes}
         self._captured = states[program.fresh :]
         self._taken = self._written | set(self._captured)
         for state in filter(None, self._captured):
             state.watched = state.variable.watched = True
-        varying = set(self._varying)
         self._is_reusable = len(program.varying) == program.fresh and not any(
-            buffer.is_pinned or position in program.writes
-            for position, buffer in enumerate(program.buffers)
-            if buffer in varying
+            buffer.is_pinned or buffer.position in program.writes for buffer in self._varying
         )
-        self.cache: dict[Any, Any] = {}  # for `Outcome`
+        self._repeated: Repeated | None = None
         if any(isinstance(source, int) and expected for source, expected in program.sources):
             changes.gradients.renew()  # a gradient that this call reads, and may hand out, cannot be recycled
         self._stamp = changes.gradients.now
@@ -101,33 +99,31 @@ class Binding:
                 copied = [*copied, buffer]
         for buffer in copied:
             self._copy(buffer, states, inward=True)
-        if any(map(_BORROWS, self._written)):
-            self._evict(states)
         outputs = {n: self._memory.allocate(type) for n, type in self._fresh_outputs}
-        outcome, is_current = Outcome(program, self, states, outputs), self._stamp is changes.gradients.now
-        finished = False
-        try:
-            try:
-                self._executable.invoke(self._kept, [*fresh, *outputs.values()])
-            except KeyboardInterrupt:
-                finished = True  # Python sees Ctrl-C only once the native call has returned
-                raise
-            except Error:
-                raise
-            except Exception as error:
-                for storage in self._written:
-                    storage.damage = f"this tensor may be half written: a compiled call failed with: {error}"
-                raise ProgramError(f"the compiled call failed: {error}") from None
-            finished = True
-        finally:
-            if finished:
-                for buffer in copied:
-                    if program.buffers.index(buffer) in program.writes:
-                        self._copy(buffer, states, inward=False)
-                result = outcome.finish(containers)
-        if is_current and not outcome.unsettled:
-            self._stamp = changes.gradients.now
+        with HeldInterrupts():
+            if any(map(_BORROWS, self._written)):
+                self._evict(states)
+            self._invoke([*fresh, *outputs.values()])
+            for buffer in copied:
+                if buffer.position in program.writes:
+                    self._copy(buffer, states, inward=False)
+            outcome = Outcome(program, states, outputs | self._recycled, self._repeated)
+            result = outcome.finish([*self._objects, *containers] if containers else self._objects)
+            self._repeated = outcome.repeated()
+            if outcome.is_settled:
+                self._stamp = changes.gradients.now
         return result
+
+    def _invoke(self, fresh: list[Storage]) -> None:
+        try:
+            self._executable.invoke(self._kept, fresh)
+        except Error:
+            raise  # a check, which runs before any write
+        except Exception as error:
+            for storage in self._written:
+                storage.damage = f"this tensor may be half written: a compiled call failed with: {error}"
+            changes.structure.renew()
+            raise ProgramError(f"the compiled call failed: {error}") from None
 
     def _evict(self, states: Sequence[State]) -> None:
         for position, regions in self.program.writes.items():

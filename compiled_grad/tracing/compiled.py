@@ -70,7 +70,7 @@ class Compiled:
             if len(entries) >= _ENTRIES:
                 del entries[next(iter(entries))]
             entry = entries[key] = _Entry(self._reach(arguments))
-        states = entry.binding and entry.binding.accepts(arguments.states)
+        states = entry.binding.accepts(arguments.states) if entry.binding else None
         if states is None or entry.binding is None:
             program, states = self.find(arguments, entry.reach)
             entry.binding = Binding(program, states, entry.reach.objects)
@@ -101,7 +101,7 @@ class Compiled:
 
             if not pinned:
                 self._count_trace(arguments, reach)
-            hidden = None if context.hidden is None else {}
+            hidden: Any = None if context.hidden is None else {}
             with setting(strict=context.strict if self._strict is None else self._strict, hidden=hidden):
                 return Program(
                     self._name,

@@ -63,7 +63,7 @@ class Snapshot:
             self._owned[index], self._before[index] = True, holders.contents(container)
 
     def restore(self) -> None:
-        """Take back the changes that are the call's to make, once it has succeeded, and note them as edits."""
+        """Take back the changes that a call must make only once it has succeeded, and note them."""
         for index, before in self._before.items():
             holder = self._objects[index]
             for key, old, new in holders.differences(before, holders.contents(holder)):
@@ -86,16 +86,15 @@ class Snapshot:
                 help="keep it in a tensor and update that in place, or change it outside and pass it in",
             )
         for item, mark in self._fingerprints:
-            if _fingerprint(item) != mark:
-                array = isinstance(item, np.ndarray)
+            if _fingerprint(item) == mark:
+                continue
+            if isinstance(item, np.ndarray):
                 raise ProgramError(
-                    f"the function {'changes a NumPy array' if array else 'draws from a generator of Python or NumPy'}; "
-                    "compiled, it would do so only once",
-                    (
-                        (not array and self._reach.lines.get("random")) or here(),
-                        "Python runs only while tracing",
-                    ),
-                    help="use a tensor"
-                    if array
-                    else "use compiled_grad.rand and its kin, or draw outside and pass it in",
+                    "the function changes a NumPy array that it captured; compiled, it would do so only once",
+                    help="pass the array as an argument, or keep it in a tensor",
                 )
+            raise ProgramError(
+                "the function draws from a generator of Python or NumPy; compiled, it would draw only once",
+                (self._reach.lines.get("random") or here(), "Python runs only while tracing"),
+                help="use compiled_grad.rand and its kin, or draw outside and pass the result in",
+            )

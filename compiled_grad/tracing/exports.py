@@ -38,6 +38,7 @@ class TensorSpec(NamedTuple):
     layout: Layout
     step: Step | None  # in the trace's own history
     cut: list[Trail]
+    route: Trail
     cls: type[Tensor]
     input: int | None = None  # the state that it replaces, if any
 
@@ -88,9 +89,8 @@ class Exports:
         return ("object", self._objects[id(leaf)]) if id(leaf) in self._objects else ("constant", leaf)
 
     def memory(self, storage: Storage) -> int:
-        buffers = self._tracer.buffers
         if storage.data.op == "input":
-            return next(i for i, buffer in enumerate(buffers) if buffer.storage is storage)
+            return next(buffer.position for buffer in self._tracer.buffers if buffer.storage is storage)
         if storage not in self._outputs:
             self._outputs[storage] = len(self.uses)
             self.uses.append(0)
@@ -120,7 +120,13 @@ class Exports:
             if state.base and state.base.leaf and state.base not in self._tracer.inputs:
                 self._tensor(state.base, Tensor)
             spec = TensorSpec(
-                self._variable(state.variable), state.layout, state.uncut_history(), state.cut, cls, input
+                self._variable(state.variable),
+                state.layout,
+                state.uncut_history(),
+                state.cut,
+                state.route,
+                cls,
+                input,
             )
             self._tensors[state] = len(self.tensors)
             self.tensors.append(spec)

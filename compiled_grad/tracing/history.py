@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..autograd.function import FunctionStep
 from ..ir.context import Location, context, here, setting
-from ..ir.history import Guard, OutputStep, RuleStep, Step
+from ..ir.history import Guard, Leaf, OutputStep, RuleStep, Step
 from ..ir.layout import Layout
 from ..ir.storage import Storage
 from ..ir.types import NOTHING, Type
@@ -57,7 +57,8 @@ class History:
             self.inputs |= {step: entry.index for step in (entry.step, entry.twin.leaf) if step}
             if entry.step and entry.step.hooks:  # the tensor's own hooks will run outside
                 entry.step.hooks = [hook for hook in entry.step.hooks if hook not in entry.outer_hooks]
-        self.leaves = [spec.step for spec in exports.tensors if spec.is_leaf and spec.step not in self.inputs]
+        leaves = (spec.step for spec in exports.tensors if isinstance(spec.step, Leaf))
+        self.leaves = [leaf for leaf in leaves if leaf not in self.inputs]
         ends = [step for step in exports.steps() if step not in self.inputs]
         self.released = _released(ends)
         self.results = [step for step in ends if step not in self.released]
@@ -102,7 +103,7 @@ class History:
                     with setting(recording=True):
                         self._captured[state] = residual(state.read(), state.history())
         for guard in guards:
-            self._hits[guard] = [hit and residual(hit, None) for _, hit in guard.writes]
+            self._hits[guard] = [residual(hit, None) if hit else None for _, hit in guard.writes]
             if exports.outlives(guard.storage):
                 self.guards[guard] = exports.memory(guard.storage)
 
@@ -201,7 +202,7 @@ class CompiledStep(Step):
             self.outputs[output.position] = weakref.ref(output)
         for number, (memory, layout, inner) in enumerate(history.residuals):
             self.saved[number] = Value(
-                *locate(memory, layout), outer.get(inner) if inner in history.inputs else None
+                *locate(memory, layout), outer[inner] if inner in history.inputs else None
             )
             if inner in history.positions:
                 self.positions[number] = history.positions[inner]

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from types import CellType
 from typing import Any
 
-from ..changes import Watched
-
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
 SEQUENCES = (list, deque, set)
 
@@ -52,8 +50,7 @@ def put(holder: Any, key: Any, value: Any) -> None:
     elif isinstance(holder, dict):
         holder.pop(key, None) if value is MISSING else holder.__setitem__(key, value)
     elif not isinstance(holder, set):
-        assign = Watched if isinstance(holder, Watched) else type(holder)
-        assign.__delattr__(holder, key) if value is MISSING else assign.__setattr__(holder, key, value)
+        delattr(holder, key) if value is MISSING else setattr(holder, key, value)
 
 
 def differences(before: dict[Any, Any], after: dict[Any, Any]) -> list[tuple[Any, Any, Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,52 +25,71 @@ from .exports import Filled, Template, TensorSpec
 from .history import CompiledStep, Released
 from .program import Program
 
-if TYPE_CHECKING:
-    from .binding import Binding
+
+class Repeated(NamedTuple):
+    """What a binding's first call made that its later calls can keep, as they do the recycled gradients."""
+
+    released: dict[Step, Step] | None
 
 
 class Outcome:
     def __init__(
-        self, program: Program, binding: Binding, states: list[Any], outputs: dict[int, Storage]
+        self, program: Program, states: list[Any], outputs: dict[int, Storage], repeated: Repeated | None
     ) -> None:
-        self._program, self._binding, self._states, self._outputs = program, binding, states, outputs
+        self._program, self._states, self._outputs, self._repeated = program, states, outputs, repeated
         self._steps: dict[Step, Step] = {}  # outside, for each end of the trace's history
         self._variables: dict[int, Variable] = {}
         self._bases: dict[int, State] = {}
         self._tensors: dict[int, Tensor] = {}
-        self._objects: Sequence[Any] = binding.objects
-        self.unsettled = False  # whether it set a `.grad` that the next call depends on
+        # Where inputs lay during the call, if its effects will move them.
+        self._homes = {index: _home(states[index]) for index in program.exports.moved}
+        self.is_settled = not program.crossings  # whether every `.grad` that the call read is as it was
 
-    def finish(self, containers: Sequence[Any]) -> Any:
-        program, exports, states = self._program, self._program.exports, self._states
+    def finish(self, objects: Sequence[Any]) -> Any:
+        """`objects` are those that the function could reach, then the arguments' containers."""
+        program, exports, states, self._objects = self._program, self._program.exports, self._states, objects
         crossed = [
             {i: states[i].uncut_history() for i in crossing.gradients} for crossing, _ in program.crossings
         ]
-        self._connect()
+        for index, required in exports.flags:
+            states[index].require_grad(required)
+        if self._repeated and self._repeated.released is not None:
+            self._steps = self._repeated.released
+        else:
+            self._connect()
         for index, step in exports.rewritten:
             rewrite_history(states[index], self._steps[step]) if step else states[index].cut.clear()
-        for number in self._binding.cache.get("tensors", range(len(exports.tensors))):
-            self._make(number, exports.tensors[number])
-        self._set_grads()
+        tensors, grads = program.unrecycled if self._repeated else (enumerate(exports.tensors), exports.grads)
+        for number, spec in tensors:
+            self._make(number, spec)
+        for tensor in self._tensors.values():
+            tensor._state.head = tensor._state.variable.head
+        for (kind, index), template in grads:
+            state, grad = (
+                states[index] if kind == "state" else self._tensors[index]._state,
+                self._fill(template),
+            )
+            self.is_settled &= kind != "state" or index not in program.read_grads or grad is state.grad
+            set_grad(state, grad)
         for (crossing, template), steps in zip(program.crossings, crossed):
-            self.unsettled = True
             with setting(location=crossing.location, recording=True):
                 seeds = [(steps[index], read(gradient)) for index, gradient in self._fill(template).items()]
                 accumulate(
                     propagate(seeds, None, crossing.retain, crossing.create_graph), crossing.create_graph
                 )
-        if program.edits:
-            self._objects = [*self._objects, *containers]
-            for holder, key, template in program.edits:
-                holders.put(self._objects[holder], key, self._fill(template))
-        if program.prints.structure[2]:
-            for args, keywords in self._fill(program.prints):
-                builtins.print(*args, **keywords)
+        for holder, key, template in program.edits:
+            holders.put(objects[holder], key, self._fill(template))
+        for template in program.prints:
+            args, keywords = self._fill(template)
+            builtins.print(*args, **keywords)
         return self._fill(program.result)
+
+    def repeated(self) -> Repeated:
+        return self._repeated or Repeated(self._steps if self._program.has_fixed_history else None)
 
     def _locate(self, memory: int, layout: Layout) -> tuple[Storage, Layout]:
         if memory < 0:
-            storage = self._outputs.get(~memory) or self._binding.recycled[~memory]
+            storage = self._outputs[~memory]
             storage.owned = True
             return storage, layout
         member = self._program.buffers[memory].members[0]
@@ -79,36 +98,17 @@ class Outcome:
 
     def _connect(self) -> None:
         """Give the call its place in the history outside."""
-        program, history, steps, cache = (
-            self._program,
-            self._program.history,
-            self._steps,
-            self._binding.cache,
-        )
-        # Where the inputs lay during the call, since its effects may move them.
-        self._homes = {index: _home(self._states[index]) for index in program.exports.moved}
-        for index, required in program.exports.flags:
-            self._states[index].require_grad(required)
-        if "released" in cache:
-            steps |= cache["released"]
-            return
+        history, steps = self._program.history, self._steps
         for inner, index in history.inputs.items():
             state = self._states[index]
             steps[inner] = state.ensure_leaf() if isinstance(inner, Leaf) else state.uncut_history()
         steps |= {leaf: Leaf(leaf.type) for leaf in history.leaves}
         parents = list(steps.values())
-        released = {
+        steps |= {
             inner: Released(culprit, parents, inner.type) for inner, culprit in history.released.items()
         }
-        steps |= released
         if history.results:
-            CompiledStep(program.name, history, steps, self._locate)
-        elif (
-            all(spec.step in released for spec in program.exports.tensors if spec.step)
-            and not program.exports.rewritten
-        ):
-            if program.varying.isdisjoint(history.inputs.values()):
-                cache["released"] = released
+            CompiledStep(self._program.name, history, steps, self._locate)
 
     def _make(self, number: int, spec: TensorSpec) -> None:
         memory, input, trail, is_tied = self._program.exports.variables[spec.variable]
@@ -131,21 +131,9 @@ class Outcome:
             return self._states[spec.input].restart(variable, layout, step)  # type: ignore[no-any-return]
         state = State(variable, layout, step)
         state.base, state.cut, state.leaf = base, list(spec.cut), step if isinstance(step, Leaf) else None
+        state.route = spec.route
         self._bases.setdefault(spec.variable, state)
         self._tensors[number] = tensor_of(state, spec.cls)
-
-    def _set_grads(self) -> None:
-        program, cache = self._program, self._binding.cache
-        for number in cache.get("grads", range(len(program.exports.grads))):
-            (kind, index), template = program.exports.grads[number]
-            state = self._states[index] if kind == "state" else self._tensors[index]._state
-            grad = self._fill(template)
-            self.unsettled |= kind == "state" and index in program.read_grads and grad is not state.grad
-            set_grad(state, grad)
-        if "grads" not in cache:  # later calls write these gradients into the same tensors
-            recycled = {program.exports.grads[number][1].leaves[0][1] for number in program.recycled.values()}
-            cache["grads"] = sorted(set(range(len(program.exports.grads))) - set(program.recycled.values()))
-            cache["tensors"] = sorted(set(range(len(program.exports.tensors))) - recycled)
 
     def _fill(self, template: Template) -> Any:
         return tree.unflatten(template.structure, [self._leaf(*leaf) for leaf in template.leaves])
@@ -181,7 +169,7 @@ class _Untrackable:
 
     def require_writable(self, variable: Variable, region: Region) -> None:
         raise UnsupportedError(
-            "this result of a compiled function shares memory with another tensor through an autograd.Function "
+            "this result of a compiled function aliases another tensor through an autograd.Function "
             "or a run-time index, and a write to it cannot be tracked outside",
             help="return a clone() of it, or write inside the function",
         )

@@ -15,7 +15,7 @@ from ..runtime.executable import Executable
 from ..state import State
 from ..tensors import peek_grad
 from .edits import Edit, Snapshot
-from .exports import Exports
+from .exports import Exports, TensorSpec
 from .history import History, Runner
 from .signature import signature
 from .tracer import Buffer, Tracer
@@ -46,7 +46,7 @@ class Program:
             snapshot.require_repeatable()
         with setting(graph=tracer.graph, tracer=tracer):
             exports = self.exports = Exports(tracer, snapshot.index if snapshot else {})
-            self.result, self.prints = exports.template(result), exports.template(tracer.prints)
+            self.result, self.prints = exports.template(result), list(map(exports.template, tracer.prints))
             edits = snapshot.edits if snapshot else []
             self.edits = [Edit(holder, key, exports.template(value)) for holder, key, value in edits]
             self.crossings = [
@@ -71,7 +71,7 @@ class Program:
 
     @cached_property
     def recycled(self) -> dict[int, int]:
-        """Outputs that hold only a captured tensor's new `.grad`: until someone reads that, they can be reused."""
+        """Outputs that hold only a captured tensor's `.grad`. Until that is read, they can be reused."""
         exports, found = self.exports, {}
         for number, ((kind, index), template) in enumerate(exports.grads):
             what, which = template.leaves[0]
@@ -86,6 +86,20 @@ class Program:
                 ):
                     found[~memory] = number
         return found
+
+    @cached_property
+    def unrecycled(self) -> tuple[list[tuple[int, TensorSpec]], list[Any]]:
+        """The tensors to make and the gradients to set when those of the last call are written again."""
+        exports, numbers = self.exports, set(self.recycled.values())
+        reused = {exports.grads[number][1].leaves[0][1] for number in numbers}
+        tensors = [(number, spec) for number, spec in enumerate(exports.tensors) if number not in reused]
+        return tensors, [grad for number, grad in enumerate(exports.grads) if number not in numbers]
+
+    @cached_property
+    def has_fixed_history(self) -> bool:
+        """Whether a binding's calls can share their steps: all released, and ending in captured tensors."""
+        history = self.history
+        return not (history.results or history.leaves) and self.varying.isdisjoint(history.inputs.values())
 
     @cached_property
     def executable(self) -> Executable:

@@ -15,7 +15,7 @@ import sysconfig
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class Identity:
 
 @functools.cache
 def _origin(module_name: str | None) -> str:
-    """Whose code this is: "ours", "foreign" if installed and not built on this library, or else the "user"'s."""
+    """Whose code this is: "ours", "foreign" if it is installed and does not use ours, or else "user"."""
     package = (module_name or "").partition(".")[0]
     if package == __name__.partition(".")[0]:
         return "ours"
@@ -76,6 +76,14 @@ def _origin(module_name: str | None) -> str:
     )
     classes = (x.__module__ for x in vars(module).values() if isinstance(x, type | types.FunctionType))
     return "user" if any(str(name).startswith("compiled_grad") for name in (*names, *classes)) else "foreign"
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _library_names(kind: type) -> set[str]:
+    """The attributes that this library gives a module or an optimizer, and may read anywhere."""
+    ours = (item for base in kind.__mro__ if _is_ours(base) for item in vars(base).values())
+    codes = (item.__code__ for item in ours if isinstance(item, types.FunctionType))
+    return {name for code in codes for name in uses(code, code.co_filename).lines}
 
 
 class Reach:
@@ -153,9 +161,7 @@ class Reach:
         self.states.append(state)
         state.watched = state.variable.watched = True
         hooks = state.leaf.hooks if state.leaf else None
-        return signature(state), self._include(
-            f"a hook on {name}", (hook.function for hook in hooks or ()), False
-        )  # type: ignore[attr-defined]
+        return signature(state), self._include(f"a hook on {name}", hooks or (), False)
 
     def _array(self, array: np.ndarray[Any, Any]) -> Hashable:
         shape, data = array.shape, array.tobytes()
@@ -212,7 +218,8 @@ class Reach:
         return Identity(type(container)), len(entries)
 
     def _instance(self, name: str, item: Any, owned: bool) -> Hashable:
-        kind, origin = type(item), _origin(type(item).__module__)
+        kind: Any = type(item)
+        origin = _origin(kind.__module__)
         if hasattr(kind, "__before_trace__"):
             item.__before_trace__()
         entries = holders.contents(item)
@@ -223,12 +230,13 @@ class Reach:
             self._checks.append(holders.same_count(item))
         self.holders[self.index[id(item)]] = owned or watched
         opaque = origin == "foreign" and (hasattr(kind, "__getattr__") or hasattr(kind, "__getitem__"))
-        self._attributes(item, entries, owned or watched, everything=origin == "ours" or opaque)
+        known = _library_names(kind) if watched else entries if origin == "ours" or opaque else ()
+        self._attributes(item, entries, owned or watched, known)
         self._include(name, [kind], False)
         return Identity(item) if origin == "foreign" else "an object"
 
     def _attributes(
-        self, holder: Any, entries: dict[str, Any], owned: bool, everything: bool = False
+        self, holder: Any, entries: dict[str, Any], owned: bool, known: Container[str] = ()
     ) -> None:
         for name, value in entries.items():
             special = name.startswith("__") and name != "__init__" and isinstance(value, types.FunctionType)
@@ -236,7 +244,7 @@ class Reach:
                 isinstance(value, Tensor) and type(value) is not Tensor
             )
             if (
-                everything
+                name in known
                 or special
                 or (part and isinstance(holder, changes.Watched))
                 or self._is_read(name, value)

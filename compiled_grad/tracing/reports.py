@@ -1,5 +1,6 @@
 """Look at what a function would do, without running it."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,8 +12,7 @@ from ..ir.context import Location, setting
 from ..ir.errors import Place, render
 from ..ir.graph import Graph
 from ..ir.history import Step
-from ..ir.layout import Layout
-from ..ir.printer import format_index
+from ..ir.layout import Layout, coordinates
 from ..ir.storage import Storage
 from ..ir.types import Type
 from ..ir.value import Value
@@ -46,15 +46,25 @@ class _Saved:
 
 def _region(storage: Storage, layout: Layout) -> str:
     """As the user would index the tensor, if its elements are a slice."""
-    base = storage.type
-    if layout.unexpand().size == base.size:
-        return f"all of a {Type(tuple(n for n in base.shape if n != 1), base.dtype)}"
-    core = layout.unexpand()
-    core = core.permute(a for a in core.order if core.shape[a] != 1)
-    ones = [0] if base.shape[:1] == (1,) else []
-    candidates = (core, *(core.splice(a, 0, (1,), (0,)) for a in ones))
-    index = next(filter(None, (format_index(x, base.shape) for x in candidates)), None)
-    return f"{index} of a {base}" if index else f"{core.size} elements of a {base}"
+    base, core = storage.type, layout.unexpand()
+    if core.size == base.size:
+        return f"all of a {base._replace(shape=tuple(size for size in base.shape if size != 1))}"
+    indices = coordinates(core, base.shape) if core.size else None
+    spans = [
+        range(int(x.bounds[0]), int(x.bounds[1]) + 1, math.gcd(*map(int, x.strides)) or 1)
+        for x in indices or ()
+    ]
+    if not spans or math.prod(map(len, spans)) != core.size:
+        return f"{core.size} elements of a {base}"
+    return f"[{', '.join(map(_subscript, spans, base.shape))}] of a {base}"
+
+
+def _subscript(span: range, size: Any) -> str:
+    if len(span) == size:
+        return ":"
+    return (
+        str(span.start) if len(span) == 1 else f"{span.start}:{span.stop}" + f":{span.step}" * (span.step > 1)
+    )
 
 
 class _Observer:
@@ -82,7 +92,8 @@ def _sections(saved: list[_Saved], program: Program) -> Iterator[tuple[str, list
         [
             (
                 writer,
-                f"writes {_region(x.storage, layout)}; saved at line {x.location.line} is {_region(x.storage, x.layout)}: {verdict.value}",
+                f"writes {_region(x.storage, layout)}; "
+                f"line {x.location.line} saved {_region(x.storage, x.layout)}: {verdict.value}",
             )
             for x, writer, layout, verdict in writes
         ],

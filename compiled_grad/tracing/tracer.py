@@ -1,4 +1,4 @@
-"""One run of a function on stand-ins. Tensors from outside are never changed: each gets a twin in the graph."""
+"""One run of a function on stand-ins: a tensor from outside is never changed, but gets a twin in the graph."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ class Input:
 class Buffer:
     """An input of the graph: the span of one tensor's elements, or if pinned, a whole storage."""
 
+    position: int
     storage: Storage
     is_pinned: bool
     members: list[Input] = field(default_factory=list)
@@ -103,7 +104,7 @@ class Tracer:
 
     def _add_source(self, source: int | State, state: State | None) -> None:
         with setting(graph=None, tracer=None):
-            self.sources.append((source, state and signature(state)))
+            self.sources.append((source, signature(state) if state else None))
         self.states.append(state)
         if state:
             self._note(len(self.states) - 1)
@@ -140,7 +141,7 @@ class Tracer:
         twin = State(variable, layout, step)
         twin.cut, twin.grad = list(state.cut), _UNREAD
         entry = self.inputs[twin] = Input(
-            index, twin, self.buffers.index(buffer), variable, layout, step, bool(state.cut)
+            index, twin, buffer.position, variable, layout, step, bool(state.cut)
         )
         if isinstance(step, Leaf) and outer:
             twin.leaf, entry.outer_hooks, step.hooks = step, list(outer.hooks or ()), list(outer.hooks or ())
@@ -166,8 +167,9 @@ class Tracer:
             low, high = layout.bounds if layout.size else (layout.offset, layout.offset - 1)
             layout = layout.shift(-low)
             type = Type(layout.shape if layout.is_contiguous else (high - low + 1,), type.dtype)
-        self.buffers.append(Buffer(Storage(self.graph.input(type), type, self.graph), self._pins(storage)))
-        self.buffers[-1].storage.owned = True
+        stand_in = Storage(self.graph.input(type), type, self.graph)
+        self.buffers.append(Buffer(len(self.buffers), stand_in, self._pins(storage)))
+        stand_in.owned = True
         return self.buffers[-1], layout
 
     def is_excerpt(self, storage: Storage) -> bool:

@@ -68,7 +68,7 @@ def backpropagate(
     retain: bool = False,
     create_graph: bool = False,
 ) -> dict[Step, Value]:
-    """The gradients of the targets and of the observed steps on the way. One that none reaches is left out."""
+    """The gradients of the targets and of the observed steps, except those that no gradient reaches."""
     call = here()
     steps = plan((step for step, _ in seeds), targets, observed)
     for step, wanted in steps.items():

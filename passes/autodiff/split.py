@@ -1,0 +1,139 @@
+"""Cut a differentiated graph into a forward, and a backward that runs in a later call."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from compiled_grad.ir.alias import may_overlap
+from compiled_grad.ir.context import Location
+from compiled_grad.ir.errors import UnsupportedError
+from compiled_grad.ir.graph import Graph, Node, ancestors
+from compiled_grad.ir.layout import Layout, compose, contiguous
+from compiled_grad.ir.sizes import estimate, symbol, symbols
+from compiled_grad.ir.types import Type, bool_
+
+from ..functionalize import functionalize
+
+
+class Region(NamedTuple):
+    input: int
+    layout: Layout
+    location: Location
+
+
+class Pair(NamedTuple):
+    """The forward returns its results, then the saved values.
+
+    The backward takes the saved values, the borrowed inputs and the cotangents, and returns the gradients.
+    It is right only while nothing has written to the regions in `guards`.
+    """
+
+    forward: Graph
+    backward: Graph
+    saved: list[Node]
+    borrowed: list[int]
+    guards: list[Region]
+
+
+def written_regions(graph: Graph) -> list[Region]:
+    """The parts of its inputs that a functional graph may change."""
+    regions = []
+    for position, start in enumerate(graph.inputs):
+        node = graph.updates.get(start, start)
+        while node.op == "update":
+            regions.append(Region(position, node.attrs["layout"], node.location))
+            node = node.args[0]
+        if node is not start:
+            regions.append(Region(position, contiguous(start.type.shape), node.location))
+    return regions
+
+
+def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] = ()) -> Pair:
+    """The last inputs of `joint` are cotangents, and its outputs after the results are gradients.
+
+    What the backward needs of the inputs in `lenders` is borrowed. Anything else is saved.
+    """
+    joint = functionalize(joint)
+    count = len(joint.inputs) - cotangents
+    inputs, seeds = joint.inputs[:count], joint.inputs[count:]
+    late = set(seeds)
+    for node in joint.nodes:
+        if not late.isdisjoint(node.args):
+            late.add(node)
+    for final in late.intersection(joint.updates.values()):
+        raise UnsupportedError(
+            "a separate backward cannot write to a tensor outside it", (final.location, "")
+        )
+    checks = [node for node in joint.nodes if node.is_effect]
+    early_checks = [node for node in checks if node not in late]
+    early = ancestors([*inputs, *joint.outputs[:results], *joint.updates.values(), *early_checks])
+    positions, written = {node: i for i, node in enumerate(inputs)}, written_regions(joint)
+
+    def borrowable(node: Node, reader: Node) -> Region | None:
+        base, layout = _region(node)
+        if base not in positions or positions[base] not in lenders:
+            return None
+        if any(w.input == positions[base] and may_overlap(w.layout, layout) for w in written):
+            return None
+        return Region(positions[base], layout, reader.location)
+
+    saved: dict[Node, None] = {}
+    guards: dict[Region, None] = {}
+    repeated: set[Node] = set()  # the nodes that the backward computes itself
+    wanted = [(node, node) for node in (*joint.outputs[results:], *filter(late.__contains__, checks))]
+    while wanted:
+        node, reader = wanted.pop()
+        if region := borrowable(node, reader):
+            guards[region] = None
+            repeated |= ancestors([node])
+        elif _region(node)[0] in early and not _is_free(node):
+            saved[node] = None
+        elif node not in repeated:
+            repeated.add(node)
+            wanted += [(arg, reader if node.op == "view" else node) for arg in node.args]
+    # An input that is saved whole serves for its other regions too.
+    guarded = [guard for guard in guards if inputs[guard.input] not in saved]
+    borrowed = sorted({guard.input for guard in guarded})
+    order = {node: i for i, node in enumerate(joint.inputs + joint.nodes)}
+    kept = sorted(saved, key=order.__getitem__)
+    forward = Graph(inputs, [n for n in joint.nodes if n not in late], joint.outputs[:results], joint.updates)
+    lent = [inputs[position] for position in borrowed]
+    kept += _size_carriers(forward, [*kept, *lent])
+    forward.outputs += kept
+    nodes = [node for node in joint.nodes if node in repeated and node not in saved]
+    backward = _extract([*kept, *lent, *seeds], nodes, joint.outputs[results:])
+    return Pair(forward.without_dead_nodes(), backward, kept, borrowed, guarded)
+
+
+def _region(node: Node) -> tuple[Node, Layout]:
+    """The value behind a chain of views, and a layout over it that holds all their elements."""
+    base, layout = node.as_view()
+    while base.op == "view":
+        base, inner = base.as_view()
+        layout = compose(layout, inner) or inner
+    return base, layout
+
+
+def _is_free(node: Node) -> bool:
+    """Whether making it again costs less than keeping it."""
+    if node.op == "view":
+        return estimate(node.type.size) >= estimate(node.args[0].type.size) or _is_free(_region(node)[0])
+    return node.op in ("full", "iota", "constant")
+
+
+def _size_carriers(forward: Graph, passed: Sequence[Node]) -> list[Node]:
+    """Empty tensors that tell the backward the sizes which no other value of the forward shows."""
+    shown = [size for node in passed for size in node.type.shape]
+    return [
+        forward.add("full", (), {"value": False, "type": Type((size, 0), bool_)}, forward.inputs[0].location)
+        for size in map(symbol, symbols(size for node in forward.inputs for size in node.type.shape))
+        if size not in shown
+    ]
+
+
+def _extract(inputs: Sequence[Node], nodes: Iterable[Node], outputs: Iterable[Node]) -> Graph:
+    graph = Graph()
+    new = {node: graph.input(node.type, node.location) for node in inputs}
+    for node in nodes:
+        new[node] = graph.add(node.op, (new[arg] for arg in node.args), node.attrs, node.location)
+    graph.outputs = [new[node] for node in outputs]
+    return graph.without_dead_nodes()
