@@ -5,13 +5,13 @@ import importlib.util
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from compiled_grad.ir.context import Location
 from compiled_grad.ir.errors import CompilerError
 
-from . import disk_cache
 from .targets import Backend
 
 _FLAGS = (
@@ -34,16 +34,22 @@ def _program() -> tuple[Path, str]:
 
 
 def compile_mlir(mlir: str, backend: Backend) -> bytes:
-    program, version = _program()
+    from . import disk_cache  # here, so that loading an exported module needs no package for it
+
     flags = (*_FLAGS, *backend.flags)
     # Source lines only label errors, so moving code around in a file costs no compile.
-    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), version, backend.identity, *flags)
+    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), _program()[1], backend.identity, *flags)
     if module := disk_cache.load(key):
         return module
-    done = subprocess.run([program, "-", *flags], input=mlir.encode(), capture_output=True)
+    module = run_compiler(mlir, flags)
+    disk_cache.save(key, module)
+    return module
+
+
+def run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
+    done = subprocess.run([_program()[0], "-", *flags], input=mlir.encode(), capture_output=True)
     if done.returncode:
         raise _failure(mlir, done.returncode, done.stderr.decode(errors="replace"))
-    disk_cache.save(key, done.stdout)
     return done.stdout
 
 

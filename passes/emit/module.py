@@ -17,7 +17,7 @@ from compiled_grad.ir.sizes import Size, estimate, substitute, symbols
 from ..target import Target
 from .kernel import Code, emit_kernel, shifted_views, signature
 from .mlir import Writer, located
-from .scratch import Scratch, padded_size
+from .scratch import ALIGNMENT, Scratch, padded_size
 
 MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
 _KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compile in parallel
@@ -34,6 +34,11 @@ class Module:
     def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
         padded = {name: padded_size(int(substitute(n, sizes))) for name, n in self._scratch.padded.items()}
         return int(substitute(self._scratch.end, padded))
+
+    def scratch_size(self, writer: Writer) -> Size:
+        """The same, computed by a caller in MLIR."""
+        lines = {name: writer.index_op("divui", n, ALIGNMENT) for name, n in self._scratch.padded.items()}
+        return substitute(self._scratch.end, {name: (n + 1) * ALIGNMENT for name, n in lines.items()})
 
 
 class _Range(NamedTuple):
