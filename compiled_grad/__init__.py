@@ -23,6 +23,8 @@ from .devices import (
     set_num_threads,
     use_deterministic_algorithms,
 )
+from .exporting.capture import export
+from .exporting.loader import load_module
 from .ir.errors import Error
 from .ir.types import DTYPES as _DTYPES
 from .ir.types import DType as dtype
@@ -55,12 +57,14 @@ __all__ = [
     "dtype",
     "enable_grad",
     "explain",
+    "export",
     "get_default_device",
     "inference_mode",
     "is_grad_enabled",
     "layout",
     "linalg",
     "load",
+    "load_module",
     "memory_format",
     "nn",
     "no_grad",

@@ -69,7 +69,7 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
     positions, written = {node: i for i, node in enumerate(inputs)}, written_regions(joint)
 
     def borrowable(node: Node, reader: Node) -> Region | None:
-        base, layout = _region(node)
+        base, layout = region_of(node)
         if base not in positions or positions[base] not in lenders:
             return None
         if any(w.input == positions[base] and may_overlap(w.layout, layout) for w in written):
@@ -85,7 +85,7 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
         if region := borrowable(node, reader):
             guards[region] = None
             repeated |= ancestors([node])
-        elif _region(node)[0] in early and not _is_free(node):
+        elif region_of(node)[0] in early and not _is_free(node):
             saved[node] = None
         elif node not in repeated:
             repeated.add(node)
@@ -104,7 +104,7 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
     return Pair(forward.without_dead_nodes(), backward, kept, borrowed, guarded)
 
 
-def _region(node: Node) -> tuple[Node, Layout]:
+def region_of(node: Node) -> tuple[Node, Layout]:
     """The value behind a chain of views, and a layout over it that holds all their elements."""
     base, layout = node.as_view()
     while base.op == "view":
@@ -116,7 +116,7 @@ def _region(node: Node) -> tuple[Node, Layout]:
 def _is_free(node: Node) -> bool:
     """Whether making it again costs less than keeping it."""
     if node.op == "view":
-        return estimate(node.type.size) >= estimate(node.args[0].type.size) or _is_free(_region(node)[0])
+        return estimate(node.type.size) >= estimate(node.args[0].type.size) or _is_free(region_of(node)[0])
     return node.op in ("full", "iota", "constant")
 
 

@@ -1,0 +1,5 @@
+"""Modules that run without this library's compiler: how they are made, and how they are loaded.
+
+`capture` turns Python functions into a `Bundle` of graphs and state, `build` compiles that into one file,
+and `loader` runs the file.
+"""

@@ -1,0 +1,102 @@
+"""Compile a bundle into one file."""
+
+import importlib.metadata
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..ir import parse
+from ..ir.errors import ArgumentError
+from ..ir.types import Type, dtype_of
+from ..runtime.compiler import run_compiler
+from ..runtime.executable import _WORTH_SHARING
+from . import manifest, tensor_file
+from .bundle import Bundle, Function
+from .files import PathLike, write_whole
+from .host import Host, ports
+from .loader import ExportedModule
+from .pieces import compile_piece
+from .variants import variants
+
+# Old versions of Mesa's software driver end a thread's loops after 65,535 iterations, without a word.
+_LONG_LOOP = """version 1
+graph() {
+  %total = full value=0, type=int64[1]
+  %counted = iota size=70001
+  %indices = div %counted, 70001
+  write %total, 1, %indices, accumulate=true
+  %whole = eq %total[0], 70001
+  check %whole, 0, kind="runtime", message="this Vulkan driver cuts long loops short: install a newer one"
+}"""
+
+
+def require_names(names: Sequence[str]) -> None:
+    """Each must serve as a Python attribute and as IREE's name of a function."""
+    taken = {*dir(ExportedModule), "get_state", "set_state", "set_learning_rate_with_state"}
+    taken |= {f"{name}_with_state" for name in names}
+    for name in names:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+            raise ArgumentError(
+                f"{name!r} cannot name an exported function", help="use a letter, then letters, digits or _"
+            )
+        if name in taken:
+            raise ArgumentError(f"the module has another use for the name `{name}`")
+        taken.add(name)
+
+
+def write_module(
+    path: PathLike, bundle: Bundle, targets: Sequence[str], cpu: str, weights: PathLike | None = None
+) -> None:
+    if weights is not None and (Path(weights).suffix != ".safetensors" or Path(weights) == Path(path)):
+        raise ArgumentError(f"the weights need a .safetensors file of their own, not {os.fspath(weights)}")
+    chosen = variants(targets, cpu)
+    pieces = {
+        function: [compile_piece(function.graph, v.backend, function.name, n) for n, v in enumerate(chosen)]
+        for function in bundle.functions
+    }
+    self_tests = {}
+    for number, variant in enumerate(chosen):
+        if variant.backend.name == "vulkan":
+            test = self_tests[number] = Function(
+                "_test", parse(_LONG_LOOP, "<self-test>"), [], {}, ["tuple", []]
+            )
+            pieces[test] = [compile_piece(test.graph, variant.backend, test.name, number)]
+    host = Host(bundle, chosen, pieces, self_tests, embed=weights is None)
+    description = manifest.Manifest(
+        format=manifest.FORMAT,
+        iree=importlib.metadata.version("iree-base-compiler"),
+        targets={
+            v.backend.name: [x.name for x in chosen if x.backend.name == v.backend.name] for v in chosen
+        },
+        parallel=any(pieces[function][0].emitted.parallel_cycles > _WORTH_SHARING for function in pieces),
+        functions={function.name: _signature(function) for function in bundle.functions},
+        state=[
+            {**_tensor(slot.name, Type(slot.value.shape, dtype_of(slot.value.dtype))), "role": slot.role}
+            for slot in bundle.slots
+            if slot.role
+        ],
+        weights=None if weights is None else Path(os.path.relpath(weights, Path(path).parent)).as_posix(),
+        failures=host.failures,
+    )
+    code = run_compiler(host.text, ["--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"])
+    if weights is not None:
+        write_whole(weights, tensor_file.encode(bundle.state))
+    write_whole(path, manifest.seal(code, description))
+
+
+def _tensor(name: str, type: Type) -> manifest.Tensor:
+    shape = [size if isinstance(size, int) else str(size) for size in type.shape]
+    return {"name": name, "dtype": type.dtype.name, "shape": shape}
+
+
+def _signature(function: Function) -> manifest.Signature:
+    arguments, results = ([_tensor(*port) for port in side] for side in ports(function))
+    return {
+        "arguments": arguments,
+        "results": results[: len(function.results)],
+        "written": function.written,
+        "takes": function.takes,
+        "returns": function.returns,
+        "forward": function.forward,
+    }

@@ -1,0 +1,112 @@
+"""`export`: from Python functions to a module."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from ..ir.context import context, here
+from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
+from ..ir.graph import Graph, Node
+from ..ir.layout import Layout
+from ..ir.types import Type, dtype_of, float64
+from . import nesting
+from .build import require_names, write_module
+from .bundle import Bundle, Function, Slot, pair
+from .files import PathLike
+from .joint import trace_joint
+from .naming import Labels
+from .refusals import require_repeatable
+from .slots import Slots
+from .traces import Trace, name_arguments, trace
+
+Entries = Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]
+
+
+def export(
+    path: PathLike,
+    functions: Entries,
+    *,
+    targets: Sequence[str] = ("cpu",),
+    cpu: str = "portable",
+    weights: PathLike | None = None,
+    grad: Collection[str] = (),
+) -> None:
+    """Compile functions, each given with example arguments, into a module for IREE's runtime.
+
+    The tensors that they capture become the module's state. It is embedded, unless `weights` names a
+    safetensors file to write it to. `cpu` is "portable", "host" or the name of a CPU. Each function named in
+    `grad` also gets a `NAME_backward`. No function is run, and no tensor changes.
+    """
+    if isinstance(targets, str) or isinstance(grad, str):
+        raise ArgumentTypeError("`targets` and `grad` are lists of names, not single names")
+    write_module(path, capture(functions, grad), targets, cpu, weights)
+
+
+def capture(entries: Entries, grad: Collection[str] = ()) -> Bundle:
+    _require_entries(entries, grad)
+    labels = Labels(function for function, _ in entries.values())
+    traces, joints = [], {}
+    for name, (function, args) in entries.items():
+        examples = name_arguments(function, args)
+        if name in grad:
+            joints[name] = trace_joint(name, function, examples, labels)
+        traces.append(joints[name].trace if name in grad else trace(name, function, examples))
+    require_repeatable(traces, labels)
+    slots, functions = Slots(traces, labels), []
+    for traced in traces:
+        graph, inputs = module_graph(traced, slots)
+        if joint := joints.get(traced.name):
+            forward, count = joint.forward, len(inputs) - len(joint.cotangents)
+            names = joint.cotangents, joint.gradients
+            functions += pair(traced.name, graph, inputs[:count], forward.takes, forward.returns, *names)
+        else:
+            functions.append(Function(traced.name, graph, inputs, traced.takes, traced.returns))
+    if rates := [slot for slot in slots.all if slot.role == "learning rate"]:
+        functions.append(_set_learning_rate(rates))
+    return Bundle(functions, slots.all)
+
+
+def _require_entries(entries: Entries, grad: Collection[str]) -> None:
+    if context.graph is not None:
+        raise ProgramError("a compiled function cannot export a module")
+    example = 'write {"predict": (model, (x,))}'
+    if not isinstance(entries, Mapping) or not entries:
+        raise ArgumentTypeError("export takes a dict of one or more functions", help=example)
+    for name, entry in entries.items():
+        match entry:
+            case [function, tuple() | list()] if callable(function):
+                continue
+        raise ArgumentTypeError(f"{name!r} must be a function and a tuple of example arguments", help=example)
+    for name in grad:
+        if name not in entries:
+            raise ArgumentError(f"`grad` names {name!r}, which is not among the functions")
+    require_names([*entries, *(f"{name}_backward" for name in set(grad))])
+
+
+def module_graph(traced: Trace, slots: Slots) -> tuple[Graph, list[str | Slot]]:
+    """The trace's graph over slots and then arguments, with just the result's tensors as outputs."""
+    program, graph = traced.program, Graph()
+    buffers = list(zip(program.graph.inputs, program.buffers))
+    kept: dict[Slot, Node] = {}
+    new: dict[Node, Node] = {}
+    for node, buffer in buffers:
+        if buffer.members[0].index >= program.fresh:
+            if (slot := slots.of(buffer)) not in kept:
+                kept[slot] = graph.input(Type(slot.value.shape, dtype_of(slot.value.dtype)), node.location)
+            new[node] = slots.view(graph, kept[slot], buffer)
+    arguments = [graph.input(state.type) for state in traced.states[: program.fresh]]
+    new |= {node: arguments[buffer.members[0].index] for node, buffer in buffers if node not in new}
+    for node in program.graph.nodes:
+        new[node] = graph.add(node.op, (new[arg] for arg in node.args), node.attrs, node.location)
+    graph.outputs = [graph.view(new[node], layout, node.location) for node, layout, _ in traced.results()]
+    return graph, [*kept, *traced.arguments]
+
+
+def _set_learning_rate(slots: Sequence[Slot]) -> Function:
+    graph = Graph()
+    targets = [graph.input(Type((), float64)) for _ in slots]
+    rates = graph.input(Type((len(slots),), float64))
+    for position, target in enumerate(targets):
+        graph.add("write", (target, graph.view(rates, Layout((), (), position), here())), {}, here())
+    return Function(
+        "set_learning_rate", graph, [*slots, "rates"], {"rates": nesting.TENSOR}, ["constant", None]
+    )

@@ -1,0 +1,316 @@
+"""The module's own code: it picks a variant, holds the state, and checks each call."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from ..ir.alias import may_overlap
+from ..ir.errors import Place, render
+from ..ir.primitives.control import failure
+from ..ir.types import Type, uint8
+from ..passes.autodiff.split import written_regions
+from ..passes.emit.mlir import quoted
+from ..passes.hoist_checks import checks
+from . import tensor_file
+from .bundle import Bundle, Function, Saved, Slot
+from .hal import BUFFER, LIST, PRELUDE, READ_WEIGHTS, VIEW, HalWriter, tensor_type
+from .manifest import FORMAT
+from .pieces import Piece
+from .variants import Variant
+
+_STATUS_CODES = {"value": 3, "runtime": 9, "index": 11}  # IREE's
+_STATUS_BYTES = 16
+
+Ports = Sequence[tuple[str, Type]]
+
+
+def ports(function: Function) -> tuple[Ports, Ports]:
+    """The name and type of each argument, and of each value that a caller gets."""
+    graph, results = function.graph, function.results
+    arguments = [(feed, n.type) for feed, n in zip(function.inputs, graph.inputs) if isinstance(feed, str)]
+    outputs = [(name, node.type) for name, node in zip(results, graph.outputs)]
+    return arguments, outputs + [arguments[number] for number in function.written]
+
+
+class Host:
+    """`pieces` has the code of each function for each variant.
+
+    Each backward has a guard: a global that holds the number of the failure that it would now report.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        variants: Sequence[Variant],
+        pieces: dict[Function, list[Piece]],
+        self_tests: dict[int, Function],
+        embed: bool,
+    ) -> None:
+        self._bundle, self._variants, self._pieces, self._embed = bundle, variants, pieces, embed
+        self._writer = HalWriter()
+        self._globals = {slot: f"@_slot{number}" for number, slot in enumerate(bundle.slots)}
+        self._backwards = [function for function in bundle.functions if function.forward]
+        self._verdicts: dict[Function, dict[int, None]] = {function: {} for function in self._backwards}
+        self._failures: dict[tuple[str, str], int] = {}
+        self._header, self._starts = tensor_file.arrange(bundle.state)
+        self._file = Type((len(self._header) + sum(x.nbytes for x in bundle.state.values()),), uint8)
+        self._initializer(self_tests)
+        self._get_state()
+        self._set_state()
+        # A backward comes last, when every write that can trip its guard is known.
+        for function in sorted(bundle.functions, key=self._backwards.__contains__):
+            self._function(function)
+            if bundle.state and not function.forward:
+                self._with_state(function)
+        self._last_failure()
+
+    @property
+    def failures(self) -> list[tuple[str, str]]:
+        """Numbered from 1."""
+        return list(self._failures)
+
+    @property
+    def text(self) -> str:
+        declared = (
+            f"  util.global private mutable {name} : {type}" for name, type in self._writer.globals.items()
+        )
+        code = (piece.text for pieces in self._pieces.values() for piece in pieces)
+        helpers = [PRELUDE] if self._embed else [PRELUDE, READ_WEIGHTS]
+        return "\n".join(["module {", *declared, *helpers, *code, *self._writer.lines, "}"])
+
+    def _failure(self, kind: str, message: str, places: Sequence[Place] = (), help: str = "") -> int:
+        text = render(message, places, help)
+        for location, _ in places:  # the folders of the machine that exported mean nothing where it runs
+            text = text.replace(f"--> {location}", f"--> {os.path.basename(location.file)}:{location.line}")
+        return self._failures.setdefault((kind, text), len(self._failures) + 1)
+
+    def _fail_if(self, condition: str, number: int, detail: str | None = None) -> None:
+        writer, (kind, text) = self._writer, self.failures[number - 1]
+        with writer.block(f"scf.if {condition}"):
+            writer.store("@_failure", writer.number(number, "i64"), "i64")
+            writer.store("@_detail", detail or writer.number(0, "i64"), "i64")
+            # IREE's messages are fixed. The loader asks for the detail, and puts it in.
+            message = quoted(text.replace(" {detail}", ""))
+            writer.line(f"util.status.check_ok {writer.number(_STATUS_CODES[kind])}, {message}")
+
+    def _last_failure(self) -> None:
+        writer = self._writer
+        with writer.function("util.func public @_last_failure() -> (i64, i64)"):
+            found = [writer.load("@_failure", "i64"), writer.load("@_detail", "i64")]
+            writer.store("@_failure", writer.number(0, "i64"), "i64")
+            writer.finish(found, "i64")
+
+    @contextlib.contextmanager
+    def _public(self, name: str, arguments: Ports, results: Ports) -> Iterator[list[str]]:
+        views = [self._writer.fresh() for _ in arguments]
+        listed = (
+            ", ".join(f"%{x}: {tensor_type(type)}" for x, type in side) for side in (arguments, results)
+        )
+        declaration = quoted("sync func @{}({}) -> ({})".format(name, *listed))
+        reflection = f'{{iree.abi.declaration = {declaration}, compiled_grad.format = "{FORMAT}"}}'
+        signature = f"({', '.join(f'{x}: {VIEW}' for x in views)}) -> ({', '.join([VIEW] * len(results))})"
+        attributes = f"attributes {{iree.abi.stub, iree.reflection = {reflection}}}"
+        with self._writer.function(f"util.func public @{name}{signature} {attributes}"):
+            yield views
+
+    def _initializer(self, self_tests: dict[int, Function]) -> None:
+        writer = self._writer
+        with writer.function("util.initializer"):
+            self._choose_variant()
+            writer.store("@_status", writer.allocate(_STATUS_BYTES, mapped=True))
+            writer.store("@_scratch", writer.allocate(0))
+            for slot, name in self._globals.items():
+                writer.store(name, buffer := writer.allocate(slot.value.nbytes))
+                if self._embed or not slot.role:
+                    writer.upload(slot.value.tobytes(), buffer)
+                else:
+                    writer.read_weights(slot.name, buffer, slot.value.nbytes)
+            for backward in self._backwards:
+                self._trip(backward, f"`{backward.name}` needs a call of `{backward.forward}` first")
+            for number, test in self_tests.items():
+                with writer.block(f"scf.if {writer.equals(writer.load('@_variant', 'i32'), number)}"):
+                    self._run(test, [])
+            writer.finish()
+
+    def _choose_variant(self) -> None:
+        writer, variants = self._writer, self._variants
+        device = writer.effect(f"hal.devices.get {writer.index(0)} : !hal.device")
+        formats = {v.format: writer.query(device, "hal.executable.format", v.format)[1] for v in variants}
+        # IREE looks at the CPU only when it loads code. So load the plainest first, and then ask.
+        plainest = {variant.format: number for number, variant in enumerate(variants)}
+        for format, number in plainest.items():
+            self._load_variant(number, formats[format])
+        device = writer.effect(f"util.optimization_barrier {device} : !hal.device")
+        chosen = writer.number(-1)
+        for number, variant in reversed(list(enumerate(variants))):
+            fits = formats[variant.format]
+            has_kernels = any("hal.executable.create" in piece.text for piece in self._pieces_of(number))
+            for feature in variant.features if has_kernels else ():
+                known, present = writer.query(device, "hal.cpu", feature)
+                enough = writer.effect(f"arith.cmpi uge, {present}, {known} : i1")
+                fits = writer.effect(f"arith.andi {fits}, {enough} : i1")
+            chosen = writer.effect(f"arith.select {fits}, {writer.number(number)}, {chosen} : i32")
+        names = ", ".join(variant.name for variant in variants)
+        unfit = self._failure(
+            "runtime", f"this device can run none of the module's code, which is for {names}"
+        )
+        self._fail_if(writer.equals(chosen, -1), unfit)
+        writer.store("@_variant", chosen, "i32")
+        for number in range(len(variants)):
+            if number not in plainest.values():
+                self._load_variant(number, writer.equals(chosen, number))
+
+    def _pieces_of(self, variant: int) -> list[Piece]:
+        return [piece for pieces in self._pieces.values() for piece in pieces if piece.variant == variant]
+
+    def _load_variant(self, number: int, condition: str) -> None:
+        writer = self._writer
+        with writer.block(f"scf.if {condition}"):
+            for piece in self._pieces_of(number):
+                for initializer in piece.initializers:
+                    writer.call(initializer)
+                for position, value in enumerate(piece.constants):
+                    writer.store(f"{piece.main}.constant{position}", buffer := writer.allocate(value.nbytes))
+                    writer.upload(value.tobytes(), buffer)
+
+    def _state(self) -> Iterator[tuple[str, int, int]]:
+        """The buffer of each tensor of the state, and its place and size in the file."""
+        for slot, name in self._globals.items():
+            if slot.role:
+                yield self._writer.load(name), self._starts[slot.name], slot.value.nbytes
+
+    def _get_state(self) -> None:
+        writer = self._writer
+        with self._public("get_state", [], [("state", self._file)]):
+            writer.upload(self._header, file := writer.allocate(self._file.nbytes))
+            for buffer, start, nbytes in self._state():
+                writer.copy(buffer, 0, file, start, nbytes)
+            writer.finish([writer.wrap(file, self._file)])
+
+    def _set_state(self) -> None:
+        writer, length = self._writer, len(self._header)
+        with self._public("set_state", [("state", self._file)], []) as (view,):
+            file, header = writer.unwrap(view, self._file, "state"), writer.allocate(length, mapped=True)
+            writer.copy(file, 0, header, 0, length)
+            expected, at = writer.data(self._header), writer.fresh()
+            start, stop, step = map(writer.index, (0, length, 4))
+            with writer.block(f"scf.for {at} = {start} to {stop} step {step}"):
+                ours = writer.effect(
+                    f"util.buffer.load {expected}[{at} for {step}] : !util.buffer{{{stop}}} -> i32"
+                )
+                theirs = writer.effect(f"hal.buffer.load<{header} : {BUFFER}>[{at}] : i32")
+                foreign = self._failure("value", "this state has other names or types than the module's")
+                self._fail_if(writer.effect(f"arith.cmpi ne, {ours}, {theirs} : i32"), foreign)
+            for backward in self._backwards:
+                if any(guard.slot.role for guard in backward.guards):
+                    self._trip(backward, f"the state was replaced, and `{backward.name}` needs the old one")
+            for buffer, offset, nbytes in self._state():
+                writer.copy(file, offset, buffer, 0, nbytes)
+            writer.finish()
+
+    def _trip(self, backward: Function, message: str, places: Sequence[Place] = ()) -> None:
+        """Make `backward` fail until its forward runs again. The first cause is the one reported."""
+        writer, name = self._writer, f"@_guard.{backward.forward}"
+        number = self._failure(
+            "runtime", message, places, f"call `{backward.forward}`, then `{backward.name}`"
+        )
+        self._verdicts[backward][number] = None
+        old = writer.load(name, "i32")
+        first = writer.effect(f"arith.select {writer.equals(old, 0)}, {writer.number(number)}, {old} : i32")
+        writer.store(name, first, "i32")
+
+    def _trip_guards(self, function: Function) -> None:
+        writes = [(function.inputs[write.input], write) for write in written_regions(function.graph)]
+        for backward in self._backwards:
+            hits = (
+                (guard, write)
+                for guard in backward.guards
+                for slot, write in writes
+                if slot is guard.slot and may_overlap(guard.layout, write.layout)
+            )
+            if hit := next(hits, None):
+                guard, write = hit
+                message = f"`{guard.slot.name}`, which `{backward.name}` needs, was overwritten by `{function.name}`"
+                self._trip(
+                    backward, message, [(guard.location, "saved here"), (write.location, "overwritten here")]
+                )
+
+    def _function(self, function: Function) -> None:
+        writer = self._writer
+        with self._public(function.name, *ports(function)) as arguments:
+            if function.forward:
+                verdict = writer.load(f"@_guard.{function.forward}", "i32")
+                for number in self._verdicts[function]:
+                    self._fail_if(writer.equals(verdict, number), number)
+            outputs = self._run(function, arguments)
+            self._trip_guards(function)
+            count = len(function.results)
+            for number in range(function.saves):
+                writer.store(f"@_saved.{function.name}.{number}", outputs.pop(count), VIEW)
+            if any(backward.forward == function.name for backward in self._backwards):
+                writer.store(f"@_guard.{function.name}", writer.number(0), "i32")
+            writer.finish(outputs)
+
+    def _with_state(self, function: Function) -> None:
+        """For tools that make one call and exit: the state comes in first, and goes out first."""
+        writer, (arguments, results), state = self._writer, ports(function), ("state", self._file)
+        with self._public(f"{function.name}_with_state", [state, *arguments], [state, *results]) as views:
+            operands = [(view, VIEW) for view in views]
+            writer.call("@set_state", operands[:1])
+            outputs = writer.call(f"@{function.name}", operands[1:], [VIEW] * len(results))
+            writer.finish([*writer.call("@get_state", [], [VIEW]), *outputs])
+
+    def _run(self, function: Function, arguments: Sequence[str]) -> list[str]:
+        """Run the graph, fail if one of its checks does, and return a view of each output."""
+        writer, graph, pieces = self._writer, function.graph, self._pieces[function]
+        inputs = self._inputs(function, arguments)
+        outputs = [writer.allocate(node.type.nbytes) for node in graph.outputs]
+        status = [writer.load("@_status")] if checks(graph) else []
+        buffers, variant = [*inputs, *outputs, *status], writer.load("@_variant", "i32")
+        kept, nothing = writer.list_of(buffers), writer.list_of([])
+        for piece in pieces:
+            with writer.block(f"scf.if {writer.equals(variant, piece.variant)}"):
+                constants = [writer.load(f"{piece.main}.constant{n}") for n in range(len(piece.constants))]
+                writer.extend(kept, len(buffers), [*constants, self._scratch(piece)])
+                sizes = [
+                    f"arith.index_cast {writer.symbols[x]} : index to i64" for x in piece.emitted.symbols
+                ]
+                writer.call(
+                    piece.main, [(kept, LIST), (nothing, LIST), *((writer.pure(x), "i64") for x in sizes)]
+                )
+        for buffer in status:
+            failed, detail = (
+                writer.effect(f"hal.buffer.load<{buffer} : {BUFFER}>[{writer.index(at)}] : i64")
+                for at in (0, 8)
+            )
+            for number, check in enumerate(checks(graph), 1):
+                error = failure(check.attrs | {"message": ""}, check.location, 0)
+                known = self._failure(check.attrs["kind"], check.attrs["message"], error.places, error.help)
+                self._fail_if(writer.equals(failed, number, "i64"), known, detail)
+        return [writer.wrap(buffer, node.type) for buffer, node in zip(outputs, graph.outputs)]
+
+    def _inputs(self, function: Function, arguments: Sequence[str]) -> list[str]:
+        writer, given = self._writer, iter(arguments)
+        feeds = list(zip(function.inputs, function.graph.inputs))
+        views = {}
+        for feed, node in feeds:
+            if not isinstance(feed, Slot):
+                saved = isinstance(feed, Saved)
+                views[node] = writer.load("@_saved.{}.{}".format(*feed), VIEW) if saved else next(given)
+                writer.read_symbols(views[node], node.type, self._pieces[function][0].emitted.symbols)
+        return [
+            writer.load(self._globals[feed])
+            if isinstance(feed, Slot)
+            else writer.unwrap(views[node], node.type, str(feed))
+            for feed, node in feeds
+        ]
+
+    def _scratch(self, piece: Piece) -> str:
+        """The memory for temporaries, which all functions share, grown if need be."""
+        writer, needed = self._writer, piece.emitted.scratch_size(self._writer)
+        length = writer.effect(f"hal.buffer.length<{writer.load('@_scratch')} : {BUFFER}> : index")
+        with writer.block(
+            f"scf.if {writer.effect(f'arith.cmpi ult, {length}, {writer.index(needed)} : index')}"
+        ):
+            writer.store("@_scratch", writer.allocate(needed))
+        return writer.load("@_scratch")

@@ -1,0 +1,215 @@
+"""Run an exported module. This needs IREE's runtime and NumPy, and no compiler."""
+
+import functools
+import importlib.metadata
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+
+from ..ir.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Error,
+    ProgramError,
+    UnknownNameError,
+    UnsupportedError,
+)
+from ..ir.primitives.control import FAILURES
+from ..ir.types import DTYPES, Array, uint8
+from ..runtime.device import device, instance, usable_driver
+from . import nesting, tensor_file
+from .files import PathLike, write_whole
+from .manifest import Manifest, Tensor, describe, unseal
+from .transfer import Transfer
+
+
+def load_module(
+    path: PathLike, *, target: str | None = None, weights: PathLike | None = None
+) -> "ExportedModule":
+    """Load a file that `export` wrote. It holds native code, so load it only from a source that you trust.
+
+    `target` is by default the first that the module was exported for. `weights` is a safetensors file to
+    take the whole state from.
+    """
+    code, manifest = unseal(path)
+    _require_version(manifest, os.fspath(path))
+    target = target or next(iter(manifest["targets"]))
+    if target not in manifest["targets"]:
+        raise ArgumentError(
+            f"{os.fspath(path)} has no code for {target!r}, only for {', '.join(manifest['targets'])}",
+            help="name that target when exporting",
+        )
+    beside = manifest["weights"]
+    module = ExportedModule(code, manifest, target, beside and (weights or Path(path).parent / beside))
+    if weights and not beside:
+        module.load_state(weights)
+    return module
+
+
+class ExportedModule:
+    """Each exported function is a method, which takes and returns NumPy arrays."""
+
+    def __init__(self, code: memoryview, manifest: Manifest, target: str, weights: PathLike | None) -> None:
+        self._manifest, self._lock, self._process = manifest, threading.RLock(), os.getpid()
+        self._tensors = {tensor["name"]: tensor for tensor in manifest["state"]}
+        cpu_driver = "local-task" if manifest["parallel"] else "local-sync"
+        self._driver = usable_driver(cpu_driver if target == "cpu" else target)
+        self._transfer = Transfer(device(self._driver), target == "cpu")
+        modules = [iree.create_hal_module(instance(), device(self._driver))]
+        if weights:
+            self._require_state(tensor_file.read(weights), os.fspath(weights), whole=True)
+            index = iree.ParameterIndex()
+            index.load(os.fspath(weights), format="safetensors", mmap=False)
+            modules.append(iree.create_io_parameters_module(instance(), index.create_provider(scope="model")))
+        try:
+            self._code = iree.VmModule.copy_buffer(instance(), code)
+            self._context = iree.VmContext(instance(), [*modules, self._code])
+        except (RuntimeError, ValueError) as error:
+            raise ProgramError(f"the module cannot be loaded: {_reason(error)}") from None
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self._manifest["functions"]})
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        functions = {} if name.startswith("_") else self._manifest["functions"]
+        if name not in functions:
+            raise UnknownNameError(
+                f"the module has no function `{name}`", help=f"it has {', '.join(functions)}"
+            )
+        return functools.partial(self._call, name)
+
+    def __repr__(self) -> str:
+        return f"<module of {', '.join(self._manifest['functions'])} on {self._driver}>"
+
+    def set_learning_rate(self, rate: float | Sequence[float]) -> None:
+        """One rate for every parameter group, or one for each."""
+        if "set_learning_rate" not in self._manifest["functions"]:
+            raise ProgramError("the module has no learning rate: none of its functions steps an optimizer")
+        (count,) = self._manifest["functions"]["set_learning_rate"]["arguments"][0]["shape"]
+        self._call(
+            "set_learning_rate", np.full(int(count), rate, float) if np.ndim(rate) == 0 else list(rate)
+        )  # type: ignore[arg-type]
+
+    def state(self, *, trainable: bool = False) -> dict[str, Array]:
+        """A copy of all the state, or of only the parameters that require grad."""
+        with self._lock:
+            (file,) = self._invoke("get_state", [])
+            found = tensor_file.decode(self._transfer.receive(file, uint8))
+        return {
+            name: found[name]
+            for name, x in self._tensors.items()
+            if not trainable or x["role"] == "parameter"
+        }
+
+    def save_state(self, path: PathLike, *, trainable: bool = False) -> None:
+        """Write `state()` as a safetensors file."""
+        write_whole(path, tensor_file.encode(self.state(trainable=trainable)))
+
+    def load_state(self, source: PathLike | Mapping[str, Any], *, strict: bool = True) -> None:
+        """Restore the state from a safetensors file or a dict. Unless `strict`, tensors may be left out."""
+        given = source if isinstance(source, Mapping) else tensor_file.read(source)
+        new = self._require_state(
+            given, "the dict" if isinstance(source, Mapping) else os.fspath(source), strict
+        )
+        with self._lock:
+            whole = new if len(new) == len(self._tensors) else self.state() | new
+            self._invoke("set_state", [np.frombuffer(tensor_file.encode(whole), np.uint8)])
+
+    def _require_state(self, given: Mapping[str, Any], source: str, whole: bool) -> dict[str, Array]:
+        if unknown := [name for name in given if name not in self._tensors]:
+            raise ArgumentError(f"{source} has {_some(unknown)}, which the module's state has not")
+        if whole and (missing := [name for name in self._tensors if name not in given]):
+            raise ArgumentError(
+                f"{source} lacks {_some(missing)} of the module's state",
+                help="load_state(..., strict=False) restores a part",
+            )
+        return {name: _as_array(value, self._tensors[name], source) for name, value in given.items()}
+
+    def _call(self, name: str, /, *args: Any, **keywords: Any) -> Any:
+        signature = self._manifest["functions"][name]
+        takes, specs, written = signature["takes"], signature["arguments"], signature["written"]
+        given = dict(zip(takes, args)) | keywords
+        if len(args) + len(keywords) != len(takes) or given.keys() != takes.keys():
+            raise ArgumentTypeError(f"`{name}` takes the arguments ({', '.join(takes)})")
+        values = [x for key, shape in takes.items() for x in nesting.take(shape, given[key], key)]
+        arrays = [_as_array(value, spec, f"`{name}`") for value, spec in zip(values, specs)]
+        for number in written:
+            _require_writable(values, number, f"`{name}` writes to `{specs[number]['name']}`")
+        types = [DTYPES[spec["dtype"]] for spec in (*signature["results"], *(specs[n] for n in written))]
+        with self._lock:
+            results = iter(list(map(self._transfer.receive, self._invoke(name, arrays), types)))
+        result = nesting.fill(signature["returns"], results)
+        for number, contents in zip(written, results):
+            values[number][...] = contents
+        return result
+
+    def _invoke(self, name: str, arrays: Sequence[Array]) -> list[Any]:
+        if self._driver != "local-sync" and os.getpid() != self._process:
+            raise ProgramError("this module was loaded before the process forked", help="load it again")
+        arguments, results = iree.VmVariantList(len(arrays)), iree.VmVariantList(1)
+        for array in arrays:
+            arguments.push_ref(self._transfer.send(array).ref)
+        try:
+            self._context.invoke(self._code.lookup_function(name), arguments, results)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise self._failure(name, error) from None
+        return [results.get_as_object(i, iree.HalBufferView) for i in range(len(results))]
+
+    def _failure(self, name: str, error: Exception) -> Error:
+        found = iree.VmVariantList(2)
+        self._context.invoke(self._code.lookup_function("_last_failure"), iree.VmVariantList(0), found)
+        if number := found.get_variant(0):
+            kind, text = self._manifest["failures"][number - 1]
+            return FAILURES[kind](text.replace("{detail}", str(found.get_variant(1))))
+        return (ArgumentError if isinstance(error, ValueError) else ProgramError)(
+            f"`{name}`: {_reason(error)}"
+        )
+
+
+def _require_version(manifest: Manifest, path: str) -> None:
+    wanted, installed = manifest["iree"], importlib.metadata.version("iree-base-runtime")
+    if wanted.split(".")[:2] != installed.split(".")[:2]:
+        raise UnsupportedError(
+            f"{path} was compiled by IREE {wanted}, and the installed runtime is {installed}",
+            help=f"pip install iree-base-runtime=={wanted}, or export the module again",
+        )
+
+
+def _reason(error: Exception) -> str:
+    """IREE's message, without its C source line and its stack."""
+    return re.sub(r"^.*?[A-Z_]{5,}; |;\s*(while invoking|\[ ?0\]|stack:).*", "", str(error), flags=re.DOTALL)
+
+
+def _some(names: Sequence[str]) -> str:
+    return f"`{names[0]}`" + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
+def _as_array(value: Any, spec: Tensor, owner: str) -> Array:
+    """An array must have the very dtype. Python's numbers and lists take it, if it is of their kind."""
+    dtype, array = DTYPES[spec["dtype"]], np.asarray(value)
+    kinds = "fiub" if dtype.is_floating_point else "b" if dtype.name == "bool" else "iub"
+    if type(value) in (bool, int, float, list, tuple) and array.dtype.kind in kinds:
+        converted = array.astype(dtype.numpy)
+        array = converted if dtype.is_floating_point or (converted == array).all() else array
+    same_shape = array.ndim == len(spec["shape"]) and all(
+        isinstance(wanted, str) or wanted == size for wanted, size in zip(spec["shape"], array.shape)
+    )
+    if array.dtype != dtype.numpy or not same_shape:
+        got = describe({"name": "", "dtype": str(array.dtype), "shape": list(array.shape)})
+        raise ArgumentError(f"`{spec['name']}` of {owner} must be {describe(spec)}, and is {got}")
+    return array
+
+
+def _require_writable(values: Sequence[Any], number: int, what: str) -> None:
+    target = values[number]
+    if not isinstance(target, np.ndarray) or not target.flags.writeable:
+        raise ArgumentTypeError(f"{what}, which must be a writable NumPy array")
+    others = (x for i, x in enumerate(values) if i != number and isinstance(x, np.ndarray))
+    if any(np.shares_memory(target, other) for other in others):
+        raise ArgumentError(f"{what}, which must not share memory with another argument")

@@ -1,0 +1,82 @@
+"""What a module says about itself.
+
+The manifest follows IREE's own bytes, where IREE ignores it, and ends with a checksum of the whole file. So
+it can be read, and damage found, before any of the module's code is loaded.
+"""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from ..ir.errors import ArgumentError, UnsupportedError
+from .files import PathLike
+
+FORMAT = 1
+_MARK = b"compiled_grad"
+_LENGTH_BYTES, _DIGEST_BYTES = 8, 32
+
+Role = Literal["parameter", "buffer", "optimizer", "learning rate"]
+
+
+class Tensor(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int | str]  # a string is a size that is known only at run time
+
+
+class Kept(Tensor):
+    role: Role
+
+
+class Signature(TypedDict):
+    arguments: list[Tensor]
+    results: list[Tensor]
+    written: list[int]  # the arguments whose new contents follow the results
+    takes: dict[str, Any]  # how each Python parameter nests the arguments: see `nesting`
+    returns: Any
+    forward: str | None  # for a backward, the function that must run first
+
+
+class Manifest(TypedDict):
+    format: int
+    iree: str
+    targets: dict[str, list[str]]  # the variants of each, best first
+    parallel: bool  # whether several cores are worth waking
+    functions: dict[str, Signature]
+    state: list[Kept]
+    weights: str | None  # the file of the first state, from the module's folder
+    failures: list[tuple[str, str]]  # the kind and the text of each check and guard
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{tensor['dtype']}[{', '.join(map(str, tensor['shape']))}]"
+
+
+def seal(code: bytes, manifest: Manifest) -> bytes:
+    text = json.dumps(manifest).encode()
+    body = b"".join([code, text, len(text).to_bytes(_LENGTH_BYTES, "little")])
+    return b"".join([body, hashlib.sha256(body).digest(), _MARK])
+
+
+def unseal(path: PathLike) -> tuple[memoryview, Manifest]:
+    """A file's code and manifest."""
+    data, name = memoryview(Path(path).read_bytes()), os.fspath(path)
+    if data[-len(_MARK) :] != _MARK:
+        raise ArgumentError(
+            f"{name} is not a whole module: it was cut off, or compiled_grad did not write it",
+            help="copy it again, or make one with compiled_grad.export",
+        )
+    data = data[: -len(_MARK)]
+    body, digest = data[:-_DIGEST_BYTES], data[-_DIGEST_BYTES:]
+    if hashlib.sha256(body).digest() != digest:
+        raise ArgumentError(f"{name} is damaged: its checksum does not match", help="copy it again")
+    start = len(body) - _LENGTH_BYTES - int.from_bytes(body[-_LENGTH_BYTES:], "little")
+    manifest: Manifest = json.loads(bytes(body[start:-_LENGTH_BYTES]))
+    if manifest["format"] != FORMAT:
+        raise UnsupportedError(
+            f"{name} has format {manifest['format']}, and this version of compiled_grad reads format {FORMAT}",
+            help="load it with the version that exported it",
+        )
+    return body[:start], manifest

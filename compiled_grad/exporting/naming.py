@@ -1,0 +1,100 @@
+"""Names and roles for the tensors that exported functions capture."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from .. import tree
+from ..nn.module import Module
+from ..ops.random import default_generator
+from ..optim.optimizer import Optimizer
+from ..state import State
+from ..tensors import Tensor
+from ..tracing import holders
+from ..tracing.reach import Reach
+from ..tracing.signature import Signature
+from .manifest import Role
+
+
+class Label(NamedTuple):
+    name: str
+    role: Role | None
+
+
+def _own_role(state: State) -> Role:
+    return "parameter" if state.leaf and state.history() is state.leaf else "buffer"
+
+
+class Labels:
+    """A lone model's tensors are named as in its `state_dict`; any other by the variable that holds it."""
+
+    def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
+        self._reach = reach = Reach(("model", function) for function in functions)
+        self._labels: dict[State, Label] = {}
+        self._taken: set[str] = set()
+        self._add(default_generator._seed_and_counter._state, "random_state")
+        modules = [item for item in reach.objects if isinstance(item, Module)]
+        children = {child for module in modules for child in module.children()}
+        # A compiled module is a second object with the same attributes.
+        roots = {id(vars(m)): m for m in modules if m not in children and m.state_dict(keep_vars=True)}
+        for root in roots.values():
+            prefix = self._variable(root) if len(roots) > 1 else ""
+            for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix)):
+                self._add(tensor._state, name)
+        tensors = (name for name, key in reach.found if isinstance(key, tuple) and type(key[0]) is Signature)
+        variables = dict(zip(reach.states, tensors))
+        optimizers = [item for item in reach.objects if isinstance(item, Optimizer)]
+        for optimizer in optimizers:
+            prefix = self._variable(optimizer) if len(optimizers) > 1 else "optimizer"
+            self._add_optimizer(optimizer, prefix, variables)
+        for state, name in variables.items():
+            self._add(state, name)
+
+    def __getitem__(self, state: State) -> Label:
+        return self._add(state, "tensor")
+
+    def in_order(self, states: Iterable[State]) -> list[State]:
+        """As the model lists its parameters, and the optimizer its groups."""
+        wanted = {state: self[state] for state in states}
+        return [state for state in self._labels if state in wanted]
+
+    def _add(self, state: State, name: str, role: Role | None = "buffer") -> Label:
+        if state not in self._labels:
+            role = _own_role(state) if role == "buffer" else role
+            self._labels[state] = Label(unique(name, self._taken), role)
+        return self._labels[state]
+
+    def _variable(self, item: object) -> str:
+        reach = self._reach
+        names = (
+            name
+            for (holder, key), name in reach.read.items()
+            if holders.contents(reach.objects[holder]).get(key) is item
+        )
+        return next(names, type(item).__name__.lower())
+
+    def _add_optimizer(self, optimizer: Optimizer, prefix: str, variables: dict[State, str]) -> None:
+        for number, (group, steps) in enumerate(zip(optimizer.param_groups, optimizer._steps)):
+            self._add(steps._state, f"{prefix}.{number}.steps", "optimizer")
+            for key in sorted(group.keys() - {"params"}):
+                for mirror in _tensors(group.shadow(key)):
+                    is_rate = key == "lr" and mirror is not dict.get(group, key)
+                    is_setting = not _tensors(dict.get(group, key))
+                    role: Role | None = "learning rate" if is_rate else None if is_setting else "optimizer"
+                    self._add(mirror._state, f"{prefix}.{number}.{key}", role)
+            for param in group["params"]:
+                owner = self._add(param._state, variables.get(param._state, "parameter")).name
+                for key, entry in optimizer.state.get(param, {}).items():
+                    for tensor in _tensors(entry):
+                        self._add(tensor._state, f"{prefix}.{owner}.{key}", "optimizer")
+
+
+def _tensors(value: Any) -> Sequence[Tensor]:
+    return [leaf for leaf in tree.flatten(value)[0] if isinstance(leaf, Tensor)]
+
+
+def unique(name: str, taken: set[str]) -> str:
+    """The name, numbered if need be. It is added to `taken`."""
+    candidates = (f"{name}_{n}" if n > 1 else name for n in itertools.count(1))
+    taken.add(found := next(candidate for candidate in candidates if candidate not in taken))
+    return found

@@ -1,0 +1,127 @@
+"""Trace a function for export, on arguments like those that the module will get."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import tree
+from ..ir.errors import ArgumentTypeError, UnsupportedError
+from ..ir.graph import Node
+from ..ir.layout import Layout
+from ..nn.module import Module
+from ..ops.creation import as_tensor
+from ..state import State
+from ..tensors import Tensor, read, wrap
+from ..tracing.arguments import Arguments
+from ..tracing.compiled import uncompiled
+from ..tracing.program import Program
+from . import nesting
+
+
+class Trace(NamedTuple):
+    name: str
+    program: Program
+    states: list[Any]
+    takes: dict[str, Any]
+    floats: set[State]  # the arguments that were Python's floats
+
+    @property
+    def arguments(self) -> list[str]:
+        return [name for key, shape in self.takes.items() for name in nesting.names(shape, key)]
+
+    @property
+    def captured(self) -> list[State]:
+        return [self.states[index] for index in self.program.indices if index >= self.program.fresh]
+
+    @property
+    def returns(self) -> Any:
+        structure, leaves = self.program.result
+        return _nesting(structure, map(self._result, leaves))
+
+    def _result(self, leaf: tuple[str, Any]) -> Any:
+        kind, value = leaf
+        if kind in ("tensor", "state"):
+            return nesting.TENSOR
+        if kind == "constant" and _is_plain(value):
+            return ["constant", value]
+        what = {"number": "a Python float that varies", "constant": f"a {type(value).__name__}"}
+        raise UnsupportedError(
+            f"`{self.name}` cannot be exported: it returns {what.get(kind, 'a Python object')}",
+            help="return tensors, in tuples, lists or dicts",
+        )
+
+    def results(self) -> Iterator[tuple[Node, Layout, bool]]:
+        """Where each tensor of the result lies in the program's graph, and whether it has a gradient."""
+        graph, exports = self.program.graph, self.program.exports
+        members = {member.index: member for buffer in self.program.buffers for member in buffer.members}
+        for kind, which in self.program.result.leaves:
+            if kind == "state":
+                member = members[which]
+                yield graph.inputs[member.buffer], member.layout, member.twin.history() is not None
+            elif kind == "tensor":
+                spec = exports.tensors[which]
+                memory = exports.variables[spec.variable].memory
+                node = graph.outputs[~memory] if memory < 0 else graph.inputs[memory]
+                yield node, spec.layout, spec.step is not None and not spec.cut
+
+
+def trace(name: str, function: Callable[..., Any], examples: dict[str, Any]) -> Trace:
+    """`examples` are the positional arguments, by name."""
+    takes, args = {}, []
+    for key, example in examples.items():
+        leaves, structure = tree.flatten(example)
+        leaves = [_stand_in(leaf, f"`{key}` of `{name}`") for leaf in leaves]
+        kinds = (nesting.TENSOR if isinstance(x, Tensor | float) else ["constant", x] for x in leaves)
+        takes[key] = _nesting(structure, kinds)
+        args.append(tree.unflatten(structure, leaves))
+    arguments = Arguments(tuple(args), {})
+    floats = set(arguments.states) - {x._state for x in arguments.leaves if isinstance(x, Tensor)}
+    return Trace(name, *uncompiled(function).find(arguments), takes, floats)
+
+
+def parameters_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function.forward if isinstance(function, Module) else function)
+    except ValueError:  # some built-in functions have none
+        return inspect.signature(lambda *args: None)
+
+
+def name_arguments(function: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
+    parameters = parameters_of(function).parameters
+    names = [x.name for x in parameters.values() if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    names += [f"input{number}" for number in range(len(names), len(args))]
+    return dict(zip(names, args))
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (type(None), bool, int, float, str)
+
+
+def _stand_in(leaf: Any, what: str) -> Any:
+    """A module's arguments are row-major, share no memory, and have no history."""
+    if isinstance(leaf, np.generic):
+        leaf = leaf.item()
+    if _is_plain(leaf):
+        return leaf
+    if not isinstance(leaf, Tensor) and not hasattr(type(leaf), "__dlpack__"):
+        raise ArgumentTypeError(
+            f"the argument {what} holds a {type(leaf).__name__}, which a module cannot take",
+            help="pass tensors and numbers, and let the function capture anything else",
+        )
+    tensor = as_tensor(leaf)
+    return wrap(read(tensor.detach().clone())).requires_grad_(tensor.requires_grad)
+
+
+def _nesting(structure: Any, leaves: Iterator[Any]) -> Any:
+    """Named tuples become tuples, and dataclasses dicts."""
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    items = [_nesting(child, leaves) for child in children]
+    if keys is None:
+        return ["list" if kind is list else "tuple", items]
+    if not all(type(key) in (str, int) for key in keys):
+        raise UnsupportedError("the keys of an exported function's dicts must be strings or integers")
+    return ["dict", [[key, item] for key, item in zip(keys, items)]]
