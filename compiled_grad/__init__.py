@@ -3,7 +3,7 @@
 import math as _math
 from typing import Any
 
-from . import accelerator, amp, autograd, backends, cuda, distributions, linalg, nn, optim, utils
+from . import accelerator, amp, autograd, backends, cuda, distributed, distributions, linalg, nn, optim, special, utils
 from .amp import GradScaler, autocast
 from .autograd.missing import why_no_grad
 from .autograd.modes import (
@@ -53,6 +53,7 @@ __all__ = [
     "compile",
     "cuda",
     "device",
+    "distributed",
     "distributions",
     "dtype",
     "enable_grad",
@@ -76,6 +77,7 @@ __all__ = [
     "set_grad_enabled",
     "set_num_interop_threads",
     "set_num_threads",
+    "special",
     "trace",
     "use_deterministic_algorithms",
     "utils",

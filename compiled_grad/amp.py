@@ -48,7 +48,7 @@ class _Unscaled(NamedTuple):
 
 
 class GradScaler(changes.Watched):
-    """Scales the loss so that small gradients survive float16, and skips each step whose gradients overflow."""
+    """Scales the loss so that small gradients survive float16, and skips each step that overflows."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class GradScaler(changes.Watched):
         else:
             growth, backoff, interval = self._rules
             finite, grown = stack([record.finite for record in self._unscaled]).all(), self._scale * growth
-            due = self._finite_steps + 1 == interval
+            due = (self._finite_steps + 1).eq(interval)
             self._scale.copy_(
                 where(finite, where(due & grown.isfinite(), grown, self._scale), self._scale * backoff)
             )

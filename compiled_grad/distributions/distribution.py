@@ -14,7 +14,7 @@ class Distribution:
 
     def __init__(
         self,
-        batch_shape: Sequence[int] = (),
+        batch_shape: Sequence[Any] = (),
         event_shape: Sequence[int] = (),
         validate_args: bool | None = None,
     ) -> None:

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..ir.types import broadcast_shapes
+from ..ops.arithmetic import addcmul
 from ..ops.creation import as_tensor
 from ..ops.promotion import floating, result_type
 from ..ops.random import gaussian
@@ -30,7 +31,7 @@ class Normal(Distribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         noise = gaussian((*sample_shape, *self.batch_shape), self.loc.dtype).cast(self.loc.dtype)
-        return wrap(noise) * self.scale + self.loc
+        return addcmul(self.loc, wrap(noise), self.scale)
 
     def log_prob(self, value: Tensor) -> Any:
         self._require(~value.isnan(), "values that are numbers")

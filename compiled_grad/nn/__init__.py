@@ -3,11 +3,11 @@
 from typing import Any
 
 from ..names import unknown_name
-from . import functional, init, modules, utils
+from . import functional, init, modules, parallel, utils
 from .modules import *  # noqa: F403
 from .parameter import Buffer, Parameter
 
-__all__ = ["Buffer", "Parameter", "functional", "init", "utils"]
+__all__ = ["Buffer", "Parameter", "functional", "init", "parallel", "utils"]
 __all__ += modules.__all__
 
 

@@ -1,7 +1,6 @@
 """Ways to fill a parameter, as in `torch.nn.init`. Each returns the tensor that it filled."""
 
 import math
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,7 @@ def trunc_normal_(
     generator: Any = None,
 ) -> Tensor:
     """Normal values between a and b, by inverting the distribution function."""
-    low, high = (2 * NormalDist(mean, std).cdf(bound) - 1 for bound in (a, b))
+    low, high = (math.erf((bound - mean) / (std * math.sqrt(2))) for bound in (a, b))
     drawn = uniform_(zeros(tensor.shape).double(), low, high, generator)
     return _fill(tensor, (drawn.erfinv() * (std * math.sqrt(2)) + mean).clamp(a, b))
 

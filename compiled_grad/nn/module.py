@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 from .. import changes
 from ..autograd.modes import no_grad
 from ..ir import types
-from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
+from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
 from ..names import unknown_name
 from ..ops.creation import as_tensor, zeros
+from ..ops.formats import CHANNELS_LAST_RANKS
 from ..tensors import Tensor
 from .hooks import Hooked
 from .parameter import Buffer, Parameter, clear_gradient
@@ -187,13 +188,18 @@ class Module(changes.Watched, Hooked):
         for parameter in self.parameters():
             clear_gradient(parameter, set_to_none)
 
-    def to(self, *where: Any, **keywords: Any) -> Self:
+    def to(self, *where: Any, memory_format: Any = None, **keywords: Any) -> Self:
         """Each tensor stays the same object, so ties hold and an optimizer still finds it."""
         if not zeros(0).to(*where, **keywords).dtype.is_floating_point:
             raise ArgumentTypeError("a module can be converted only to a floating-point dtype")
         for tensor in (*self.parameters(), *self.buffers()):
             if tensor.dtype.is_floating_point:
-                _replace_data(tensor, tensor.data.to(*where, **keywords))
+                format = (
+                    memory_format
+                    if CHANNELS_LAST_RANKS.get(memory_format, tensor.ndim) == tensor.ndim
+                    else None
+                )
+                _replace_data(tensor, tensor.data.to(*where, memory_format=format, **keywords))
         return self
 
     def cpu(self) -> Self:
@@ -218,6 +224,7 @@ class Module(changes.Watched, Hooked):
         self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
         """The parameters and persistent buffers, not copied. A tied one appears under each of its names."""
+        self._refuse_overrides("get_extra_state", "_save_to_state_dict")
         state = OrderedDict() if destination is None else destination
         for name, tensor in (*self._parameters.items(), *self._buffers.items()):
             if name not in self._unsaved_names:
@@ -232,6 +239,8 @@ class Module(changes.Watched, Hooked):
         """Load everything, or list every mismatch and load nothing."""
         if not isinstance(state_dict, Mapping):
             raise ArgumentTypeError(f"a state_dict must be a mapping, not a {type(state_dict).__name__}")
+        for module in self.modules():
+            module._refuse_overrides("_load_from_state_dict")
         own = Module.state_dict(self, keep_vars=True)
         given = {name: _as_source(name, item) for name, item in state_dict.items() if name in own}
         # Checkpoints from before batch norm counted its batches are still common.
@@ -250,7 +259,7 @@ class Module(changes.Watched, Hooked):
                 "\n  ".join([f"this state_dict does not fit a {type(self).__name__}:", *faults])
             )
         with no_grad():
-            # A source may share memory with another of our tensors, which must not be written before it is read.
+            # Copied first, because a source may share memory with another of our tensors.
             sources = given if assign else {name: source.clone() for name, source in given.items()}
             for name, source in sources.items():
                 if assign:
@@ -258,6 +267,15 @@ class Module(changes.Watched, Hooked):
                 else:
                     own[name].copy_(source)
         return IncompatibleKeys(missing, unexpected)
+
+    def _refuse_overrides(self, *names: str) -> None:
+        """PyTorch would call these methods, and a model that defines one counts on that."""
+        for name in names:
+            if hasattr(type(self), name):
+                raise UnsupportedError(
+                    f"{type(self).__name__} defines {name}, which is not supported",
+                    help="keep the state in buffers, and edit the dict before loading it",
+                )
 
     def extra_repr(self) -> str:
         return ""

@@ -12,7 +12,7 @@ from .optimizer import Optimizer
 
 
 class LBFGS(Optimizer):
-    """A quasi-Newton method. Its loop depends on values, so it runs in Python around a closure that may be compiled."""
+    """A quasi-Newton method. Its loop runs in Python, around a closure that may be compiled."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ def _largest(vector: Tensor) -> float:
     return float(vector.abs().max())
 
 
-def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> Tensor:
+def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> Any:
     """Learn from the last step, then apply the inverse Hessian's estimate by the two-loop recursion."""
     state["n_iter"] = state.get("n_iter", 0) + 1
     if state["n_iter"] == 1:

@@ -34,7 +34,7 @@ def _cubic_minimum(a: Trial, b: Trial, low: float, high: float) -> float:
 def strong_wolfe(
     attempt: Callable[[float], Trial], start: Trial, length: float, finest: float, budget: int
 ) -> Trial:
-    """After a first attempt at `length`, make at most `budget` more, and tell apart no lengths within `finest`."""
+    """Try `length`, then at most `budget` others. Lengths closer than `finest` count as one."""
 
     def too_high(trial: Trial) -> bool:
         return trial.loss > start.loss + _DECREASE * trial.length * start.slope

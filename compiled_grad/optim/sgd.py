@@ -35,7 +35,7 @@ class SGD(Optimizer):
         (step,) = coefficients
         grad = descent_gradient(param, group, group["weight_decay"])
         if group["momentum"]:
-            damped = where(step == 1, grad, grad * (1 - group["dampening"])) if group["dampening"] else grad
+            damped = where(step.eq(1), grad, grad * (1 - group["dampening"])) if group["dampening"] else grad
             velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(damped)
             grad = grad + group["momentum"] * velocity if group["nesterov"] else velocity
         param.sub_(group["lr"] * grad)

@@ -1,4 +1,4 @@
-"""`save` and `load`: nested containers of tensors and plain values, in safetensors files. No code is ever run."""
+"""`save` and `load`: nested containers of tensors and plain values, in safetensors files."""
 
 import contextlib
 import json

@@ -87,7 +87,7 @@ def decode(structure: Any, arrays: dict[str, Array]) -> Any:
     def build(node: Any) -> Any:
         if not isinstance(node, dict):
             return list(map(build, node)) if isinstance(node, list) else node
-        kind, content = next(iter(node.items()), ("", None))
+        (kind, content), *_ = node.items()
         match kind:
             case "tensor" | "parameter":
                 return leaf(kind, content, node.get("requires_grad", False))

@@ -14,6 +14,7 @@ from ...ops.math import sigmoid as logistic
 from ...ops.pointwise import Compute, pointwise
 from ...ops.random import uniform
 from ...ops.registry import in_place
+from ...ops.views import detach
 from ...tensors import Tensor, wrap
 
 _SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -222,4 +223,5 @@ def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, *, dim: i
     soft = softmax((logits + noise) / tau, dim, dtype=logits.dtype)
     if not hard:
         return soft
-    return soft - soft.detach() + soft.new_zeros(soft.shape).scatter_(dim, soft.argmax(dim, True), 1)
+    chosen: Tensor = soft.new_zeros(soft.shape).scatter_(dim, soft.argmax(dim, True), 1)
+    return chosen + (soft - detach(soft))

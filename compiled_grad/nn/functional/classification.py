@@ -41,7 +41,8 @@ def _negative_log_likelihood(
         target = target[0]
     if target.shape != shape or target.dtype.is_floating_point:
         raise ArgumentError(
-            f"an input of shape {scores.shape} needs integer targets of shape {shape}, not {read(target).type}"
+            f"an input of shape {scores.shape} needs integer targets of shape {shape}, "
+            f"not {read(target).type}"
         )
     labels = read(target).cast(int64).reshape((*shape[:axis], 1, *shape[axis:]))
     counted = ne(labels, ignore_index)

@@ -11,7 +11,7 @@ from ...ops.arguments import integers, repeated
 from ...ops.products import same_dtype
 from ...passes.autodiff.variable import Variable
 from ...tensors import Tensor, read, wrap
-from .windows import Window, channels_first, is_batch, sliding, windows_of
+from .windows import Window, channels_first, for_each_rank, is_batch, sliding, windows_of
 
 
 def _patches(x: Value, windows: Sequence[Window], groups: int) -> Value:
@@ -113,7 +113,6 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         rules = _input_rule, _weight_rule
         return _biased(with_derivative("conv", result, [x, w], *rules, windows=windows, groups=groups), bias)
 
-    conv.__name__ = f"conv{rank}d"
     return conv
 
 
@@ -126,7 +125,7 @@ def _transposed_weight_rule(g: Value, x: Value, windows: Sequence[Window], group
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
-    def conv(
+    def conv_transpose(
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
@@ -136,14 +135,16 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
         dilation: Any = 1,
     ) -> Tensor:
-        if not is_batch(input, rank, conv.__name__):
-            return conv(input[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
+        if not is_batch(input, rank, conv_transpose.__name__):
+            return conv_transpose(
+                input[None], weight, bias, stride, padding, output_padding, groups, dilation
+            )[0]
         fits = (
             _divides_into_groups(input, weight, rank, groups)
             and input.shape[1] == weight.shape[0]
             and (bias is None or bias.shape == (weight.shape[1] * groups,))
         )
-        _check_shapes(conv.__name__, fits, input, weight, bias, groups)
+        _check_shapes(conv_transpose.__name__, fits, input, weight, bias, groups)
         windows = sliding(weight.shape[2:], stride, integers(repeated(padding, rank)), dilation)
         extras = repeated(output_padding, rank)
         if not all(0 <= extra < max(w.stride, w.dilation) for w, extra in zip(windows, extras)):
@@ -163,12 +164,11 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
             with_derivative("conv_transpose", result, [x, w], *rules, windows=windows, groups=groups), bias
         )
 
-    conv.__name__ = f"conv_transpose{rank}d"
-    return conv
+    return conv_transpose
 
 
-conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
-conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convolution, (1, 2, 3))
+conv1d, conv2d, conv3d = for_each_rank(_convolution)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_rank(_transposed_convolution)
 
 
 def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:

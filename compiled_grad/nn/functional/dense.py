@@ -5,7 +5,7 @@ from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import gather, iota
 from ...ir.types import int64
-from ...ir.value import Value
+from ...ir.value import Value, with_derivative
 from ...ops.indexing import checked
 from ...ops.products import einsum, matmul, same_dtype
 from ...ops.views import position
@@ -43,7 +43,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    refuse(scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+    refuse(sparse=sparse)
     if weight.ndim != 2:
         raise ProgramError(f"an embedding's weight must be a matrix, and has shape {tuple(weight.shape)}")
     count = len(weight)
@@ -51,6 +51,10 @@ def embedding(
     if max_norm is not None:
         _shorten_rows(weight, wrap(index), max_norm, norm_type)
     rows = gather(read(weight), index)
+    if scale_grad_by_freq:
+        uses = weight.new_zeros(count).index_put_([wrap(index)], weight.new_ones(()), accumulate=True)
+        each = _with_last_axis(gather(read(uses), index))
+        rows = with_derivative("embedding", rows, [rows], lambda g, each: g / each, each=each)
     if padding_idx is not None:
         is_padding = eq(_with_last_axis(index), position(padding_idx, count, 0))
         rows = where(is_padding, rows.with_step(None), rows)

@@ -56,7 +56,7 @@ def _require_same_shape(input: Tensor, target: Tensor) -> None:
 
 def _weighted_mean(losses: Tensor, reduction: str, weight: Tensor | None) -> Tensor:
     if weight is not None and reduction == "mean":
-        return reduced(losses, "sum", weight) / weight.expand(losses.shape).sum()
+        return reduced(losses, "sum", weight) / reductions.sum(weight.expand(losses.shape))
     return reduced(losses, reduction, weight)
 
 

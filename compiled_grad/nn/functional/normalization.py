@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
-
 from ...autograd.modes import no_grad
 from ...ir.context import context
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.types import DType
 from ...ir.value import Value, with_derivative
 from ...ops.arguments import integers
+from ...ops.arithmetic import div
+from ...ops.floats import finfo
 from ...ops.math import rsqrt
 from ...ops.promotion import value_of, working
 from ...ops.reductions import Axes, mean_of
@@ -33,7 +33,7 @@ def _standardize_rule(g: Value, x: Value, mean: Value, factor: Value, eps: Value
 
 
 def standardize(x: Value, axes: Axes, eps: Any) -> tuple[Value, Value, Value]:
-    """x with mean 0 and variance 1 over the axes; then, without history, the mean and variance that it had."""
+    """x with mean 0 and variance 1 over the axes; then, without history, its old mean and variance."""
     plain, eps = x.with_step(None), value_of(eps, x.dtype)
     mean, variance = _moments(plain, axes)
     factor = rsqrt(variance + eps)
@@ -84,7 +84,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     x, (shape, axes) = _working_value(input), _last_axes(input, normalized_shape)
-    least = value_of(float(ml_dtypes.finfo(x.dtype.numpy).eps) if eps is None else eps, x.dtype)
+    least = value_of(finfo(x.dtype).eps if eps is None else eps, x.dtype)
     return affine(x * rsqrt(mean_of(x * x, axes) + least), weight, None, shape, input.dtype)
 
 
@@ -176,8 +176,8 @@ def local_response_norm(
     if not input.numel():
         return input
     squares = pad(input * input, (0, 0) * (input.ndim - 2) + (size // 2, (size - 1) // 2))
-    return input / (squares.unfold(1, size, 1).mean(-1) * alpha + k) ** beta
+    return div(input, (squares.unfold(1, size, 1).mean(-1) * alpha + k) ** beta)
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
-    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)
+    return div(input, input.norm(p, dim, keepdim=True).clamp_min(eps))

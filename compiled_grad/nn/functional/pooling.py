@@ -16,7 +16,7 @@ from ...ops.arguments import repeated
 from ...ops.promotion import working
 from ...ops.reductions import Axes
 from ...tensors import Tensor, read, wrap
-from .windows import Window, channels_first, is_batch, sliding, windows_of
+from .windows import Window, channels_first, for_each_rank, is_batch, sliding, windows_of
 
 Patches = Callable[
     [Value, Any], Value
@@ -131,14 +131,13 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
 
 def _adaptive_windows(input: Tensor, rank: int, output_size: Any) -> tuple[Patches, list[Array]]:
     """Windows that cover each axis as evenly as they can, and their sizes."""
-    lengths = _batch(input, rank).shape[2:]
+    lengths = list(map(int, _batch(input, rank).shape[2:]))
     counts = [n if count is None else count for n, count in zip(lengths, repeated(output_size, rank))]
     if min(*counts, *lengths) < 1:
         raise ProgramError(f"an input of shape {tuple(input.shape)} cannot be pooled to size {output_size}")
     starts = [np.arange(count) * n // count for n, count in zip(lengths, counts)]
     sizes = [
-        -(np.arange(1, count + 1) * -int(n) // count) - start
-        for n, count, start in zip(lengths, counts, starts)
+        -(np.arange(1, count + 1) * -n // count) - start for n, count, start in zip(lengths, counts, starts)
     ]
     if all(n % count == 0 for n, count in zip(lengths, counts)):
         steps = [int(size[0]) for size in sizes]
@@ -166,14 +165,14 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     return adaptive_max_pool
 
 
-def adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
-    def pool(input: Tensor, output_size: Any) -> Tensor:
+def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
+    def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
         return _mean(input, rank, *_adaptive_windows(input, rank, output_size))
 
-    return pool
+    return adaptive_avg_pool
 
 
-max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(adaptive_avg_pool, (1, 2, 3))
+max_pool1d, max_pool2d, max_pool3d = for_each_rank(_max_pool)
+avg_pool1d, avg_pool2d, avg_pool3d = for_each_rank(_avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(_adaptive_max_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(_adaptive_avg_pool)

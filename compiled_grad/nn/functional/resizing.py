@@ -15,7 +15,7 @@ from ...ops.indexing import leading
 from ...ops.promotion import working
 from ...options import refuse, require_one_of
 from ...tensors import Tensor, read, wrap
-from .pooling import adaptive_avg_pool
+from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
@@ -36,8 +36,10 @@ def interpolate(
         raise ArgumentError("interpolate needs either size or scale_factor")
     if align_corners is not None and mode not in _RANKS:
         raise ArgumentError(f"align_corners has no meaning for mode {mode!r}")
-    if rank < 1 or rank != _RANKS.get(mode, rank):
+    if not 1 <= rank <= 3 or rank != _RANKS.get(mode, rank):
         raise ArgumentError(f"mode {mode!r} cannot resize an input of shape {x.shape}")
+    if not mode.startswith("nearest") and not input.dtype.is_floating_point:
+        raise ProgramError(f"mode {mode!r} needs floating-point numbers, not {x.type}", help="use .float()")
     if size is None:
         factors = [float(factor) for factor in repeated(scale_factor, rank)]
         size = [math.floor(length * factor) for length, factor in zip(lengths, factors)]
@@ -45,7 +47,7 @@ def interpolate(
     if min(*sizes, *lengths) < 1:
         raise ProgramError(f"an input of shape {x.shape} cannot be resized to {sizes}")
     if mode == "area":
-        return adaptive_avg_pool(rank)(input, sizes)
+        return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](input, sizes)
     exact = scale_factor is None or recompute_scale_factor
     steps = [n / count for n, count in zip(lengths, sizes)] if exact else [1 / factor for factor in factors]
     for axis, (count, step) in enumerate(zip(sizes, steps), 2):
@@ -75,7 +77,8 @@ def _nearest(x: Value, axis: int, count: int, step: float, offset: float) -> Val
 def _cubic(distance: Array) -> Array:
     """Keys' kernel, with a = -0.75."""
     near = (1.25 * distance - 2.25) * distance**2 + 1
-    return np.where(distance <= 1, near, -0.75 * (((distance - 5) * distance + 8) * distance - 4))
+    far = -0.75 * (((distance - 5) * distance + 8) * distance - 4)
+    return np.asarray(np.where(distance <= 1, near, far))
 
 
 def _blend(x: Value, axis: int, count: int, step: float, cubic: bool, align_corners: bool) -> Value:

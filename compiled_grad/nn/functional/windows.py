@@ -1,7 +1,7 @@
 """The windows that convolutions and pooling slide over an input."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from ...ir.errors import ProgramError
 from ...ir.layout import Layout, contiguous
@@ -9,6 +9,8 @@ from ...ir.value import Value
 from ...ops.arguments import repeated
 from ...ops.joining import padded
 from ...tensors import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Window(NamedTuple):
@@ -64,9 +66,18 @@ def sliding(sizes: Sequence[int], stride: Any, padding: Any, dilation: Any) -> l
         widths = [(width, width) for width in repeated(0 if padding == "valid" else padding, rank)]
     if min(*sizes, *strides, *dilations) < 1 or min(min(widths)) < 0:
         raise ProgramError(
-            f"size {tuple(sizes)}, stride {stride} and dilation {dilation} must be positive, and padding {padding} not negative"
+            f"size {tuple(sizes)}, stride {stride} and dilation {dilation} must be positive, "
+            f"and padding {padding} not negative"
         )
-    return [Window(*parts, *width) for *parts, width in zip(sizes, strides, dilations, widths)]
+    return list(map(Window, sizes, strides, dilations, *zip(*widths)))
+
+
+def for_each_rank(make: Callable[[int], F]) -> list[F]:
+    """The function for 1, 2 and 3 spatial axes, named as PyTorch's are."""
+    functions = [make(rank) for rank in (1, 2, 3)]
+    for rank, function in enumerate(functions, 1):
+        function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
+    return functions
 
 
 def is_batch(input: Tensor, rank: int, name: str) -> bool:

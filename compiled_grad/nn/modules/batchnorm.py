@@ -58,12 +58,14 @@ class _BatchNorm(_ChannelNorm):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         counting = self.training and self.track_running_stats and self.num_batches_tracked is not None
-        running = (self.running_mean, self.running_var) if counting or not self.training else (None, None)
+        mean, variance = (
+            (self.running_mean, self.running_var) if counting or not self.training else (None, None)
+        )
         momentum: Any = self.momentum
         if momentum is None:  # the plain mean of all batches
             momentum = 1 / (self.num_batches_tracked + 1).double() if counting else 0
         from_input = self.training or self.running_mean is None
-        result = F.batch_norm(input, *running, self.weight, self.bias, from_input, momentum, self.eps)
+        result = F.batch_norm(input, mean, variance, self.weight, self.bias, from_input, momentum, self.eps)
         if counting:
             self.num_batches_tracked.add_(1)
         return result

@@ -87,10 +87,10 @@ class Embedding(Layer):
         device: Any = None,
         dtype: DType | None = None,
     ) -> None:
-        refuse(scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+        refuse(sparse=sparse)
         self.num_embeddings, self.embedding_dim = shape = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else position(padding_idx, num_embeddings, 0)
-        self.max_norm, self.norm_type = max_norm, norm_type
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         if _weight is not None and _weight.shape != shape:
             raise ArgumentError(f"the weight has shape {tuple(_weight.shape)}, and must have {shape}")
         self.weight = Parameter(
@@ -110,4 +110,6 @@ class Embedding(Layer):
             self.weight.data[self.padding_idx] = 0
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, self.weight, self.padding_idx, self.max_norm, self.norm_type)
+        return F.embedding(
+            input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
+        )

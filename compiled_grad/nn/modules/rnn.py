@@ -9,7 +9,7 @@ from ...ops.joining import cat, stack
 from ...options import require_one_of, require_probability
 from ...tensors import Tensor
 from .. import functional as F
-from ..utils.rnn import PackedSequence
+from ..utils.rnn import PackedSequence, step_sizes
 from .layer import Layer, new_parameter, reset_uniformly
 
 State = Sequence[Any]  # the hidden state, and for an LSTM the cell state
@@ -165,7 +165,7 @@ class RNNBase(_Recurrent):
         return x.transpose(0, time_axis), self._as_given(state)
 
     def _forward_packed(self, input: PackedSequence, hx: Any) -> tuple[Any, Any]:
-        sizes = input.batch_sizes.tolist()
+        sizes = step_sizes(input).tolist()
         state = _reordered(self._first_states(hx, input.data, (sizes[0],)), input.sorted_indices)
         data, state = self._run(input.data, state, sizes)
         return input._replace(data=data), self._as_given(_reordered(state, input.unsorted_indices))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir.errors import ArgumentError, ProgramError
+from ...ir.types import Array
 from ...ops.creation import tensor
+from ...ops.exchange import array_of
 from ...ops.joining import stack
 from ...options import require_one_of
 from ...tensors import Tensor
@@ -20,6 +22,12 @@ class PackedSequence(NamedTuple):
     batch_sizes: Tensor
     sorted_indices: Tensor | None = None
     unsorted_indices: Tensor | None = None
+
+
+def step_sizes(sequence: PackedSequence) -> Array:
+    return array_of(
+        sequence.batch_sizes, "a packed sequence", "pad the batch to one length, and mask the loss"
+    )
 
 
 def pad_sequence(
@@ -64,7 +72,7 @@ def pad_packed_sequence(
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The padded batch, and each sequence's length."""
-    data, sizes = sequence.data, np.array(sequence.batch_sizes)
+    data, sizes = sequence.data, step_sizes(sequence)
     if total_length is not None and total_length < len(sizes):
         raise ArgumentError(
             f"total_length is {total_length}, and the longest sequence has {len(sizes)} steps"

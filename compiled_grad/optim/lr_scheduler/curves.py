@@ -30,7 +30,7 @@ class LambdaLR(LRScheduler):
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
-    """Half cosines down to `eta_min`: the first of `T_0` steps, and each `T_mult` times as long as the last."""
+    """Half cosines down to `eta_min`: the first of `T_0` steps, each later one `T_mult` times as long."""
 
     def __init__(
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1

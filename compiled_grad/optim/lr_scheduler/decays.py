@@ -12,12 +12,15 @@ from .base import LRScheduler, per_group
 
 
 class _Relative(LRScheduler):
+    _steps_on_resume = False  # given `last_epoch`, PyTorch's schedules differ in this
+
     def _next_rate(self, rate: float, epoch: int, group: int) -> float:
         """The rate for this epoch, given that of the one before."""
         raise NotImplementedError
 
     def get_lr(self) -> list[float]:
-        if self._step_count == 1 and self.last_epoch > 0:  # resumed: the optimizer has this epoch's rates
+        resuming = self._step_count == 1 and self.last_epoch > 0
+        if resuming and not self._steps_on_resume:
             return self._rates()
         return [self._next_rate(rate, self.last_epoch, group) for group, rate in enumerate(self._rates())]
 
@@ -55,6 +58,8 @@ class ExponentialLR(_Relative):
 class StepLR(_Relative):
     """Multiplies the rate by `gamma` every `step_size` steps."""
 
+    _steps_on_resume = True
+
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
@@ -67,6 +72,8 @@ class StepLR(_Relative):
 
 class MultiStepLR(_Relative):
     """Multiplies the rate by `gamma` at each milestone."""
+
+    _steps_on_resume = True
 
     def __init__(
         self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
@@ -94,6 +101,8 @@ class _Ramp(_Relative):
 
 class ConstantLR(_Ramp):
     """Holds the rate at `factor` times itself for the first `total_iters` steps."""
+
+    _steps_on_resume = True
 
     def __init__(
         self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1

@@ -56,7 +56,7 @@ def _is_stream(dataset: Any) -> bool:
 
 
 class DataLoader:
-    """Batches of a dataset. They are loaded in the calling process, whatever the options about workers say."""
+    """Batches of a dataset. They are loaded in the calling process, whatever `num_workers` says."""
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ...ir.errors import ArgumentError, UnsupportedError
@@ -47,10 +48,10 @@ class RandomSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         if not (size := len(self.data_source)):
             raise ArgumentError("an empty dataset has no samples to draw")
-        if self.replacement:
-            return iter(randint(size, (len(self),), generator=self.generator).tolist())
-        rounds = [randperm(size, generator=self.generator).tolist() for _ in range(0, len(self), size)]
-        return itertools.islice(itertools.chain(*rounds), len(self))
+        # Drawn a dataset's worth at a time, because `num_samples` often stands for "without end".
+        draw = partial(randint, size, (size,)) if self.replacement else partial(randperm, size)
+        rounds = (draw(generator=self.generator).tolist() for _ in itertools.count())
+        return itertools.islice(itertools.chain.from_iterable(rounds), len(self))
 
     def __len__(self) -> int:
         return len(self.data_source) if self.num_samples is None else self.num_samples
@@ -82,12 +83,12 @@ class WeightedRandomSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         weights = tensor(self.weights, float64)
         if not self.replacement:
-            return iter(multinomial(weights, len(self), generator=self.generator).tolist())
+            return map(int, multinomial(weights, len(self), generator=self.generator).tolist())
         if weights.ndim != 1 or not (weights.min() >= 0 and 0 < weights.sum() < math.inf):
             raise ArgumentError("the weights must be a list of finite numbers, not negative and not all zero")
         # A search, because `multinomial` would compare every draw with every weight.
         ends, drawn = weights.cumsum(0).numpy(), wrap(uniform((len(self),), float64, self.generator)).numpy()
-        return iter(ends.searchsorted(drawn * ends[-1], "right").tolist())
+        return map(int, ends.searchsorted(drawn * ends[-1], "right").tolist())
 
     def __len__(self) -> int:
         return self.num_samples

@@ -1,0 +1,229 @@
+"""What PyTorch's databases leave out: rarer options, initial values, randomness and refusals."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from mirror import assert_same, ours, results_and_gradients, twins
+
+import compiled_grad as cg
+import compiled_grad.nn.functional as F
+from compiled_grad import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    cg.manual_seed(0)
+
+
+def floats(*shape):
+    return torch.randn(
+        shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape))
+    ).requires_grad_()
+
+
+PADDED = torch.tensor([[False, False, True], [False, False, False]])
+CASES = {
+    "reflecting same conv": (
+        lambda nn: nn.Conv2d(2, 4, (2, 3), padding="same", groups=2, padding_mode="reflect"),
+        floats(1, 2, 4, 5),
+    ),
+    "circular conv": (lambda nn: nn.Conv1d(1, 1, 3, 2, 2, padding_mode="circular"), floats(1, 5)),
+    "conv with more padding than window": (lambda nn: nn.Conv1d(1, 2, 2, 3, 4), floats(2, 1, 3)),
+    "transposed conv to a size": (lambda nn: nn.ConvTranspose2d(2, 2, 3, 3, 1), floats(1, 2, 2, 3), (6, 8)),
+    "dilated transposed conv": (
+        lambda nn: nn.ConvTranspose1d(2, 4, 2, 1, 2, 2, 2, dilation=3),
+        floats(2, 2, 4),
+    ),
+    "pool with ties": (
+        lambda nn: nn.MaxPool2d(3, 2, 1, return_indices=True, ceil_mode=True),
+        floats(1, 2, 6, 6).detach().round().requires_grad_(),
+    ),
+    "growing adaptive pool": (lambda nn: nn.AdaptiveAvgPool2d((5, None)), floats(1, 3, 2)),
+    "doubling": (lambda nn: nn.Upsample(scale_factor=(2, 1.5)), floats(1, 2, 3, 4)),
+    "bilinear": (lambda nn: nn.Upsample(scale_factor=1.7, mode="bilinear"), floats(1, 2, 3, 4)),
+    "cumulative batch norm": (lambda nn: nn.BatchNorm1d(3, momentum=None), floats(4, 3)),
+    "tracking instance norm": (
+        lambda nn: nn.InstanceNorm1d(3, affine=True, track_running_stats=True),
+        floats(2, 3, 4),
+    ),
+    "bounded embedding": (lambda nn: nn.Embedding(4, 3, -1, max_norm=0.9), torch.tensor([[3, 1], [1, 0]])),
+    "averaging embedding": (
+        lambda nn: nn.Embedding(4, 3, scale_grad_by_freq=True),
+        torch.tensor([1, 3, 1, 1]),
+    ),
+    "projected lstm": (
+        lambda nn: nn.LSTM(2, 4, 2, batch_first=True, bidirectional=True, proj_size=3),
+        floats(2, 3, 2),
+    ),
+    "attention with extra keys": (
+        lambda nn: nn.MultiheadAttention(4, 2, add_bias_kv=True, add_zero_attn=True, kdim=3, vdim=5),
+        floats(5, 2, 4),
+        floats(3, 2, 3),
+        floats(3, 2, 5),
+        PADDED,
+        True,
+        floats(4, 5, 3),
+        False,
+    ),
+    "summed loss of an old script": (lambda nn: nn.MSELoss(size_average=False), floats(2, 3), floats(3)),
+    "saturated probabilities": (
+        lambda nn: nn.BCELoss(reduction="none"),
+        torch.tensor([0.0, 1, 0, 1]).double().requires_grad_(),
+        torch.tensor([0.0, 0, 1, 1]).double(),
+    ),
+    "extreme logits": (
+        lambda nn: nn.BCEWithLogitsLoss(reduction="none"),
+        torch.tensor([0.0, 1e4, -1e4]).double().requires_grad_(),
+        torch.tensor([1.0, 0, 0]).double(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_pytorch_twice_in_a_row(name):
+    make, *inputs = CASES[name]
+    mine, theirs = twins(lambda library: make(library.nn))
+    for _ in range(2):
+        expected = results_and_gradients(torch, theirs, inputs)
+        assert_same(results_and_gradients(cg, mine, ours(inputs)), expected, 1e-8)
+        assert_same(dict(mine.state_dict()), dict(theirs.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda nn: nn.Sequential(
+            nn.ConvTranspose1d(2, 2, 3, 2), nn.SiLU(), nn.GroupNorm(1, 2), nn.Softplus()
+        ),
+        lambda nn: nn.Sequential(nn.Conv1d(2, 2, 2), nn.GELU(), nn.BatchNorm1d(2), nn.MaxPool1d(2), nn.ELU()),
+    ],
+)
+def test_second_derivatives(make):
+    def penalty_gradients(library, model, x):
+        (slope,) = library.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return library.autograd.grad(slope.square().sum(), [x, model[0].weight])
+
+    (mine, theirs), x = twins(lambda library: make(library.nn)), floats(3, 2, 5)
+    assert_same(penalty_gradients(cg, mine, ours(x)), penalty_gradients(torch, theirs, x))
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_packed_sequences(kind):
+    def run(library, model, x, state):
+        rnn = library.nn.utils.rnn
+        packed = rnn.pack_sequence([x[0, :2], x[1], x[2, :1]], enforce_sorted=False)
+        output, state = model(packed, (state, state * 2) if kind == "LSTM" else state)
+        output, lengths = rnn.pad_packed_sequence(output, True, -1.0, total_length=5)
+        return output, lengths, state, library.autograd.grad(output.square().sum() + state[0].sum(), x)
+
+    mine, theirs = twins(lambda library: getattr(library.nn, kind)(2, 3, 2, bidirectional=True))
+    inputs = floats(3, 4, 2), floats(4, 3, 3)
+    assert_same(run(cg, mine, *ours(inputs)), run(torch, theirs, *inputs))
+
+
+def assert_same_distribution(got, expected):
+    got, expected = got.detach().numpy().ravel(), expected.detach().numpy().ravel()
+    assert scipy.stats.ks_2samp(got, expected, method="asymp").pvalue > 1e-4
+    assert got.std() == pytest.approx(expected.std(), rel=4 / math.sqrt(got.size))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda nn: nn.Linear(30, 200),
+        lambda nn: nn.Conv2d(8, 200, 3, groups=2),
+        lambda nn: nn.ConvTranspose1d(8, 200, 3, groups=2),
+        lambda nn: nn.Bilinear(9, 4, 100),
+        lambda nn: nn.Embedding(4, 300, padding_idx=1),
+        lambda nn: nn.GRU(7, 50),
+        lambda nn: nn.MultiheadAttention(60, 2, add_bias_kv=True, kdim=20),
+        lambda nn: nn.Transformer(40, 2, 1, 1, 80),
+    ],
+)
+def test_initial_parameters(make):
+    for got, expected in zip(make(cg.nn).parameters(), make(torch.nn).parameters(), strict=True):
+        assert_same_distribution(got, expected)
+
+
+@pytest.mark.parametrize(
+    "name, arguments",
+    [
+        ("xavier_uniform_", [2.0]),
+        ("xavier_normal_", []),
+        ("kaiming_uniform_", [math.sqrt(5)]),
+        ("kaiming_normal_", [0, "fan_out", "relu"]),
+        ("trunc_normal_", [1.0, 2.0, -0.5, 4.0]),
+        ("orthogonal_", [3]),
+    ],
+)
+def test_init(name, arguments):
+    assert_same_distribution(
+        *(
+            getattr(library.nn.init, name)(library.empty(40, 25, 4).requires_grad_(), *arguments)
+            for library in (cg, torch)
+        )
+    )
+
+
+def test_orthogonal_rows_or_columns():
+    for weight in (nn.init.orthogonal_(cg.empty(3, 5), 2), nn.init.orthogonal_(cg.empty(5, 3), 2).T):
+        np.testing.assert_allclose(weight @ weight.T, 4 * np.eye(3), atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [(1.0,), (100.0,), (0.5, math.inf), (2, 1)])
+def test_clipping(options):
+    def clipped(library, gradients):
+        parameters = [library.zeros_like(g, requires_grad=True) for g in (*gradients, gradients[0])]
+        for parameter, gradient in zip(parameters, gradients):
+            parameter.grad = gradient.detach().clone()
+        return library.nn.utils.clip_grad_norm_(parameters, *options), [p.grad for p in parameters]
+
+    gradients = [floats(2, 3), floats(4)]
+    assert_same(clipped(cg, ours(gradients)), clipped(torch, gradients))
+
+
+@pytest.mark.parametrize("layer, shared", [(nn.Dropout, ()), (nn.Dropout1d, (2,)), (nn.Dropout2d, (2, 3))])
+def test_dropout(layer, shared):
+    x = cg.ones((40, 50) + (3,) * len(shared), requires_grad=True)
+    y = layer(0.75)(x)
+    y.sum().backward()
+    values = y.detach().numpy()
+    assert set(values.flat) == {0, 4} and values.mean() == pytest.approx(1, abs=0.15)
+    assert (values == values.max(shared, keepdims=True)).all() and cg.equal(x.grad, y)
+    assert layer().eval()(x) is x
+
+
+def test_gumbel_softmax_draws_by_the_logits():
+    logits = cg.tensor([0.2, 0.8]).log().expand(4000, 2).requires_grad_()
+    drawn = F.gumbel_softmax(logits, hard=True)
+    assert drawn.mean(0).tolist() == pytest.approx([0.2, 0.8], abs=0.03) and drawn.requires_grad
+    assert set(drawn.flatten().tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    "call, error, text",
+    [
+        (lambda: nn.Conv2d(3, 4, 1)(cg.ones(1, 2, 5, 5)), RuntimeError, r"\(4, 3, 1, 1\).*\(1, 2, 5, 5\)"),
+        (lambda: nn.MaxPool2d(4)(cg.ones(1, 3, 3)), RuntimeError, "does not fit"),
+        (lambda: nn.BatchNorm2d(2)(cg.ones(2, 2)), ValueError, r"4 dimensions.*\(2, 2\)"),
+        (lambda: nn.LSTM(2, 3)(cg.ones(4, 5, 2), cg.ones(1, 5, 3)), RuntimeError, r"needs a state of"),
+        (lambda: nn.Embedding(3, 2)(cg.tensor([-1])), IndexError, "-1"),
+        (lambda: nn.Embedding(3, 2, sparse=True), NotImplementedError, "sparse"),
+        (lambda: nn.ReLU(slope=2), TypeError, "slope"),
+        (lambda: F.one_hot(cg.tensor([3]), 3), IndexError, "3 classes"),
+        (lambda: F.pad(cg.ones(1, 3), (3, 0), "reflect"), RuntimeError, "too wide"),
+        (lambda: F.binary_cross_entropy(cg.ones(1) * 2, cg.ones(1)), RuntimeError, "between 0 and 1"),
+        (lambda: F.interpolate(cg.ones(1, 1, 4, 4), 2, antialias=True), NotImplementedError, "antialias"),
+        (lambda: nn.LazyLinear, AttributeError, "nearest.*Linear"),
+    ],
+)
+def test_refusals(call, error, text):
+    with pytest.raises(error, match=text) as raised:
+        call()
+    assert isinstance(raised.value, cg.Error) and __file__ in str(raised.value)

@@ -1,0 +1,185 @@
+"""`Module` and the containers, by running the same lines in both libraries."""
+
+import copy
+import pickle
+from collections import OrderedDict
+
+import pytest
+import torch
+from mirror import assert_same, twins
+
+import compiled_grad as cg
+from compiled_grad import nn
+
+
+def tangle(library):
+    """With a tied parameter, a shared layer, placeholders and each kind of buffer."""
+    nn, model = library.nn, library.nn.Module()
+    model.late = None
+    model.register_buffer("kept", library.ones(2))
+    model.register_buffer("absent", None)
+    model.register_parameter("optional", None)
+    model.scratch = nn.Buffer(library.zeros(1), persistent=False)
+    model.plain, model.scale = library.ones(1), nn.Parameter(library.ones(1))
+    model.embed, shared = nn.Embedding(3, 2), nn.Linear(2, 3)
+    shared.weight = model.embed.weight
+    model.blocks = nn.ModuleDict({"a": shared, "b": nn.Sequential(nn.BatchNorm1d(3), shared)})
+    model.extras = nn.ParameterList([library.ones(1), nn.Parameter(library.ones(2))])
+    model.late = nn.PReLU()
+    model.kept = library.zeros(2)
+    return model
+
+
+def names(named):
+    return [name for name, _ in named]
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        lambda m: m.state_dict().items(),
+        lambda m: m.named_parameters(),
+        lambda m: m.named_parameters("top", remove_duplicate=False),
+        lambda m: m.named_parameters(recurse=False),
+        lambda m: m.named_buffers(),
+        lambda m: m.named_children(),
+        lambda m: m.named_modules(),
+        lambda m: m.get_submodule("blocks.b.1").named_parameters(),
+    ],
+)
+def test_names_and_their_order(listing):
+    assert names(listing(tangle(cg))) == names(listing(tangle(torch)))
+
+
+@pytest.mark.parametrize("change", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), nn.Module.double])
+def test_ties_survive(change):
+    model = tangle(cg)
+    before = names(model.named_parameters()), list(model.state_dict())
+    model = change(model)
+    assert model.embed.weight is model.blocks["a"].weight and model.embed.weight.requires_grad
+    assert (names(model.named_parameters()), list(model.state_dict())) == before
+
+
+def test_conversion_keeps_objects_gradients_and_integers():
+    model = nn.BatchNorm1d(2)
+    weight = model.weight
+    weight.sum().backward()
+    model.to("cpu", cg.float64)
+    assert model.weight is weight and weight.is_leaf and weight.grad.dtype is cg.float64
+    assert (model.running_var.dtype, model.num_batches_tracked.dtype) == (cg.float64, cg.int64)
+    with pytest.raises(TypeError, match="floating-point"):
+        model.to(cg.int32)
+
+
+def test_channels_last_reaches_only_the_weights_that_have_channels():
+    def strides(library):
+        model = library.nn.Conv2d(2, 3, 4).to(memory_format=library.channels_last)
+        return [parameter.stride() for parameter in model.parameters()]
+
+    assert strides(cg) == strides(torch)
+
+
+def test_extra_state_is_refused_and_not_dropped():
+    class Counting(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    with pytest.raises(NotImplementedError, match="Counting defines get_extra_state"):
+        nn.Sequential(Counting()).state_dict()
+
+
+def test_a_failed_load_lists_every_mismatch_and_changes_nothing():
+    model = tangle(cg)
+    before = copy.deepcopy(model.state_dict())
+    state = {name: x + 1 for name, x in before.items() if name != "scale"}
+    state |= {"stray": cg.ones(1), "kept": cg.ones(3), "late.weight": cg.ones(1, 1)}
+    with pytest.raises(RuntimeError) as error:
+        model.load_state_dict(state)
+    for fault in (
+        "Missing key: scale",
+        "Unexpected key: stray",
+        "kept: (3,) is given, and (2,)",
+        "late.weight",
+    ):
+        assert fault in str(error.value)
+    assert_same(dict(model.state_dict()), dict(before), 0)
+    del state["kept"], state["late.weight"]
+    assert model.load_state_dict(state, strict=False) == (["scale", "kept", "late.weight"], ["stray"])
+    assert model.extras[1].tolist() == [2, 2]
+
+
+def test_loading_a_modules_own_tensors_under_swapped_names():
+    model = nn.LayerNorm(2)
+    model.load_state_dict({"weight": model.bias, "bias": model.weight})
+    assert (model.weight.tolist(), model.bias.tolist()) == ([0, 0], [1, 1])
+
+
+def test_a_plain_tensor_cannot_replace_a_parameter():
+    model = nn.Linear(1, 1)
+    with pytest.raises(TypeError, match=r"nn\.Parameter"):
+        model.weight = model.weight * 2
+
+
+def test_list_edits():
+    def edited(nn):
+        layers = nn.Sequential(OrderedDict(first=nn.ReLU(), second=nn.Tanh(), third=nn.ELU()))
+        found = [names(layers[1:].named_children())]
+        layers = nn.ModuleList(layers)
+        layers += [nn.SiLU(), nn.Mish()]
+        layers.insert(1, nn.GELU())
+        layers[-1] = nn.SELU()
+        del layers[2]
+        found.append(type(layers.pop(0)).__name__)
+        return found + [(name, type(x).__name__) for name, x in (layers + layers[:1]).named_children()]
+
+    assert edited(cg.nn) == edited(torch.nn)
+
+
+def test_repr():
+    def model(nn):
+        return nn.Sequential(
+            nn.Linear(2, 3, bias=False), nn.Sequential(nn.Dropout(0.1), nn.Tanh()), nn.Flatten()
+        )
+
+    assert repr(model(cg.nn)) == repr(model(torch.nn))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, cg.compile], ids=["uncompiled", "compiled"])
+def test_hooks(wrap):
+    def hooked(library, model, wrap):
+        first, last, seen = model[0], model[1], []
+        first.register_forward_pre_hook(lambda module, args: args[0] + 1)
+        first.register_forward_hook(lambda module, args, keywords, out: out * 2, with_kwargs=True)
+        handle = first.register_forward_hook(lambda module, args, out: out.sin(), prepend=True)
+        first.register_full_backward_hook(lambda module, grad_in, grad_out: seen.append((grad_in, grad_out)))
+        last.register_full_backward_hook(lambda module, grad_in, grad_out: (grad_in[0] + grad_out[0],))
+
+        @wrap
+        def step(x):
+            model.zero_grad()
+            model(x).square().sum().backward()
+            return seen.pop(), first.weight.grad
+
+        before = step(library.ones(2).double())
+        handle.remove()
+        return before, step(library.ones(2).double())
+
+    mine, theirs = twins(lambda library: library.nn.Sequential(library.nn.Linear(2, 2), library.nn.Tanh()))
+    with pytest.warns(UserWarning, match="no inputs require"):
+        expected = hooked(torch, theirs, lambda step: step)
+    assert_same(hooked(cg, mine, wrap), expected)
+
+
+def test_a_compiled_module_sees_changed_options_modes_and_layers():
+    class Leaky(nn.LeakyReLU):
+        pass
+
+    model = nn.Sequential(Leaky(0.5), nn.Dropout(1.0)).eval()
+    run, x = cg.compile(model), cg.tensor(-8.0)
+    assert run(x) == -4
+    model[0].negative_slope = 0.25
+    assert run(x) == -2
+    model.append(nn.Hardtanh())
+    assert run(x) == -1
+    model.train()
+    assert run(x) == 0

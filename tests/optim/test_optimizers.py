@@ -1,0 +1,192 @@
+"""Each optimizer takes the steps that PyTorch's takes, and their state_dicts fit each other."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from mirror import assert_same, ours, twins
+from torch.utils._pytree import tree_map_only
+
+import compiled_grad as cg
+
+SETTINGS = [
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.01, "momentum": 0.9, "nesterov": True, "maximize": True}),
+    ("Adam", {}),
+    ("Adam", {"lr": 0.1, "betas": (0.5, 0.6), "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+    ("AdamW", {"lr": 0.1}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.8, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adadelta", {}),
+    ("Adadelta", {"lr": 2.0, "rho": 0.5, "weight_decay": 0.1, "maximize": True}),
+]
+X = torch.linspace(-2, 2, 24, dtype=torch.float64).reshape(8, 3).sin()
+
+
+def network(library):
+    nn = library.nn
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 4))
+
+
+def trainer(library, model, name, options):
+    groups = [{"params": model[0].parameters(), "lr": 0.05}, {"params": model[2].parameters()}]
+    optimizer = getattr(library.optim, name)(groups, **options)
+    x = ours(X) if library is cg else X
+
+    def step(whole=True):
+        optimizer.zero_grad()
+        hidden = model[0](x)
+        (model[1:](hidden) if whole else hidden + model[2].bias).square().mean().backward()
+        optimizer.step()
+
+    return optimizer, step
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.filterwarnings("ignore:.*got no gradient")
+@pytest.mark.parametrize("name, options", SETTINGS)
+def test_steps_with_a_parameter_that_is_sometimes_left_out(name, options):
+    mine, theirs = twins(network)
+    (my_optimizer, my_step), (their_optimizer, their_step) = map(
+        trainer, (cg, torch), (mine, theirs), [name] * 2, [options] * 2
+    )
+    for whole in (False, True, True, False, True):
+        my_step(whole)
+        their_step(whole)
+        assert_same(list(mine.parameters()), list(theirs.parameters()))
+        state, expected = my_optimizer.state_dict()["state"], their_optimizer.state_dict()["state"]
+        assert {key: list(entry) for key, entry in state.items()} == {
+            key: list(entry) for key, entry in expected.items()
+        }
+        assert_same([state[key] for key in expected], list(expected.values()))
+
+
+@pytest.mark.parametrize("name, options", [SETTINGS[i] for i in (1, 4, 7, 9)])
+def test_compiled_steps_go_on_from_a_state_dict_of_pytorch(name, options):
+    mine, theirs = twins(network)
+    their_optimizer, their_step = trainer(torch, theirs, name, options)
+    my_optimizer, my_step = trainer(cg, mine, name, options)
+    my_step = cg.compile(my_step)
+    for loaded in (False, True):
+        if loaded:
+            their_step()
+            mine.load_state_dict(theirs.state_dict())
+            my_optimizer.load_state_dict(their_optimizer.state_dict())
+        for _ in range(3):
+            my_step()
+            their_step()
+        assert_same(list(mine.parameters()), list(theirs.parameters()))
+
+
+@pytest.mark.parametrize("name, options", SETTINGS)
+def test_pytorch_goes_on_from_our_state_dict(name, options):
+    mine, theirs = twins(network)
+    my_optimizer, my_step = trainer(cg, mine, name, options)
+    their_optimizer, their_step = trainer(torch, theirs, name, {})
+    my_step()
+    states = tree_map_only(
+        cg.Tensor, lambda x: torch.tensor(x.numpy()), [mine.state_dict(), my_optimizer.state_dict()]
+    )
+    theirs.load_state_dict(states[0])
+    their_optimizer.load_state_dict(states[1])
+    my_step()
+    their_step()
+    assert_same(list(mine.parameters()), list(theirs.parameters()))
+
+
+def test_a_state_dict_that_does_not_fit_is_listed_and_changes_nothing():
+    optimizer, step = trainer(cg, network(cg).double(), "Adam", {})
+    step()
+    before = copy.deepcopy(optimizer.state_dict())
+    wrong = copy.deepcopy(before)
+    wrong["param_groups"][0]["lr"] = 7.0
+    wrong["state"][1]["exp_avg"] = cg.zeros(9)
+    del wrong["state"][3]["exp_avg_sq"]
+    with pytest.raises(
+        ValueError, match=r"exp_avg is of shape \(9,\) for parameter 1.*\n.*exp_avg_sq is missing"
+    ):
+        optimizer.load_state_dict(wrong)
+    assert_same(optimizer.state_dict(), before, 0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_updates_the_copied_parameters(duplicate):
+    weight = cg.nn.Parameter(cg.ones(2))
+    other, optimizer = duplicate((weight, cg.optim.SGD([weight], lr=0.25)))
+    other.sum().backward()
+    optimizer.step()
+    assert (weight.tolist(), other.tolist()) == ([1, 1], [0.75, 0.75])
+
+
+def test_a_subclass_written_for_pytorch_reads_its_rate_at_run_time():
+    class Sign(cg.optim.Optimizer):
+        def step(self):
+            for group in self.param_groups:
+                self.update(**group)
+
+        @cg.no_grad()
+        def update(self, params, lr):
+            for param in params:
+                param -= lr * param.sign()
+
+    weight = cg.nn.Parameter(cg.ones(1))
+    optimizer = Sign([weight], {"lr": 0.5})
+    step = cg.compile(optimizer.step)
+    step()
+    optimizer.param_groups[0]["lr"] = 0.125
+    step()
+    assert weight.item() == 0.375
+
+
+@pytest.mark.parametrize(
+    "options, compiled",
+    [
+        ({"lr": 0.3, "history_size": 2}, False),
+        ({"line_search_fn": "strong_wolfe"}, True),
+        ({"line_search_fn": "strong_wolfe", "lr": 30, "max_eval": 15}, False),
+        ({"line_search_fn": "strong_wolfe", "lr": 0.001}, False),
+    ],
+)
+def test_lbfgs_evaluates_the_same_points(options, compiled):
+    traces = []
+
+    def visited(library):
+        x = library.tensor([-1.2, 1.0, 0.3], dtype=library.float64, requires_grad=True)
+        optimizer, points = library.optim.LBFGS([x], max_iter=6, **options), []
+
+        def rosenbrock():
+            traces.append(library)
+            optimizer.zero_grad()
+            loss = (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+            loss.backward()
+            return loss
+
+        evaluate = cg.compile(rosenbrock) if compiled and library is cg else rosenbrock
+
+        def closure():
+            points.append(x.detach().clone())
+            return evaluate()
+
+        for _ in range(3):
+            optimizer.step(closure)
+            optimizer.load_state_dict(optimizer.state_dict())
+        return points, x
+
+    assert_same(visited(cg), visited(torch), 1e-7)
+    assert not compiled or traces.count(cg) <= 2
+
+
+def test_refusals():
+    weight = cg.nn.Parameter(cg.ones(2))
+    with pytest.raises(NotImplementedError, match="differentiable"):
+        cg.optim.Adam([weight], differentiable=True)
+    with pytest.raises(ValueError, match="invalid lr"):
+        cg.optim.RMSprop([weight], lr=-1)
+    with pytest.raises(RuntimeError, match="compile only its closure"):
+        cg.compile(lambda: cg.optim.LBFGS([weight]).step(weight.sum))()

@@ -1,0 +1,130 @@
+"""Each schedule gives PyTorch's rates, also when it is resumed, and costs a compiled step no new trace."""
+
+import io
+import math
+
+import pytest
+import torch
+
+import compiled_grad as cg
+
+SCHEDULES = {
+    "lambda": lambda s, o: s.LambdaLR(o, [lambda e: 1 / (e + 1), lambda e: e / 4]),
+    "multiplicative": lambda s, o: s.MultiplicativeLR(o, lambda e: 1 - 0.01 * e),
+    "step": lambda s, o: s.StepLR(o, 3, 0.5),
+    "multistep": lambda s, o: s.MultiStepLR(o, [0, 2, 9, 9]),
+    "constant": lambda s, o: s.ConstantLR(o),
+    "linear": lambda s, o: s.LinearLR(o, 0.9, 0.0, 11),
+    "exponential": lambda s, o: s.ExponentialLR(o, 0.9),
+    "polynomial": lambda s, o: s.PolynomialLR(o, 12, 2),
+    "cosine": lambda s, o: s.CosineAnnealingLR(o, 6, 0.01),
+    "restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 3, 2, 0.01),
+    "even restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 4),
+    "cyclic": lambda s, o: s.CyclicLR(o, 0.01, [0.1, 0.2], 2, 3, "triangular2"),
+    "fading cyclic": lambda s, o: s.CyclicLR(o, 0.01, 0.1, 3, mode="exp_range", gamma=0.9),
+    "scaled cyclic": lambda s, o: s.CyclicLR(o, 0.01, 0.1, 2, scale_fn=lambda cycle: 1 / cycle),
+    "one cycle": lambda s, o: s.OneCycleLR(o, [0.1, 1], 21),
+    "three phases": lambda s, o: s.OneCycleLR(o, 0.1, None, 3, 7, 0.25, "linear", three_phase=True),
+    "chained": lambda s, o: s.ChainedScheduler([s.LinearLR(o), s.CosineAnnealingLR(o, 15)]),
+    "sequential": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.ConstantLR(o), s.StepLR(o, 2)], [4, 11]),
+    "plateau": lambda s, o: s.ReduceLROnPlateau(o, patience=1, cooldown=2, min_lr=[0, 0.002]),
+    "rising plateau": lambda s, o: s.ReduceLROnPlateau(o, "max", 0.5, 2, 0.3, "abs"),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call", "ignore:The epoch parameter")
+
+
+def make(library, name, kind="SGD"):
+    groups = [{"params": [library.ones(1, requires_grad=True)], "lr": lr} for lr in (0.1, 0.3)]
+    optimizer = getattr(library.optim, kind)(groups)
+    return optimizer, SCHEDULES[name](library.optim.lr_scheduler, optimizer)
+
+
+def advance(scheduler, name, epoch):
+    scheduler.step(*[math.sin(epoch / 2)] * ("plateau" in name))
+
+
+def settings(optimizer, scheduler):
+    momenta = [
+        group["betas"][0] if "betas" in group else group["momentum"] for group in optimizer.param_groups
+    ]
+    return [group["lr"] for group in optimizer.param_groups] + scheduler.get_last_lr() + momenta
+
+
+@pytest.mark.parametrize("kind", ["SGD", "Adam"])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_rates_across_a_checkpoint(name, kind):
+    mine, theirs = make(cg, name, kind), make(torch, name, kind)
+    for epoch in range(20):
+        if epoch == 8:
+            cg.save([part.state_dict() for part in mine], file := io.BytesIO())
+            mine = make(cg, name, kind)
+            for part, state in zip(mine, cg.load(io.BytesIO(file.getvalue()))):
+                part.load_state_dict(state)
+        assert settings(*mine) == pytest.approx(settings(*theirs), rel=1e-9, abs=1e-15)
+        advance(mine[1], name, epoch)
+        advance(theirs[1], name, epoch)
+
+
+@pytest.mark.parametrize("last_epoch", [0, 1, 2, 4])
+@pytest.mark.parametrize(
+    "kind, arguments",
+    [
+        ("StepLR", [3]),
+        ("MultiStepLR", [[2, 3]]),
+        ("ConstantLR", []),
+        ("LinearLR", []),
+        ("ExponentialLR", [0.5]),
+        ("PolynomialLR", [9]),
+        ("CosineAnnealingLR", [9]),
+        ("MultiplicativeLR", [lambda e: 0.5]),
+        ("LambdaLR", [math.sqrt]),
+        ("CosineAnnealingWarmRestarts", [7]),
+    ],
+)
+def test_resuming_from_last_epoch(kind, arguments, last_epoch):
+    def rates(library):
+        optimizer = library.optim.SGD([{"params": [library.ones(1)], "lr": 0.3, "initial_lr": 1.0}])
+        scheduler = getattr(library.optim.lr_scheduler, kind)(optimizer, *arguments, last_epoch=last_epoch)
+        return scheduler.get_last_lr() + [scheduler.step() or scheduler.get_last_lr()[0] for _ in range(3)]
+
+    assert rates(cg) == pytest.approx(rates(torch))
+
+
+@pytest.mark.parametrize("name, epoch", [("step", 7), ("cosine", 4), ("linear", 5), ("restarts", 10.5)])
+def test_a_jump_to_an_epoch(name, epoch):
+    mine, theirs = make(cg, name), make(torch, name)
+    mine[1].step(epoch)
+    theirs[1].step(epoch)
+    assert settings(*mine) == pytest.approx(settings(*theirs))
+
+
+@pytest.mark.parametrize("name, kind", [("one cycle", "AdamW"), ("lambda", "SGD"), ("cyclic", "SGD")])
+def test_a_compiled_step_follows_without_a_new_trace(name, kind):
+    traces = []
+
+    def train(library, compile):
+        optimizer, scheduler = make(library, name, kind)
+        weights = [group["params"][0] for group in optimizer.param_groups]
+
+        @compile
+        def step():
+            traces.append(library)
+            optimizer.zero_grad()
+            (weights[0] * weights[1]).sin().backward()
+            optimizer.step()
+
+        for epoch in range(10):
+            step()
+            advance(scheduler, name, epoch)
+        return [weight.item() for weight in weights]
+
+    assert train(cg, cg.compile) == pytest.approx(train(torch, lambda step: step), rel=1e-5)
+    assert traces.count(cg) == 1
+
+
+def test_stepping_inside_a_compiled_function_is_refused():
+    _, scheduler = make(cg, "step")
+    with pytest.raises(RuntimeError, match="step the scheduler, outside"):
+        cg.compile(lambda: scheduler.step())()
+    assert scheduler.last_epoch == 0

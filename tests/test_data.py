@@ -1,0 +1,98 @@
+"""Our loader gives the batches that PyTorch's gives."""
+
+from collections import Counter, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from mirror import assert_same
+from torch.utils._pytree import tree_structure
+
+import compiled_grad as cg
+from compiled_grad.utils import data
+
+Point = namedtuple("Point", "x y")
+
+
+def table(library):
+    return library.utils.data.TensorDataset(library.arange(14.0).reshape(7, 2), library.arange(7))
+
+
+def records(library):
+    def record(i):
+        arrays = np.full(2, i, np.float32), torch.full((1,), i), np.int16(i)
+        return {"point": Point(i, i / 2), "name": f"n{i}", "arrays": arrays, "odd": bool(i % 2)}
+
+    return list(map(record, range(5)))
+
+
+def stream(library):
+    class Stream(library.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(5))
+
+        def __len__(self):
+            return 5
+
+    return Stream()
+
+
+@pytest.mark.parametrize(
+    "make, options",
+    [
+        (table, {"batch_size": 3}),
+        (table, {"batch_size": 3, "drop_last": True}),
+        (table, {"batch_size": None}),
+        (table, {"batch_size": 2, "sampler": [4, 0, 4]}),
+        (table, {"batch_sampler": [[1], [6, 2]]}),
+        (table, {"batch_size": 4, "collate_fn": len}),
+        (lambda library: library.utils.data.Subset(table(library), [5, 1, 2]), {"batch_size": 2}),
+        (lambda library: table(library) + table(library), {"batch_size": 5}),
+        (lambda library: table(torch), {"batch_size": 5}),
+        (records, {"batch_size": 2}),
+        (stream, {"batch_size": 2}),
+        (stream, {"batch_size": 2, "drop_last": True}),
+    ],
+)
+def test_batches(make, options):
+    mine, theirs = (library.utils.data.DataLoader(make(library), **options) for library in (cg, torch))
+    assert len(mine) == len(theirs)
+    assert tree_structure(list(mine)) == tree_structure(list(theirs))
+    assert_same(list(mine), list(theirs), 0)
+
+
+def test_shuffling_is_seeded_and_new_on_each_pass():
+    def passes():
+        loader = data.DataLoader(range(50), 50, True, generator=cg.Generator().manual_seed(1), num_workers=2)
+        return [batch.tolist() for _ in range(2) for batch in loader]
+
+    first, second = passes()
+    assert sorted(first) == sorted(second) == list(range(50))
+    assert first != second and passes() == [first, second]
+
+
+@pytest.mark.parametrize("lengths", [[3, 8], [0.3, 0.3, 0.4]])
+def test_random_split(lengths):
+    parts = data.random_split(range(11), lengths)
+    assert list(map(len, parts)) == list(map(len, torch.utils.data.random_split(range(11), lengths)))
+    assert sorted(x for part in parts for x in part) == list(range(11))
+
+
+def test_random_samplers():
+    cg.manual_seed(0)
+    drawn = Counter(data.WeightedRandomSampler([0, 3, 0, 1], 4000))
+    assert set(drawn) == {1, 3} and drawn[1] == pytest.approx(3000, abs=120)
+    assert sorted(data.WeightedRandomSampler([0, 3, 0, 1], 2, replacement=False)) == [1, 3]
+    assert sorted(data.SubsetRandomSampler([9, 2, 5])) == [2, 5, 9]
+    assert sorted(Counter(data.RandomSampler(range(3), num_samples=7)).values()) == [2, 2, 3]
+    endless = data.DataLoader(range(3), 90, sampler=data.RandomSampler(range(3), True, 10**12))
+    assert set(next(iter(endless)).tolist()) == {0, 1, 2}
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match=r"\(2,\), \(3,\)"):
+        data.TensorDataset(cg.ones(2), cg.ones(3))
+    with pytest.raises(ValueError, match="exclude each other"):
+        data.DataLoader(range(3), shuffle=True, sampler=[0])
+    with pytest.raises(RuntimeError, match=r"different lengths: \[1, 2\]"):
+        data.default_collate([[1], [1, 2]])

@@ -1,0 +1,64 @@
+import math
+
+import pytest
+import torch
+from mirror import assert_same
+
+import compiled_grad as cg
+from compiled_grad.distributions import Categorical, Normal
+
+
+def normal(library, a, b):
+    p, q = library.distributions.Normal(a, b.exp()[0]), library.distributions.Normal(0.5, b.exp())
+    return [p.log_prob(b), p.entropy(), p.cdf(b), p.icdf(b.sigmoid()), p.variance], p, q
+
+
+def categorical(library, a, b):
+    hidden = library.tensor([False, True, False])
+    p = library.distributions.Categorical(logits=a.masked_fill(hidden, -math.inf))
+    q, value = library.distributions.Categorical(b.exp()), library.tensor([[0], [2]])
+    return [p.log_prob(value), q.log_prob(value), p.entropy(), q.entropy(), p.probs, q.logits], q, q
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("family", [normal, categorical])
+def test_values_and_gradients(family, compiled):
+    def run(library):
+        a, b = (library.arange(i, i + 6).double().sin().reshape(2, 3).requires_grad_() for i in (0, 7))
+        results, p, q = family(library, a, b)
+        results.append(library.distributions.kl_divergence(p, q))
+        return results, library.autograd.grad(sum(x.cos().sum() for x in results), [a, b])
+
+    assert_same((cg.compile(lambda: run(cg)) if compiled else lambda: run(cg))(), run(torch))
+
+
+def test_divergence_of_categoricals_with_zeros():
+    def divergence(library):
+        p, q = ([[0.5, 0.5, 0], [0.2, 0.3, 0.5]], [[0.1, 0.9, 0], [0.5, 0.5, 0]])
+        return library.distributions.kl_divergence(
+            *(library.distributions.Categorical(library.tensor(x)) for x in (p, q))
+        )
+
+    assert_same(divergence(cg), divergence(torch), 1e-6)
+
+
+def test_samples():
+    cg.manual_seed(0)
+    loc = cg.tensor([1.0, -2.0], requires_grad=True)
+    drawn = Normal(loc, 3).rsample((4000,))
+    assert drawn.mean(0).tolist() == pytest.approx([1, -2], abs=0.2)
+    assert drawn.std(0).tolist() == pytest.approx([3, 3], abs=0.2)
+    assert drawn.requires_grad and not Normal(loc, 3).sample().requires_grad
+    classes = Categorical(cg.tensor([[1.0, 3, 0], [0, 0, 2]])).sample((40, 100))
+    assert classes.shape == (40, 100, 2)
+    assert classes.float().mean((0, 1)).tolist() == pytest.approx([0.75, 2], abs=0.03)
+    assert Categorical(logits=cg.zeros(3)).sample().shape == ()
+
+
+def test_invalid_arguments_raise_also_when_compiled():
+    entropy = cg.compile(lambda scale: Normal(0, scale).entropy())
+    with pytest.raises(ValueError, match="positive scale"):
+        entropy(cg.tensor(-1.0))
+    assert Normal(0, -1, validate_args=False).entropy().isnan()
+    with pytest.raises(ValueError, match="classes from 0 to 1"):
+        Categorical(cg.ones(2)).log_prob(cg.tensor(2))

@@ -1,0 +1,61 @@
+"""The first lines of real scripts."""
+
+import importlib
+
+import pytest
+
+import compiled_grad as torch
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "nn.modules.module.Module",
+        "nn.modules.loss._Loss",
+        "nn.modules.batchnorm._BatchNorm",
+        "nn.modules.conv._ConvNd",
+        "nn.parameter.Parameter",
+        "nn.init.xavier_uniform_",
+        "nn.utils.rnn.pad_sequence",
+        "optim.optimizer.Optimizer",
+        "optim.lr_scheduler._LRScheduler",
+        "utils.data.dataloader.DataLoader",
+        "utils.data.dataset.Dataset",
+        "utils.data.sampler.BatchSampler",
+        "distributions.normal.Normal",
+        "distributions.categorical.Categorical",
+        "backends.cudnn.benchmark",
+        "backends.cuda.matmul",
+        "cuda.amp.GradScaler",
+        "autograd.Variable",
+        "distributed.init_process_group",
+        "nn.parallel.DistributedDataParallel",
+    ],
+)
+def test_pytorchs_import_paths(path):
+    module, _, name = path.rpartition(".")
+    for library in ("torch", "compiled_grad"):
+        assert hasattr(importlib.import_module(f"{library}.{module}"), name)
+
+
+def test_a_script_that_looks_for_a_gpu_stays_on_the_cpu():
+    torch.cuda.manual_seed_all(0)
+    torch.set_float32_matmul_precision("high")
+    assert not (
+        torch.cuda.is_available() or torch.backends.mps.is_available() or torch.accelerator.is_available()
+    )
+    assert repr(torch.ones(1).pin_memory().to("cpu", non_blocking=True).device) == "device(type='cpu')"
+
+
+@pytest.mark.parametrize("move", [lambda x: x.cuda(), lambda x: x.to("cuda:1"), lambda x: x.to(0)])
+def test_a_script_that_insists_on_a_gpu_is_told_how_to_get_one(move):
+    with pytest.raises(NotImplementedError, match="target="):
+        move(torch.nn.Linear(1, 1))
+
+
+def test_a_variable_is_a_new_leaf_in_the_same_memory():
+    x = torch.ones(2)
+    variable = torch.autograd.Variable(x, requires_grad=True)
+    x += 1
+    assert variable.tolist() == [2, 2] and variable.requires_grad and not x.requires_grad
+    assert isinstance(x, torch.autograd.Variable)
