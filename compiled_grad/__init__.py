@@ -3,7 +3,20 @@
 import math as _math
 from typing import Any
 
-from . import accelerator, amp, autograd, backends, cuda, distributed, distributions, linalg, nn, optim, special, utils
+from . import (
+    accelerator,
+    amp,
+    autograd,
+    backends,
+    cuda,
+    distributed,
+    distributions,
+    linalg,
+    nn,
+    optim,
+    special,
+    utils,
+)
 from .amp import GradScaler, autocast
 from .autograd.missing import why_no_grad
 from .autograd.modes import (
