@@ -27,7 +27,7 @@ graph() {
   %indices = div %counted, 70001
   write %total, 1, %indices, accumulate=true
   %whole = eq %total[0], 70001
-  check %whole, 0, kind="runtime", message="this Vulkan driver cuts long loops short: install a newer one"
+  check %whole, %total[0], kind="runtime", message="this Vulkan driver cuts long loops short: install a newer one"
 }"""
 
 

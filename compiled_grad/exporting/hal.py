@@ -6,80 +6,9 @@ from collections.abc import Iterator, Sequence
 from ..ir.sizes import Size, symbol
 from ..ir.types import DType, Type
 from ..passes.emit.mlir import Writer, quoted
+from ..passes.emit.scratch import ALIGNMENT
 
 BUFFER, VIEW, LIST = "!hal.buffer", "!hal.buffer_view", "!util.list<?>"
-
-_DEVICE = """\
-    %zero = arith.constant 0 : index
-    %any = arith.constant -1 : i64
-    %device = hal.devices.get %zero : !hal.device"""
-
-
-def _allocator(name: str, memory: str, usage: str) -> str:
-    return f"""\
-  util.func private @{name}(%bytes: index) -> !hal.buffer attributes {{inlining_policy = #util.inline.never}} {{
-{_DEVICE}
-    %memory = hal.memory_type<"{memory}"> : i32
-    %usage = hal.buffer_usage<"{usage}"> : i32
-    %line = arith.constant 256 : index
-    %padded = arith.addi %bytes, %line : index
-    %allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator
-    %buffer = hal.allocator.allocate<%allocator : !hal.allocator> affinity(%any) type(%memory) usage(%usage)
-        : !hal.buffer{{%padded}}
-    util.return %buffer : !hal.buffer
-  }}"""
-
-
-def _transfer(name: str, parameters: str, submit: str) -> str:
-    """A function that fills `%bytes` of `%target`, and waits until that is done."""
-    return f"""\
-  util.func private @{name}({parameters}, %target: !hal.buffer, %to: index, %bytes: index)
-      attributes {{inlining_policy = #util.inline.never}} {{
-{_DEVICE}
-    %now = util.null : !hal.fence
-    %done = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
-    {submit}
-    %forever = arith.constant -1 : i32
-    %status = hal.fence.await until([%done]) timeout_millis(%forever) flags("None") : i32
-    util.status.check_ok %status, "a transfer failed"
-    util.return
-  }}"""
-
-
-_QUEUE = "<%device : !hal.device> affinity(%any) wait(%now) signal(%done)"
-_TARGET = 'target(%target : !hal.buffer)[%to] length(%bytes) flags("None")'
-
-PRELUDE = "\n".join(
-    [
-        _allocator("_allocate", "DeviceLocal", "Transfer|DispatchStorage"),
-        _allocator("_allocate_mapped", "HostLocal|DeviceVisible", "Transfer|DispatchStorage|Mapping"),
-        _transfer(
-            "_copy",
-            "%source: !hal.buffer, %from: index",
-            f"hal.device.queue.copy{_QUEUE} source(%source : !hal.buffer)[%from] {_TARGET}",
-        ),
-        _transfer(
-            "_upload",
-            "%data: !util.buffer",
-            f"""%flags = arith.constant 0 : i32
-    %start = arith.constant 0 : i64
-    %file = hal.ex.file.from_memory device(%device : !hal.device) affinity(%any) access(Read)
-        buffer(%data : !util.buffer)[%zero for %bytes] flags(%flags) : !hal.file
-    hal.device.queue.read{_QUEUE} source(%file : !hal.file)[%start] {_TARGET}""",
-        ),
-    ]
-)
-
-# Only for a module with weights beside it: whoever loads this function must provide parameters.
-READ_WEIGHTS = _transfer(
-    "_read_weights",
-    "%key: !util.buffer",
-    f"""%scope = util.buffer.constant : !util.buffer = "model"
-    %start = arith.constant 0 : i64
-    io_parameters.gather{_QUEUE} {{
-      %scope::%key[%start] -> %target[%to for %bytes] : !hal.buffer
-    }}""",
-)
 
 
 def element_type(dtype: DType) -> str:
@@ -131,17 +60,38 @@ class HalWriter(Writer):
         types = f" : {', '.join([type] * len(values))}" if values else ""
         self.line(f"util.return {', '.join(values)}{types}")
 
-    def allocate(self, nbytes: Size, mapped: bool = False) -> str:
-        name = "@_allocate_mapped" if mapped else "@_allocate"
-        return self.call(name, [(self.index(nbytes), "index")], [BUFFER])[0]
+    def device(self) -> str:
+        return self.pure(f"hal.devices.get {self.index(0)} : !hal.device")
 
-    def _transfer(self, name: str, source: list[tuple[str, str]], target: str, to: int, nbytes: int) -> None:
-        if nbytes:
-            ranges = [(self.index(to), "index"), (self.index(nbytes), "index")]
-            self.call(name, [*source, (target, BUFFER), *ranges])
+    def allocate(self, nbytes: Size, mapped: bool = False) -> str:
+        """With some bytes to spare, so that no buffer is empty."""
+        memory, usage = ("HostLocal|DeviceVisible", "|Mapping") if mapped else ("DeviceLocal", "")
+        type = self.pure(f'hal.memory_type<"{memory}"> : i32')
+        usage = self.pure(f'hal.buffer_usage<"Transfer|DispatchStorage{usage}"> : i32')
+        allocator = self.pure(f"hal.device.allocator<{self.device()} : !hal.device> : !hal.allocator")
+        options = f"affinity({self.number(-1, 'i64')}) type({type}) usage({usage})"
+        size = self.index(nbytes + ALIGNMENT)
+        return self.effect(
+            f"hal.allocator.allocate<{allocator} : !hal.allocator> {options} : {BUFFER}{{{size}}}"
+        )
+
+    def _transfer(self, op: str, operands: str) -> None:
+        """Queue an op, and wait until it is done."""
+        device, now = f"{self.device()} : !hal.device", self.pure("util.null : !hal.fence")
+        done = self.effect(f'hal.fence.create device({device}) flags("None") : !hal.fence')
+        self.line(f"{op}<{device}> affinity({self.number(-1, 'i64')}) wait({now}) signal({done}) {operands}")
+        status = self.effect(
+            f'hal.fence.await until([{done}]) timeout_millis({self.number(-1)}) flags("None") : i32'
+        )
+        self.line(f'util.status.check_ok {status}, "a transfer failed"')
+
+    def _target(self, buffer: str, start: int, nbytes: int) -> str:
+        return f'target({buffer} : {BUFFER})[{self.index(start)}] length({self.index(nbytes)}) flags("None")'
 
     def copy(self, source: str, start: int, target: str, to: int, nbytes: int) -> None:
-        self._transfer("@_copy", [(source, BUFFER), (self.index(start), "index")], target, to, nbytes)
+        if nbytes:
+            operands = f"source({source} : {BUFFER})[{self.index(start)}] {self._target(target, to, nbytes)}"
+            self._transfer("hal.device.queue.copy", operands)
 
     def data(self, data: bytes) -> str:
         elements = f'dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'
@@ -149,11 +99,22 @@ class HalWriter(Writer):
 
     def upload(self, data: bytes, target: str) -> None:
         if data:
-            self._transfer("@_upload", [(self.data(data), "!util.buffer")], target, 0, len(data))
+            where = f"device({self.device()} : !hal.device) affinity({self.number(-1, 'i64')}) access(Read)"
+            what = f"buffer({self.data(data)} : !util.buffer)[{self.index(0)} for {self.index(len(data))}]"
+            file = self.effect(f"hal.ex.file.from_memory {where} {what} flags({self.number(0)}) : !hal.file")
+            source = f"source({file} : !hal.file)[{self.number(0, 'i64')}]"
+            self._transfer("hal.device.queue.read", f"{source} {self._target(target, 0, len(data))}")
 
-    def read_weights(self, key: str, target: str, nbytes: int) -> None:
-        name = self.effect(f"util.buffer.constant : !util.buffer = {quoted(key)}")
-        self._transfer("@_read_weights", [(name, "!util.buffer")], target, 0, nbytes)
+    def read_parameter(self, key: str, target: str, nbytes: int) -> None:
+        """From the file that the runtime was given for the scope `model`."""
+        if nbytes:
+            scope, name = (
+                self.pure(f"util.buffer.constant : !util.buffer = {quoted(x)}") for x in ("model", key)
+            )
+            span = f"{target}[{self.index(0)} for {self.index(nbytes)}] : {BUFFER}"
+            self._transfer(
+                "io_parameters.gather", f"{{ {scope}::{name}[{self.number(0, 'i64')}] -> {span} }}"
+            )
 
     def _metadata(self, type: Type) -> str:
         element = self.pure(f"hal.element_type<{element_type(type.dtype)}> : i32")
@@ -191,9 +152,8 @@ class HalWriter(Writer):
         for position, buffer in enumerate(buffers, length):
             self.line(f"util.list.set {target}[{self.index(position)}], {buffer} : {BUFFER} -> {LIST}")
 
-    def query(self, device: str, category: str, key: str) -> tuple[str, str]:
-        """Whether the device knows the key, and its answer."""
-        known, answer = self.fresh(), self.fresh()
-        question = f"key({quoted(category)} :: {quoted(key)}) : i1, i1 = false"
-        self.line(f"{known}, {answer} = hal.device.query<{device} : !hal.device> {question}")
-        return known, answer
+    def query(self, device: str, category: str, key: str, if_unknown: bool) -> str:
+        answer = self.fresh()
+        question = f"key({quoted(category)} :: {quoted(key)}) : i1, i1 = {str(if_unknown).lower()}"
+        self.line(f"{self.fresh()}, {answer} = hal.device.query<{device} : !hal.device> {question}")
+        return answer

@@ -13,13 +13,15 @@ from ..passes.emit.mlir import quoted
 from ..passes.hoist_checks import checks
 from . import tensor_file
 from .bundle import Bundle, Function, Saved, Slot
-from .hal import BUFFER, LIST, PRELUDE, READ_WEIGHTS, VIEW, HalWriter, tensor_type
+from .hal import BUFFER, LIST, VIEW, HalWriter, tensor_type
 from .manifest import FORMAT
 from .pieces import Piece
 from .variants import Variant
 
 _STATUS_CODES = {"value": 3, "runtime": 9, "index": 11}  # IREE's
 _STATUS_BYTES = 16
+# IREE moves the stores to globals that it can see: past a failure, and out of an initializer's branches.
+_OPAQUE = "attributes {inlining_policy = #util.inline.never}"
 
 Ports = Sequence[tuple[str, Type]]
 
@@ -75,8 +77,7 @@ class Host:
             f"  util.global private mutable {name} : {type}" for name, type in self._writer.globals.items()
         )
         code = (piece.text for pieces in self._pieces.values() for piece in pieces)
-        helpers = [PRELUDE] if self._embed else [PRELUDE, READ_WEIGHTS]
-        return "\n".join(["module {", *declared, *helpers, *code, *self._writer.lines, "}"])
+        return "\n".join(["module {", *declared, *code, *self._writer.lines, "}"])
 
     def _failure(self, kind: str, message: str, places: Sequence[Place] = (), help: str = "") -> int:
         text = render(message, places, help)
@@ -87,14 +88,18 @@ class Host:
     def _fail_if(self, condition: str, number: int, detail: str | None = None) -> None:
         writer, (kind, text) = self._writer, self.failures[number - 1]
         with writer.block(f"scf.if {condition}"):
-            writer.store("@_failure", writer.number(number, "i64"), "i64")
-            writer.store("@_detail", detail or writer.number(0, "i64"), "i64")
+            values = writer.number(number, "i64"), detail or writer.number(0, "i64")
+            writer.call("@_note_failure", [(value, "i64") for value in values])
             # IREE's messages are fixed. The loader asks for the detail, and puts it in.
             message = quoted(text.replace(" {detail}", ""))
             writer.line(f"util.status.check_ok {writer.number(_STATUS_CODES[kind])}, {message}")
 
     def _last_failure(self) -> None:
         writer = self._writer
+        with writer.function(f"util.func private @_note_failure(%number: i64, %detail: i64) {_OPAQUE}"):
+            writer.store("@_failure", "%number", "i64")
+            writer.store("@_detail", "%detail", "i64")
+            writer.finish()
         with writer.function("util.func public @_last_failure() -> (i64, i64)"):
             found = [writer.load("@_failure", "i64"), writer.load("@_detail", "i64")]
             writer.store("@_failure", writer.number(0, "i64"), "i64")
@@ -116,6 +121,9 @@ class Host:
     def _initializer(self, self_tests: dict[int, Function]) -> None:
         writer = self._writer
         with writer.function("util.initializer"):
+            writer.call("@_load")
+            writer.finish()
+        with writer.function(f"util.func private @_load() {_OPAQUE}"):
             self._choose_variant()
             writer.store("@_status", writer.allocate(_STATUS_BYTES, mapped=True))
             writer.store("@_scratch", writer.allocate(0))
@@ -124,7 +132,7 @@ class Host:
                 if self._embed or not slot.role:
                     writer.upload(slot.value.tobytes(), buffer)
                 else:
-                    writer.read_weights(slot.name, buffer, slot.value.nbytes)
+                    writer.read_parameter(slot.name, buffer, slot.value.nbytes)
             for backward in self._backwards:
                 self._trip(backward, f"`{backward.name}` needs a call of `{backward.forward}` first")
             for number, test in self_tests.items():
@@ -134,8 +142,8 @@ class Host:
 
     def _choose_variant(self) -> None:
         writer, variants = self._writer, self._variants
-        device = writer.effect(f"hal.devices.get {writer.index(0)} : !hal.device")
-        formats = {v.format: writer.query(device, "hal.executable.format", v.format)[1] for v in variants}
+        device = writer.device()
+        formats = {v.format: writer.query(device, "hal.executable.format", v.format, False) for v in variants}
         # IREE looks at the CPU only when it loads code. So load the plainest first, and then ask.
         plainest = {variant.format: number for number, variant in enumerate(variants)}
         for format, number in plainest.items():
@@ -146,9 +154,9 @@ class Host:
             fits = formats[variant.format]
             has_kernels = any("hal.executable.create" in piece.text for piece in self._pieces_of(number))
             for feature in variant.features if has_kernels else ():
-                known, present = writer.query(device, "hal.cpu", feature)
-                enough = writer.effect(f"arith.cmpi uge, {present}, {known} : i1")
-                fits = writer.effect(f"arith.andi {fits}, {enough} : i1")
+                # IREE knows the vector extensions, and CPUs that have those have the rest.
+                present = writer.query(device, "hal.cpu", feature, if_unknown=True)
+                fits = writer.effect(f"arith.andi {fits}, {present} : i1")
             chosen = writer.effect(f"arith.select {fits}, {writer.number(number)}, {chosen} : i32")
         names = ", ".join(variant.name for variant in variants)
         unfit = self._failure(

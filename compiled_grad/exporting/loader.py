@@ -183,7 +183,9 @@ def _require_version(manifest: Manifest, path: str) -> None:
 
 def _reason(error: Exception) -> str:
     """IREE's message, without its C source line and its stack."""
-    return re.sub(r"^.*?[A-Z_]{5,}; |;\s*(while invoking|\[ ?0\]|stack:).*", "", str(error), flags=re.DOTALL)
+    return re.sub(
+        r"^.*?[A-Z_]{5,}; |;\s*($|while invoking|\[ ?0\]|stack:).*", "", str(error), flags=re.DOTALL
+    )
 
 
 def _some(names: Sequence[str]) -> str:

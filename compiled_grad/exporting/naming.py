@@ -1,6 +1,7 @@
 """Names and roles for the tensors that exported functions capture."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class Labels:
             for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix)):
                 self._add(tensor._state, name)
         tensors = (name for name, key in reach.found if isinstance(key, tuple) and type(key[0]) is Signature)
-        variables = dict(zip(reach.states, tensors))
+        variables = {x: re.sub(r"\['?(.*?)'?]", r".\1", name) for x, name in zip(reach.states, tensors)}
         optimizers = [item for item in reach.objects if isinstance(item, Optimizer)]
         for optimizer in optimizers:
             prefix = self._variable(optimizer) if len(optimizers) > 1 else "optimizer"
@@ -61,7 +62,8 @@ class Labels:
     def _add(self, state: State, name: str, role: Role | None = "buffer") -> Label:
         if state not in self._labels:
             role = _own_role(state) if role == "buffer" else role
-            self._labels[state] = Label(unique(name, self._taken), role)
+            plain = re.sub(r'["\\\x00-\x1f]', "_", name)  # IREE finds no weights whose names JSON escapes
+            self._labels[state] = Label(unique(plain, self._taken), role)
         return self._labels[state]
 
     def _variable(self, item: object) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..ir.errors import Place, UnsupportedError
+from ..nn.module import Module
+from ..tracing.edits import Edit
 from ..tracing.exports import Template
 from .naming import Labels
 from .traces import Trace
@@ -29,7 +31,7 @@ def _name(trace: Trace, index: int, labels: Labels) -> str:
 
 def _effects(trace: Trace, labels: Labels) -> Iterator[UnsupportedError]:
     program, exports = trace.program, trace.program.exports
-    for edit in program.edits:
+    for edit in (edit for edit in program.edits if not _changes_nothing(edit, trace)):
         if edit.key == "training":
             yield refuse(
                 trace, "leaves a module in another mode", "call train() or eval() again before returning"
@@ -60,6 +62,14 @@ def _effects(trace: Trace, labels: Labels) -> Iterator[UnsupportedError]:
             yield refuse(
                 trace, f"sets the .grad of its argument {_name(trace, index, labels)}", "return that .grad"
             )
+
+
+def _changes_nothing(edit: Edit, trace: Trace) -> bool:
+    """As `train()` does in a module that is training."""
+    if edit.holder >= len(trace.objects) or not isinstance(holder := trace.objects[edit.holder], Module):
+        return False
+    now = getattr(holder, edit.key, edit)
+    return isinstance(now, bool | None) and edit.value == Template(None, [("constant", now)])
 
 
 class _Watched(list[Any]):

@@ -36,7 +36,7 @@ def arrange(tensors: Mapping[str, Array]) -> tuple[bytes, dict[str, int]]:
         }
         for name, start in starts.items()
     }
-    text = json.dumps(entries, separators=(",", ":")).encode()
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     return header, {name: len(header) + start for name, start in starts.items()}

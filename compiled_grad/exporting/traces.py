@@ -26,6 +26,7 @@ class Trace(NamedTuple):
     states: list[Any]
     takes: dict[str, Any]
     floats: set[State]  # the arguments that were Python's floats
+    objects: Sequence[Any]  # that the function can reach
 
     @property
     def arguments(self) -> list[str]:
@@ -78,7 +79,9 @@ def trace(name: str, function: Callable[..., Any], examples: dict[str, Any]) -> 
         args.append(tree.unflatten(structure, leaves))
     arguments = Arguments(tuple(args), {})
     floats = set(arguments.states) - {x._state for x in arguments.leaves if isinstance(x, Tensor)}
-    return Trace(name, *uncompiled(function).find(arguments), takes, floats)
+    compiled = uncompiled(function)
+    reach = compiled._reach(arguments)
+    return Trace(name, *compiled.find(arguments, reach), takes, floats, reach.objects)
 
 
 def parameters_of(function: Callable[..., Any]) -> inspect.Signature:
