@@ -14,12 +14,14 @@ from .names import unknown_name
 from .ops import blas, factorizations, reductions, views
 from .ops.arguments import axes_of, integer
 from .ops.arithmetic import require_none
+from .ops.convert import clone
 from .ops.factorizations import diagonal_of, eliminate, identity, solve_lower, solve_upper, transposed
 from .ops.floats import sign
 from .ops.joining import diagonal_numbers
 from .ops.pointwise import differentiated
 from .ops.products import matmul, matrix_product, same_dtype
 from .ops.registry import op
+from .ops.writes import copy_
 from .tensors import Tensor, read, wrap
 
 __all__ = [
@@ -214,7 +216,7 @@ def matrix_power(A: Tensor, n: int) -> Tensor:
     if integer(n) < 0:
         return matrix_power(inv(A), -n)
     if n < 2:
-        return wrap(read(A) if n else identity(A.shape[-1], A.shape[-1], A.dtype).expand(A.shape))
+        return clone(A) if n else copy_(clone(A), wrap(identity(A.shape[-1], A.shape[-1], A.dtype)))
     half = matrix_power(A, n // 2)
     return matmul(matmul(half, half), A) if n % 2 else matmul(half, half)
 
@@ -257,4 +259,4 @@ for _function in (det, slogdet, matrix_power):
 
 
 def __getattr__(name: str) -> Any:
-    raise unknown_name("compiled_grad.linalg", name, __all__)
+    raise unknown_name(__name__, name, __all__)

@@ -1,14 +1,50 @@
-"""The error for a name that does not exist."""
+"""The error for a name that does not exist, which says so if PyTorch has it."""
 
 import difflib
+import re
 from collections.abc import Iterable
+from functools import cache
+from importlib import resources
 
 from .ir.errors import UnknownNameError
 
+_COMPLEX = re.compile(
+    r"complex\d*|bcomplex32|c(float|double|half)|fft|i?stft|imag|polar|view_as_(complex|real)"
+)
+# Where the nearest op is not the nearest spelling.
+_INSTEAD = {
+    "cholesky": "linalg.cholesky",
+    "cholesky_solve": "linalg.solve_triangular",
+    "histogram": "histc",
+    "index_reduce": "scatter_reduce",
+    "lu_solve": "linalg.solve",
+    "qr": "linalg.qr",
+    "resize_": "reshape",
+    "triangular_solve": "linalg.solve_triangular",
+}
+
+
+@cache
+def _pytorch_names() -> dict[str, list[str]]:
+    """By the owner as errors name it: the first line of each paragraph of the file."""
+    text = resources.files(__package__).joinpath("pytorch_names.txt").read_text(encoding="utf-8")
+    paragraphs = (paragraph.partition(":\n") for paragraph in text.split("\n\n"))
+    return {owner: names.split() for owner, _, names in paragraphs}
+
 
 def unknown_name(owner: str, name: str, known: Iterable[str]) -> AttributeError:
+    message = f"{owner} has no attribute {name!r}"
     if name.startswith("_"):  # Python and NumPy probe for these all the time
-        return AttributeError(f"{owner} has no attribute {name!r}")
+        return AttributeError(message)
     nearest = difflib.get_close_matches(name, [other for other in known if not other.startswith("_")], n=3)
-    help = f"the nearest that there is: {', '.join(nearest)}" if nearest else ""
-    return UnknownNameError(f"{owner} has no attribute {name!r}", help=help)
+    if name in _pytorch_names().get(owner, ()):
+        if _COMPLEX.fullmatch(name):
+            help = "keep the real and imaginary parts in two tensors"
+            return UnknownNameError(
+                f"{message}: unlike PyTorch, this library has no complex numbers", help=help
+            )
+        message += ": PyTorch has it, and this library does not"
+        nearest = [_INSTEAD[name]] if name in _INSTEAD else nearest
+    return UnknownNameError(
+        message, help=f"the nearest that there is: {', '.join(nearest)}" if nearest else ""
+    )

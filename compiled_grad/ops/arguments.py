@@ -6,9 +6,12 @@ from typing import Any
 
 from ..ir.errors import ArgumentTypeError, ProgramError, RangeError
 from ..ir.sizes import Symbolic
+from ..ir.types import bool_
 
 
 def integer(number: Any) -> Any:
+    if getattr(number, "dtype", None) is bool_:
+        raise ArgumentTypeError("expected an integer, and got a boolean tensor")
     try:
         return number if isinstance(number, Symbolic) else operator.index(number)
     except TypeError:
@@ -17,7 +20,7 @@ def integer(number: Any) -> Any:
 
 def axis_of(dim: int, ndim: int) -> int:
     """A 0-d tensor takes dimensions as if it had one."""
-    dim, ndim = integer(dim), max(ndim, 1)
+    dim, ndim = int(integer(dim)), max(ndim, 1)
     if not -ndim <= dim < ndim:
         raise RangeError(f"dimension {dim} is out of range: expected one in [{-ndim}, {ndim - 1}]")
     return dim % ndim

@@ -15,8 +15,8 @@ from ..tensors import Tensor, read, wrap
 from .creation import as_tensor
 from .indexing import nonzero
 from .masked import Masked, through_masks
-from .pointwise import binary, install_operator, pointwise, result_order, unary
-from .promotion import result_type, value_of
+from .pointwise import Compute, binary, differentiated, install_operator, pointwise, result_order, unary
+from .promotion import require_range, result_type, value_of
 from .registry import function, op
 
 
@@ -34,16 +34,24 @@ def _multiply(x: Value, y: Value) -> Value:
     return x & y if x.dtype is bool_ else x * y
 
 
+def plus(x: Value, y: Value) -> Value:
+    return x | y if x.dtype is bool_ else x + y
+
+
+def _weighted(alpha: Any, x: Value) -> Value:
+    if isinstance(alpha, float) and not x.dtype.is_floating_point:
+        raise ProgramError(f"for {x.dtype.name} operands alpha must be an integer, not {alpha}")
+    return times(alpha, x)
+
+
 @op(inplace=True)
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    return pointwise(
-        lambda x, y: (prim.bit_or if x.dtype is bool_ else prim.add)(x, times(alpha, y)), input, other
-    )
+    return pointwise(lambda x, y: plus(x, _weighted(alpha, y)), input, other)
 
 
 @op("subtract", inplace=True)
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    return pointwise(lambda x, y: x - times(alpha, y), input, other)
+    return pointwise(lambda x, y: x - _weighted(alpha, y), input, other)
 
 
 def _divisor(y: Value) -> Value:
@@ -56,6 +64,7 @@ def _signs_differ(rest: Value, y: Value) -> Value:
     return prim.ne(rest, 0) & ((rest < 0) ^ (y < 0))
 
 
+@differentiated(lambda g: g, lambda g, x, y: prim.scale(g, -floor_quotient(x, y)))
 def _remainder(x: Value, y: Value) -> Value:
     rest = prim.rem(x, _divisor(y))
     return prim.where(_signs_differ(rest, y), rest + y, rest)
@@ -138,7 +147,8 @@ def positive(input: Tensor) -> Tensor:
     return input
 
 
-Tensor.__neg__, Tensor.__abs__, Tensor.__invert__ = neg, absolute, bitwise_not  # type: ignore[attr-defined, assignment]
+for _name, _unary in {"neg": neg, "abs": absolute, "invert": bitwise_not}.items():
+    setattr(Tensor, f"__{_name}__", _unary)
 _OPERATORS: dict[str, Callable[[Any, Any], Tensor]] = {
     "add": add,
     "sub": sub,
@@ -208,6 +218,13 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
 Tensor.where = lambda self, condition, other: where(condition, self, other)  # type: ignore[attr-defined]
 
 
+def _bounded(choose: Compute, x: Value, bound: Value, kept: Value, moved: Value) -> Value:
+    """Backward needs only the masks, so `clamp_` overwrites nothing that it needs."""
+    rules = (lambda g, kept: prim.where(kept, g, 0)), (lambda g, moved: prim.where(moved, g, 0))
+    result = choose(x.with_step(None), bound.with_step(None))
+    return with_derivative("clamp", result, [x, bound], *rules, kept=kept, moved=moved)
+
+
 @op("clip", inplace=True)
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """Unlike `maximum`, this passes on all of the gradient at a bound."""
@@ -215,10 +232,13 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
         raise ArgumentError("clamp needs min, max or both")
 
     def compute(x: Value, *bounds: Value) -> Value:
+        for bound in (min, max):
+            if type(bound) is int:
+                require_range(bound, bound, x.dtype)
         if min is not None:
-            x = prim.where((x < bounds[0]) | prim.ne(bounds[0], bounds[0]), bounds[0], x)
+            x = _bounded(prim.maximum, x, bounds[0], x >= bounds[0], x < bounds[0])
         if max is not None:
-            x = prim.where((x > bounds[-1]) | prim.ne(bounds[-1], bounds[-1]), bounds[-1], x)
+            x = _bounded(prim.minimum, x, bounds[-1], x <= bounds[-1], x > bounds[-1])
         return x
 
     return pointwise(compute, input, *(bound for bound in (min, max) if bound is not None))
@@ -257,6 +277,12 @@ def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
 def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
+    if rtol < 0 or atol < 0:
+        raise ProgramError(f"tolerances cannot be negative, and got rtol={rtol} and atol={atol}")
+
+    if not (rtol or atol or equal_nan):
+        return eq(input, other)  # exact for large integers too
+
     def compute(x: Value, y: Value) -> Value:
         gap = prim.absolute(x - y)
         close = prim.eq(x, y) | (

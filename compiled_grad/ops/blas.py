@@ -7,7 +7,7 @@ from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, where
 from ..tensors import Tensor, read, wrap
 from .arguments import axis_of
-from .arithmetic import times
+from .arithmetic import plus, times
 from .convert import to
 from .joining import concatenate
 from .products import bmm, mm, mv, outer, same_dtype
@@ -24,8 +24,9 @@ def _added(
     dtype = working(input.dtype)
     result = read(multiply(*(to(x, dtype) for x in factors)))
     start = value_of(input, dtype).expand(result.shape)
-    start = where(eq(value_of(beta, dtype), 0), 0, times(beta, start)) if beta != 1 else start
-    return wrap((start + times(alpha, result)).cast(input.dtype))
+    if beta != 1:
+        start = where(eq(value_of(beta, dtype), 0), 0, times(beta, start))
+    return wrap(plus(start, times(alpha, result)).cast(input.dtype))
 
 
 @op(inplace=True)

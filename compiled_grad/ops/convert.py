@@ -12,7 +12,6 @@ from ..tensors import Tensor, read, state_of, wrap
 from . import formats, promotion
 from .masked import Masked
 from .registry import function, method, op
-from .views import is_contiguous
 
 
 def _copy(input: Tensor, dtype: DType, format: formats.memory_format | None) -> Tensor:
@@ -46,7 +45,9 @@ def to(
             check_device(item)
     if not isinstance(dtype, DType | None):
         raise ArgumentTypeError(f"expected a dtype such as compiled_grad.float32, and got {dtype!r}")
-    placed = memory_format in (None, formats.PRESERVE) or is_contiguous(self, memory_format=memory_format)
+    placed = memory_format in (None, formats.PRESERVE) or memory_format is formats.format_of(
+        state_of(self).layout
+    )
     unchanged = placed and dtype in (None, self.dtype) and not (copy or any(flags[1:]))
     return self if unchanged else _copy(self, dtype or self.dtype, memory_format)
 
@@ -75,6 +76,11 @@ def real(input: Tensor) -> Tensor:
 @op()
 def is_complex(input: Tensor) -> bool:
     return False
+
+
+@method()
+def get_device(self: Tensor) -> int:
+    return -1
 
 
 @method()

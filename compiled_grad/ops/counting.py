@@ -6,26 +6,34 @@ import numpy as np
 
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, minimum, where
-from ..ir.primitives.memory import gather
-from ..ir.primitives.reductions import amax, amin
+from ..ir.primitives.memory import gather, iota
+from ..ir.primitives.reductions import amax, amin, cumsum
+from ..ir.sizes import product
 from ..ir.types import bool_, float32, float64, int64
 from ..ir.value import Value, full
 from ..passes.autodiff.variable import Variable
 from ..tensors import Tensor, read, wrap
 from .arguments import axis_of, shape_of
+from .arithmetic import eq as equal_elements
 from .arithmetic import require_none
 from .creation import tensor
 from .exchange import array_of
 from .floats import is_infinite, is_nan
-from .indexing import index_select
+from .indexing import checked, index_select, unravel
+from .joining import concatenate
 from .promotion import result_type, value_of
 from .reductions import require_float
-from .registry import function, op
+from .registry import function, method, op
 from .sorting import insertion_points, sorting_order
 
 
 def _flat(x: Value) -> Value:
     return x.reshape((x.layout.size,))
+
+
+@method()
+def __contains__(self: Tensor, element: Any) -> bool:
+    return bool(equal_elements(self, element).any())
 
 
 @function()
@@ -38,6 +46,22 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
     searchable = where(is_nan(ordered), dtype.limits[1], ordered)
     found = eq(gather(ordered, insertion_points(searchable, x, right=False)), x)
     return wrap(~found if invert else found)
+
+
+@op()
+def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    """`nonzero` with a fixed number of rows, which a compiled function can use."""
+    found = cumsum(_flat(value_of(input, bool_)).cast(int64), axis=0)
+    flat = insertion_points(found, iota(size=shape_of([size])[0]).reshape((size, 1)), right=True)
+    columns = [flat.slice(1, 0, 0), *unravel(flat, input.shape)]
+    return wrap(where(flat < input.numel(), concatenate(columns, 1), fill_value))
+
+
+@function()
+def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    shape = shape_of([shape])
+    flat = checked(read(indices), product(shape), f"shape {shape}")
+    return tuple(map(wrap, unravel(flat, shape)))
 
 
 def _totals(bins: Value, weights: Value, count: int) -> Value:

@@ -21,7 +21,7 @@ from .arguments import shape_of
 from .convert import to
 from .exchange import foreign_array, from_numpy, is_foreign
 from .joining import stack
-from .promotion import default, number_dtype, result_type, value_of
+from .promotion import default, element_of, number_dtype, require_range, result_type, value_of
 from .registry import function, method
 
 
@@ -76,8 +76,10 @@ def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
             f"a tensor is made of numbers, and this {type(data).__name__} holds something else"
         )
     if dtype is None:
-        untyped = array.dtype == np.float64 and not hasattr(_first(data), "dtype")
+        untyped = array.dtype == np.float64 and not _holds_doubles(data)
         dtype = default.dtype if untyped else dtype_of(array.dtype.newbyteorder("="))
+    if array.size and array.dtype.kind == "i" and not (dtype.is_floating_point or hasattr(data, "dtype")):
+        require_range(array.min(), array.max(), dtype)
     with np.errstate(all="ignore"):
         array = np.array(array, dtype.numpy, order="C")
     return new(
@@ -86,8 +88,11 @@ def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
     )
 
 
-def _first(data: Any) -> Any:
-    return _first(data[0]) if isinstance(data, list | tuple) and data else data
+def _holds_doubles(data: Any) -> bool:
+    """Python's floats do not count: they take the default dtype."""
+    if isinstance(data, list | tuple):
+        return any(_holds_doubles(item) for item in data if type(item) is not float)
+    return bool(getattr(data, "dtype", None) == np.float64)
 
 
 @function("asarray")
@@ -100,7 +105,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
 
 def legacy_tensor(*data_or_size: Any, dtype: DType | None = None) -> Tensor:
     """`Tensor(2, 3)` takes a shape, and `Tensor([2, 3])` data."""
-    if all(isinstance(size, int) for size in data_or_size) or isinstance(data_or_size[0], Size):
+    if all(isinstance(size, int | np.integer) for size in data_or_size) or isinstance(data_or_size[0], Size):
         return zeros(*data_or_size or (0,), dtype=dtype)
     (data,) = data_or_size
     return tensor(data, dtype or default.dtype)
@@ -133,7 +138,7 @@ _with_new(tensor)
 @_with_new
 @with_like
 def full(size: Any, fill_value: Any, *, dtype: DType | None = None, **options: Any) -> Tensor:
-    return new(value_of(fill_value, dtype or result_type(fill_value)).expand(shape_of([size])), **options)
+    return new(element_of(fill_value, dtype or result_type(fill_value)).expand(shape_of([size])), **options)
 
 
 def _filled(name: str, fill_value: int) -> Callable[..., Tensor]:
@@ -152,19 +157,29 @@ empty = _filled("empty", 0)  # zeros too, so that no result depends on what the 
 def arange(
     start: Any = 0, end: Any = None, step: Any = 1, *, dtype: DType | None = None, **options: Any
 ) -> Tensor:
-    bounds = [x.item() if isinstance(x, Tensor) else x for x in ((0, start) if end is None else (start, end))]
-    whole = dtype is int64 or all(not number_dtype(x).is_floating_point for x in (*bounds, step))
-    start, end, step = map(int if whole else float, (*bounds, step))
+    given = (0, start, step) if end is None else (start, end, step)
+    numbers = [x.item() if isinstance(x, Tensor) else x for x in given]
+    whole = dtype is int64 or not any(number_dtype(x).is_floating_point for x in numbers)
+    start, end, step = map(int if whole else float, numbers)
     if step == 0 or (end - start) * step < 0 or not math.isfinite(end - start):
         raise ProgramError(f"arange cannot go from {start} to {end} in steps of {step}")
     count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+    if dtype and not dtype.is_floating_point:
+        whole, start, step = True, int(start), int(step)
     values = iota(size=count).cast(int64 if whole else float64)
     values = values if (start, step) == (0, 1) else values * step + start
     return new(values.cast(dtype or (int64 if whole else default.dtype)), **options)
 
 
-def _evenly_spaced(first: Value, last: Value, steps: int) -> Value:
-    """From both ends, so that the last value is exact too."""
+def _evenly_spaced(start: Any, end: Any, steps: int, dtype: DType) -> Value:
+    """In float64 and from both ends, so that the last value is exact too."""
+    first, last = (value_of(x, float64) for x in (start, end))
+    if first.shape or last.shape:
+        raise ProgramError(
+            f"the ends must be numbers or 0-d tensors, and have shapes {first.shape} and {last.shape}"
+        )
+    if not dtype.is_floating_point:
+        first, last = trunc(first), trunc(last)
     (steps,) = shape_of([steps])
     index, step = iota(size=steps).cast(float64), (last - first) / max(steps - 1, 1)
     return where(index < max(steps // 2, 1), first + step * index, last - step * (steps - 1 - index))
@@ -173,18 +188,17 @@ def _evenly_spaced(first: Value, last: Value, steps: int) -> Value:
 @function()
 def linspace(start: Any, end: Any, steps: int, *, dtype: DType | None = None, **options: Any) -> Tensor:
     dtype = dtype or default.dtype
-    first, last = (value_of(x, float64) for x in (start, end))
-    if not dtype.is_floating_point:
-        first, last = trunc(first), trunc(last)
-    return new(_evenly_spaced(first, last, steps).cast(dtype), **options)
+    return new(_evenly_spaced(start, end, steps, dtype).cast(dtype), **options)
 
 
 @function()
 def logspace(
     start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: DType | None = None, **options: Any
 ) -> Tensor:
-    exponents = _evenly_spaced(value_of(start, float64), value_of(end, float64), steps)
-    return new(power(value_of(base, float64), exponents).cast(dtype or default.dtype), **options)
+    dtype = dtype or default.dtype
+    return new(
+        power(value_of(base, float64), _evenly_spaced(start, end, steps, dtype)).cast(dtype), **options
+    )
 
 
 @function()

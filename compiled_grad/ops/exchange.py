@@ -39,6 +39,17 @@ def _key(array: Array, dtype: DType) -> tuple[int, int, DType]:
     return array.__array_interface__["data"][0], array.nbytes, dtype
 
 
+def _allocation(array: Array) -> Array:
+    """The memory that the array is a view of, gaps included. Of another library's, the span in use."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if array.flags.forc:
+        return array
+    low, high = np.lib.array_utils.byte_bounds(array)
+    first = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)]
+    return np.lib.stride_tricks.as_strided(first.reshape(1).view(np.uint8), (high - low,), (1,))
+
+
 @function()
 def from_numpy(ndarray: Array) -> Tensor:
     """A tensor in the array's own memory, or in a copy if that is read-only or oddly aligned."""
@@ -49,14 +60,10 @@ def from_numpy(ndarray: Array) -> Tensor:
         value = constant(value=np.array(ndarray, dtype.numpy, order="C"))
         value.trail = trail
         return wrap(value)
-    root = ndarray
-    while isinstance(root.base, np.ndarray):
-        root = root.base
+    root = _allocation(ndarray)
     start = _key(ndarray, dtype)[0] - _key(root, dtype)[0]
     aligned = not any(step % dtype.itemsize for step in (start, root.nbytes, *ndarray.strides))
-    if not (
-        aligned and ndarray.size and ndarray.flags.writeable and ndarray.dtype.isnative and root.flags.forc
-    ):
+    if not (aligned and ndarray.size and ndarray.flags.writeable and ndarray.dtype.isnative):
         root = ndarray = np.array(ndarray, dtype.numpy, order="C")
         start = 0
     if (storage := _shared.get(_key(root, dtype))) is None or not root.size:

@@ -1,6 +1,6 @@
 """Elimination, substitution and reflection on batches of matrices, a column at a time.
 
-Each step works on the whole matrix under a mask, so a trace of n columns has O(n) nodes and few distinct kernels.
+Each step works on the whole matrix under a mask, so n columns trace to O(n) nodes of a few shapes.
 """
 
 from ..ir.primitives.elementwise import absolute, eq, ne, sqrt, where
@@ -48,7 +48,7 @@ def diagonal_of(x: Value) -> Value:
 
 
 def eliminate(a: Value, b: Value) -> tuple[Value, Value, Value]:
-    """Gaussian elimination with partial pivoting: the upper triangle, what became of `b`, and the swaps' sign."""
+    """With partial pivoting. Gives the upper triangle, what became of `b`, and the sign of the swaps."""
     (rows, columns), size, numbers = _axes(a), int(a.shape[-1]), _row_numbers(a)
     both, sign = concatenate([a, b], columns), full(1, a.dtype, (*a.shape[:-2], 1, 1))
     for k in range(size - 1):
@@ -116,7 +116,7 @@ def householder(a: Value, width: int) -> tuple[Value, Value]:
         length, first = sqrt((column * column).sum([rows])), _row(column, k)
         length = where(first < 0, -length, length)
         normal = where(eq(numbers, k), first + length, column) / sqrt(length * (first + length))
-        # LAPACK skips a column that is already reduced. Reflecting it and undoing the sign keeps the gradient.
+        # LAPACK skips a column that is already reduced. Undoing a reflection's sign keeps the gradient.
         restore = eq(numbers, k) & ~amax((numbers > k) & ne(column, 0), axes=(rows,))
         a = negated_where(restore, _reflect(a, normal))
         reflections.append((normal, restore))

@@ -21,7 +21,7 @@ class finfo:
         dtype = default.dtype if type is None or type is float else type  # type: ignore[comparison-overlap]
         if not dtype.is_floating_point:
             raise ArgumentTypeError(f"finfo needs a floating-point dtype, not {dtype.name}", help="use iinfo")
-        info = ml_dtypes.finfo(dtype.numpy)
+        info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
         self.dtype, self.bits = dtype.name, 8 * dtype.itemsize
         self.min, self.max, self.eps = float(info.min), float(info.max), float(info.eps)
         self.tiny = self.smallest_normal = float(info.tiny)

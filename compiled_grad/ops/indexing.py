@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..ir.errors import ArgumentError, ProgramError, RangeError, UnsupportedErro
 from ..ir.layout import Layout, inverse_order
 from ..ir.primitives import memory
 from ..ir.primitives.control import check
-from ..ir.primitives.elementwise import eq, maximum, where
+from ..ir.primitives.elementwise import eq, maximum, rem, where
 from ..ir.primitives.reductions import amax
 from ..ir.types import bool_, broadcast_shapes, int64, uint8
 from ..ir.value import Value
@@ -94,10 +95,18 @@ class Index(NamedTuple):
 
 
 _ALL = slice(None)
+# PyTorch keeps an old rule of NumPy's: a short list that holds one of these is read as a tuple.
+_LONG_LIST, _NOT_NUMBERS = 32, (list, tuple, range, slice, np.ndarray, Tensor, NoneType, EllipsisType)
 
 
 def _items(key: Any) -> list[Any]:
     """Each item as None, an ellipsis, a slice, an integer, a bool or a tensor."""
+    if (
+        isinstance(key, list)
+        and len(key) < _LONG_LIST
+        and any(isinstance(item, _NOT_NUMBERS) for item in key)
+    ):
+        key = tuple(key)
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, list | tuple | range | np.ndarray):
@@ -302,6 +311,15 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     size = input.numel()
     positions = checked(read(index), size, f"a tensor of {size} elements")
     return wrap(memory.gather(read(input).reshape((size,)), positions))
+
+
+def unravel(flat: Value, shape: Sequence[Any]) -> list[Value]:
+    """The coordinates of positions that are counted in row-major order."""
+    coordinates = []
+    for size in reversed(shape):
+        coordinates.append(rem(flat, size))
+        flat = flat / size
+    return coordinates[::-1]
 
 
 def leading(axis: int, ndim: int) -> list[int]:

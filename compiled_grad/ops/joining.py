@@ -14,6 +14,7 @@ from ..ir.value import Value, apply, trail_of
 from ..passes.autodiff.variable import Variable
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of
+from .formats import CONTIGUOUS, format_of, order_for
 from .promotion import promote_types, value_of
 from .registry import function, op
 
@@ -55,8 +56,8 @@ def _parts(tensors: Sequence[Tensor], name: str) -> list[Value]:
 
 def _shared_order(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
     """Channels stay last if they are last in every operand."""
-    order, *others = {state_of(x).layout.order for x in tensors}
-    return order if not others and order in ((0, 2, 3, 1), (0, 2, 3, 4, 1)) else None
+    format, *others = {format_of(state_of(x).layout) for x in tensors}
+    return None if others or format is CONTIGUOUS else order_for(format, state_of(tensors[0]).layout)
 
 
 @function("concat", "concatenate")

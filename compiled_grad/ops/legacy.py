@@ -1,4 +1,4 @@
-"""The spellings of older PyTorch code, which name a dtype by a class: `FloatTensor`, `x.type(...)`, `x.new(...)`."""
+"""The spellings of older PyTorch code: `FloatTensor`, `x.type(...)` and `x.new(...)`."""
 
 from typing import Any
 

@@ -67,6 +67,12 @@ def xlogy(x: Value, y: Value) -> Value:
     return prim.where(prim.eq(x, 0) & ~is_nan(y), 0, x * prim.log(y))
 
 
+def ldexp(x: Value, y: Value) -> Value:
+    """In two steps, since the power alone can overflow where the result does not."""
+    half = prim.where(is_infinite(y), 0, prim.trunc(y * 0.5))
+    return x * exp2(half) * exp2(y - half)
+
+
 @op(inplace=True)
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     @differentiated(lambda g, x: prim.scale(g, prim.where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x)))))
@@ -104,4 +110,4 @@ op(inplace=True)(unary(relu, to_float=False))
 op()(binary(logaddexp, to_float=True))
 op()(binary(logaddexp2, to_float=True))
 op(inplace=True)(binary(xlogy, to_float=True))
-op(inplace=True)(binary(lambda x, y: x * exp2(y), "ldexp", to_float=True))
+op(inplace=True)(binary(ldexp, to_float=True))

@@ -14,6 +14,7 @@ from ..ir.value import Value, with_derivative
 from ..number import Number
 from ..tensors import Tensor, state_of, wrap
 from .creation import as_tensor
+from .formats import order_like
 from .masked import Masked, through_masks
 from .promotion import floating, result_type, value_of, working
 from .registry import in_place
@@ -35,25 +36,8 @@ def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: D
 
 
 def result_order(shape: tuple[Any, ...], operands: tuple[Any, ...]) -> tuple[int, ...] | None:
-    """As in PyTorch, the result's axes lie in memory as the first operand's that has an opinion."""
     layouts = [state_of(x).layout for x in operands if isinstance(x, Tensor)]
-    if all(layout.is_contiguous for layout in layouts):
-        return None
-    strides = [layout.expand(shape).canonical().strides for layout in layouts]
-
-    def inside(a: int, b: int) -> int:
-        opinions = (abs(int(s[a])) - abs(int(s[b])) for s in strides if s[a] != 0 and s[b] != 0)
-        return next(filter(None, opinions), 0)
-
-    order = list(reversed(range(len(shape))))  # innermost first
-    for i in range(1, len(order)):
-        for j in reversed(range(i)):
-            verdict = inside(order[j], order[i])
-            if verdict < 0:
-                break
-            if verdict > 0:
-                order[i], order[j], i = order[j], order[i], j
-    return tuple(reversed(order))
+    return None if all(layout.is_contiguous for layout in layouts) else order_like(shape, layouts)
 
 
 def differentiated(*rules: Rule) -> Callable[[Compute], Compute]:

@@ -1,6 +1,7 @@
 """Matrix products and their kin. Each is one `contract` of two views."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -138,8 +139,6 @@ def _sum_of_products(operands: Sequence[Value], inputs: list[list[Any]], output:
     summed = range(len(output), len(order))
     result, *others = values = [_spread(x, labels, order) for x, labels in zip(operands, inputs)]
     broadcast_shapes(*(x.shape for x in values))
-    if summed and not others and not result.dtype.is_floating_point:
-        result = result.cast(int64)  # as `sum` does
     for i, x in enumerate(others, 2):
         done = [a for a in summed if not any(order[a] in later for later in inputs[i:])]
         result = contract(result, x, axes=tuple(done))
@@ -153,6 +152,9 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     tensors = list(operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands)
     inputs, output = _subscripts(equation, [x.ndim for x in tensors])
     dtype = result_type(*tensors)
+    uses = Counter(label for labels in inputs for label in set(labels) if label not in output)
+    if 1 in uses.values() and not dtype.is_floating_point:
+        dtype = int64  # a label of one operand alone is a plain `sum`, which widens integers
     return _sum_of_products([read(x).cast(dtype) for x in tensors], inputs, output)
 
 

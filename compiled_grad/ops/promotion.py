@@ -1,11 +1,12 @@
 """PyTorch's rules for the dtype of a result, and operands as values of that dtype."""
 
+import math
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from ..ir.errors import ArgumentTypeError
+from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.sizes import Symbolic
 from ..ir.types import DType, bool_, float32, int8, int16, int64, uint8
 from ..ir.value import Literal, Value
@@ -73,3 +74,22 @@ def value_of(operand: Any, dtype: DType) -> Value:
         return read(operand.tensor).cast(dtype)
     number_dtype(operand)
     return Literal(operand.item() if isinstance(operand, np.generic) else operand, dtype)
+
+
+def require_range(low: Any, high: Any, dtype: DType) -> None:
+    """Refuse numbers that `dtype` would wrap or make infinite. As in PyTorch, -1 may stand for 255."""
+    least, greatest = dtype.limits
+    if dtype.is_floating_point:
+        fits = all(math.isfinite(dtype.round(x)) or not math.isfinite(x) for x in (low, high))
+    else:
+        fits = dtype is bool_ or ((least or -greatest) <= low and high <= greatest)
+    if not fits:
+        numbers = low if low is high else f"the numbers from {low} to {high}"
+        raise ProgramError(f"{numbers} cannot be converted to {dtype.name} without overflow")
+
+
+def element_of(operand: Any, dtype: DType) -> Value:
+    """Like `value_of`, for a number that is stored as it is."""
+    if type(operand) in (int, float):
+        require_range(operand, operand, dtype)
+    return value_of(operand, dtype)

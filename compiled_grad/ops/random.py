@@ -25,7 +25,7 @@ from .arithmetic import require_none
 from .convert import clone
 from .creation import new, tensor, with_like
 from .floats import finfo
-from .promotion import default, floating, result_type, value_of, working
+from .promotion import default, floating, require_range, result_type, value_of, working
 from .reductions import argmin
 from .registry import function, method, op
 from .sorting import insertion_points
@@ -151,10 +151,11 @@ _sampler("rand", uniform)
 _sampler("randn", gaussian)
 
 
-def _integers(shape: Shape, low: int, high: int, generator: Generator | None) -> Value:
+def _integers(shape: Shape, dtype: DType, low: int, high: int, generator: Generator | None) -> Value:
     if low >= high:
         raise ProgramError(f"there are no integers from {low} up to {high}")
-    return prim.rem(_shifted(bits(shape, generator), 1), min(high - low, 2**63 - 1)) + low
+    require_range(low, high - 1, dtype)
+    return (prim.rem(_shifted(bits(shape, generator), 1), min(high - low, 2**63 - 1)) + low).cast(dtype)
 
 
 @function()
@@ -170,7 +171,7 @@ def randint(
     """`randint(high, size)` or `randint(low, high, size)`."""
     given = [*bounds_and_size, *(x for x in (high, size) if x is not None)]
     low, high, size = [low, *given][-3:]
-    return new(_integers(shape_of([size]), low, high, generator).cast(dtype or int64), **options)
+    return new(_integers(shape_of([size]), dtype or int64, low, high, generator), **options)
 
 
 @function()
@@ -206,7 +207,8 @@ def normal(
 
 def _normal(shape: Shape, dtype: DType, mean: Any, std: Any, generator: Generator | None) -> Value:
     centre, spread = (value_of(x, working(dtype)) for x in (mean, std))
-    require_none(spread < 0, "a standard deviation cannot be negative")
+    if isinstance(std, Tensor) or std < 0:
+        require_none(spread < 0, "a standard deviation cannot be negative")
     return gaussian(shape, dtype, generator) * spread + centre
 
 
@@ -222,10 +224,14 @@ def _waiting_times(shape: Shape, dtype: DType, generator: Generator | None) -> V
 
 
 @method()
-def uniform_(self: Tensor, a: float = 0, b: float = 1, *, generator: Any = None) -> Tensor:
-    _require(a <= b, "uniform_", "its lower bound first")
-    drawn = uniform(self.shape, self.dtype, generator)
-    return copy_(self, wrap(drawn * value_of(b - a, drawn.dtype) + value_of(a, drawn.dtype)))
+def uniform_(self: Tensor, start: float = 0, /, to: float = 1, *, generator: Any = None) -> Tensor:
+    _require(start <= to, "uniform_", "its lower bound first")
+    fraction = uniform(self.shape, self.dtype, generator)
+    low, high = (value_of(x, self.dtype) for x in (start, to))
+    drawn = (fraction * value_of(to - start, fraction.dtype) + value_of(start, fraction.dtype)).cast(
+        self.dtype
+    )
+    return copy_(self, wrap(prim.where(drawn < high, drawn, low)))  # rounding can reach the open end
 
 
 @method()
@@ -235,6 +241,7 @@ def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Any = N
 
 @method()
 def log_normal_(self: Tensor, mean: float = 1, std: float = 2, *, generator: Any = None) -> Tensor:
+    _require(std > 0, "log_normal_", "a positive std")
     return copy_(self, wrap(prim.exp(_normal(self.shape, self.dtype, mean, std, generator))))
 
 
@@ -260,12 +267,12 @@ def geometric_(self: Tensor, p: float, *, generator: Any = None) -> Tensor:
 
 @method()
 def random_(self: Tensor, *bounds: Any, to: int | None = None, generator: Any = None) -> Tensor:
-    """`random_(to)` or `random_(from, to)`. By default, up to the last integer that the dtype holds exactly."""
-    given = bounds if bounds and to is None else (*bounds, to)
-    low, high = (0, *given)[-2:]
+    """`random_(to)` or `random_(from, to)`. By default, as far as the dtype holds every integer."""
+    given: tuple[Any, ...] = bounds if bounds and to is None else (*bounds, to)
+    low, high = [0, *given][-2:]
     if high is None:
         high = int(2 / finfo(self.dtype).eps if self.dtype.is_floating_point else self.dtype.limits[1]) + 1
-    return copy_(self, wrap(_integers(self.shape, low, high, generator)))
+    return copy_(self, wrap(_integers(self.shape, self.dtype, low, high, generator)))
 
 
 @op()
@@ -290,7 +297,7 @@ def multinomial(
     invalid = ~((weights >= 0) & (weights < math.inf)).all(-1) | (weights.sum(-1) <= 0)
     require_none(read(invalid), "multinomial needs weights that are finite, not negative and not all zero")
     if replacement and num_samples > 1:
-        # A parallel running sum may step by rounding at a zero weight, so such a place repeats the end before it.
+        # Rounding can move a parallel running sum at a zero weight, so there it repeats the end before.
         ends = read(weights.cumsum(-1).masked_fill(weights == 0, 0).cummax(-1).values)
         total = ends.slice(input.ndim - 1, input.shape[-1] - 1, 1)
         drawn = uniform((*input.shape[:-1], num_samples), weights.dtype, generator) * total

@@ -36,6 +36,11 @@ def flipud(input: Tensor) -> Tensor:
     return flip(input, 0)
 
 
+@method()
+def __reversed__(self: Tensor) -> Tensor:
+    return flip(self, 0)
+
+
 @op()
 def fliplr(input: Tensor) -> Tensor:
     if input.ndim < 2:
@@ -57,8 +62,10 @@ def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
     x, shifts, dims = read(input), integers([shifts]), integers([() if dims is None else dims])
     if not dims:
         x, dims = x.reshape((input.numel(),)), (0,)
-    if len(shifts) != len(dims):
-        raise ProgramError(f"roll needs one shift for each dimension, and got {shifts} for {dims}")
+    if len(shifts) != len(dims) or not x.shape:
+        raise ProgramError(
+            f"roll needs one shift for each dimension, and got {shifts} for {dims} of {x.shape}"
+        )
     for shift, dim in zip(shifts, dims):
         axis = axis_of(dim, len(x.shape))
         size = x.shape[axis]

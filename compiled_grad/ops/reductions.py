@@ -1,4 +1,4 @@
-"""Ops that combine the elements along some dimensions. The names here hide Python's `sum`, `max` and so on."""
+"""Ops that combine the elements along some dimensions. Their names hide Python's `sum`, `max` and so on."""
 
 import math
 from collections.abc import Callable
@@ -77,7 +77,9 @@ def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType |
 def sum_to_size(self: Tensor, *size: Any) -> Tensor:
     shape = shape_of(size)
     contiguous(shape).expand(self.shape)  # refuses a shape that does not broadcast
-    return self if shape == self.shape else wrap(value_of(self, accumulator(self, None)).sum_to(shape))
+    if shape and shape == self.shape:
+        return self
+    return wrap(value_of(self, accumulator(self, None)).sum_to(shape))
 
 
 @op()
@@ -87,7 +89,7 @@ def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType 
 
 
 def mean_of(x: Value, axes: Axes) -> Value:
-    return x.sum(axes) / _count(x, axes)
+    return x.sum(axes) / product(x.shape[a] for a in axes)
 
 
 @op()

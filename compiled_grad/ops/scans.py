@@ -15,7 +15,7 @@ from .floats import is_nan
 from .indexing import at_least_1d, pick
 from .joining import cat, concatenate
 from .math import logaddexp
-from .promotion import floating, value_of, working
+from .promotion import value_of, working
 from .reductions import Selection, accumulator, positions_along, require_float, sum
 from .registry import function, op
 from .views import narrow
@@ -102,7 +102,7 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
             )
         x = x.reshape(-1, *[1] * (y.ndim - axis - 1)) if x.ndim == 1 else x
         dx = diff(x[(None,) * (y.ndim - x.ndim)], dim=axis)
-    left, right = _neighbours(y if x is not None and x.is_floating_point() else y.to(floating(y.dtype)), axis)
+    left, right = _neighbours(y, axis)
     return (left + right) * (1 if dx is None else dx) / 2
 
 

@@ -7,15 +7,17 @@ from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.layout import Layout
 from ..ir.primitives.elementwise import eq, maximum, minimum, where
 from ..ir.primitives.memory import copy, gather
+from ..ir.sizes import at_most
 from ..ir.types import int64
 from ..ir.value import Value, full
 from ..passes.autodiff.variable import Variable
 from ..state import Region
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of
-from .arithmetic import floor_quotient
-from .indexing import at_least_1d, checked, coordinates_along, leading, pick, vector_index
-from .promotion import value_of, working
+from .arithmetic import floor_quotient, times
+from .formats import CONTIGUOUS, PRESERVE
+from .indexing import at_least_1d, checked, coordinates_along, leading, pick, unravel, vector_index
+from .promotion import element_of, working
 from .sorting import sorting_order
 from .writes import copy_, scalar, source_for, with_copying_twin
 
@@ -42,22 +44,22 @@ def _write_along(self: Tensor, dim: int, index: Tensor, source: Value, accumulat
     return self
 
 
-@with_copying_twin
+@with_copying_twin(CONTIGUOUS)
 def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
-    return _write_along(self, dim, index, source_for(source if alpha == 1 else source * alpha, self), True)
+    return _write_along(self, dim, index, times(alpha, source_for(source, self)), accumulate=True)
 
 
-@with_copying_twin
+@with_copying_twin(CONTIGUOUS)
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _write_along(self, dim, index, source_for(source, self))
 
 
-@with_copying_twin
+@with_copying_twin(PRESERVE)
 def index_fill_(self: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return _write_along(self, dim, index, scalar(value, self, "index_fill"))
 
 
-@with_copying_twin
+@with_copying_twin(PRESERVE)
 def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     """The index counts the elements in row-major order."""
     if index.numel() != source.numel():
@@ -67,11 +69,8 @@ def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
     flat = checked(read(index), self.numel(), f"a tensor of {self.numel()} elements").reshape(
         (index.numel(),)
     )
-    layout, indices = _layout(self), []
-    for size in reversed(layout.shape):
-        outer = flat / size
-        indices, flat = [flat - outer * size, *indices], outer
-    state_of(self).write(source_for(source, self).reshape(flat.shape), Region(layout, indices), accumulate)
+    region = Region(_layout(self), unravel(flat, _layout(self).shape))
+    state_of(self).write(source_for(source, self).reshape(flat.shape), region, accumulate)
     return self
 
 
@@ -79,16 +78,18 @@ def _scattered(self: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Value, 
     """The values that are scattered, and their coordinates."""
     indices = coordinates_along(index, self.shape, dim, "scatter")
     if not isinstance(src, Tensor):
-        return value_of(src, self.dtype), indices
+        return element_of(src, self.dtype), indices
     value, shape = source_for(src, self), index.shape or (1,)
-    if len(value.shape) != len(shape) or any(need > have for need, have in zip(shape, value.shape)):
+    if len(value.shape) != len(shape) or any(
+        not at_most(need, have) for need, have in zip(shape, value.shape)
+    ):
         raise ProgramError(f"scatter's index of shape {tuple(shape)} does not fit its source, {value.shape}")
     for axis, size in enumerate(shape):
         value = value.slice(axis, 0, size)
     return value, indices
 
 
-@with_copying_twin
+@with_copying_twin(CONTIGUOUS)
 def scatter_(
     self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Tensor:
@@ -100,7 +101,7 @@ def scatter_(
     return self
 
 
-@with_copying_twin
+@with_copying_twin(CONTIGUOUS)
 def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter_(self, dim, index, src, reduce="add")
 
@@ -130,7 +131,7 @@ def _extremes(
     return Value(best.storage, best.layout, mean.step, mean.trail)
 
 
-@with_copying_twin
+@with_copying_twin(CONTIGUOUS)
 def scatter_reduce_(
     self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+from numpy.polynomial import chebyshev
 
 from ..ir.primitives.elementwise import (
     absolute,
@@ -60,8 +61,10 @@ def _erfc_coefficients(degree: int) -> list[float]:
         x = _ERFC_CENTRE * (1 + t) / (1 - t)
         return (1 + 2 * x) * _scaled_erfc(x)
 
-    chebyshev = np.polynomial.chebyshev
-    return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(flattened), degree))))
+    target = np.vectorize(flattened)
+    fit = chebyshev.chebinterpolate(target, degree)
+    fit += chebyshev.chebinterpolate(lambda t: target(t) - chebyshev.chebval(t, fit), degree)  # the last bits
+    return list(map(float, chebyshev.cheb2poly(fit)))
 
 
 def _gaussian(x: Value) -> Value:
@@ -87,7 +90,7 @@ def erfinv(y: Value) -> Value:
     middle = 2 / (math.pi * shape) - depth * (shape / 2)
     x = where(size < 0.01, size / _ERF_SLOPE, sqrt(depth / (sqrt(middle * middle + depth) + middle)))
     for _ in range(3 if y.dtype is float64 else 2):
-        excess = where(size < 0.5, erf(x) - size, (1 - size) - erfc(x))
+        excess = where(size < 0.8, erf(x) - size, (1 - size) - erfc(x))
         x = x - excess / (exp(-x * x) * _ERF_SLOPE + x * excess)
     return negated_where(signbit(y), where(eq(size, 1), math.inf, x))
 
@@ -100,7 +103,9 @@ def digamma(x: Value) -> Value:
     for k in reversed(range(_ASYMPTOTIC)):
         result = result - 1 / (z + k)
     fraction = x - round_even(x)
-    reflected = where(eq(fraction, 0), math.nan, result - math.pi / tan(fraction * math.pi))
+    reflected = (
+        result - math.pi / tan(fraction * math.pi) + where(eq(fraction, 0), math.nan, full(0, x.dtype))
+    )
     return where(x < 0, reflected, where(eq(x, 0), -1 / x, result))
 
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from ..ir.errors import ProgramError
 from ..ir.types import DType
-from ..tensors import Tensor
+from ..tensors import Tensor, read
 from .arguments import axis_of
-from .arithmetic import clamp, ne, where
+from .arithmetic import clamp, ne, require_none, where
 from .convert import to
 from .floats import isnan
 from .products import matmul
-from .promotion import floating, working
+from .promotion import floating, result_type, working
 from .reductions import amax, amin, mean, norm, require_float, std, sum, var
 from .registry import function, op
 from .views import diagonal, squeeze, t, unsqueeze
@@ -75,14 +75,18 @@ def cov(
     input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
 ) -> Tensor:
     """Each row is a variable, and each column an observation."""
-    dtype = floating(input.dtype)
+    dtype = floating(result_type(input, input if aweights is None else aweights))
     x = to(input, working(dtype))[(None,) * (2 - input.ndim)]
     given = [w for w in (fweights, aweights) if w is not None]
     if x.ndim > 2 or any(w.ndim > 1 or w.numel() != x.shape[1] for w in given):
         shapes = ", ".join(str(tuple(z.shape)) for z in (input, *given))
         raise ProgramError(f"cov needs a matrix, and a weight for each column, and got {shapes}")
+    if fweights is not None and fweights.dtype.is_floating_point:
+        raise ProgramError(f"fweights are counts, so they must be integers, not {fweights.dtype.name}")
     weights = math.prod((to(w, x.dtype) for w in given), start=x.new_ones(x.shape[1]))
     total = sum(weights)
+    for w in given:
+        require_none(read((w < 0) | (total <= 0)), "cov needs weights that are not negative and not all zero")
     centred = x - sum(x * weights, 1, keepdim=True) / total
     lost = correction if aweights is None else correction * sum(weights * aweights) / total
     return to(squeeze(matmul(centred, t(centred * weights)) / clamp(total - lost, min=0)), dtype)

@@ -53,12 +53,12 @@ def _resolve(shape: tuple[Any, ...], old: Layout) -> tuple[Any, ...]:
 
 
 @view_op(function=False)
-def view(x: Layout, *size: Any) -> Layout:
-    if size and isinstance(size[0], DType):
+def view(x: Layout, *sizes: Any, size: Any = None, dtype: DType | None = None) -> Layout:
+    if dtype or (sizes and isinstance(sizes[0], DType)):
         raise UnsupportedError(
             "memory cannot be viewed as another dtype", help="to(dtype) converts the values"
         )
-    shape = _resolve(integers(size), x)
+    shape = _resolve(integers(sizes or [size]), x)
     if result := x.reshape(shape):
         return result
     raise ProgramError(

@@ -15,24 +15,32 @@ from .arguments import axis_of
 from .arithmetic import require_none
 from .convert import clone
 from .creation import as_tensor
+from .formats import PRESERVE, memory_format
 from .indexing import assign, at_least_1d
-from .promotion import value_of
-from .registry import method, op
+from .promotion import element_of, value_of
+from .registry import function, method, op
+
+Write = Callable[..., Tensor]
 
 
-def with_copying_twin(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def twin(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
-        return write(clone(input), *args, **keywords)
+def with_copying_twin(format: memory_format) -> Callable[[Write], Write]:
+    """Register `name_`, and `name`, which writes to a copy in the given format."""
 
-    twin.__name__ = write.__name__.removesuffix("_")
-    op()(twin)
-    return method()(write)
+    def register(write: Write) -> Write:
+        def twin(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
+            return write(clone(input, memory_format=format), *args, **keywords)
+
+        twin.__name__ = write.__name__.removesuffix("_")
+        op()(twin)
+        return method()(write)
+
+    return register
 
 
 def scalar(value: Any, target: Tensor, name: str) -> Value:
     if isinstance(value, Tensor) and value.ndim:
         raise ProgramError(f"{name} needs a number or a 0-d tensor, and got shape {tuple(value.shape)}")
-    return value_of(value, target.dtype)
+    return element_of(value, target.dtype)
 
 
 def source_for(source: Tensor, target: Tensor) -> Value:
@@ -50,10 +58,15 @@ def copy_(self: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     return self
 
 
-@with_copying_twin
+@method()
 def fill_(self: Tensor, value: Any) -> Tensor:
     state_of(self).write(scalar(value, self, "fill_"))
     return self
+
+
+@function()
+def fill(input: Tensor, value: Any) -> Tensor:
+    return fill_(clone(input), value)
 
 
 @op()
@@ -82,7 +95,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     return masked_fill_(_broadcast_copy(input, mask), mask, value)
 
 
-@with_copying_twin
+@with_copying_twin(PRESERVE)
 def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     assign(self, tuple(indices), values, accumulate)
     return self

@@ -1,0 +1,25 @@
+"""Special functions, with the names of `torch.special`. Most are ops under another name."""
+
+import math
+from typing import Any
+
+from .ir.primitives.elementwise import where
+from .names import unknown_name
+from .ops import FUNCTIONS
+from .ops.math import xlogy as _xlogy
+from .ops.pointwise import unary
+from .ops.special import erfc as _erfc
+
+_SAME = "digamma erf erfc erfinv exp2 expm1 log1p log_softmax logit logsumexp round sinc softmax xlogy"
+_OPS = {name: name for name in _SAME.split()} | {"expit": "sigmoid", "gammaln": "lgamma", "psi": "digamma"}
+globals().update({name: FUNCTIONS[op] for name, op in _OPS.items()})
+
+ndtr = unary(lambda x: _erfc(x * -math.sqrt(0.5)) * 0.5, "ndtr")
+entr = unary(lambda x: where(x < 0, -math.inf, -_xlogy(x, x)), "entr")
+
+__all__ = ["entr", "ndtr"]
+__all__ += list(_OPS)
+
+
+def __getattr__(name: str) -> Any:
+    raise unknown_name(__name__, name, __all__)

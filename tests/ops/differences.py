@@ -1,0 +1,144 @@
+"""Every way in which the comparison with PyTorch is relaxed, and why. docs/ops.md shows this table."""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+
+class Relaxed(enum.Enum):
+    VALUES = "values"
+    GRADIENTS = "gradients"
+    INDICES = "indices"
+    STRIDES = "strides"
+    ROUNDING = "last digits"
+    REFUSED = "raises"
+    UNCOMPILED = "raises when compiled"
+
+
+class Difference(NamedTuple):
+    relaxed: Relaxed
+    entries: str  # "F." stands for "nn.functional."
+    reason: str
+    when: Callable = lambda case: True
+
+
+def _is_integer(case):
+    return not case.dtype.is_floating_point
+
+
+def _holds(test):
+    return lambda case: any(test(x.detach().double()).any() for x in case.tensors)
+
+
+def _repeats_an_index(case):
+    index = case.tensors[1]
+    return index.unique().numel() < index.numel()
+
+
+DIFFERENCES = [
+    Difference(
+        Relaxed.VALUES,
+        "bernoulli cauchy exponential geometric log_normal multinomial normal rand_like randint randint_like "
+        "randn randn_like uniform F.dropout F.dropout2d F.dropout3d",
+        "A seed gives other numbers than in PyTorch.",
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "F.scaled_dot_product_attention",
+        "With `dropout_p`, for the same reason.",
+        lambda case: case.arguments[1].get("dropout_p"),
+    ),
+    Difference(
+        Relaxed.VALUES, "empty empty_like new_empty", "The elements are zeros, where PyTorch's are arbitrary."
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "byte char short int long",
+        "C leaves a float that does not fit undefined. Here it saturates to int64, which then wraps.",
+        _holds(lambda x: ~(x.abs() < 2**31)),
+    ),
+    Difference(
+        Relaxed.INDICES,
+        "argsort kthvalue median nanmedian sort topk",
+        "PyTorch leaves open which of several equal elements comes first. Here every sort is stable.",
+        lambda case: case.dtype not in (torch.float32, torch.float64) and not case.arguments[1].get("stable"),
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "index_copy",
+        "Of several writes to one index only the last gets the gradient. PyTorch gives it to all.",
+        _repeats_an_index,
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "copysign",
+        "At an infinity or NaN the gradient is a sign or zero. PyTorch's is NaN.",
+        _holds(lambda x: ~x.isfinite()),
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "digamma",
+        "At a pole the gradient is infinite. PyTorch's is what rounding leaves.",
+        _holds(lambda x: (x <= 0) & (x == x.round())),
+    ),
+    Difference(
+        Relaxed.ROUNDING,
+        "cov F.hinge_embedding_loss",
+        "Terms cancel in some samples, and are rounded in another order.",
+    ),
+    Difference(Relaxed.ROUNDING, "F.hardsigmoid", "PyTorch's float64 gradient uses a float32 sixth."),
+    Difference(
+        Relaxed.STRIDES,
+        "linalg.solve nanquantile quantile unique unique_consecutive unravel_index "
+        "__radd__ __rand__ __rmul__ __ror__ __rxor__",
+        "PyTorch's strides follow from the order of its internal steps.",
+    ),
+    Difference(
+        Relaxed.STRIDES,
+        "F.interpolate F.max_pool2d",
+        "The result is contiguous, also for an input with its channels last.",
+    ),
+    Difference(
+        Relaxed.REFUSED,
+        "linalg.matrix_norm linalg.norm norm.nuc",
+        'The matrix norms of order 2, -2 and "nuc" need singular values.',
+    ),
+    Difference(Relaxed.REFUSED, "scatter scatter_reduce.prod", "A scatter cannot reduce by multiplying."),
+    Difference(Relaxed.REFUSED, "F.embedding", "`scale_grad_by_freq` and `sparse` are not supported."),
+    Difference(Relaxed.REFUSED, "addbmm", "An in-place op never resizes its tensor."),
+    Difference(
+        Relaxed.REFUSED,
+        "F.cosine_embedding_loss F.hardtanh F.interpolate.bicubic F.interpolate.bilinear F.local_response_norm",
+        "They need floating-point numbers.",
+        _is_integer,
+    ),
+    Difference(
+        Relaxed.REFUSED,
+        "F.batch_norm",
+        "An empty input needs a batch and channels like any other.",
+        lambda case: case.tensors[0].ndim < 2,
+    ),
+    Difference(
+        Relaxed.UNCOMPILED,
+        "allclose argwhere bincount equal item masked_select nonzero unique unique_consecutive",
+        "The result is a Python value, or its shape depends on values.",
+    ),
+    Difference(
+        Relaxed.UNCOMPILED,
+        "__getitem__ narrow repeat_interleave tensor_split F.one_hot",
+        "Only where a mask, a tensor of sizes or the largest class decides the shape.",
+        lambda case: len(case.tensors) > 1 or case.arguments[1].get("num_classes") == -1,
+    ),
+    Difference(
+        Relaxed.UNCOMPILED,
+        "as_strided.partial_views",
+        "A compiled function that is given a slice cannot reach the rest of its storage.",
+    ),
+]
+
+
+def relaxations(case) -> set[Relaxed]:
+    names = {name.replace("nn.functional.", "F.") for name in (case.entry.name, case.entry.full_name)}
+    return {row.relaxed for row in DIFFERENCES if names & set(row.entries.split()) and row.when(case)}

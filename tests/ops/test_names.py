@@ -1,0 +1,106 @@
+"""The public surface is PyTorch's, and what is missing from it says so."""
+
+import numpy as np
+import pytest
+import torch
+
+import compiled_grad as cg
+from compiled_grad.ops import FUNCTIONS
+
+
+def test_every_op_has_a_name_of_pytorchs():
+    methods = {name for name in dir(cg.Tensor) if not name.startswith("_")}
+    assert set(FUNCTIONS) - set(dir(torch)) == set()
+    assert methods - set(dir(torch.Tensor)) == set()
+    assert set(cg.special.__all__) - set(dir(torch.special)) == set()
+    assert set(cg.linalg.__all__) - set(dir(torch.linalg)) == set()
+
+
+@pytest.mark.parametrize(
+    "look_up, says",
+    [
+        (lambda: cg.svd, "PyTorch has it"),
+        (lambda: cg.linalg.eigh, "PyTorch has it"),
+        (lambda: cg.cholesky, r"(?s)PyTorch has it.*nearest that there is: linalg\.cholesky"),
+        (lambda: cg.ones(1).addmv_copy, r"(?s)'addmv_copy'\n.*nearest that there is: addmv"),
+        (lambda: cg.ones(1).nextafter, "PyTorch has it"),
+        (lambda: cg.fft, "no complex numbers"),
+        (lambda: cg.complex64, "no complex numbers"),
+        (lambda: cg.ones(1).cfloat, "no complex numbers"),
+    ],
+)
+def test_a_missing_name(look_up, says):
+    with pytest.raises(AttributeError, match=says):
+        look_up()
+
+
+def test_complex_data_is_refused():
+    with pytest.raises(NotImplementedError, match="complex128"):
+        cg.tensor([1j])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "uint8", "int8", "int64"])
+def test_limits(dtype):
+    info = "finfo" if "float" in dtype else "iinfo"
+    ours, theirs = (getattr(library, info)(getattr(library, dtype)) for library in (cg, torch))
+    assert vars(ours) == {name: getattr(theirs, name) for name in vars(ours)}
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "t.FloatTensor([1, 2])",
+        "t.LongTensor([[1], [2]])",
+        "t.BoolTensor(2, 3).zero_()",
+        "t.BFloat16Tensor(t.Size([2])).zero_()",
+        "t.ones(2).type(t.LongTensor)",
+        "t.ones(2).type('torch.DoubleTensor')",
+        "t.ones(2).type(t.int8)",
+        "t.ones(2).long().new([1.5, 2])",
+        "t.ones(2).double().new(2, 1).zero_()",
+        "t.ones(2, 3, 4, 5).to(memory_format=t.channels_last)",
+        "t.ones(2, 3, 4, 5).contiguous(memory_format=t.channels_last).clone()",
+        "t.zeros_like(t.ones(2, 3).T, memory_format=t.contiguous_format)",
+        "t.zeros(2, 3, 4, 5, layout=t.strided)",
+        "t.ones(3, 4).fill_diagonal_(7)",
+        "reversed(t.arange(3))",
+        "t.tensor([2 in t.arange(3), 3 in t.arange(3), isinstance(t.ones(1), t.FloatTensor)])",
+        "t.tensor([isinstance(t.ones(1), t.LongTensor)])",
+        "t.tensor([t.ones(2, 3).is_contiguous(memory_format=t.channels_last)])",
+        "t.ones(1, dtype=t.result_type(t.ones(2, dtype=t.int8), 1.5))",
+        "t.ones(1, dtype=t.promote_types(t.uint8, t.int8))",
+        "t.arange(3).repeat_interleave(t.tensor([2, 0, 1]), output_size=3)",
+        "t.repeat_interleave(t.tensor([2, 0, 1]))",
+        "t.tensor([2.0, t.nan, 2, 1, t.nan]).sort(descending=True, stable=True).indices",
+        "t.isin(t.tensor([1, t.nan, t.inf, 5]), t.tensor([t.nan, 1, t.nan, t.nan]))",
+        "t.tensor([[0, 1], [0, 0]]).any(dim=())",
+        "t.tensor([1.0, np.float64(1)])",
+        "t.tensor([np.float32(1), 2.0])",
+        "t.arange(6).view(size=(2, 3))[[[0, 1], [1, 0]]]",
+        "t.ones(2, 3).T.scatter(0, t.tensor([[0, 1]]), 5)",
+        "t.ones(2).byte().fill_(-1)",
+        "t.tensor([2.0**-100]).ldexp(t.tensor([140]))",
+        "t.tensor([2**24 + 1]).isclose(t.tensor([2**24]), 0, 0)",
+    ],
+)
+def test_spellings_that_the_operator_database_lacks(expression):
+    ours, theirs = (eval(expression, {"t": library, "np": np}) for library in (cg, torch))
+    assert (ours.tolist(), ours.stride()) == (theirs.tolist(), theirs.stride())
+    assert ours.type() == theirs.type().replace("torch", "compiled_grad")
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "t.tensor([1, 300], dtype=t.uint8)",
+        "t.full((2,), 1e6, dtype=t.half)",
+        "t.ones(2).byte().fill_(300)",
+        "t.ones(2).byte().clamp(max=300)",
+        "t.ones(2).long().add(1, alpha=0.5)",
+        "t.randint(0, 300, (2,), dtype=t.uint8)",
+    ],
+)
+@pytest.mark.parametrize("library", [cg, torch])
+def test_a_number_that_would_change_is_refused(expression, library):
+    with pytest.raises(RuntimeError):
+        eval(expression, {"t": library})
