@@ -79,14 +79,10 @@ def matrix_norm(
         raise ProgramError(f"there is no matrix norm of order {ord!r}")
     summed, compared = axes if abs(ord) == 1 else axes[::-1]
     sums = vector_norm(A, 1, summed, True, dtype=dtype)
-    extreme = (
-        reductions.sum
-        if ord > 0 and not A.shape[compared]
-        else reductions.amax
-        if ord > 0
-        else reductions.amin
-    )
-    result = extreme(sums, compared, True)
+    if ord > 0 and A.shape[compared] == 0:
+        result = reductions.sum(sums, compared, True)  # the largest of no sums is 0
+    else:
+        result = (reductions.amax if ord > 0 else reductions.amin)(sums, compared, True)
     return result if keepdim else views.squeeze(result, axes)
 
 

@@ -14,12 +14,12 @@ from ..ir.value import Value, full
 from ..passes.autodiff.variable import Variable
 from ..tensors import Tensor, read, wrap
 from .arguments import axis_of, shape_of
-from .arithmetic import eq as equal_elements
 from .arithmetic import require_none
 from .creation import tensor
 from .exchange import array_of
 from .floats import is_infinite, is_nan
-from .indexing import checked, index_select, unravel
+from .gathering import index_select, unravel
+from .indexing import checked
 from .joining import concatenate
 from .promotion import result_type, value_of
 from .reductions import require_float
@@ -33,7 +33,7 @@ def _flat(x: Value) -> Value:
 
 @method()
 def __contains__(self: Tensor, element: Any) -> bool:
-    return bool(equal_elements(self, element).any())
+    return bool(self.eq(element).any())
 
 
 @function()
@@ -79,11 +79,9 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise ProgramError(
             f"weights of shape {tuple(weights.shape)} do not fit values of shape {array.shape}"
         )
-    each = (
-        full(1, int64)
-        if weights is None or not array.size
-        else value_of(weights, float32 if weights.dtype is float32 else float64)
-    )
+    each = full(1, int64)
+    if weights is not None and array.size:
+        each = value_of(weights, float32 if weights.dtype is float32 else float64)
     count = max(int(array.max()) + 1 if array.size else 0, *shape_of([minlength]))
     return wrap(_totals(value_of(input, int64), each, count))
 
@@ -109,12 +107,9 @@ def _runs(input: Tensor, dim: int | None, sort: bool, return_inverse: bool, retu
     """The first of each run of equal elements, or of equal slices along `dim`."""
     source = input.detach().reshape(-1) if dim is None else input.detach()
     axis = axis_of(dim or 0, source.ndim)
-    array = np.moveaxis(
-        array_of(source, "the length of unique's result", "sort, which keeps the shape"), axis, 0
-    )
-    rows = array.reshape(len(array), array[:1].size).astype(
-        np.float32 if input.dtype.is_half else array.dtype
-    )
+    array = array_of(source, "the length of unique's result", "sort, which keeps the shape")
+    array = np.moveaxis(array.astype(np.float32) if input.dtype.is_half else array, axis, 0)
+    rows = array.reshape(len(array), array[:1].size)
     order = np.lexsort(rows.T[::-1]) if sort and rows.size else np.arange(len(rows))
     starts = np.ones(len(rows), bool)
     starts[1:] = (rows[order[1:]] != rows[order[:-1]]).any(1)

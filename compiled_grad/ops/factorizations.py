@@ -8,12 +8,12 @@ from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, flip
 from ..ir.types import DType
 from ..ir.value import Value, full
+from .extremes import first_equal
 from .floats import negated_where
-from .indexing import pick
+from .gathering import pick
 from .joining import concatenate, diagonal_numbers
 from .pointwise import differentiated
 from .products import matrix_product
-from .reductions import first_equal
 
 
 def _axes(x: Value) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""`x[...]`, and the ops that read by index tensors."""
+"""`x[...]`, to read and to write, and the checks that every index passes."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.context import context
-from ..ir.errors import ArgumentError, ProgramError, RangeError, UnsupportedError
+from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.layout import Layout, inverse_order
 from ..ir.primitives import memory
 from ..ir.primitives.control import check
-from ..ir.primitives.elementwise import eq, maximum, rem, where
+from ..ir.primitives.elementwise import eq, maximum, where
 from ..ir.primitives.reductions import amax
 from ..ir.types import bool_, broadcast_shapes, int64, uint8
 from ..ir.value import Value
 from ..state import Region
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
-from .arguments import axis_of, integer
+from .arguments import integer
 from .creation import as_tensor
 from .creation import tensor as new_tensor
 from .exchange import array_of
@@ -266,75 +266,5 @@ def at_least_1d(value: Value) -> Value:
     return value if value.shape else value.reshape((1,))
 
 
-def coordinates_along(index: Tensor, shape: Sequence[Any], dim: int, name: str) -> list[Value]:
-    """One index for each axis: `index` on `dim`, and each element's own position on the others."""
-    axis, shape, own = axis_of(dim, len(shape)), tuple(shape) or (1,), tuple(index.shape) or (1,)
-    if len(own) != len(shape) or any(own[a] > shape[a] for a in range(len(own)) if a != axis):
-        raise ProgramError(
-            f"{name}'s index of shape {own} does not fit a tensor of shape {shape} along {dim}"
-        )
-    indices = [memory.iota(size=n).reshape((n,) + (1,) * (len(own) - a - 1)) for a, n in enumerate(own)]
-    indices[axis] = at_least_1d(along(index, shape, axis))
-    return indices
-
-
-@op()
-def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    if sparse_grad:
-        raise UnsupportedError("there are no sparse gradients")
-    if index.numel() == 0:
-        return wrap(read(input).reshape((input.numel(),)).slice(0, 0, 0).reshape(index.shape))
-    indices = coordinates_along(index, input.shape, dim, "gather")
-    return wrap(memory.gather(at_least_1d(read(input)), *indices).reshape(index.shape))
-
-
-def pick(x: Value, index: Value, axis: int) -> Value:
-    """The elements at `index`, which is not checked, along one axis. The other axes broadcast."""
-    rank = len(x.shape)
-    indices = [memory.iota(size=n).reshape((n,) + (1,) * (rank - a - 1)) for a, n in enumerate(x.shape)]
-    indices[axis] = index
-    return memory.gather(x, *indices)
-
-
-@op()
-def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    if dim is None:
-        return take(input, indices.reshape(indices.numel()))
-    if input.ndim != indices.ndim:
-        raise ProgramError(f"indices of shape {tuple(indices.shape)} do not fit {tuple(input.shape)}")
-    x, axis = at_least_1d(read(input)), axis_of(dim, input.ndim)
-    return wrap(pick(x, along(indices, x.shape, axis, wrap_negative=True), axis))
-
-
-@op()
-def take(input: Tensor, index: Tensor) -> Tensor:
-    size = input.numel()
-    positions = checked(read(index), size, f"a tensor of {size} elements")
-    return wrap(memory.gather(read(input).reshape((size,)), positions))
-
-
-def unravel(flat: Value, shape: Sequence[Any]) -> list[Value]:
-    """The coordinates of positions that are counted in row-major order."""
-    coordinates = []
-    for size in reversed(shape):
-        coordinates.append(rem(flat, size))
-        flat = flat / size
-    return coordinates[::-1]
-
-
 def leading(axis: int, ndim: int) -> list[int]:
     return [axis, *(a for a in range(ndim) if a != axis)]
-
-
-def vector_index(index: Tensor, shape: Sequence[Any], axis: int, wrap_negative: bool = False) -> Value:
-    if index.ndim > 1:
-        raise RangeError(f"the index must be a vector, and has shape {tuple(index.shape)}")
-    return at_least_1d(along(index, shape, axis, wrap_negative))
-
-
-@op()
-def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    x, axis = at_least_1d(read(input)), axis_of(dim, input.ndim)
-    order = leading(axis, len(x.shape))
-    result = memory.gather(x.permute(order), vector_index(index, x.shape, axis)).permute(inverse_order(order))
-    return wrap(result if input.ndim else result.reshape(()))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.layout import contiguous
@@ -10,24 +10,18 @@ from ..ir.primitives import elementwise as prim
 from ..ir.primitives import memory, reductions
 from ..ir.sizes import product
 from ..ir.types import DType, bool_, int64, uint8
-from ..ir.value import Value, trail_of, with_derivative
+from ..ir.value import Value, with_derivative
 from ..tensors import Tensor, read, wrap
-from .arguments import axes_of, axis_of, shape_of
-from .arithmetic import clamp, maximum, minimum, require_none
+from .arguments import axes_of, shape_of
+from .arithmetic import clamp, require_none
 from .convert import to
 from .floats import is_nan, sign
-from .indexing import at_least_1d
 from .masked import Masked
 from .promotion import floating, value_of, working
 from .registry import method, op
 
 Axes = tuple[int, ...]
-_EXTREMES = {"amax": reductions.amax, "amin": reductions.amin}
-
-
-class Selection(NamedTuple):
-    values: Tensor
-    indices: Tensor
+EXTREMES = {"amax": reductions.amax, "amin": reductions.amin}
 
 
 def reduce(
@@ -160,7 +154,7 @@ def norm(
             return root((x * x).sum(axes))
         size = prim.absolute(x)
         if math.isinf(p):
-            return (reductions.amax if p > 0 else reductions.amin)(_not_empty(size, axes), axes=axes)
+            return (reductions.amax if p > 0 else reductions.amin)(not_empty(size, axes), axes=axes)
         if p in (0, 1):
             return (size if p else prim.where(is_nan(x), 1, sign(size))).sum(axes)
         return root(prim.power(size, p).sum(axes), p)
@@ -173,12 +167,12 @@ def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
         require_none(~read(any(input.mask)), f"{name} of a selection that is empty")
 
     def compute(x: Value, axes: Axes) -> Value:
-        return _EXTREMES[name](_not_empty(x, axes), axes=axes)
+        return EXTREMES[name](not_empty(x, axes), axes=axes)
 
     return reduce(compute, _filled(input, dim, input.dtype.limits[name == "amin"]), dim, keepdim)
 
 
-def _not_empty(x: Value, axes: Axes) -> Value:
+def not_empty(x: Value, axes: Axes) -> Value:
     if _count(x, axes) == 0:
         kind = ProgramError if len(axes) == len(x.shape) else RangeError
         raise kind(f"there is no largest or smallest of no elements: the shape is {x.shape}")
@@ -197,54 +191,6 @@ def amin(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 def positions_along(x: Value, axis: int) -> Value:
     return memory.iota(size=x.shape[axis]).reshape((x.shape[axis],) + (1,) * (len(x.shape) - axis - 1))
-
-
-def first_equal(x: Value, extreme: Value, axis: int) -> Value:
-    """Where along the axis the extreme, or a NaN, first occurs."""
-    found = prim.eq(x, extreme) | prim.ne(x, x)
-    return reductions.amin(prim.where(found, positions_along(x, axis), x.shape[axis]), axes=(axis,))
-
-
-def _with_index(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Selection:
-    """Of equal extremes, only the first gets the gradient."""
-    x = at_least_1d(read(input)) if dim is not None else read(input).reshape((input.numel(),))
-    axis = axis_of(dim or 0, input.ndim)
-    extreme = _EXTREMES[name](_not_empty(x, (axis,)).with_step(None), axes=(axis,))
-    index = first_equal(x.with_step(None), extreme, axis)
-
-    def rule(g: Value, index: Value, axis: int, types: Any) -> Value:
-        return prim.where(prim.eq(index, positions_along(g.expand(types[0].shape), axis)), g, 0)
-
-    extreme = with_derivative(name[1:], extreme, [x], rule, index=index, axis=axis)
-    index.trail = trail_of(f"arg{name[1:]}", [x], None)
-    kept = tuple(1 if dim is None or a == axis else size for a, size in enumerate(input.shape))
-    shape = kept if keepdim else () if dim is None else kept[:axis] + kept[axis + 1 :]
-    return Selection(wrap(extreme.reshape(shape)), wrap(index.reshape(shape)))
-
-
-@op()
-def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
-    """Of all the elements, along a dimension with the indices, or of two tensors."""
-    if other is not None or isinstance(dim, Tensor):
-        return maximum(input, dim if other is None else other)
-    return amax(input) if dim is None else _with_index("amax", input, dim, keepdim)
-
-
-@op()
-def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
-    if other is not None or isinstance(dim, Tensor):
-        return minimum(input, dim if other is None else other)
-    return amin(input) if dim is None else _with_index("amin", input, dim, keepdim)
-
-
-@op()
-def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _with_index("amax", input, dim, keepdim).indices
-
-
-@op()
-def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _with_index("amin", input, dim, keepdim).indices
 
 
 def _truth(extreme: Callable[..., Value], input: Tensor, dim: Any, keepdim: bool) -> Tensor:

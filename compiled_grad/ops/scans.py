@@ -11,12 +11,14 @@ from ..ir.types import DType, bool_, float64
 from ..ir.value import Value
 from ..tensors import Tensor, read, wrap
 from .arguments import axis_of
+from .extremes import Selection
 from .floats import is_nan
-from .indexing import at_least_1d, pick
+from .gathering import pick
+from .indexing import at_least_1d
 from .joining import cat, concatenate
 from .math import logaddexp
 from .promotion import value_of, working
-from .reductions import Selection, accumulator, positions_along, require_float, sum
+from .reductions import accumulator, positions_along, require_float, sum
 from .registry import function, op
 from .views import narrow
 

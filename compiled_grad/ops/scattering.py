@@ -16,7 +16,8 @@ from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of
 from .arithmetic import floor_quotient, times
 from .formats import CONTIGUOUS, PRESERVE
-from .indexing import at_least_1d, checked, coordinates_along, leading, pick, unravel, vector_index
+from .gathering import coordinates_along, pick, unravel, vector_index
+from .indexing import at_least_1d, checked, leading
 from .promotion import element_of, working
 from .sorting import sorting_order
 from .writes import copy_, scalar, source_for, with_copying_twin

@@ -4,17 +4,19 @@ import math
 from typing import Any
 
 from ..ir.errors import ArgumentError, ProgramError, RangeError
-from ..ir.primitives import memory, reductions
-from ..ir.primitives.elementwise import absolute, floor, maximum, minimum, round_even, where
+from ..ir.primitives import reductions
+from ..ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, round_even, where
 from ..ir.types import bool_, int32, int64, uint8
 from ..ir.value import Value, full
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of, integer
 from .arithmetic import require_none
+from .extremes import Selection
 from .floats import is_nan
-from .indexing import along, at_least_1d, pick
+from .gathering import pick
+from .indexing import along, at_least_1d
 from .promotion import result_type, value_of
-from .reductions import Selection, require_float
+from .reductions import require_float
 from .registry import function, op
 
 
@@ -84,12 +86,12 @@ def _median(input: Tensor, dim: int | None, keepdim: bool, skip_nan: bool) -> An
         return wrap(x.sum([0]).reshape(()) + math.nan)
     count = _count_numbers(x, axis)
     rank = maximum(count - 1, 0) >> 1
-    index = pick(
-        sorting_order(x, axis), rank if skip_nan else where(count < x.shape[axis], count, rank), axis
-    )
+    if not skip_nan:
+        rank = where(count < x.shape[axis], count, rank)
+    index = pick(sorting_order(x, axis), rank, axis)
     if dim is None:  # as for `max`, ties share the gradient
         middle = pick(x, index, axis)
-        tied = ((x <= middle) & (x >= middle)) | (is_nan(x) & is_nan(middle))
+        tied = eq(x, middle) | (is_nan(x) & is_nan(middle))
         return wrap(reductions.amax(where(tied, x, x.dtype.limits[0]), axes=(0,)).reshape(()))
     return _selection(input, axis, index, keepdim)
 
@@ -160,11 +162,7 @@ def insertion_points(ordered: Value, x: Value, right: bool) -> Value:
     size, before = int(ordered.shape[-1]), full(0, int64, x.shape)
     for bit in reversed(range(size.bit_length())):
         further = minimum(before + (1 << bit), size)
-        probe = (
-            pick(ordered, further - 1, len(x.shape) - 1)
-            if ordered.shape[:-1]
-            else memory.gather(ordered, further - 1)
-        )
+        probe = pick(ordered, further - 1, len(ordered.shape) - 1)
         before = where(probe > x if right else probe >= x, before, further)
     return before
 

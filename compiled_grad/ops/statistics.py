@@ -7,7 +7,8 @@ from ..ir.errors import ProgramError
 from ..ir.types import DType
 from ..tensors import Tensor, read
 from .arguments import axis_of
-from .arithmetic import clamp, ne, require_none, where
+from .arithmetic import clamp, require_none, where
+from .comparison import ne
 from .convert import to
 from .floats import isnan
 from .products import matmul

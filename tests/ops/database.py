@@ -187,17 +187,15 @@ def cases(
         return []
     torch.manual_seed(0)
     differentiate = dtype in DIFFERENTIATED and entry.supports_autograd
-    make = entry.reference_inputs if edge_cases else entry.sample_inputs
-    if edge_cases and entry.name in ("addcmul", "clamp", "where"):
-        differentiate = False  # the database would ask for gradients of their integer operands
     with warnings.catch_warnings(action="ignore"):
-        samples = [
-            ((s.input, *s.args), s.kwargs)
-            for s in islice(make("cpu", dtype, requires_grad=differentiate), limit)
-        ]
+        samples = list(islice(entry.sample_inputs("cpu", dtype, requires_grad=differentiate), limit))
+        if edge_cases and entry.reference_inputs_func:
+            # For these the database would ask for gradients of integer operands.
+            differentiate &= entry.name not in ("addcmul", "clamp", "where")
+            samples += entry.reference_inputs("cpu", dtype, requires_grad=differentiate)
     return [
         Case(entry, variant, find, arguments, dtype)
-        for arguments in samples
+        for arguments in (((s.input, *s.args), s.kwargs) for s in samples)
         if all(map(_is_expressible, _leaves(arguments)))
         for variant, find in variants(entry).items()
     ]
@@ -230,7 +228,7 @@ def is_refused(case: Case) -> bool:
 
 def _array(x):
     x = x.detach().clone()
-    return np.array((x.double() if x.dtype.is_floating_point else x).tolist()).reshape(tuple(x.shape))
+    return (x.double() if x.dtype.is_floating_point else x).numpy()
 
 
 def _agree(case, got, expected, is_gradient):

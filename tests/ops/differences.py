@@ -110,7 +110,8 @@ DIFFERENCES = [
     Difference(Relaxed.REFUSED, "addbmm", "An in-place op never resizes its tensor."),
     Difference(
         Relaxed.REFUSED,
-        "F.cosine_embedding_loss F.hardtanh F.interpolate.bicubic F.interpolate.bilinear F.local_response_norm",
+        "F.cosine_embedding_loss F.hardtanh F.interpolate.bicubic F.interpolate.bilinear "
+        "F.local_response_norm",
         "They need floating-point numbers.",
         _is_integer,
     ),

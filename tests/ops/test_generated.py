@@ -3,7 +3,6 @@
 import os
 import re
 import textwrap
-from collections import defaultdict
 from functools import reduce
 from pathlib import Path
 
@@ -18,6 +17,19 @@ ROOT = Path(__file__).parents[2]
 SUBMODULES = """
 cuda distributions linalg nn nn.functional nn.init nn.utils optim optim.lr_scheduler special utils utils.data
 """
+SUBJECTS = {
+    "Creation": "creation compiled_grad legacy",
+    "Random numbers": "random sampling",
+    "Elementwise": "arithmetic floats math pointwise",
+    "Comparison and logic": "comparison",
+    "Reductions": "reductions extremes statistics scans",
+    "Sorting and counting": "sorting counting",
+    "Products and matrices": "products blas diagonals linalg",
+    "Views": "views splitting",
+    "Joining and rearranging": "joining stacking rearranging",
+    "Indexing and writes": "indexing gathering scattering writes",
+    "Dtypes and exchange": "convert promotion exchange printing",
+}
 
 
 def require_current(path, text):
@@ -55,19 +67,18 @@ def test_the_list_of_pytorchs_names_is_current():
 
 def supported_ops():
     methods = {name: x for name, x in vars(cg.Tensor).items() if callable(x) or hasattr(x, "__get__")}
-    by_file = defaultdict(list)
-    for name in public({*FUNCTIONS, *methods}):
-        if name.endswith("_") and name[:-1] in {*FUNCTIONS, *methods}:
-            continue
-        op = FUNCTIONS.get(name) or methods[name]
-        only = "cg." if name not in methods else "x." if name not in FUNCTIONS else ""
-        op = getattr(op, "fget", None) or getattr(op, "func", op)
-        by_file[op.__module__.rpartition(".")[2]].append(f"`{only}{name}{'(_)' * (name + '_' in methods)}`")
-    for module in ("linalg", "special"):
-        by_file[module] += [f"`cg.{module}.{name}`" for name in sorted(getattr(cg, module).__all__)]
-    return ["| Family | Ops |", "|---|---|"] + [
-        f"| {file} | {' '.join(ops)} |" for file, ops in sorted(by_file.items())
-    ]
+    ops = methods | FUNCTIONS
+    subjects = {file: subject for subject, files in SUBJECTS.items() for file in files.split()}
+    rows = {subject: [] for subject in (*SUBJECTS, "Other")}
+    for name in public(ops):
+        if not (name.endswith("_") and name[:-1] in ops):
+            op = getattr(ops[name], "fget", None) or getattr(ops[name], "func", ops[name])
+            only = "cg." if name not in methods else "x." if name not in FUNCTIONS else ""
+            subject = subjects.get(op.__module__.rpartition(".")[2], "Other")
+            rows[subject].append(f"{only}{name}{'(_)' * (name + '_' in methods)}")
+    rows |= {f"`cg.{module}`": sorted(getattr(cg, module).__all__) for module in ("linalg", "special")}
+    lines = [f"| {subject} | {' '.join(f'`{name}`' for name in names)} |" for subject, names in rows.items()]
+    return ["| Subject | Ops |", "|---|---|", *lines]
 
 
 def differences():

@@ -1,0 +1,79 @@
+"""Elementwise comparison and logic."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from ..ir.errors import ProgramError
+from ..ir.primitives import elementwise as prim
+from ..ir.types import bool_
+from ..ir.value import Value
+from ..tensors import Tensor
+from .creation import as_tensor
+from .pointwise import install_operator, pointwise
+from .promotion import result_type, value_of
+from .registry import op
+
+
+def _comparison(
+    name: str, compare: Callable[[Value, Value], Value], *aliases: str
+) -> Callable[[Any, Any], Tensor]:
+    def apply(input: Any, other: Any) -> Tensor:
+        dtype = result_type(*(as_tensor(x) if hasattr(x, "flat") and x.ndim else x for x in (input, other)))
+        if dtype.is_half:  # a number is compared as the tensor's own type would hold it
+            return pointwise(lambda x, y: compare(x.cast(dtype), y.cast(dtype)), input, other)
+        return pointwise(compare, input, other)
+
+    apply.__name__ = name
+    install_operator(name, apply, reflected=False)
+    return op(*aliases, inplace=True)(apply)
+
+
+eq, ne = _comparison("eq", prim.eq), _comparison("ne", prim.ne, "not_equal")
+lt, le = _comparison("lt", operator.lt, "less"), _comparison("le", operator.le, "less_equal")
+gt, ge = _comparison("gt", operator.gt, "greater"), _comparison("ge", operator.ge, "greater_equal")
+
+
+def _logical(name: str, compute: Callable[..., Value]) -> None:
+    def apply(*operands: Tensor) -> Tensor:
+        return pointwise(compute, *operands, dtype=bool_)
+
+    apply.__name__ = f"logical_{name}"
+    op(inplace=True)(apply)
+
+
+_logical("and", prim.bit_and)
+_logical("or", prim.bit_or)
+_logical("xor", prim.bit_xor)
+_logical("not", operator.invert)
+
+
+@op()
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    if rtol < 0 or atol < 0:
+        raise ProgramError(f"tolerances cannot be negative, and got rtol={rtol} and atol={atol}")
+    if not (rtol or atol or equal_nan):
+        return eq(input, other)  # exact for large integers too
+
+    def compute(x: Value, y: Value) -> Value:
+        gap = prim.absolute(x - y)
+        allowed = prim.absolute(y) * value_of(rtol, y.dtype) + value_of(atol, y.dtype)
+        close = prim.eq(x, y) | ((gap < math.inf) & (gap <= allowed))
+        return close | (prim.ne(x, x) & prim.ne(y, y)) if equal_nan else close
+
+    return pointwise(compute, input, other, to_float=True)
+
+
+@op()
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(isclose(input, other, rtol, atol, equal_nan).all())
+
+
+@op()
+def equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool(eq(input, other).all())
