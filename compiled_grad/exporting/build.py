@@ -26,8 +26,9 @@ graph() {
   %counted = iota size=70001
   %indices = div %counted, 70001
   write %total, 1, %indices, accumulate=true
-  %whole = eq %total[0], 70001
-  check %whole, %total[0], kind="runtime", message="this Vulkan driver cuts long loops short: install a newer one"
+  %count = view %total[0]
+  %ok = eq %count, 70001
+  check %ok, %count, kind="runtime", message="this Vulkan driver cuts loops short", help="install a newer one"
 }"""
 
 

@@ -238,7 +238,7 @@ class Host:
             )
             if hit := next(hits, None):
                 guard, write = hit
-                message = f"`{guard.slot.name}`, which `{backward.name}` needs, was overwritten by `{function.name}`"
+                message = f"`{function.name}` overwrote `{guard.slot.name}`, which `{backward.name}` needs"
                 self._trip(
                     backward, message, [(guard.location, "saved here"), (write.location, "overwritten here")]
                 )

@@ -92,9 +92,8 @@ class ExportedModule:
         if "set_learning_rate" not in self._manifest["functions"]:
             raise ProgramError("the module has no learning rate: none of its functions steps an optimizer")
         (count,) = self._manifest["functions"]["set_learning_rate"]["arguments"][0]["shape"]
-        self._call(
-            "set_learning_rate", np.full(int(count), rate, float) if np.ndim(rate) == 0 else list(rate)
-        )  # type: ignore[arg-type]
+        rates = np.asarray(rate, np.float64)
+        self._call("set_learning_rate", rates if rates.ndim else np.full(int(count), rates))
 
     def state(self, *, trainable: bool = False) -> dict[str, Array]:
         """A copy of all the state, or of only the parameters that require grad."""

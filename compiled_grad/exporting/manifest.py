@@ -76,7 +76,7 @@ def unseal(path: PathLike) -> tuple[memoryview, Manifest]:
     manifest: Manifest = json.loads(bytes(body[start:-_LENGTH_BYTES]))
     if manifest["format"] != FORMAT:
         raise UnsupportedError(
-            f"{name} has format {manifest['format']}, and this version of compiled_grad reads format {FORMAT}",
+            f"{name} has format {manifest['format']}, and this compiled_grad reads format {FORMAT}",
             help="load it with the version that exported it",
         )
     return body[:start], manifest

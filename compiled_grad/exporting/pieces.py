@@ -1,8 +1,8 @@
 """One graph, compiled for one variant as far as IREE's HAL dialect, and made fit to share a module.
 
 Variants differ in their host code as well as their kernels, since the passes know the vector width. So each
-is compiled alone, exactly as for `compile`. Its initializers become functions, which the module calls only for
-the variant that it picks.
+is compiled alone, as for `compile`. Its initializers become functions, which the module calls only for the
+variant that it picks.
 """
 
 import re

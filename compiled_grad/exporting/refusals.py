@@ -40,8 +40,7 @@ def _effects(trace: Trace, labels: Labels) -> Iterator[UnsupportedError]:
         yield refuse(trace, what, "write into an existing tensor with copy_(), or return the value")
     if program.prints:
         yield refuse(trace, "calls compiled_grad.print", "return the value")
-    outside = [x.location for x in (*(crossing for crossing, _ in program.crossings), *program.hazards)]
-    for location in outside:
+    for location in [x.location for x, _ in program.crossings] + [x.location for x in program.hazards]:
         reason = "differentiates through a tensor that was computed outside it"
         yield refuse(trace, reason, "compute that tensor inside, or detach() it", (location, ""))
     for index in exports.moved:

@@ -31,7 +31,7 @@ def variants(targets: Sequence[str], cpu: str) -> list[Variant]:
     """Best first."""
     if not targets:
         raise ArgumentError("a module needs at least one target", help='use "cpu", "vulkan" or "cuda"')
-    found = []
+    found: list[Variant] = []
     for target in map(backend, dict.fromkeys(targets)):
         if target.name == "cpu":
             found += map(_cpu, PORTABLE if cpu == "portable" else [cpu])

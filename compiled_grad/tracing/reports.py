@@ -117,8 +117,8 @@ def _sections(saved: list[_Saved], program: Program) -> Iterator[tuple[str, list
     )
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Report:
-    """Report the values that `function(*args)` saves, the writes near them, and the copies and guards."""
+def sections(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> list[tuple[str, list[Place]]]:
+    """What `explain` finds, under each title."""
     with setting(observer=(observer := _Observer())):
         program = _program(function, args, keywords)
     saved = [
@@ -127,9 +127,14 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Rep
         for x in entries
         if x.storage.graph and x.storage.graph.inputs is program.graph.inputs
     ]
-    sections = _sections(sorted(saved, key=lambda x: x.location), program)
+    return list(_sections(sorted(saved, key=lambda x: x.location), program))
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Report:
+    """Report the values that `function(*args)` saves, the writes near them, and the copies and guards."""
+    found = sections(function, *args, **keywords)
     return Report(
         "\n\n".join(
-            render(f"{title}:" + " none" * (not places), dict.fromkeys(places)) for title, places in sections
+            render(f"{title}:" + " none" * (not places), dict.fromkeys(places)) for title, places in found
         )
     )

@@ -53,6 +53,7 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
     What the backward needs of the inputs in `lenders` is borrowed. Anything else is saved.
     """
     joint = functionalize(joint)
+    joint.updates = {target: _stored(final) for target, final in joint.updates.items()}
     count = len(joint.inputs) - cotangents
     inputs, seeds = joint.inputs[:count], joint.inputs[count:]
     late = set(seeds)
@@ -102,6 +103,16 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
     nodes = [node for node in joint.nodes if node in repeated and node not in saved]
     backward = _extract([*kept, *lent, *seeds], nodes, joint.outputs[results:])
     return Pair(forward.without_dead_nodes(), backward, kept, borrowed, guarded)
+
+
+def _stored(node: Node) -> Node:
+    """Look through a write that replaces everything, to the finer writes that made its value."""
+    if node.op != "update" or len(node.args) > 2 or node.attrs.get("accumulate"):
+        return node
+    is_whole = node.attrs["layout"].canonical() == contiguous(node.type.shape).canonical()
+    return (
+        node.args[1] if is_whole and node.args[1].op == "update" and node.args[1].type == node.type else node
+    )
 
 
 def region_of(node: Node) -> tuple[Node, Layout]:

@@ -72,7 +72,7 @@ def test_guards(path):
         module.f_backward(SEED)
     module.f(X)
     module.near()
-    places = r"(?s)`table`, which `f_backward` needs, was overwritten by `near`.*tanh.*saved here.*\+= 1.*overwritten"
+    places = r"(?s)`near` overwrote `table`, which `f_backward` needs.*tanh.*saved here.*\+= 1.*overwritten"
     with pytest.raises(RuntimeError, match=places):
         module.f_backward(SEED)
     module.f(X)
@@ -87,7 +87,7 @@ def test_guards_hold_under_the_stock_runtime(path, stock):
     module["f"](X)
     module["f_backward"](SEED)
     module["near"]()
-    with pytest.raises(RuntimeError, match="was overwritten by `near`"):
+    with pytest.raises(RuntimeError, match="`near` overwrote `table`"):
         module["f_backward"](SEED)
     assert "needs a call of `f` first" in stock(path, "f_backward", "--input=2x3xf32=1").stderr
 

@@ -76,7 +76,7 @@ def test_captured_views_go_on_sharing_memory(export):
 
 
 def test_every_dtype_and_any_name_pass_through(export, tmp_path):
-    names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
+    names = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
     kept = {f'"{name}\n@é': cg.tensor([1, 0, 1]).to(getattr(cg, name)) for name in names}
     given = [np.array([0, 1, 1], ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in names]
 

@@ -1,0 +1,119 @@
+"""The two kinds of program that a command takes: a graph's text, and a Python function."""
+
+import linecache
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import typer
+
+from ..exporting import nesting
+from ..exporting.bundle import Bundle, Function, pair
+from ..ir import parse, parse_file
+from ..ir.context import setting
+from ..ir.errors import ArgumentError, ProgramError
+from ..ir.graph import Graph
+from ..ir.text.limits import MAX_LENGTH
+from ..passes.autodiff import differentiate
+from ..passes.autodiff.split import split
+from .findings import Findings, of_pair
+from .stages import NamedPair
+from .values import read_inputs
+
+
+class Program(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+    def signature(self) -> str: ...
+
+    def values(self) -> list[Any]:
+        """The inputs that the compiled function takes."""
+
+    def bundle(self) -> Bundle: ...
+
+    def pair(self) -> NamedPair: ...
+
+    def findings(self) -> Findings: ...
+
+
+def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None) -> Program:
+    """`wrt` is None for no gradients, and empty for those of all floating-point arguments."""
+    if python := re.fullmatch(r"(.+\.py)(?::(.*))?", source):
+        from .python import PythonProgram
+
+        if not python[2]:
+            raise typer.BadParameter(f"name a function, as in {python[1]}:forward", param_hint="SOURCE")
+        return PythonProgram(python[1], python[2], inputs, wrt)
+    if source.endswith(".vmfb"):
+        raise typer.BadParameter("only run, bench and inspect take a compiled module", param_hint="SOURCE")
+    return TextProgram(source, inputs, wrt)
+
+
+def differentiable(names: Sequence[str], floats: Sequence[bool], wrt: Sequence[str]) -> list[int]:
+    """The positions of the arguments that get a gradient."""
+    allowed = [name for name, is_float in zip(names, floats) if is_float]
+    if unknown := [name for name in wrt if name not in allowed]:
+        choices = ", ".join(allowed) or "there are none"
+        raise typer.BadParameter(
+            f"{unknown[0]!r} is no floating-point argument ({choices})", param_hint="--wrt"
+        )
+    return [position for position, name in enumerate(names) if name in (wrt or allowed)]
+
+
+class TextProgram:
+    """Its function is `main`. It has no state."""
+
+    def __init__(self, source: str, inputs: Sequence[str], wrt: Sequence[str] | None) -> None:
+        path = "<stdin>" if source == "-" else source
+        self.graph = parse(_read_stdin(), path) if source == "-" else parse_file(path)
+        # A graph keeps no names, but its inputs are the first that the text mentions.
+        text = "\n".join(line.partition("#")[0] for line in linecache.getlines(path))
+        self._names: list[str] = re.findall(r"%([\w.]+)", text)[: len(self.graph.inputs)]
+        count = len(self.graph.outputs)
+        self._returns = nesting.TENSOR if count == 1 else ["tuple", [nesting.TENSOR] * count]
+        self._results = nesting.names(self._returns, "result")
+        self._inputs, self._wrt = inputs, wrt
+
+    def signature(self) -> str:
+        arguments = ", ".join(f"{name}: {node.type}" for name, node in zip(self._names, self.graph.inputs))
+        return f"main({arguments}) -> ({', '.join(str(node.type) for node in self.graph.outputs)})"
+
+    def values(self) -> list[Any]:
+        return read_inputs(self._inputs, self._names)
+
+    def _joint(self) -> tuple[Graph, list[str], list[str]]:
+        """Forward and backward in one graph, and the names of its cotangents and gradients."""
+        inputs, outputs = self.graph.inputs, self.graph.outputs
+        floats = [node.type.dtype.is_floating_point for node in inputs]
+        positions = differentiable(self._names, floats, self._wrt or [])
+        seeded = [number for number, node in enumerate(outputs) if node.type.dtype.is_floating_point]
+        if not positions or not seeded:
+            raise ProgramError(f"the graph has no floating-point {'result' if positions else 'input'}")
+        with setting(location=inputs[0].location):
+            joint = differentiate(self.graph, positions)
+        joint.inputs[len(inputs) :] = [joint.inputs[len(inputs) + number] for number in seeded]
+        return joint, [f"grad_{self._results[n]}" for n in seeded], [self._names[p] for p in positions]
+
+    def bundle(self) -> Bundle:
+        takes = dict.fromkeys(self._names, nesting.TENSOR)
+        if self._wrt is None:
+            return Bundle([Function("main", self.graph, self._names, takes, self._returns)], [])
+        joint, cotangents, gradients = self._joint()
+        return Bundle(pair("main", joint, self._names, takes, self._returns, cotangents, gradients), [])
+
+    def pair(self) -> NamedPair:
+        joint, cotangents, gradients = self._joint()
+        halves = split(joint, len(cotangents), len(self._results), range(len(self._names)))
+        return NamedPair(halves, self._names, self._results, cotangents, gradients)
+
+    def findings(self) -> Findings:
+        return of_pair(self.pair())
+
+
+def _read_stdin() -> str:
+    try:
+        return sys.stdin.buffer.read(4 * MAX_LENGTH + 1).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ArgumentError("standard input is not UTF-8 text") from None

@@ -1,0 +1,55 @@
+"""The deployment example and the commands in the docs run as they are written."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(tmp_path):
+    shutil.copytree(ROOT / "examples/deploy", tmp_path, dirs_exist_ok=True)
+    env = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
+
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+def blocks(page, language):
+    found = re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE
+    )
+    assert found
+    return "".join(found)
+
+
+def test_deployment_page(run):
+    assert "`decay` overwrote `weight`" in run(sys.executable, "-c", blocks("deployment.md", "python"))
+    run("sh", "-ec", blocks("deployment.md", "sh"))
+
+
+def test_command_line_page(run):
+    result = run("sh", "-ec", blocks("command-line.md", "sh")).splitlines()[0]
+    assert float(result.removeprefix("result: f32=")) == pytest.approx(np.tanh([0.1, 0.3, 0.4, 0.6]).sum())
+
+
+def test_the_example_fine_tunes_alike_with_and_without_python(run, tmp_path):
+    run(sys.executable, "train.py")
+    with_python, without = run(sys.executable, "fine_tune.py"), run("sh", "fine_tune.sh")
+    before, after = map(float, re.findall(r"accuracy \w+ (.*)", with_python))
+    assert before < 0.5 and after > 0.9
+    losses = re.findall(r"loss (.*)", with_python)
+    assert len(losses) == 10 and re.findall(r"f32=(.*)", without) == losses
+    assert (tmp_path / "state.safetensors").read_bytes() == (tmp_path / "tuned.safetensors").read_bytes()
