@@ -6,7 +6,7 @@ its operands. That is all it takes to keep a convolutional network channels-last
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
@@ -22,6 +22,7 @@ from .target import Target
 # Rough costs, in cycles.
 _TRANSPOSE = 0.5  # an element
 _HORIZONTAL_SUM = 8
+_SHORT = 16  # elements
 
 
 class _Form(NamedTuple):
@@ -33,14 +34,14 @@ class _Form(NamedTuple):
 
 
 def choose_layouts(graph: Graph, target: Target) -> Graph:
-    chooser = _Chooser(target)
+    chooser = _Chooser(target, _main_regions(graph))
     return chooser.run(graph, chooser.replace)
 
 
 class _Chooser(Rewriter):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, main_regions: dict[Node, Layout]) -> None:
         super().__init__()
-        self.target = target
+        self.target, self.main_regions = target, main_regions
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.op == "contract":
@@ -50,6 +51,17 @@ class _Chooser(Rewriter):
         if node.is_elementwise or node.op in REDUCTIONS:
             return self._in_order(_common_order(args), node.op, args, node.attrs)
         return None
+
+    def view(self, node: Node, layout: Layout) -> Node:
+        """A view that strides cannot express needs a copy. That should keep the innermost axis innermost."""
+        result = super().view(node, layout)
+        if result.op == "view" and (inner := result.args[0]).op == "view":
+            shape, innermost = inner.type.shape, inner.attrs["layout"].order[-1]
+            order = (*(a for a in range(len(shape)) if a != innermost), innermost)
+            composed = compose(result.attrs["layout"], dense(shape, order))
+            if composed and innermost != len(shape) - 1:
+                return super().view(self.add("copy", self.permute(inner, order)), composed)
+        return result
 
     def _in_order(self, order: tuple[int, ...], op: str, args: list[Node], attrs: dict[str, object]) -> Node:
         if order == tuple(range(len(order))):
@@ -63,7 +75,9 @@ class _Chooser(Rewriter):
         """Update a transposed buffer in its own order. A new buffer takes the order of the value written."""
         layout = node.attrs["layout"]
         if base.op in ("full", "empty") and not indices:
-            order = _order_for(layout, _common_order([value]), base.type.shape)
+            main = self.main_regions.get(node, layout)
+            like = _common_order([value]) if main[:2] == layout[:2] else main.order
+            order = _order_for(main, like, base.type.shape)
             type = Type(tuple(base.type.shape[a] for a in order), base.type.dtype)
             stored, placing = self.add(base.op, **base.attrs | {"type": type}), dense(base.type.shape, order)
         else:
@@ -91,10 +105,36 @@ class _Chooser(Rewriter):
             form.axis,
         )
         left, right = (self.permute(args[side], order) for side in (1 - form.side, form.side))
-        if vectors.strides[form.axis] != 1 and not self.target.is_gpu:
-            right = self._pack(right)
-        result = self.add("contract", left, right, axes=tuple(sorted(map(order.index, axes))))
+        axes = tuple(sorted(map(order.index, axes)))
+        if self._wants_panels(left, right, axes):
+            result = self._in_panels(left, right, axes)
+        else:
+            packed = vectors.strides[form.axis] == 1 or self.target.is_gpu
+            result = self.add("contract", left, right if packed else self._pack(right), axes=axes)
         return self.permute(result, inverse_order(order))
+
+    def _wants_panels(self, left: Node, right: Node, axes: tuple[int, ...]) -> bool:
+        """Walking down a wide matrix takes a new cache line, from few cache sets, at each step."""
+        layout, width = layout_of(right).unexpand(), self.target.panel(right.type.dtype)
+        columns, depth = layout.shape[-1], math.prod(estimate(layout.shape[a]) for a in axes)
+        if self.target.is_gpu or not isinstance(columns, int) or columns % width or columns < 4 * width:
+            return False
+        uses = math.prod(estimate(n) for n, m in zip(left.type.shape, layout.shape) if m == 1)
+        return (
+            not overlaps_itself(layout)
+            and depth >= 128
+            and (layout.strides[-1] != 1 or (uses >= 48 and columns >= 128))
+        )
+
+    def _in_panels(self, left: Node, right: Node, axes: tuple[int, ...]) -> Node:
+        """With the right operand copied so that the columns of one tile follow each other down the depth."""
+        *outer, columns = right.type.shape
+        width, rank = self.target.panel(right.type.dtype), len(outer)
+        order = (*range(axes[0]), rank, *range(axes[0], rank), rank + 1)
+        right = self.permute(self.reshape(right, (*outer, int(columns) // width, width)), order)
+        left = self.permute(self.reshape(left, (*left.type.shape, 1)), order)
+        result = self.add("contract", left, self._pack(right), axes=tuple(a + 1 for a in axes))
+        return self.reshape(result, (*result.type.shape[: axes[0]], *[1] * len(axes), columns))
 
     def _pack(self, operand: Node) -> Node:
         """A copy whose last axis is contiguous. Overlapping windows stay windows, of a transposed base."""
@@ -121,12 +161,18 @@ def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Fo
             cycles = multiply_adds(axis)
             cycles *= 1.3 if shape[axis] <= lanes else 1  # a narrow tile waits on loads
             cycles *= 1.3 if abs(estimate(vectors.strides[axis])) in _other_strides(vectors, axis) else 1
-            cycles += _TRANSPOSE * estimate(vectors.unexpand().size) * (vectors.strides[axis] != 1)
+            cycles += _TRANSPOSE * _distinct(vectors) * (vectors.strides[axis] != 1)
             forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis))
     for axis in axes:  # dot products, with no register tile
         if lanes > 1 and all(layout.strides[axis] in (0, 1) for layout in layouts):
             forms.append(_Form(4 * multiply_adds(axis) + _HORIZONTAL_SUM * outputs, 0, axis))
     return forms
+
+
+def _distinct(layout: Layout) -> int:
+    """About how many elements it reads: windows that overlap count once."""
+    low, high = layout.bounds
+    return min(estimate(layout.unexpand().size), estimate(high - low + 1))
 
 
 def _other_strides(layout: Layout, axis: int) -> list[int]:
@@ -136,11 +182,32 @@ def _other_strides(layout: Layout, axis: int) -> list[int]:
 
 def _common_order(operands: list[Node]) -> tuple[int, ...]:
     """The order of most of the operands' elements. On a tie row-major wins, since arguments are stored so."""
-    natural = tuple(range(len(operands[0].type.shape)))
-    votes = Counter({natural: 0})
+    shape = operands[0].type.shape
+    votes = Counter({tuple(range(len(shape))): 0})
     for layout in map(layout_of, operands):
-        votes[layout.order] += estimate(layout.unexpand().size)
+        order = layout.order
+        # A few repeats of each element are too short for a vector: the axis that moves goes inside them.
+        last = max((i for i, a in enumerate(order) if layout.strides[a] != 0), default=len(order) - 1)
+        if (
+            1
+            < math.prod(estimate(shape[a]) for a in order[last + 1 :])
+            < _SHORT
+            <= estimate(shape[order[last]])
+        ):
+            order = (*order[:last], *order[last + 1 :], order[last])
+        votes[order] += estimate(layout.unexpand().size)
     return votes.most_common(1)[0][0]
+
+
+def _main_regions(graph: Graph) -> dict[Node, Layout]:
+    """For the first update of each buffer, the kind of region that takes most of the buffer's writes."""
+    firsts: dict[Node, Node] = {}
+    written: dict[Node, Counter[Layout]] = defaultdict(Counter)
+    for node in graph.nodes:
+        if node.op == "update":
+            first = firsts[node] = firsts.get(node.args[0], node)
+            written[first][node.attrs["layout"]._replace(offset=0)] += estimate(node.attrs["layout"].size)
+    return {first: sizes.most_common(1)[0][0] for first, sizes in written.items()}
 
 
 def _order_for(region: Layout, order: tuple[int, ...], base: Shape) -> tuple[int, ...]:

@@ -28,8 +28,8 @@ class Masked(Tensor):
     def dtype(self) -> DType:
         return self.whole.dtype
 
-    @property
-    def requires_grad(self) -> bool:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def requires_grad(self) -> bool:
         return self.whole.requires_grad
 
     @property

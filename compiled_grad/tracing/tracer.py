@@ -1,4 +1,4 @@
-"""One run of a function on stand-ins: a tensor from outside is never changed, but gets a twin in the graph."""
+"""One run of a function on stand-ins. A tensor from outside is left alone, and gets a twin in the graph."""
 
 from __future__ import annotations
 

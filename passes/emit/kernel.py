@@ -16,8 +16,9 @@ from .loops import THREADS, share_on_cpu, share_on_gpu
 from .mlir import Register, Writer, element_type, located
 from .nest import Nest
 from .point import Frame, Memory
-from .sweeps import choose_vectors, sweep
-from .tiles import choose_tiling
+from .products import choose_product
+from .sweeps import choose_vectors, kept_rows, sweep
+from .tiles import Tiling, choose_transpose
 
 _GRAIN = 12_000  # cycles of work that make a workgroup worth waking a core for
 _MOST_GROUPS = 32
@@ -70,13 +71,14 @@ def emit_kernel(
         frame = Frame(
             writer, nest, memories, offsets, axis, lanes, symbol(indices[-1]) if target.fast_math else 0
         )
-        tiling = None if target.is_gpu else choose_tiling(nest, target, frame.axis, frame.lanes)
-        if tiling:
-            frame.axis, frame.lanes = tiling.axis, tiling.lanes
-            loops, point = tiling.loops(nest), partial(tiling.run, frame, tiling.allocate(frame))
+        if tiling := None if target.is_gpu else _choose_tiling(frame, target):
+            loops, point = tiling.loops(), tiling.run
         else:
             axes = sorted(nest.parallel, key=lambda axis: axis == frame.axis)
-            loops, point = [(a, frame.lanes if a == frame.axis else 1) for a in axes], partial(sweep, frame)
+            loops, point = (
+                [(a, frame.lanes if a == frame.axis else 1) for a in axes],
+                partial(sweep, frame, kept_rows(frame)),
+            )
         cycles = _cycles(frame, target.lanes(widest))
         with _unless_halted(writer, bindings[-1]) if gated else contextlib.nullcontext():
             if target.is_gpu:
@@ -86,6 +88,11 @@ def emit_kernel(
                 workgroups = share_on_cpu(frame, loops, wanted, point)
         writer.line("return")
     return Code("\n".join(writer.lines), workgroups, cycles)
+
+
+def _choose_tiling(frame: Frame, target: Target) -> Tiling | None:
+    product = next((node for node in frame.nest.reductions if node.op == "contract"), None)
+    return choose_product(frame, product, target) if product else choose_transpose(frame)
 
 
 def _bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:

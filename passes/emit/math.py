@@ -91,21 +91,21 @@ def _exponent(x: Register) -> Register:
 
 
 def _exp_parts(x: Register) -> tuple[Register, Register]:
-    """n and q, such that exp(x) = 2**n * (1 + q)."""
-    n = floor(x.multiply_add(1 / math.log(2), 0.5))
+    """n and q, such that exp(x) = 2**n * (1 + q). Adding a large number rounds, and leaves n in the low bits."""
+    large = 1.5 * 2.0 ** _pick(x, 23, 52)
+    whole = _bits(x.multiply_add(1 / math.log(2), large)) - _bits(x.like(large))
+    n = (whole if x.dtype is float32 else whole.convert("trunci", int32)).convert("sitofp", x.dtype)
     r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
     series = _polynomial(r, [1 / math.factorial(k) for k in range(2, _pick(x, 8, 14))])
-    # A NaN must not reach the conversion, whose result would be poison.
-    whole = select(n > -2048, n, 0).convert("fptosi", int32)
-    return whole if x.dtype is float32 else whole.convert("extsi", int64), (r * r).multiply_add(series, r)
+    return whole, (r * r).multiply_add(series, r)
 
 
 def exp(x: Register) -> Register:
-    # Below the bound the result is denormal, and so may be zero. Getting there by underflow is slow.
-    vanishes = x < (-87.33654 if x.dtype is float32 else -708.3964185)
-    n, q = _exp_parts(select(vanishes, 0, select(x > _pick(x, 89, 710), _pick(x, 89, 710), x)))
-    half = n >> 1  # two factors, since 2**n may overflow when the result does not
-    return select(vanishes, 0, (q + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
+    """Below the lower bound the result would be denormal, and so may be zero."""
+    low, high = (-87.33654, 88.72283) if x.dtype is float32 else (-708.3964185, 709.782712893384)
+    n, q = _exp_parts(x)
+    result = (_bits(q + 1) + (n << _pick(x, 23, 52))).convert("bitcast", x.dtype)
+    return select(x <= high, select(x < low, 0, result), x + math.inf)
 
 
 def _small_expm1(x: Register) -> Register:

@@ -73,6 +73,12 @@ class Writer:
         self._scopes.pop()
         self.line("}" + footer)
 
+    def branch(self, condition: Register, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        with self.block(f"scf.if {condition.name}"):
+            then()
+        with self.block("else"):
+            otherwise()
+
     def index(self, size: Size) -> str:
         total = None
         for names, factor in sorted(

@@ -12,7 +12,7 @@ from compiled_grad.ir.types import DTYPES, DType, bool_, int32, int64, uint8
 
 from .elementwise import ELEMENTWISE, cast
 from .math import maximum, minimum
-from .mlir import Register, Writer
+from .mlir import Register, Writer, element_type
 from .nest import Nest
 
 Index = dict[int, Size]  # by axis; an axis that is left out is at 0
@@ -46,6 +46,15 @@ class Frame:
     def address(self, view: Node, index: Index) -> Size:
         strides = self.nest.strides[view]
         return self.offsets[view] + sum(strides[axis] * position for axis, position in index.items())
+
+    def allocate(self, count: int, dtype: DType) -> Memory:
+        """On the stack. Call it outside every loop."""
+        type = f"memref<{count}x{element_type(dtype, in_memory=True)}>"
+        return Memory(self.writer.effect(f"memref.alloca() alignment = 64 : {type}"), type)
+
+    def prefetch(self, memory: Memory, address: Size) -> None:
+        place = f"{memory.name}[{self.writer.index(address)}]"
+        self.writer.line(f"memref.prefetch {place}, read, locality<3>, data : {memory.type}")
 
     def integer(self, size: Size) -> Register:
         return Register(
@@ -122,12 +131,13 @@ class Point:
     def __init__(self, frame: Frame, index: Index, known: Mapping[Node, Register] = {}) -> None:
         self.frame, self.index, self.values = frame, index, dict(known)
         self.mask: Register | None = None  # the lanes inside the axis, if the last vector sticks out
+        self._is_whole: Register | None = None
         if frame.axis in index and frame.lanes > 1:
             size = frame.nest.shape[frame.axis]
             if divide(size, frame.lanes)[1] != 0:
-                left = frame.writer.index(size - index[frame.axis])
-                mask = Register(frame.writer, "", bool_, frame.lanes)
-                self.mask = mask.named(frame.writer.pure(f"vector.create_mask {left} : {mask.type}"))
+                left = cast(frame.integer(size - index[frame.axis]), dtype=int32)
+                self.mask = frame.lane_numbers(int32, 1) < left.broadcast(frame.lanes)
+                self._is_whole = left >= frame.lanes
 
     def __getitem__(self, node: Node) -> Register:
         stack = [node]
@@ -143,12 +153,20 @@ class Point:
     def write(self, writes: Sequence[Node]) -> None:
         """All values first: a store may change what another's loads would read."""
         values = [self[write.args[1]] for write in writes]
+        stores = []
         for write, value in zip(writes, values):
             view = write.args[0]
             value = value + self[view] if write.attrs.get("accumulate") else value
-            self.frame.store(
-                self.frame.memories[view.args[0]], self._address(view), value, self._stride(view), self.mask
-            )
+            stores.append((self.frame.memories[view.args[0]], self._address(view), value, self._stride(view)))
+
+        def store(mask: Register | None) -> None:
+            for operands in stores:
+                self.frame.store(*operands, mask)
+
+        if self._is_whole and stores:  # without AVX-512, a masked store costs as much as ten plain ones
+            self.frame.writer.branch(self._is_whole, lambda: store(None), lambda: store(self.mask))
+        else:
+            store(None)
 
     def _stride(self, view: Node) -> Size:
         return 0 if self.frame.axis is None else self.frame.nest.strides[view][self.frame.axis]

@@ -8,12 +8,13 @@ from functools import partial
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import estimate
 
+from ..kernels.statements import COSTLY
 from ..simplify import identity
 from .loops import Carried, accumulate
 from .math import maximum, minimum
 from .mlir import Register, select
 from .nest import Nest
-from .point import Frame, Index, Point
+from .point import Frame, Index, Memory, Point
 
 _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
     "sum": operator.add,
@@ -23,6 +24,7 @@ _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
     "amin": minimum,
 }
 _LONGEST_SUM = 64
+_LONGEST_KEPT = 1024
 
 
 def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
@@ -41,21 +43,51 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
     axis = min((a for a in reversed(range(len(nest.shape))) if a not in varied), key=cost, default=None)
     if axis is None or lanes == 1 or cost(axis) >= nest.ops:
         return None, 1
+    size = estimate(nest.shape[axis])
     if nest.serial:  # several accumulators hide the latency of each addition
-        size = estimate(nest.shape[axis])
-        fits = (k for k in (4, 2) if size % (k * lanes) == 0 or size >= 8 * k * lanes)
-        lanes *= next(
-            (k for k in fits if nest.ops * k <= 128 and (axis in nest.parallel or size >= 8 * k * lanes)), 1
+        fits = (
+            k for k in (4, 2) if size >= 8 * k * lanes or (size % (k * lanes) == 0 and axis in nest.parallel)
         )
+        lanes *= next((k for k in fits if nest.ops * k <= 128), 1)
+    elif any(node.op in COSTLY for node in nest.body.nodes) and size % (2 * lanes) == 0 and nest.ops <= 128:
+        lanes *= (
+            2 if all(row[axis] in (0, 1) for row in nest.strides.values()) else 1
+        )  # two long chains overlap
     return axis, lanes
 
 
-def sweep(frame: Frame, index: Index) -> None:
-    """The code for one point of the parallel axes."""
-    nest = frame.nest
+def _rounds(nest: Nest) -> dict[Node, int]:
+    """How many sweeps must end before each node is known."""
     rounds: dict[Node, int] = {}
     for node in nest.body.nodes:
         rounds[node] = max((rounds.get(arg, 0) for arg in node.args), default=0) + ("axes" in node.attrs)
+    return rounds
+
+
+def kept_rows(frame: Frame) -> dict[Node, Memory]:
+    """Room on the stack for costly values that one sweep along a short row computes, and a later one needs."""
+    nest, rounds = frame.nest, _rounds(frame.nest)
+    if (
+        nest.serial != [frame.axis]
+        or not isinstance(size := nest.shape[nest.serial[0]], int)
+        or size > _LONGEST_KEPT
+    ):
+        return {}
+    used_later = {
+        arg
+        for node in nest.body.nodes
+        for arg in node.args
+        if "axes" not in node.attrs and rounds[node] > rounds.get(arg, 0)
+    }
+    summed = [
+        node.args[0] for node in nest.reductions if node.args[0] in used_later and node.args[0].op in COSTLY
+    ]
+    return {node: frame.allocate(size + frame.lanes, node.type.dtype) for node in summed[:2]}
+
+
+def sweep(frame: Frame, kept: dict[Node, Memory], index: Index) -> None:
+    """The code for one point of the parallel axes."""
+    nest, rounds = frame.nest, _rounds(frame.nest)
     spanning = [write for write in nest.writes if nest.spans_serial_axes(write)]
     # Stores wait for the last sweep, so that each sweep reads what the first did.
     last = max(
@@ -65,7 +97,11 @@ def sweep(frame: Frame, index: Index) -> None:
     for round in range(1, last + 1):
         reductions = [node for node in nest.reductions if rounds[node] == round]
         start = [frame.writer.constant(identity(n.op, n.type), n.type.dtype, frame.lanes) for n in reductions]
-        visit = partial(_visit, frame, known, reductions, spanning if round == last else [])
+        rows = [
+            {node: row for node, row in kept.items() if test(rounds[node] + 1, round)}
+            for test in (operator.lt, operator.eq)
+        ]
+        visit = partial(_visit, frame, known, *rows, reductions, spanning if round == last else [])
         totals = accumulate(frame, index, start, visit, partial(_combine, reductions), _LONGEST_SUM)
         for node, total in zip(reductions, totals):
             known[node] = _across_lanes(node, total) if frame.axis in nest.serial else total
@@ -79,12 +115,21 @@ def _combine(reductions: list[Node], totals: Carried, values: Carried) -> Carrie
 def _visit(
     frame: Frame,
     known: dict[Node, Register],
+    filled: dict[Node, Memory],
+    to_fill: dict[Node, Memory],
     reductions: list[Node],
     writes: list[Node],
     index: Index,
     totals: Carried,
 ) -> Carried:
-    point = Point(frame, index, known)
+    position = index.get(frame.axis, 0) if frame.axis is not None else 0
+    point = Point(
+        frame,
+        index,
+        known | {node: frame.load(row, position, node.type.dtype) for node, row in filled.items()},
+    )
+    for node, row in to_fill.items():
+        frame.store(row, position, point[node])
     values = [
         point[n.args[0]] * point[n.args[1]] if n.op == "contract" else point[n.args[0]] for n in reductions
     ]

@@ -119,7 +119,7 @@ class _Former:
 
     def _inlines(self, node: Node, uses: int, repeated: bool) -> bool:
         if node.op in ("full", "iota"):
-            self._sizes[node] = _Size(0, node.op == "iota", 0)
+            self._sizes[node] = _Size(0, node.op == "iota", 0, node.op == "iota")
             return True
         if node.op == "view":
             size, broadcast = self._size(node.args[0]), node.attrs["layout"].unexpand().size != node.type.size
