@@ -11,6 +11,7 @@ from . import (
     cuda,
     distributed,
     distributions,
+    func,
     linalg,
     nn,
     optim,
@@ -38,6 +39,7 @@ from .devices import (
 )
 from .exporting.capture import export
 from .exporting.loader import load_module
+from .func import vmap
 from .ir.errors import Error
 from .ir.types import DTYPES as _DTYPES
 from .ir.types import DType as dtype
@@ -72,6 +74,7 @@ __all__ = [
     "enable_grad",
     "explain",
     "export",
+    "func",
     "get_default_device",
     "inference_mode",
     "is_grad_enabled",
@@ -94,6 +97,7 @@ __all__ = [
     "trace",
     "use_deterministic_algorithms",
     "utils",
+    "vmap",
     "why_no_grad",
 ]
 

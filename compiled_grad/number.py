@@ -11,7 +11,7 @@ import numpy as np
 
 from .ir.context import context
 from .state import State
-from .tensors import Tensor
+from .tensors import Tensor, state_of
 
 Formula = Callable[[Sequence[State]], Any]  # from a call's inputs
 
@@ -38,8 +38,9 @@ def _question(ask: Any) -> Callable[..., Any]:
         if any(isinstance(x, Tensor) for x in operands):
             return NotImplemented
         formulas = [_formula(x) for x in operands]
-        operands[0].tensor._state.variable.storage.require_usable()
-        return context.tracer.assume(lambda inputs: ask(*(formula(inputs) for formula in formulas)))
+        state_of(operands[0].tensor).variable.storage.require_usable()
+        key = ask, *(x.formula if type(x) is Number else repr(x) for x in operands)
+        return context.tracer.assume(lambda inputs: ask(*(formula(inputs) for formula in formulas)), key)
 
     return answer
 

@@ -30,6 +30,8 @@ class Context(threading.local):
     tracer: Any = None  # what stands in for the tensors that were made outside `graph`
     observer: Any = None  # is told of each saved value and each write, for `explain`
     hidden: Any = None  # inside `Function.forward`, the histories to put back afterwards
+    examples: tuple[Any, ...] = ()  # from each `vmap` that keeps its draws apart: reads the example's number
+    transposing = False  # whether `jvp` will differentiate this backward with respect to its cotangents
 
 
 context = Context()

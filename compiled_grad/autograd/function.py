@@ -104,6 +104,12 @@ class FunctionStep(Step):
         ):
             found = value.type if value else type(gradient).__name__
             raise self._fault(f"returned {found} as the gradient of input {position}, which is {expected}")
+        if context.transposing and value.step is None:
+            raise UnsupportedError(
+                f"forward mode differentiates {self.name}.backward, whose result has no history",
+                (self.location, "applied here"),
+                help="write it with tensor ops on the gradient, or use reverse mode: vjp or jacrev",
+            )
         return value.cast(expected.dtype)
 
     def _fault(self, what: str) -> ProgramError:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..devices import check_device
-from ..ir.context import setting
+from ..ir.context import context, setting
 from ..ir.errors import ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
@@ -77,6 +77,8 @@ class Generator:
         with setting(recording=False):
             seed, counter = map(read, self._seed_and_counter)
             stream = _mix(_mix(seed) + counter * _GOLDEN)
+            for example in context.examples:
+                stream = _mix(_mix(stream) + example() * _GOLDEN)
             self._seed_and_counter[1] += 1
         stream.trail = ()
         return _mix(stream + iota(size=product(shape)).reshape(shape) * _GOLDEN)

@@ -141,7 +141,7 @@ class History:
             ]
 
         with self._lock, setting(location=None):
-            results = iter(self._run(key, backward, given))
+            results = iter(backward() if context.graph else self._run(key, backward, given))
         return [read(result) if want and (result := next(results)) is not None else None for want in wanted]
 
     def _substitute(self, given: Sequence[State], steps: dict[Step, list[bool]]) -> None:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..names import unknown_name
-from . import data
+from . import checkpoint, data
 
-__all__ = ["data"]
+__all__ = ["checkpoint", "data"]
 
 
 def __getattr__(name: str) -> Any:

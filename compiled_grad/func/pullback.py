@@ -1,0 +1,113 @@
+"""The map from cotangents to gradients, over the ordinary history of one call of a function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from ..ir.context import context, here, setting
+from ..ir.errors import UnsupportedError
+from ..ir.history import Leaf, RuleStep, Step, ViewStep
+from ..ir.layout import contiguous
+from ..ir.types import Type
+from ..ir.value import Literal, Value, full
+from ..passes.autodiff.backward import Plan, backpropagate, plan, upstream
+from ..passes.autodiff.variable import Variable
+from ..state import State
+from ..tensors import read, tensor_of
+from .call import Call
+
+
+class Primal(Leaf):
+    """Starts the history of an argument that had none. Only its own transform asks for its gradient."""
+
+    __slots__ = ("is_open",)
+
+    def __init__(self, type: Type) -> None:
+        super().__init__(type)
+        self.is_open = True
+
+
+@contextmanager
+def differentiating(values: Sequence[Value]) -> Iterator[list[Step]]:
+    """A new step for each value, so that only the uses made through it count, and grad mode for the block."""
+    steps = [ViewStep(x.step, contiguous(x.shape)) if x.step else Primal(x.type) for x in values]
+    try:
+        with setting(recording=True, hidden=None):
+            yield steps
+    finally:
+        for step in steps:
+            if isinstance(step, Primal):
+                step.is_open = False
+
+
+def still_wanted(roots: Iterable[Step | None]) -> set[Step]:
+    """The steps behind the roots that lead to a tensor whose gradient somebody may yet ask for."""
+    wanted: set[Step] = set()
+    for step in upstream(filter(None, roots)):
+        is_source = step.is_open if isinstance(step, Primal) else step.leaves and not step.parents
+        if is_source or not wanted.isdisjoint(step.parents):
+            wanted.add(step)
+    return wanted
+
+
+class Pullback:
+    """Can be called any number of times, also under a `vmap` that was entered since it was made."""
+
+    def __init__(self, roots: Sequence[Step | None], targets: Sequence[Step]) -> None:
+        self._roots, self._targets = roots, targets
+        self._graph, self._location = context.graph, here()
+        self._is_wanted = bool(still_wanted(roots))
+
+    def __call__(self, cotangents: Sequence[Value]) -> list[Value]:
+        create_graph = context.recording and (self._is_wanted or any(x.step for x in cotangents))
+        roots, targets = self._roots, self._targets
+        if context.graph is not self._graph:
+            copies = self._copy_history(create_graph)
+            roots = [root and copies.get(root) for root in roots]
+            targets = [copies.get(target, target) for target in targets]
+        seeds = [(root, cotangent) for root, cotangent in zip(roots, cotangents) if root]
+        found = backpropagate(seeds, set(targets), retain=True, create_graph=create_graph)
+        return [found.get(target) or full(0, target.type.dtype, target.type.shape) for target in targets]
+
+    def reaches_every_root(self) -> bool:
+        return self._plan().keys() >= set(self._roots)
+
+    def _plan(self) -> Plan:
+        return plan(filter(None, self._roots), set(self._targets), lambda step: False)
+
+    def _copy_history(self, create_graph: bool) -> dict[Step, Step]:
+        """The steps between the roots and the targets, with their saved values as inputs of this trace."""
+        self._require_nested()
+        copies: dict[Step, Step] = {}
+        with setting(recording=create_graph):
+            for step, wanted in reversed(self._plan().items()):
+                copy = copies[step] = step.twin([parent and copies.get(parent) for parent in step.parents])
+                copy.hooks = step.hooks
+                for name in step.needs(wanted) if any(wanted) else ():
+                    if step.saved[name] is not None:
+                        copy.saved[name] = _captured(step.recall(name))
+                if isinstance(copy, RuleStep):
+                    copy.attrs = {
+                        name: Literal(x.number, x.dtype) if isinstance(x, Literal) else x
+                        for name, x in copy.attrs.items()
+                    }
+        return copies
+
+    def _require_nested(self) -> None:
+        tracer = context.tracer
+        while isinstance(tracer, Call):
+            if tracer.outer_graph is self._graph:
+                return
+            tracer = tracer.outer_tracer
+        raise UnsupportedError(
+            "the function that vjp returns cannot enter a compiled function, or leave a traced one",
+            (self._location, "made here"),
+            (here(), "called here"),
+            help="call vjp in the same function",
+        )
+
+
+def _captured(value: Value) -> Value:
+    step = value.step if context.recording else None
+    return read(tensor_of(State(Variable(value.storage), value.layout, step)))

@@ -1,0 +1,86 @@
+"""The tensor that stands for an outside one in a body. It has memory of its own, and strides that act alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..ir.graph import Node
+from ..ir.history import Step
+from ..ir.layout import Layout, compose, contiguous
+from ..ir.sizes import Size, divide, estimate
+from ..ir.types import Type
+from ..ir.value import Value, apply
+from ..passes.autodiff.variable import Variable
+from ..state import State
+
+
+@dataclass(eq=False)
+class StandIn:
+    outer: State
+    axis: int | None  # of `outer`, along which the examples lie
+    inner: State
+    variable: Variable  # these four are the inner tensor's at first
+    layout: Layout
+    head: Step | None
+    contents: Node
+
+    def outer_view(self, view: State) -> State | None:
+        """The same view of the outer tensor, the examples first, if `view` is one that strides can express."""
+        is_plain = view.variable is self.variable and not view.cut and self.layout.unexpand() == self.layout
+        region = _within(view.layout, self.layout) if is_plain else None
+        if region is None:
+            return None
+
+        def relayout(layout: Layout) -> Any:
+            if self.axis is None:
+                return compose(region, layout)
+            batch = region.splice(0, 0, (layout.shape[self.axis],), (self.layout.size,))
+            return compose(batch, layout.permute(axis_first(self.axis, len(layout.shape))))
+
+        layout = self.outer.layout
+        return self.outer.view(relayout) if relayout(layout) and relayout(contiguous(layout.shape)) else None
+
+
+def axis_first(axis: int, rank: int) -> tuple[int, ...]:
+    return (axis, *(other for other in range(rank) if other != axis))
+
+
+def _within(view: Layout, base: Layout) -> Layout | None:
+    """`view`, counted in the elements of `base` instead of their storage's."""
+
+    def counted(position: Size) -> Size:
+        if estimate(position) < 0:
+            return -counted(-position)
+        total: Size = 0
+        for axis in base.order:
+            if base.shape[axis] != 1:
+                index, position = divide(position, base.strides[axis])
+                total += index * contiguous(base.shape).strides[axis]
+        return total
+
+    region = Layout(view.shape, tuple(map(counted, view.strides)), counted(view.offset))
+    composed = compose(region, base)
+    return region if composed and composed.canonical() == view.canonical() else None
+
+
+def state_like(value: Value, layout: Layout) -> State:
+    """A tensor holding `value`, whose `reshape` and `contiguous` alias it just when they would `layout`."""
+    if layout.is_dense:
+        return State.holding(value, layout.order)
+    layout = _with_small_gaps(layout)
+    core = layout.unexpand()
+    memory = Variable.holding(apply("empty", type=Type((core.bounds[1] + 1,), value.dtype)))
+    memory.store(core, value.view(contiguous(value.shape)._replace(shape=core.shape)))
+    return State.over(memory.storage, layout, value.step, value.trail)
+
+
+def _with_small_gaps(layout: Layout) -> Layout:
+    """Keeps the order of the axes, which of them are broadcast, and which step as one."""
+    strides: list[Size] = [0] * len(layout.shape)
+    reach: Size = 1
+    new_reach: Size = 1
+    for axis in reversed(layout.order):
+        size, stride = layout.shape[axis], layout.strides[axis]
+        if size != 1 and stride != 0:
+            strides[axis] = new_reach + (stride != reach)
+            reach, new_reach = size * stride, size * strides[axis]
+    return Layout(layout.shape, tuple(strides))

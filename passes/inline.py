@@ -1,0 +1,35 @@
+"""Apply a functional graph to values. Like any op, its nodes are added to the trace or evaluated at once."""
+
+from collections.abc import Sequence
+
+from compiled_grad.ir.context import context, setting
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.value import Value, apply
+
+from .autodiff.variable import Variable
+
+
+def inline(graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+    """The graph's outputs, without history. Every other value is dropped at its last use."""
+    values = dict(zip(graph.inputs, arguments))
+    last_use = {arg: node for node in graph.nodes for arg in node.args}
+    outputs = set(graph.outputs)
+    with setting(recording=False, location=None):
+        for node in graph.nodes:
+            context.location = node.location
+            operands = [values[arg] for arg in node.args]
+            for arg in node.args:
+                if last_use[arg] is node and arg not in outputs:
+                    values.pop(arg, None)
+            values[node] = _apply(node, operands)
+    return [Value(values[node].storage, values[node].layout) for node in graph.outputs]
+
+
+def _apply(node: Node, operands: list[Value]) -> Value:
+    if node.op == "view":
+        return operands[0].view(node.attrs["layout"])
+    if node.op == "update":
+        base = Variable.holding(operands.pop(0))  # in place, unless somebody else still holds the value
+        base.store(node.attrs["layout"], operands[0], operands[1:], node.attrs.get("accumulate", False))
+        return base.finish()
+    return apply(node.op, *operands, **node.attrs)
