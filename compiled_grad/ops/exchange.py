@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import changes
-from ..ir.context import context
+from ..ir.context import context, setting
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.memory import constant
@@ -56,6 +56,9 @@ def from_numpy(ndarray: Array) -> Tensor:
     if not isinstance(ndarray, np.ndarray):
         raise ArgumentTypeError(f"from_numpy needs an array, and got {type(ndarray).__name__}")
     dtype, trail = dtype_of(ndarray.dtype.newbyteorder("=")), note(Kind.MADE, "made here, from an array")
+    if context.tracer and any(np.may_share_memory(ndarray, other) for other in context.tracer.arrays):
+        with setting(graph=None, tracer=None):  # a captured array is an input, so that a write reaches it
+            return from_numpy(ndarray)
     if context.graph is not None:
         value = constant(value=np.array(ndarray, dtype.numpy, order="C"))
         value.trail = trail

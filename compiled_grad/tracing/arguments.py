@@ -52,6 +52,9 @@ class Arguments:
         state = leaf._state
         state.tensor = weakref.ref(leaf)
         self.states.append(state)
+        if state.leaf and state.leaf.hooks:  # a backward inside runs them, so they are part of the function
+            self.objects += state.leaf.hooks
+            return signature(state), len(state.leaf.hooks)
         return signature(state)
 
     def for_tracing(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -17,6 +17,7 @@ _GROWERS = ("append", "appendleft", "extend")
 class Uses(NamedTuple):
     globals: dict[str, None]  # these are ordered sets
     cells: dict[str, None]
+    imports: dict[str, None]
     attributes: dict[str, bool]  # True if it is only ever called
     lines: dict[str, Location]  # where a name is assigned, or else first mentioned
 
@@ -24,7 +25,7 @@ class Uses(NamedTuple):
 @lru_cache(maxsize=1 << 12)
 def uses(code: CodeType, file: str) -> Uses:
     """Code objects that differ only in their file compare equal, hence `file`."""
-    found, stack = Uses({}, {}, {}, {}), [code]
+    found, stack = Uses({}, {}, {}, {}, {}), [code]
     while stack:
         code = stack.pop()
         stack += (constant for constant in code.co_consts if isinstance(constant, CodeType))
@@ -46,6 +47,8 @@ def _note(found: Uses, instruction: dis.Instruction, name: str) -> None:
         found.globals[name] = None
     elif kind.startswith("LOAD") and kind.endswith("DEREF"):
         found.cells[name] = None
+    elif kind == "IMPORT_NAME":
+        found.imports[name] = None
     elif kind in _ATTRIBUTE_READS:
         called = kind == "LOAD_METHOD" or (sys.version_info >= (3, 12) and "NULL|self" in instruction.argrepr)
         found.attributes[name] = called and found.attributes.get(name, True)

@@ -81,10 +81,7 @@ class Compiled:
         return context.recording, context.hidden is None, strict, default.dtype
 
     def _reach(self, arguments: Arguments) -> Reach:
-        hooks = [state.leaf.hooks for state in arguments.states if state.leaf]
-        return Reach(
-            [(self._name, self._function), *(("an argument", x) for x in (*arguments.objects, *hooks))]
-        )
+        return Reach([(self._name, self._function), *(("an argument", x) for x in arguments.objects)])
 
     def find(self, arguments: Arguments, reach: Reach | None = None) -> tuple[Program, list[Any]]:
         """The program for these arguments, traced now if need be, and the states of the call."""

@@ -1,8 +1,11 @@
 """What a trace changed in the Python objects around it: to be refused, repeated on each call, or left."""
 
+import io
+import operator
 import random
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +15,7 @@ from ..ir.context import here
 from ..ir.errors import ProgramError
 from ..tensors import Tensor
 from . import holders
-from .reach import Reach
+from .reach import Identity, Reach
 
 
 class Edit(NamedTuple):
@@ -30,9 +33,14 @@ def _is_number(value: Any) -> bool:
 
 
 def _fingerprint(item: Any) -> Any:
-    """The state of a generator, or the contents of an array."""
+    """The state of a random generator or an iterator, or the contents of an array."""
     if isinstance(item, np.ndarray):
         return item.tobytes()
+    if isinstance(item, types.GeneratorType):
+        frame = item.gi_frame
+        return frame and [frame.f_lasti, *map(Identity, frame.f_locals.values())]
+    if isinstance(item, Iterator) and not isinstance(item, io.IOBase):
+        return operator.length_hint(item), repr(item)
     if isinstance(item, random.Random):
         return item.getstate()
     if "numpy.random" in sys.modules and isinstance(item, np.random.RandomState | np.random.Generator):
@@ -53,7 +61,7 @@ class Snapshot:
         self._fingerprints = [
             (x, mark) for x in (*shared, *reach.objects) if (mark := _fingerprint(x)) is not None
         ]
-        self.index = reach.index
+        self.index, self.arrays = reach.index, [x for x in reach.objects if isinstance(x, np.ndarray)]
         self.edits: list[Edit] = []
         self._counted: list[str] = []
 
@@ -88,6 +96,12 @@ class Snapshot:
         for item, mark in self._fingerprints:
             if _fingerprint(item) == mark:
                 continue
+            if isinstance(item, Iterator):
+                raise ProgramError(
+                    "the function advances an iterator that it captured; compiled, it would do so only once",
+                    (self._reach.lines.get("next") or here(), "Python runs only while tracing"),
+                    help="take the next item outside, and pass it in",
+                )
             if isinstance(item, np.ndarray):
                 raise ProgramError(
                     "the function changes a NumPy array that it captured; compiled, it would do so only once",

@@ -37,6 +37,7 @@ class Program:
     ) -> None:
         self.name, self.fresh, self.target = name, fresh, target
         tracer = Tracer(given, pinned)
+        tracer.arrays = snapshot.arrays if snapshot else []
         try:
             result = tracer.run(function)
         finally:

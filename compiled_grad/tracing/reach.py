@@ -127,6 +127,7 @@ class Reach:
             return self._include(name, [item.tensor] if kind is Number else [item.whole, item.mask], owned)
         if isinstance(item, Tensor):
             item._state.tensor = weakref.ref(item)
+            self._attributes(item, dict(vars(item)), False)
             return self._tensor(name, item._state)
         if isinstance(item, np.ndarray):
             return self._array(item)
@@ -166,7 +167,7 @@ class Reach:
     def _array(self, array: np.ndarray[Any, Any]) -> Hashable:
         shape, data = array.shape, array.tobytes()
         self._checks.append(lambda: array.shape == shape and array.tobytes() == data)
-        return f"an array of shape {shape}", array.dtype, hashlib.blake2b(data, digest_size=16).hexdigest()
+        return Identity(array), shape, array.dtype, hashlib.blake2b(data, digest_size=16).hexdigest()
 
     def _function(self, function: types.FunctionType) -> Hashable:
         code = function.__code__
@@ -190,6 +191,7 @@ class Reach:
             self._mention(dict.fromkeys(set(_ANY_ATTRIBUTE).intersection(used.globals), False))
             self._include(function.__name__, (function.__defaults__, function.__kwdefaults__), False)
             self._attributes(function, dict(vars(function)), False)
+            self._include("an import", filter(None, map(sys.modules.get, used.imports)), False)
             for name in filter(function.__globals__.__contains__, used.globals):
                 self._follow(function.__globals__, name, function.__globals__[name], False, name)
         return Identity(code)

@@ -84,6 +84,7 @@ class Tracer:
         self.crossings: list[Crossing] = []
         self.hazards: list[Hazard] = []
         self.prints: list[Any] = []
+        self.arrays: list[Any] = []  # those that the function captured
         self.twins: dict[State, State] = {}
         shared = {
             variable for variable, count in Counter(state.variable for state in pinned).items() if count > 1
@@ -92,6 +93,8 @@ class Tracer:
         self._at_once = [state for state in pinned if state.variable in shared]
         self._shared: dict[Storage | Variable, Input] = {}  # the first twin of each pinned one
         self._index: dict[State, int] = {}
+        self._assumed: set[Hashable] = set()
+        self._floats: dict[int, Number] = {}
         self._functionalizer = Functionalizer(self.graph)
         self._numbers: dict[Node | Hashable, int] = {}
         self._numbered = 0
@@ -109,15 +112,21 @@ class Tracer:
         if state:
             self._note(len(self.states) - 1)
 
-    def assume(self, formula: Formula) -> Any:
-        """The formula's value now. The trace is valid for calls in which it is the same."""
+    def assume(self, formula: Formula, key: Hashable = None) -> Any:
+        """The formula's value now. The trace holds for calls in which it is the same. `key` spots repeats."""
         answer = formula(self.states)
-        self.conditions.append(lambda states: formula(states) == answer or answer != answer)
+        if key is None or key not in self._assumed:
+            self._assumed.add(key)
+            self.conditions.append(lambda states: formula(states) == answer or answer != answer)
         return answer
 
     def number(self, tensor: Tensor) -> Any:
         index = self.inputs[twin := state_of(tensor)].index
-        return Number(tensor_of(twin), lambda states: states[index].variable.storage.data.item())
+        if index not in self._floats:
+            self._floats[index] = Number(
+                tensor_of(twin), lambda states: states[index].variable.storage.data.item()
+            )
+        return self._floats[index]
 
     def twin(self, state: State) -> State:
         if state not in self.twins:
@@ -236,7 +245,7 @@ class Tracer:
     def forget_states(self) -> None:
         """What is kept of a trace must not keep the first call's tensors alive."""
         self.states, self.twins, self._index, self._shared, self._at_once = [], {}, {}, {}, []
-        self._pins = set().__contains__
+        self._pins, self.arrays = set().__contains__, []
         for entry in self.inputs.values():
             entry.grad = entry.twin.grad = None
 

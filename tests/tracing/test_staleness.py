@@ -1,6 +1,7 @@
 """Rule 10: a compiled function is never stale, and is traced no more often than it must be."""
 
 import functools
+import itertools
 import random
 import types
 
@@ -272,3 +273,25 @@ def test_print_prints_on_every_call(capsys):
     for value in (1, 2):
         compiled(cg.tensor(value))
     assert capsys.readouterr().out == "x is tensor(1)\nx is tensor(2)\n"
+
+
+@pytest.mark.parametrize("make", [lambda: iter([1, 2, 3]), itertools.count, lambda: (n for n in range(3))])
+def test_advancing_a_captured_iterator_is_refused(make):
+    numbers = make()
+    with pytest.raises(cg.Error, match="advances an iterator"):
+        cg.compile(lambda x: x * next(numbers))(cg.ones(1))
+
+
+def test_a_write_reaches_a_captured_array():
+    counts = np.zeros(3, np.float32)
+    compiled = cg.compile(lambda: cg.from_numpy(counts[1:]).add_(1).sum())
+    assert [compiled().item() for _ in range(2)] == [2, 4]
+    assert counts.tolist() == [0, 2, 2]
+
+
+def test_a_hook_on_an_argument_is_part_of_the_function():
+    compiled, plain, hooked = cg.compile(lambda x: x.sum().backward()), leaf(1), leaf(1)
+    hooked.register_hook(lambda grad: grad * 5)
+    for x in (plain, hooked):
+        compiled(x)
+    assert (plain.grad.item(), hooked.grad.item()) == (1, 5)
