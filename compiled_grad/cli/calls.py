@@ -25,7 +25,7 @@ class Call:
     def __init__(
         self, source: str, inputs: Sequence[str], function: str | None, target: str | None, state: Path | None
     ) -> None:
-        program = None if source.endswith(".vmfb") else load(source, inputs)
+        program = None if source.endswith(".vmfb") else load(source, inputs, runs=True)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "program.vmfb") if program else Path(source)
             if program:

@@ -38,7 +38,7 @@ class Program(Protocol):
     def findings(self) -> Findings: ...
 
 
-def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None) -> Program:
+def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None, runs: bool = False) -> Program:
     """`wrt` is None for no gradients, and empty for those of all floating-point arguments."""
     if python := re.fullmatch(r"(.+\.py)(?::(.*))?", source):
         from .python import PythonProgram
@@ -48,6 +48,10 @@ def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None) -
         return PythonProgram(python[1], python[2], inputs, wrt)
     if source.endswith(".vmfb"):
         raise typer.BadParameter("only run, bench and inspect take a compiled module", param_hint="SOURCE")
+    if inputs and not runs:
+        raise typer.BadParameter(
+            "a graph states its own types, so only run and bench take it", param_hint="--input"
+        )
     return TextProgram(source, inputs, wrt)
 
 

@@ -35,9 +35,9 @@ class Labels:
         self._taken: set[str] = set()
         self._add(default_generator._seed_and_counter._state, "random_state")
         modules = [item for item in reach.objects if isinstance(item, Module)]
-        children = {child for module in modules for child in module.children()}
-        # A compiled module is a second object with the same attributes.
-        roots = {id(vars(m)): m for m in modules if m not in children and m.state_dict(keep_vars=True)}
+        # A compiled module is a second object with the same attributes, so those tell modules apart.
+        children = {id(vars(child)) for module in modules for child in module.children()}
+        roots = {id(vars(m)): m for m in modules if id(vars(m)) not in children and m.state_dict()}
         for root in roots.values():
             prefix = self._variable(root) if len(roots) > 1 else ""
             for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix)):
@@ -71,7 +71,7 @@ class Labels:
         names = (
             name
             for (holder, key), name in reach.read.items()
-            if holders.contents(reach.objects[holder]).get(key) is item
+            if getattr(holders.contents(reach.objects[holder]).get(key), "__dict__", None) is vars(item)
         )
         return next(names, type(item).__name__.lower())
 

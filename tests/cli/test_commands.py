@@ -189,6 +189,7 @@ def test_literals(text, expected):
         ("check x.npy", 1, "not UTF-8"),
         ("check m.py:broken -i 1", 1, "17 | return missing"),
         ("check m.py:absent", 1, "error: m.py has no function or module instance named 'absent'\n"),
+        ("check g.cg -i x.npy", 2, "only run and bench"),
         ("check m.py", 2, "name a function"),
         ("check m.py:loss -i 1", 2, "missing a required argument: 'power'"),
         ("check m.py:loss -i 2xf32=1,2,3", 2, "it needs 2 elements, and has 3"),

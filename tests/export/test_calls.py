@@ -6,6 +6,7 @@ import torch
 
 import compiled_grad as cg
 from compiled_grad.exporting import tensor_file
+from compiled_grad.exporting.capture import capture
 
 
 def test_nested_arguments_and_results(export):
@@ -90,3 +91,20 @@ def test_every_dtype_and_any_name_pass_through(export, tmp_path):
     saved = safetensors.torch.load(tensor_file.encode(module.state()))
     assert {x.dtype for x in saved.values()} == {getattr(torch, name) for name in names}
     assert all(x.tolist() == [1, 0, 1] for x in saved.values())
+
+
+def test_several_models_and_optimizers_are_named_by_their_variables():
+    artist, critic = cg.compile(cg.nn.Linear(2, 2, bias=False)), cg.nn.Linear(2, 1, bias=False)
+    first, second = cg.optim.SGD(artist.parameters(), 0.1, 0.9), cg.optim.SGD(critic.parameters(), 0.2)
+
+    def step(x):
+        artist.train()
+        artist.zero_grad()
+        critic.zero_grad()
+        critic(artist(x)).sum().backward()
+        first.step()
+        second.step()
+
+    state = capture({"step": (step, (cg.ones(2),))}).state
+    assert {"artist.weight", "critic.weight", "first.artist.weight.momentum_buffer"} <= set(state)
+    assert (state["first.0.lr"], state["second.0.lr"]) == (0.1, 0.2)
