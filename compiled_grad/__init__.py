@@ -1,6 +1,7 @@
 """PyTorch-style tensors with views and in-place writes, differentiated and compiled ahead of time by IREE."""
 
 import math as _math
+from importlib import metadata as _metadata
 from typing import Any
 
 from . import (
@@ -12,12 +13,14 @@ from . import (
     distributed,
     distributions,
     func,
+    jit,
     linalg,
     nn,
     optim,
     special,
     utils,
 )
+from . import random as random  # not in __all__, where it would hide Python's
 from .amp import GradScaler, autocast
 from .autograd.missing import why_no_grad
 from .autograd.modes import (
@@ -78,6 +81,7 @@ __all__ = [
     "get_default_device",
     "inference_mode",
     "is_grad_enabled",
+    "jit",
     "layout",
     "linalg",
     "load",
@@ -110,4 +114,6 @@ __all__ += list(_GENERATED)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return _metadata.version("compiled-grad")
     raise _unknown_name("compiled_grad", name, __all__)

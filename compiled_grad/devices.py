@@ -20,6 +20,12 @@ class device:
         object.__setattr__(self, "type", name)
         object.__setattr__(self, "index", int(number) if number else index)
 
+    def __enter__(self) -> None:
+        set_default_device(self)
+
+    def __exit__(self, *error: object) -> None:
+        """There is only one default to go back to."""
+
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
 

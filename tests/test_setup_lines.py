@@ -1,6 +1,8 @@
 """The first lines of real scripts."""
 
 import importlib
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +29,8 @@ import compiled_grad as torch
         "backends.cudnn.benchmark",
         "backends.cuda.matmul",
         "cuda.amp.GradScaler",
+        "random.manual_seed",
+        "utils.data.distributed.DistributedSampler",
         "autograd.Variable",
         "distributed.init_process_group",
         "nn.parallel.DistributedDataParallel",
@@ -59,3 +63,17 @@ def test_a_variable_is_a_new_leaf_in_the_same_memory():
     x += 1
     assert variable.tolist() == [2, 2] and variable.requires_grad and not x.requires_grad
     assert isinstance(x, torch.autograd.Variable)
+
+
+def test_wrappers_for_speed_leave_a_module_as_it_is():
+    with torch.device("cpu"):
+        model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(model.weight, 3)
+    wrapped = torch.nn.DataParallel(torch.jit.script(model))
+    assert wrapped(torch.ones(1)).tolist() == [3] and list(wrapped.state_dict()) == ["module.weight"]
+    assert torch.compile(model)._orig_mod is model
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+    assert torch.__version__ == project["version"]

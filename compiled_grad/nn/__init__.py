@@ -5,9 +5,10 @@ from typing import Any
 from ..names import unknown_name
 from . import functional, init, modules, parallel, utils
 from .modules import *  # noqa: F403
+from .parallel import DataParallel
 from .parameter import Buffer, Parameter
 
-__all__ = ["Buffer", "Parameter", "functional", "init", "parallel", "utils"]
+__all__ = ["Buffer", "DataParallel", "Parameter", "functional", "init", "parallel", "utils"]
 __all__ += modules.__all__
 
 

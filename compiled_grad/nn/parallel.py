@@ -1,9 +1,21 @@
-"""Scripts import this name even when they run in one process. Using it is refused."""
+"""Wrappers that spread a module over several devices, as they behave on a machine without a GPU."""
 
 from typing import Any
 
 from ..distributed import init_process_group
 from .module import Module
+
+
+class DataParallel(Module):
+    """Just calls the module."""
+
+    def __init__(
+        self, module: Module, device_ids: Any = None, output_device: Any = None, dim: int = 0
+    ) -> None:
+        self.module = module
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        return self.module(*inputs, **keywords)
 
 
 class DistributedDataParallel(Module):

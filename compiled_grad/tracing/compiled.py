@@ -158,6 +158,7 @@ def _compile_module(module: Module, target: str, strict: bool | None) -> Module:
     methods = {
         "__call__": lambda self, *args, **keywords: compiled(*args, **keywords),
         "__traced__": lambda self: compiled,
+        "_orig_mod": property(lambda self: module),
         "__reduce_ex__": lambda self, protocol: (_compile_module, (module, target, strict)),
     }
     twin: Module = object.__new__(type(type(module).__name__, (type(module),), methods))

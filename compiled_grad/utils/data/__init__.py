@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...names import unknown_name
+from . import distributed as distributed
 from .dataloader import DataLoader, default_collate, get_worker_info
 from .dataset import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, random_split
 from .sampler import (

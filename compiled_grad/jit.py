@@ -1,0 +1,15 @@
+"""`torch.jit.script` only makes code faster, which here is the job of `compile`."""
+
+from typing import Any, TypeVar
+
+from .names import unknown_name
+
+T = TypeVar("T")
+
+
+def script(obj: T) -> T:
+    return obj
+
+
+def __getattr__(name: str) -> Any:
+    raise unknown_name(__name__, name, ["script"])
