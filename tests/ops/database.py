@@ -163,9 +163,10 @@ class Case:
         arguments = self.inputs(torch)
         try:
             with warnings.catch_warnings(action="ignore"):
-                return arguments, *self.run(torch, arguments)
+                results, gradients = self.run(torch, arguments)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             return None
+        return None if any(x is NotImplemented for x in results) else (arguments, results, gradients)
 
     def widened(self):
         def widen(x):
@@ -283,8 +284,8 @@ def _placement(x, arguments):
 
 
 def check(case: Case) -> bool:
-    """Compare one sample, uncompiled. False if PyTorch has no answer to compare with."""
-    if not (expected := case.expected()):
+    """Compare one sample, uncompiled. False if there is no answer to compare with."""
+    if Relaxed.EVERYTHING in case.relaxed or not (expected := case.expected()):
         return False
     their_inputs, *theirs = expected
     our_inputs = case.inputs(cg)

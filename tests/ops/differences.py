@@ -8,6 +8,7 @@ import torch
 
 
 class Relaxed(enum.Enum):
+    EVERYTHING = "dtype and values"
     VALUES = "values"
     GRADIENTS = "gradients"
     INDICES = "indices"
@@ -60,6 +61,24 @@ DIFFERENCES = [
         _holds(lambda x: ~(x.abs() < 2**31)),
     ),
     Difference(
+        Relaxed.VALUES,
+        "ldexp",
+        "PyTorch's power of two can overflow before it is multiplied, so that 0 becomes NaN.",
+        lambda case: case.dtype is torch.uint8 and _holds(lambda x: x > 127)(case),
+    ),
+    Difference(
+        Relaxed.EVERYTHING,
+        "F.margin_ranking_loss",
+        "For integers the dtype follows the margin's, and uint8 wraps at another step.",
+        _is_integer,
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "F.margin_ranking_loss",
+        "Zero times an infinite or NaN derivative is zero.",
+        _holds(lambda x: ~x.isfinite()),
+    ),
+    Difference(
         Relaxed.INDICES,
         "argsort kthvalue median nanmedian sort topk",
         "PyTorch leaves open which of several equal elements comes first. Here every sort is stable.",
@@ -79,6 +98,12 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.GRADIENTS,
+        "F.celu F.elu F.hardshrink F.hardsigmoid F.hardtanh F.relu6 F.selu F.softshrink",
+        "At a NaN, which lies on neither side of a threshold, the gradient is that of another piece.",
+        _holds(torch.isnan),
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
         "digamma",
         "At a pole the gradient is infinite. PyTorch's is what rounding leaves.",
         _holds(lambda x: (x <= 0) & (x == x.round())),
@@ -88,12 +113,17 @@ DIFFERENCES = [
         "cov F.hinge_embedding_loss",
         "Terms cancel in some samples, and are rounded in another order.",
     ),
-    Difference(Relaxed.ROUNDING, "F.hardsigmoid", "PyTorch's float64 gradient uses a float32 sixth."),
+    Difference(
+        Relaxed.ROUNDING, "F.celu F.hardsigmoid", "PyTorch's float64 gradient uses a float32 constant."
+    ),
     Difference(
         Relaxed.STRIDES,
         "linalg.solve nanquantile quantile unique unique_consecutive unravel_index "
         "__radd__ __rand__ __rmul__ __ror__ __rxor__",
         "PyTorch's strides follow from the order of its internal steps.",
+    ),
+    Difference(
+        Relaxed.STRIDES, "F.logsigmoid", "The strides follow the input's, like those of any elementwise op."
     ),
     Difference(
         Relaxed.STRIDES,
@@ -111,7 +141,7 @@ DIFFERENCES = [
     Difference(
         Relaxed.REFUSED,
         "F.cosine_embedding_loss F.hardtanh F.interpolate.bicubic F.interpolate.bilinear "
-        "F.local_response_norm",
+        "F.local_response_norm F.threshold",
         "They need floating-point numbers.",
         _is_integer,
     ),

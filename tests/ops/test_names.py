@@ -83,6 +83,7 @@ def test_limits(dtype):
         "t.tensor([2**24 + 1]).isclose(t.tensor([2**24]), 0, 0)",
     ],
 )
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 def test_spellings_that_the_operator_database_lacks(expression):
     ours, theirs = (eval(expression, {"t": library, "np": np}) for library in (cg, torch))
     assert (ours.tolist(), ours.stride()) == (theirs.tolist(), theirs.stride())

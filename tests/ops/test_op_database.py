@@ -16,6 +16,7 @@ from .differences import DIFFERENCES, Relaxed
 
 FULL = os.environ.get("COMPILED_GRAD_FULL") == "1"
 CASES_IN_A_MODULE = 12
+NOT_COMPARED_COMPILED = {Relaxed.EVERYTHING, Relaxed.REFUSED, Relaxed.UNCOMPILED}
 COMPILED_SLICE = """
 addmm atan2 cumprod diag_embed erfinv linalg.inv roll scatter_reduce.amax searchsorted take_along_dim topk
 var_mean
@@ -65,9 +66,7 @@ def spread(name):
     entry, chosen = ENTRIES[name], []
     dtypes = [dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu")]
     for dtype in dtypes[:1] + some(dtypes[1:], FULL, name):
-        usable = [
-            case for case in cases(entry, dtype) if not case.relaxed & {Relaxed.REFUSED, Relaxed.UNCOMPILED}
-        ]
+        usable = [case for case in cases(entry, dtype) if not case.relaxed & NOT_COMPARED_COMPILED]
         large = [case for case in usable if all(x.numel() > 1 for x in case.tensors[:1])] or usable
         chosen += [case for case in some(large, 1, name) if case.expected()]
     return chosen
