@@ -98,6 +98,10 @@ class Step:
         """If the saved value is a result of this step, its history."""
         return None
 
+    def sources(self, position: int) -> Sequence[Step | None]:
+        """For a step with several results, the parents that one of them depends on."""
+        return self.parents
+
     def needs(self, wanted: Sequence[bool]) -> Iterable[Any]:
         """The names of the saved values that the gradients of the wanted parents need."""
         return self.saved
@@ -216,3 +220,6 @@ class OutputStep(Step):
         self.position = position
         # If other results are computed from this one, its whole gradient is known only behind the parent.
         self.total: Step | None = None
+
+    def sources_of_result(self) -> Sequence[Step | None]:
+        return [source for joint in filter(None, self.parents) for source in joint.sources(self.position)]

@@ -4,12 +4,14 @@ import importlib.metadata
 import importlib.util
 import re
 import subprocess
+import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from compiled_grad.ir.context import Location
+from compiled_grad.ir.context import Location, here
 from compiled_grad.ir.errors import CompilerError
 
 from .targets import Backend
@@ -19,6 +21,7 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-llvmcpu-debug-symbols=false",
 )
+_PATIENCE = 5  # seconds, after which a person watching is told that a compile is under way
 _SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)
 
 
@@ -47,10 +50,20 @@ def compile_mlir(mlir: str, backend: Backend) -> bytes:
 
 
 def run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
-    done = subprocess.run([_program()[0], "-", *flags], input=mlir.encode(), capture_output=True)
+    notice = threading.Timer(_PATIENCE, _say_working, [here()])
+    notice.start()
+    try:
+        done = subprocess.run([_program()[0], "-", *flags], input=mlir.encode(), capture_output=True)
+    finally:
+        notice.cancel()
     if done.returncode:
         raise _failure(mlir, done.returncode, done.stderr.decode(errors="replace"))
     return done.stdout
+
+
+def _say_working(call: Location) -> None:
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        print(f"compiled_grad: still compiling for {call}", file=sys.stderr)
 
 
 def _failure(mlir: str, status: int, log: str) -> CompilerError:

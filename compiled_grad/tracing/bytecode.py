@@ -2,6 +2,7 @@
 
 import dis
 import itertools
+import re
 import sys
 from functools import lru_cache
 from types import CodeType
@@ -30,15 +31,23 @@ def uses(code: CodeType, file: str) -> Uses:
         code = stack.pop()
         stack += (constant for constant in code.co_consts if isinstance(constant, CodeType))
         instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-        for this, following in itertools.pairwise(instructions):
+        for position, (this, following) in enumerate(itertools.pairwise(instructions)):
             if isinstance(name := this.argval, str):
                 line = Location(file, (this.positions and this.positions.lineno) or code.co_firstlineno)
                 if this.opname.startswith("STORE") or name not in found.lines:
                     found.lines[name] = line
+                if name == "getattr" and _names_its_attribute(instructions[position + 1 : position + 12]):
+                    continue
                 # `log.append(x)` does not read `log`, so the list may grow without a new trace.
                 if not (following.opname in _ATTRIBUTE_READS and following.argval in _GROWERS):
                     _note(found, this, name)
     return found
+
+
+def _names_its_attribute(arguments: list[dis.Instruction]) -> bool:
+    """Whether a call of `getattr` goes on as in `(self.config, "name", None)`, and so reads only that."""
+    kinds = " ".join(each.opname for each in arguments if each.opname != "PUSH_NULL")
+    return bool(re.match(r"LOAD_\w+( LOAD_ATTR)*( LOAD_CONST){1,2} (PRECALL|CALL)", kinds))
 
 
 def _note(found: Uses, instruction: dis.Instruction, name: str) -> None:
@@ -47,6 +56,8 @@ def _note(found: Uses, instruction: dis.Instruction, name: str) -> None:
         found.globals[name] = None
     elif kind.startswith("LOAD") and kind.endswith("DEREF"):
         found.cells[name] = None
+    elif kind == "LOAD_CONST":  # perhaps for `getattr` or `hasattr`
+        found.attributes[name] = False
     elif kind == "IMPORT_NAME":
         found.imports[name] = None
     elif kind in _ATTRIBUTE_READS:

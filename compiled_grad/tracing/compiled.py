@@ -154,9 +154,10 @@ def _runner(target: str) -> Callable[[Any, Callable[[], Any], Sequence[State]], 
 
 def _compile_module(module: Module, target: str, strict: bool | None) -> Module:
     """Another object with the very same attributes, so that modes, parameters and state stay shared."""
-    compiled = Compiled(module, target, strict)
+    compiled, forward = Compiled(module, target, strict), Compiled(module.forward, target, strict)
     methods = {
         "__call__": lambda self, *args, **keywords: compiled(*args, **keywords),
+        "forward": lambda self, *args, **keywords: forward(*args, **keywords),
         "__traced__": lambda self: compiled,
         "_orig_mod": property(lambda self: module),
         "__reduce_ex__": lambda self, protocol: (_compile_module, (module, target, strict)),

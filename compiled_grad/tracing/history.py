@@ -71,7 +71,8 @@ class History:
         self._collect(exports, tracer)
         parents = {parent for step in self._saved for parent in step.parents}
         self.inner = [step for step in self.results if step in parents]  # other results depend on these
-        self._targets: list[Any] = [*self.inputs, *self.leaves, *self.inner]
+        self.targets: list[Any] = [*self.inputs, *self.leaves, *self.inner]
+        self._behind: dict[Step, list[Step]] = {}
         self._needed: dict[Any, list[Guard]] = {}
 
     def _collect(self, exports: Exports, tracer: Tracer) -> None:
@@ -107,12 +108,18 @@ class History:
             if exports.outlives(guard.storage):
                 self.guards[guard] = exports.memory(guard.storage)
 
+    def ends_behind(self, step: Step) -> list[Step]:
+        """The inputs and new leaves that a result depends on."""
+        if step not in self._behind:
+            self._behind[step] = [end for end in upstream([step]) if end in self.inputs or end in self.leaves]
+        return self._behind[step]
+
     def differentiate(
         self, call: CompiledStep, seeds: dict[int, Value], wanted: Sequence[bool]
     ) -> list[Value | None]:
         steps = list(self.positions)
         roots = [steps[position] for position in sorted(seeds)]
-        targets = [step for step, want in zip(self._targets, wanted) if want]
+        targets = [step for step, want in zip(self.targets, wanted) if want]
         key = tuple(sorted(seeds)), tuple(wanted), context.recording
         if call.outer_guards:
             if key not in self._needed:
@@ -215,6 +222,10 @@ class CompiledStep(Step):
             return None
         known = self.outputs.get(self.positions[name])
         return (known and known()) or OutputStep(self, self.positions[name], self.saved[name].type)
+
+    def sources(self, position: int) -> Sequence[Step | None]:
+        behind = set(upstream([list(self.history.positions)[position]]))
+        return [parent for inner, parent in zip(self.history.targets, self.parents) if inner in behind]
 
     def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         return self.history.differentiate(self, gradient, wanted)

@@ -103,10 +103,8 @@ class Outcome:
             state = self._states[index]
             steps[inner] = state.ensure_leaf() if isinstance(inner, Leaf) else state.uncut_history()
         steps |= {leaf: Leaf(leaf.type) for leaf in history.leaves}
-        parents = list(steps.values())
-        steps |= {
-            inner: Released(culprit, parents, inner.type) for inner, culprit in history.released.items()
-        }
+        for inner, culprit in history.released.items():
+            steps[inner] = Released(culprit, [steps[end] for end in history.ends_behind(inner)], inner.type)
         if history.results:
             CompiledStep(self._program.name, history, steps, self._locate)
 

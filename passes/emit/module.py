@@ -5,6 +5,7 @@ inputs, outputs and constants and then the scratch block, except that `fresh` ha
 change from call to call. A caller builds `kept` once, so a call costs the same for any number of parameters.
 """
 
+import contextlib
 import itertools
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.sizes import Size, estimate, substitute, symbols
+from compiled_grad.ir.sizes import Size, at_most, estimate, substitute, symbols
 
 from ..target import Target
 from .kernel import Code, emit_kernel, shifted_views, signature
@@ -21,6 +22,7 @@ from .scratch import ALIGNMENT, Scratch, padded_size
 
 MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
 _KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compile in parallel
+_WIDEST_WAVE = 8
 _RESOURCE = "!stream.resource<external>"
 
 
@@ -45,6 +47,35 @@ class _Range(NamedTuple):
     resource: str
     offset: Size
     size: Size
+
+    def meets(self, other: "_Range") -> bool:
+        apart = at_most(self.offset + self.size, other.offset) or at_most(
+            other.offset + other.size, self.offset
+        )
+        return self.resource == other.resource and (self.resource != "%scratch" or not apart)
+
+
+class _Dispatch(NamedTuple):
+    text: str
+    reads: list[_Range]
+    writes: list[_Range]
+
+    def must_follow(self, other: "_Dispatch") -> bool:
+        pairs = itertools.chain(
+            itertools.product(self.writes, other.reads + other.writes),
+            itertools.product(self.reads, other.writes),
+        )
+        return any(mine.meets(theirs) for mine, theirs in pairs)
+
+
+def _waves(dispatches: list[_Dispatch]) -> list[list[_Dispatch]]:
+    """Neighbours that share no memory that either writes. They run together, with no barrier between them."""
+    waves: list[list[_Dispatch]] = []
+    for dispatch in dispatches:
+        if not waves or len(waves[-1]) == _WIDEST_WAVE or any(map(dispatch.must_follow, waves[-1])):
+            waves.append([])
+        waves[-1].append(dispatch)
+    return waves
 
 
 def constants(graph: Graph) -> list[Node]:
@@ -153,7 +184,7 @@ class _Host:
     def _execute(self, dispatches: list[tuple[Node, Node | None]], repeats: int) -> None:
         if not dispatches:
             return
-        writer, lines = self.writer, []
+        writer, commands = self.writer, []
         used: dict[str, str] = {}
         for node, status in dispatches:
             body = node.attrs["body"]
@@ -161,8 +192,9 @@ class _Host:
             accesses = [
                 ("rw" if inner in written else "ro", outer) for inner, outer in zip(body.inputs, node.args)
             ]
+            accesses += [("ro", status)] if status else []
             bindings = []
-            for access, buffer in accesses + ([("ro", status)] if status else []):
+            for access, buffer in accesses:
                 resource, offset, size = self._ranges[buffer]
                 type = used.setdefault(resource, f"{_RESOURCE}{{{writer.index(self._sizes[resource])}}}")
                 bindings.append(
@@ -173,14 +205,21 @@ class _Host:
             numbers = [writer.pure(f"arith.index_cast {x} : index to i32") for x in sizes]
             operands = f"({', '.join(numbers)} : {', '.join(['i32'] * len(numbers))})" if numbers else ""
             name = self._kernel(node, status is not None, repeats)
-            lines.append(
+            text = (
                 f"stream.cmd.dispatch {name}{operands} {{ {', '.join(bindings)} }} {located(node.location)}"
             )
+            ranges = (
+                [self._ranges[buffer] for access, buffer in accesses if access == kind]
+                for kind in ("ro", "rw")
+            )
+            commands.append(_Dispatch(text, *ranges))
         done = writer.fresh()
         captures = ", ".join(f"{resource} as {resource}_: {type}" for resource, type in used.items())
         with writer.block(f"{done} = stream.cmd.execute with({captures})", " => !stream.timepoint"):
-            for line in lines:
-                writer.line(line)
+            for wave in _waves(commands):
+                with writer.block("stream.cmd.concurrent") if len(wave) > 1 else contextlib.nullcontext():
+                    for command in wave:
+                        writer.line(command.text)
         # Waiting has no effect in MLIR's eyes unless something uses what it yields.
         resource, type = next(iter(used.items()))
         ready = writer.effect(f"stream.timepoint.await {done} => {resource} : {type}")

@@ -1,5 +1,6 @@
 """Lay the temporary buffers out in one block of memory."""
 
+import bisect
 from collections import defaultdict
 
 from compiled_grad.ir.graph import Graph, Node
@@ -33,17 +34,58 @@ class Scratch:
         return symbol(name)
 
     def place(self, graph: Graph) -> dict[Node, Size]:
-        """Each temporary's offset. The slot that was freed last is taken first: it may still be in cache."""
+        """Each temporary's offset. One of a dynamic size can reuse only the place of an equal one."""
         temporaries = {node for node in graph.nodes if node.op == "empty"} - set(graph.outputs)
         last_use = {arg: node for node in graph.nodes for arg in node.args}
+        static, dynamic = _Heap(), dict[Node, Size]()
         offsets: dict[Node, Size] = {}
         free: dict[Size, list[Size]] = defaultdict(list)
         for node in graph.nodes:
-            if node in temporaries and (slots := free[self.size(node.type)]):
-                offsets[node] = slots.pop()
+            if node in temporaries and isinstance(size := self.size(node.type), int):
+                offsets[node] = static.take(size)
+            elif node in temporaries and free[size]:
+                dynamic[node] = free[size].pop()
             elif node in temporaries:
-                offsets[node], self.end = self.end, self.end + self.size(node.type)
-            for arg in node.args:
-                if arg in temporaries and last_use[arg] is node:
-                    free[self.size(arg.type)].append(offsets[arg])
-        return offsets
+                dynamic[node], self.end = self.end, self.end + size
+            for arg in (
+                arg for arg in dict.fromkeys(node.args) if arg in temporaries and last_use[arg] is node
+            ):
+                if arg in offsets:
+                    static.give_back(int(offsets[arg]), int(self.size(arg.type)))
+                else:
+                    free[self.size(arg.type)].append(dynamic[arg])
+        start, self.end = self.end, self.end + static.end
+        return dynamic | {node: start + offset for node, offset in offsets.items()}
+
+
+class _Heap:
+    """Best fit, with neighbouring holes joined."""
+
+    def __init__(self) -> None:
+        self.end = 0
+        self._holes: list[tuple[int, int]] = []  # size and start, in order
+        self._stops: dict[int, int] = {}  # of each hole, by its start
+        self._starts: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        position = bisect.bisect_left(self._holes, (size, 0))
+        start = (
+            self._holes[position][1] if position < len(self._holes) else self._starts.get(self.end, self.end)
+        )
+        stop = self._remove(start) if start in self._stops else start
+        self.end = max(self.end, start + size)
+        if stop > start + size:
+            self.give_back(start + size, stop - start - size)
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        stop = self._remove(start + size) if start + size in self._stops else start + size
+        if start in self._starts:
+            self._remove(start := self._starts[start])
+        self._stops[start], self._starts[stop] = stop, start
+        bisect.insort(self._holes, (stop - start, start))
+
+    def _remove(self, start: int) -> int:
+        del self._starts[stop := self._stops.pop(start)]
+        del self._holes[bisect.bisect_left(self._holes, (stop - start, start))]
+        return stop

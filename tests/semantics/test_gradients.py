@@ -210,3 +210,12 @@ def test_a_value_without_history_keeps_a_bounded_summary():
     with pytest.raises(RuntimeError) as caught:
         total.backward()
     assert 2 < len(caught.value.places) < 10
+
+
+@every_mode
+def test_why_no_grad_sees_inside_a_compiled_function(mode):
+    used, cut, elsewhere = leaf(2), leaf(2), leaf(2)
+    loss, _ = run(mode, lambda: ((used * cut.detach()).sum(), elsewhere * 2))
+    assert "does reach" in cg.why_no_grad(loss, used)
+    assert "^ detached" in cg.why_no_grad(loss, cut)
+    assert "was not computed from" in cg.why_no_grad(loss, elsewhere)

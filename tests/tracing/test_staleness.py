@@ -295,3 +295,12 @@ def test_a_hook_on_an_argument_is_part_of_the_function():
     for x in (plain, hooked):
         compiled(x)
     assert (plain.grad.item(), hooked.grad.item()) == (1, 5)
+
+
+def test_getattr_reads_the_attribute_that_it_names_or_else_any():
+    config = types.SimpleNamespace(gain1=1, epoch=0)
+    named = Counted(lambda: cg.tensor(getattr(config, "gain1", 0)))
+    computed = cg.compile(lambda layer: cg.tensor(getattr(config, f"gain{layer}")))
+    for config.gain1, config.epoch in [(1, 0), (1, 1), (2, 1)]:
+        assert named.call().item() == computed(1).item() == config.gain1
+    assert len(named.traces) == 2
