@@ -165,7 +165,8 @@ def test_run_a_python_function_with_state():
 
 
 def test_devices(target):
-    assert f"{target}: runs" in cli("devices").splitlines()
+    done = subprocess.run([sys.executable, "-m", "compiled_grad", "devices"], capture_output=True, text=True)
+    assert f"{target}: runs" in done.stdout.splitlines()
 
 
 @pytest.mark.parametrize(
