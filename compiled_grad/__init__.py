@@ -51,6 +51,7 @@ from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
 from .ops.formats import layout, memory_format
 from .ops.random import Generator
+from .profiling import profile
 from .serialization import load, save
 from .tensors import Size, Tensor
 from .tracing.compiled import compile
@@ -91,6 +92,7 @@ __all__ = [
     "no_grad",
     "on_overwrite",
     "optim",
+    "profile",
     "save",
     "set_default_device",
     "set_float32_matmul_precision",

@@ -1,13 +1,15 @@
-"""Drop updates that nothing reads, and fills that updates cover before anything reads them."""
+"""Drop updates that nothing reads, and the part of a fill that updates cover before anything reads it."""
 
 from collections import defaultdict
 
 from compiled_grad.ir.alias import RegionIndex, may_overlap
 from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.layout import Layout, contiguous
-from compiled_grad.ir.sizes import Size
+from compiled_grad.ir.layout import Layout, contiguous, coordinates
+from compiled_grad.ir.sizes import Size, estimate, product
 
 from .rewrite import Rewriter
+
+_LARGE = 1 << 14  # elements
 
 
 class _Regions:
@@ -52,9 +54,37 @@ def drop_dead_writes(graph: Graph) -> Graph:
     def replace(node: Node, args: list[Node]) -> Node | None:
         if node in unfilled:
             args[0] = rewriter.add("empty", type=node.type)
+        elif node not in dead and (borders := _borders(node)):
+            # With no fill to wait for, the inside can be written by the kernel that computes it.
+            fill = rewriter.full(args[0].attrs["value"], node.type._replace(shape=()))
+            result = rewriter.add("update", rewriter.add("empty", type=node.type), args[1], **node.attrs)
+            for border in borders:
+                result = rewriter.add("update", result, rewriter.expand(fill, border.shape), layout=border)
+            return result
         return args[0] if node in dead else None
 
     return rewriter.run(graph, replace)
+
+
+def _borders(update: Node) -> list[Layout]:
+    """If it writes a box that is most of a large filled buffer, as padding does, the slabs around the box."""
+    if update.op != "update" or update.args[0].op != "full" or len(update.args) > 2:
+        return []
+    region, rest = update.attrs["layout"], contiguous(update.type.shape)
+    if not isinstance(rest.size, int) or rest.size < _LARGE or 2 * estimate(region.size) < rest.size:
+        return []
+    spans = [index.bounds for index in coordinates(region, rest.shape) or ()]
+    if not spans or product(high - low + 1 for low, high in spans) != region.size:
+        return []
+    slabs = []
+    for axis, (low, high) in enumerate(spans):
+        before, after = int(low), int(rest.shape[axis] - high) - 1
+        if before == after == 1:
+            slabs.append(rest.slice(axis, 0, 2, int(high) + 1))
+        else:
+            slabs += [rest.slice(axis, 0, before), rest.slice(axis, high + 1, after)]
+        rest = rest.slice(axis, low, high - low + 1)
+    return [slab.canonical() for slab in slabs if slab.size]
 
 
 def _unread(chain: list[Node], reads: dict[Node, list[Layout]]) -> set[Node]:

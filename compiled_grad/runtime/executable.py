@@ -30,12 +30,14 @@ _WORTH_SHARING = 300_000  # cycles: below this, waking other cores costs more th
 class Executable:
     """Its buffers are the graph's inputs, then its outputs. `fresh` numbers those that vary by call."""
 
-    def __init__(self, graph: Graph, target: str, fresh: Collection[int] = ()) -> None:
+    def __init__(
+        self, graph: Graph, target: str, fresh: Collection[int] = (), stepwise: bool = False
+    ) -> None:
         if target == "vulkan":
             _require_long_loops()
-        self._load(graph, target, fresh)
+        self._load(graph, target, fresh, stepwise)
 
-    def _load(self, graph: Graph, target: str, fresh: Collection[int]) -> None:
+    def _load(self, graph: Graph, target: str, fresh: Collection[int], stepwise: bool = False) -> None:
         graph, config = functionalize(graph), backend(target)
         self.memory = memory(target)
         self.input_types, self.output_types = (
@@ -45,7 +47,8 @@ class Executable:
         self._fresh = frozenset(fresh)
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
         kernels = lower(graph, config.machine)
-        self._module = emit(kernels, config.machine, config.device, self._fresh)
+        self._module = emit(kernels, config.machine, config.device, self._fresh, stepwise)
+        self.steps = kernels if stepwise else None  # the graph whose kernels `STEP` numbers
         self._code = iree.VmModule.copy_buffer(instance(), compile_mlir(self._module.text, config))
         self._module.text = ""
         cpu_driver = "local-task" if self._module.parallel_cycles > _WORTH_SHARING else "local-sync"

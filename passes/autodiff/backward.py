@@ -84,7 +84,7 @@ def backpropagate(
                 continue
             context.location = step.location
             cotangent = cotangents.pop(step)
-            if step.hooks:
+            if step.hooks and not context.transposing:  # they are for gradients, not for tangents
                 cotangent = _run_hooks(step, cotangent)
             if step in (targets or ()) or observed(step):
                 gradients[step] = cotangent.total()

@@ -22,6 +22,7 @@ from .scratch import ALIGNMENT, Scratch, padded_size
 
 MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
 _KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compile in parallel
+STEP = "the kernel to run"  # no symbol of a graph has a space in its name
 _WIDEST_WAVE = 8
 _RESOURCE = "!stream.resource<external>"
 
@@ -83,9 +84,16 @@ def constants(graph: Graph) -> list[Node]:
     return [node for nodes in found for node in nodes if node.op == "constant"]
 
 
-def emit(graph: Graph, target: Target, device: str, fresh: Collection[int] = ()) -> Module:
-    """`device` is the MLIR attribute that names IREE's target."""
-    host = _Host(target, symbols(size for node in graph.inputs for size in node.type.shape))
+def emit(
+    graph: Graph, target: Target, device: str, fresh: Collection[int] = (), stepwise: bool = False
+) -> Module:
+    """`device` is the MLIR attribute that names IREE's target.
+
+    With `stepwise`, a last symbol, `STEP`, says which one kernel to run, so that each can be timed.
+    """
+    host = _Host(
+        target, symbols(size for node in graph.inputs for size in node.type.shape) + [STEP] * stepwise
+    )
     host.main(graph, fresh)
     executables = []
     kernels = list(host.kernels.values())
@@ -123,6 +131,7 @@ class _Host:
         self.scratch = Scratch(self.writer)
         self.kernels: dict[Hashable, tuple[int, Code]] = {}
         self.parallel_cycles = 0
+        self._steps = itertools.count()
         self._ranges: dict[Node, _Range] = {}
         self._sizes: dict[str, Size] = {}  # of each resource
 
@@ -169,6 +178,11 @@ class _Host:
         for node in graph.nodes:
             if node.op == "halt":
                 status = node.args[0]
+            elif node.op == "kernel" and STEP in self.symbols:
+                number = self.writer.index(next(self._steps))
+                chosen = self.writer.pure(f"arith.cmpi eq, {self.writer.symbols[STEP]}, {number} : index")
+                with self.writer.block(f"scf.if {chosen}"):
+                    self._execute([(node, status)], repeats)
             elif node.op == "kernel":
                 dispatches.append((node, status))
             elif node.op == "loop":

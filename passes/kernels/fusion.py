@@ -3,7 +3,7 @@
 A statement moves up into the last kernel that it depends on, if both run over the same space and it
 touches that kernel's buffers only at the point being computed. Values then pass in registers, and a
 store that nothing else reads is dropped. So an optimizer's update becomes the epilogue of the product
-that computes its gradient, and a softmax one kernel.
+that computes its gradient, and a softmax one kernel. Failing that, it joins one that reads the same buffer.
 """
 
 from collections.abc import Iterator
@@ -33,6 +33,9 @@ def fuse(schedule: Schedule) -> Schedule:
         ]
         earliest = max([floor, *needs])
         candidates = [earliest] * (earliest in needs)
+        wide = (load.source for load in loads if load.layout.unexpand().size == product(statement.shape))
+        readers = sorted({last_use.get(source, -1) for source in wide})
+        candidates += [i for i in readers if i > earliest and kernels[i].kind == "map"]
         if estimate(product(statement.shape)) <= _SMALL:
             candidates += range(max(earliest, len(kernels) - 4), len(kernels))
         position = next((i for i in candidates if _join(kernels[i], statement)), len(kernels))

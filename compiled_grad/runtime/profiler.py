@@ -1,0 +1,58 @@
+"""Time each kernel of a graph by itself, in the order of a real call."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from compiled_grad.ir.context import Location
+from compiled_grad.ir.errors import render
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.types import Array
+from compiled_grad.passes.emit.module import STEP
+from compiled_grad.passes.emit.nest import Nest
+
+from .executable import Executable
+
+_RUNS, _SHOWN = 10, 20
+
+
+def _kernels(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        if node.op in ("kernel", "loop"):
+            yield from [node] if node.op == "kernel" else _kernels(node.attrs["body"])
+
+
+def _describe(kernel: Node) -> str:
+    body = kernel.attrs["body"]
+    ops = dict.fromkeys(node.op for node in body.nodes if node.op not in ("view", "full", "iota", "write"))
+    return f"{', '.join(ops) or 'copy'} over {'x'.join(map(str, Nest(body).shape)) or 1}"
+
+
+def profile_graph(graph: Graph, target: str, arguments: Sequence[Array]) -> str:
+    """A report of the slowest kernels. The graph runs on copies of the arguments."""
+    executable = Executable(graph, target, stepwise=True)
+    kernels, memory = list(_kernels(executable.steps or Graph())), executable.memory
+    storages = [memory.allocate(type) for type in (*executable.input_types, *executable.output_types)]
+    kept = executable.keep(storages)
+    seconds = np.zeros((_RUNS, len(kernels) + 1))  # the last step runs nothing, and shows the call's own cost
+    for run in seconds:
+        for storage, argument in zip(storages, arguments):
+            storage.data[...] = argument
+        for step in range(len(run)):
+            start = time.perf_counter()
+            executable.invoke(kept, [], {STEP: step})
+            run[step] = time.perf_counter() - start
+    *typical, overhead = np.median(seconds, axis=0)
+    times: dict[tuple[Location, str], list[float]] = defaultdict(list)
+    for kernel, taken in zip(kernels, typical):
+        times[kernel.location, _describe(kernel)].append(1000 * max(taken - overhead, 0))
+    totals = Counter({key: sum(each) for key, each in times.items()})
+    places = [
+        (location, f"{total:.3f} ms in {len(times[location, what])} x {what}")
+        for (location, what), total in totals.most_common(_SHOWN)
+    ]
+    return render(
+        f"{len(kernels)} kernels take {totals.total():.3f} ms, each run alone; the slowest:", places
+    )
