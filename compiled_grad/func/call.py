@@ -6,7 +6,7 @@ of the same body, so `detach`, hooks and `Function.backward` count as ever, and 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -99,7 +99,7 @@ class Call:
         return None
 
     def finish(self, results: Sequence[Value], after: Sequence[Value] = ()) -> list[Value]:
-        """Compute the results outside, a batch of each if mapped, and repeat there the writes to stand-ins."""
+        """Compute the results outside, under vmap a batch of each, and repeat the writes there."""
         with self.entered(), setting(recording=True):
             written = self._written()
             finals = [Value(e.variable.storage, e.layout, self._new_history(e)) for e in written]
@@ -157,8 +157,8 @@ class Call:
             self.twins[state] = self.stand_in(state)
         return self.twins[state]
 
-    def assume(self, formula: Formula) -> Any:
-        return self.outer_tracer.assume(formula)
+    def assume(self, formula: Formula, key: Hashable = None) -> Any:
+        return self.outer_tracer.assume(formula, key)
 
     def number(self, tensor: Tensor) -> Any:
         with self._outside():
@@ -213,7 +213,7 @@ class CallStep(Step):
         body, call = self.body, Call(self.body, self.saved)
         is_batched = body.batch_size is not None
         targets = {i: body.steps[i] for i, want in zip(self.saved, wanted) if want}
-        with call.entered():
+        with call.entered(), setting(examples=context.examples + (_refuse_draw,) * is_batched):
             seeds = [
                 (root, call.input(g, is_batched)) for i, g in gradient.items() if (root := self.roots[i])
             ]
@@ -222,6 +222,10 @@ class CallStep(Step):
         # The gradient of an input that the examples share comes as a batch, which backward sums.
         parts = dict(zip(reached, call.finish(list(reached.values()), after=list(gradient.values()))))
         return [parts.get(position) for position in self.saved]
+
+
+def _refuse_draw() -> NoReturn:
+    raise UnsupportedError("the backward of a function under vmap cannot draw random numbers")
 
 
 def unanchored(gradient: Value) -> Value:

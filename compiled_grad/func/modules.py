@@ -9,6 +9,8 @@ from ..nn.module import Module
 from ..nn.parameter import Parameter
 from ..tensors import Tensor, tensor_of
 
+_ABSENT = object()
+
 
 def functional_call(
     module: Module,
@@ -24,7 +26,7 @@ def functional_call(
     With `tie_weights`, a tensor that the module has under several names is replaced under all of them.
     With `strict`, the names must be exactly the module's.
     """
-    own = dict(module.named_parameters(remove_duplicate=False))
+    own: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
     own |= module.named_buffers(remove_duplicate=False)
     given = _merged(parameter_and_buffer_dicts)
     if tie_weights:
@@ -32,36 +34,40 @@ def functional_call(
     if strict and given.keys() != own.keys():
         missing, unexpected = sorted(own.keys() - given.keys()), sorted(given.keys() - own.keys())
         raise ProgramError(f"functional_call lacks the keys {missing}, and did not expect {unexpected}")
-    modules = dict(module.named_modules(remove_duplicate=False))
-    places = {name: (vars(modules[path]), key) for name, path, key in _split(given) if path in modules}
-    before = {name: holder[key] for name, (holder, key) in places.items() if key in holder}
     # A parameter must stay one, or the module's `parameters()` would leave it out.
-    placed = {
-        name: tensor_of(given[name]._state, Parameter) if isinstance(old, Parameter) else given[name]
-        for name, old in before.items()
-    }
-
-    def put(tensors: Mapping[str, Any]) -> None:
-        for name, tensor in tensors.items():
-            holder, key = places[name]
-            holder[key] = tensor
-        changes.structure.renew()
-
-    put(placed)
+    parameters = {id(tensor): tensor_of(tensor._state, Parameter) for tensor in given.values()}
+    swaps = [
+        _Swap(module, name, parameters[id(tensor)] if isinstance(own.get(name), Parameter) else tensor)
+        for name, tensor in given.items()
+    ]
+    for swap in swaps:
+        swap.put(swap.given)
     try:
         return module(*(() if args is None else args if isinstance(args, tuple) else (args,)), **kwargs or {})
     finally:
-        if isinstance(parameter_and_buffer_dicts, dict):  # it gets the buffers that the module assigned anew
-            for name in placed.keys() & parameter_and_buffer_dicts.keys():
-                holder, key = places[name]
-                if holder[key] is not placed[name]:
-                    parameter_and_buffer_dicts[name] = holder[key]
-        put(before)
+        if isinstance(dicts := parameter_and_buffer_dicts, dict):  # it gets what the module assigned anew
+            dicts |= {s.name: s.current for s in swaps if s.name in dicts and s.current is not s.given}
+        for swap in swaps:
+            swap.put(swap.own)
 
 
-def _split(names: Mapping[str, Any]) -> list[tuple[str, str, str]]:
-    """Each name, with the path of its module and its attribute there."""
-    return [(name, *name.rpartition(".")[::2]) for name in names]
+class _Swap:
+    """One attribute of a submodule, and the two tensors that take turns in it."""
+
+    def __init__(self, module: Module, name: str, given: Tensor) -> None:
+        path, _, self._key = name.rpartition(".")
+        self.name, self._attributes = name, vars(module.get_submodule(path))
+        self.own, self.given = self.current, given
+
+    @property
+    def current(self) -> Any:
+        return self._attributes.get(self._key, _ABSENT)
+
+    def put(self, item: Any) -> None:
+        self._attributes[self._key] = item
+        if item is _ABSENT:
+            del self._attributes[self._key]
+        changes.structure.renew()
 
 
 def _merged(dicts: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

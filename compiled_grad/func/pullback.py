@@ -31,7 +31,7 @@ class Primal(Leaf):
 @contextmanager
 def differentiating(values: Sequence[Value]) -> Iterator[list[Step]]:
     """A new step for each value, so that only the uses made through it count, and grad mode for the block."""
-    steps = [ViewStep(x.step, contiguous(x.shape)) if x.step else Primal(x.type) for x in values]
+    steps: list[Step] = [ViewStep(x.step, contiguous(x.shape)) if x.step else Primal(x.type) for x in values]
     try:
         with setting(recording=True, hidden=None):
             yield steps

@@ -1,4 +1,4 @@
-"""The tensor that stands for an outside one in a body. It has memory of its own, and strides that act alike."""
+"""The tensor that stands for an outside one in a body. It has its own memory, and like strides."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ class StandIn:
     contents: Node
 
     def outer_view(self, view: State) -> State | None:
-        """The same view of the outer tensor, the examples first, if `view` is one that strides can express."""
+        """The same view of the outer tensor, the examples first, if strides can express it."""
         is_plain = view.variable is self.variable and not view.cut and self.layout.unexpand() == self.layout
         region = _within(view.layout, self.layout) if is_plain else None
         if region is None:

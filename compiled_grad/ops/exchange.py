@@ -28,7 +28,7 @@ def array_of(
     """The tensor's memory, to be read at once."""
     if context.graph is not None:
         raise ProgramError(
-            f"{reader} needs a tensor's value, and while a compiled function is traced there is none",
+            f"{reader} needs a tensor's value, and while compile, vmap or checkpoint traces there is none",
             help=instead,
         )
     state = state_of(tensor)

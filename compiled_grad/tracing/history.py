@@ -120,7 +120,7 @@ class History:
         steps = list(self.positions)
         roots = [steps[position] for position in sorted(seeds)]
         targets = [step for step, want in zip(self.targets, wanted) if want]
-        key = tuple(sorted(seeds)), tuple(wanted), context.recording
+        key = tuple(sorted(seeds)), tuple(wanted), context.recording, context.transposing
         if call.outer_guards:
             if key not in self._needed:
                 self._needed[key] = _needed_guards(roots, targets)

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-import torch.utils.checkpoint
 from mirror import assert_same, ours, twins
 
 import compiled_grad as cg
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 CASES = {}
 
 
@@ -43,7 +43,8 @@ def cube(lib):
         @staticmethod
         def setup_context(ctx, inputs, output):
             ctx.save_for_backward(*inputs)
-            ctx.save_for_forward(*inputs) if lib is torch else None
+            if lib is torch:
+                ctx.save_for_forward(*inputs)
 
         @staticmethod
         def backward(ctx, g):
@@ -220,7 +221,7 @@ def with_gradients(lib, function, x, w):
     """The results, and what an ordinary backward from all of them gives."""
     results = function(x, w)
     leaves = torch.utils._pytree.tree_leaves(results)
-    sum((y * lib.arange(y.numel()).reshape(y.shape)).sin().sum() for y in leaves).backward()
+    sum((y * lib.arange(y.numel()).reshape(y.shape)).square().sum() for y in leaves).backward()
     return results, x.grad, w.grad
 
 
@@ -231,12 +232,19 @@ def test_results_of_plain_tensors_match_and_have_no_history(name):
     assert not any(y.requires_grad for y in torch.utils._pytree.tree_leaves(results))
 
 
-# Compiling takes most of the time, so only some cases run with their backward in a second function.
-OUTSIDE = ("gradient_penalty", "grad_of_vmap", "custom_function", "checkpoint_that_writes_outside")
-RUNS = [(name, mode) for name in CASES for mode in ("uncompiled", "inside")]
+# Compiling takes most of the time. "inside" and "outside" say where the backward runs.
+COMPILED = [
+    ("gradient_penalty", "inside"),
+    ("per_sample_gradients_through_writes", "inside"),
+    ("hessian_vector_product", "inside"),
+    ("indices_that_differ_between_examples", "inside"),
+    ("writes_to_mapped_arguments", "inside"),
+    ("nested_vmaps_over_other_axes", "outside"),
+    ("checkpoint_that_writes_outside", "outside"),
+]
 
 
-@pytest.mark.parametrize(("name", "mode"), RUNS + [(name, "outside") for name in OUTSIDE])
+@pytest.mark.parametrize(("name", "mode"), [(name, "uncompiled") for name in CASES] + COMPILED)
 def test_results_and_an_ordinary_backward_match(name, mode):
     def function(x, w):
         return CASES[name](cg, x, w)

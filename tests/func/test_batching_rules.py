@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from primitive_table import TABLE, describe, graph_of, samples
+
+from compiled_grad.ir import interpret
+from compiled_grad.ir.errors import UnsupportedError
+from compiled_grad.ir.graph import PRIMITIVES
+from compiled_grad.ir.types import bool_, float64, int64
+from compiled_grad.passes.vmap import NEVER_BATCHED, REFUSALS, RULES, vmap
+
+
+def test_every_primitive_has_a_rule_or_a_reason_to_have_none():
+    assert sorted([*RULES, *REFUSALS, *NEVER_BATCHED]) == sorted(PRIMITIVES)
+
+
+@pytest.mark.parametrize("op", sorted(set(TABLE) - {"loop", "kernel"}))
+def test_a_batch_gives_what_each_example_does(op):
+    for sample in samples(op, [float64, int64, bool_]):
+        graph, operands = graph_of([(op, sample)])
+        written = {0} if op == "write" else set()
+        for mapped in [set(range(len(operands))), *({i} | written for i in range(len(operands)))]:
+            examples = [[np.roll(x, n * (i in mapped)) for i, x in enumerate(operands)] for n in range(3)]
+            batch = [np.stack(x) if i in mapped else x[0] for i, x in enumerate(zip(*examples))]
+            (actual,) = interpret(vmap(graph, mapped, 3), *batch)
+            expected = np.stack([interpret(graph, *example)[0] for example in examples])
+            label = f"{describe(op, sample)} over {mapped}"
+            np.testing.assert_allclose(actual, expected, 1e-12, 1e-12, err_msg=label, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "mapped", "message"), [("loop", 0, "a loop"), ("write", 1, "all of them share")]
+)
+def test_refusals(op, mapped, message):
+    graph, _ = graph_of([(op, samples(op)[0])])
+    with pytest.raises(UnsupportedError, match=message):
+        vmap(graph, {mapped}, 3)
