@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -116,6 +117,12 @@ class Tensor:
         return (self[i] for i in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
+        if (
+            not name.startswith("_")
+            and importlib.import_module(".api", __package__)
+            and hasattr(Tensor, name)
+        ):
+            return getattr(self, name)  # the package loads lazily, and had not yet added this method
         raise unknown_name("a tensor", name, dir(type(self)))
 
     __hash__ = object.__hash__

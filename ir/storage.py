@@ -72,10 +72,10 @@ class Storage:
         if self.damage or self.graph is None:
             raise ProgramError(self.damage or "a compiled function cannot reach into history made outside it")
         raise ProgramError(
-            "this tensor escaped from the trace of a compiled function, and has no value",
+            "this tensor escaped from the trace of compile, vmap or checkpoint, and has no value",
             (self.data.location, "made here, while tracing"),
             (here(), "used here"),
-            help="return it from the function, or assign it to an attribute of a module",
+            help="return it from the function, or under compile assign it to an attribute of a module",
         )
 
     def lend(self, borrow: Borrow) -> None:

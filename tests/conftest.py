@@ -24,3 +24,9 @@ def target(request):
             required = os.environ.get("COMPILED_GRAD_REQUIRE_VULKAN") == "1"
             (pytest.fail if required else pytest.skip)(error.message)
     return request.param
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Vulkan's tests come last: once a software device is open, it keeps a core busy for good."""
+    items.sort(key=lambda item: "vulkan" in item.name)

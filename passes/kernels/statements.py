@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Container
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from compiled_grad.ir.graph import Graph, Node
@@ -116,6 +116,7 @@ class _Former:
         for node in graph.nodes:
             if not self._inlines(node, uses[node], node in repeated):
                 self.stored.add(node)
+        self.stored.update(list(_summaries(graph, self.stored)))
 
     def _inlines(self, node: Node, uses: int, repeated: bool) -> bool:
         if node.op in ("full", "iota"):
@@ -194,6 +195,27 @@ class _Former:
             kernels += [self._copy(arg, name)] * bool(written)
             operands.append(Term("load", (), arg, name, contiguous(arg.type.shape)))
         return [*kernels, Kernel((), [*operands, Term(node.op, operands, node)], kind="host")]
+
+
+def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:
+    """Expressions that are the last use of several old values, as an activation's derivative is.
+
+    Stored, one is fused with the kernel that made those values, and only it has to be kept until backward.
+    """
+    last_use = {arg.as_view()[0]: i for i, node in enumerate(graph.nodes) for arg in node.args}
+    products, age = 0, dict[Node, int]()  # the count of contractions up to a value's newest source
+    sources: dict[Node, set[Node]] = defaultdict(set)
+    for position, node in enumerate(graph.nodes):
+        products += node.op == "contract"
+        inlined = [arg for arg in node.args if arg not in stored and arg.is_elementwise]
+        newest = max((age.get(arg, 0) for arg in node.args), default=0)
+        for arg in inlined if node.is_elementwise else ():
+            is_last = all(last_use.get(source, position) < position for source in sources[arg])
+            if len(sources[arg]) > 1 and is_last and age[arg] + 2 < newest:
+                yield arg
+        age[node] = newest if node.is_elementwise or node.op == "view" else products
+        same_size = (arg for arg in node.args if estimate(arg.type.size) == estimate(node.type.size))
+        sources[node] = {node} if node in stored else set().union(*(sources[arg] for arg in same_size))
 
 
 def _heirs(graph: Graph) -> dict[Node, Node]:

@@ -1,0 +1,112 @@
+"""The public names of the package."""
+
+import math as _math
+
+from . import (
+    accelerator,
+    amp,
+    autograd,
+    backends,
+    cuda,
+    distributed,
+    distributions,
+    func,
+    jit,
+    linalg,
+    nn,
+    optim,
+    special,
+    utils,
+)
+from . import random as random  # not in __all__, where it would hide Python's
+from .amp import GradScaler, autocast
+from .autograd.missing import why_no_grad
+from .autograd.modes import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    on_overwrite,
+    set_grad_enabled,
+)
+from .devices import (
+    device,
+    get_default_device,
+    set_default_device,
+    set_float32_matmul_precision,
+    set_num_interop_threads,
+    set_num_threads,
+    use_deterministic_algorithms,
+)
+from .exporting.capture import export
+from .exporting.loader import load_module
+from .func import vmap
+from .ir.errors import Error
+from .ir.types import DTYPES as _DTYPES
+from .ir.types import DType as dtype
+from .ops import FUNCTIONS as _FUNCTIONS
+from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
+from .ops.formats import layout, memory_format
+from .ops.random import Generator
+from .profiling import profile
+from .serialization import load, save
+from .tensors import Size, Tensor
+from .tracing.compiled import compile
+from .tracing.printing import print as print  # not in __all__, where it would hide Python's
+from .tracing.reports import explain, trace
+
+__all__ = [
+    "Error",
+    "Generator",
+    "GradScaler",
+    "Size",
+    "Tensor",
+    "accelerator",
+    "amp",
+    "autocast",
+    "autograd",
+    "backends",
+    "compile",
+    "cuda",
+    "device",
+    "distributed",
+    "distributions",
+    "dtype",
+    "enable_grad",
+    "explain",
+    "export",
+    "func",
+    "get_default_device",
+    "inference_mode",
+    "is_grad_enabled",
+    "jit",
+    "layout",
+    "linalg",
+    "load",
+    "load_module",
+    "memory_format",
+    "nn",
+    "no_grad",
+    "on_overwrite",
+    "optim",
+    "profile",
+    "save",
+    "set_default_device",
+    "set_float32_matmul_precision",
+    "set_grad_enabled",
+    "set_num_interop_threads",
+    "set_num_threads",
+    "special",
+    "trace",
+    "use_deterministic_algorithms",
+    "utils",
+    "vmap",
+    "why_no_grad",
+]
+
+_GENERATED = (
+    _FUNCTIONS | _DTYPES | _DTYPE_ALIASES | {name: getattr(_math, name) for name in ("e", "inf", "nan", "pi")}
+)
+_GENERATED |= {constant.name: constant for constant in (*layout, *memory_format)}
+globals().update(_GENERATED)
+__all__ += list(_GENERATED)
