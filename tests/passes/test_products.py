@@ -1,0 +1,69 @@
+"""Products and padded buffers that are large enough for panels, packing, cache blocks and several threads."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from modes import assert_close
+
+import compiled_grad as cg
+from compiled_grad.passes import target as machines
+from compiled_grad.passes.emit.scratch import _Heap
+from compiled_grad.runtime import executable
+from compiled_grad.runtime.targets import backend
+
+SHAPES = [(127, 131, 509), (64, 256, 512), (50, 700, 260), (1, 128, 256), (200, 40, 7), (16, 2100, 20)]
+
+
+@pytest.fixture(params=["AVX512", "AVX2", "NEON"])
+def machine(request, monkeypatch):
+    """Tiles for another CPU's vectors are still right on this one."""
+    config = backend("cpu")._replace(machine=getattr(machines, request.param))
+    monkeypatch.setattr(executable, "backend", lambda name: config)
+
+
+def test_products_of_any_size_and_order_added_in_place(machine):
+    draw, operands, expected = np.random.default_rng(0).standard_normal, [], []
+    orders = itertools.cycle(itertools.product("CF", repeat=2))
+    for (rows, depth, columns), _ in itertools.product(SHAPES, range(3)):
+        a, b = (
+            np.asarray(draw(shape), np.float32, order)
+            for shape, order in zip([(rows, depth), (depth, columns)], next(orders))
+        )
+        total = draw((rows, columns)).astype(np.float32)
+        operands.append((total, a, b))
+        expected.append(total + a.astype(np.float64) @ b)
+    cg.compile(lambda operands: [total.add_(a @ b) for total, a, b in operands])(operands)
+    for (total, _, _), wanted in zip(operands, expected):
+        np.testing.assert_allclose(total, wanted, atol=3e-4)
+
+
+def test_a_padded_convolution_its_pooling_and_a_softmax(machine):
+    def program(T, x, w):
+        F = T.nn.functional
+        y = F.conv2d(F.pad(x.relu(), (2, 0, 1, 3), value=0.5), w, padding=1)
+        loss = (F.max_pool2d(y, 2).flatten(2).softmax(-1) ** 2).sum()
+        return loss, *T.autograd.grad(loss, (x, w))
+
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((4, 20, 14, 16)), draw((48, 20, 3, 3)) / 10
+    expected = program(torch, *(torch.tensor(a, requires_grad=True) for a in arrays))
+    found = cg.compile(program)(cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
+    for ours, theirs in zip(found, expected):
+        assert_close(ours, theirs, 1e-4)
+
+
+def test_live_temporaries_never_share_memory_and_holes_are_joined():
+    heap, live, draw = _Heap(), {}, np.random.default_rng(0)
+    for _ in range(2000):
+        if len(live) > draw.integers(20):
+            start = list(live)[draw.integers(len(live))]
+            heap.give_back(start, live.pop(start))
+        else:
+            start = heap.take(size := int(draw.integers(1, 50)))
+            assert all(start + size <= other or other + length <= start for other, length in live.items())
+            live[start] = size
+    for start, size in live.items():
+        heap.give_back(start, size)
+    assert heap.end < 20 * 50 and heap.take(heap.end) == 0
