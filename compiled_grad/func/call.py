@@ -164,6 +164,9 @@ class Call:
         with self._outside():
             return self.outer_tracer.number(tensor) if self.outer_tracer else tensor.item()
 
+    def captures(self, array: Any) -> bool:
+        return self.outer_tracer is None or self.outer_tracer.captures(array)
+
     def is_excerpt(self, storage: Storage) -> bool:
         return any(entry.variable.storage is storage for entry in self._stand_ins)
 

@@ -56,7 +56,7 @@ def from_numpy(ndarray: Array) -> Tensor:
     if not isinstance(ndarray, np.ndarray):
         raise ArgumentTypeError(f"from_numpy needs an array, and got {type(ndarray).__name__}")
     dtype, trail = dtype_of(ndarray.dtype.newbyteorder("=")), note(Kind.MADE, "made here, from an array")
-    if context.tracer and any(np.may_share_memory(ndarray, other) for other in context.tracer.arrays):
+    if context.tracer and context.tracer.captures(ndarray):
         with setting(graph=None, tracer=None):  # a captured array is an input, so that a write reaches it
             return from_numpy(ndarray)
     if context.graph is not None:

@@ -181,6 +181,10 @@ class Tracer:
         stand_in.owned = True
         return self.buffers[-1], layout
 
+    def captures(self, array: Any) -> bool:
+        """Whether the array's memory outlasts the trace."""
+        return any(np.may_share_memory(array, other) for other in self.arrays)
+
     def is_excerpt(self, storage: Storage) -> bool:
         """Whether this stands for only a part of a storage outside."""
         indices = [buffer.members[0].index for buffer in self.buffers if buffer.storage is storage]

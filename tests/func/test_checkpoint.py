@@ -1,10 +1,14 @@
 import tracemalloc
+from functools import partial
 
+import numpy as np
 import pytest
 from modes import assert_close, every_mode, leaf, run
 
 import compiled_grad as cg
+from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.pipeline import lower
+from compiled_grad.passes.simplify import simplify
 from compiled_grad.runtime.targets import backend
 from compiled_grad.utils.checkpoint import checkpoint
 
@@ -45,6 +49,12 @@ def test_hooks_inside_run_once_and_count():
     assert (x.grad.tolist(), calls) == ([2, 2, 0], [1])
 
 
+def test_a_write_reaches_a_captured_array():
+    counts = np.zeros(2)
+    checkpoint(lambda: cg.from_numpy(counts).add_(1))
+    assert counts.tolist() == [1, 1]
+
+
 def thousand_steps(call, x):
     def segment(x):
         for _ in range(25):
@@ -54,6 +64,12 @@ def thousand_steps(call, x):
     for _ in range(40):
         x = call(segment, x)
     x.sum().backward()
+
+
+@pytest.mark.parametrize(("transform", "count"), [(cg.vmap, 1), (lambda f: partial(checkpoint, f), 2)])
+def test_only_a_checkpoint_computes_twice_when_compiled(transform, count):
+    graph = cg.trace(lambda x: run("uncompiled", lambda x: transform(cg.tanh)(x).sum(), x), leaf(2, 3))
+    assert [node.op for node in simplify(functionalize(graph)).nodes].count("tanh") == count
 
 
 def uncompiled_peak(function, x):
