@@ -52,6 +52,12 @@ DIFFERENCES = [
         lambda case: case.arguments[1].get("dropout_p"),
     ),
     Difference(
+        Relaxed.VALUES,
+        "F.multi_head_attention_forward",
+        "With `dropout_p` in training, for the same reason.",
+        lambda case: case.arguments[0][10] and case.arguments[1].get("training", True),
+    ),
+    Difference(
         Relaxed.VALUES, "empty empty_like new_empty", "The elements are zeros, where PyTorch's are arbitrary."
     ),
     Difference(
@@ -101,6 +107,12 @@ DIFFERENCES = [
         "F.celu F.elu F.hardshrink F.hardsigmoid F.hardtanh F.relu6 F.selu F.softshrink",
         "At a NaN, which lies on neither side of a threshold, the gradient is that of another piece.",
         _holds(torch.isnan),
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "special.entr",
+        "At zero and below, the gradient is finite. PyTorch's is infinite or NaN.",
+        _holds(lambda x: ~(x > 0)),
     ),
     Difference(
         Relaxed.GRADIENTS,
