@@ -129,6 +129,12 @@ DIFFERENCES = [
         Relaxed.ROUNDING, "F.celu F.hardsigmoid", "PyTorch's float64 gradient uses a float32 constant."
     ),
     Difference(
+        Relaxed.ROUNDING,
+        "F.multi_head_attention_forward",
+        "In half types its steps round at other places, and softmax magnifies that.",
+        lambda case: case.dtype.itemsize == 2,
+    ),
+    Difference(
         Relaxed.STRIDES,
         "linalg.solve nanquantile quantile unique unique_consecutive unravel_index "
         "__radd__ __rand__ __rmul__ __ror__ __rxor__",
