@@ -72,14 +72,14 @@ class State:
         self._advance(step)
 
     @classmethod
-    def holding(cls, value: Value, order: Sequence[int] | None = None) -> State:
+    def holding(cls, value: Value, order: Sequence[int] | None = None, device: str | None = None) -> State:
         """A new tensor's state. `order` lists its axes from outermost to innermost in memory."""
         layout = contiguous(value.shape) if order is None else dense(value.shape, order)
         storage = value.storage
         fits = value.layout == layout or value.layout.canonical() == layout.canonical()
         if storage.owned or not fits or layout.size != storage.type.size:
             storage = copy(value.with_step(None).permute(order or range(len(value.shape)))).storage
-        storage.owned = True
+        storage.owned, storage.device = True, device or storage.device
         return cls.over(storage, layout, value.step, value.trail)
 
     @classmethod
@@ -93,6 +93,10 @@ class State:
     @property
     def type(self) -> Type:
         return Type(self.layout.shape, self.variable.storage.type.dtype)
+
+    @property
+    def device(self) -> str:
+        return self.variable.storage.device
 
     def changed(self) -> None:
         if self.watched or self.variable.watched:

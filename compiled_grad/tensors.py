@@ -168,9 +168,9 @@ def read(tensor: Tensor) -> Value:
     return state_of(tensor).read()
 
 
-def wrap(value: Value, order: Sequence[int] | None = None) -> Tensor:
+def wrap(value: Value, order: Sequence[int] | None = None, device: str | None = None) -> Tensor:
     """A new tensor that holds `value`, contiguous unless `order` lists its axes otherwise."""
-    return tensor_of(State.holding(value, order))
+    return tensor_of(State.holding(value, order, device))
 
 
 def _consulted(tensor: Tensor) -> State:

@@ -31,9 +31,12 @@ class Layout(NamedTuple):
     @property
     def bounds(self) -> tuple[Size, Size]:
         """The lowest and the highest position."""
-        reaches = [(size - 1) * stride for size, stride in self.axes]
-        low = self.offset + sum(reach for reach in reaches if estimate(reach) < 0)
-        return low, self.offset + sum(reach for reach in reaches if estimate(reach) > 0)
+        low = high = self.offset
+        for size, stride in self.axes:
+            reach = (size - 1) * stride
+            falls = (estimate(reach) or estimate(stride)) < 0  # a symbolic size may be estimated as 1
+            low, high = (low + reach, high) if falls else (low, high + reach)
+        return low, high
 
     @property
     def is_contiguous(self) -> bool:

@@ -17,6 +17,7 @@ from .context import Location, context, here
 from .errors import ProgramError
 from .graph import PRIMITIVES, Graph
 from .layout import Layout, contiguous
+from .placement import HOST
 from .types import Type
 
 _FEW_BORROWS = 8
@@ -41,14 +42,15 @@ class Storage:
         "buffer",
         "damage",
         "data",
+        "device",
         "graph",
         "owned",
         "shared",
         "type",
     )
 
-    def __init__(self, data: Any, type: Type, graph: Graph | None = None) -> None:
-        self.data, self.type, self.graph = data, type, graph
+    def __init__(self, data: Any, type: Type, graph: Graph | None = None, device: str = HOST) -> None:
+        self.data, self.type, self.graph, self.device = data, type, graph, device
         self.owned = False  # by a tensor, which may write to it
         self.shared = False  # with NumPy, which may write to it unseen
         self.damage: str | None = None  # why the contents cannot be trusted
@@ -138,5 +140,6 @@ class Borrow:
         core = self.layout.unexpand()
         if core not in copies:
             type = Type(core.shape, self.storage.type.dtype)
-            copies[core] = Storage(run("copy", [self.storage.view(core)], {}, type), type, context.graph)
+            data = run("copy", [self.storage.view(core)], {}, type)
+            copies[core] = Storage(data, type, context.graph, self.storage.device)
         self.move(copies[core], contiguous(core.shape).expand(self.layout.shape))

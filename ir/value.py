@@ -9,6 +9,7 @@ from .context import context
 from .graph import PRIMITIVES
 from .history import Rule, RuleStep, Step, ViewStep
 from .layout import Layout, compose, contiguous
+from .placement import HOST, result_device
 from .sizes import Shape, Size, Symbolic
 from .storage import Borrow, Storage, run
 from .trail import Kind, Trail, cuts, merge, note
@@ -128,8 +129,12 @@ def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
     if len(values) < len(operands):
         values = [x if isinstance(x, Value) else Literal(x, values[-1].dtype) for x in operands]
     type = primitive.infer(*[x.type for x in values], **attrs)
+    device = HOST
+    for x in values:
+        if x.storage.device != HOST:
+            device = result_device(op, (device, x.storage.device))
     data = run(op, [x.data for x in values], attrs, type)
-    result = Value(Storage(data, type, context.graph), contiguous(type.shape))
+    result = Value(Storage(data, type, context.graph, device), contiguous(type.shape))
     if type is not NOTHING and values:
         if op == "gather" and context.recording and values[0].step:
             result.step = ViewStep(values[0].step, contiguous(values[0].shape), values[1:], type)

@@ -35,6 +35,8 @@ def _seeds(outputs: Any, gradients: Any) -> Seeds:
                 help="reduce it with sum() or mean(), or pass a gradient of its shape",
             )
         seed = full(1, dtype, shape) if gradient is None else read(gradient).cast(dtype)
+        if gradient is None:
+            seed.storage.device = state.device
         if seed.shape != shape:
             raise ProgramError(f"the gradient has shape {seed.shape}, and the output has shape {shape}")
         seeds.append((step, seed))
@@ -87,9 +89,10 @@ def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
             if (state := reader(step)) is None:
                 continue
             if (old := grad_of(state)) is None:
-                set_grad(state, wrap(gradient, state.layout.order if state.layout.is_dense else None))
+                order = state.layout.order if state.layout.is_dense else None
+                set_grad(state, wrap(gradient, order, state.device))
             elif create_graph or step is not state.leaf:
-                set_grad(state, wrap(read(old) + gradient))
+                set_grad(state, wrap(read(old) + gradient, None, state.device))
             else:
                 state_of(old).write(read(old) + gradient)
 
@@ -141,5 +144,6 @@ def grad(
         if target not in gradients and not (allow_unused or materialize_grads):
             raise unreached(state_of(outputs[0]), state_of(tensor))
         unused = tensor.new_zeros(tensor.shape, requires_grad=create_graph) if materialize_grads else None
-        results.append(wrap(gradients[target]) if target in gradients else unused)
+        device = state_of(tensor).device
+        results.append(wrap(gradients[target], None, device) if target in gradients else unused)
     return tuple(results)

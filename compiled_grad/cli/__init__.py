@@ -202,11 +202,19 @@ def bench(
     target: Target = None,
     state: StateFile = None,
     runs: Annotated[int, typer.Option(min=1, help="How many calls to time.")] = 100,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each kernel, with its source line.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Time calls from Python, with their copies in and out."""
     from .calls import Call, time_calls
+    from .sources import load
 
+    if profile and (json or state or function):
+        raise typer.BadParameter("it takes neither --json, --state nor --function", param_hint="--profile")
+    if profile:
+        return _show(load(source, inputs or [], runs=True).profile(target or "cpu"))
     _show(time_calls(Call(source, inputs or [], function, target, state), runs, json))
 
 

@@ -27,8 +27,10 @@ from ..ir.graph import Graph
 from ..ir.types import Type
 from ..ops.creation import tensor
 from ..passes.autodiff.split import split
+from ..profiling import profile
 from ..tensors import Tensor
 from ..tracing import reports
+from ..tracing.compiled import compile
 from ..tracing.reach import Reach
 from .findings import Findings, of_sections
 from .sources import differentiable
@@ -123,3 +125,7 @@ class PythonProgram:
     def findings(self) -> Findings:
         with self._user_code():
             return of_sections(reports.sections(self._function, *self._args))
+
+    def profile(self, target: str) -> str:
+        with self._user_code():
+            return profile(compile(self._function, target=target), *self._args)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import typer
 
 from ..exporting import nesting
@@ -14,9 +15,12 @@ from ..ir import parse, parse_file
 from ..ir.context import setting
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.graph import Graph
+from ..ir.interpreter import bind_symbols, specialize
 from ..ir.text.limits import MAX_LENGTH
+from ..ir.types import Type, dtype_of
 from ..passes.autodiff import differentiate
 from ..passes.autodiff.split import split
+from ..runtime.profiler import profile_graph
 from .findings import Findings, of_pair
 from .stages import NamedPair
 from .values import read_inputs
@@ -37,6 +41,8 @@ class Program(Protocol):
 
     def findings(self) -> Findings: ...
 
+    def profile(self, target: str) -> str: ...
+
 
 def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None, runs: bool = False) -> Program:
     """`wrt` is None for no gradients, and empty for those of all floating-point arguments."""
@@ -47,7 +53,9 @@ def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None, r
             raise typer.BadParameter(f"name a function, as in {python[1]}:forward", param_hint="SOURCE")
         return PythonProgram(python[1], python[2], inputs, wrt)
     if source.endswith(".vmfb"):
-        raise typer.BadParameter("only run, bench and inspect take a compiled module", param_hint="SOURCE")
+        raise typer.BadParameter(
+            "only run, inspect, and bench without --profile take a compiled module", param_hint="SOURCE"
+        )
     if inputs and not runs:
         raise typer.BadParameter(
             "a graph states its own types, so only run and bench take it", param_hint="--input"
@@ -114,6 +122,15 @@ class TextProgram:
 
     def findings(self) -> Findings:
         return of_pair(self.pair())
+
+    def profile(self, target: str) -> str:
+        if len(values := self.values()) != len(self.graph.inputs):
+            raise typer.BadParameter(f"got {len(values)} for {self.signature()}", param_hint="--input")
+        types = (node.type.dtype.numpy for node in self.graph.inputs)
+        arrays = [x if isinstance(x, np.ndarray) else np.asarray(x, type) for x, type in zip(values, types)]
+        given = [Type(array.shape, dtype_of(array.dtype)) for array in arrays]
+        sizes = bind_symbols([node.type for node in self.graph.inputs], given)
+        return profile_graph(specialize(self.graph, sizes), target, arrays)
 
 
 def _read_stdin() -> str:

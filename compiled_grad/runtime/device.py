@@ -30,7 +30,10 @@ def _device(driver: str) -> Any:
     try:
         return iree.get_device(driver)
     except (RuntimeError, ValueError) as error:
-        raise ProgramError(f"there is no {driver} device: {str(error).split(';', 1)[-1].strip()}") from None
+        raise ProgramError(
+            f"there is no {driver} device: {str(error).split(';', 1)[-1].strip()}",
+            help='install its driver, or use "cpu"; `compiled-grad devices` shows what this machine can run',
+        ) from None
 
 
 def device(driver: str) -> Any:

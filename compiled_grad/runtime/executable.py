@@ -1,7 +1,9 @@
 """A graph, compiled and loaded."""
 
+import contextlib
+import gc
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,7 +11,7 @@ import iree.runtime as iree
 import numpy as np
 
 from compiled_grad.ir.context import here
-from compiled_grad.ir.errors import UnsupportedError
+from compiled_grad.ir.errors import Error, UnsupportedError
 from compiled_grad.ir.graph import Graph
 from compiled_grad.ir.interpreter import bind_symbols, specialize
 from compiled_grad.ir.primitives.control import failure
@@ -46,15 +48,21 @@ class Executable:
         self._checks = [(node.attrs, node.location) for node in checks(graph)]
         self._fresh = frozenset(fresh)
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
-        kernels = lower(graph, config.machine)
-        self._module = emit(kernels, config.machine, config.device, self._fresh, stepwise)
+        with _collector_paused():
+            kernels = lower(graph, config.machine)
+            self._module = emit(kernels, config.machine, config.device, self._fresh, stepwise)
         self.steps = kernels if stepwise else None  # the graph whose kernels `STEP` numbers
         self._code = iree.VmModule.copy_buffer(instance(), compile_mlir(self._module.text, config))
         self._module.text = ""
         cpu_driver = "local-task" if self._module.parallel_cycles > _WORTH_SHARING else "local-sync"
         self._driver = cpu_driver if target == "cpu" else target
         self._contexts: dict[str, Any] = {}
-        self._context()
+        try:
+            self._context()
+        except RuntimeError as error:
+            if isinstance(error, Error) or target == "cpu":
+                raise
+            raise _refusal(graph, target, error) from None
         self._main = self._code.lookup_function("main")
         self._status = [self.memory.allocate(kernels.outputs[-1].type)] if self._checks else []
         self._constants = [self.memory.copy_of(node.attrs["value"], node.type) for node in constants(kernels)]
@@ -108,6 +116,28 @@ class Executable:
         for position in self._written:
             arguments[position][...] = inputs[position].data
         return [storage.data for storage in outputs]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Graphs have no cycles, and Python would search their many nodes for some again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _refusal(graph: Graph, target: str, error: RuntimeError) -> UnsupportedError:
+    """A device need compute only in 32 bits, and IREE does not say which other width it lacks."""
+    dtypes = {node.type.dtype for node in (*graph.inputs, *graph.nodes) if not node.is_effect}
+    optional = ", ".join(sorted(dtype.name for dtype in dtypes if dtype.itemsize != 4))
+    return UnsupportedError(
+        f"the {target} device cannot load this program{f', which needs {optional}' * bool(optional)}: {error}",
+        help='use a dtype that the device has, or target="cpu"',
+    )
 
 
 @cache

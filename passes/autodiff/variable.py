@@ -10,6 +10,7 @@ from compiled_grad.ir.context import Location, context, setting
 from compiled_grad.ir.graph import PRIMITIVES
 from compiled_grad.ir.history import Step, ViewStep, WriteStep
 from compiled_grad.ir.layout import Layout, contiguous
+from compiled_grad.ir.placement import common_device
 from compiled_grad.ir.primitives.memory import copy
 from compiled_grad.ir.storage import Storage, run
 from compiled_grad.ir.trail import Trail
@@ -54,6 +55,9 @@ class Variable:
     def write(
         self, layout: Layout, value: Value, indices: Sequence[Value] = (), accumulate: bool = False
     ) -> None:
+        """For a result that is built in parts, and so is on their device."""
+        if value.storage.device != self.storage.device:
+            self.storage.device = common_device((self.storage.device, value.storage.device))
         self.store(layout, value, indices, accumulate)
         if context.recording:
             self.record(layout, value.step, indices, accumulate)

@@ -222,3 +222,9 @@ print("heavy:", sorted({{"numpy", "rich", "iree", "lark"}} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "Example:" in done.stdout and done.stdout.endswith("heavy: []\n"), done.stderr
+
+
+def test_a_profile_shows_the_lines_of_a_graph_and_of_python():
+    assert "g.cg:" in cli("bench", "g.cg", "-i", "x.npy", "-i", "w.safetensors", "--profile")
+    assert "optimizer.step()" in cli("bench", "m.py:step", "-i", "2xf32=1", "--profile")
+    assert "got 1" in cli("bench", "g.cg", "-i", "x.npy", "--profile", status=2)
