@@ -50,7 +50,7 @@ def diagflat(input: Tensor, offset: int = 0) -> Tensor:
 
 @method()
 def trace(input: Tensor) -> Tensor:
-    """Only a method: `compiled_grad.trace` traces a function."""
+    """Only a method: `compiled_grad.trace` also traces a function, and calls this for a tensor."""
     if input.ndim != 2:
         raise ProgramError(f"trace needs a matrix, and the shape is {tuple(input.shape)}")
     return sum(diagonal(input))

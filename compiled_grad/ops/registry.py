@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
+from ..ir.types import DType, bool_, float64, int64
 from ..tensors import Tensor, state_of
 from .masked import Masked
 from .promotion import can_cast
@@ -14,6 +15,7 @@ from .promotion import can_cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_PYTHON_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -48,6 +50,8 @@ def _with_common_keywords(compute: Callable[..., Any]) -> Callable[..., Any]:
     def public(*args: Any, out: Any = None, **keywords: Any) -> Any:
         if keywords:
             keywords = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
+            if isinstance(dtype := keywords.get("dtype"), type):
+                keywords["dtype"] = _PYTHON_DTYPES.get(dtype, dtype)
         result = compute(*args, **keywords)
         if out is None:
             return result

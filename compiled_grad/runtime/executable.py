@@ -134,8 +134,9 @@ def _refusal(graph: Graph, target: str, error: RuntimeError) -> UnsupportedError
     """A device need compute only in 32 bits, and IREE does not say which other width it lacks."""
     dtypes = {node.type.dtype for node in (*graph.inputs, *graph.nodes) if not node.is_effect}
     optional = ", ".join(sorted(dtype.name for dtype in dtypes if dtype.itemsize != 4))
+    needs = f", which needs {optional}" if optional else ""
     return UnsupportedError(
-        f"the {target} device cannot load this program{f', which needs {optional}' * bool(optional)}: {error}",
+        f"the {target} device cannot load this program{needs}: {error}",
         help='use a dtype that the device has, or target="cpu"',
     )
 

@@ -10,12 +10,12 @@ from ..autograd.missing import Report
 from ..ir.alias import Alias, alias
 from ..ir.context import Location, setting
 from ..ir.errors import Place, render
-from ..ir.graph import Graph
 from ..ir.history import Step
 from ..ir.layout import Layout, coordinates
 from ..ir.storage import Storage
 from ..ir.types import Type
 from ..ir.value import Value
+from ..tensors import Tensor
 from .arguments import Arguments
 from .compiled import uncompiled
 from .program import Program
@@ -25,8 +25,13 @@ def _program(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict
     return uncompiled(function).find(Arguments(args, keywords))[0]
 
 
-def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Graph:
-    """The graph of `function(*args)`, with views and writes as nodes. `str` gives its text form."""
+def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """The graph of `function(*args)`, with views and writes as nodes. `str` gives its text form.
+
+    Given a matrix, this is PyTorch's `trace`: the sum of the diagonal.
+    """
+    if isinstance(function, Tensor):
+        return function.trace()
     return _program(function, args, keywords).graph
 
 

@@ -1,6 +1,7 @@
 """Values and gradients of random programs against an independent oracle.
 
 For a long run, set PROGRAMS to the numbers of uncompiled and of compiled programs, as in `100000,2000`.
+On other targets than the CPU, where a kernel takes longer to compile, a fifth as many are compiled.
 """
 
 import os
@@ -30,7 +31,7 @@ def examples(count):
     )
 
 
-def check(programs, mode):
+def check(programs, mode, target=None):
     scopes = [
         {"tensor": cg.tensor, "cat": cg.cat, "no_grad": cg.no_grad, "constants": p.constants}
         for p in programs
@@ -46,9 +47,11 @@ def check(programs, mode):
         return sum(loss for loss, _ in results), results
 
     if mode == "inside":
-        _, results = run(mode, everything, arguments)
+        _, results = run(mode, everything, arguments, target=target)
     else:
-        total, results = (cg.compile(everything) if mode == "outside" else everything)(arguments)
+        total, results = (cg.compile(everything, target=target) if mode == "outside" else everything)(
+            arguments
+        )
     for program, scope, (loss, tensors) in zip(programs, scopes, results):
         scope.update(zip(program.results, tensors))
         assert_close(loss, program.inner_loss[0], 1e-8)
@@ -72,8 +75,13 @@ def test_uncompiled(seeds):
 
 
 @pytest.mark.parametrize("mode", ["inside", "outside"])
-@examples(COMPILED // BATCH // 2)
-@given(st.lists(seeds, min_size=BATCH, max_size=BATCH))
-def test_compiled(mode, batch):
+def test_compiled(mode, target):
     """One program in each batch is large enough to be split across threads, where a misplaced write races."""
-    check([Program(batch[0], sizes=(128,)), *map(Program, batch[1:])], mode)
+    size, large = (BATCH, 128) if target == "cpu" else (BATCH // 5, 127)
+
+    @examples(COMPILED // BATCH // 2)
+    @given(st.lists(seeds, min_size=size, max_size=size))
+    def check_batch(batch):
+        check([Program(batch[0], sizes=(large,)), *map(Program, batch[1:])], mode, target)
+
+    check_batch()
