@@ -1,19 +1,18 @@
 """Mixed precision, as in `torch.amp`. On "cuda" it is switched off, as it is in PyTorch without a GPU."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import changes
-from .autograd.modes import no_grad
+from .autograd.modes import _Mode, no_grad
 from .ir.context import context
 from .ir.errors import ArgumentError, ProgramError, UnsupportedError
-from .ir.types import DType, float32
+from .ir.types import DType, bfloat16, float16, float32
 from .ops.arithmetic import where
 from .ops.creation import tensor
 from .ops.joining import stack
 from .optim import Optimizer
+from .options import require_one_of
 from .tensors import Tensor
 
 
@@ -24,21 +23,27 @@ def _takes_effect(name: str, device: Any, enabled: bool) -> bool:
     return enabled
 
 
-@contextlib.contextmanager
-def _unchanged() -> Iterator[None]:
-    yield
+class autocast(_Mode):
+    """Runs products and convolutions in a half type and losses in float32, as PyTorch does on a CPU."""
+
+    def __init__(
+        self,
+        device_type: str,
+        dtype: DType | None = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:
+        require_one_of("device_type", device_type, ("cpu", "cuda"))
+        dtype = dtype or context.autocast or bfloat16
+        enabled = _takes_effect("autocast", device_type, enabled)
+        if enabled and dtype not in (bfloat16, float16):
+            warnings.warn(f"autocast is switched off, because {dtype.name} is no half type", stacklevel=2)
+            enabled = False
+        self._modes = {"autocast": dtype if enabled else None} if device_type == "cpu" else {}
 
 
-def autocast(
-    device_type: str, dtype: DType | None = None, enabled: bool = True, cache_enabled: bool | None = None
-) -> Any:
-    """Only where PyTorch's would cast nothing."""
-    if _takes_effect("autocast", device_type, enabled and dtype is not float32):
-        raise UnsupportedError(
-            "autocast is not supported",
-            help="pass enabled=False, or convert the model and its inputs with .bfloat16()",
-        )
-    return _unchanged()
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    return device_type == "cpu" and context.autocast is not None
 
 
 class _Unscaled(NamedTuple):

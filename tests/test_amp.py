@@ -40,8 +40,3 @@ def test_on_cuda_both_are_switched_off_with_a_warning():
         assert (x @ x).dtype is cg.float32
     with pytest.warns(UserWarning, match="GradScaler is switched off"):
         assert cg.cuda.amp.GradScaler().scale(x) is x
-
-
-def test_autocast_that_would_cast_is_refused():
-    with pytest.raises(NotImplementedError, match="autocast"):
-        cg.autocast("cpu", cg.bfloat16)

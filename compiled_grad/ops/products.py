@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ..casting import autocast_to_half, halved, without_autocast
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
@@ -41,6 +42,7 @@ def matrix_product(x: Value, y: Value) -> Value:
 
 
 @op()
+@autocast_to_half
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     x, y = read(input), read(other)
     same_dtype("matmul", input, other)
@@ -76,11 +78,13 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 
 @op()
+@without_autocast
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     return _of_ranks("mv", input, vec, 2, 1)
 
 
 @op("vdot")
+@without_autocast
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return _of_ranks("dot", input, tensor, 1, 1)
 
@@ -151,8 +155,9 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         raise ProgramError('einsum needs its equation first, as a string such as "ij,jk->ik"')
     tensors = list(operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands)
     inputs, output = _subscripts(equation, [x.ndim for x in tensors])
-    dtype = result_type(*tensors)
     uses = Counter(label for labels in inputs for label in set(labels) if label not in output)
+    tensors = halved(*tensors) if max(uses.values(), default=0) > 1 else tensors
+    dtype = result_type(*tensors)
     if 1 in uses.values() and not dtype.is_floating_point:
         dtype = int64  # a label of one operand alone is a plain `sum`, which widens integers
     return _sum_of_products([read(x).cast(dtype) for x in tensors], inputs, output)
@@ -161,7 +166,6 @@ def einsum(equation: str, *operands: Any) -> Tensor:
 @function()
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     """`dims` counts the last axes of `a` that meet the first of `b`, or lists those of each."""
-    same_dtype("tensordot", a, b)
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
     if not isinstance(dims, Sequence):
         if not 0 <= integer(dims) <= min(a.ndim, b.ndim):
@@ -175,6 +179,9 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     partners = dict(zip(of_b, of_a))
     inputs = [list(range(a.ndim)), [partners.get(axis, a.ndim + axis) for axis in range(b.ndim)]]
     output = [label for labels in inputs for label in labels if label not in of_a]
+    if product([(*a.shape, *b.shape)[label] for label in output]) != 1:
+        a, b = halved(a, b)
+    same_dtype("tensordot", a, b)
     return _sum_of_products([read(a), read(b)], inputs, output)
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..casting import without_autocast
 from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
@@ -31,7 +32,7 @@ def op(*aliases: str, method: bool = True, function: bool = True, inplace: bool 
             if method:
                 setattr(Tensor, name, compute if special else public)
             if inplace:
-                setattr(Tensor, f"{name}_", in_place(public))
+                setattr(Tensor, f"{name}_", in_place(without_autocast(public)))
         return compute
 
     return register
@@ -52,9 +53,9 @@ def _with_common_keywords(compute: Callable[..., Any]) -> Callable[..., Any]:
             keywords = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
             if isinstance(dtype := keywords.get("dtype"), type):
                 keywords["dtype"] = _PYTHON_DTYPES.get(dtype, dtype)
-        result = compute(*args, **keywords)
         if out is None:
-            return result
+            return compute(*args, **keywords)
+        result = without_autocast(compute)(*args, **keywords)
         for target, part in zip(out, result) if isinstance(result, tuple) else [(out, result)]:
             if target.numel() == 0:
                 target.data = target.new_empty(part.shape)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ..casting import autocast_to_float32
 from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.primitives import reductions
 from ..ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, round_even, where
@@ -144,6 +145,7 @@ def _quantile(
 
 
 @op()
+@autocast_to_float32
 def quantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
@@ -151,6 +153,7 @@ def quantile(
 
 
 @op()
+@autocast_to_float32
 def nanquantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:

@@ -58,7 +58,7 @@ class LBFGS(Optimizer):
             vector_to_parameters(origin + length * direction, params)
             evaluations += 1
             loss, gradient = float(closure()), _flat_gradient(params)
-            return Trial(length, loss, gradient, float(gradient @ direction))
+            return Trial(length, loss, gradient, float(gradient.dot(direction)))
 
         for iteration in range(1, group["max_iter"] + 1):
             if _largest(gradient) <= group["tolerance_grad"]:
@@ -67,7 +67,7 @@ class LBFGS(Optimizer):
                 _direction(state, gradient, group["history_size"]),
                 parameters_to_vector(params),
             )
-            start = Trial(0, loss, gradient, float(gradient @ direction))
+            start = Trial(0, loss, gradient, float(gradient.dot(direction)))
             length = float(group["lr"]) / (max(1, float(gradient.abs().sum())) if state["n_iter"] == 1 else 1)
             state.update(d=direction, t=length, prev_flat_grad=gradient, prev_loss=loss)
             if start.slope > -change:
@@ -103,15 +103,15 @@ def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> An
         state.update(old_dirs=[], old_stps=[], ro=[], H_diag=1)
         return -gradient
     turn, step = gradient - state["prev_flat_grad"], state["d"] * state["t"]
-    if (curvature := turn @ step) > 1e-10:
+    if (curvature := turn.dot(step)) > 1e-10:
         for name, newest in (("old_dirs", turn), ("old_stps", step), ("ro", 1 / curvature)):
             state[name] = [*state[name], newest][-history_size:]
-        state["H_diag"] = curvature / (turn @ turn)
+        state["H_diag"] = curvature / turn.dot(turn)
     history, direction, shares = list(zip(state["old_dirs"], state["old_stps"], state["ro"])), -gradient, []
     for turn, step, weight in reversed(history):
-        shares.append(step @ direction * weight)
+        shares.append(step.dot(direction) * weight)
         direction = direction - shares[-1] * turn
     direction = direction * state["H_diag"]
     for turn, step, weight in history:
-        direction = direction + (shares.pop() - turn @ direction * weight) * step
+        direction = direction + (shares.pop() - turn.dot(direction) * weight) * step
     return direction

@@ -78,7 +78,7 @@ class Compiled:
 
     def _modes(self) -> Hashable:
         strict = context.strict if self._strict is None else self._strict
-        return context.recording, context.hidden is None, strict, default.dtype
+        return context.recording, context.hidden is None, strict, default.dtype, context.autocast
 
     def _reach(self, arguments: Arguments) -> Reach:
         return Reach([(self._name, self._function), *(("an argument", x) for x in arguments.objects)])
@@ -146,7 +146,7 @@ def _runner(target: str) -> Callable[[Any, Callable[[], Any], Sequence[State]], 
                     "backward", function, given, len(given), [*given, *pinned], target, _runner(target)
                 )
 
-        program, states = programs.find((key, *map(signature, given)), given, trace)
+        program, states = programs.find((key, context.autocast, *map(signature, given)), given, trace)
         return Binding(program, states)(states)
 
     return run

@@ -4,6 +4,7 @@ import math
 import warnings
 from typing import Any
 
+from ...casting import autocast_to_half
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives import elementwise as prim
 from ...ir.primitives.elementwise import erf, exp, expm1, log1p, scale, where
@@ -84,6 +85,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return activate(_leaky, input, negative_slope, inplace=inplace)
 
 
+@autocast_to_half
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     channels = input.shape[1] if input.ndim > 1 else 1
     if weight.ndim > 1 or weight.numel() not in (1, channels):

@@ -2,6 +2,7 @@
 
 import math
 
+from ...casting import autocast_to_half, without_autocast
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import iota
@@ -15,6 +16,7 @@ from ...tensors import Tensor, read, wrap
 from .dropping import dropout
 
 
+@without_autocast
 def attention_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool = False, scale: float | None = None
 ) -> Tensor:
@@ -35,6 +37,7 @@ def attention_weights(
     return wrap(where(blind, 0, softmax_of(where(blind, 0, scores), last)))
 
 
+@autocast_to_half
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -1,5 +1,6 @@
 """Losses over classes."""
 
+from ...casting import autocast_to_float32
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
 from ...ir.primitives.memory import gather
@@ -61,6 +62,7 @@ def _negative_log_likelihood(
 
 
 @loss
+@autocast_to_float32
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -74,6 +76,7 @@ def nll_loss(
 
 
 @loss
+@autocast_to_float32
 def cross_entropy(
     input: Tensor,
     target: Tensor,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...casting import autocast_to_half
 from ...ir.errors import ProgramError
 from ...ir.primitives.reductions import contract, flip
 from ...ir.sizes import product
@@ -91,6 +92,7 @@ def _biased(result: Value, bias: Tensor | None) -> Tensor:
 
 
 def _convolution(rank: int) -> Callable[..., Tensor]:
+    @autocast_to_half
     def conv(
         input: Tensor,
         weight: Tensor,
@@ -125,6 +127,7 @@ def _transposed_weight_rule(g: Value, x: Value, windows: Sequence[Window], group
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
+    @autocast_to_half
     def conv_transpose(
         input: Tensor,
         weight: Tensor,

@@ -1,6 +1,7 @@
 """Linear layers and embeddings."""
 
 from ...autograd.modes import no_grad
+from ...casting import autocast_to_half
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import gather, iota
@@ -13,6 +14,7 @@ from ...options import refuse
 from ...tensors import Tensor, read, wrap
 
 
+@autocast_to_half
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     same_dtype("linear", input, weight, bias)
     if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
