@@ -1,6 +1,10 @@
-"""`torch.accelerator`, as it answers on a machine without one."""
+"""`torch.accelerator`. It is CUDA or nothing: a Vulkan device may be a software one, slower than the CPU."""
 
 from .cuda import device_count, is_available, synchronize
-from .devices import does_nothing as current_accelerator
+from .devices import device
 
 __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
+
+
+def current_accelerator(check_available: bool = False) -> device | None:
+    return device("cuda") if is_available() else None

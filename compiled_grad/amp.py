@@ -18,7 +18,9 @@ from .tensors import Tensor
 
 def _takes_effect(name: str, device: Any, enabled: bool) -> bool:
     if enabled and str(device).startswith("cuda"):
-        warnings.warn(f'{name} is switched off, because no tensor is ever on "cuda"', stacklevel=3)
+        warnings.warn(
+            f'{name} is switched off, because mixed precision is not supported on "cuda"', stacklevel=3
+        )
         return False
     return enabled
 

@@ -1,9 +1,10 @@
-"""Device names. Tensors live in memory that the host can read; `compile(target=...)` says where code runs."""
+"""Device names, and which of them this machine has."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from .ir.errors import ProgramError, UnsupportedError
+from .ir.placement import HOST
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -33,23 +34,44 @@ class device:
         return f"device(type={self.type!r}{'' if self.index is None else f', index={self.index}'})"
 
 
-CPU = device("cpu")
+DEVICES = {HOST: device(HOST), "vulkan": device("vulkan", 0), "cuda": device("cuda", 0)}
 
 
-def check_device(given: Any) -> None:
-    if given is not None and device(given).type != "cpu":
+def check_device(given: Any) -> str | None:
+    """The name of the device, which must be there. None stays None."""
+    if given is None:
+        return None
+    wanted = given if isinstance(given, device) else device(given)
+    if wanted.type == HOST:
+        return HOST
+    if wanted.type not in DEVICES or wanted.index:
         raise UnsupportedError(
-            f"tensors cannot be placed on {str(given)!r}",
-            help='leave them on "cpu", and choose where code runs with compile(fn, target=...)',
+            f"tensors cannot be placed on {str(wanted)!r}",
+            help='use "cpu", or the first device of "vulkan" or "cuda"',
         )
+    from .runtime.device import device as open_device  # here, so that code for the host loads no driver
+
+    open_device(wanted.type)
+    return wanted.type
+
+
+def is_present(name: str) -> bool:
+    try:
+        check_device(name)
+    except ProgramError:
+        return False
+    return True
 
 
 def set_default_device(device: Any) -> None:
-    check_device(device)
+    if check_device(device) not in (None, HOST):
+        raise UnsupportedError(
+            f"{str(device)!r} cannot be the default device", help="pass device=, or move the model with to()"
+        )
 
 
 def get_default_device() -> device:
-    return CPU
+    return DEVICES[HOST]
 
 
 def never(*args: Any, **keywords: Any) -> bool:

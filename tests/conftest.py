@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 
+from compiled_grad.devices import is_present
 from compiled_grad.ir.errors import Error
 from compiled_grad.runtime.device import device
 
@@ -15,7 +16,7 @@ def temporary_cache():
         yield
 
 
-@pytest.fixture(scope="session", params=["cpu", "vulkan"])
+@pytest.fixture(scope="session", params=["cpu", "vulkan", *["cuda"] * is_present("cuda")])
 def target(request):
     if request.param == "vulkan":
         try:

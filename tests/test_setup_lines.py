@@ -42,6 +42,10 @@ def test_pytorchs_import_paths(path):
         assert hasattr(importlib.import_module(f"{library}.{module}"), name)
 
 
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+
+
+@without_a_gpu
 def test_a_script_that_looks_for_a_gpu_stays_on_the_cpu():
     torch.cuda.manual_seed_all(0)
     torch.set_float32_matmul_precision("high")
@@ -51,9 +55,10 @@ def test_a_script_that_looks_for_a_gpu_stays_on_the_cpu():
     assert repr(torch.ones(1).pin_memory().to("cpu", non_blocking=True).device) == "device(type='cpu')"
 
 
-@pytest.mark.parametrize("move", [lambda x: x.cuda(), lambda x: x.to("cuda:1"), lambda x: x.to(0)])
-def test_a_script_that_insists_on_a_gpu_is_told_how_to_get_one(move):
-    with pytest.raises(NotImplementedError, match="target="):
+@without_a_gpu
+@pytest.mark.parametrize("move", [lambda x: x.cuda(), lambda x: x.to("cuda:0"), lambda x: x.to(0)])
+def test_a_script_that_insists_on_a_gpu_is_told_that_there_is_none(move):
+    with pytest.raises(RuntimeError, match="there is no cuda device"):
         move(torch.nn.Linear(1, 1))
 
 

@@ -1,23 +1,30 @@
-"""`torch.cuda`, as it answers on a machine without a GPU. `compile(target="cuda")` is what uses one."""
+"""`torch.cuda`. Only the first GPU is used, and a compiled call returns when its work is done."""
 
 from typing import Any
 
-from ..devices import does_nothing, never
+from ..devices import does_nothing, is_present
 from ..names import unknown_name
 from ..ops.registry import method
 from ..tensors import Tensor
 from . import amp as amp
 
-is_available = is_initialized = is_bf16_supported = never
 manual_seed = manual_seed_all = set_rng_state_all = synchronize = empty_cache = does_nothing
 reset_peak_memory_stats = does_nothing
 
 
+def is_available() -> bool:
+    return is_present("cuda")
+
+
+is_initialized = is_bf16_supported = is_available
+
+
 def device_count() -> int:
-    return 0
+    return int(is_available())
 
 
 def memory_allocated(device: Any = None) -> int:
+    """IREE's allocations are not counted."""
     return 0
 
 

@@ -58,7 +58,8 @@ class Call:
             step = Leaf(type) if isinstance(outer.step, Leaf) else Step("argument", (), type)
             step.location, step.leaves = outer.step.location, outer.step.leaves
             self.body.steps[position] = step
-        return Value(Storage(graph.input(type), type, graph), contiguous(type.shape), step, outer.trail)
+        storage = Storage(graph.input(type), type, graph, outer.storage.device)
+        return Value(storage, contiguous(type.shape), step, outer.trail)
 
     def stand_in(self, state: State, axis: int | None = None) -> State:
         """For a tensor from outside, or for one of the examples along its `axis`."""

@@ -200,13 +200,15 @@ class Module(changes.Watched, Hooked):
                     else None
                 )
                 _replace_data(tensor, tensor.data.to(*where, memory_format=format, **keywords))
+            else:
+                _replace_data(tensor, tensor.to(zeros(0, device=tensor.device).to(*where, **keywords).device))
         return self
 
     def cpu(self) -> Self:
-        return self
+        return self.to("cpu")
 
     def cuda(self, device: Any = None) -> Self:
-        return self.to("cuda")
+        return self.to("cuda" if device is None else device)
 
     def half(self) -> Self:
         return self.to(types.float16)
@@ -294,7 +296,7 @@ def _replace_data(tensor: Tensor, data: Tensor) -> None:
     gradient = tensor.grad
     tensor.data = data
     if gradient is not None:
-        tensor.grad = gradient.to(data.dtype)
+        tensor.grad = gradient.to(data)
 
 
 def _as_source(name: str, item: Any) -> Tensor:

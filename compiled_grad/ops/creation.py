@@ -36,14 +36,14 @@ def new(
     memory_format: formats.memory_format | None = None,
 ) -> Tensor:
     """The keywords that every function here takes."""
-    check_device(device)
+    place = check_device(device)
     if layout not in (None, formats.layout.strided):
         raise UnsupportedError(f"the only layout is strided, and got {layout!r}")
     if memory_format not in (None, formats.PRESERVE):
         order = formats.order_for(memory_format, value.layout)
     value = value.with_step(None)
     value.trail = note(Kind.MADE, "made here, without requires_grad")
-    return wrap(value, order).requires_grad_(requires_grad)
+    return wrap(value, order, place).requires_grad_(requires_grad)
 
 
 def _holds_tensors(data: Any) -> bool:
@@ -115,7 +115,7 @@ def with_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Register `make`, which takes a shape first, together with `make_like`."""
 
     def like(input: Tensor, *args: Any, dtype: DType | None = None, **options: Any) -> Tensor:
-        order = state_of(input).layout.order
+        order, options["device"] = state_of(input).layout.order, options.get("device") or input.device
         return make(input.shape, *args, dtype=dtype or input.dtype, order=order, **options)
 
     like.__name__ = f"{make.__name__}_like"
@@ -125,6 +125,7 @@ def with_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _with_new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def new_one(self: Tensor, *args: Any, dtype: DType | None = None, **options: Any) -> Tensor:
+        options["device"] = options.get("device") or self.device
         return make(*args, dtype=dtype or self.dtype, **options)
 
     new_one.__name__ = f"new_{make.__name__}"

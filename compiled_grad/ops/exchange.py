@@ -82,6 +82,10 @@ def from_numpy(ndarray: Array) -> Tensor:
 def numpy(self: Tensor, *, force: bool = False) -> Array:
     """An array in the tensor's own memory."""
     array_of(self, "numpy()")
+    if not self.is_cpu:
+        if force:
+            return numpy(self.cpu(), force=True)
+        raise ArgumentTypeError(f"a tensor on {self.device} cannot be a NumPy array", help="call cpu() first")
     if self.requires_grad and tracking() and not force:
         raise ProgramError(
             "an array cannot carry a gradient, and this tensor requires one", help="detach() it first"

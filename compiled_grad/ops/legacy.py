@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ..devices import check_device
 from ..ir.errors import ArgumentError
 from ..ir.types import DType
 from ..tensors import Tensor
@@ -17,8 +16,7 @@ class _TensorType(type):
     dtype: DType
 
     def __call__(cls, *data_or_size: Any, device: Any = None) -> Tensor:
-        check_device(device)
-        return legacy_tensor(*data_or_size, dtype=cls.dtype)
+        return to(legacy_tensor(*data_or_size, dtype=cls.dtype), device)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, Tensor) and instance.dtype is cls.dtype
@@ -51,5 +49,4 @@ def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
 
 @method()
 def new(self: Tensor, *data_or_size: Any, device: Any = None) -> Tensor:
-    check_device(device)
-    return legacy_tensor(*data_or_size, dtype=self.dtype)
+    return to(legacy_tensor(*data_or_size, dtype=self.dtype), device or self.device)

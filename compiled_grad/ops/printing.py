@@ -91,6 +91,8 @@ def _elements(array: Array) -> str:
 def _notes(tensor: Tensor) -> list[str]:
     """What the elements do not show."""
     notes, empty = [], tensor.numel() == 0
+    if not tensor.is_cpu:
+        notes.append(f"device='{tensor.device}'")
     if empty and tensor.ndim != 1:
         notes.append(f"size={tuple(tensor.shape)}")
     if tensor.dtype is not default.dtype and (empty or tensor.dtype.name not in ("int64", "bool")):

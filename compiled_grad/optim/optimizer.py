@@ -102,7 +102,7 @@ class Optimizer(changes.Watched):
     def _state_of(self, param: Tensor, group: ParamGroup) -> dict[str, Any]:
         for name in self._initial_state(param, group):
             if name not in self.state[param]:
-                self.state[param][name] = zeros(param.shape, dtype=param.dtype)
+                self.state[param][name] = zeros(param.shape, dtype=param.dtype, device=param.device)
         return self.state.get(param, {})
 
     def __before_trace__(self) -> None:
@@ -201,7 +201,7 @@ def _copied_for(param: Tensor, entry: dict[str, Any]) -> Any:
         if not hasattr(leaf, "shape"):
             return leaf
         copy = tensor(leaf)
-        return copy.to(param.dtype) if copy.dtype.is_floating_point and copy.ndim == param.ndim else copy
+        return copy.to(param) if copy.dtype.is_floating_point and copy.ndim == param.ndim else copy
 
     leaves, structure = tree.flatten(entry)
     return tree.unflatten(structure, map(copied, leaves))

@@ -7,8 +7,10 @@ import secrets
 from collections.abc import Iterator
 from typing import IO, Any
 
+from .. import tree
 from ..devices import check_device
 from ..ir.errors import ProgramError
+from ..tensors import Tensor
 from . import safetensors
 from .structure import Encoder, decode
 
@@ -46,9 +48,16 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
     """What `save` was given or, from any other safetensors file, a dict of its tensors."""
-    if not callable(map_location):
-        for place in map_location.values() if isinstance(map_location, dict) else [map_location]:
-            check_device(place)
+    place = map_location.get("cpu") if isinstance(map_location, dict) else map_location
+    place = None if callable(place) else check_device(place)
+    loaded = _read(f)
+    for leaf in tree.flatten(loaded)[0] if place else ():
+        if isinstance(leaf, Tensor):
+            leaf.data = leaf.data.to(place)
+    return loaded
+
+
+def _read(f: File) -> Any:
     with open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
         name = getattr(file, "name", "the file")
         try:

@@ -38,13 +38,19 @@ class _Entry:
 class Compiled:
     """A compiled function. Inside another one it is simply part of that one's graph."""
 
-    def __init__(self, function: Callable[..., Any], target: str = "cpu", strict: bool | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], target: str | None = None, strict: bool | None = None
+    ) -> None:
         if not callable(function):
             raise ArgumentTypeError(
                 f"only a function or a module can be compiled, not {type(function).__name__}"
             )
         functools.update_wrapper(self, function, updated=())
-        self._function, self._target, self._strict = function, backend(target).name, strict
+        self._function, self._target, self._strict = (
+            function,
+            None if target is None else backend(target).name,
+            strict,
+        )
         self._name = getattr(function, "__name__", type(function).__name__)
         self._programs, self._lock, self._local = Programs(), threading.RLock(), threading.local()
         self._traces, self._last = 0, dict[Any, Any]()
@@ -107,7 +113,7 @@ class Compiled:
                     len(arguments.states),
                     pinned,
                     self._target,
-                    _runner(self._target),
+                    _runner,
                     snapshot,
                 )
 
@@ -142,9 +148,7 @@ def _runner(target: str) -> Callable[[Any, Callable[[], Any], Sequence[State]], 
     def run(key: Any, function: Callable[[], Any], given: Sequence[State]) -> Any:
         def trace(pinned: Collection[State]) -> Program:
             with setting(strict=False, hidden=None):
-                return Program(
-                    "backward", function, given, len(given), [*given, *pinned], target, _runner(target)
-                )
+                return Program("backward", function, given, len(given), [*given, *pinned], target, _runner)
 
         program, states = programs.find((key, context.autocast, *map(signature, given)), given, trace)
         return Binding(program, states)(states)
@@ -152,7 +156,7 @@ def _runner(target: str) -> Callable[[Any, Callable[[], Any], Sequence[State]], 
     return run
 
 
-def _compile_module(module: Module, target: str, strict: bool | None) -> Module:
+def _compile_module(module: Module, target: str | None, strict: bool | None) -> Module:
     """Another object with the very same attributes, so that modes, parameters and state stay shared."""
     compiled, forward = Compiled(module, target, strict), Compiled(module.forward, target, strict)
     methods = {
@@ -170,14 +174,14 @@ def _compile_module(module: Module, target: str, strict: bool | None) -> Module:
 def compile(
     model: Any = None,
     *,
-    target: str = "cpu",
+    target: str | None = None,
     on_overwrite: str | None = None,
     fullgraph: bool = True,
     mode: str | None = None,
     disable: bool = False,
     **unsupported: Any,
 ) -> Any:
-    """Compile a function or a module for "cpu", "vulkan" or "cuda".
+    """Compile a function or a module for "cpu", "vulkan" or "cuda": by default, for its tensors' device.
 
     `on_overwrite` is "preserve" or "error", by default as at the call. As in PyTorch, `disable` returns the
     function itself; `fullgraph` and `mode` are accepted, since the graph is always whole and fully optimized.

@@ -31,6 +31,7 @@ class Filled(NamedTuple):
 
     value: Scalar
     type: Type
+    device: str
 
 
 class TensorSpec(NamedTuple):
@@ -68,6 +69,7 @@ class Exports:
         self.flags: list[tuple[int, bool]] = []
         self.rewritten: list[tuple[int, Step | None]] = []
         self.mentions: Counter[int] = Counter()  # of each tensor
+        self.devices: list[str] = []  # of each output
         self.uses: list[int] = []  # how many tensors and saved values lie in each output
 
     def template(self, value: Any) -> Template:
@@ -94,6 +96,7 @@ class Exports:
         if storage not in self._outputs:
             self._outputs[storage] = len(self.uses)
             self.uses.append(0)
+            self.devices.append(storage.device)
             self._tracer.graph.outputs.append(storage.data)
         self.uses[self._outputs[storage]] += 1
         return ~self._outputs[storage]
@@ -145,7 +148,7 @@ class Exports:
         if storage.type.size != 1 or state.history() or state in self._tensors or state.base:
             return None
         node = self._tracer.current(storage.data)
-        return Filled(node.attrs["value"], state.type) if node.op == "full" else None
+        return Filled(node.attrs["value"], state.type, state.device) if node.op == "full" else None
 
     def add_changes_to_inputs(self) -> None:
         done = 0

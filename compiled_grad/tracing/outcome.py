@@ -90,7 +90,7 @@ class Outcome:
     def _locate(self, memory: int, layout: Layout) -> tuple[Storage, Layout]:
         if memory < 0:
             storage = self._outputs[~memory]
-            storage.owned = True
+            storage.owned, storage.device = True, self._program.exports.devices[~memory]
             return storage, layout
         member = self._program.buffers[memory].members[0]
         storage, offset = self._homes.get(member.index) or _home(self._states[member.index])
@@ -156,7 +156,7 @@ def _home(state: State) -> tuple[Storage, Any]:
 
 
 def _make_filled(filled: Filled) -> Tensor:
-    return wrap(full(filled.value, filled.type.dtype, filled.type.shape))
+    return wrap(full(filled.value, filled.type.dtype, filled.type.shape), None, filled.device)
 
 
 class _Untrackable:

@@ -10,6 +10,7 @@ from typing import Any
 from ..ir.context import Location, setting
 from ..ir.graph import Graph
 from ..ir.layout import Layout
+from ..ir.placement import common_device
 from ..ir.storage import Storage
 from ..runtime.executable import Executable
 from ..state import State
@@ -31,11 +32,11 @@ class Program:
         given: Sequence[State],
         fresh: int,
         pinned: Collection[State],
-        target: str,
-        runner: Runner,
+        target: str | None,
+        runner: Callable[[str], Runner],
         snapshot: Snapshot | None = None,
     ) -> None:
-        self.name, self.fresh, self.target = name, fresh, target
+        self.name, self.fresh = name, fresh
         tracer = Tracer(given, pinned)
         tracer.arrays = snapshot.arrays if snapshot else []
         try:
@@ -54,7 +55,9 @@ class Program:
                 (crossing, exports.template(crossing.gradients)) for crossing in tracer.crossings
             ]
             exports.add_changes_to_inputs()
-            self.history = History(tracer, exports, runner)
+            inputs = (buffer.storage.device for buffer in tracer.buffers)
+            self.target = target or common_device([*inputs, *exports.devices])
+            self.history = History(tracer, exports, runner(self.target))
         self.graph, self.buffers = tracer.graph.without_dead_nodes(), tracer.buffers
         self.sources, self.conditions, self.hazards = tracer.sources, tracer.conditions, tracer.hazards
         self.traced_states: list[Any] | None = tracer.states

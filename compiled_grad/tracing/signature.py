@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..ir.placement import HOST
 from ..ir.sizes import Shape
 from ..ir.types import DType, Type
 from ..state import State
@@ -14,11 +15,11 @@ class Signature(NamedTuple):
     history: str  # "", "leaf" or "computed"
     is_locked: bool  # a leaf, or a view of one
     is_cut: bool
+    device: str
 
     def __repr__(self) -> str:
-        return f"{Type(self.shape, self.dtype)} with strides {self.strides}" + ", requires_grad" * bool(
-            self.history
-        )
+        notes = ", requires_grad" * bool(self.history) + f", on {self.device}" * (self.device != HOST)
+        return f"{Type(self.shape, self.dtype)} with strides {self.strides}{notes}"
 
 
 def signature(state: State) -> Signature:
@@ -31,5 +32,6 @@ def signature(state: State) -> Signature:
         history,
         variable.is_leaf,
         bool(state.cut),
+        variable.storage.device,
     )
     return tuple.__new__(Signature, fields)

@@ -176,7 +176,7 @@ class Tracer:
             low, high = layout.bounds if layout.size else (layout.offset, layout.offset - 1)
             layout = layout.shift(-low)
             type = Type(layout.shape if layout.is_contiguous else (high - low + 1,), type.dtype)
-        stand_in = Storage(self.graph.input(type), type, self.graph)
+        stand_in = Storage(self.graph.input(type), type, self.graph, storage.device)
         self.buffers.append(Buffer(len(self.buffers), stand_in, self._pins(storage)))
         stand_in.owned = True
         return self.buffers[-1], layout
