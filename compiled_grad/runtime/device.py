@@ -22,6 +22,8 @@ _started_in: dict[str, int] = {}  # the process that made each driver's device
 
 @cache
 def instance() -> Any:
+    # Tensors that are alive when Python exits are no leak, and the bindings would print a list of them.
+    iree._binding.disable_leak_checker()
     return iree.VmInstance()
 
 

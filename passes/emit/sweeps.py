@@ -97,11 +97,9 @@ def sweep(frame: Frame, kept: dict[Node, Memory], index: Index) -> None:
     for round in range(1, last + 1):
         reductions = [node for node in nest.reductions if rounds[node] == round]
         start = [frame.writer.constant(identity(n.op, n.type), n.type.dtype, frame.lanes) for n in reductions]
-        rows = [
-            {node: row for node, row in kept.items() if test(rounds[node] + 1, round)}
-            for test in (operator.lt, operator.eq)
-        ]
-        visit = partial(_visit, frame, known, *rows, reductions, spanning if round == last else [])
+        filled = {node: row for node, row in kept.items() if rounds[node] + 1 < round}
+        to_fill = {node: row for node, row in kept.items() if rounds[node] + 1 == round}
+        visit = partial(_visit, frame, known, filled, to_fill, reductions, spanning if round == last else [])
         totals = accumulate(frame, index, start, visit, partial(_combine, reductions), _LONGEST_SUM)
         for node, total in zip(reductions, totals):
             known[node] = _across_lanes(node, total) if frame.axis in nest.serial else total
