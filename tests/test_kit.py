@@ -1,0 +1,35 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+from build_kit import assemble, build
+
+from compiled_grad.exporting import tensor_file
+
+WITHOUT_COMPILER = (
+    "import runpy, sys; sys.modules.update(dict.fromkeys(['iree.compiler', 'torch', 'lark']));"
+    "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+
+
+def test_a_kit_passes_with_the_runtime_alone_and_finds_a_wrong_number(target, tmp_path):
+    if target == "cpu":
+        pytest.skip("test_workloads.py and the tests of export cover the CPU")
+    for name in ("odd_chain", "odd_wave"):
+        build(tmp_path, name, [target])
+    for path in tmp_path.glob("odd_wave.*"):
+        shutil.copy(path, path.with_stem("spoiled"))
+    arrays = {name: x.copy() for name, x in tensor_file.read(tmp_path / "spoiled.safetensors").items()}
+    arrays["result1"][3, 5] += abs(arrays["result1"]).max() / 100
+    (tmp_path / "spoiled.safetensors").write_bytes(tensor_file.encode(arrays))
+    command = [sys.executable, "-c", WITHOUT_COMPILER, tmp_path / "check_kit.py", target, "--calls=1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    verdicts = [line.split(";")[0].split(",")[0] for line in done.stdout.splitlines()]
+    assert verdicts == ["odd_chain: ok", "odd_wave: ok", "spoiled: FAILED", "  gradient 0: 1 wrong"], done
+    assert done.returncode == 1
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas, from the CUDA toolkit, is not on PATH")
+def test_ptxas_accepts_an_exported_workload(tmp_path):
+    assemble(build(tmp_path, "odd_tiny_mlp", ["cuda"]))
