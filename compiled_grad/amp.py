@@ -4,7 +4,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from . import changes
-from .autograd.modes import _Mode, no_grad
+from .autograd.modes import Mode, no_grad
 from .ir.context import context
 from .ir.errors import ArgumentError, ProgramError, UnsupportedError
 from .ir.types import DType, bfloat16, float16, float32
@@ -25,7 +25,7 @@ def _takes_effect(name: str, device: Any, enabled: bool) -> bool:
     return enabled
 
 
-class autocast(_Mode):
+class autocast(Mode):
     """Runs products and convolutions in a half type and losses in float32, as PyTorch does on a CPU."""
 
     def __init__(

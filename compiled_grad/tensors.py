@@ -37,7 +37,7 @@ class Tensor:
     """An array with a history, spelled as PyTorch's is."""
 
     __slots__ = ("__dict__", "__weakref__", "_state")
-    __array_ufunc__ = None  # so that `array * tensor` comes to us
+    __array_priority__ = 1000  # so that `array * tensor` comes to us
     _state: State
 
     def __init__(self, *data_or_size: Any) -> None:
@@ -157,7 +157,11 @@ def state_of(tensor: Tensor) -> State:
     try:
         state = tensor._state
     except AttributeError:
-        raise ArgumentTypeError(f"expected a tensor, and got {type(tensor).__name__}") from None
+        kind, is_array = type(tensor), hasattr(tensor, "__dlpack__")
+        raise ArgumentTypeError(
+            f"expected a tensor, and got {f'{kind.__module__}.' * is_array}{kind.__name__}",
+            help="convert it with as_tensor()" * is_array,
+        ) from None
     if context.tracer is None or state.variable.storage.graph is context.graph:
         return state
     return context.tracer.twin(state)  # type: ignore[no-any-return]

@@ -1,5 +1,8 @@
 """Gradients, as in `torch.autograd`."""
 
+from typing import Any
+
+from ..names import unknown_name
 from .engine import backward, grad
 from .function import Function, FunctionCtx, once_differentiable
 from .gradcheck import GradcheckError, gradcheck, gradgradcheck
@@ -23,3 +26,7 @@ __all__ = [
     "once_differentiable",
     "set_grad_enabled",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    raise unknown_name(__name__, name, __all__)

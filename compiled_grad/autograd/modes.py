@@ -10,7 +10,9 @@ from ..ir.errors import ArgumentError
 from ..state import tracking
 
 
-class _Mode:
+class Mode:
+    """Sets some attributes of `context`, in a `with` block or around a function."""
+
     _modes: dict[str, Any]
 
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
@@ -47,26 +49,26 @@ def _grad_mode(enabled: bool) -> dict[str, Any]:
     return {"recording": True, "hidden": None} if enabled else {"recording": False}
 
 
-class no_grad(_Mode):
+class no_grad(Mode):
     """Results have no history, and writes change values but no history."""
 
     _modes = _grad_mode(False)
 
 
-class enable_grad(_Mode):
+class enable_grad(Mode):
     """Keep history again, inside `no_grad`."""
 
     _modes = _grad_mode(True)
 
 
-class inference_mode(_Mode):
+class inference_mode(Mode):
     """The same as `no_grad`: its results may be used anywhere afterwards."""
 
     def __init__(self, mode: bool = True) -> None:
         self._modes = _grad_mode(not mode)
 
 
-class set_grad_enabled(_Mode):
+class set_grad_enabled(Mode):
     """Takes effect at once, and until the end of the block if there is one."""
 
     def __init__(self, mode: bool) -> None:
@@ -93,7 +95,7 @@ def is_strict(mode: str) -> bool:
     return mode == "error"
 
 
-class on_overwrite(_Mode):
+class on_overwrite(Mode):
     """What happens when a write destroys elements that backward needs: "preserve" them, or raise an "error".
 
     The mode that counts is the one in force when the elements are saved.

@@ -12,7 +12,7 @@ from ..ir.primitives.reductions import contract
 from ..ir.sizes import product
 from ..ir.types import broadcast_shapes, int64
 from ..ir.value import Value
-from ..tensors import Tensor, read, wrap
+from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axes_of, integer
 from .creation import as_tensor
 from .pointwise import install_operator
@@ -21,7 +21,7 @@ from .registry import function, op
 
 
 def same_dtype(name: str, *operands: Tensor | None) -> None:
-    dtypes = [x.dtype.name for x in operands if x is not None]
+    dtypes = [state_of(x).type.dtype.name for x in operands if x is not None]
     if len(set(dtypes)) > 1:
         raise ProgramError(
             f"{name} needs operands of one dtype, and got {' and '.join(dtypes)}", help="use .to()"

@@ -15,7 +15,8 @@ from .differences import DIFFERENCES
 
 ROOT = Path(__file__).parents[2]
 SUBMODULES = """
-cuda distributions linalg nn nn.functional nn.init nn.utils optim optim.lr_scheduler special utils utils.data
+autograd cuda distributions linalg nn nn.functional nn.init nn.utils optim optim.lr_scheduler special
+utils utils.data
 """
 SUBJECTS = {
     "Creation": "creation compiled_grad legacy",
