@@ -61,6 +61,13 @@ def test_results_are_on_their_operands_device(device, compiled):
     assert [x.device.type for x in on_device] == [device] * len(on_device)
 
 
+def test_so_are_those_that_start_from_zeros_or_from_numpy(device):
+    x = cg.arange(3, device=device)
+    built = x.diag(), cg.block_diag(x, x), cg.randint_like(x, 3)
+    counted = x.nonzero(), *x.nonzero(as_tuple=True), x.bincount(), *x.unique(True, True, True)
+    assert {result.device for result in (*built, *counted)} == {x.device}
+
+
 @every_mode
 def test_a_gradient_is_on_its_tensors_device(device, mode):
     far, near = cg.tensor([1.0, 2.0], device=device, requires_grad=True), cg.ones(2, requires_grad=True)

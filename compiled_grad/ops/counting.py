@@ -83,7 +83,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if weights is not None and array.size:
         each = value_of(weights, float32 if weights.dtype is float32 else float64)
     count = max(int(array.max()) + 1 if array.size else 0, *shape_of([minlength]))
-    return wrap(_totals(value_of(input, int64), each, count))
+    return wrap(_totals(value_of(input, int64), each, count), None, input.device.type)
 
 
 @op()
@@ -116,9 +116,9 @@ def _runs(input: Tensor, dim: int | None, sort: bool, return_inverse: bool, retu
     results = [index_select(source, axis, tensor(order[starts]))]
     if return_inverse:
         inverse = (starts.cumsum() - 1)[order.argsort()]
-        results.append(tensor(inverse.reshape(input.shape) if dim is None else inverse))
+        results.append(tensor(inverse.reshape(input.shape) if dim is None else inverse, device=input.device))
     if return_counts:
-        results.append(tensor(np.diff(np.flatnonzero(starts), append=len(rows))))
+        results.append(tensor(np.diff(np.flatnonzero(starts), append=len(rows)), device=input.device))
     return tuple(results) if len(results) > 1 else results[0]
 
 

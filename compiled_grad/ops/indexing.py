@@ -245,8 +245,8 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
         )
     array = array_of(input) != 0
     if as_tuple:
-        return tuple(map(new_tensor, np.atleast_1d(array).nonzero()))
-    return wrap(read(new_tensor(np.argwhere(array))), (1, 0))
+        return tuple(new_tensor(axis, device=input.device) for axis in np.atleast_1d(array).nonzero())
+    return wrap(read(new_tensor(np.argwhere(array))), (1, 0), input.device.type)
 
 
 @op()

@@ -182,7 +182,7 @@ def randperm(n: int, *, generator: Any = None, dtype: DType = int64, **options: 
 @function()
 def randint_like(input: Tensor, *bounds: Any, dtype: DType | None = None, **options: Any) -> Tensor:
     """`randint_like(x, high)` or `randint_like(x, low, high)`."""
-    order = state_of(input).layout.order
+    order, options["device"] = state_of(input).layout.order, options.get("device") or input.device
     return randint(*bounds, size=input.shape, dtype=dtype or input.dtype, order=order, **options)
 
 
