@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .ir.context import context
+from .ir.sizes import Symbolic
 from .state import State
 from .tensors import Tensor, state_of
 
@@ -23,7 +24,7 @@ def _formula(x: Any) -> Formula:
 def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def combine(x: Any, y: Any) -> Any:
         if not all(isinstance(z, int | float) for z in (x, y)):
-            return NotImplemented if isinstance(y, Tensor) else compute(*map(_pinned, (x, y)))
+            return NotImplemented if isinstance(y, Tensor | Symbolic) else compute(*map(_pinned, (x, y)))
         left, right = _formula(x), _formula(y)
         tensor = compute(*(z.tensor if type(z) is Number else z for z in (x, y)))
         return Number(tensor, lambda inputs: compute(left(inputs), right(inputs)))

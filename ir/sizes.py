@@ -13,6 +13,14 @@ from .errors import ProgramError
 Monomial = tuple[str, ...]  # sorted names; () is the constant term
 
 
+class Bounded(str):
+    """The name of a symbol whose range is known. It equals only itself, and its range may only narrow."""
+
+    least = 1
+    most: int | None = None
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
 @dataclass(frozen=True, slots=True)
 class Symbolic:
     """A polynomial that is not a constant. Two are equal only if they are equal for all values."""
@@ -20,10 +28,11 @@ class Symbolic:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Size) -> Size:
-        return _from_terms(self.terms + terms(other))
+        return _from_terms(self.terms + terms(other), type(self))
 
     def __mul__(self, other: Size) -> Size:
-        return _from_terms((tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in terms(other))
+        parts = ((tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in terms(other))
+        return _from_terms(parts, type(self))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -56,12 +65,12 @@ def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Symbolic) else (((), size),)
 
 
-def _from_terms(parts: Iterable[tuple[Monomial, int]]) -> Size:
+def _from_terms(parts: Iterable[tuple[Monomial, int]], kind: type[Symbolic] = Symbolic) -> Size:
     total: Counter[Monomial] = Counter()
     for monomial, factor in parts:
         total[monomial] += factor
     kept = tuple(sorted(item for item in total.items() if item[1]))
-    return Symbolic(kept) if any(monomial for monomial, _ in kept) else total[()]
+    return kind(kept) if any(monomial for monomial, _ in kept) else total[()]
 
 
 def symbols(sizes: Iterable[Size]) -> list[str]:
@@ -78,9 +87,20 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     return sum(factor * product(values[name] for name in monomial) for monomial, factor in size.terms)
 
 
+def _limits(name: str) -> tuple[int, int | None]:
+    return (name.least, name.most) if isinstance(name, Bounded) else (1, None)
+
+
+def _typical(name: str) -> int:
+    least, most = _limits(name)
+    return max(least, min(most or 64, 64))
+
+
 def estimate(size: Size) -> int:
     """A typical value, for choices that affect speed alone."""
-    return size if isinstance(size, int) else int(substitute(size, dict.fromkeys(symbols([size]), 64)))
+    if isinstance(size, int):
+        return size
+    return sum(factor * math.prod(map(_typical, names)) for names, factor in size.terms)
 
 
 def at_most(small: Size, large: Size) -> bool:
@@ -88,7 +108,14 @@ def at_most(small: Size, large: Size) -> bool:
     gap = large - small
     if isinstance(gap, int):
         return gap >= 0
-    shifted = substitute(gap, {name: symbol(name) + 1 for name in symbols([gap])})
+    limits = {name: _limits(name) for name in symbols([gap])}
+    shifted = substitute(gap, {name: symbol(name) + least for name, (least, _) in limits.items()})
+    if room := {name: most - least for name, (least, most) in limits.items() if most}:
+        # Each symbol now starts at 0, so a negative term is lowest where its symbols are highest.
+        shifted = sum(
+            factor * product(room[name] if factor < 0 and name in room else symbol(name) for name in names)
+            for names, factor in terms(shifted)
+        )
     return all(factor >= 0 for _, factor in terms(shifted))
 
 
@@ -97,9 +124,10 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     if isinstance(size, int) and isinstance(divisor, int):
         return divmod(size, divisor)
     names, factor = max(terms(divisor), key=lambda term: len(term[0]))
-    quotient = _from_terms(
+    parts = (
         (tuple((Counter(m) - Counter(names)).elements()), c // factor)
         for m, c in terms(size)
         if Counter(names) <= Counter(m)
     )
+    quotient = _from_terms(parts, type(size) if isinstance(size, Symbolic) else Symbolic)
     return quotient, size - quotient * divisor

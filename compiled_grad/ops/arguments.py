@@ -42,9 +42,14 @@ def integers(given: Sequence[Any]) -> tuple[Any, ...]:
 
 def shape_of(given: Sequence[Any]) -> tuple[Any, ...]:
     shape = integers(given)
-    if any(isinstance(size, int) and size < 0 for size in shape):
+    if any(size < 0 for size in shape):
         raise ProgramError(f"the shape {shape} has a negative size")
-    return shape
+    return tuple(map(extent, shape))
+
+
+def extent(size: Any) -> Any:
+    """A size, or 0 if it is less. One that stays symbolic is then known to be 1 or more."""
+    return size if size > 0 else 0
 
 
 def repeated(given: Any, count: int) -> tuple[Any, ...]:

@@ -11,13 +11,14 @@ from ..devices import check_device
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
 from ..ir.primitives.elementwise import eq, power, trunc, where
 from ..ir.primitives.memory import constant, iota
+from ..ir.sizes import Symbolic
 from ..ir.trail import Kind, note
 from ..ir.types import DType, dtype_of, float64, int64
 from ..ir.value import Value
 from ..number import Number
 from ..tensors import Size, Tensor, state_of, wrap
 from . import formats
-from .arguments import shape_of
+from .arguments import extent, shape_of
 from .convert import to
 from .exchange import foreign_array, from_numpy, is_foreign
 from .joining import stack
@@ -49,13 +50,13 @@ def new(
 def _holds_tensors(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return any(_holds_tensors(item) for item in data if type(item) not in (int, float))
-    return isinstance(data, Tensor | Number) or is_foreign(data)
+    return isinstance(data, Tensor | Number | Symbolic) or is_foreign(data)
 
 
 @function()
 def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor, without history."""
-    if isinstance(data, Tensor | Number):
+    if isinstance(data, Tensor | Number | Symbolic):
         copy = new(value_of(data, dtype or result_type(data)), **options)
         if isinstance(data, Tensor) and data.requires_grad and not copy.requires_grad:
             state_of(copy).variable.trail = (
@@ -105,7 +106,9 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
 
 def legacy_tensor(*data_or_size: Any, dtype: DType | None = None) -> Tensor:
     """`Tensor(2, 3)` takes a shape, and `Tensor([2, 3])` data."""
-    if all(isinstance(size, int | np.integer) for size in data_or_size) or isinstance(data_or_size[0], Size):
+    if all(isinstance(size, int | np.integer | Symbolic) for size in data_or_size) or isinstance(
+        data_or_size[0], Size
+    ):
         return zeros(*data_or_size or (0,), dtype=dtype)
     (data,) = data_or_size
     return tensor(data, dtype or default.dtype)
@@ -161,10 +164,12 @@ def arange(
     given = (0, start, step) if end is None else (start, end, step)
     numbers = [x.item() if isinstance(x, Tensor) else x for x in given]
     whole = dtype is int64 or not any(number_dtype(x).is_floating_point for x in numbers)
-    start, end, step = map(int if whole else float, numbers)
-    if step == 0 or (end - start) * step < 0 or not math.isfinite(end - start):
+    start, end, step = (
+        x if whole and isinstance(x, Symbolic) else int(x) if whole else float(x) for x in numbers
+    )
+    if step == 0 or (end - start) * step < 0 or not (whole or math.isfinite(end - start)):
         raise ProgramError(f"arange cannot go from {start} to {end} in steps of {step}")
-    count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+    count = extent(-((start - end) // step)) if whole else math.ceil((end - start) / step)
     if dtype and not dtype.is_floating_point:
         whole, start, step = True, int(start), int(step)
     values = iota(size=count).cast(int64 if whole else float64)

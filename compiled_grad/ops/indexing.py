@@ -19,7 +19,7 @@ from ..ir.types import bool_, broadcast_shapes, int64, uint8
 from ..ir.value import Value
 from ..state import Region
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
-from .arguments import integer
+from .arguments import extent, integer
 from .creation import as_tensor
 from .creation import tensor as new_tensor
 from .exchange import array_of
@@ -47,6 +47,15 @@ def along(index: Tensor, shape: Sequence[Any], axis: int, wrap_negative: bool = 
     return checked(read(index), shape[axis], f"dimension {axis} with size {shape[axis]}", wrap_negative)
 
 
+def _bound(end: Any, default: Any, size: Any) -> Any:
+    """One end of a slice, as `slice.indices` gives it, but also for a symbolic size."""
+    if end is None:
+        return default
+    if end < 0:
+        return end + size if end + size >= 0 else 0
+    return end if end <= size else size
+
+
 class Index(NamedTuple):
     """What stands between the brackets: slices, integers and None first, then tensors."""
 
@@ -63,8 +72,9 @@ class Index(NamedTuple):
                 layout = layout.select(axis, position(item, layout.shape[axis], dim))
                 continue
             elif item != _ALL:
-                taken = range(*item.indices(int(layout.shape[axis])))
-                layout = layout.slice(axis, taken.start, len(taken), taken.step)
+                size, step = layout.shape[axis], item.step or 1
+                start, stop = _bound(item.start, 0, size), _bound(item.stop, size, size)
+                layout = layout.slice(axis, start, (extent(stop - start) + step - 1) // step, int(step))
             axis += 1
         return layout
 

@@ -115,7 +115,7 @@ def var(
 
     def compute(x: Value, axes: Axes) -> Value:
         centred, count = x - mean_of(x, axes), _count(x, axes)
-        return (centred * centred).sum(axes) / (count - lost if count > lost else 0)
+        return (centred * centred).sum(axes) / prim.maximum(value_of(count - lost, x.dtype), 0)
 
     return reduce(compute, input, dim, keepdim)
 

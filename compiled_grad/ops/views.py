@@ -1,7 +1,7 @@
 """Ops whose result shares memory with their operand. Each is a function from layout to layout."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from ..ir.context import context
@@ -9,10 +9,12 @@ from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.graph import PRIMITIVES
 from ..ir.layout import Layout
 from ..ir.layout import contiguous as row_major
-from ..ir.sizes import divide, product
+from ..ir.sizes import Symbolic, at_most, divide, product
 from ..ir.types import DType
 from ..tensors import Size, Tensor, read, state_of, tensor_of, wrap
-from .arguments import axes_of, axis_of, integer, integers, shape_of
+from ..tracing.dimensions import refuse
+from ..tracing.visibility import assume_not, copied
+from .arguments import axes_of, axis_of, extent, integer, integers, shape_of
 from .exchange import array_of
 from .formats import CHANNELS_LAST_RANKS, CONTIGUOUS, order_for
 from .masked import Masked
@@ -45,7 +47,7 @@ def _resolve(shape: tuple[Any, ...], old: Layout) -> tuple[Any, ...]:
     known = product(size for size in shape if size != -1)
     if shape.count(-1) == 1 and known != 0 and divide(old.size, known)[1] == 0:
         shape = tuple(divide(old.size, known)[0] if size == -1 else size for size in shape)
-    if product(shape) != old.size or any(isinstance(size, int) and size < 0 for size in shape):
+    if product(shape) != old.size or any(size < 0 for size in shape):
         raise ProgramError(
             f"shape {shape} is invalid for a tensor of shape {old.shape}, with {old.size} elements"
         )
@@ -71,7 +73,9 @@ def view(x: Layout, *sizes: Any, size: Any = None, dtype: DType | None = None) -
 def reshape(input: Tensor, *size: Any, shape: Any = None) -> Tensor:
     layout = state_of(input).layout
     shape = _resolve(integers(size or [shape]), layout)
-    return view(input, shape) if layout.reshape(shape) else wrap(read(input).reshape(shape))
+    if layout.reshape(shape):
+        return view(input, shape)
+    return copied(input, wrap(read(input).reshape(shape)), Layout.reshape)
 
 
 @method()
@@ -110,7 +114,10 @@ def unflatten(x: Layout, dim: int, sizes: Sequence[int]) -> Layout:
 def squeeze(x: Layout, *dims: Any, dim: Any = None) -> Layout:
     rank = len(x.shape)
     axes = range(rank) if dim is None and not dims else axes_of(integers(dims or [dim]), rank)
-    return x.permute(a for a, size in enumerate(x.shape) if size != 1 or a not in axes)
+    for axis in axes:
+        if isinstance(size := x.shape[axis], Symbolic) and not at_most(2, size):
+            refuse(f"whether {size} is 1, to squeeze it")
+    return x.permute(a for a, size in enumerate(x.shape) if a not in axes or size != 1)
 
 
 @view_op(inplace=True)
@@ -191,17 +198,17 @@ def _real_axis(x: Layout, dim: int, name: str) -> int:
 @view_op()
 def narrow(x: Layout, dim: int, start: int, length: int) -> Layout:
     axis = _real_axis(x, dim, "narrow")
-    size, start, length = int(x.shape[axis]), integer(start), integer(length)
+    size, start, length = x.shape[axis], integer(start), integer(length)
     if not -size <= start <= size:
         raise RangeError(f"start {start} is out of range for dimension {dim} of shape {x.shape}")
     start += size * (start < 0)
     if not 0 <= length <= size - start:
         raise ProgramError(f"start {start} and length {length} do not fit dimension {dim} of shape {x.shape}")
-    return x.slice(axis, start, length)
+    return x.slice(axis, start, extent(length))
 
 
 def position(index: int, size: Any, dim: int) -> Any:
-    if not -int(size) <= index < int(size):
+    if not -size <= index < size:
         raise RangeError(f"index {index} is out of bounds for dimension {dim} with size {size}")
     return index + size * (index < 0)
 
@@ -216,7 +223,8 @@ def select(x: Layout, dim: int, index: int) -> Layout:
 def diagonal(x: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Layout:
     row, column = axes_of((dim1, dim2), len(x.shape))
     down, across = max(-offset, 0), max(offset, 0)
-    length = max(min(int(x.shape[row]) - down, int(x.shape[column]) - across), 0)
+    rows, columns = extent(x.shape[row] - down), extent(x.shape[column] - across)
+    length = min(rows, columns)
     rest = x.permute(a for a in range(len(x.shape)) if a not in (row, column))
     start = down * x.strides[row] + across * x.strides[column] if length else 0
     return rest.splice(len(rest.shape), 0, (length,), (x.strides[row] + x.strides[column],)).shift(start)
@@ -274,17 +282,25 @@ def detach_(input: Tensor) -> Tensor:
 
 @method()
 def contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> Tensor:
-    if is_contiguous(self, memory_format):
+    layout = state_of(self).layout
+    if _lies_as(memory_format, layout):
         return self
-    return wrap(read(self), order_for(memory_format, state_of(self).layout))
+    result = wrap(read(self), order_for(memory_format, layout))
+    return copied(self, result, lambda layout, shape: _lies_as(memory_format, layout))
 
 
 @method()
 def is_contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> bool:
     layout = state_of(self).layout
+    if not (answer := _lies_as(memory_format, layout)):
+        assume_not(partial(_lies_as, memory_format), layout)
+    return answer
+
+
+def _lies_as(memory_format: Any, layout: Layout) -> bool:
     if memory_format not in CHANNELS_LAST_RANKS:
         return layout.is_contiguous
-    fits = self.ndim == CHANNELS_LAST_RANKS[memory_format]
+    fits = len(layout.shape) == CHANNELS_LAST_RANKS[memory_format]
     return fits and layout.permute(order_for(memory_format, layout)).is_contiguous
 
 

@@ -29,13 +29,16 @@ class Binding:
         self._varying = [buffer for buffer in program.buffers if program.is_varying(buffer)]
         captured = [buffer for buffer in program.buffers if not program.is_varying(buffer)]
         self._recycled = {
-            n: self._memory.allocate(program.graph.outputs[n].type) for n in sorted(program.recycled)
+            n: self._memory.allocate(program.concrete(program.graph.outputs[n].type))
+            for n in sorted(program.recycled)
         }
         self._fresh_outputs = [
-            (n, node.type) for n, node in enumerate(program.graph.outputs) if n not in self._recycled
+            (n, program.concrete(node.type))
+            for n, node in enumerate(program.graph.outputs)
+            if n not in self._recycled
         ]
         storages = [self._storage(buffer, states) for buffer in captured]
-        self._kept = self._executable.keep([*storages, *self._recycled.values()])
+        self._kept = self._executable.keep([*storages, *self._recycled.values()], program.sizes)
         self._copied = [buffer for buffer in captured if buffer in self._staged]
         self._written = {_home(program.buffers[position], states) for position in program.writes}
         self._captured = states[program.fresh :]
@@ -116,7 +119,7 @@ class Binding:
 
     def _invoke(self, fresh: list[Storage]) -> None:
         try:
-            self._executable.invoke(self._kept, fresh)
+            self._executable.invoke(self._kept, fresh, self.program.sizes)
         except Error:
             raise  # a check, which runs before any write
         except Exception as error:

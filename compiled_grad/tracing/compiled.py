@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import types
@@ -20,8 +21,12 @@ from ..runtime.targets import backend
 from ..state import State
 from .arguments import Arguments
 from .binding import Binding
+from .dimensions import NO_SIZES, Sizes
+from .dynamic import Axes, DynamicAxes, DynamicCall, Symbols
 from .edits import Snapshot
-from .program import Program, Programs
+from .history import Runner
+from .program import Program
+from .programs import Programs
 from .reach import Reach
 from .signature import signature
 
@@ -33,13 +38,18 @@ _ENTRIES = 64
 class _Entry:
     reach: Reach
     binding: Binding | None = None
+    sizes: Sizes | None = None  # those of the binding, if they are dynamic
 
 
 class Compiled:
     """A compiled function. Inside another one it is simply part of that one's graph."""
 
     def __init__(
-        self, function: Callable[..., Any], target: str | None = None, strict: bool | None = None
+        self,
+        function: Callable[..., Any],
+        target: str | None = None,
+        strict: bool | None = None,
+        dynamic: Axes | None = None,
     ) -> None:
         if not callable(function):
             raise ArgumentTypeError(
@@ -51,6 +61,7 @@ class Compiled:
             None if target is None else backend(target).name,
             strict,
         )
+        self.dynamic = None if dynamic is None else DynamicAxes(function, dynamic)
         self._name = getattr(function, "__name__", type(function).__name__)
         self._programs, self._lock, self._local = Programs(), threading.RLock(), threading.local()
         self._traces, self._last = 0, dict[Any, Any]()
@@ -62,23 +73,26 @@ class Compiled:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return Compiled, (self._function, self._target, self._strict)
+        return Compiled, (self._function, self._target, self._strict, self.dynamic and self.dynamic.axes)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if context.graph is not None:
             with setting(strict=context.strict if self._strict is None else self._strict):
                 return self._function(*args, **keywords)
         arguments = Arguments(args, keywords)
-        key = (self._modes(), arguments.key, *map(id, arguments.objects))
+        call = self.dynamic.read(args, keywords, arguments) if self.dynamic else None
+        key = (self._modes(), (call or arguments).key, *map(id, arguments.objects))
         entries: dict[Hashable, _Entry] = vars(self._local)  # type: ignore[assignment]
         entry = entries.get(key)
         if entry is None or not entry.reach.is_current():
             if len(entries) >= _ENTRIES:
                 del entries[next(iter(entries))]
             entry = entries[key] = _Entry(self._reach(arguments))
+        if call and call.sizes != entry.sizes:
+            entry.binding, entry.sizes = None, call.sizes
         states = entry.binding.accepts(arguments.states) if entry.binding else None
         if states is None or entry.binding is None:
-            program, states = self.find(arguments, entry.reach)
+            program, states = self.find(arguments, entry.reach, call)
             entry.binding = Binding(program, states, entry.reach.objects)
         return entry.binding(states, tree.containers((args, keywords)) if entry.binding.program.edits else ())
 
@@ -89,10 +103,12 @@ class Compiled:
     def _reach(self, arguments: Arguments) -> Reach:
         return Reach([(self._name, self._function), *(("an argument", x) for x in arguments.objects)])
 
-    def find(self, arguments: Arguments, reach: Reach | None = None) -> tuple[Program, list[Any]]:
+    def find(
+        self, arguments: Arguments, reach: Reach | None = None, dynamic: DynamicCall | None = None
+    ) -> tuple[Program, list[Any]]:
         """The program for these arguments, traced now if need be, and the states of the call."""
         reach = reach or self._reach(arguments)
-        given = arguments.states + reach.states
+        given, key = arguments.states + reach.states, (dynamic or arguments).key
 
         def trace(pinned: Collection[State]) -> Program:
             snapshot = Snapshot(reach)
@@ -103,7 +119,7 @@ class Compiled:
                 return self._function(*args, **keywords)
 
             if not pinned:
-                self._count_trace(arguments, reach)
+                self._count_trace(key, reach)
             hidden: Any = None if context.hidden is None else {}
             with setting(strict=context.strict if self._strict is None else self._strict, hidden=hidden):
                 return Program(
@@ -115,15 +131,18 @@ class Compiled:
                     self._target,
                     _runner,
                     snapshot,
+                    dynamic.new_symbols() if dynamic else None,
                 )
 
         with self._lock:
-            return self._programs.find((self._modes(), arguments.key, reach.key), given, trace)
+            sizes = dynamic.sizes if dynamic else NO_SIZES
+            program, states = self._programs.find((self._modes(), key, reach.key), given, trace, sizes)
+        return self.find(arguments, reach) if program.is_exceptional else (program, states)
 
-    def _count_trace(self, arguments: Arguments, reach: Reach) -> None:
+    def _count_trace(self, key: tuple[Any, ...], reach: Reach) -> None:
         named = [
             ("the grad mode", self._modes()),
-            *(("an argument", part) for part in arguments.key),
+            *(("an argument", part) for part in key),
             *reach.found,
         ]
         last, self._last, self._traces = self._last, dict(enumerate(named)), self._traces + 1
@@ -137,34 +156,42 @@ class Compiled:
                 changed, "a float that it needs in Python, a `.grad`, or how its tensors overlap has changed"
             )
             message = f"`{self._name}` has been traced {_WARN_AT} times; this time because {cause[:300]}"
-            help = "pass what varies as a tensor or a float argument, and pad batches to a few sizes"
+            help = (
+                "pass what varies as a tensor or a float argument, and name the axes that vary in `dynamic`"
+            )
             warnings.warn_explicit(render(message, [(here(), "called here")], help), UserWarning, *here())
 
 
-def _runner(target: str) -> Callable[[Any, Callable[[], Any], Sequence[State]], Any]:
+def _runner(target: str) -> Runner:
     """Compiles and calls the backward functions of one program. All their tensors are arguments."""
     programs = Programs()
 
-    def run(key: Any, function: Callable[[], Any], given: Sequence[State]) -> Any:
+    def run(
+        key: Any, function: Callable[[], Any], given: Sequence[State], symbols: Symbols | None, sizes: Sizes
+    ) -> Any:
         def trace(pinned: Collection[State]) -> Program:
+            pinned = pinned if symbols else [*given, *pinned]
             with setting(strict=False, hidden=None):
-                return Program("backward", function, given, len(given), [*given, *pinned], target, _runner)
+                return Program(
+                    "backward", function, given, len(given), pinned, target, _runner, None, symbols
+                )
 
-        program, states = programs.find((key, context.autocast, *map(signature, given)), given, trace)
+        kinds = (signature(x).over(symbols.forms[x].layout) if symbols else signature(x) for x in given)
+        program, states = programs.find((key, context.autocast, *kinds), given, trace, sizes)
         return Binding(program, states)(states)
 
     return run
 
 
-def _compile_module(module: Module, target: str | None, strict: bool | None) -> Module:
+def _compile_module(module: Module, target: str | None, strict: bool | None, dynamic: Axes | None) -> Module:
     """Another object with the very same attributes, so that modes, parameters and state stay shared."""
-    compiled, forward = Compiled(module, target, strict), Compiled(module.forward, target, strict)
+    compiled, forward = (Compiled(x, target, strict, dynamic) for x in (module, module.forward))
     methods = {
         "__call__": lambda self, *args, **keywords: compiled(*args, **keywords),
         "forward": lambda self, *args, **keywords: forward(*args, **keywords),
         "__traced__": lambda self: compiled,
         "_orig_mod": property(lambda self: module),
-        "__reduce_ex__": lambda self, protocol: (_compile_module, (module, target, strict)),
+        "__reduce_ex__": lambda self, protocol: (_compile_module, (module, target, strict, dynamic)),
     }
     twin: Module = object.__new__(type(type(module).__name__, (type(module),), methods))
     object.__setattr__(twin, "__dict__", vars(module))
@@ -176,6 +203,7 @@ def compile(
     *,
     target: str | None = None,
     on_overwrite: str | None = None,
+    dynamic: Axes | bool | None = None,
     fullgraph: bool = True,
     mode: str | None = None,
     disable: bool = False,
@@ -183,21 +211,26 @@ def compile(
 ) -> Any:
     """Compile a function or a module for "cpu", "vulkan" or "cuda": by default, for its tensors' device.
 
-    `on_overwrite` is "preserve" or "error", by default as at the call. As in PyTorch, `disable` returns the
-    function itself; `fullgraph` and `mode` are accepted, since the graph is always whole and fully optimized.
+    `on_overwrite` is "preserve" or "error", by default as at the call. `dynamic` names the axes whose size
+    varies, as in `{"x": {0: "batch"}}`. As in PyTorch, `disable` returns the function itself; `fullgraph` and
+    `mode` are accepted, since the graph is always whole and fully optimized.
     """
+    if dynamic is True:
+        raise UnsupportedError(
+            "compile does not support the argument `dynamic` as True",
+            help='name the axes that vary: dynamic={"x": {0: "batch"}}',
+        )
+    dynamic = dynamic or None
     if refused := [name for name, value in unsupported.items() if value not in (None, False)]:
         raise UnsupportedError(f"compile does not support the argument `{refused[0]}`")
     if model is None:
-        return functools.partial(compile, target=target, on_overwrite=on_overwrite, disable=disable)
+        return functools.partial(
+            compile, target=target, on_overwrite=on_overwrite, dynamic=dynamic, disable=disable
+        )
     strict = None if on_overwrite is None else is_strict(on_overwrite)
     if disable:
         return model
-    return (
-        _compile_module(model, target, strict)
-        if isinstance(model, Module)
-        else Compiled(model, target, strict)
-    )
+    return (_compile_module if isinstance(model, Module) else Compiled)(model, target, strict, dynamic)
 
 
 def uncompiled(function: Any) -> Compiled:
@@ -207,8 +240,4 @@ def uncompiled(function: Any) -> Compiled:
         if isinstance(function, Module) and hasattr(type(function), "__traced__")
         else function
     )
-    return (
-        Compiled(function._function, function._target, function._strict)
-        if isinstance(function, Compiled)
-        else Compiled(function)
-    )
+    return copy.copy(function) if isinstance(function, Compiled) else Compiled(function)

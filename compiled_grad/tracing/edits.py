@@ -13,6 +13,7 @@ import numpy as np
 from .. import tree
 from ..ir.context import here
 from ..ir.errors import ProgramError
+from ..ir.sizes import Symbolic
 from ..tensors import Tensor
 from . import holders
 from .reach import Identity, Reach
@@ -29,7 +30,7 @@ def _has_tensor(value: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    return isinstance(value, int | float | np.number | Symbolic) and not isinstance(value, bool)
 
 
 def _fingerprint(item: Any) -> Any:

@@ -79,6 +79,8 @@ class Exports:
     def _leaf(self, leaf: Any) -> tuple[str, Any]:
         if type(leaf) is Number:
             formula: Formula = leaf.formula
+            if self._tracer.dimensions:
+                formula(self._tracer.states)  # one that needs a size is refused now, before any call has run
             return "number", formula
         if isinstance(leaf, Tensor):
             state = state_of(leaf)

@@ -10,24 +10,34 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from ..autograd.function import FunctionStep
 from ..ir.context import Location, context, here, setting
+from ..ir.errors import UnsupportedError
+from ..ir.graph import PRIMITIVES
 from ..ir.history import Guard, Leaf, OutputStep, RuleStep, Step
-from ..ir.layout import Layout
+from ..ir.layout import Layout, contiguous
 from ..ir.storage import Storage
-from ..ir.types import NOTHING, Type
+from ..ir.types import NOTHING, Type, bool_
 from ..ir.value import Literal, Value
 from ..passes.autodiff.backward import backpropagate, is_released, plan, require_intact, upstream
 from ..state import State
 from ..tensors import read, tensor_of, wrap
+from .dimensions import Dimensions, Sizes
+from .dynamic import Form, Symbols
 from .exports import Exports
 from .reach import Reach
 from .tracer import Tracer
 
+if TYPE_CHECKING:
+    from .program import Program
+
 Locate = Callable[[int, Layout], tuple[Storage, Layout]]  # a region of a graph's buffer, in a call's memory
-Runner = Callable[[Any, Callable[[], Any], Sequence[State]], Any]  # compiles once for a key, and calls
+# Compiles once for a key, and calls.
+Runner = Callable[[Any, Callable[[], Any], Sequence[State], Symbols | None, Sizes], Any]
 
 
 class Residual(NamedTuple):
@@ -65,6 +75,7 @@ class History:
         self.positions = {step: position for position, step in enumerate(self.results)}
         self.residuals: dict[Residual, int] = {}
         self.guards: dict[Guard, int] = {}  # those on memory that outlives the call
+        self._dimensions, self._buffers = tracer.dimensions, dict[int, Type]()
         self._saved: dict[Step, dict[Any, int]] = {}
         self._hits: dict[Guard, list[int | None]] = {}
         self._captured: dict[State, int] = {}
@@ -83,6 +94,7 @@ class History:
                 self.positions.setdefault(step, len(self.positions))
                 pending.append(step)
             entry = Residual(exports.memory(value.storage), value.layout, step)
+            self._buffers[entry.memory] = value.storage.type
             return self.residuals.setdefault(entry, len(self.residuals))
 
         guards: list[Guard] = []
@@ -131,11 +143,17 @@ class History:
             *map(call.recall, range(len(self.residuals))),
             *(seeds[position] for position in sorted(seeds)),
         ]
+        forms = self._forms(self._dimensions, roots) if self._dimensions else []
+        if forms:
+            values = _conform(values, [Form(*map(call.program.concrete, form)) for form in forms])
         given = [State.over(x.storage, x.layout, x.step if context.recording else None) for x in values]
+        symbols = Symbols(self._dimensions, dict(zip(given, forms))) if self._dimensions else None
         for state in given:
             state.variable.storage.owned = True
 
         def backward() -> list[Any]:
+            if symbols:
+                context.tracer.twin(given[-1])
             self._substitute(given, plan(roots, set(targets), lambda step: False))
             cotangents = [
                 (root, read(tensor_of(state))) for root, state in zip(roots, given[len(self.residuals) :])
@@ -148,8 +166,20 @@ class History:
             ]
 
         with self._lock, setting(location=None):
-            results = iter(backward() if context.graph else self._run(key, backward, given))
-        return [read(result) if want and (result := next(results)) is not None else None for want in wanted]
+            sizes = {str(name): size for name, size in call.program.sizes.items()}
+            results = iter(backward() if context.graph else self._run(key, backward, given, symbols, sizes))
+        found = [read(result) if want and (result := next(results)) is not None else None for want in wanted]
+        for gradient in filter(None, found):
+            gradient.storage.owned = False  # so that a `.grad` takes this very buffer, and no host copy of it
+        return found
+
+    def _forms(self, dimensions: Dimensions, roots: Sequence[Step]) -> list[Form]:
+        """Of the saved values, of the cotangents, and of an empty tensor whose shape holds every symbol."""
+        if context.graph:
+            raise UnsupportedError("a transform cannot differentiate an earlier call with dynamic sizes")
+        types = [*(root.type for root in roots), Type((0, *dimensions.symbols.values()), bool_)]
+        saved = [Form(self._buffers[memory], layout) for memory, layout, _ in self.residuals]
+        return saved + [Form(type, contiguous(type.shape)) for type in types]
 
     def _substitute(self, given: Sequence[State], steps: dict[Step, list[bool]]) -> None:
         """Point the history at the graph now being traced."""
@@ -173,6 +203,21 @@ class History:
                 }
 
 
+def _conform(values: Sequence[Value], forms: Sequence[Form]) -> list[Value]:
+    """The values with the strides of their forms, so that one backward serves all. Then the empty tensor."""
+    view = PRIMITIVES["view"].evaluate
+
+    def laid_out(value: Value | None, type: Type, layout: Layout) -> Value:
+        if value and value.layout.canonical().strides == layout.canonical().strides:
+            return value
+        storage = Storage(np.empty(type.shape, type.dtype.numpy), type)
+        if value:
+            view(storage.data, layout=layout.unexpand())[...] = value.storage.view(value.layout.unexpand())
+        return Value(storage, layout, value.step if value else None)
+
+    return [laid_out(value, *form) for value, form in zip([*values, None], forms)]
+
+
 def _released(ends: Sequence[Step]) -> dict[Step, Step]:
     """The ends behind which a backward has released saved values, each with the step that held them."""
     culprits: dict[Step | None, Step] = {}
@@ -192,29 +237,30 @@ def _needed_guards(roots: Iterable[Step], targets: Iterable[Step]) -> list[Guard
 class CompiledStep(Step):
     """One call of a compiled function. It borrows its inputs and results, and copies none."""
 
-    __slots__ = ("history", "outer_guards", "outputs", "positions")
+    __slots__ = ("history", "outer_guards", "outputs", "positions", "program")
 
-    def __init__(self, name: str, history: History, outer: dict[Step, Step], locate: Locate) -> None:
+    def __init__(self, program: Program, outer: dict[Step, Step], locate: Locate) -> None:
         """`outer` maps the ends of the trace's history to the steps outside; the results are added to it."""
-        totals = {step: Step(step.name, (), step.type) for step in history.inner}
+        history, concrete = program.history, program.concrete
+        totals = {step: Step(step.name, (), concrete(step.type)) for step in history.inner}
         super().__init__(
-            name,
+            program.name,
             [*(outer.get(step) for step in (*history.inputs, *history.leaves)), *totals.values()],
             NOTHING,
         )
-        self.history, self.outputs, self.positions = history, {}, {}
+        self.program, self.history, self.outputs, self.positions = program, history, {}, {}
         for step in history.results:
-            output = outer[step] = OutputStep(self, history.positions[step], step.type)
+            output = outer[step] = OutputStep(self, history.positions[step], concrete(step.type))
             output.total, output.location = totals.get(step), step.location
             self.outputs[output.position] = weakref.ref(output)
         for number, (memory, layout, inner) in enumerate(history.residuals):
             self.saved[number] = Value(
-                *locate(memory, layout), outer[inner] if inner in history.inputs else None
+                *locate(memory, concrete(layout)), outer[inner] if inner in history.inputs else None
             )
             if inner in history.positions:
                 self.positions[number] = history.positions[inner]
         self.outer_guards = {
-            g: Guard(*locate(memory, g.layout), g.saved_at) for g, memory in history.guards.items()
+            g: Guard(*locate(memory, concrete(g.layout)), g.saved_at) for g, memory in history.guards.items()
         }
 
     def result_step(self, name: int) -> Step | None:

@@ -98,15 +98,16 @@ class Outcome:
 
     def _connect(self) -> None:
         """Give the call its place in the history outside."""
-        history, steps = self._program.history, self._steps
+        history, concrete, steps = self._program.history, self._program.concrete, self._steps
         for inner, index in history.inputs.items():
             state = self._states[index]
             steps[inner] = state.ensure_leaf() if isinstance(inner, Leaf) else state.uncut_history()
-        steps |= {leaf: Leaf(leaf.type) for leaf in history.leaves}
+        steps |= {leaf: Leaf(concrete(leaf.type)) for leaf in history.leaves}
         for inner, culprit in history.released.items():
-            steps[inner] = Released(culprit, [steps[end] for end in history.ends_behind(inner)], inner.type)
+            ends = [steps[end] for end in history.ends_behind(inner)]
+            steps[inner] = Released(culprit, ends, concrete(inner.type))
         if history.results:
-            CompiledStep(self._program.name, history, steps, self._locate)
+            CompiledStep(self._program, steps, self._locate)
 
     def _make(self, number: int, spec: TensorSpec) -> None:
         memory, input, trail, is_tied = self._program.exports.variables[spec.variable]

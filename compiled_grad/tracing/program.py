@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
 from ..ir.context import Location, setting
-from ..ir.graph import Graph
+from ..ir.graph import Graph, Node
 from ..ir.layout import Layout
 from ..ir.placement import common_device
 from ..ir.storage import Storage
+from ..ir.types import Type
 from ..runtime.executable import Executable
 from ..state import State
 from ..tensors import peek_grad
+from .dimensions import NO_SIZES, require_elements
+from .dynamic import Symbols
 from .edits import Edit, Snapshot
 from .exports import Exports, TensorSpec
 from .history import History, Runner
 from .signature import signature
 from .tracer import Buffer, Tracer
+from .visibility import require_unseen_copies
 
 
 class Program:
     """The first `fresh` of the given states are arguments, which differ from call to call."""
+
+    sizes = NO_SIZES  # of the symbols: see `SizedProgram`
+    is_exceptional = False
 
     def __init__(
         self,
@@ -35,9 +42,10 @@ class Program:
         target: str | None,
         runner: Callable[[str], Runner],
         snapshot: Snapshot | None = None,
+        symbols: Symbols | None = None,
     ) -> None:
         self.name, self.fresh = name, fresh
-        tracer = Tracer(given, pinned)
+        tracer = Tracer(given, pinned, symbols)
         tracer.arrays = snapshot.arrays if snapshot else []
         try:
             result = tracer.run(function)
@@ -58,6 +66,12 @@ class Program:
             inputs = (buffer.storage.device for buffer in tracer.buffers)
             self.target = target or common_device([*inputs, *exports.devices])
             self.history = History(tracer, exports, runner(self.target))
+        self.dimensions = tracer.dimensions
+        if self.dimensions:
+            visible = [storage.data for storage in exports.visible().values()]
+            require_unseen_copies(self.dimensions, tracer.graph, visible)
+            require_elements(tracer.graph)
+            self.dimensions.is_settled = True
         self.graph, self.buffers = tracer.graph.without_dead_nodes(), tracer.buffers
         self.sources, self.conditions, self.hazards = tracer.sources, tracer.conditions, tracer.hazards
         self.traced_states: list[Any] | None = tracer.states
@@ -69,6 +83,10 @@ class Program:
             if isinstance(source, int) and source in self.varying:
                 self.varying.add(index)
         tracer.forget_states()
+
+    def concrete(self, item: Any) -> Any:
+        """A type or a layout of the trace, as it is in the call."""
+        return item
 
     def is_varying(self, buffer: Buffer) -> bool:
         return any(member.index in self.varying for member in buffer.members)
@@ -104,6 +122,11 @@ class Program:
         """Whether a binding's calls can share their steps: all released, and ending in captured tensors."""
         history = self.history
         return not (history.results or history.leaves) and self.varying.isdisjoint(history.inputs.values())
+
+    @cached_property
+    def types(self) -> dict[Type, Node]:
+        """Each type that the graph takes or makes, with a node that has it."""
+        return {node.type: node for node in (*self.graph.nodes, *self.graph.inputs) if node.op != "view"}
 
     @cached_property
     def executable(self) -> Executable:
@@ -150,31 +173,3 @@ def _writes(graph: Graph) -> dict[int, dict[Layout, Location]]:
         if node.op == "write" and (target := node.args[0].as_view())[0] in positions:
             regions[positions[target[0]]].setdefault(target[1], node.location)
     return dict(regions)
-
-
-class Programs:
-    """The traces of one function, by key. The least recently added go when there are too many."""
-
-    LIMIT = 256
-
-    def __init__(self) -> None:
-        self._by_key: dict[Hashable, list[Program]] = {}
-
-    def find(
-        self, key: Hashable, given: Sequence[State], trace: Callable[[Collection[State]], Program]
-    ) -> tuple[Program, list[Any]]:
-        for program in self._by_key.get(key, ()):
-            if (states := program.resolve(given)) is not None and not program.clashes(states):
-                return program, states
-        pinned: list[State] = []
-        while True:
-            program = trace(pinned)
-            states, program.traced_states = program.traced_states or [], None
-            if not (clashing := program.clashes(states)):
-                break
-            pinned += (state for state in clashing if state not in pinned)
-        known = self._by_key.setdefault(key, [])
-        known[:] = [program, *known[: self.LIMIT]]
-        if len(self._by_key) > self.LIMIT:
-            del self._by_key[next(iter(self._by_key))]
-        return program, states

@@ -21,10 +21,6 @@ from .compiled import uncompiled
 from .program import Program
 
 
-def _program(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Program:
-    return uncompiled(function).find(Arguments(args, keywords))[0]
-
-
 def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """The graph of `function(*args)`, with views and writes as nodes. `str` gives its text form.
 
@@ -32,7 +28,9 @@ def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """
     if isinstance(function, Tensor):
         return function.trace()
-    return _program(function, args, keywords).graph
+    compiled, arguments = uncompiled(function), Arguments(args, keywords)
+    call = compiled.dynamic.read(args, keywords, arguments) if compiled.dynamic else None
+    return compiled.find(arguments, dynamic=call)[0].graph
 
 
 @dataclass
@@ -125,7 +123,7 @@ def _sections(saved: list[_Saved], program: Program) -> Iterator[tuple[str, list
 def sections(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> list[tuple[str, list[Place]]]:
     """What `explain` finds, under each title."""
     with setting(observer=(observer := _Observer())):
-        program = _program(function, args, keywords)
+        program, _ = uncompiled(function).find(Arguments(args, keywords))
     saved = [
         x
         for entries in observer.saved.values()

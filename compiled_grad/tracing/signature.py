@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..ir.layout import Layout
 from ..ir.placement import HOST
 from ..ir.sizes import Shape
 from ..ir.types import DType, Type
@@ -16,6 +17,9 @@ class Signature(NamedTuple):
     is_locked: bool  # a leaf, or a view of one
     is_cut: bool
     device: str
+
+    def over(self, layout: Layout) -> "Signature":
+        return self._replace(shape=layout.shape, strides=layout.strides)
 
     def __repr__(self) -> str:
         notes = ", requires_grad" * bool(self.history) + f", on {self.device}" * (self.device != HOST)

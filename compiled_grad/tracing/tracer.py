@@ -11,9 +11,10 @@ import numpy as np
 
 from ..autograd.engine import Seeds, is_read
 from ..ir.context import Location, here, setting
+from ..ir.errors import UnsupportedError
 from ..ir.graph import Graph, Node
 from ..ir.history import Leaf, Step
-from ..ir.layout import Layout
+from ..ir.layout import Layout, contiguous, dense
 from ..ir.storage import Storage
 from ..ir.types import Type
 from ..ir.value import Value
@@ -23,6 +24,7 @@ from ..passes.autodiff.variable import Variable
 from ..passes.functionalize import Functionalizer
 from ..state import State, place
 from ..tensors import Tensor, peek_grad, state_of, tensor_of
+from .dynamic import Form, Symbols
 from .signature import Signature, signature
 
 _UNREAD: Any = object()  # a twin's `.grad`, until the trace depends on it
@@ -74,8 +76,12 @@ class Hazard(NamedTuple):
 class Tracer:
     """A call's *states* are the given ones, then one for each of `sources`: gradients, and strays."""
 
-    def __init__(self, given: Sequence[State], pinned: Collection[State]) -> None:
+    def __init__(
+        self, given: Sequence[State], pinned: Collection[State], symbols: Symbols | None = None
+    ) -> None:
         self.graph = Graph()
+        self.dimensions = symbols.dimensions if symbols else None
+        self._forms = dict(symbols.forms) if symbols else {}
         self.states: list[Any] = list(given)
         self.sources: list[tuple[int | State, Signature | None]] = []  # an index means that state's `.grad`
         self.conditions: list[Formula] = []
@@ -107,7 +113,9 @@ class Tracer:
 
     def _add_source(self, source: int | State, state: State | None) -> None:
         with setting(graph=None, tracer=None):
-            self.sources.append((source, signature(state) if state else None))
+            expected = signature(state) if state else None
+        form = self._forms.get(state) if state and isinstance(source, int) else None
+        self.sources.append((source, expected.over(form.layout) if expected and form else expected))
         self.states.append(state)
         if state:
             self._note(len(self.states) - 1)
@@ -143,7 +151,8 @@ class Tracer:
         sibling = self._shared.get(state.variable)
         variable = sibling.variable if sibling else Variable(buffer.storage, None, state.variable.trail)
         variable.is_leaf = state.variable.is_leaf
-        step = outer and (Leaf(state.type) if outer is state.leaf else Step("argument", (), state.type))
+        type = Type(layout.shape, buffer.storage.type.dtype)
+        step = outer and (Leaf(type) if outer is state.leaf else Step("argument", (), type))
         if step and outer:
             step.location, step.leaves = outer.location, outer.leaves
             place(variable, layout, step)
@@ -169,13 +178,16 @@ class Tracer:
 
     def _buffer(self, state: State) -> tuple[Buffer, Layout]:
         storage, layout = state.variable.storage, state.layout
+        if state in self._forms and self._pins(storage):
+            raise UnsupportedError(
+                "a tensor of dynamic size shares memory with another, and one of them is written",
+                help="pass a clone(), or pass the base and take the slices inside",
+            )
         if storage in self._shared:
             return self.buffers[self._shared[storage].buffer], layout
         type = storage.type
         if not self._pins(storage):
-            low, high = layout.bounds if layout.size else (layout.offset, layout.offset - 1)
-            layout = layout.shift(-low)
-            type = Type(layout.shape if layout.is_contiguous else (high - low + 1,), type.dtype)
+            type, layout = self._forms.get(state) or Form.spanning(layout, type)
         stand_in = Storage(self.graph.input(type), type, self.graph, storage.device)
         self.buffers.append(Buffer(len(self.buffers), stand_in, self._pins(storage)))
         stand_in.owned = True
@@ -195,7 +207,10 @@ class Tracer:
             entry = self.inputs[twin]
             with setting(graph=None, tracer=None):
                 twin.grad = entry.grad = peek_grad(self.states[entry.index])
-            self._add_source(entry.index, entry.grad._state if entry.grad is not None else None)
+            grad = entry.grad._state if entry.grad is not None else None
+            if grad and self.states[entry.index] in self._forms:
+                self._forms.setdefault(grad, _form_of_grad(grad, entry.layout))
+            self._add_source(entry.index, grad)
 
     def grad_was_set(self, entry: Input) -> bool:
         return entry.twin.grad is not _UNREAD and entry.twin.grad is not entry.grad
@@ -249,7 +264,7 @@ class Tracer:
     def forget_states(self) -> None:
         """What is kept of a trace must not keep the first call's tensors alive."""
         self.states, self.twins, self._index, self._shared, self._at_once = [], {}, {}, {}, []
-        self._pins, self.arrays = set().__contains__, []
+        self._pins, self.arrays, self._forms = set().__contains__, [], {}
         for entry in self.inputs.values():
             entry.grad = entry.twin.grad = None
 
@@ -258,6 +273,17 @@ class Tracer:
             for state in self._at_once:  # those that share a history must all be in it before a write
                 self.twin(state)
             return function()
+
+
+def _form_of_grad(grad: State, owner: Layout) -> Form:
+    """For the `.grad` of a tensor of dynamic size, which lies as `backward` would have laid it."""
+    for order in (owner.order, contiguous(owner.shape).order):
+        if grad.layout.strides == dense(grad.layout.shape, order).strides:
+            return Form.spanning(dense(owner.shape, order), grad.type)
+    raise UnsupportedError(
+        f"the `.grad` of a tensor of dynamic size has the strides {grad.layout.strides}",
+        help="make it contiguous",
+    )
 
 
 def _is_whole(state: State) -> bool:

@@ -89,7 +89,7 @@ def cross_entropy(
     require_probability("label_smoothing", label_smoothing)
     axis = _class_axis(input)
     scores = log_softmax_of(value_of(input, working(input.dtype)), (axis,))
-    if target.shape == input.shape and target.dtype.is_floating_point:
+    if target.dtype.is_floating_point and target.shape == input.shape:
         if ignore_index >= 0:
             raise ProgramError("ignore_index needs targets that are classes, and these are probabilities")
         chances = target * (1 - label_smoothing) + label_smoothing / input.shape[axis]

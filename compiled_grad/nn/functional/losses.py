@@ -175,7 +175,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
     losses = pointwise(compute, input, target)
     if reduction == "batchmean":
-        return reduced(losses, "sum") / (len(input) if input.ndim else 1)
+        return reduced(losses, "sum") / (input.shape[0] if input.ndim else 1)
     return reduced(losses, reduction)
 
 
@@ -228,7 +228,7 @@ def margin_ranking_loss(
     if not input1.ndim == input2.ndim == target.ndim:
         shapes = ", ".join(str(tuple(x.shape)) for x in (input1, input2, target))
         raise ProgramError(f"the inputs and the target must have the same number of dimensions: {shapes}")
-    return reduced((margin - target * (input1 - input2)).clamp_min(0), reduction)
+    return reduced((margin * 1.0 - target * (input1 - input2)).clamp_min(0), reduction)
 
 
 @loss

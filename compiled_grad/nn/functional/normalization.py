@@ -134,7 +134,7 @@ def _channel_norm(
     unit, mean, variance = standardize(x, axes, eps)
     result = affine(unit, weight, bias, shape, input.dtype)
     with no_grad():
-        for old, now in zip(running, (mean, variance * (count / (count - 1)))):
+        for old, now in zip(running, (mean, variance * value_of(count / (count - 1), x.dtype))):
             if old is not None and input.numel():
                 old.copy_(old * (1 - momentum) + wrap(mean_of(now, (0,)).reshape(old.shape)) * momentum)
     return result
