@@ -126,6 +126,15 @@ def test_training_gives_pytorchs_losses_and_moves_nothing_after_the_first_step(d
     assert {x.device.type for x in tensors} == {device}
 
 
+def test_a_later_backward_leaves_its_gradients_in_the_devices_buffers(device, monkeypatch):
+    x = cg.ones(2, device=device, requires_grad=True)
+    cg.compile(lambda x: x @ x)(x).backward()
+    total = cg.compile(cg.sum)
+    total(x.grad.clone())
+    monkeypatch.delattr(Memory, "copy_of")
+    assert total(x.grad).item() == 4
+
+
 def test_uncompiled_ops_warn_once(device):
     warn_of_host_copies.cache_clear()
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -29,8 +29,8 @@ class _ChannelNorm(Affine):
         self.affine, self.track_running_stats = affine, track_running_stats
         statistics = {
             "running_mean": zeros(num_features, device=device, dtype=dtype),
-            "running_var": ones(num_features, dtype=dtype),
-            "num_batches_tracked": zeros((), dtype=int64),
+            "running_var": ones(num_features, device=device, dtype=dtype),
+            "num_batches_tracked": zeros((), device=device, dtype=int64),
         }
         for name, statistic in statistics.items():
             self.register_buffer(name, statistic if track_running_stats else None)
