@@ -1,7 +1,6 @@
 """Which globals and attributes a piece of code may read."""
 
 import dis
-import itertools
 import re
 import sys
 from functools import lru_cache
@@ -12,6 +11,7 @@ from ..ir.context import Location
 
 _GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME")
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_PLAIN_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _GROWERS = ("append", "appendleft", "extend")
 
 
@@ -31,17 +31,23 @@ def uses(code: CodeType, file: str) -> Uses:
         code = stack.pop()
         stack += (constant for constant in code.co_consts if isinstance(constant, CodeType))
         instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-        for position, (this, following) in enumerate(itertools.pairwise(instructions)):
+        for position, this in enumerate(instructions[:-1]):
             if isinstance(name := this.argval, str):
                 line = Location(file, (this.positions and this.positions.lineno) or code.co_firstlineno)
                 if this.opname.startswith("STORE") or name not in found.lines:
                     found.lines[name] = line
                 if name == "getattr" and _names_its_attribute(instructions[position + 1 : position + 12]):
                     continue
-                # `log.append(x)` does not read `log`, so the list may grow without a new trace.
-                if not (following.opname in _ATTRIBUTE_READS and following.argval in _GROWERS):
+                if not _only_fills(instructions[position + 1 : position + 3]):
                     _note(found, this, name)
     return found
+
+
+def _only_fills(following: list[dis.Instruction]) -> bool:
+    """`log.append(x)` and `log[key] = x` do not read `log`, so it may change without a new trace."""
+    first, *rest = following
+    is_stored_to = first.opname in _PLAIN_LOADS and [each.opname for each in rest] == ["STORE_SUBSCR"]
+    return is_stored_to or (first.opname in _ATTRIBUTE_READS and first.argval in _GROWERS)
 
 
 def _names_its_attribute(arguments: list[dis.Instruction]) -> bool:

@@ -81,11 +81,25 @@ class Snapshot:
                     if old == new:
                         continue
                     self._counted.append(key if key in self._reach.lines else name)
-                elif self._owned[index] or (name and _has_tensor(old)):
-                    self.edits.append(Edit(index, key, new))
+                elif self._is_repeated(index, key, old, new):
+                    grows = isinstance(holder, list) and old is holders.MISSING
+                    self.edits.append(Edit(index, sys.maxsize if grows else key, new))
                 else:
                     continue
                 holders.put(holder, key, old)
+
+    def _is_repeated(self, index: int, key: Any, old: Any, new: Any) -> bool:
+        """Whether a change is part of each call, and not just something that happened while tracing."""
+        holder, reach = self._objects[index], self._reach
+        is_container = isinstance(holder, (dict, *holders.SEQUENCES))
+        is_read = (
+            (index, key) in reach.read
+            or (index, ...) in reach.read
+            or (not is_container and key in reach.attributes)
+        )
+        if _has_tensor(old) or _has_tensor(new):
+            return is_read or self._owned[index]
+        return self._owned[index] and (is_read or not is_container or index >= len(reach.objects))
 
     def require_repeatable(self) -> None:
         for name in self._counted:

@@ -22,8 +22,15 @@ from ..ir.history import Guard, Leaf, OutputStep, RuleStep, Step
 from ..ir.layout import Layout, contiguous
 from ..ir.storage import Storage
 from ..ir.types import NOTHING, Type, bool_
-from ..ir.value import Literal, Value
-from ..passes.autodiff.backward import backpropagate, is_released, plan, require_intact, upstream
+from ..ir.value import Literal, Value, full
+from ..passes.autodiff.backward import (
+    backpropagate,
+    is_released,
+    plan,
+    require_intact,
+    second_backward,
+    upstream,
+)
 from ..state import State
 from ..tensors import read, tensor_of, wrap
 from .dimensions import Dimensions, Sizes
@@ -44,6 +51,14 @@ class Residual(NamedTuple):
     memory: int
     layout: Layout
     step: Step | None
+
+
+class Visit(NamedTuple):
+    """The steps that one backward passes, those of them that need what they saved, and their guards."""
+
+    steps: frozenset[Step]
+    needy: list[Step]
+    guards: list[Guard]
 
 
 class Released(Step):
@@ -84,7 +99,8 @@ class History:
         self.inner = [step for step in self.results if step in parents]  # other results depend on these
         self.targets: list[Any] = [*self.inputs, *self.leaves, *self.inner]
         self._behind: dict[Step, list[Step]] = {}
-        self._needed: dict[Any, list[Guard]] = {}
+        self._visits: dict[Any, Visit] = {}
+        self._kept: dict[frozenset[Step], set[int]] = {}
 
     def _collect(self, exports: Exports, tracer: Tracer) -> None:
         pending = list(self.results)
@@ -126,6 +142,17 @@ class History:
             self._behind[step] = [end for end in upstream([step]) if end in self.inputs or end in self.leaves]
         return self._behind[step]
 
+    def kept(self, released: frozenset[Step]) -> set[int]:
+        """The residuals that the other steps may still need."""
+        if released not in self._kept:
+            others = [step for step, saved in self._saved.items() if saved and step not in released]
+            self._kept[released] = {number for step in others for number in self._saved[step].values()}
+            self._kept[released] |= {
+                *self._captured.values(),
+                *(n for hits in self._hits.values() for n in hits if n is not None),
+            }
+        return self._kept[released]
+
     def differentiate(
         self, call: CompiledStep, seeds: dict[int, Value], wanted: Sequence[bool]
     ) -> list[Value | None]:
@@ -133,12 +160,9 @@ class History:
         roots = [steps[position] for position in sorted(seeds)]
         targets = [step for step, want in zip(self.targets, wanted) if want]
         key = tuple(sorted(seeds)), tuple(wanted), context.recording, context.transposing
-        if call.outer_guards:
-            if key not in self._needed:
-                self._needed[key] = _needed_guards(roots, targets)
-            for guard in filter(call.outer_guards.__contains__, self._needed[key]):
-                with setting(location=None):
-                    require_intact(call.outer_guards[guard], here())
+        if key not in self._visits:
+            self._visits[key] = _visit(roots, targets)
+        call.begin(self._visits[key])
         values = [
             *map(call.recall, range(len(self.residuals))),
             *(seeds[position] for position in sorted(seeds)),
@@ -229,15 +253,19 @@ def _released(ends: Sequence[Step]) -> dict[Step, Step]:
     return {step: culprits[step] for step in ends if step in culprits}
 
 
-def _needed_guards(roots: Iterable[Step], targets: Iterable[Step]) -> list[Guard]:
-    steps = plan(roots, set(targets), lambda step: False)
-    return [step.guards[name] for step, wanted in steps.items() if step.guards for name in step.needs(wanted)]
+def _visit(roots: Iterable[Step], targets: Iterable[Step]) -> Visit:
+    steps = {
+        step: wanted for step, wanted in plan(roots, set(targets), lambda step: False).items() if any(wanted)
+    }
+    needs = {step: list(step.needs(wanted)) for step, wanted in steps.items()}
+    guards = [step.guards[name] for step, names in needs.items() if step.guards for name in names]
+    return Visit(frozenset(steps), [step for step, names in needs.items() if names], guards)
 
 
 class CompiledStep(Step):
     """One call of a compiled function. It borrows its inputs and results, and copies none."""
 
-    __slots__ = ("history", "outer_guards", "outputs", "positions", "program")
+    __slots__ = ("history", "outer_guards", "outputs", "positions", "program", "releases", "visiting")
 
     def __init__(self, program: Program, outer: dict[Step, Step], locate: Locate) -> None:
         """`outer` maps the ends of the trace's history to the steps outside; the results are added to it."""
@@ -249,6 +277,8 @@ class CompiledStep(Step):
             NOTHING,
         )
         self.program, self.history, self.outputs, self.positions = program, history, {}, {}
+        self.releases: list[tuple[frozenset[Step], Location]] = []
+        self.visiting = frozenset[Step]()
         for step in history.results:
             output = outer[step] = OutputStep(self, history.positions[step], concrete(step.type))
             output.total, output.location = totals.get(step), step.location
@@ -276,6 +306,26 @@ class CompiledStep(Step):
     def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         return self.history.differentiate(self, gradient, wanted)
 
+    def needs(self, wanted: Sequence[bool]) -> Iterable[int]:
+        return ()  # that depends on which results have cotangents, so `begin` checks it
+
+    def begin(self, visit: Visit) -> None:
+        with setting(location=None):
+            for released, location in self.releases:
+                for step in filter(released.__contains__, visit.needy):
+                    raise second_backward(step, location, here())
+            for guard in filter(self.outer_guards.__contains__, visit.guards):
+                require_intact(self.outer_guards[guard], here())
+        self.visiting = visit.steps
+
     def release(self, location: Location) -> None:
-        super().release(location)
-        self.outer_guards = {}
+        """Only what the last backward passed, so that an independent result can have a backward of its own."""
+        earlier = [steps for steps, _ in self.releases]
+        if self.visiting not in earlier:
+            self.releases.append((self.visiting, location))
+        kept = self.history.kept(self.visiting.union(*earlier) if earlier else self.visiting)
+        zeros = {dtype: full(0, dtype).storage for dtype in {x.dtype for x in self.saved.values()}}
+        for number, x in self.saved.items():
+            if number not in kept:
+                self.saved[number] = Value(zeros[x.dtype], contiguous(()).expand(x.shape))
+        self.outer_guards = self.outer_guards if kept else {}

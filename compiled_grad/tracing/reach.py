@@ -82,8 +82,10 @@ def _origin(module_name: str | None) -> str:
 def _library_names(kind: type) -> set[str]:
     """The attributes that this library gives a module or an optimizer, and may read anywhere."""
     ours = (item for base in kind.__mro__ if _is_ours(base) for item in vars(base).values())
-    codes = (item.__code__ for item in ours if isinstance(item, types.FunctionType))
-    return {name for code in codes for name in uses(code, code.co_filename).lines}
+    codes = [item.__code__ for item in ours if isinstance(item, types.FunctionType)]
+    options = (name for code in codes if code.co_name == "__init__" for name in code.co_varnames)
+    mentioned = ((name, uses(code, code.co_filename)) for code in codes for name in code.co_names)
+    return {*options, *(name for name, used in mentioned if not used.attributes.get(name))}
 
 
 class Reach:
@@ -96,6 +98,7 @@ class Reach:
         self.holders: dict[int, bool] = {}  # the objects that can change; True if part of a module
         self.read: dict[tuple[int, Any], str] = {}  # the entries of holders that may be read, by name
         self.lines: dict[str, Location] = {}
+        self.attributes: set[str] = set()  # those that the user's code reads
         self._checks: list[Callable[[], bool]] = []
         self._names: dict[str, bool] = {}  # True if it is only ever called
         self._waiting: dict[str, list[tuple[Any, Any, bool]]] = defaultdict(list)
@@ -104,6 +107,11 @@ class Reach:
         while self._queue:
             name, item, owned = self._queue.popleft()
             self.found.append((name, self._visit(name, item, owned)))
+        for name, waiting in self._waiting.items():  # a module's containers that are only filled
+            for _, value, owned in waiting:
+                if owned and isinstance(value, list | dict):
+                    self.holders[self._register(value)] = True
+                    self.found.append((name, self.index[id(value)]))
         self.key = tuple(self.found)
 
     def is_current(self) -> bool:
@@ -188,6 +196,7 @@ class Reach:
             )
         if origin == "user":
             self.lines |= used.lines
+            self.attributes.update(used.attributes)
             self._mention(dict.fromkeys(set(_ANY_ATTRIBUTE).intersection(used.globals), False))
             self._include(function.__name__, (function.__defaults__, function.__kwdefaults__), False)
             self._attributes(function, dict(vars(function)), False)
@@ -257,7 +266,7 @@ class Reach:
 
     def _is_read(self, name: str, value: Any) -> bool:
         if name in self._names:
-            return not (self._names[name] and isinstance(value, int | float))
+            return not self._names[name] or callable(value) or hasattr(type(value), "__get__")
         return not name.startswith("__") and any(other in self._names for other in _ANY_ATTRIBUTE)
 
     def _mention(self, names: dict[str, bool]) -> None:

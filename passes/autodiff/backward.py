@@ -174,15 +174,19 @@ def is_released(step: Step, wanted: Sequence[bool]) -> bool:
     return step.released_at is not None and any(step.saved[name] is None for name in step.needs(wanted))
 
 
+def second_backward(step: Step, released_at: Location, call: Location) -> ProgramError:
+    return ProgramError(
+        "trying to backward through the graph a second time, but its saved values were released",
+        (step.location, "saved here"),
+        (released_at, "released by this backward"),
+        (call, "needed again here"),
+        help="pass retain_graph=True to the first backward, or detach() what is carried between steps",
+    )
+
+
 def _require_saved(step: Step, wanted: list[bool], call: Location) -> None:
     if step.released_at and is_released(step, wanted):
-        raise ProgramError(
-            "trying to backward through the graph a second time, but its saved values were released",
-            (step.location, "saved here"),
-            (step.released_at, "released by this backward"),
-            (call, "needed again here"),
-            help="pass retain_graph=True to the first backward, or detach() what is carried between steps",
-        )
+        raise second_backward(step, step.released_at, call)
     for name in step.needs(wanted) if step.guards else ():
         if step.guards and name in step.guards:
             require_intact(step.guards[name], call)

@@ -198,3 +198,14 @@ def test_backward_releases_what_it_saved(forward):
     loss.backward()
     gc.collect()
     assert memory() is None
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_independent_results_have_a_backward_each(compiled):
+    w = leaf(2)
+    square, grown = cg.compile(lambda: ((w * w).sum(), w.exp().sum()), disable=not compiled)()
+    square.backward()
+    grown.backward()
+    assert_close(w.grad, 2 * array(w) + np.exp(array(w)))
+    with pytest.raises(RuntimeError, match="a second time"):
+        square.backward()

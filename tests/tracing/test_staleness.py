@@ -304,3 +304,31 @@ def test_getattr_reads_the_attribute_that_it_names_or_else_any():
     for config.gain1, config.epoch in [(1, 0), (1, 1), (2, 1)]:
         assert named.call().item() == computed(1).item() == config.gain1
     assert len(named.traces) == 2
+
+
+def test_a_tensor_that_is_stored_and_read_again_is_an_output():
+    cache, trainer = {}, types.SimpleNamespace()
+
+    def step(x):
+        if "ramp" not in cache:
+            cache["ramp"] = cg.arange(2.0)
+        trainer.loss = (x * cache["ramp"]).sum()
+        return trainer.loss + 1
+
+    compiled = cg.compile(step)
+    assert [compiled(cg.full((2,), value)).item() for value in (1.0, 2.0, 3.0)] == [2, 3, 4]
+    assert trainer.loss.item() == 3
+
+
+def test_tensors_are_appended_to_a_modules_list_on_each_call():
+    module = nn.Module()
+    module.outputs, module.traces = [], []
+
+    def record(x):
+        module.outputs.append(x + 1)
+        module.traces.append(None)
+
+    compiled = cg.compile(record)
+    for value in range(3):
+        compiled(cg.tensor(value))
+    assert [x.item() for x in module.outputs] == [1, 2, 3] and len(module.traces) == 1
