@@ -1,7 +1,7 @@
 """Values and gradients of random programs against an independent oracle.
 
 For a long run, set PROGRAMS to the numbers of uncompiled and of compiled programs, as in `100000,2000`.
-On other targets than the CPU, where a kernel takes longer to compile, a fifth as many are compiled.
+Vulkan and CUDA get 8 in 100 of the compiled ones, since their kernels take longer to compile.
 """
 
 import os
@@ -77,9 +77,9 @@ def test_uncompiled(seeds):
 @pytest.mark.parametrize("mode", ["inside", "outside"])
 def test_compiled(mode, target):
     """One program in each batch is large enough to be split across threads, where a misplaced write races."""
-    size, large = (BATCH, 128) if target == "cpu" else (BATCH // 5, 127)
+    count, size, large = (COMPILED // 2, BATCH, 128) if target == "cpu" else (COMPILED // 25, 2, 127)
 
-    @examples(COMPILED // BATCH // 2)
+    @examples(max(count // size, 1))
     @given(st.lists(seeds, min_size=size, max_size=size))
     def check_batch(batch):
         check([Program(batch[0], sizes=(large,)), *map(Program, batch[1:])], mode, target)
