@@ -34,7 +34,7 @@ class Layout(NamedTuple):
         low = high = self.offset
         for size, stride in self.axes:
             reach = (size - 1) * stride
-            falls = (estimate(reach) or estimate(stride)) < 0  # a symbolic size may be estimated as 1
+            falls = estimate(reach if isinstance(size, int) else stride) < 0
             low, high = (low + reach, high) if falls else (low, high + reach)
         return low, high
 

@@ -91,16 +91,17 @@ def _limits(name: str) -> tuple[int, int | None]:
     return (name.least, name.most) if isinstance(name, Bounded) else (1, None)
 
 
-def _typical(name: str) -> int:
+def nearest(name: str, value: int) -> int:
+    """Of the values that the symbol can take."""
     least, most = _limits(name)
-    return max(least, min(most or 64, 64))
+    return max(least, min(most or value, value))
 
 
 def estimate(size: Size) -> int:
     """A typical value, for choices that affect speed alone."""
     if isinstance(size, int):
         return size
-    return sum(factor * math.prod(map(_typical, names)) for names, factor in size.terms)
+    return sum(factor * math.prod(nearest(name, 64) for name in names) for names, factor in size.terms)
 
 
 def at_most(small: Size, large: Size) -> bool:

@@ -6,7 +6,7 @@ from .alias import may_overlap, overlaps_itself
 from .errors import CompilerError
 from .graph import PRIMITIVES, Graph, Node
 from .layout import Layout
-from .sizes import symbols
+from .sizes import nearest, symbols
 
 MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is kept for the checks' status
 
@@ -75,5 +75,5 @@ def _same_elements(target: Layout, other: Layout) -> bool:
 def _collide(a: Layout, b: Layout) -> bool:
     """A pass may have shown symbolic regions apart before it reshaped them, so try some sizes instead."""
     names = symbols([*a.shape, *a.strides, a.offset, *b.shape, *b.strides, b.offset])
-    trials = (dict.fromkeys(names, size) for size in (1, 2, 7))
+    trials = ({name: nearest(name, size) for name in names} for size in (1, 2, 7))
     return may_overlap(a, b) and any(may_overlap(a.substitute(at), b.substitute(at)) for at in trials)

@@ -100,7 +100,7 @@ class FunctionStep(Step):
         if (
             value is None
             or extra < 0
-            or any(n not in (1, m) for n, m in zip(expected.shape, value.shape[extra:]))
+            or any(n not in (m, 1) for n, m in zip(expected.shape, value.shape[extra:]))
         ):
             found = value.type if value else type(gradient).__name__
             raise self._fault(f"returned {found} as the gradient of input {position}, which is {expected}")

@@ -20,7 +20,7 @@ from ..exporting.joint import trace_joint
 from ..exporting.naming import Labels
 from ..exporting.refusals import require_repeatable
 from ..exporting.slots import Slots
-from ..exporting.traces import name_arguments, parameters_of, trace
+from ..exporting.traces import name_arguments, trace
 from ..ir.context import Location, is_library_file
 from ..ir.errors import ArgumentError, Error, ProgramError
 from ..ir.graph import Graph
@@ -31,6 +31,7 @@ from ..profiling import profile
 from ..tensors import Tensor
 from ..tracing import reports
 from ..tracing.compiled import compile
+from ..tracing.dynamic import parameters_of
 from ..tracing.reach import Reach
 from .findings import Findings, of_sections
 from .sources import differentiable

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..ir.context import Location
 from ..ir.graph import Graph
 from ..ir.layout import Layout
+from ..ir.sizes import Size
 from ..ir.types import Array
 from ..passes.autodiff.split import split
 from ..passes.functionalize import functionalize
@@ -38,6 +39,14 @@ class Guard(NamedTuple):
     location: Location
 
 
+class Limit(NamedTuple):
+    """A call fails if `size` is less than 0 ("slt"), or equal to it ("eq")."""
+
+    size: Size
+    predicate: Literal["slt", "eq"]
+    message: str
+
+
 @dataclass(eq=False)
 class Function:
     """The graph's outputs are the results, the saved values, and the new contents of written arguments."""
@@ -50,6 +59,7 @@ class Function:
     saves: int = 0
     forward: str | None = None
     guards: Sequence[Guard] = ()
+    limits: Sequence[Limit] = ()
     written: list[int] = field(init=False)
 
     def __post_init__(self) -> None:

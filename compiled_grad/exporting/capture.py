@@ -8,6 +8,7 @@ from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..ir.graph import Graph, Node
 from ..ir.layout import Layout
 from ..ir.types import Type, dtype_of, float64
+from ..tracing.dynamic import Axes, parameters_of
 from . import nesting
 from .build import require_names, write_module
 from .bundle import Bundle, Function, Slot, pair
@@ -15,6 +16,7 @@ from .files import PathLike
 from .joint import trace_joint
 from .naming import Labels
 from .refusals import require_repeatable
+from .sizes import limits, named_sizes
 from .slots import Slots
 from .traces import Trace, name_arguments, trace
 
@@ -29,27 +31,31 @@ def export(
     cpu: str = "portable",
     weights: PathLike | None = None,
     grad: Collection[str] = (),
+    dynamic: Axes | None = None,
 ) -> None:
     """Compile functions, each given with example arguments, into a module for IREE's runtime.
 
     The tensors that they capture become the module's state. It is embedded, unless `weights` names a
     safetensors file to write it to. `cpu` is "portable", "host" or the name of a CPU. Each function named in
-    `grad` also gets a `NAME_backward`. No function is run, and no tensor changes.
+    `grad` also gets a `NAME_backward`. `dynamic` is as for `compile`, and applies to each function that has
+    such an argument. No function is run, and no tensor changes.
     """
     if isinstance(targets, str) or isinstance(grad, str):
         raise ArgumentTypeError("`targets` and `grad` are lists of names, not single names")
-    write_module(path, capture(functions, grad), targets, cpu, weights)
+    write_module(path, capture(functions, grad, dynamic), targets, cpu, weights)
 
 
-def capture(entries: Entries, grad: Collection[str] = ()) -> Bundle:
+def capture(entries: Entries, grad: Collection[str] = (), dynamic: Axes | None = None) -> Bundle:
     _require_entries(entries, grad)
+    dynamic = _require_axes(entries, dynamic or {})
     labels = Labels(function for function, _ in entries.values())
     traces, joints = [], {}
     for name, (function, args) in entries.items():
         examples = name_arguments(function, args)
+        named = named_sizes(name, function, examples, dynamic)
         if name in grad:
-            joints[name] = trace_joint(name, function, examples, labels)
-        traces.append(joints[name].trace if name in grad else trace(name, function, examples))
+            joints[name] = trace_joint(name, function, examples, labels, named)
+        traces.append(joints[name].trace if name in grad else trace(name, function, examples, named))
     require_repeatable(traces, labels)
     slots, functions = Slots(traces, labels), []
     for traced in traces:
@@ -57,9 +63,11 @@ def capture(entries: Entries, grad: Collection[str] = ()) -> Bundle:
         if joint := joints.get(traced.name):
             forward, count = joint.forward, len(inputs) - len(joint.cotangents)
             names = joint.cotangents, joint.gradients
-            functions += pair(traced.name, graph, inputs[:count], forward.takes, forward.returns, *names)
+            made = pair(traced.name, graph, inputs[:count], forward.takes, forward.returns, *names)
         else:
-            functions.append(Function(traced.name, graph, inputs, traced.takes, traced.returns))
+            made = [Function(traced.name, graph, inputs, traced.takes, traced.returns)]
+        made[0].limits = list(limits(traced))  # a backward has the sizes of its forward
+        functions += made
     if rates := [slot for slot in slots.all if slot.role == "learning rate"]:
         functions.append(_set_learning_rate(rates))
     return Bundle(functions, slots.all)
@@ -82,6 +90,16 @@ def _require_entries(entries: Entries, grad: Collection[str]) -> None:
     require_names([*entries, *(f"{name}_backward" for name in set(grad))])
 
 
+def _require_axes(entries: Entries, dynamic: Axes) -> Axes:
+    known = {name for function, _ in entries.values() for name in parameters_of(function).parameters}
+    if not isinstance(dynamic, Mapping) or not known.issuperset(dynamic):
+        raise ArgumentError(
+            f"`dynamic` must be a dict whose keys are among the functions' arguments, {sorted(known)}",
+            help='write dynamic={"x": {0: "batch"}}',
+        )
+    return dynamic
+
+
 def module_graph(traced: Trace, slots: Slots) -> tuple[Graph, list[str | Slot]]:
     """The trace's graph over slots and then arguments, with just the result's tensors as outputs."""
     program, graph = traced.program, Graph()
@@ -93,7 +111,7 @@ def module_graph(traced: Trace, slots: Slots) -> tuple[Graph, list[str | Slot]]:
             if (slot := slots.of(buffer)) not in kept:
                 kept[slot] = graph.input(Type(slot.value.shape, dtype_of(slot.value.dtype)), node.location)
             new[node] = slots.view(graph, kept[slot], buffer)
-    arguments = [graph.input(state.type) for state in traced.states[: program.fresh]]
+    arguments = [graph.input(type) for type in traced.types]
     new |= {node: arguments[buffer.members[0].index] for node, buffer in buffers if node not in new}
     for node in program.graph.nodes:
         new[node] = graph.add(node.op, (new[arg] for arg in node.args), node.attrs, node.location)

@@ -272,6 +272,9 @@ class Host:
         """Run the graph, fail if one of its checks does, and return a view of each output."""
         writer, graph, pieces = self._writer, function.graph, self._pieces[function]
         inputs = self._inputs(function, arguments)
+        for size, predicate, message in function.limits:
+            broken = writer.effect(f"arith.cmpi {predicate}, {writer.index(size)}, {writer.index(0)} : index")
+            self._fail_if(broken, self._failure("value", message))
         outputs = [writer.allocate(node.type.nbytes) for node in graph.outputs]
         status = [writer.load("@_status")] if checks(graph) else []
         buffers, variant = [*inputs, *outputs, *status], writer.load("@_variant", "i32")

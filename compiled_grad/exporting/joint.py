@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 from .. import tree
 from ..autograd.engine import grad
 from ..autograd.modes import enable_grad
+from ..ir.interpreter import specialize
+from ..ir.layout import contiguous
+from ..ir.sizes import symbol
 from ..ops.creation import zeros
 from ..state import State
 from ..tensors import Tensor, tensor_for
 from . import nesting
 from .naming import Labels, unique
 from .refusals import refuse
-from .traces import Trace, trace
+from .traces import NamedSizes, Trace, trace
 
 
 class Joint(NamedTuple):
@@ -22,15 +25,26 @@ class Joint(NamedTuple):
     gradients: list[str]
 
 
-def trace_joint(name: str, function: Callable[..., Any], examples: dict[str, Any], labels: Labels) -> Joint:
+def trace_joint(
+    name: str,
+    function: Callable[..., Any],
+    examples: dict[str, Any],
+    labels: Labels,
+    named: NamedSizes | None = None,
+) -> Joint:
     with enable_grad():
-        forward = trace(name, function, examples)
+        forward = trace(name, function, examples, named)
     results = list(zip(nesting.names(forward.returns, "result"), forward.results()))
-    seeds = {
-        f"grad_{result}": zeros(layout.shape, dtype=node.type.dtype)
+    dimensions = forward.program.dimensions
+    by_name = {x: symbol(str(x)) for x in dimensions.all} if dimensions else {}
+    types = {
+        f"grad_{result}": specialize(node.type._replace(shape=layout.shape), by_name)
         for result, (node, layout, has_gradient) in results
         if has_gradient
     }
+    sizes = named.examples if named else {}
+    seeds = {key: zeros(specialize(type, sizes).shape, dtype=type.dtype) for key, type in types.items()}
+    named = named and NamedSizes([*named.layouts, *(contiguous(x.shape) for x in types.values())], sizes)
     if not seeds or forward.program.history.released:
         reason = "calls backward() itself" if seeds else "returns nothing that requires grad"
         raise refuse(forward, reason, "leave it out of `grad`")
@@ -47,7 +61,9 @@ def trace_joint(name: str, function: Callable[..., Any], examples: dict[str, Any
         return result, grad(_requiring_grad(result), targets, cotangents, allow_unused=True)
 
     with enable_grad():
-        both = trace(name, joint, {"args": tuple(examples.values()), "cotangents": list(seeds.values())})
+        both = trace(
+            name, joint, {"args": tuple(examples.values()), "cotangents": list(seeds.values())}, named
+        )
     if _count_writes(both) != _count_writes(forward):
         raise refuse(forward, "writes to a tensor outside it during backward", "do that in the forward")
     arguments: list[tuple[str, State]] = list(zip(forward.arguments, forward.states))

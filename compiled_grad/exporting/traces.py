@@ -1,23 +1,33 @@
 """Trace a function for export, on arguments like those that the module will get."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import tree
-from ..ir.errors import ArgumentTypeError, UnsupportedError
+from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..ir.graph import Node
+from ..ir.interpreter import specialize
 from ..ir.layout import Layout
-from ..nn.module import Module
+from ..ir.types import Type
 from ..ops.creation import as_tensor
 from ..state import State
 from ..tensors import Tensor, read, wrap
 from ..tracing.arguments import Arguments
 from ..tracing.compiled import uncompiled
+from ..tracing.dimensions import Sizes
+from ..tracing.dynamic import DynamicCall, parameters_of
 from ..tracing.program import Program
+from ..tracing.sized import SizedProgram
 from . import nesting
+
+
+class NamedSizes(NamedTuple):
+    """The layout of each tensor and float among the arguments, and what its symbols are in the examples."""
+
+    layouts: Sequence[Layout]
+    examples: Sizes
 
 
 class Trace(NamedTuple):
@@ -27,6 +37,7 @@ class Trace(NamedTuple):
     takes: dict[str, Any]
     floats: set[State]  # the arguments that were Python's floats
     objects: Sequence[Any]  # that the function can reach
+    types: list[Type]  # of the arguments
 
     @property
     def arguments(self) -> list[str]:
@@ -68,8 +79,29 @@ class Trace(NamedTuple):
                 yield node, spec.layout, spec.step is not None and not spec.cut
 
 
-def trace(name: str, function: Callable[..., Any], examples: dict[str, Any]) -> Trace:
+def trace(
+    name: str, function: Callable[..., Any], examples: dict[str, Any], named: NamedSizes | None = None
+) -> Trace:
     """`examples` are the positional arguments, by name."""
+    takes, args = stand_ins(name, examples)
+    arguments, compiled = Arguments(args, {}), uncompiled(function)
+    floats = set(arguments.states) - {x._state for x in arguments.leaves if isinstance(x, Tensor)}
+    reach, types = compiled._reach(arguments), [state.type for state in arguments.states]
+    call = named and DynamicCall(arguments.key, named.examples, dict(enumerate(named.layouts)))
+    program, states = compiled.find(arguments, reach, call)
+    if named:
+        if not isinstance(program, SizedProgram) or not program.dimensions:
+            raise ArgumentError(
+                f"`{name}` does something special at the examples' sizes, {dict(named.examples)}",
+                help="export it with larger examples",
+            )
+        shapes = (specialize(layout, program.dimensions.symbols).shape for layout in named.layouts)
+        program, types = program.general, [Type(shape, type.dtype) for shape, type in zip(shapes, types)]
+    return Trace(name, program, states, takes, floats, reach.objects, types)
+
+
+def stand_ins(name: str, examples: dict[str, Any]) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    """How each example nests, and arguments to trace with."""
     takes, args = {}, []
     for key, example in examples.items():
         leaves, structure = tree.flatten(example)
@@ -77,18 +109,7 @@ def trace(name: str, function: Callable[..., Any], examples: dict[str, Any]) -> 
         kinds = (nesting.TENSOR if isinstance(x, Tensor | float) else ["constant", x] for x in leaves)
         takes[key] = _nesting(structure, kinds)
         args.append(tree.unflatten(structure, leaves))
-    arguments = Arguments(tuple(args), {})
-    floats = set(arguments.states) - {x._state for x in arguments.leaves if isinstance(x, Tensor)}
-    compiled = uncompiled(function)
-    reach = compiled._reach(arguments)
-    return Trace(name, *compiled.find(arguments, reach), takes, floats, reach.objects)
-
-
-def parameters_of(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function.forward if isinstance(function, Module) else function)
-    except ValueError:  # some built-in functions have none
-        return inspect.signature(lambda *args: None)
+    return takes, tuple(args)
 
 
 def name_arguments(function: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import tree
 from ..ir.context import context
-from ..ir.layout import contiguous
+from ..ir.layout import Layout, contiguous
 from ..ir.storage import Storage
 from ..ir.types import Type, float64
 from ..ops.creation import as_tensor
@@ -56,6 +56,15 @@ class Arguments:
             self.objects += state.leaf.hooks
             return signature(state), len(state.leaf.hooks)
         return signature(state)
+
+    def key_with(self, layouts: dict[int, Layout]) -> tuple[Any, ...]:
+        """The key, if the tensors at these places among the leaves had other shapes and strides."""
+        key = list(self.key)
+        for position, layout in layouts.items():
+            state = self.leaves[position]._state
+            hooks = state.leaf.hooks if state.leaf else None
+            key[position - len(self.leaves)] = signature(state).over(layout), len(hooks or ())
+        return tuple(key)
 
     def for_tracing(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments in new containers, with run-time numbers in place of floats."""

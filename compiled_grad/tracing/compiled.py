@@ -131,7 +131,7 @@ class Compiled:
                     self._target,
                     _runner,
                     snapshot,
-                    dynamic.new_symbols() if dynamic else None,
+                    dynamic.new_symbols(given) if dynamic else None,
                 )
 
         with self._lock:

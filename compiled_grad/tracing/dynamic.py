@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import tree
@@ -18,9 +17,9 @@ from ..state import State
 from ..tensors import Tensor
 from .arguments import Arguments
 from .dimensions import Dimensions, Sizes
-from .signature import signature
 
 Axes = Mapping[str, Mapping[int, str]]  # by argument, then by axis, the name of the size
+_CALLS_KEPT = 1024
 _EXAMPLE = 'write dynamic={"x": {0: "batch"}}'
 
 
@@ -48,15 +47,22 @@ class Symbols(NamedTuple):
 class DynamicCall(NamedTuple):
     key: tuple[Any, ...]  # like that of the arguments, but the same for all sizes
     sizes: Sizes
-    layouts: dict[State, Layout]
+    layouts: dict[int, Layout]  # by the index of the state
 
-    def new_symbols(self) -> Symbols:
+    def new_symbols(self, states: Sequence[State]) -> Symbols:
         dimensions = Dimensions(self.sizes)
         forms = {
-            state: Form.spanning(specialize(layout, dimensions.symbols), state.type)
-            for state, layout in self.layouts.items()
+            states[index]: Form.spanning(specialize(layout, dimensions.symbols), states[index].type)
+            for index, layout in self.layouts.items()
         }
         return Symbols(dimensions, forms)
+
+
+class _Axis(NamedTuple):
+    position: int  # of its tensor among the arguments' leaves
+    axis: int
+    name: str
+    origin: str
 
 
 def parameters_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -78,6 +84,7 @@ class DynamicAxes:
                 if not (isinstance(axis, int) and isinstance(name, str) and name.isidentifier()):
                     raise ArgumentError(f"{axis!r}: {name!r} is not an axis and a name", help=_EXAMPLE)
         self.axes = {argument: dict(named) for argument, named in axes.items()}
+        self._calls: dict[Hashable, DynamicCall | None] = {}
         self._positional = [x.name for x in parameters.values() if x.kind <= x.VAR_POSITIONAL]
         self._rest = {x.kind: x.name for x in parameters.values()}.get(inspect.Parameter.VAR_POSITIONAL)
 
@@ -91,43 +98,53 @@ class DynamicAxes:
         self, args: tuple[Any, ...], keywords: dict[str, Any], arguments: Arguments
     ) -> DynamicCall | None:
         """None if the call needs a trace for its own sizes: one is 0, or a layout has no general form."""
-        sizes: dict[str, int] = {}
-        origins: dict[str, str] = {}
-        layouts: dict[State, Any] = {}
-        key = list(arguments.key)
-        first_leaf = len(key) - len(arguments.leaves)
+        if call := self._calls.get(arguments.key):
+            return call
+        if len(self._calls) >= _CALLS_KEPT:
+            self._calls.clear()
+        call = self._calls[arguments.key] = _generalize(arguments, self._named(args, keywords, arguments))
+        return call
+
+    def _named(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], arguments: Arguments
+    ) -> Iterator[_Axis]:
         for position, (argument, leaf) in enumerate(zip(self._owners(args, keywords), arguments.leaves)):
-            if not (self.axes.get(argument) and isinstance(leaf, Tensor)):
-                continue
-            state = leaf._state
-            shape: list[Any] = list(state.layout.shape)
-            for axis, name in self.axes[argument].items():
-                if not -len(shape) <= axis < len(shape):
-                    raise RangeError(f"`dynamic` names axis {axis} of `{argument}`, which is a {state.type}")
-                size, origin = int(state.layout.shape[axis]), f"axis {axis} of `{argument}`"
-                if sizes.setdefault(name, size) != size:
-                    raise ProgramError(
-                        f"`{name}` is {sizes[name]} in {origins[name]}, but {size} in {origin}"
+            for axis, name in self.axes.get(argument, {}).items() if isinstance(leaf, Tensor) else ():
+                if not -leaf.ndim <= axis < leaf.ndim:
+                    raise RangeError(
+                        f"`dynamic` names axis {axis} of `{argument}`, of shape {tuple(leaf.shape)}"
                     )
-                origins.setdefault(name, origin)
-                shape[axis] = symbol(name)
-            layouts[state], gaps = _general(state.layout._replace(offset=0), tuple(shape), position)
-            sizes |= gaps
-            hooks = state.leaf.hooks if state.leaf else None
-            key[first_leaf + position] = (
-                signature(state).over(layouts[state] or state.layout),
-                len(hooks or ()),
-            )
-        general = layouts and all(layouts.values()) and all(sizes.values())
-        return DynamicCall(tuple(key), sizes, layouts) if general else None
+                yield _Axis(position, axis, name, f"axis {axis} of `{argument}`")
 
 
-@lru_cache(maxsize=1 << 10)
-def _general(layout: Layout, shape: tuple[Size, ...], number: int) -> tuple[Layout | None, dict[str, int]]:
-    """The layout for any sizes. Where a slice skips the rest of a dynamic row, that gap is a symbol too."""
+def _generalize(arguments: Arguments, axes: Iterable[_Axis]) -> DynamicCall | None:
+    sizes: dict[str, int] = {}
+    origins: dict[str, str] = {}
+    shapes: dict[State, list[Size]] = {}
+    positions: dict[int, State] = {}
+    for position, axis, name, origin in axes:
+        state = positions[position] = arguments.leaves[position]._state
+        size, first = int(state.layout.shape[axis]), origins.setdefault(name, origin)
+        if sizes.setdefault(name, size) != size:
+            raise ProgramError(f"`{name}` is {sizes[name]} in {first}, but {size} in {origin}")
+        shapes.setdefault(state, list(state.layout.shape))[axis] = symbol(name)
+    if not sizes or 0 in sizes.values():
+        return None
+    layouts: dict[int, Layout] = {}
+    for state, shape in shapes.items():
+        index = arguments.states.index(state)
+        if not (layout := _general(state.layout, tuple(shape), f"gap{index}", sizes)):
+            return None
+        layouts[index] = layout
+    key = arguments.key_with({at: layouts[arguments.states.index(state)] for at, state in positions.items()})
+    return DynamicCall(key, sizes, layouts)
+
+
+def _general(layout: Layout, shape: tuple[Size, ...], prefix: str, sizes: dict[str, int]) -> Layout | None:
+    """The layout for any sizes. What a slice skips after a dynamic row is a symbol too, added to `sizes`."""
     if layout.is_contiguous:
-        return contiguous(shape), {}
-    strides, gaps = list(layout.strides), {}
+        return contiguous(shape)
+    strides = list(layout.strides)
     extent: Size = 1  # of the axes so far, from the innermost: in general, and in this call
     actual = 1
     for axis in sorted(range(len(shape)), key=lambda a: (int(layout.strides[a]), int(layout.shape[a]))):
@@ -136,11 +153,11 @@ def _general(layout: Layout, shape: tuple[Size, ...], number: int) -> tuple[Layo
             strides[axis] = extent if stride == actual else 0
             continue
         if stride < actual:
-            return None, {}
+            return None
         if stride == actual:
             strides[axis] = extent
         elif not isinstance(extent, int):
-            gaps[name := f"gap{number}.{axis}"] = stride - actual
+            sizes[name := f"{prefix}.{axis}"] = stride - actual
             strides[axis] = extent + symbol(name)
         extent, actual = strides[axis] * shape[axis], stride * int(layout.shape[axis])
-    return Layout(shape, tuple(strides)), gaps
+    return Layout(shape, tuple(strides))

@@ -219,6 +219,43 @@ def test_a_result_aliases_its_argument_exactly_when_it_does_in_pytorch():
         assert_same(mine, theirs)
 
 
+def test_a_custom_backward_uses_the_size_that_its_forward_kept():
+    class MeanSquare(cg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.count = x.size(0)
+            ctx.save_for_backward(x)
+            return (x * x).sum() / ctx.count
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0] * (2 / ctx.count)
+
+    compiled = cg.compile(lambda x: MeanSquare.apply(x), dynamic=BATCH)
+    for size in (4, 1):
+        compiled(x := cg.ones(size, requires_grad=True)).backward()
+        assert x.grad.tolist() == [2 / size] * size
+
+
+def test_a_buffer_of_fixed_length_is_filled_on_both_sides_of_the_size(counts):
+    def fill(x, buffer):
+        buffer[:, : x.size(0)] = x
+        buffer[:, x.size(0) :] = -1
+        return x[:2].sum()
+
+    compiled = cg.compile(fill, dynamic=BATCH)
+    for size, traces in ((3, 1), (11, 1), (1, 2)):
+        mine, theirs = ours(data(2, 12)), data(2, 12)
+        assert_same([compiled(ours(data(size)), mine), mine], [fill(data(size), theirs), theirs])
+        assert counts()[0] == traces
+
+
+def test_one_tensor_may_be_given_for_arguments_with_different_dynamic_axes():
+    compiled = cg.compile(lambda x, y: (x + y).sum(), dynamic=BATCH | {"y": {1: "width"}})
+    for shape in ((2, 3), (4, 3), (2, 5)):
+        assert compiled(x := cg.ones(shape), x).item() == 2 * math.prod(shape)
+
+
 def test_sizes_that_share_a_name_must_agree():
     add = cg.compile(lambda x, y: x + y, dynamic=BATCH | {"y": {-1: "batch"}})
     with pytest.raises(RuntimeError, match="`batch` is 3 in axis 0 of `x`, but 1 in axis -1 of `y`"):

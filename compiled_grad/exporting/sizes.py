@@ -1,0 +1,48 @@
+"""Named sizes in a module: which arguments have them, and which of their values a function accepts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..ir.errors import ArgumentError
+from ..passes.emit.module import MAX_ELEMENTS
+from ..tracing.arguments import Arguments
+from ..tracing.compiled import uncompiled
+from ..tracing.dynamic import Axes, DynamicAxes, parameters_of
+from .bundle import Limit
+from .refusals import refuse
+from .traces import NamedSizes, Trace, stand_ins
+
+
+def named_sizes(
+    name: str, function: Callable[..., Any], examples: dict[str, Any], shared: Axes
+) -> NamedSizes | None:
+    """`shared` is the `dynamic` of the whole module. A compiled function's own comes first."""
+    parameters, own = parameters_of(function).parameters, uncompiled(function).dynamic
+    axes = own or DynamicAxes(function, {key: named for key, named in shared.items() if key in parameters})
+    if not axes.axes:
+        return None
+    _, args = stand_ins(name, examples)
+    arguments = Arguments(args, {})
+    if not (call := axes.read(args, {}, arguments)):
+        raise ArgumentError(f"the dynamic arguments of `{name}` need examples that are tensors with elements")
+    return NamedSizes([call.layouts.get(i, x.layout) for i, x in enumerate(arguments.states)], call.sizes)
+
+
+def limits(traced: Trace) -> Iterator[Limit]:
+    """A module cannot trace again, so it refuses the sizes that the trace does not hold for."""
+    if not (dimensions := traced.program.dimensions):
+        return
+    if dimensions.exceptions:
+        reason = "depends on whether a tensor is contiguous, and that depends on a dynamic size"
+        raise refuse(traced, reason, "clone() that tensor")
+    needs = f"`{traced.name}` needs"
+    for dimension in dimensions.all:
+        size = dimensions.symbols[str(dimension)]
+        yield Limit(size - dimension.least, "slt", f"{needs} `{size}` to be at least {dimension.least}")
+        if dimension.most:
+            yield Limit(dimension.most - size, "slt", f"{needs} `{size}` to be at most {dimension.most}")
+    for size in dimensions.nonzero:
+        yield Limit(size, "eq", f"{needs} `{size}` not to be 0")
+    for size in dict.fromkeys(type.size for type in traced.program.types):
+        if not isinstance(size, int):
+            yield Limit(MAX_ELEMENTS - size, "slt", f"{needs} at most {MAX_ELEMENTS:,} elements in a tensor")
