@@ -9,7 +9,7 @@ from ..ir.errors import ProgramError
 from ..ir.types import DType, int64
 from ..tensors import Tensor, read, wrap
 from .arguments import axes_of, shape_of
-from .creation import tensor
+from .creation import tensor, zeros
 from .reductions import sum
 from .registry import function, method, op
 from .views import diagonal, reshape
@@ -32,7 +32,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     shape, side = list(input.shape[:-1]), input.size(-1) + abs(offset)
     for axis in sorted(axes_of((dim1, dim2), input.ndim + 1)):
         shape.insert(axis, side)
-    result = input.new_zeros(shape)
+    result = zeros(shape, dtype=input.dtype, device=input.device)
     diagonal(result, offset, dim1, dim2).copy_(input)
     return result
 

@@ -70,7 +70,7 @@ def block_diag(*tensors: Tensor) -> Tensor:
         raise ProgramError(f"block_diag needs matrices, and got shapes {[tuple(x.shape) for x in tensors]}")
     shape = [sum(sizes) for sizes in zip(*(block.shape for block in blocks))]
     dtype = reduce(promote_types, (x.dtype for x in blocks))
-    result, row, column = blocks[0].new_zeros(shape, dtype=dtype), 0, 0
+    result, row, column = zeros(shape, dtype=dtype, device=blocks[0].device), 0, 0
     for block in blocks:
         height, width = block.shape
         result[row : row + height, column : column + width] = block

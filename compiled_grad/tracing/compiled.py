@@ -56,11 +56,8 @@ class Compiled:
                 f"only a function or a module can be compiled, not {type(function).__name__}"
             )
         functools.update_wrapper(self, function, updated=())
-        self._function, self._target, self._strict = (
-            function,
-            None if target is None else backend(target).name,
-            strict,
-        )
+        self._function, self._strict = function, strict
+        self._target = None if target is None else backend(target).name
         self.dynamic = None if dynamic is None else DynamicAxes(function, dynamic)
         self._name = getattr(function, "__name__", type(function).__name__)
         self._programs, self._lock, self._local = Programs(), threading.RLock(), threading.local()
