@@ -8,7 +8,7 @@ from ..autograd.engine import grad
 from ..autograd.modes import enable_grad
 from ..ir.interpreter import specialize
 from ..ir.layout import contiguous
-from ..ir.sizes import symbol
+from ..ir.sizes import Size, symbol
 from ..ops.creation import zeros
 from ..state import State
 from ..tensors import Tensor, tensor_for
@@ -36,7 +36,7 @@ def trace_joint(
         forward = trace(name, function, examples, named)
     results = list(zip(nesting.names(forward.returns, "result"), forward.results()))
     dimensions = forward.program.dimensions
-    by_name = {x: symbol(str(x)) for x in dimensions.all} if dimensions else {}
+    by_name: dict[str, Size] = {x: symbol(str(x)) for x in dimensions.all} if dimensions else {}
     types = {
         f"grad_{result}": specialize(node.type._replace(shape=layout.shape), by_name)
         for result, (node, layout, has_gradient) in results

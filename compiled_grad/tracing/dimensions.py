@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from ..ir.errors import ProgramError
 from ..ir.graph import Graph
-from ..ir.sizes import Bounded, Size, Symbolic, at_most, divide, substitute, symbols, terms
+from ..ir.sizes import Bounded, Size, Symbolic, at_most, divide, nearest, product, substitute, symbols, terms
 from ..ir.types import float64
 from ..ir.value import full
 from ..number import Number
@@ -54,9 +54,8 @@ class Dimensions:
 
     def bind(self, sizes: Sizes) -> dict[str, int] | None:
         """Each symbol's value, unless one is outside its bounds."""
-        values = {dimension: sizes[str(dimension)] for dimension in self.all}
-        inside = all(x.least <= value <= (x.most or value) for x, value in values.items())
-        return dict(values.items()) if inside else None
+        values: dict[str, int] = {name: sizes[str(name)] for name in self.all}
+        return values if all(nearest(name, value) == value for name, value in values.items()) else None
 
     def is_exceptional(self, values: Sizes) -> bool:
         vanishes = any(substitute(size, values) == 0 for size in self.nonzero)
@@ -163,6 +162,7 @@ def _as_number(size: Size) -> Number:
 
 
 def _commuting(method: Callable[[Symbolic, Size], Size]) -> Callable[[Any, Any], Size]:
+    """Takes the dynamic operand first, since the result is of that one's class."""
     return lambda x, y: method(x, y) if isinstance(x, DynamicSize) else method(y, x)
 
 
@@ -176,10 +176,7 @@ def _divmod(size: Size, divisor: Size) -> tuple[Size, Size]:
 def _power(base: Size, exponent: Size) -> Any:
     if isinstance(exponent, int) and exponent < 0:
         return _as_number(base) ** exponent
-    result: Size = 1
-    for _ in range(exponent):
-        result *= base
-    return result
+    return product([base] * operator.index(exponent))
 
 
 class DynamicSize(Symbolic):

@@ -319,7 +319,7 @@ class CompiledStep(Step):
         self.visiting = visit.steps
 
     def release(self, location: Location) -> None:
-        """Only what the last backward passed, so that an independent result can have a backward of its own."""
+        """Only what the last backward passed, so that an independent result can have its own backward."""
         earlier = [steps for steps, _ in self.releases]
         if self.visiting not in earlier:
             self.releases.append((self.visiting, location))

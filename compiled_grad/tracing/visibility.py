@@ -5,9 +5,8 @@ A trace makes the copy at every size. That is right unless a write to one could 
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ..ir.alias import may_overlap
@@ -56,26 +55,40 @@ def assume_not(test: Callable[[Layout], bool], layout: Layout) -> None:
 def require_unseen_copies(dimensions: Dimensions, graph: Graph, visible: Collection[Node]) -> None:
     """`visible` are the outputs of `graph` that the caller gets. A transform's body is a graph of its own."""
     copies, dimensions.copies = dimensions.copies, []
-    uses = {
-        body: _Uses(body, visible if body is graph else body.outputs) for body in {x.graph for x in copies}
-    }
+    families: dict[Node, list[Copy]] = defaultdict(list)  # by the storage that all of them may be views of
+    made_by: dict[Node, Copy] = {}
     for copy in copies:
-        if not any(map(copy.is_view, dimensions.extremes())):
-            continue
-        used = uses[copy.graph]
-        made = used.position[copy.result]
-        for target, other in itertools.permutations((copy.source, copy.result)):
-            for write in used.writes[target]:
-                hits = target is copy.result or may_overlap(write.args[0].as_view()[1], copy.region)
-                if hits and made < used.position[write] < used.last[other]:
-                    raise ProgramError(
-                        "whether this write shows in another tensor depends on a dynamic size",
-                        (copy.location, "a view at some sizes, and a copy at others"),
-                        (write.location, "written here"),
-                        help="clone() before reshape(), flatten() or contiguous(), so that it always copies",
-                    )
-        if {copy.source, copy.result} <= used.outliving and not dimensions.is_settled:
-            dimensions.exceptions.append(copy.is_view)  # the caller may write to either
+        if any(map(copy.is_view, dimensions.extremes())):
+            parent = made_by.get(copy.source, copy)
+            made_by[copy.result] = copy._replace(source=parent.source, region=parent.region)
+            families[parent.source].append(made_by[copy.result])
+    bodies = {copy.graph for copy in made_by.values()}
+    uses = {body: _Uses(body, visible if body is graph else body.outputs) for body in bodies}
+    for source, family in families.items():
+        used = uses[family[0].graph]
+        _require_unseen(source, family, used)
+        kept = used.outliving.intersection([source, *(copy.result for copy in family)])
+        if len(kept) > 1 and not dimensions.is_settled:  # the caller may write to one, and read another
+            dimensions.exceptions += (copy.is_view for copy in family)
+
+
+def _require_unseen(source: Node, family: Sequence[Copy], used: _Uses) -> None:
+    writes: list[tuple[Node, Layout, Copy | None]] = [
+        *((write, write.args[0].as_view()[1], None) for write in used.writes[source]),
+        *((write, copy.region, copy) for copy in family for write in used.writes[copy.result]),
+    ]
+    for write, region, written in writes:
+        now = used.position[write]
+        others = (x for x in family if x is not written)
+        live = (x for x in others if used.position[x.result] < now < used.last[x.result])
+        seen = written if written and now < used.last[source] else None
+        if copy := seen or next((x for x in live if may_overlap(region, x.region)), None):
+            raise ProgramError(
+                "whether this write shows in another tensor depends on a dynamic size",
+                (copy.location, "a view at some sizes, and a copy at others"),
+                (write.location, "written here"),
+                help="clone() the result of reshape(), flatten() or contiguous(), to be sure of a copy",
+            )
 
 
 class _Uses:

@@ -125,6 +125,17 @@ def test_a_write_beside_a_saved_slice_is_disjoint_at_every_size(counts, target):
     assert counts()[0] == 1
 
 
+def test_a_convolution_slides_along_a_dynamic_length(counts):
+    mine, theirs = twins(lambda library: library.nn.Conv1d(2, 3, 3, padding=1))
+    compiled = cg.compile(lambda x: mine(x).sin().sum().backward(), dynamic={"x": {2: "length"}})
+    for length in (6, 1, 19):
+        mine.zero_grad(), theirs.zero_grad()
+        compiled(x := ours(expected := data(2, 2, length, grad=True)))
+        theirs(expected).sin().sum().backward()
+        assert_same(gradients(x, mine.weight), gradients(expected, theirs.weight))
+    assert counts() == (1, 1)
+
+
 def test_ops_compute_with_the_size(counts):
     def mixed(library, x):
         n = x.size(0)
@@ -296,6 +307,8 @@ def test_the_example_size_does_not_stand_in_for_the_name():
 WRITES = [
     lambda x: x.T.reshape(-1).zero_(),
     lambda x: x[:, :2].contiguous().zero_(),
+    lambda x: x.T.contiguous().T.contiguous().zero_(),
+    lambda x: (y := (x * 2).T, y.flatten(), y.flatten().zero_())[1].sum(),
     lambda x: (y := x.T.flatten(), x.zero_(), y.sum())[-1],
 ]
 

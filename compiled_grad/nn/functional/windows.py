@@ -26,8 +26,8 @@ class Window(NamedTuple):
     def reach(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
-    def positions(self, length: Any) -> int:
-        return (int(length) + self.before + self.after - self.reach) // self.stride + 1
+    def positions(self, length: Any) -> Any:
+        return (length + self.before + self.after - self.reach) // self.stride + 1
 
     def span(self, count: int) -> int:
         """The least length that has room for `count` positions."""
@@ -37,7 +37,7 @@ class Window(NamedTuple):
 def windows_of(x: Value, windows: Sequence[Window], fill: Any = 0) -> Value:
     """[batch, channels, *space] as [batch, *positions, channels, *window]."""
     counts = [window.positions(length) for window, length in zip(windows, x.shape[2:])]
-    if min(counts) < 1:
+    if any(count < 1 for count in counts):
         sizes = tuple(window.reach for window in windows)
         raise ProgramError(
             f"a window of size {sizes} does not fit an input of shape {x.shape} with its padding"
