@@ -1,6 +1,7 @@
 """Nested tuples, lists, dicts and dataclasses, as their leaves and a structure that can be compared."""
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -27,11 +28,19 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     return leaves, _flatten(tree, leaves)
 
 
+@functools.lru_cache(maxsize=1 << 10)
+def _role(kind: type) -> str:
+    if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return "sequence"
+    is_record = dataclasses.is_dataclass(kind) and kind.__dictoffset__
+    return "mapping" if kind in (dict, OrderedDict) or is_record else "leaf"
+
+
 def _flatten(tree: Any, leaves: list[Any]) -> Structure:
-    kind = type(tree)
-    if kind in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+    kind: Any = type(tree)
+    if (role := _role(kind)) == "sequence":
         return kind, None, tuple([_flatten(item, leaves) for item in tree])
-    if kind in (dict, OrderedDict) or (dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__")):
+    if role == "mapping":
         items = tree if isinstance(tree, dict) else vars(tree)
         return kind, tuple(items), tuple([_flatten(item, leaves) for item in items.values()])
     leaves.append(tree)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import iree.runtime as iree
@@ -55,6 +55,11 @@ def usable_driver(driver: str) -> str:
     )
 
 
+@lru_cache(maxsize=1 << 10)
+def _padded_bytes(type: Type) -> int:
+    return padded_size(int(type.nbytes))
+
+
 class Memory:
     """The buffers of one target."""
 
@@ -70,10 +75,8 @@ class Memory:
 
     def allocate(self, type: Type) -> Storage:
         """Uninitialized."""
-        count = int(type.nbytes)
-        buffer = self.allocate_bytes(padded_size(count))
-        data = buffer.map().asarray((count,), _BYTES).view(type.dtype.numpy).reshape(type.shape)
-        storage = Storage(data, type)
+        buffer = self.allocate_bytes(_padded_bytes(type))
+        storage = Storage(np.ndarray(type.shape, type.dtype.numpy, buffer.map()), type)  # type: ignore[arg-type]
         storage.buffer = self, buffer
         return storage
 

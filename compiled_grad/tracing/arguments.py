@@ -1,5 +1,6 @@
 """A call's arguments: tensors and floats for the graph, constants for the key, and objects to look into."""
 
+import functools
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -19,6 +20,12 @@ from .reach import PLAIN
 from .signature import signature
 
 _FLOAT = Type((), float64)
+_TENSORS = {Tensor}
+
+
+@functools.cache
+def _positional(count: int) -> tree.Structure:
+    return tree.flatten(((None,) * count, {}))[1]
 
 
 def _float_state(number: float) -> State:
@@ -33,7 +40,10 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.states: list[State] = []
         self.objects: list[Any] = []
-        self.leaves, self._structure = tree.flatten((args, keywords))
+        if not keywords and _TENSORS.issuperset(map(type, args)):  # the usual call, and this is quicker
+            self.leaves, self._structure = list(args), _positional(len(args))
+        else:
+            self.leaves, self._structure = tree.flatten((args, keywords))
         kinds = [self._take(position, leaf) for position, leaf in enumerate(self.leaves)]
         repeats = len(self.states) - len(set(self.states))
         self.key = (self._structure, repeats and tuple(map(self.states.index, self.states)), *kinds)

@@ -3,6 +3,8 @@
 import operator
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from types import CellType
 from typing import Any
 
@@ -59,22 +61,48 @@ def differences(before: dict[Any, Any], after: dict[Any, Any]) -> list[tuple[Any
     return [(key, old, new) for key, old, new in pairs if old is not new]
 
 
-def same_items(items: Any) -> Callable[[], bool]:
-    """A quick test that a live collection still holds the very objects that it holds now."""
-    kept = tuple(items)
-    return lambda: len(items) == len(kept) and all(map(operator.is_, items, kept))
+class Watch:
+    """Tells, in a few loops of C, whether some holders still hold the very objects that they held."""
 
+    def __init__(self) -> None:
+        self._collections: list[Any] = []
+        self._items: list[Any] = []
+        self._sized: list[Any] = []
+        self._sizes: list[int] = []
+        self._readers: list[Callable[[], Any]] = []
+        self._values: list[Any] = []
 
-def same_entry(holder: Any, key: Any, value: Any) -> Callable[[], bool]:
-    if isinstance(holder, CellType):
-        return lambda: _cell_value(holder) is value
-    entries = holder if isinstance(holder, dict) else _attributes(holder)
-    if key in entries:
-        return lambda: entries.get(key, MISSING) is value
-    return lambda: getattr(holder, key, MISSING) is value
+    def items(self, collection: Any) -> None:
+        self._collections.append(collection)
+        self._items += collection
+        self._size(collection)
 
+    def attribute_count(self, holder: Any) -> None:
+        self._size(_attributes(holder))
 
-def same_count(holder: Any) -> Callable[[], bool]:
-    entries = _attributes(holder)
-    count = len(entries)
-    return lambda: len(entries) == count
+    def _size(self, collection: Any) -> None:
+        self._sized.append(collection)
+        self._sizes.append(len(collection))
+
+    def entry(self, holder: Any, key: Any, value: Any) -> None:
+        entries = holder if isinstance(holder, dict) else _attributes(holder)
+        if key in entries:
+            self.result(partial(entries.get, key, MISSING), value)
+        elif isinstance(holder, CellType) and value is MISSING:
+            self.result(partial(_cell_value, holder), value)
+        else:
+            self.result(partial(getattr, holder, key, MISSING), value)
+
+    def result(self, read: Callable[[], Any], value: Any) -> None:
+        self._readers.append(read)
+        self._values.append(value)
+
+    def is_current(self) -> bool:
+        try:
+            return (
+                list(map(len, self._sized)) == self._sizes
+                and all(map(operator.is_, chain.from_iterable(self._collections), self._items))
+                and all(map(operator.is_, map(operator.call, self._readers), self._values))
+            )
+        except ValueError:  # a cell was emptied
+            return False

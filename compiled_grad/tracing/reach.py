@@ -15,7 +15,7 @@ import sysconfig
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,7 @@ class Reach:
         self.read: dict[tuple[int, Any], str] = {}  # the entries of holders that may be read, by name
         self.lines: dict[str, Location] = {}
         self.attributes: set[str] = set()  # those that the user's code reads
-        self._checks: list[Callable[[], bool]] = []
+        self._watch = holders.Watch()
         self._names: dict[str, bool] = {}  # True if it is only ever called
         self._waiting: dict[str, list[tuple[Any, Any, bool]]] = defaultdict(list)
         self._queue = deque((name, root, False) for name, root in roots)
@@ -115,12 +115,7 @@ class Reach:
         self.key = tuple(self.found)
 
     def is_current(self) -> bool:
-        if self.stamp is not changes.structure.now:
-            return False
-        for check in self._checks:  # noqa: SIM110 - this runs on every call, and `all` is slower
-            if not check():
-                return False
-        return True
+        return self.stamp is changes.structure.now and self._watch.is_current()
 
     def _visit(self, name: str, item: Any, owned: bool) -> Hashable:
         kind = type(item)
@@ -174,7 +169,7 @@ class Reach:
 
     def _array(self, array: np.ndarray[Any, Any]) -> Hashable:
         shape, data = array.shape, array.tobytes()
-        self._checks.append(lambda: array.shape == shape and array.tobytes() == data)
+        self._watch.result(lambda: array.shape == shape and array.tobytes() == data, True)
         return Identity(array), shape, array.dtype, hashlib.blake2b(data, digest_size=16).hexdigest()
 
     def _function(self, function: types.FunctionType) -> Hashable:
@@ -215,7 +210,8 @@ class Reach:
             views = (
                 [dict.keys(container), dict.values(container)] if isinstance(container, dict) else [container]
             )
-            self._checks += map(holders.same_items, views)
+            for view in views:
+                self._watch.items(view)
         if _origin(type(container).__module__) == "user":
             self._include(name, [type(container)], False)
         keys = list(entries) if isinstance(container, dict) else []
@@ -238,7 +234,7 @@ class Reach:
             return Identity(item)
         watched = isinstance(item, changes.Watched)
         if not watched:
-            self._checks.append(holders.same_count(item))
+            self._watch.attribute_count(item)
         self.holders[self.index[id(item)]] = owned or watched
         opaque = origin == "foreign" and (hasattr(kind, "__getattr__") or hasattr(kind, "__getitem__"))
         known = _library_names(kind) if watched else entries if origin == "ours" or opaque else ()
@@ -283,7 +279,7 @@ class Reach:
             self.read[index, key] = name
             if not (isinstance(holder, changes.Watched) or _is_ours(holder)):
                 self.holders.setdefault(index, owned)
-                self._checks.append(holders.same_entry(holder, key, value))
+                self._watch.entry(holder, key, value)
             self._queue.append((name, value, owned))
 
 
