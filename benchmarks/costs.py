@@ -110,9 +110,7 @@ def uncompiled_seconds(name: str, lib: str) -> float:
 def uncompiled() -> None:
     for name in ("mlp", "gpt"):
         ours, torch = (alone(uncompiled_seconds, name, lib) for lib in ("ours", "torch"))
-        print(
-            f"{name} uncompiled: ours {ours * 1e3:.1f} ms  torch {torch * 1e3:.1f} ms  {ours / torch:.1f}x slower"
-        )
+        print(f"{name} uncompiled: ours {ours * 1e3:.1f} ms  torch {torch * 1e3:.1f} ms  {torch / ours:.2f}x")
 
 
 if __name__ == "__main__":

@@ -195,7 +195,7 @@ def grad_of(state: State) -> Tensor | None:
 def peek_grad(state: State) -> Tensor | None:
     if state.grad is not None and not isinstance(state.grad, Tensor):
         state.grad = state.grad()
-    return state.grad  # type: ignore[no-any-return]
+    return state.grad
 
 
 def set_grad(state: State, grad: Any) -> None:

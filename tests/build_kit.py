@@ -17,7 +17,8 @@ from primitive_table import ALL, TABLE, describe, graph_of, samples
 from workloads import ODD_WORKLOADS, WORKLOADS
 
 import compiled_grad as cg
-from compiled_grad.exporting import nesting, tensor_file
+from compiled_grad import tensor_file
+from compiled_grad.exporting import nesting
 from compiled_grad.exporting.build import write_module
 from compiled_grad.exporting.bundle import Bundle, Function
 from compiled_grad.ir import interpret

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from compiled_grad.exporting import tensor_file
+from compiled_grad import tensor_file
 from compiled_grad.exporting.loader import load_module
 from compiled_grad.ir.errors import Error
 

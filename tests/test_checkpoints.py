@@ -110,7 +110,7 @@ def test_a_damaged_or_newer_file_is_refused(path):
         with pytest.raises(RuntimeError, match="damaged"):
             cg.load(io.BytesIO(damaged))
     with pytest.raises(RuntimeError, match="format version 2"):
-        cg.load(io.BytesIO(whole.replace(b'version": "1"', b'version": "2"')))
+        cg.load(io.BytesIO(whole.replace(b'version":"1"', b'version":"2"')))
 
 
 @pytest.mark.parametrize("wrap", [lambda step: step, cg.compile], ids=["uncompiled", "compiled"])

@@ -5,7 +5,7 @@ import sys
 import pytest
 from build_kit import assemble, build
 
-from compiled_grad.exporting import tensor_file
+from compiled_grad import tensor_file
 
 WITHOUT_COMPILER = (
     "import runpy, sys; sys.modules.update(dict.fromkeys(['iree.compiler', 'torch', 'lark']));"
@@ -16,8 +16,7 @@ WITHOUT_COMPILER = (
 def test_a_kit_passes_with_the_runtime_alone_and_finds_a_wrong_number(target, tmp_path):
     if target == "cpu":
         pytest.skip("test_workloads.py and the tests of export cover the CPU")
-    for name in ("odd_chain", "odd_wave"):
-        build(tmp_path, name, [target])
+    build(tmp_path, "odd_wave", [target])
     for path in tmp_path.glob("odd_wave.*"):
         shutil.copy(path, path.with_stem("spoiled"))
     arrays = {name: x.copy() for name, x in tensor_file.read(tmp_path / "spoiled.safetensors").items()}
@@ -26,10 +25,10 @@ def test_a_kit_passes_with_the_runtime_alone_and_finds_a_wrong_number(target, tm
     command = [sys.executable, "-c", WITHOUT_COMPILER, tmp_path / "check_kit.py", target, "--calls=1"]
     done = subprocess.run(command, capture_output=True, text=True)
     verdicts = [line.split(";")[0].split(",")[0] for line in done.stdout.splitlines()]
-    assert verdicts == ["odd_chain: ok", "odd_wave: ok", "spoiled: FAILED", "  gradient 0: 1 wrong"], done
+    assert verdicts == ["odd_wave: ok", "spoiled: FAILED", "  gradient 0: 1 wrong"], done
     assert done.returncode == 1
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas, from the CUDA toolkit, is not on PATH")
 def test_ptxas_accepts_an_exported_workload(tmp_path):
-    assemble(build(tmp_path, "odd_tiny_mlp", ["cuda"]))
+    assemble(build(tmp_path, "odd_chain", ["cuda"]))

@@ -19,5 +19,6 @@ def test_using_tensors_loads_neither_the_compiler_nor_the_parser():
 
 @pytest.mark.parametrize("part", ["nn.functional", "optim", "autograd", "utils.data", "func"])
 def test_any_part_may_be_imported_first(part):
-    code = f"import compiled_grad.{part}; from compiled_grad.ops.creation import ones; x = ones(1, requires_grad=True)"
+    code = f"import compiled_grad.{part}; from compiled_grad.ops.creation import ones"
+    code += "; x = ones(1, requires_grad=True)"
     assert run(f"{code}; (x.pin_memory() * 2).backward(); print(x.grad)") == "tensor([2.])\n"

@@ -49,7 +49,7 @@ def _show(text: str, path: Path | None = None) -> None:
     if path is None:
         typer.echo(text.rstrip("\n"))
     else:
-        from ..exporting.files import write_whole
+        from ..files import write_whole
 
         write_whole(path, (text.rstrip("\n") + "\n").encode())
 

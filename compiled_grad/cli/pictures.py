@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from ..exporting.files import write_whole
+from ..files import write_whole
 from ..ir.errors import ProgramError
 from ..ir.graph import Graph, Node
 from ..ir.printer import format_index

@@ -92,7 +92,8 @@ class PythonProgram:
     @functools.cached_property
     def graph(self) -> Graph:
         with self._user_code():
-            return reports.trace(self._function, *self._args)
+            graph: Graph = reports.trace(self._function, *self._args)
+        return graph
 
     def signature(self) -> str:
         with self._user_code():

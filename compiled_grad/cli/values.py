@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import typer
 
-from ..exporting import tensor_file
-from ..exporting.files import write_whole
+from .. import tensor_file
 from ..exporting.hal import element_type
+from ..files import write_whole
 from ..ir.errors import ArgumentError
 from ..ir.types import DTYPES, Array, DType, bfloat16, dtype_of
 

@@ -6,14 +6,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from .. import tensor_file
+from ..files import PathLike, write_whole
 from ..ir import parse
 from ..ir.errors import ArgumentError
 from ..ir.types import Type, dtype_of
 from ..runtime.compiler import run_compiler
 from ..runtime.executable import _WORTH_SHARING
-from . import manifest, tensor_file
+from . import manifest
 from .bundle import Bundle, Function
-from .files import PathLike, write_whole
 from .host import Host, ports
 from .loader import ExportedModule
 from .pieces import compile_piece

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from ..files import PathLike
 from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..ir.graph import Graph, Node
@@ -12,7 +13,6 @@ from ..tracing.dynamic import Axes, parameters_of
 from . import nesting
 from .build import require_names, write_module
 from .bundle import Bundle, Function, Slot, pair
-from .files import PathLike
 from .joint import trace_joint
 from .naming import Labels
 from .refusals import require_repeatable

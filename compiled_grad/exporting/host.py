@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
+from .. import tensor_file
 from ..ir.alias import may_overlap
 from ..ir.errors import Place, render
 from ..ir.primitives.control import failure
@@ -11,7 +12,6 @@ from ..ir.types import Type, uint8
 from ..passes.autodiff.split import written_regions
 from ..passes.emit.mlir import quoted
 from ..passes.hoist_checks import checks
-from . import tensor_file
 from .bundle import Bundle, Function, Saved, Slot
 from .hal import BUFFER, LIST, VIEW, HalWriter, tensor_type
 from .manifest import FORMAT

@@ -12,6 +12,8 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
+from .. import tensor_file
+from ..files import PathLike, write_whole
 from ..ir.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -23,8 +25,7 @@ from ..ir.errors import (
 from ..ir.primitives.control import FAILURES
 from ..ir.types import DTYPES, Array, uint8
 from ..runtime.device import device, instance, usable_driver
-from . import nesting, tensor_file
-from .files import PathLike, write_whole
+from . import nesting
 from .manifest import Manifest, Tensor, describe, unseal
 from .transfer import Transfer
 

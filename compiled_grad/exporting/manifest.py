@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from ..files import PathLike
 from ..ir.errors import ArgumentError, UnsupportedError
-from .files import PathLike
 
 FORMAT = 1
 _MARK = b"compiled_grad"

@@ -76,7 +76,7 @@ class Memory:
     def allocate(self, type: Type) -> Storage:
         """Uninitialized."""
         buffer = self.allocate_bytes(_padded_bytes(type))
-        storage = Storage(np.ndarray(type.shape, type.dtype.numpy, buffer.map()), type)  # type: ignore[arg-type]
+        storage = Storage(np.ndarray(type.shape, type.dtype.numpy, buffer.map()), type)
         storage.buffer = self, buffer
         return storage
 

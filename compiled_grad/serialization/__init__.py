@@ -3,15 +3,15 @@
 import contextlib
 import json
 import os
-import secrets
-from collections.abc import Iterator
 from typing import IO, Any
 
-from .. import tree
+import numpy as np
+
+from .. import tensor_file, tree
 from ..devices import check_device
+from ..files import replacing
 from ..ir.errors import ProgramError
 from ..tensors import Tensor
-from . import safetensors
 from .structure import Encoder, decode
 
 __all__ = ["load", "save"]
@@ -27,23 +27,8 @@ def save(obj: Any, f: File) -> None:
     encoder = Encoder()
     # PyTorch's libraries ask for "format" before they read a file's tensors.
     metadata = {"format": "pt", _VERSION_KEY: _VERSION, _STRUCTURE_KEY: json.dumps(encoder.encode(obj, ""))}
-    with _replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
-        safetensors.write(file, encoder.arrays, metadata)
-
-
-@contextlib.contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    target = os.path.realpath(path)
-    temporary = f"{target}.{secrets.token_hex(4)}.partial"
-    try:
-        with open(temporary, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(temporary)
+    with replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+        tensor_file.write(file, encoder.arrays, metadata)
 
 
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
@@ -60,8 +45,16 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None)
 def _read(f: File) -> Any:
     with open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
         name = getattr(file, "name", "the file")
+        opening = file.read(9)
+        if opening[8:] != b"{" and opening.startswith((b"PK\x03\x04", b"\x80")):
+            raise ProgramError(
+                f"{name} is a pickle, as PyTorch's files are, and loading one can run any code",
+                help="convert it where PyTorch is installed: "
+                'compiled_grad.save(torch.load(path, "cpu", weights_only=True), new_path)',
+            )
         try:
-            arrays, metadata = safetensors.read(file)
+            data = opening + file.read() if opening[8:] == b"{" else b""
+            arrays, metadata = tensor_file.decode_with_metadata(np.frombuffer(data, np.uint8))
             if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
                 raise ProgramError(
                     f"{name} has format version {version}, and this release reads version {_VERSION}",
@@ -71,11 +64,5 @@ def _read(f: File) -> Any:
             return decode(
                 json.loads(metadata[_STRUCTURE_KEY]) if _STRUCTURE_KEY in metadata else flat, arrays
             )
-        except safetensors.Pickled:
-            raise ProgramError(
-                f"{name} is a pickle, as PyTorch's files are, and loading one can run any code",
-                help="convert it where PyTorch is installed: "
-                'compiled_grad.save(torch.load(path, "cpu", weights_only=True), new_path)',
-            ) from None
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ProgramError(f"{name} is damaged, or is no safetensors file: {error}") from None

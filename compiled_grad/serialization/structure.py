@@ -15,8 +15,8 @@ from ..ir.types import DTYPES, Array, DType, dtype_of
 from ..nn import Parameter
 from ..ops.creation import tensor
 from ..ops.exchange import array_of, foreign_array, is_foreign
+from ..tensor_file import METADATA
 from ..tensors import Size, Tensor, state_of
-from .safetensors import METADATA
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "size": Size, "set": set, "bytes": bytes}
 _KINDS = {kind: name for name, kind in _SEQUENCES.items()}
@@ -80,7 +80,7 @@ def decode(structure: Any, arrays: dict[str, Array]) -> Any:
 
     def leaf(kind: str, name: str, requires_grad: bool) -> Tensor:
         if name not in tensors:
-            tensors[name] = tensor(arrays.pop(name))  # one array at a time is held twice
+            tensors[name] = tensor(arrays.pop(name))
         alias = Parameter(tensors[name], False) if kind == "parameter" else tensors[name].detach()
         return leaves.setdefault((kind, name, requires_grad), alias.requires_grad_(requires_grad))
 

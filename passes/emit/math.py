@@ -91,7 +91,7 @@ def _exponent(x: Register) -> Register:
 
 
 def _exp_parts(x: Register) -> tuple[Register, Register]:
-    """n and q, such that exp(x) = 2**n * (1 + q). Adding a large number rounds, and leaves n in the low bits."""
+    """n and q, such that exp(x) = 2**n * (1 + q). Adding a large number leaves n in the low bits."""
     large = 1.5 * 2.0 ** _pick(x, 23, 52)
     whole = _bits(x.multiply_add(1 / math.log(2), large)) - _bits(x.like(large))
     n = (whole if x.dtype is float32 else whole.convert("trunci", int32)).convert("sitofp", x.dtype)

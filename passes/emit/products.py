@@ -1,4 +1,4 @@
-"""Contractions on the CPU: a tile of accumulators, each row a scalar of one operand times vectors of the other.
+"""Contractions on the CPU: a tile of sums, each row a scalar of one operand times vectors of the other.
 
 `choose_layouts` has made the last axis contiguous in the vectors' operand, and absent from the scalars'.
 A tile's scalars stay in the first-level cache while it moves across a block of columns, and that block's

@@ -65,7 +65,7 @@ def _rounds(nest: Nest) -> dict[Node, int]:
 
 
 def kept_rows(frame: Frame) -> dict[Node, Memory]:
-    """Room on the stack for costly values that one sweep along a short row computes, and a later one needs."""
+    """Room on the stack for costly values that one sweep along a short row computes for a later one."""
     nest, rounds = frame.nest, _rounds(frame.nest)
     if (
         nest.serial != [frame.axis]

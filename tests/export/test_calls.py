@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 import compiled_grad as cg
-from compiled_grad.exporting import tensor_file
+from compiled_grad import tensor_file
 from compiled_grad.exporting.capture import capture
 
 

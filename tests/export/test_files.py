@@ -13,7 +13,7 @@ import pytest
 
 import compiled_grad as cg
 from compiled_grad.exporting import manifest
-from compiled_grad.exporting.files import write_whole
+from compiled_grad.files import write_whole
 from compiled_grad.runtime.device import device
 
 WEIGHT = np.arange(33 * 5, dtype=np.float32).reshape(33, 5) % 7

@@ -1,18 +1,20 @@
 """The safetensors format. A module's own code writes it too, and the loader may need no other package."""
 
+import io
 import itertools
 import json
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from ..ir.errors import ArgumentError
-from ..ir.types import DTYPES, Array, DType, dtype_of
 from .files import PathLike
+from .ir.errors import ArgumentError, UnsupportedError
+from .ir.types import DTYPES, Array, DType, dtype_of
 
+METADATA = "__metadata__"
 _LENGTH_BYTES = 8
 
 
@@ -24,11 +26,11 @@ def _code(dtype: DType) -> str:
 _DTYPES = {_code(dtype): dtype.numpy for dtype in DTYPES.values()}
 
 
-def arrange(tensors: Mapping[str, Array]) -> tuple[bytes, dict[str, int]]:
+def arrange(tensors: Mapping[str, Array], metadata: Mapping[str, str] = {}) -> tuple[bytes, dict[str, int]]:
     """The header, and where each tensor starts in the file. The widest go first, so all are aligned."""
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
     starts = dict(zip(names, itertools.accumulate((tensors[name].nbytes for name in names), initial=0)))
-    entries = {
+    entries: dict[str, Any] = {
         name: {
             "dtype": _code(dtype_of(tensors[name].dtype)),
             "shape": tensors[name].shape,
@@ -36,36 +38,53 @@ def arrange(tensors: Mapping[str, Array]) -> tuple[bytes, dict[str, int]]:
         }
         for name, start in starts.items()
     }
+    entries = {METADATA: metadata} | entries if metadata else entries
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     return header, {name: len(header) + start for name, start in starts.items()}
 
 
+def write(file: IO[bytes], tensors: Mapping[str, Array], metadata: Mapping[str, str] = {}) -> None:
+    header, starts = arrange(tensors, metadata)
+    file.write(header)
+    for name in starts:
+        file.write(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data)
+
+
 def encode(tensors: Mapping[str, Array]) -> bytes:
-    header, starts = arrange(tensors)
-    return b"".join([header, *(tensors[name].tobytes() for name in starts)])
+    write(file := io.BytesIO(), tensors)
+    return file.getvalue()
+
+
+def decode_with_metadata(data: Array) -> tuple[dict[str, Array], dict[str, str]]:
+    """The tensors are views of the file's bytes."""
+    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
+    if not _LENGTH_BYTES < end <= len(data):
+        raise ValueError("it has no whole header")
+    entries = json.loads(data[_LENGTH_BYTES:end].tobytes())
+    metadata, tensors = entries.pop(METADATA, None) or {}, {}
+    body, stop = data[end:], 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        if entry["dtype"] not in _DTYPES:
+            raise UnsupportedError(f"{name} is of dtype {entry['dtype']}, and there are no such tensors")
+        dtype = _DTYPES[entry["dtype"]]
+        start, stop = stop, stop + math.prod(entry["shape"]) * dtype.itemsize
+        if entry["data_offsets"] != [start, stop] or stop > len(body):
+            raise ValueError(f"the bytes of {name} are not where its header says")
+        tensors[name] = body[start:stop].view(dtype).reshape(entry["shape"])
+    return tensors, metadata
 
 
 def decode(data: Array) -> dict[str, Array]:
-    """Views of the file's bytes."""
-    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
-    entries = json.loads(data[_LENGTH_BYTES:end].tobytes())
-    return {name: _tensor(data[end:], entry) for name, entry in entries.items() if name != "__metadata__"}
-
-
-def _tensor(data: Array, entry: dict[str, Any]) -> Array:
-    (start, stop), dtype = entry["data_offsets"], _DTYPES[entry["dtype"]]
-    if start < 0 or stop - start != math.prod(entry["shape"]) * dtype.itemsize:
-        raise ValueError("a tensor's offsets do not fit its shape")
-    return data[start:stop].view(dtype).reshape(entry["shape"])
+    return decode_with_metadata(data)[0]
 
 
 def read(path: PathLike) -> dict[str, Array]:
     """The tensors are mapped, so looking at their types reads none of their elements."""
     try:
         return decode(np.asarray(np.memmap(path, np.uint8, "r")))
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, UnsupportedError):
         raise ArgumentError(
             f"{os.fspath(path)} is not a whole safetensors file of supported dtypes"
         ) from None
