@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from .casting import autocast_to_float32, autocast_to_half
+from .ir.checks import require_none
 from .ir.errors import ProgramError, UnsupportedError
 from .ir.primitives.elementwise import absolute, eq, log, where
 from .ir.primitives.reductions import prod
@@ -14,7 +15,6 @@ from .ir.value import Value, with_derivative
 from .names import unknown_name
 from .ops import blas, factorizations, reductions, views
 from .ops.arguments import axes_of, integer
-from .ops.arithmetic import require_none
 from .ops.convert import clone
 from .ops.factorizations import diagonal_of, eliminate, identity, solve_lower, solve_upper, transposed
 from .ops.floats import sign

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .checks import operands_to_check
 from .graph import Graph, Node
 from .layout import Layout
 from .sizes import Shape, Symbolic
@@ -61,6 +62,8 @@ def _operation(node: Node, operands: list[str]) -> str:
         del attrs["layout"]
     if node.op == "full" and not isinstance(attrs["value"], Symbolic):
         (attrs["value"],) = _elements(np.asarray(attrs["value"]).astype(node.type.dtype.numpy))
+    if operands_to_check(node):  # any checks are nodes of their own
+        attrs["unchecked"] = True
     parts = operands + [f"{name}={_literal(value)}" for name, value in attrs.items()]
     return f"{node.op} {', '.join(parts)}".rstrip()
 

@@ -2,8 +2,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..autograd.modes import no_grad
+from ..ir.checks import require_none
 from ..ir.errors import UnsupportedError
-from ..ops.arithmetic import require_none
 from ..tensors import Size, Tensor, read
 
 

@@ -4,11 +4,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from ..ir.checks import require_divisor
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.primitives import elementwise as prim
-from ..ir.primitives.control import check
-from ..ir.primitives.reductions import amax
-from ..ir.types import bool_, int64
+from ..ir.types import bool_
 from ..ir.value import Literal, Value, full, with_derivative
 from ..tensors import Tensor, read, wrap
 from .indexing import nonzero
@@ -16,12 +15,6 @@ from .masked import Masked, through_masks
 from .pointwise import Compute, binary, differentiated, install_operator, pointwise, result_order, unary
 from .promotion import require_range, result_type, value_of
 from .registry import function, op
-
-
-def require_none(wrong: Value, message: str, kind: str = "runtime") -> None:
-    """A run-time check that no element is true."""
-    found = amax(wrong, axes=tuple(range(len(wrong.shape)))).reshape(())
-    check(~found, full(0, int64), kind=kind, message=message)
 
 
 def times(alpha: Any, x: Value) -> Value:
@@ -54,7 +47,7 @@ def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
 
 def _divisor(y: Value) -> Value:
     if not y.dtype.is_floating_point and not (isinstance(y, Literal) and y.number != 0):
-        require_none(prim.eq(y, 0), "ZeroDivisionError: integer division by zero")
+        require_divisor(y)
     return y
 
 

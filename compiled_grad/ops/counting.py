@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.checks import checked, require_none
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, minimum, where
 from ..ir.primitives.memory import gather, iota
@@ -14,12 +15,10 @@ from ..ir.value import Value, full
 from ..passes.autodiff.variable import Variable
 from ..tensors import Tensor, read, wrap
 from .arguments import axis_of, shape_of
-from .arithmetic import require_none
 from .creation import tensor
 from .exchange import array_of
 from .floats import is_infinite, is_nan
 from .gathering import index_select, unravel
-from .indexing import checked
 from .joining import concatenate
 from .promotion import result_type, value_of
 from .reductions import require_float

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..ir.checks import checked
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.layout import inverse_order
 from ..ir.primitives import memory
@@ -10,7 +11,7 @@ from ..ir.primitives.elementwise import rem
 from ..ir.value import Value
 from ..tensors import Tensor, read, wrap
 from .arguments import axis_of
-from .indexing import along, at_least_1d, checked, leading
+from .indexing import along, at_least_1d, leading
 from .registry import op
 
 

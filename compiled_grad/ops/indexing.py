@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..ir.checks import checked
 from ..ir.context import context
 from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.layout import Layout, inverse_order
 from ..ir.primitives import memory
-from ..ir.primitives.control import check
-from ..ir.primitives.elementwise import eq, maximum, where
-from ..ir.primitives.reductions import amax
-from ..ir.types import bool_, broadcast_shapes, int64, uint8
+from ..ir.types import bool_, broadcast_shapes, uint8
 from ..ir.value import Value
 from ..state import Region
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
@@ -27,20 +25,6 @@ from .masked import Masked, mask_key
 from .registry import method, op
 from .selected import keep_in_step
 from .views import expand, position
-
-_LOWEST = -(2**63)
-
-
-def checked(index: Value, size: Any, what: str, wrap_negative: bool = True) -> Value:
-    """The index as positions from 0, after a run-time check. `what` ends "index 9 is out of bounds for"."""
-    if index.dtype.is_floating_point or index.dtype is bool_:
-        raise RangeError(f"indices must be integers, and these are {index.type}")
-    index = index.cast(int64)
-    outside = (index < (-size if wrap_negative else 0)) | (index >= size)
-    worst = where(outside, maximum(index, _LOWEST + 1), _LOWEST)
-    worst = amax(worst, axes=tuple(range(len(index.shape)))).reshape(())
-    check(eq(worst, _LOWEST), worst, kind="index", message=f"index {{detail}} is out of bounds for {what}")
-    return where(index < 0, index + size, index) if wrap_negative else index
 
 
 def along(index: Tensor, shape: Sequence[Any], axis: int, wrap_negative: bool = False) -> Value:

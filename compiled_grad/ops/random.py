@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..devices import check_device
+from ..ir.checks import require_none
 from ..ir.context import context, setting
 from ..ir.errors import ProgramError
 from ..ir.primitives import elementwise as prim
@@ -21,7 +22,6 @@ from ..ir.types import DType, float32, float64, int64
 from ..ir.value import Value
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import shape_of
-from .arithmetic import require_none
 from .convert import clone
 from .creation import new, tensor, with_like
 from .extremes import argmin

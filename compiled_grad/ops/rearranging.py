@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..ir.checks import require_none
 from ..ir.errors import ProgramError
 from ..ir.layout import inverse_order
 from ..ir.primitives import reductions
@@ -11,7 +12,6 @@ from ..ir.types import int64
 from ..ir.value import Value
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axes_of, axis_of, integers, shape_of
-from .arithmetic import require_none
 from .creation import arange
 from .exchange import array_of
 from .indexing import leading

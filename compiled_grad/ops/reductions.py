@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..casting import autocast_to_float32
+from ..ir.checks import require_none
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.layout import contiguous
 from ..ir.primitives import elementwise as prim
@@ -14,7 +15,7 @@ from ..ir.types import DType, bool_, int64, uint8
 from ..ir.value import Value, with_derivative
 from ..tensors import Tensor, read, wrap
 from .arguments import axes_of, shape_of
-from .arithmetic import clamp, require_none
+from .arithmetic import clamp
 from .convert import to
 from .floats import is_nan, sign
 from .masked import Masked

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ..ir.checks import require_none
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.sizes import Shape
@@ -10,7 +11,6 @@ from ..ir.types import DType, broadcast_shapes, float32
 from ..ir.value import Value
 from ..tensors import Tensor, wrap
 from .arguments import shape_of
-from .arithmetic import require_none
 from .creation import new
 from .floats import finfo
 from .promotion import floating, result_type, value_of, working

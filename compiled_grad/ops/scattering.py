@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..ir.checks import checked
 from ..ir.context import setting
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.layout import Layout
@@ -17,7 +18,7 @@ from .arguments import axis_of
 from .arithmetic import floor_quotient, times
 from .formats import CONTIGUOUS, PRESERVE
 from .gathering import coordinates_along, pick, unravel, vector_index
-from .indexing import at_least_1d, checked, leading
+from .indexing import at_least_1d, leading
 from .promotion import element_of, working
 from .sorting import sorting_order
 from .writes import copy_, scalar, source_for, with_copying_twin

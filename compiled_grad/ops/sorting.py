@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..casting import autocast_to_float32
+from ..ir.checks import require_none
 from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.primitives import reductions
 from ..ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, round_even, where
@@ -11,7 +12,6 @@ from ..ir.types import bool_, int32, int64, uint8
 from ..ir.value import Value, full
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of, integer
-from .arithmetic import require_none
 from .extremes import Selection
 from .floats import is_nan
 from .gathering import pick

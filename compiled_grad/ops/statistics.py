@@ -4,11 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 from ..casting import autocast_to_float32, without_autocast
+from ..ir.checks import require_none
 from ..ir.errors import ProgramError
 from ..ir.types import DType
 from ..tensors import Tensor, read
 from .arguments import axis_of
-from .arithmetic import clamp, require_none, where
+from .arithmetic import clamp, where
 from .comparison import ne
 from .convert import to
 from .floats import isnan

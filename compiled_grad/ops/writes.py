@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..ir.checks import require_none
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout
 from ..ir.primitives.memory import copy, gather
@@ -12,7 +13,6 @@ from ..ir.value import Value
 from ..state import Region
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of
-from .arithmetic import require_none
 from .convert import clone
 from .creation import as_tensor
 from .formats import PRESERVE, memory_format

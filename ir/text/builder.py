@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..checks import operands_to_check
 from ..context import Location
 from ..errors import ProgramError
 from ..graph import PRIMITIVES, Graph, Node
@@ -13,6 +14,7 @@ from ..types import Type
 from .effects import check_effects, check_tensors
 from .limits import check_layout, check_shape
 from .literals import WORDS, Literals, unknown
+from .safeguards import safeguard
 from .signatures import signature_of
 from .source import Fault, abridged, blaming
 from .subscripts import to_layout
@@ -86,7 +88,11 @@ class _Builder:
             if "body" not in signature.attributes:
                 raise Fault(f"`{op}` takes no body", (span(body), ""))
             attrs["body"] = _Builder(self._path, self._literals, self).region(body, args)
-        node = self._add(str(op), args, self._attributes(op, attributes, attrs), syntax)
+        attrs = self._attributes(op, attributes, attrs)
+        unchecked = attrs.pop("unchecked", False)
+        node = self._add(str(op), args, attrs, syntax)
+        if operands_to_check(node) and not unchecked:
+            safeguard(self._graph, node)
 
         if node.is_effect and name:
             raise Fault(f"`{op}` has no result to name", (span(name), ""))
@@ -100,6 +106,7 @@ class _Builder:
     def _attributes(self, op: Syntax, pairs: list[Syntax], implied: dict[str, Any]) -> dict[str, Any]:
         signature = signature_of(op)
         known = [name for name in signature.attributes if name != "body"]
+        known += ["unchecked"] * (op in ("gather", "write", "update", "div", "rem"))
         given: dict[str, Syntax] = {}
         for name, literal in pairs:
             if name not in known:

@@ -54,7 +54,7 @@ class Literals:
                 return self.integer(syntax)
             case "axes":
                 return tuple(map(self.integer, _items(syntax, "a list of axes, such as `[0, 1]`")))
-            case "accumulate":
+            case "accumulate" | "unchecked":
                 return self.number(syntax, bool_)
             case "kind" | "message" | "help":
                 return self.string(syntax)

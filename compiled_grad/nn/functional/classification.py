@@ -1,13 +1,13 @@
 """Losses over classes."""
 
 from ...casting import autocast_to_float32
+from ...ir.checks import checked
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
 from ...ir.primitives.memory import gather
 from ...ir.types import int64
 from ...ir.value import Value, full
 from ...ops.convert import to
-from ...ops.indexing import checked
 from ...ops.promotion import value_of, working
 from ...ops.reductions import log_softmax_of, positions_along
 from ...options import require_probability

@@ -2,12 +2,12 @@
 
 from ...autograd.modes import no_grad
 from ...casting import autocast_to_half
+from ...ir.checks import checked
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import gather, iota
 from ...ir.types import int64
 from ...ir.value import Value, with_derivative
-from ...ops.indexing import checked
 from ...ops.products import einsum, matmul, same_dtype
 from ...ops.views import position
 from ...options import refuse

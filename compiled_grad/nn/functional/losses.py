@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ...casting import autocast_to_float32, without_autocast
+from ...ir.checks import require_none
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import absolute, eq, exp, log, log1p, maximum, scale, where
 from ...ir.value import Value, with_derivative
 from ...ops import reductions
-from ...ops.arithmetic import require_none
 from ...ops.pointwise import pointwise
 from ...options import require_one_of
 from ...tensors import Tensor, read

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ...autograd.modes import no_grad
-from ...ops.arithmetic import require_none
+from ...ir.checks import require_none
 from ...ops.creation import zeros
 from ...ops.joining import cat, stack
 from ...ops.promotion import working

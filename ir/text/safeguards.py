@@ -1,0 +1,25 @@
+"""Unless an op says `unchecked=true`, its indices and divisors are checked as those of Python code are."""
+
+from ..checks import checked, operands_to_check, require_divisor
+from ..context import setting
+from ..graph import Graph, Node
+from ..layout import contiguous
+from ..storage import Storage
+from ..value import Value
+
+
+def safeguard(graph: Graph, node: Node) -> None:
+    """Put the checks before the node, which is the graph's last."""
+    graph.nodes.pop()
+    args, positions = list(node.args), operands_to_check(node)
+    shape = node.attrs["layout"].shape if node.op == "update" else args[0].type.shape
+    with setting(graph=graph, recording=False, location=node.location):
+        for axis, position in enumerate(positions):
+            arg = args[position]
+            value = Value(Storage(arg, arg.type, graph), contiguous(arg.type.shape))
+            if node.op in ("div", "rem"):
+                require_divisor(value)
+            else:
+                args[position] = checked(value, shape[axis], f"dimension {axis} with size {shape[axis]}").data
+    node.args = tuple(args)
+    graph.nodes.append(node)
