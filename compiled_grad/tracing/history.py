@@ -306,10 +306,8 @@ class CompiledStep(Step):
     def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         return self.history.differentiate(self, gradient, wanted)
 
-    def needs(self, wanted: Sequence[bool]) -> Iterable[int]:
-        return ()  # that depends on which results have cotangents, so `begin` checks it
-
     def begin(self, visit: Visit) -> None:
+        """What a backward needs depends on which results have cotangents, so it is checked only now."""
         with setting(location=None):
             for released, location in self.releases:
                 for step in filter(released.__contains__, visit.needy):

@@ -2,7 +2,6 @@
 
 import re
 import signal
-import threading
 
 import numpy as np
 import pytest
@@ -115,10 +114,15 @@ def test_a_non_leaf_cannot_be_optimized():
         cg.optim.SGD([leaf(2) * 0.1], lr=1)
 
 
-@pytest.mark.skipif(
-    threading.current_thread() is not threading.main_thread(), reason="signals need the main thread"
-)
-def test_ctrl_c_waits_for_the_running_call(monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background inherits a SIGINT that is ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_waits_for_the_running_call(monkeypatch, interruptible):
     memory, module = np.zeros(2, np.float32), cg.nn.Module()
     x, invoke = cg.from_numpy(memory), Executable.invoke
 
