@@ -11,6 +11,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import compare
 import numpy as np
@@ -43,12 +44,12 @@ def best_seconds(run: Callable) -> float:
 
 def product_rates(lib: str) -> list[float]:
     T, rates = library(lib), []
-    multiply = T.compile(T.matmul) if lib == "ours" else T.matmul
     for rows, depth, columns in PRODUCTS:
         for left, right in FORMS.values():
             a = T.randn(depth, rows).T if left else T.randn(rows, depth)
             b = T.randn(columns, depth).T if right else T.randn(depth, columns)
-            rates.append(2e-9 * rows * depth * columns / best_seconds(lambda a=a, b=b: multiply(a, b)))
+            multiply = T.compile(T.matmul) if lib == "ours" else T.matmul
+            rates.append(2e-9 * rows * depth * columns / best_seconds(partial(multiply, a, b)))
     return rates
 
 

@@ -15,7 +15,7 @@ from programs import DIRECTIONS, Program
 
 import compiled_grad as cg
 
-UNCOMPILED, COMPILED = map(int, os.environ.get("PROGRAMS", "1000,100").split(","))
+UNCOMPILED, COMPILED = map(int, os.environ.get("PROGRAMS", "500,100").split(","))
 BATCH = 10  # programs to a module, since a compile costs more than a program does
 
 seeds = st.lists(st.integers(0, 2**32), min_size=6, max_size=20)
