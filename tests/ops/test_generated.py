@@ -1,6 +1,8 @@
 """Files that are made from code are current. COMPILED_GRAD_REGENERATE=1 rewrites them."""
 
+import inspect
 import os
+import pkgutil
 import re
 import textwrap
 from functools import reduce
@@ -43,13 +45,20 @@ def public(names):
     return sorted(name for name in names if not name.startswith("_"))
 
 
+def names_of(owner):
+    """The submodules in a package's `dir` depend on what has been imported, so its files list them."""
+    if hasattr(owner, "__all__"):
+        return set(owner.__all__)
+    own = {name for name in dir(owner) if not inspect.ismodule(inspect.getattr_static(owner, name, None))}
+    return own | {module.name for module in pkgutil.iter_modules(getattr(owner, "__path__", []))}
+
+
 def test_the_list_of_pytorchs_names_is_current():
     owners = {"compiled_grad": torch, "a tensor": torch.Tensor}
     owners |= {
         f"compiled_grad.{path}": reduce(getattr, path.split("."), torch) for path in SUBMODULES.split()
     }
-    # `dir` of a package grows with what has been imported, and `__all__` leaves the submodules out.
-    names = {owner: {*getattr(x, "__all__", dir(x))} for owner, x in owners.items()}
+    names = {owner: names_of(x) for owner, x in owners.items()}
     names["compiled_grad"] = {name for name in names["compiled_grad"] if name.islower()}  # not its internals
     names["compiled_grad"] |= {
         "distributed",
