@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 
+import compiled_grad as cg
 from compiled_grad.devices import is_present
 from compiled_grad.ir.errors import Error
 from compiled_grad.runtime.device import device
@@ -14,6 +15,12 @@ def temporary_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("COMPILED_GRAD_CACHE", folder)
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    cg.manual_seed(0)
 
 
 @pytest.fixture(scope="session", params=["cpu", "vulkan", *["cuda"] * is_present("cuda")])
