@@ -14,8 +14,6 @@ def profile(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Rep
     program, states = uncompiled(function).find(Arguments(args, keywords))
     inputs = []
     for buffer in program.buffers:
-        member, type = buffer.members[0], buffer.storage.type
-        state = states[member.index]
-        start = state.layout.offset - member.layout.offset
-        inputs.append(state.variable.storage.data.reshape(-1)[start : start + type.size].reshape(type.shape))
+        (home, start), type = buffer.locate(states), buffer.storage.type
+        inputs.append(home.data.reshape(-1)[start : start + type.size].reshape(type.shape))
     return Report(profile_graph(program.graph, program.target, inputs))

@@ -39,12 +39,12 @@ def may_overlap(a: Layout, b: Layout) -> bool:
 def _alias(a: Layout, b: Layout) -> Alias:
     if a.size == 0 or b.size == 0:
         return Alias.DISJOINT
-    if _apart(a.bounds, b.bounds):
+    if apart(a.bounds, b.bounds):
         return Alias.DISJOINT
     if symbols([*a.shape, *a.strides, *b.shape, *b.strides, b.offset]):
         periods = {stride for _, stride in a.axes + b.axes if estimate(stride) > 1}
         windows = ((_window(a, period), _window(b, period)) for period in periods)
-        return Alias.DISJOINT if any(x and y and _apart(x, y) for x, y in windows) else Alias.MAYBE
+        return Alias.DISJOINT if any(x and y and apart(x, y) for x, y in windows) else Alias.MAYBE
     try:
         shared = np.shares_memory(_phantom(a), _phantom(b), max_work=_SOLVER_BUDGET)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
@@ -52,7 +52,8 @@ def _alias(a: Layout, b: Layout) -> Alias:
     return Alias.OVERLAPPING if shared else Alias.DISJOINT
 
 
-def _apart(a: tuple[Size, Size], b: tuple[Size, Size]) -> bool:
+def apart(a: tuple[Size, Size], b: tuple[Size, Size]) -> bool:
+    """Whether one pair of bounds is known to lie wholly below the other."""
     return at_most(a[1] + 1, b[0]) or at_most(b[1] + 1, a[0])
 
 

@@ -37,9 +37,9 @@ class Slots:
             for buffer in trace.program.buffers:
                 if buffer.members[0].index >= trace.program.fresh:
                     states = [trace.states[member.index] for member in buffer.members]
-                    start = int(states[0].layout.offset - buffer.members[0].layout.offset)
+                    home, start = buffer.locate(trace.states)
                     stop = start + int(buffer.storage.type.size)
-                    spans[states[0].variable.storage].append(_Span(start, stop, buffer, states))
+                    spans[home].append(_Span(start, stop, buffer, states))
         made = dict(self._add(group, labels) for found in spans.values() for group in _overlapping(found))
         self.all = [made[state] for state in labels.in_order(made)]
 

@@ -40,7 +40,7 @@ class Binding:
         storages = [self._storage(buffer, states) for buffer in captured]
         self._kept = self._executable.keep([*storages, *self._recycled.values()], program.sizes)
         self._copied = [buffer for buffer in captured if buffer in self._staged]
-        self._written = {_home(program.buffers[position], states) for position in program.writes}
+        self._written = {program.buffers[p].locate(states)[0] for p in program.writes}
         self._captured = states[program.fresh :]
         self._taken = self._written | set(self._captured)
         for state in filter(None, self._captured):
@@ -68,20 +68,17 @@ class Binding:
 
     def _storage(self, buffer: Buffer, states: Sequence[State]) -> Storage:
         """The tensor's own memory if the graph can use all of it as it is, or else memory to copy it to."""
-        home, member = _home(buffer, states), buffer.members[0]
+        (home, shift), type = buffer.locate(states), buffer.storage.type
         if home.damage or home.graph:
             home.require_usable()
         in_place = home.buffer is not None and home.buffer[0] is self._memory
-        whole = (
-            home.type.size == buffer.storage.type.size
-            and states[member.index].layout.offset == member.layout.offset
-        )
+        whole = shift == 0 and (home.type == type or home.type.size == type.size)
         if whole and (in_place or not home.shared):
             if home.buffer is not None and not in_place:
                 changes.structure.renew()  # it leaves the buffer that other bindings hold
             return home
         if buffer not in self._staged:
-            self._staged[buffer] = self._memory.allocate(buffer.storage.type)
+            self._staged[buffer] = self._memory.allocate(type)
         return self._staged[buffer]
 
     def _copy(self, buffer: Buffer, states: Sequence[State], inward: bool) -> None:
@@ -130,17 +127,12 @@ class Binding:
 
     def _evict(self, states: Sequence[State]) -> None:
         for position, regions in self.program.writes.items():
-            member = self.program.buffers[position].members[0]
-            state = states[member.index]
-            for region, writer in regions.items() if state.variable.storage.borrows else ():
-                state.variable.storage.evict(region.shift(state.layout.offset - member.layout.offset), writer)
+            home, shift = self.program.buffers[position].locate(states)
+            for region, writer in regions.items() if home.borrows else ():
+                home.evict(region.shift(shift), writer)
 
 
 _view = PRIMITIVES["view"].evaluate
-
-
-def _home(buffer: Buffer, states: Sequence[State]) -> Storage:
-    return states[buffer.members[0].index].variable.storage
 
 
 def _require_no_hazard(program: Program, states: Sequence[State]) -> None:

@@ -21,6 +21,7 @@ from ..runtime.targets import backend
 from ..state import State
 from .arguments import Arguments
 from .binding import Binding
+from .bounded import Bounded
 from .dimensions import NO_SIZES, Sizes
 from .dynamic import Axes, DynamicAxes, DynamicCall, Symbols
 from .edits import Snapshot
@@ -39,6 +40,13 @@ class _Entry:
     reach: Reach
     binding: Binding | None = None
     sizes: Sizes | None = None  # those of the binding, if they are dynamic
+
+
+class _PerThread(threading.local):
+    """A binding has buffers of its own, which two calls at once must not share."""
+
+    def __init__(self) -> None:
+        self.entries = Bounded[Hashable, _Entry](_ENTRIES)
 
 
 class Compiled:
@@ -60,7 +68,7 @@ class Compiled:
         self._target = None if target is None else backend(target).name
         self.dynamic = None if dynamic is None else DynamicAxes(function, dynamic)
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._programs, self._lock, self._local = Programs(), threading.RLock(), threading.local()
+        self._programs, self._lock, self._local = Programs(), threading.RLock(), _PerThread()
         self._traces, self._last = 0, dict[Any, Any]()
 
     def __traced__(self) -> Any:
@@ -74,17 +82,14 @@ class Compiled:
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if context.graph is not None:
-            with setting(strict=context.strict if self._strict is None else self._strict):
+            with setting(strict=self._is_strict()):
                 return self._function(*args, **keywords)
         arguments = Arguments(args, keywords)
         call = self.dynamic.read(args, keywords, arguments) if self.dynamic else None
         key = (self._modes(), (call or arguments).key, *map(id, arguments.objects))
-        entries: dict[Hashable, _Entry] = vars(self._local)  # type: ignore[assignment]
-        entry = entries.get(key)
+        entry = self._local.entries.get(key)
         if entry is None or not entry.reach.is_current():
-            if len(entries) >= _ENTRIES:
-                del entries[next(iter(entries))]
-            entry = entries[key] = _Entry(self._reach(arguments))
+            entry = self._local.entries[key] = _Entry(self._reach(arguments))
         if call and call.sizes != entry.sizes:
             entry.binding, entry.sizes = None, call.sizes
         states = entry.binding.accepts(arguments.states) if entry.binding else None
@@ -93,9 +98,11 @@ class Compiled:
             entry.binding = Binding(program, states, entry.reach.objects)
         return entry.binding(states, tree.containers((args, keywords)) if entry.binding.program.edits else ())
 
+    def _is_strict(self) -> bool:
+        return context.strict if self._strict is None else self._strict
+
     def _modes(self) -> Hashable:
-        strict = context.strict if self._strict is None else self._strict
-        return context.recording, context.hidden is None, strict, default.dtype, context.autocast
+        return context.recording, context.hidden is None, self._is_strict(), default.dtype, context.autocast
 
     def _reach(self, arguments: Arguments) -> Reach:
         return Reach([(self._name, self._function), *(("an argument", x) for x in arguments.objects)])
@@ -118,7 +125,7 @@ class Compiled:
             if not pinned:
                 self._count_trace(key, reach)
             hidden: Any = None if context.hidden is None else {}
-            with setting(strict=context.strict if self._strict is None else self._strict, hidden=hidden):
+            with setting(strict=self._is_strict(), hidden=hidden):
                 return Program(
                     self._name,
                     call,

@@ -94,7 +94,7 @@ class Exports:
 
     def memory(self, storage: Storage) -> int:
         if storage.data.op == "input":
-            return next(buffer.position for buffer in self._tracer.buffers if buffer.storage is storage)
+            return self._tracer.by_storage[storage].position
         if storage not in self._outputs:
             self._outputs[storage] = len(self.uses)
             self.uses.append(0)

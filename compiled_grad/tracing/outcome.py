@@ -42,7 +42,7 @@ class Outcome:
         self._bases: dict[int, State] = {}
         self._tensors: dict[int, Tensor] = {}
         # Where inputs lay during the call, if its effects will move them.
-        self._homes = {index: _home(states[index]) for index in program.exports.moved}
+        self._homes = [buffer.locate(states) for buffer in program.buffers] if program.exports.moved else []
         self.is_settled = not program.crossings  # whether every `.grad` that the call read is as it was
 
     def finish(self, objects: Sequence[Any]) -> Any:
@@ -92,9 +92,10 @@ class Outcome:
             storage = self._outputs[~memory]
             storage.owned, storage.device = True, self._program.exports.devices[~memory]
             return storage, layout
-        member = self._program.buffers[memory].members[0]
-        storage, offset = self._homes.get(member.index) or _home(self._states[member.index])
-        return storage, layout.shift(offset - member.layout.offset)
+        storage, shift = (
+            self._homes[memory] if self._homes else self._program.buffers[memory].locate(self._states)
+        )
+        return storage, layout.shift(shift)
 
     def _connect(self) -> None:
         """Give the call its place in the history outside."""
@@ -150,10 +151,6 @@ class Outcome:
             case "filled":
                 return partial(_make_filled, which)
         return which.copy() if isinstance(which, np.ndarray) else which
-
-
-def _home(state: State) -> tuple[Storage, Any]:
-    return state.variable.storage, state.layout.offset
 
 
 def _make_filled(filled: Filled) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
+from ..ir.alias import apart
 from ..ir.context import Location, setting
 from ..ir.graph import Graph, Node
 from ..ir.layout import Layout
@@ -152,17 +153,12 @@ class Program:
         for position, buffer in enumerate(self.buffers):
             sharing[states[buffer.members[0].index].variable.storage].append(position)
         found = []
-        for positions in sharing.values():
+        for positions in (shared for shared in sharing.values() if len(shared) > 1):
             members = [(p, states[member.index]) for p in positions for member in self.buffers[p].members]
-            written = [(p, state) for p, state in members if p in self.writes and len(positions) > 1]
-            if any(p != q and _spans_meet(a.layout, b.layout) for p, a in written for q, b in members):
+            written = [(p, state.layout.bounds) for p, state in members if p in self.writes]
+            if any(p != q and not apart(span, b.layout.bounds) for p, span in written for q, b in members):
                 found += [state for _, state in members]
         return found
-
-
-def _spans_meet(first: Layout, second: Layout) -> bool:
-    (low, high), (other_low, other_high) = (map(int, layout.bounds) for layout in (first, second))
-    return low <= other_high and other_low <= high
 
 
 def _writes(graph: Graph) -> dict[int, dict[Layout, Location]]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from ..state import State
+from .bounded import Bounded
 from .dimensions import Sizes
 from .program import Program
 from .sized import SizedProgram
@@ -17,8 +18,8 @@ class Programs:
     LIMIT = 256
 
     def __init__(self) -> None:
-        self._by_key: dict[Hashable, list[Program]] = {}
-        self._sized: dict[Hashable, Program | None] = {}
+        self._by_key = Bounded[Hashable, list[Program]](self.LIMIT)
+        self._sized = Bounded[Hashable, Program | None](_SIZES_KEPT)
 
     def find(
         self,
@@ -40,10 +41,7 @@ class Programs:
             if not (clashing := program.clashes(states)):
                 break
             pinned += (state for state in clashing if state not in pinned)
-        known = self._by_key.setdefault(key, [])
-        known[:] = [general, *known[: self.LIMIT]]
-        if len(self._by_key) > self.LIMIT:
-            del self._by_key[next(iter(self._by_key))]
+        self._by_key[key] = [general, *self._by_key.get(key, [])[: self.LIMIT]]
         return program, states
 
     def _at(self, program: Program, sizes: Sizes) -> Program | None:
@@ -51,8 +49,6 @@ class Programs:
         if not program.dimensions:
             return program
         if (key := (program, *sizes.values())) not in self._sized:
-            if len(self._sized) >= _SIZES_KEPT:
-                del self._sized[next(iter(self._sized))]
             values = program.dimensions.bind(sizes)
             self._sized[key] = SizedProgram(program, values) if values else None
         return self._sized[key]

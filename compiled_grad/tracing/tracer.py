@@ -55,6 +55,12 @@ class Buffer:
     is_pinned: bool
     members: list[Input] = field(default_factory=list)
 
+    def locate(self, states: Sequence[State]) -> tuple[Storage, Any]:
+        """The storage that this stands for in a call, and what to add to a position here to get there."""
+        member = self.members[0]
+        state = states[member.index]
+        return state.variable.storage, state.layout.offset - member.layout.offset
+
 
 class Crossing(NamedTuple):
     """A backward that reached tensors computed outside, and must go on there after the call."""
@@ -87,6 +93,7 @@ class Tracer:
         self.conditions: list[Formula] = []
         self.inputs: dict[State, Input] = {}  # by twin
         self.buffers: list[Buffer] = []
+        self.by_storage: dict[Storage, Buffer] = {}
         self.crossings: list[Crossing] = []
         self.hazards: list[Hazard] = []
         self.prints: list[Any] = []
@@ -190,7 +197,7 @@ class Tracer:
             type, layout = self._forms.get(state) or Form.spanning(layout, type)
         stand_in = Storage(self.graph.input(type), type, self.graph, storage.device)
         self.buffers.append(Buffer(len(self.buffers), stand_in, self._pins(storage)))
-        stand_in.owned = True
+        self.by_storage[stand_in], stand_in.owned = self.buffers[-1], True
         return self.buffers[-1], layout
 
     def captures(self, array: Any) -> bool:
@@ -199,8 +206,10 @@ class Tracer:
 
     def is_excerpt(self, storage: Storage) -> bool:
         """Whether this stands for only a part of a storage outside."""
-        indices = [buffer.members[0].index for buffer in self.buffers if buffer.storage is storage]
-        return bool(indices) and not self.assume(lambda states: _is_whole(states[indices[0]]))
+        if storage not in self.by_storage:
+            return False
+        index = self.by_storage[storage].members[0].index
+        return not self.assume(lambda states: _is_whole(states[index]))
 
     def reading_grad(self, twin: State) -> None:
         if twin.grad is _UNREAD:
