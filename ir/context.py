@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -38,8 +39,8 @@ class Context(threading.local):
 
 context = Context()
 
-# contextlib runs between the user's frame and ours whenever a mode is used as a decorator.
-_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+# These two run between the user's frame and ours: for a mode used as a decorator, and a cached property.
+_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, functools.__file__)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
 """`backward` and `grad`: seed a history, walk it, and hand out the gradients."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..ir.context import context, setting
+from ..ir.context import context, here, setting
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.history import Step
 from ..ir.value import Value, full
@@ -13,6 +14,24 @@ from ..tensors import Tensor, grad_of, read, set_grad, state_of, wrap
 from .missing import no_history, unreached
 
 Seeds = Sequence[tuple[Step, Value]]
+
+
+class Finisher:
+    """A hook that leaves its gradient alone. `finish` runs once backward has set every `.grad`.
+
+    If that backward is in a compiled function, `finish` runs after each call.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number = next(self._numbers)  # several run in the order in which they were made
+
+    def __call__(self, gradient: Value) -> Value:
+        return gradient
+
+    def finish(self) -> None:
+        raise NotImplementedError
 
 
 def _listed(tensors: Any) -> list[Any]:
@@ -83,6 +102,7 @@ def _never(step: Step) -> bool:
 
 
 def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
+    finishers = {hook for step in gradients for hook in step.hooks or () if isinstance(hook, Finisher)}
     with setting(recording=create_graph, hidden=None):
         while gradients:
             step, gradient = gradients.popitem()
@@ -95,6 +115,11 @@ def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
                 set_grad(state, wrap(read(old) + gradient, None, state.device))
             else:
                 state_of(old).write(read(old) + gradient)
+    for finisher in sorted(finishers, key=lambda finisher: finisher.number):
+        if context.tracer:
+            context.tracer.finishers[finisher] = here()
+        else:
+            finisher.finish()
 
 
 def backward(

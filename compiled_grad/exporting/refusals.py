@@ -38,6 +38,8 @@ def _effects(trace: Trace, labels: Labels) -> Iterator[UnsupportedError]:
             )
         what = f"assigns `{edit.key}`" if isinstance(edit.key, str) else "changes a list or a dict"
         yield refuse(trace, what, "write into an existing tensor with copy_(), or return the value")
+    if program.finishers:
+        yield refuse(trace, "trains a DistributedDataParallel model", "export a copy.deepcopy of its .module")
     if program.prints:
         yield refuse(trace, "calls compiled_grad.print", "return the value")
     for location in [x.location for x, _ in program.crossings] + [x.location for x in program.hazards]:

@@ -16,6 +16,7 @@ from compiled_grad.passes.emit.scratch import padded_size
 _MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
 _USAGE = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING
 _BYTES = np.dtype(np.uint8)
+_SIGNS_OF_MPI = ("MPIEXEC_HOSTNAME", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _creating = threading.Lock()
 _started_in: dict[str, int] = {}  # the process that made each driver's device
 
@@ -29,6 +30,8 @@ def instance() -> Any:
 
 @cache
 def _device(driver: str) -> Any:
+    # Under mpirun, IREE would start an MPI of its own, and fail where it finds no `libmpi.so`.
+    hidden = {name: os.environ.pop(name) for name in _SIGNS_OF_MPI if name in os.environ}
     try:
         return iree.get_device(driver)
     except (RuntimeError, ValueError) as error:
@@ -36,6 +39,8 @@ def _device(driver: str) -> Any:
             f"there is no {driver} device: {str(error).split(';', 1)[-1].strip()}",
             help='install its driver, or use "cpu"; `compiled-grad devices` shows what this machine can run',
         ) from None
+    finally:
+        os.environ.update(hidden)
 
 
 def device(driver: str) -> Any:

@@ -112,6 +112,8 @@ class Binding:
             self._repeated = outcome.repeated()
             if outcome.is_settled:
                 self._stamp = changes.gradients.now
+        for finisher in program.finishers:
+            finisher.finish()
         return result
 
     def _invoke(self, fresh: list[Storage]) -> None:

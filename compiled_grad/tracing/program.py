@@ -75,6 +75,7 @@ class Program:
             self.dimensions.is_settled = True
         self.graph, self.buffers = tracer.graph.without_dead_nodes(), tracer.buffers
         self.sources, self.conditions, self.hazards = tracer.sources, tracer.conditions, tracer.hazards
+        self.finishers = list(tracer.finishers)
         self.traced_states: list[Any] | None = tracer.states
         self.indices = [entry.index for entry in tracer.inputs.values()]
         self.read_grads = {source for source, _ in self.sources if isinstance(source, int)}

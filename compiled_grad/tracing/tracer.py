@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd.engine import Seeds, is_read
+from ..autograd.engine import Finisher, Seeds, is_read
 from ..ir.context import Location, here, setting
-from ..ir.errors import UnsupportedError
+from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.graph import Graph, Node
 from ..ir.history import Leaf, Step
 from ..ir.layout import Layout, contiguous, dense
@@ -96,6 +96,7 @@ class Tracer:
         self.by_storage: dict[Storage, Buffer] = {}
         self.crossings: list[Crossing] = []
         self.hazards: list[Hazard] = []
+        self.finishers: dict[Finisher, Location] = {}  # to run after the call, for the backward there
         self.prints: list[Any] = []
         self.arrays: list[Any] = []  # those that the function captured
         self.twins: dict[State, State] = {}
@@ -225,6 +226,14 @@ class Tracer:
         return entry.twin.grad is not _UNREAD and entry.twin.grad is not entry.grad
 
     def consulting_grad(self, twin: State) -> None:
+        for finisher, backward in self.finishers.items():
+            if twin.leaf and finisher in (twin.leaf.hooks or ()):
+                raise ProgramError(
+                    "this gradient is averaged over the ranks only after the compiled call",
+                    (backward, "computed here"),
+                    (here(), "needed here"),
+                    help="compile two functions: one that ends with backward(), and one with the update",
+                )
         if self.crossings and twin in self.inputs:
             computed = tuple(index for crossing in self.crossings for index in crossing.gradients)
             self.hazards.append(Hazard(self.inputs[twin].index, computed, here()))
