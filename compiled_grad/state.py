@@ -294,14 +294,14 @@ def about_to_record(variable: Variable) -> Step | None:
 
 def place(variable: Variable, layout: Layout, step: Step) -> None:
     """Make `step` the history of a region."""
-    type, core = variable.storage.type, layout.unexpand()
+    type = variable.storage.type
     if layout == variable.whole:
         variable.head = step
     elif type.size != 0 and layout.covers(type.size):
         variable.head = ViewStep(
             step if layout.is_contiguous else ViewStep(step, invert(layout)), variable.whole
         )
-    elif overlaps_itself(core):
+    elif overlaps_itself(core := layout.unexpand()):
         variable.record(contiguous((type.size,)), step, [iota(size=type.size).view(layout)])
     else:
         once = step if core == layout else ViewStep(step, contiguous(layout.shape)._replace(shape=core.shape))

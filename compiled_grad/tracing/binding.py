@@ -14,8 +14,9 @@ from ..ir.storage import Storage
 from ..passes.autodiff.backward import upstream
 from ..state import State
 from .interrupts import HeldInterrupts
-from .outcome import Outcome, Repeated
+from .outcome import Outcome, Steps
 from .program import Program
+from .replay import Replay
 from .tracer import Buffer
 
 _BORROWS = attrgetter("borrows")
@@ -48,7 +49,8 @@ class Binding:
         self._is_reusable = len(program.varying) == program.fresh and not any(
             buffer.is_pinned or buffer.position in program.writes for buffer in self._varying
         )
-        self._repeated: Repeated | None = None
+        self._lasting: Steps | None = None
+        self._replay: Replay | None = None
         if any(isinstance(source, int) and expected for source, expected in program.sources):
             changes.gradients.renew()  # a gradient that this call reads, and may hand out, cannot be recycled
         self._stamp = changes.gradients.now
@@ -99,17 +101,25 @@ class Binding:
                 copied = [*copied, buffer]
         for buffer in copied:
             self._copy(buffer, states, inward=True)
-        outputs = {n: self._memory.allocate(type) for n, type in self._fresh_outputs}
+        outputs = {}
+        for n, type in self._fresh_outputs:
+            outputs[n] = storage = self._memory.allocate(type)
+            fresh.append(storage)
+        if any(map(_BORROWS, self._written)):
+            self._evict(states)
+        if self._replay:  # all that changes does so in the native call, which Ctrl-C cannot enter
+            self._invoke(fresh)
+            return self._replay(outputs)
         with HeldInterrupts():
-            if any(map(_BORROWS, self._written)):
-                self._evict(states)
-            self._invoke([*fresh, *outputs.values()])
-            for buffer in copied:
-                if buffer.position in program.writes:
-                    self._copy(buffer, states, inward=False)
-            outcome = Outcome(program, states, outputs | self._recycled, self._repeated)
+            self._invoke(fresh)
+            for buffer in (written := [buffer for buffer in copied if buffer.position in program.writes]):
+                self._copy(buffer, states, inward=False)
+            outcome = Outcome(program, states, outputs | self._recycled, self._lasting)
             result = outcome.finish([*self._objects, *containers] if containers else self._objects)
-            self._repeated = outcome.repeated()
+            if self._lasting is None:
+                self._lasting = outcome.lasting()
+            elif program.only_returns_tensors and not written:
+                self._replay = Replay(program, outcome.tensors)
             if outcome.is_settled:
                 self._stamp = changes.gradients.now
         for finisher in program.finishers:

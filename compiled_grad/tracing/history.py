@@ -273,7 +273,7 @@ class CompiledStep(Step):
         totals = {step: Step(step.name, (), concrete(step.type)) for step in history.inner}
         super().__init__(
             program.name,
-            [*(outer.get(step) for step in (*history.inputs, *history.leaves)), *totals.values()],
+            [*map(outer.get, history.inputs), *map(outer.get, history.leaves), *totals.values()],
             NOTHING,
         )
         self.program, self.history, self.outputs, self.positions = program, history, {}, {}

@@ -73,9 +73,11 @@ class Watch:
         self._values: list[Any] = []
 
     def items(self, collection: Any) -> None:
-        self._collections.append(collection)
-        self._items += collection
-        self._size(collection)
+        is_dict = isinstance(collection, dict)
+        views: Any = [dict.keys(collection), dict.values(collection)] if is_dict else [collection]
+        self._collections += views
+        self._items += chain.from_iterable(views)
+        self._size(views[0])
 
     def attribute_count(self, holder: Any) -> None:
         self._size(_attributes(holder))

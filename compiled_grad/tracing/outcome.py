@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,22 +25,19 @@ from .exports import Filled, Template, TensorSpec
 from .history import CompiledStep, Released
 from .program import Program
 
-
-class Repeated(NamedTuple):
-    """What a binding's first call made that its later calls can keep, as they do the recycled gradients."""
-
-    released: dict[Step, Step] | None
+Steps = dict[Step, Step]  # outside, for each end of the trace's history
 
 
 class Outcome:
     def __init__(
-        self, program: Program, states: list[Any], outputs: dict[int, Storage], repeated: Repeated | None
+        self, program: Program, states: list[Any], outputs: dict[int, Storage], lasting: Steps | None
     ) -> None:
-        self._program, self._states, self._outputs, self._repeated = program, states, outputs, repeated
-        self._steps: dict[Step, Step] = {}  # outside, for each end of the trace's history
+        """`lasting` comes from the binding's first call, whose recycled gradients this one also keeps."""
+        self._program, self._states, self._outputs, self._lasting = program, states, outputs, lasting
+        self._steps: Steps = {}
         self._variables: dict[int, Variable] = {}
         self._bases: dict[int, State] = {}
-        self._tensors: dict[int, Tensor] = {}
+        self.tensors: dict[int, Tensor] = {}
         # Where inputs lay during the call, if its effects will move them.
         self._homes = [buffer.locate(states) for buffer in program.buffers] if program.exports.moved else []
         self.is_settled = not program.crossings  # whether every `.grad` that the call read is as it was
@@ -53,20 +50,22 @@ class Outcome:
         ]
         for index, required in exports.flags:
             states[index].require_grad(required)
-        if self._repeated and self._repeated.released is not None:
-            self._steps = self._repeated.released
+        if self._lasting is not None and program.has_fixed_history:
+            self._steps = self._lasting
         else:
             self._connect()
         for index, step in exports.rewritten:
             rewrite_history(states[index], self._steps[step]) if step else states[index].cut.clear()
-        tensors, grads = program.unrecycled if self._repeated else (enumerate(exports.tensors), exports.grads)
+        tensors, grads = (
+            (enumerate(exports.tensors), exports.grads) if self._lasting is None else program.unrecycled
+        )
         for number, spec in tensors:
             self._make(number, spec)
-        for tensor in self._tensors.values():
+        for tensor in self.tensors.values():
             tensor._state.head = tensor._state.variable.head
         for (kind, index), template in grads:
             state, grad = (
-                states[index] if kind == "state" else self._tensors[index]._state,
+                states[index] if kind == "state" else self.tensors[index]._state,
                 self._fill(template),
             )
             self.is_settled &= kind != "state" or index not in program.read_grads or grad is state.grad
@@ -84,8 +83,12 @@ class Outcome:
             builtins.print(*args, **keywords)
         return self._fill(program.result)
 
-    def repeated(self) -> Repeated:
-        return self._repeated or Repeated(self._steps if self._program.has_fixed_history else None)
+    def lasting(self) -> Steps:
+        """The steps that later calls of the same binding can share."""
+        program = self._program
+        if program.has_fixed_history:
+            return self._steps
+        return {end: self._steps[end] for end in program.history.inputs if end not in program.varying_ends}
 
     def _locate(self, memory: int, layout: Layout) -> tuple[Storage, Layout]:
         if memory < 0:
@@ -100,7 +103,8 @@ class Outcome:
     def _connect(self) -> None:
         """Give the call its place in the history outside."""
         history, concrete, steps = self._program.history, self._program.concrete, self._steps
-        for inner, index in history.inputs.items():
+        steps |= self._lasting or {}
+        for inner, index in (history.inputs if self._lasting is None else self._program.varying_ends).items():
             state = self._states[index]
             steps[inner] = state.ensure_leaf() if isinstance(inner, Leaf) else state.uncut_history()
         steps |= {leaf: Leaf(concrete(leaf.type)) for leaf in history.leaves}
@@ -133,7 +137,7 @@ class Outcome:
         state.base, state.cut, state.leaf = base, list(spec.cut), step if isinstance(step, Leaf) else None
         state.route = spec.route
         self._bases.setdefault(spec.variable, state)
-        self._tensors[number] = tensor_of(state, spec.cls)
+        self.tensors[number] = tensor_of(state, spec.cls)
 
     def _fill(self, template: Template) -> Any:
         return tree.unflatten(template.structure, [self._leaf(*leaf) for leaf in template.leaves])
@@ -141,7 +145,7 @@ class Outcome:
     def _leaf(self, kind: str, which: Any) -> Any:
         match kind:
             case "tensor":
-                return self._tensors[which]
+                return self.tensors[which]
             case "state":
                 return tensor_for(self._states[which])
             case "object":

@@ -10,6 +10,7 @@ from typing import Any
 from ..ir.alias import apart
 from ..ir.context import Location, setting
 from ..ir.graph import Graph, Node
+from ..ir.history import Step
 from ..ir.layout import Layout
 from ..ir.placement import common_device
 from ..ir.storage import Storage
@@ -22,6 +23,7 @@ from .dynamic import Symbols
 from .edits import Edit, Snapshot
 from .exports import Exports, TensorSpec
 from .history import History, Runner
+from .reach import PLAIN
 from .signature import signature
 from .tracer import Buffer, Tracer
 from .visibility import require_unseen_copies
@@ -122,8 +124,29 @@ class Program:
     @cached_property
     def has_fixed_history(self) -> bool:
         """Whether a binding's calls can share their steps: all released, and ending in captured tensors."""
-        history = self.history
-        return not (history.results or history.leaves) and self.varying.isdisjoint(history.inputs.values())
+        return not (self.history.results or self.history.leaves or self.varying_ends)
+
+    @cached_property
+    def varying_ends(self) -> dict[Step, int]:
+        """Where the trace's history ends in an argument, with that state's index."""
+        return {end: index for end, index in self.history.inputs.items() if index in self.varying}
+
+    @cached_property
+    def only_returns_tensors(self) -> bool:
+        """Whether all that a repeated call leaves to do is to return new tensors that share no memory."""
+        exports, (tensors, grads), leaves = self.exports, self.unrecycled, self.result.leaves
+        effects = exports.flags, exports.rewritten, exports.moved, self.crossings, self.edits, self.prints
+        variables = [exports.variables[spec.variable] for _, spec in tensors]
+        return (
+            self.has_fixed_history
+            and not any(effects)
+            and all(owner == "tensor" and grad.leaves[0][0] == "filled" for (owner, _), grad in grads)
+            and all(kind == "tensor" or (kind == "constant" and type(x) in PLAIN) for kind, x in leaves)
+            and sorted(x for kind, x in leaves if kind == "tensor") == [number for number, _ in tensors]
+            and len({variable.memory for variable in variables}) == len(tensors)
+            and all(variable.memory < 0 and not variable.is_tied for variable in variables)
+            and not any(spec.cut for _, spec in tensors)
+        )
 
     @cached_property
     def types(self) -> dict[Type, Node]:

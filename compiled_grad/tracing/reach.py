@@ -207,11 +207,7 @@ class Reach:
         if not isinstance(container, tuple | frozenset):
             index = self.index[id(container)]
             self.holders[index], self.read[index, ...] = owned, name
-            views = (
-                [dict.keys(container), dict.values(container)] if isinstance(container, dict) else [container]
-            )
-            for view in views:
-                self._watch.items(view)
+            self._watch.items(container)
         if _origin(type(container).__module__) == "user":
             self._include(name, [type(container)], False)
         keys = list(entries) if isinstance(container, dict) else []

@@ -153,10 +153,8 @@ class _Host:
                 self._sizes[name] = size
                 source = "%fresh" if position in fresh else "%kept"
                 item = f"{source}[{writer.index(next(taken[source]))}]"
-                buffer = writer.effect(f"util.list.get {item} : !util.list<?> -> !hal.buffer")
-                extent = f"{{{writer.index(size)}}}"
-                types = f"!hal.buffer -> tensor<?xi8>{extent} in {_RESOURCE}{extent}"
-                writer.line(f"{name} = stream.tensor.import {buffer} : {types}")
+                # Importing a `!hal.buffer` would check its size and kind again on every call.
+                writer.line(f"{name} = util.list.get {item} : !util.list<?> -> {_RESOURCE}")
                 if node:
                     self._ranges[node] = _Range(name, 0, size)
             self._run(graph, 1)

@@ -1,0 +1,62 @@
+"""Later calls take shorter ways than the first, and must not differ from it."""
+
+import pytest
+import torch
+
+import compiled_grad as cg
+
+
+def test_each_step_returns_tensors_of_its_own():
+    def train(T):
+        w = T.ones(2, 3, requires_grad=True)
+        optimizer = T.optim.SGD([w], lr=0.125)
+
+        def step(x):
+            optimizer.zero_grad()
+            y = (w * x).T
+            loss = (y * y).sum()
+            loss.backward()
+            optimizer.step()
+            return {"loss": loss, "more": (y.detach() + 1, None, 3)}
+
+        step = cg.compile(step) if T is cg else step
+        results = [step(T.full((3,), n / 4)) for n in range(6)]
+        results[4]["more"][0][0] = 0
+        with pytest.raises(RuntimeError, match="second time"):
+            results[-1]["loss"].backward()
+        seen = [
+            (r["loss"].item(), r["more"][0].tolist(), r["more"][0].stride(), r["more"][1:]) for r in results
+        ]
+        return results, (seen, w.tolist(), w.grad.tolist())
+
+    (results, ours), (_, theirs) = train(cg), train(torch)
+    torch.testing.assert_close(ours, theirs)
+    assert [(r["loss"].requires_grad, r["loss"].grad.item()) for r in results] == [(True, 1)] * 6
+
+
+def test_results_that_alias_do_so_on_every_call():
+    def twice(x):
+        y = x + 1
+        return y, y, y[1:]
+
+    compiled = cg.compile(twice)
+    for n in range(5):
+        y, same, tail = compiled(cg.zeros(2))
+        tail += n
+        assert same is y and y.tolist() == [1, 1 + n]
+
+
+def test_a_step_preserves_what_a_pending_backward_saved():
+    w, x = cg.ones(2), cg.ones(2, requires_grad=True)
+    double, losses = cg.compile(lambda: w.mul_(2).sum()), []
+    for _ in range(5):
+        losses.append((w * x).sum())
+        double()
+    assert [cg.autograd.grad(loss, x)[0][0].item() for loss in losses] == [1, 2, 4, 8, 16]
+
+
+def test_each_call_joins_the_history_of_its_own_argument():
+    w = cg.tensor(3.0, requires_grad=True)
+    scale, xs = cg.compile(lambda x: w * x), [cg.tensor(float(n), requires_grad=True) for n in range(4)]
+    sum(n * scale(x) for n, x in enumerate(xs)).backward()
+    assert ([x.grad.item() for x in xs], w.grad.item()) == ([0, 3, 6, 9], 14)
