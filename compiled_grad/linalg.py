@@ -110,10 +110,10 @@ def _matrices(A: Tensor, name: str, square: bool = True) -> Value:
     return a
 
 
-def _by_columns(x: Value) -> Tensor:
+def _by_columns(x: Value, device: str | None = None) -> Tensor:
     """PyTorch's factorizations return their matrices in column-major order."""
     rank = len(x.shape)
-    return wrap(x, [*range(rank - 2), rank - 1, rank - 2])
+    return wrap(x, [*range(rank - 2), rank - 1, rank - 2], device)
 
 
 def _system(a: Value, b: Value, left: bool) -> tuple[Value, Value]:
@@ -208,7 +208,7 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
         raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
     a = _matrices(A, "qr", square=False)
     q, r = factorizations.householder(a, A.shape[-2] if mode == "complete" else min(A.shape[-2:]))
-    return QR(A.new_empty(0) if mode == "r" else _by_columns(q), _by_columns(r))
+    return QR(A.new_empty(0) if mode == "r" else _by_columns(q, a.storage.device), _by_columns(r))
 
 
 def matrix_power(A: Tensor, n: int) -> Tensor:

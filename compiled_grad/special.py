@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
-from .ir.primitives.elementwise import where
+from .ir.primitives.elementwise import log, scale, where
+from .ir.value import Value
 from .names import unknown_name
 from .ops import FUNCTIONS
 from .ops.math import xlogy as _xlogy
-from .ops.pointwise import unary
+from .ops.pointwise import differentiated, unary
 from .ops.special import erfc as _erfc
 
 _SAME = "digamma erf erfc erfinv exp2 expm1 log1p log_softmax logit logsumexp round sinc softmax xlogy"
@@ -15,7 +16,13 @@ _OPS = {name: name for name in _SAME.split()} | {"expit": "sigmoid", "gammaln": 
 globals().update({name: FUNCTIONS[op] for name, op in _OPS.items()})
 
 ndtr = unary(lambda x: _erfc(x * -math.sqrt(0.5)) * 0.5, "ndtr")
-entr = unary(lambda x: where(x < 0, -math.inf, -_xlogy(x, x)), "entr")
+
+
+@unary
+@differentiated(lambda g, x: scale(g, -1 - log(x)))
+def entr(x: Value) -> Value:
+    return where(x < 0, -math.inf, -_xlogy(x, x))
+
 
 __all__ = ["entr", "ndtr"]
 __all__ += list(_OPS)

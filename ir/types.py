@@ -21,6 +21,8 @@ DTYPES: dict[str, DType] = {}
 class DType:
     """The type of a tensor's elements."""
 
+    is_complex = False
+
     def __init__(self, name: str, numpy: npt.DTypeLike) -> None:
         self.name, self.numpy = name, np.dtype(numpy)
         self.itemsize = self.numpy.itemsize

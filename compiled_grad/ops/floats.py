@@ -73,7 +73,14 @@ def sign(x: Value) -> Value:
     return x if x.dtype is bool_ else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
 
 
-@differentiated(lambda g, x, y: g * sign(negated_where(signbit(y), x)), zero_gradient)
+def _copysign_rule(g: Value, x: Value, y: Value) -> Value:
+    """The result over `x`, which is not a number unless `x` is finite."""
+    return prim.scale(
+        g, prim.where(prim.absolute(x) < math.inf, sign(negated_where(signbit(y), x)), math.nan)
+    )
+
+
+@differentiated(_copysign_rule, zero_gradient)
 def copysign(x: Value, y: Value) -> Value:
     return negated_where(signbit(y), prim.absolute(x))
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout
 from ..ir.sizes import Shape, estimate
+from ..tensors import Tensor, state_of
 
 
 class _Constant(enum.Enum):
@@ -36,6 +37,14 @@ def format_of(layout: Layout) -> memory_format:
     """The format that the strides are nearest to."""
     formats = (format for format, rank in CHANNELS_LAST_RANKS.items() if rank == len(layout.shape))
     return next((format for format in formats if layout.order == order_for(format, layout)), CONTIGUOUS)
+
+
+def image_order(*images: Tensor) -> tuple[int, ...] | None:
+    """Layers on images keep their result's channels last if an operand has them so."""
+    for layout in (state_of(image).layout for image in images):
+        if not layout.is_contiguous and (format := format_of(layout)) is not CONTIGUOUS:
+            return order_for(format, layout)
+    return None
 
 
 def order_like(shape: Shape, layouts: Sequence[Layout]) -> tuple[int, ...]:

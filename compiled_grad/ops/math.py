@@ -9,7 +9,7 @@ from ..ir.value import Value, with_derivative
 from ..tensors import Tensor
 from .floats import is_infinite, is_nan
 from .pointwise import Compute, binary, differentiated, pointwise, unary
-from .promotion import value_of
+from .promotion import result_type, value_of
 from .registry import op
 
 
@@ -67,10 +67,19 @@ def xlogy(x: Value, y: Value) -> Value:
     return prim.where(prim.eq(x, 0) & ~is_nan(y), 0, x * prim.log(y))
 
 
-def ldexp(x: Value, y: Value) -> Value:
-    """In two steps, since the power alone can overflow where the result does not."""
-    half = prim.where(is_infinite(y), 0, prim.trunc(y * 0.5))
-    return x * exp2(half) * exp2(y - half)
+def _shifted(x: Value, y: Value) -> Value:
+    """In three steps, since the power alone can overflow where the result does not."""
+    reach = 3000 if x.dtype is float64 else 300  # no finite number survives a longer shift
+    y = prim.minimum(prim.maximum(y, -reach), reach)
+    third = prim.trunc(y / 3)
+    return x * exp2(third) * exp2(third) * exp2(y - third - third)
+
+
+@op(inplace=True)
+def ldexp(input: Any, other: Any) -> Tensor:
+    """As in PyTorch, only a float with an integer exponent is safe from an overflow of the power."""
+    is_shift = result_type(input).is_floating_point and not result_type(other).is_floating_point
+    return pointwise(_shifted if is_shift else lambda x, y: x * exp2(y), input, other, to_float=True)
 
 
 @op(inplace=True)
@@ -110,4 +119,3 @@ op(inplace=True)(unary(relu, to_float=False))
 op()(binary(logaddexp, to_float=True))
 op()(binary(logaddexp2, to_float=True))
 op(inplace=True)(binary(xlogy, to_float=True))
-op(inplace=True)(binary(ldexp, to_float=True))

@@ -6,6 +6,7 @@ from typing import Any
 from ..casting import autocast_to_float32
 from ..ir.checks import require_none
 from ..ir.errors import ArgumentError, ProgramError, RangeError
+from ..ir.placement import common_device
 from ..ir.primitives import reductions
 from ..ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, round_even, where
 from ..ir.types import bool_, int32, int64, uint8
@@ -189,7 +190,8 @@ def searchsorted(
     if sorter is not None:
         last = len(ordered.shape) - 1
         ordered = pick(ordered, along(sorter, ordered.shape, last).expand(ordered.shape), last)
-    return wrap(insertion_points(ordered, x, right or side == "right").cast(int32 if out_int32 else int64))
+    points = insertion_points(ordered, x, right or side == "right").cast(int32 if out_int32 else int64)
+    return wrap(points, device=common_device([ordered.storage.device, x.storage.device]))
 
 
 @function()

@@ -285,7 +285,7 @@ def _placement(x, arguments):
 
 def check(case: Case) -> bool:
     """Compare one sample, uncompiled. False if there is no answer to compare with."""
-    if Relaxed.EVERYTHING in case.relaxed or not (expected := case.expected()):
+    if not (expected := case.expected()):
         return False
     their_inputs, *theirs = expected
     our_inputs = case.inputs(cg)

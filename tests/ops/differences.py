@@ -8,7 +8,6 @@ import torch
 
 
 class Relaxed(enum.Enum):
-    EVERYTHING = "dtype and values"
     VALUES = "values"
     GRADIENTS = "gradients"
     INDICES = "indices"
@@ -67,18 +66,6 @@ DIFFERENCES = [
         _holds(lambda x: ~(x.abs() < 2**31)),
     ),
     Difference(
-        Relaxed.VALUES,
-        "ldexp",
-        "PyTorch's power of two can overflow before it is multiplied, so that 0 becomes NaN.",
-        lambda case: case.dtype is torch.uint8 and _holds(lambda x: x > 127)(case),
-    ),
-    Difference(
-        Relaxed.EVERYTHING,
-        "F.margin_ranking_loss",
-        "For integers the dtype follows the margin's, and uint8 wraps at another step.",
-        _is_integer,
-    ),
-    Difference(
         Relaxed.GRADIENTS,
         "F.margin_ranking_loss",
         "Zero times an infinite or NaN derivative is zero.",
@@ -98,21 +85,9 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.GRADIENTS,
-        "copysign",
-        "At an infinity or NaN the gradient is a sign or zero. PyTorch's is NaN.",
-        _holds(lambda x: ~x.isfinite()),
-    ),
-    Difference(
-        Relaxed.GRADIENTS,
-        "F.celu F.elu F.hardshrink F.hardsigmoid F.hardtanh F.relu6 F.selu F.softshrink",
-        "At a NaN, which lies on neither side of a threshold, the gradient is that of another piece.",
+        "F.celu F.elu F.hardshrink F.hardtanh F.relu6 F.selu F.softshrink",
+        "At a NaN, PyTorch's gradient depends on the tensor's length. Here it is always that of a short one.",
         _holds(torch.isnan),
-    ),
-    Difference(
-        Relaxed.GRADIENTS,
-        "special.entr",
-        "At zero and below, the gradient is finite. PyTorch's is infinite or NaN.",
-        _holds(lambda x: ~(x > 0)),
     ),
     Difference(
         Relaxed.GRADIENTS,
@@ -141,20 +116,12 @@ DIFFERENCES = [
         "PyTorch's strides follow from the order of its internal steps.",
     ),
     Difference(
-        Relaxed.STRIDES, "F.logsigmoid", "The strides follow the input's, like those of any elementwise op."
-    ),
-    Difference(
-        Relaxed.STRIDES,
-        "F.interpolate F.max_pool2d",
-        "The result is contiguous, also for an input with its channels last.",
-    ),
-    Difference(
         Relaxed.REFUSED,
         "linalg.matrix_norm linalg.norm norm.nuc",
         'The matrix norms of order 2, -2 and "nuc" need singular values.',
     ),
     Difference(Relaxed.REFUSED, "scatter scatter_reduce.prod", "A scatter cannot reduce by multiplying."),
-    Difference(Relaxed.REFUSED, "F.embedding", "`scale_grad_by_freq` and `sparse` are not supported."),
+    Difference(Relaxed.REFUSED, "F.embedding", "There are no sparse gradients."),
     Difference(Relaxed.REFUSED, "addbmm", "An in-place op never resizes its tensor."),
     Difference(
         Relaxed.REFUSED,

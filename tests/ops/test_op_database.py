@@ -16,7 +16,7 @@ from .differences import DIFFERENCES, Relaxed
 
 FULL = os.environ.get("COMPILED_GRAD_FULL") == "1"
 CASES_IN_A_MODULE = 12
-NOT_COMPARED_COMPILED = {Relaxed.EVERYTHING, Relaxed.REFUSED, Relaxed.UNCOMPILED}
+NOT_COMPARED_COMPILED = {Relaxed.REFUSED, Relaxed.UNCOMPILED}
 COMPILED_SLICE = """
 addmm atan2 cumprod diag_embed erfinv linalg.inv roll scatter_reduce.amax searchsorted take_along_dim topk
 var_mean

@@ -11,6 +11,7 @@ from ...ir.primitives.elementwise import erf, exp, expm1, log1p, scale, where
 from ...ir.types import DType
 from ...ir.value import Operand, Value, with_derivative
 from ...ops import reductions
+from ...ops.floats import is_nan
 from ...ops.math import sigmoid as logistic
 from ...ops.pointwise import Compute, pointwise
 from ...ops.random import uniform
@@ -64,11 +65,16 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return activate(lambda x, half: _clip(x, -3, 3) / 6 + half, input, 0.5, inplace=inplace)
+    def compute(x: Value, half: Value) -> Value:
+        return where(is_nan(x), math.nan, _clip(x, -3, 3)) / 6 + half  # a NaN gets no gradient
+
+    return activate(compute, input, 0.5, inplace=inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return activate(lambda x, half: x * (_clip(x, -3, 3) / 6 + half), input, 0.5, inplace=inplace)
+    return activate(
+        lambda x, half: where(x < 3, x * (_clip(x, -3, 3) / 6 + half), x), input, 0.5, inplace=inplace
+    )
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
@@ -96,7 +102,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 
 def _elu(x: Value, alpha: Operand, exponent: Value) -> Value:
-    return where(x > 0, x, expm1(where(x > 0, 0, exponent)) * alpha)
+    return where(x <= 0, expm1(where(x <= 0, exponent, 0)) * alpha, x)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
@@ -170,7 +176,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 
 def logsigmoid(input: Tensor) -> Tensor:
-    return activate(lambda x: -log1p_exp(-x), input)
+    return activate(lambda x: -log1p_exp(-x), input.contiguous())
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:

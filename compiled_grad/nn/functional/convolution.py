@@ -9,6 +9,7 @@ from ...ir.primitives.reductions import contract, flip
 from ...ir.sizes import product
 from ...ir.value import Value, full, with_derivative
 from ...ops.arguments import integers, repeated
+from ...ops.formats import image_order
 from ...ops.products import same_dtype
 from ...passes.autodiff.variable import Variable
 from ...tensors import Tensor, read, wrap
@@ -85,8 +86,8 @@ def _divides_into_groups(input: Tensor, weight: Tensor, rank: int, groups: int) 
     return input.ndim == weight.ndim == rank + 2 and groups > 0 and weight.shape[0] % groups == 0
 
 
-def _biased(result: Value, bias: Tensor | None) -> Tensor:
-    return wrap(
+def _biased(result: Value, bias: Tensor | None) -> Value:
+    return (
         result if bias is None else result + read(bias).reshape(bias.shape + (1,) * (len(result.shape) - 2))
     )
 
@@ -113,7 +114,8 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         x, w, windows = read(input), read(weight), sliding(weight.shape[2:], stride, padding, dilation)
         result = _correlate(x.with_step(None), _by_group(w.with_step(None), groups), windows)
         rules = _input_rule, _weight_rule
-        return _biased(with_derivative("conv", result, [x, w], *rules, windows=windows, groups=groups), bias)
+        result = with_derivative("conv", result, [x, w], *rules, windows=windows, groups=groups)
+        return wrap(_biased(result, bias), image_order(input, weight))
 
     return conv
 
@@ -163,9 +165,8 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
         x, w = read(input), read(weight)
         result = transposed(x.with_step(None), w.with_step(None), windows, groups, lengths)
         rules = _transposed_input_rule, _transposed_weight_rule
-        return _biased(
-            with_derivative("conv_transpose", result, [x, w], *rules, windows=windows, groups=groups), bias
-        )
+        result = with_derivative("conv_transpose", result, [x, w], *rules, windows=windows, groups=groups)
+        return wrap(_biased(result, bias), image_order(input, weight))
 
     return conv_transpose
 

@@ -228,7 +228,7 @@ def margin_ranking_loss(
     if not input1.ndim == input2.ndim == target.ndim:
         shapes = ", ".join(str(tuple(x.shape)) for x in (input1, input2, target))
         raise ProgramError(f"the inputs and the target must have the same number of dimensions: {shapes}")
-    return reduced((margin * 1.0 - target * (input1 - input2)).clamp_min(0), reduction)
+    return reduced((-target * (input1 - input2) + margin * 1.0).clamp_min(0), reduction)
 
 
 @loss
@@ -258,6 +258,8 @@ def triplet_margin_loss(
     *,
     reduction: str = "mean",
 ) -> Tensor:
+    if margin <= 0:
+        raise ArgumentError(f"margin must be positive, and is {margin}")
     near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
     far = far.minimum(pairwise_distance(positive, negative, p, eps)) if swap else far
     return reduced((margin + near - far).clamp_min(0), reduction)

@@ -12,6 +12,7 @@ from ...ir.value import Value, with_derivative
 from ...ops.arguments import integers
 from ...ops.arithmetic import div
 from ...ops.floats import finfo
+from ...ops.formats import image_order
 from ...ops.math import rsqrt
 from ...ops.promotion import value_of, working
 from ...ops.reductions import Axes, mean_of
@@ -48,12 +49,10 @@ def fitting(name: str, tensor: Tensor, shape: Sequence[Any], dtype: DType) -> Va
     return value_of(tensor, dtype).reshape(shape)
 
 
-def affine(
-    x: Value, weight: Tensor | None, bias: Tensor | None, shape: Sequence[Any], dtype: DType
-) -> Tensor:
+def affine(x: Value, weight: Tensor | None, bias: Tensor | None, shape: Sequence[Any], dtype: DType) -> Value:
     x = x if weight is None else x * fitting("weight", weight, shape, x.dtype)
     x = x if bias is None else x + fitting("bias", bias, shape, x.dtype)
-    return wrap(x.cast(dtype))
+    return x.cast(dtype)
 
 
 def _working_value(input: Tensor) -> Value:
@@ -77,7 +76,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     shape, axes = _last_axes(input, normalized_shape)
-    return affine(standardize(_working_value(input), axes, eps)[0], weight, bias, shape, input.dtype)
+    return wrap(affine(standardize(_working_value(input), axes, eps)[0], weight, bias, shape, input.dtype))
 
 
 def rms_norm(
@@ -85,7 +84,7 @@ def rms_norm(
 ) -> Tensor:
     x, (shape, axes) = _working_value(input), _last_axes(input, normalized_shape)
     least = value_of(finfo(x.dtype).eps if eps is None else eps, x.dtype)
-    return affine(x * rsqrt(mean_of(x * x, axes) + least), weight, None, shape, input.dtype)
+    return wrap(affine(x * rsqrt(mean_of(x * x, axes) + least), weight, None, shape, input.dtype))
 
 
 def _channel_shape(input: Tensor) -> tuple[int, ...]:
@@ -106,7 +105,7 @@ def group_norm(
         raise ProgramError(f"the channels of shape {x.shape} do not divide into {num_groups} groups")
     groups = x.reshape((x.shape[0], num_groups, shape[0] // num_groups, *x.shape[2:]))
     unit = standardize(groups, tuple(range(2, input.ndim + 1)), eps)[0]
-    return affine(unit.reshape(x.shape), weight, bias, shape, input.dtype)
+    return wrap(affine(unit.reshape(x.shape), weight, bias, shape, input.dtype), image_order(input))
 
 
 def _channel_norm(
@@ -117,7 +116,7 @@ def _channel_norm(
     bias: Tensor | None,
     momentum: Any,
     eps: float,
-) -> Tensor:
+) -> Value:
     """Use the statistics over the axes, and move the running ones towards them; without axes, use those."""
     x, shape = _working_value(input), _channel_shape(input)
     known = [fitting("a running statistic", old, shape, x.dtype) for old in running if old is not None]
@@ -151,7 +150,8 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     axes = (0, *range(2, input.ndim)) if training else None
-    return _channel_norm(input, axes, (running_mean, running_var), weight, bias, momentum, eps)
+    result = _channel_norm(input, axes, (running_mean, running_var), weight, bias, momentum, eps)
+    return wrap(result, image_order(input))
 
 
 def instance_norm(
@@ -165,7 +165,7 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     axes = tuple(range(2, input.ndim)) if use_input_stats else None
-    return _channel_norm(input, axes, (running_mean, running_var), weight, bias, momentum, eps)
+    return wrap(_channel_norm(input, axes, (running_mean, running_var), weight, bias, momentum, eps))
 
 
 def local_response_norm(

@@ -8,6 +8,7 @@ from ...ir.primitives.memory import copy
 from ...ir.primitives.reductions import flip
 from ...ir.value import Value
 from ...ops.arguments import integers
+from ...ops.formats import image_order
 from ...ops.joining import concatenate, padded
 from ...options import require_one_of
 from ...tensors import Tensor, read, wrap
@@ -26,13 +27,11 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise ProgramError(f"padding of mode {mode!r} takes no value")
     added = [(max(before, 0), max(after, 0)) for before, after in widths]
     removed = [(min(before, 0), min(after, 0)) for before, after in widths]
-    if mode == "constant":
-        return wrap(
-            copy(padded(padded(x, added, float(value) if isinstance(value, float) else value or 0), removed))
-        )
     if mode == "circular":  # it wraps around what is left, while the others extend what was there
         return wrap(copy(_extended(padded(x, removed), added, mode)))
-    return wrap(copy(padded(_extended(x, added, mode), removed)))
+    fill = float(value) if isinstance(value, float) else value or 0
+    x = padded(x, added, fill) if mode == "constant" else _extended(x, added, mode)
+    return wrap(copy(padded(x, removed)), image_order(input))
 
 
 def _extended(x: Value, widths: Sequence[tuple[int, int]], mode: str) -> Value:

@@ -14,6 +14,7 @@ from ...ir.sizes import product
 from ...ir.types import Array, int32
 from ...ir.value import Value, with_derivative
 from ...ops.arguments import repeated
+from ...ops.formats import image_order
 from ...ops.promotion import working
 from ...ops.reductions import Axes
 from ...tensors import Tensor, read, wrap
@@ -28,13 +29,18 @@ def _batch(input: Tensor, rank: int) -> Value:
     return read(input if is_batch(input, rank, f"{rank}-d pooling") else input[None])
 
 
+def _require_channels(input: Tensor, rank: int) -> None:
+    if input.ndim > rank and input.shape[-rank - 1] == 0:
+        raise ProgramError(f"an input of shape {tuple(input.shape)} has no channels to pool")
+
+
 def _window_axes(rank: int) -> Axes:
     return tuple(range(rank + 2, 2 * rank + 2))
 
 
 def _result(pooled: Value, input: Tensor, rank: int) -> Tensor:
     pooled = channels_first(pooled.reshape(pooled.shape[: rank + 2]), rank)
-    return wrap(pooled.reshape(pooled.shape[-input.ndim :]))
+    return wrap(pooled.reshape(pooled.shape[-input.ndim :]), image_order(input))
 
 
 def _first_match(x: Value, largest: Value, labels: Value, limit: Any, axes: Axes) -> Value:
@@ -73,7 +79,8 @@ def _mean(input: Tensor, rank: int, patches_of: Patches, counts: Sequence[Array]
 def _pooling_windows(
     input: Tensor, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> list[Window]:
-    windows = sliding(repeated(size, rank), stride or size, padding, dilation)
+    _require_channels(input, rank)
+    windows = sliding(repeated(size, rank), size if stride in (None, (), []) else stride, padding, dilation)
     if any(w.before > w.size // 2 for w in windows):
         raise ProgramError(f"padding {padding} is more than half of the kernel size {size}")
     return list(map(_rounded_up, windows, input.shape[-rank:])) if ceil_mode else windows
@@ -161,6 +168,7 @@ def _adaptive_windows(input: Tensor, rank: int, output_size: Any) -> tuple[Patch
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     def adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+        _require_channels(input, rank)
         return _largest(input, rank, _adaptive_windows(input, rank, output_size)[0], return_indices)
 
     return adaptive_max_pool

@@ -11,6 +11,7 @@ from ...ir.primitives.memory import constant, copy, gather
 from ...ir.types import Array
 from ...ir.value import Value
 from ...ops.arguments import integers, repeated
+from ...ops.formats import image_order
 from ...ops.indexing import leading
 from ...ops.promotion import working
 from ...options import refuse, require_one_of
@@ -55,7 +56,7 @@ def interpolate(
             x = _blend(x.cast(working(x.dtype)), axis, count, step, mode == "bicubic", bool(align_corners))
         else:
             x = _nearest(x, axis, count, step, 0.5 * (mode == "nearest-exact"))
-    return wrap(copy(x).cast(input.dtype))
+    return wrap(copy(x).cast(input.dtype), image_order(input))
 
 
 def _take(x: Value, axis: int, positions: Array) -> Value:
@@ -101,7 +102,9 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
         raise ProgramError(f"the channels of shape {tuple(input.shape)} do not divide into {r} x {r} blocks")
     *batch, channels, height, width = input.shape
     blocks = input.unflatten(-3, (channels // (r * r), r, r)).movedim((-4, -3), (-3, -1))
-    return wrap(copy(read(blocks)).reshape((*batch, channels // (r * r), height * r, width * r)))
+    return wrap(
+        copy(read(blocks)).reshape((*batch, channels // (r * r), height * r, width * r)), image_order(input)
+    )
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
@@ -110,4 +113,6 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
         raise ProgramError(f"an image of shape {tuple(input.shape)} does not divide into {r} x {r} blocks")
     *batch, channels, height, width = input.shape
     blocks = input.reshape((*batch, channels, height // r, r, width // r, r)).movedim((-3, -1), (-4, -3))
-    return wrap(copy(read(blocks)).reshape((*batch, channels * r * r, height // r, width // r)))
+    return wrap(
+        copy(read(blocks)).reshape((*batch, channels * r * r, height // r, width // r)), image_order(input)
+    )
