@@ -1,12 +1,14 @@
-"""Mixed precision, as in `torch.amp`. On "cuda" it is switched off, as it is in PyTorch without a GPU."""
+"""Mixed precision, as in `torch.amp`."""
 
 import warnings
 from typing import Any, NamedTuple
 
 from . import changes
 from .autograd.modes import Mode, no_grad
+from .devices import DEVICES, is_present
 from .ir.context import context
 from .ir.errors import ArgumentError, ProgramError, UnsupportedError
+from .ir.placement import HOST
 from .ir.types import DType, bfloat16, float16, float32
 from .ops.arithmetic import where
 from .ops.creation import tensor
@@ -16,17 +18,16 @@ from .options import require_one_of
 from .tensors import Tensor
 
 
-def _takes_effect(name: str, device: Any, enabled: bool) -> bool:
-    if enabled and str(device).startswith("cuda"):
-        warnings.warn(
-            f'{name} is switched off, because mixed precision is not supported on "cuda"', stacklevel=3
-        )
+def _takes_effect(name: str, device: str, enabled: bool) -> bool:
+    require_one_of("the device", device, tuple(DEVICES))
+    if enabled and not is_present(device):
+        warnings.warn(f"{name} is switched off, because there is no {device} device", stacklevel=3)
         return False
     return enabled
 
 
 class autocast(Mode):
-    """Runs products and convolutions in a half type and losses in float32, as PyTorch does on a CPU."""
+    """For tensors on one kind of device, runs products in a half type and delicate ops in float32."""
 
     def __init__(
         self,
@@ -35,17 +36,27 @@ class autocast(Mode):
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
-        require_one_of("device_type", device_type, ("cpu", "cuda"))
-        dtype = dtype or context.autocast or bfloat16
         enabled = _takes_effect("autocast", device_type, enabled)
+        dtype = dtype or get_autocast_dtype(device_type)
         if enabled and dtype not in (bfloat16, float16):
             warnings.warn(f"autocast is switched off, because {dtype.name} is no half type", stacklevel=2)
             enabled = False
-        self._modes = {"autocast": dtype if enabled else None} if device_type == "cpu" else {}
+        self._device, self._dtype = device_type, dtype if enabled else None
+
+    @property
+    def _modes(self) -> dict[str, Any]:  # type: ignore[override]
+        chosen = {**dict(context.autocast), self._device: self._dtype}
+        return {"autocast": tuple((device, half) for device, half in sorted(chosen.items()) if half)}
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    return device_type == "cpu" and context.autocast is not None
+    """Whether an `autocast` for this kind of device is in force."""
+    return device_type in dict(context.autocast)
+
+
+def get_autocast_dtype(device_type: str) -> DType:
+    """The half type that `autocast` uses now, or would use by default."""
+    return dict(context.autocast).get(device_type, bfloat16 if device_type == HOST else float16)
 
 
 class _Unscaled(NamedTuple):
@@ -70,9 +81,10 @@ class GradScaler(changes.Watched):
             raise ArgumentError(
                 f"backoff_factor {backoff_factor} must be below 1, and growth_factor {growth_factor} above"
             )
-        self._enabled = _takes_effect("GradScaler", device, enabled)
+        self._enabled = _takes_effect("GradScaler", str(device).partition(":")[0], enabled)
         self._rules = growth_factor, backoff_factor, growth_interval
-        self._scale, self._finite_steps = tensor(init_scale, float32), tensor(0)
+        place = device if self._enabled else None
+        self._scale, self._finite_steps = tensor(init_scale, float32, device=place), tensor(0, device=place)
         self._unscaled: tuple[_Unscaled, ...] = ()  # since the last update
 
     def is_enabled(self) -> bool:
@@ -84,7 +96,7 @@ class GradScaler(changes.Watched):
     def scale(self, outputs: Any) -> Any:
         if isinstance(outputs, list | tuple):
             return type(outputs)(map(self.scale, outputs))
-        return outputs * self._scale if self._enabled else outputs
+        return outputs * self._scale.to(outputs.device) if self._enabled else outputs
 
     def _record(self, optimizer: Optimizer) -> _Unscaled | None:
         return next((record for record in reversed(self._unscaled) if record.optimizer is optimizer), None)

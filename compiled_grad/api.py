@@ -19,7 +19,7 @@ from . import (
     utils,
 )
 from . import random as random  # not in __all__, where it would hide Python's
-from .amp import GradScaler, autocast, is_autocast_enabled
+from .amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
 from .autograd.missing import why_no_grad
 from .autograd.modes import (
     enable_grad,
@@ -76,6 +76,7 @@ __all__ = [
     "explain",
     "export",
     "func",
+    "get_autocast_dtype",
     "get_default_device",
     "inference_mode",
     "is_autocast_enabled",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from .casting import autocast_to_float32, autocast_to_half
+from .casting import autocasting
 from .ir.checks import require_none
 from .ir.errors import ProgramError, UnsupportedError
 from .ir.primitives.elementwise import absolute, eq, log, where
@@ -137,7 +137,7 @@ def _solve(a: Value, b: Value) -> Value:
     return solve_upper(upper, b)
 
 
-@autocast_to_float32
+@autocasting
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     same_dtype("solve", A, B)
     a, b = _matrices(A, "solve"), read(B)
@@ -164,7 +164,7 @@ def _inverse(a: Value) -> Value:
     return _solve(a, identity(size, size, a.dtype).expand(a.shape))
 
 
-@autocast_to_float32
+@autocasting
 def inv(A: Tensor) -> Tensor:
     return _by_columns(_inverse(_matrices(A, "inv")))
 
@@ -194,7 +194,7 @@ def slogdet(A: Tensor) -> SignedLog:
     return SignedLog(*(wrap(x.reshape(a.shape[:-2])) for x in (prod(sign(pivots), axes=rows) * swaps, size)))
 
 
-@autocast_to_float32
+@autocasting
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     a = _matrices(A, "cholesky")
     lower = factorizations.cholesky(transposed(a) if upper else a)
@@ -202,7 +202,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     return _by_columns(transposed(lower) if upper else lower)
 
 
-@autocast_to_float32
+@autocasting
 def qr(A: Tensor, mode: str = "reduced") -> QR:
     if mode not in ("reduced", "complete", "r"):
         raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
@@ -231,7 +231,7 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     return reduce(matmul, tensors)
 
 
-@autocast_to_half
+@autocasting
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     same_dtype("vecdot", x, y)
     return reductions.sum(x * y, dim)

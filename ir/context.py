@@ -28,7 +28,7 @@ class Context(threading.local):
     graph: Graph | None = None  # where ops add their nodes; without one they are evaluated at once
     recording = True  # whether ops keep history for backward
     strict = False  # on_overwrite="error"
-    autocast: DType | None = None  # the half type that products are computed in
+    autocast: tuple[tuple[str, DType], ...] = ()  # devices, each with the half type of its products
     location: Location | None = None  # replaces the stack's line, as in a backward pass
     tracer: Any = None  # what stands in for the tensors that were made outside `graph`
     observer: Any = None  # is told of each saved value and each write, for `explain`

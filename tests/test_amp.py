@@ -34,9 +34,32 @@ def test_the_scaler_skips_and_grows_as_pytorchs_does(wrap):
     assert_same(train(cg, wrap), train(torch, lambda step: step), 1e-5)
 
 
-def test_on_cuda_both_are_switched_off_with_a_warning():
+@pytest.mark.skipif(cg.cuda.is_available(), reason="this machine has a GPU")
+def test_without_a_gpu_both_are_switched_off_with_a_warning():
     x = cg.ones(2, 2)
     with pytest.warns(UserWarning, match="autocast is switched off"), cg.cuda.amp.autocast():
         assert (x @ x).dtype is cg.float32
     with pytest.warns(UserWarning, match="GradScaler is switched off"):
         assert cg.cuda.amp.GradScaler().scale(x) is x
+
+
+def test_a_scaled_step_in_float16_on_a_device(target):
+    """2**-26 is too small for float16, so the gradient is lost unless the loss is scaled."""
+    weight = cg.ones(1, 1, device=target, requires_grad=True)
+    optimizer, scaler = cg.optim.SGD([weight], 2.0**24), cg.amp.GradScaler(target)
+
+    @cg.compile
+    def step(x, factor):
+        optimizer.zero_grad()
+        with cg.autocast(target, cg.float16):
+            product = x @ weight
+        scaler.scale(product.float().sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return product
+
+    x = cg.ones(1, 1, device=target)
+    assert step(x, cg.tensor(2.0)).dtype is cg.float16
+    assert (weight.item(), scaler.get_scale()) == (1, 2**15)
+    step(x, cg.tensor(2.0**-26))
+    assert (weight.item(), scaler.get_scale()) == (0.75, 2**15)

@@ -1,4 +1,4 @@
-"""`autocast` against PyTorch's on the CPU."""
+"""`autocast` against PyTorch's on the CPU, and on a GPU that both libraries only pretend to have."""
 
 import threading
 
@@ -6,6 +6,8 @@ import pytest
 import torch
 from mirror import assert_same, ours
 from ops.database import ENTRIES, cases
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 import compiled_grad as cg
 
@@ -40,6 +42,60 @@ def test_each_op_gives_pytorchs_dtype(name):
                     assert dtypes(case.run(cg, case.inputs(cg))[0]) == dtypes(expected[1]), str(case)
                 compared += 1
     assert compared
+
+
+ON_A_GPU = """
+__rpow__ acos addcmul addr asin atan2 cosh cross cumprod cumsum dist erfinv exp expm1 linalg.vector_norm log
+log10 log1p log2 log_softmax logsumexp mean nansum norm pow reciprocal renorm rsqrt sinh square std
+sum_to_size tan tanh nn.functional.batch_norm nn.functional.cosine_similarity nn.functional.group_norm
+nn.functional.interpolate.area nn.functional.interpolate.bilinear nn.functional.multi_head_attention_forward
+nn.functional.normalize nn.functional.rms_norm nn.functional.softplus
+"""
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Our uncompiled ops run on the host wherever their tensors are, so they need no driver."""
+    monkeypatch.setattr("compiled_grad.runtime.device.device", lambda driver: None)
+    monkeypatch.setattr("compiled_grad.ir.placement.warn_of_host_copies", lambda device: None)
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+
+
+def test_each_op_gives_pytorchs_dtype_on_a_gpu(gpu):
+    layers = [f"nn.functional.{name}" for name in LAYERS.split() if name != "binary_cross_entropy"]
+    for name in OPS.split() + ON_A_GPU.split() + layers:
+        wide, narrow = (cases(ENTRIES[name], dtype, limit=1)[:1] for dtype in (torch.float32, torch.bfloat16))
+        for case in wide + narrow:
+            with (
+                FakeTensorMode(allow_non_fake_inputs=True),
+                torch.no_grad(),
+                torch.autocast("cuda", torch.bfloat16),
+            ):
+                fakes = tree_map_only(
+                    torch.Tensor, lambda x: torch.empty_like(x, device="cuda"), case.arguments
+                )
+                expected = case.run(torch, fakes)[0]
+            with cg.no_grad(), cg.autocast("cuda", cg.bfloat16):
+                got = case.run(cg, tree_map_only(cg.Tensor, cg.Tensor.cuda, case.inputs(cg)))[0]
+            assert dtypes(x for x in got if x is not None) == dtypes(x for x in expected if x is not None), (
+                name
+            )
+
+
+def test_each_device_has_its_own_mode(gpu):
+    near, far = cg.ones(1, 1), cg.ones(1, 1).cuda()
+    with cg.cuda.amp.autocast():
+        assert dtypes([near @ near, far @ far, far[0].half().dot(far[0])]) == [
+            "float32",
+            "float16",
+            "float32",
+        ]
+        with cg.autocast("cpu"):
+            assert dtypes([near @ near, far @ far]) == ["bfloat16", "float16"]
+        with pytest.raises(RuntimeError, match="unsafe to autocast"):
+            cg.nn.BCELoss()(far, far)
+    assert cg.cuda.amp.GradScaler().scale(far).item() == 2**16
 
 
 def network(library):

@@ -177,3 +177,8 @@ def test_a_device_that_refuses_a_program_names_its_dtypes(device, monkeypatch):
     monkeypatch.setattr(executable.iree, "VmContext", refuse)
     with pytest.raises(NotImplementedError, match="needs float64"):
         cg.compile(lambda x: x.double())(x)
+
+
+def test_so_are_those_of_empty_operands(device):
+    x = cg.ones(0, 2, device=device)
+    assert {result.device for result in (cg.searchsorted(x[:, 0], 1), *cg.linalg.qr(x))} == {x.device}

@@ -82,3 +82,8 @@ def test_wrappers_for_speed_leave_a_module_as_it_is():
 def test_the_version_is_the_projects():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
     assert torch.__version__ == project["version"]
+
+
+def test_arithmetic_on_a_size_gives_a_size():
+    shape = torch.ones(2, 3).shape
+    assert [x.numel() for x in (shape + (5,), (5,) + shape, shape * 2)] == [30, 30, 36]

@@ -26,12 +26,17 @@ class FunctionCtx:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Any, ...] = ()
+        self._saved_for_forward: tuple[Any, ...] = ()
         self._dirty: Sequence[Tensor] = ()
         self._non_differentiable: Sequence[Tensor] = ()
         self._materialize = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """These are the `saved_tensors` that `jvp` sees."""
+        self._saved_for_forward = tensors
 
     def mark_dirty(self, *tensors: Tensor) -> None:
         """These inputs were changed in place. Each must be returned too."""
@@ -48,14 +53,17 @@ class FunctionCtx:
 class FunctionStep(Step):
     """Its saved values are the tensors on the context, by their place among its leaves."""
 
-    __slots__ = ("context", "function", "outputs", "results", "structure")
+    __slots__ = ("context", "function", "inputs", "outputs", "results", "structure")
 
     def __init__(
-        self, function: type[Function], parents: Sequence[Step | None], outputs: Sequence[Any]
+        self,
+        function: type[Function],
+        parents: Sequence[Step | None],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
     ) -> None:
-        types = [state_of(x).type if isinstance(x, Tensor) else None for x in outputs]
         super().__init__(function.__name__, parents, NOTHING)
-        self.function, self.outputs = function, types
+        self.function, self.inputs, self.outputs = function, _types(inputs), _types(outputs)
         self.results: dict[int, int] = {}  # which output each saved value is, if any
 
     def keep(self, ctx: FunctionCtx, outputs: dict[int, Tensor]) -> None:
@@ -84,7 +92,10 @@ class FunctionStep(Step):
             for i, type in enumerate(self.outputs)
         ]
         with setting(location=None):
-            returned = self.function.backward(ctx, *given)
+            if context.transposing and self.function.jvp is not Function.jvp:
+                returned = _Transposed.apply(self, vars(ctx), *given)
+            else:
+                returned = self.function.backward(ctx, *given)
         returned = returned if isinstance(returned, tuple | list) else (returned,)
         if len(returned) < len(self.parents) or any(x is not None for x in returned[len(self.parents) :]):
             raise self._fault(f"returned {len(returned)} gradients for {len(self.parents)} inputs")
@@ -122,6 +133,10 @@ class FunctionStep(Step):
         )
 
 
+def _types(items: Sequence[Any]) -> list[Type | None]:
+    return [state_of(x).type if isinstance(x, Tensor) else None for x in items]
+
+
 def _lend(value: Value) -> Tensor:
     """A saved value as a tensor, without a copy."""
     value.storage.owned = True
@@ -142,6 +157,10 @@ class Function:
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
         raise UnsupportedError("a gradient reached a Function that has no backward method")
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        """If a subclass has this, forward mode uses it, and otherwise differentiates `backward`."""
 
     @classmethod
     def apply(cls, *args: Any, **keywords: Any) -> Any:
@@ -166,7 +185,7 @@ class Function:
             if not any(parents):
                 return result
             outputs = list(result) if isinstance(result, tuple) else [result]
-            step = FunctionStep(cls, parents, outputs)
+            step = FunctionStep(cls, parents, args, outputs)
             differentiable = _differentiable(outputs, ctx)
             dirty, ctx._dirty, ctx._non_differentiable = ctx._dirty, (), ()
             step.keep(
@@ -212,6 +231,23 @@ def _output(made: State, step: FunctionStep, position: int | None, inputs: Seque
         source = next((i for i in aliased if step.parents[i]), aliased[0])
         tie_to_input(output, inputs[source], step, source, position)  # type: ignore[arg-type]
     return tensor_of(output)
+
+
+class _Transposed(Function):
+    """Forward mode differentiates a backward at zero. This stands for one whose derivative is `jvp`."""
+
+    @staticmethod
+    def forward(ctx: Any, step: FunctionStep, attributes: dict[str, Any], *cotangents: Any) -> Any:
+        ctx.function, ctx.attributes = step.function, attributes
+        ctx.set_materialize_grads(attributes["_materialize"])
+        return tuple(type and wrap(full(0, type.dtype, type.shape)) for type in step.inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        original = FunctionCtx(())
+        vars(original).update(ctx.attributes, saved_tensors=ctx.attributes["_saved_for_forward"])
+        results = ctx.function.jvp(original, *tangents)
+        return None, None, *(results if isinstance(results, tuple) else [results])
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 from .. import amp
-from ..ir.types import DType
+from ..ir.types import DType, float16
 
 GradScaler = partial(amp.GradScaler, "cuda")
 
 
-def autocast(enabled: bool = True, dtype: DType | None = None, cache_enabled: bool = True) -> Any:
+def autocast(enabled: bool = True, dtype: DType = float16, cache_enabled: bool = True) -> Any:
     return amp.autocast("cuda", dtype, enabled, cache_enabled)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..casting import autocast_to_half, without_autocast
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, where
 from ..tensors import Tensor, read, wrap
@@ -31,13 +30,11 @@ def _added(
 
 
 @op(inplace=True)
-@autocast_to_half
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return _added(input, mm, mat1, mat2, beta=beta, alpha=alpha)
 
 
 @op(inplace=True)
-@without_autocast
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return _added(input, mv, mat, vec, beta=beta, alpha=alpha)
 
@@ -48,13 +45,11 @@ def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any
 
 
 @op(inplace=True)
-@autocast_to_half
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return _added(input, bmm, batch1, batch2, beta=beta, alpha=alpha)
 
 
 @op(inplace=True)
-@autocast_to_half
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return _added(
         input, lambda x, y: sum(bmm(x, y), 0, dtype=x.dtype), batch1, batch2, beta=beta, alpha=alpha

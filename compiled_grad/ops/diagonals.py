@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from ..casting import autocast_to_float32
 from ..ir.errors import ProgramError
 from ..ir.types import DType, int64
 from ..tensors import Tensor, read, wrap
@@ -50,7 +49,6 @@ def diagflat(input: Tensor, offset: int = 0) -> Tensor:
 
 
 @method()
-@autocast_to_float32
 def trace(input: Tensor) -> Tensor:
     """Only a method: `compiled_grad.trace` also traces a function, and calls this for a tensor."""
     if input.ndim != 2:

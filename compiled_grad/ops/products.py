@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..casting import autocast_to_half, halved, without_autocast
+from ..casting import halved
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
@@ -42,7 +42,6 @@ def matrix_product(x: Value, y: Value) -> Value:
 
 
 @op()
-@autocast_to_half
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     x, y = read(input), read(other)
     same_dtype("matmul", input, other)
@@ -78,13 +77,11 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 
 @op()
-@without_autocast
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     return _of_ranks("mv", input, vec, 2, 1)
 
 
 @op("vdot")
-@without_autocast
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return _of_ranks("dot", input, tensor, 1, 1)
 

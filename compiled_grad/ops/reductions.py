@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..casting import autocast_to_float32
 from ..ir.checks import require_none
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.layout import contiguous
@@ -79,7 +78,6 @@ def sum_to_size(self: Tensor, *size: Any) -> Tensor:
 
 
 @op()
-@autocast_to_float32
 def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     total = _over(reductions.amin if dtype is bool_ else reductions.prod)
     return reduce(total, _filled(input, dim, 1), dim, keepdim, accumulator(input, dtype))

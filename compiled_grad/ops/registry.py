@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..casting import without_autocast
+from ..casting import autocasting, without_autocast
 from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
@@ -24,6 +24,7 @@ def op(*aliases: str, method: bool = True, function: bool = True, inplace: bool 
     """Register under its own name and the aliases. A name like `__len__` is only ever a method."""
 
     def register(compute: F) -> F:
+        compute = autocasting(compute)
         public = _with_common_keywords(compute)
         for name in (compute.__name__, *aliases):
             special = name.startswith("__")

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from ..casting import autocast_to_float32
 from ..ir.checks import require_none
 from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.placement import common_device
@@ -146,7 +145,6 @@ def _quantile(
 
 
 @op()
-@autocast_to_float32
 def quantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
@@ -154,7 +152,6 @@ def quantile(
 
 
 @op()
-@autocast_to_float32
 def nanquantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-from ..casting import autocast_to_float32, without_autocast
 from ..ir.checks import require_none
 from ..ir.errors import ProgramError
 from ..ir.types import DType
@@ -74,7 +73,6 @@ def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DTy
 
 
 @op()
-@without_autocast
 def cov(
     input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
 ) -> Tensor:
@@ -111,7 +109,6 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
 
 
 @function()
-@autocast_to_float32
 def cdist(
     x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"
 ) -> Tensor:

@@ -300,3 +300,31 @@ def test_an_ensemble_updates_the_running_statistics_of_each_member():
 
     mine, theirs = twins(lambda lib: lib.nn.BatchNorm1d(3))
     assert_same(run(cg, mine, ours(arguments()[0])), run(torch, theirs, arguments()[0]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_forward_mode_uses_a_functions_own_jvp(compiled):
+    def derivatives(T, x):
+        class Product(T.autograd.Function):
+            """Its two rules disagree, which shows the one that ran."""
+
+            generate_vmap_rule = True
+            forward = staticmethod(lambda x, factor, y: (x * y * factor, x + y))
+            setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_forward(*inputs[::2]))
+            backward = staticmethod(lambda ctx, g, h: (g, None, h))
+
+            @staticmethod
+            def jvp(ctx, dx, _, dy):
+                x, y = ctx.saved_tensors
+                return 7 * (dx * y + dy * x), dx - dy
+
+        def f(x):
+            return sum(Product.apply(x, 2, x.sin())) + Product.apply(x, 3, T.ones(3))[0]
+
+        def along_ones(x):
+            return T.func.jvp(f, (x,), (T.ones(3),))[1].sum()
+
+        return [along_ones(x), T.func.jacfwd(f)(x), T.func.jacrev(f)(x), T.func.grad(along_ones)(x)]
+
+    got = cg.compile(lambda x: derivatives(cg, x), disable=not compiled)(cg.arange(3.0))
+    assert_same(got, derivatives(torch, torch.arange(3.0)), 1e-5)

@@ -227,3 +227,34 @@ def test_refusals(call, error, text):
     with pytest.raises(error, match=text) as raised:
         call()
     assert isinstance(raised.value, cg.Error) and __file__ in str(raised.value)
+
+
+def test_layers_on_images_keep_the_channels_last():
+    def strides(T):
+        nn, x = T.nn, T.ones(2, 4, 4, 4).to(memory_format=T.channels_last)
+        layers = [nn.Conv2d(4, 2, 1), nn.ConvTranspose2d(4, 2, 1), nn.BatchNorm2d(4), nn.GroupNorm(2, 4)]
+        layers += [
+            nn.MaxPool2d(2),
+            nn.AdaptiveAvgPool2d(3),
+            nn.Upsample(5),
+            nn.ZeroPad2d(1),
+            nn.PixelUnshuffle(2),
+        ]
+        return [layer(image).stride() for layer in layers for image in (x, x.contiguous())]
+
+    assert strides(cg) == strides(torch)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda T: T.nn.functional.max_pool1d(T.ones(1, 4), 2, 0),
+        lambda T: T.nn.functional.max_pool3d(T.ones(1, 0, 2, 2, 2), 2),
+        lambda T: T.nn.functional.triplet_margin_loss(*[T.ones(1, 1)] * 3, margin=-1),
+    ],
+)
+def test_senseless_arguments_raise_pytorchs_error(call):
+    with pytest.raises((RuntimeError, ValueError)) as theirs:
+        call(torch)
+    with pytest.raises(theirs.type):
+        call(cg)

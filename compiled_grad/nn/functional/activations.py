@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from ...casting import autocast_to_half
+from ...casting import autocasting
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives import elementwise as prim
 from ...ir.primitives.elementwise import erf, exp, expm1, log1p, scale, where
@@ -91,7 +91,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return activate(_leaky, input, negative_slope, inplace=inplace)
 
 
-@autocast_to_half
+@autocasting
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     channels = input.shape[1] if input.ndim > 1 else 1
     if weight.ndim > 1 or weight.numel() not in (1, channels):
@@ -171,6 +171,7 @@ def log1p_exp(x: Value) -> Value:
     return with_derivative("softplus", result, [x], lambda g, x: scale(g, logistic(x)))
 
 
+@autocasting
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return activate(lambda x, b, most: where(x * b > most, x, log1p_exp(x * b) / b), input, beta, threshold)
 

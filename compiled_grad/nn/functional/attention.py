@@ -2,7 +2,7 @@
 
 import math
 
-from ...casting import autocast_to_half, without_autocast
+from ...casting import autocasting, without_autocast
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import iota
@@ -37,7 +37,7 @@ def attention_weights(
     return wrap(where(blind, 0, softmax_of(where(blind, 0, scores), last)))
 
 
-@autocast_to_half
+@autocasting
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

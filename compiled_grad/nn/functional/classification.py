@@ -1,6 +1,6 @@
 """Losses over classes."""
 
-from ...casting import autocast_to_float32
+from ...casting import autocasting
 from ...ir.checks import checked
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
@@ -62,7 +62,7 @@ def _negative_log_likelihood(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -76,7 +76,7 @@ def nll_loss(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def cross_entropy(
     input: Tensor,
     target: Tensor,

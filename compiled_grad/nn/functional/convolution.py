@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...casting import autocast_to_half
+from ...casting import autocasting
 from ...ir.errors import ProgramError
 from ...ir.primitives.reductions import contract, flip
 from ...ir.sizes import product
@@ -93,7 +93,7 @@ def _biased(result: Value, bias: Tensor | None) -> Value:
 
 
 def _convolution(rank: int) -> Callable[..., Tensor]:
-    @autocast_to_half
+    @autocasting
     def conv(
         input: Tensor,
         weight: Tensor,
@@ -129,7 +129,7 @@ def _transposed_weight_rule(g: Value, x: Value, windows: Sequence[Window], group
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
-    @autocast_to_half
+    @autocasting
     def conv_transpose(
         input: Tensor,
         weight: Tensor,

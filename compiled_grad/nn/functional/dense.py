@@ -1,7 +1,7 @@
 """Linear layers and embeddings."""
 
 from ...autograd.modes import no_grad
-from ...casting import autocast_to_half
+from ...casting import autocasting
 from ...ir.checks import checked
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, where
@@ -14,7 +14,7 @@ from ...options import refuse
 from ...tensors import Tensor, read, wrap
 
 
-@autocast_to_half
+@autocasting
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     same_dtype("linear", input, weight, bias)
     if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
@@ -25,6 +25,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else result + bias
 
 
+@autocasting
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     same_dtype("bilinear", input1, input2, weight, bias)
     if input1.shape[:-1] != input2.shape[:-1] or input1.shape[-1:] + input2.shape[-1:] != weight.shape[1:]:

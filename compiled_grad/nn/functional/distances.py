@@ -1,11 +1,13 @@
 """How near two vectors are."""
 
+from ...casting import autocasting
 from ...ir.types import broadcast_shapes
 from ...ops import reductions
 from ...tensors import Tensor
 from .normalization import normalize
 
 
+@autocasting
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     shape = broadcast_shapes(x1.shape, x2.shape)
     first, second = (normalize(x.expand(shape), 2, dim, eps) for x in (x1, x2))

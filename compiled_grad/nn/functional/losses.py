@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ...casting import autocast_to_float32, without_autocast
+from ...casting import autocasting
 from ...ir.checks import require_none
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import absolute, eq, exp, log, log1p, maximum, scale, where
@@ -66,7 +66,7 @@ def _positive_part(x: Value) -> Value:
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def mse_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
@@ -74,7 +74,7 @@ def mse_loss(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
@@ -85,7 +85,7 @@ def _huber(gap: Value, delta: Value) -> Value:
     return where(absolute(gap) < delta, gap * gap * 0.5, delta * (absolute(gap) - delta * 0.5))
 
 
-@autocast_to_float32
+@autocasting
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -95,7 +95,7 @@ def huber_loss(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     if beta < 0:
         raise ProgramError(f"beta must not be negative, and is {beta}")
@@ -125,7 +125,7 @@ def _binary_cross_entropy(p: Value, target: Value) -> Value:
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -134,7 +134,7 @@ def binary_cross_entropy(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -152,7 +152,7 @@ def binary_cross_entropy_with_logits(
 
 
 @loss
-@without_autocast
+@autocasting
 def multilabel_soft_margin_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -162,13 +162,13 @@ def multilabel_soft_margin_loss(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     return reduced(pointwise(lambda x, y: log1p_exp(-x * y), input, target), reduction)
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     def compute(x: Value, y: Value) -> Value:
         return exp(y) * (y - x) if log_target else where(eq(y, 0), 0, y * log(y)) - y * x
@@ -180,7 +180,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -210,7 +210,7 @@ def gaussian_nll_loss(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def hinge_embedding_loss(
     input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -221,7 +221,7 @@ def hinge_embedding_loss(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -232,7 +232,7 @@ def margin_ranking_loss(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def cosine_embedding_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -246,7 +246,7 @@ def cosine_embedding_loss(
 
 
 @loss
-@autocast_to_float32
+@autocasting
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

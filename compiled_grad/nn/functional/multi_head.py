@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ...casting import widened_on_gpu
 from ...ir.errors import ProgramError
 from ...ir.types import bool_
 from ...ops.joining import cat
@@ -71,7 +72,7 @@ def multi_head_attention_forward(
     result = linear(mixed.reshape(query.shape), out_proj_weight, out_proj_bias)
     if not need_weights:
         return result, None
-    weights = weights.mean(1) if average_attn_weights else weights
+    weights = widened_on_gpu(weights.mean(1) if average_attn_weights else weights)
     return result, weights if batched else weights[0]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...autograd.modes import no_grad
+from ...casting import autocasting
 from ...ir.context import context
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.types import DType
@@ -68,6 +69,7 @@ def _last_axes(input: Tensor, normalized_shape: Any) -> tuple[tuple[int, ...], A
     return shape, tuple(range(input.ndim - len(shape), input.ndim))
 
 
+@autocasting
 def layer_norm(
     input: Tensor,
     normalized_shape: Any,
@@ -79,6 +81,7 @@ def layer_norm(
     return wrap(affine(standardize(_working_value(input), axes, eps)[0], weight, bias, shape, input.dtype))
 
 
+@autocasting
 def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -93,6 +96,7 @@ def _channel_shape(input: Tensor) -> tuple[int, ...]:
     return (input.shape[1],) + (1,) * (input.ndim - 2)
 
 
+@autocasting
 def group_norm(
     input: Tensor,
     num_groups: int,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...casting import autocast_to_float32
+from ...casting import widened_on_cpu
 from ...ir.errors import ProgramError
 from ...ir.primitives.memory import copy
 from ...ir.primitives.reductions import flip
@@ -19,7 +19,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     require_one_of("mode", mode, ("constant", "reflect", "replicate", "circular"))
     flat = integers([pad])
     widens = mode == "replicate" or (mode == "reflect" and len(flat) < 6)  # as PyTorch's autocast has it
-    x = autocast_to_float32(read)(input) if widens else read(input)
+    x = read(widened_on_cpu(input) if widens else input)
     widths = [(0, 0)] * (input.ndim - len(flat) // 2) + list(zip(flat[::2], flat[1::2]))[::-1]
     if len(flat) % 2 or len(widths) > input.ndim or any(n + sum(w) < 0 for n, w in zip(input.shape, widths)):
         raise ProgramError(f"the widths {flat} do not fit a tensor of shape {x.shape}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...casting import autocast_to_float32
+from ...casting import autocasting
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
 from ...ir.primitives.memory import constant, gather, iota
@@ -186,5 +186,5 @@ avg_pool1d, avg_pool2d, avg_pool3d = for_each_rank(_avg_pool)
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(_adaptive_max_pool)
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(_adaptive_avg_pool)
 max_pool3d, avg_pool3d, adaptive_max_pool3d, adaptive_avg_pool3d = map(
-    autocast_to_float32, (max_pool3d, avg_pool3d, adaptive_max_pool3d, adaptive_avg_pool3d)
+    autocasting, (max_pool3d, avg_pool3d, adaptive_max_pool3d, adaptive_avg_pool3d)
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...casting import widened_on_gpu
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.layout import inverse_order
 from ...ir.primitives.memory import constant, copy, gather
@@ -32,6 +33,7 @@ def interpolate(
 ) -> Tensor:
     refuse(antialias=antialias)
     require_one_of("mode", mode, ("nearest", "nearest-exact", "area", *_RANKS))
+    input = input if mode == "area" else widened_on_gpu(input)
     x, rank, lengths = read(input), input.ndim - 2, input.shape[2:]
     if (size is None) == (scale_factor is None):
         raise ArgumentError("interpolate needs either size or scale_factor")
