@@ -36,15 +36,19 @@ def _program() -> tuple[Path, str]:
     )
 
 
+def settings(backend: Backend) -> tuple[str, ...]:
+    """All that decides the compiler's output, besides its input."""
+    return _program()[1], backend.identity, *_FLAGS, *backend.flags
+
+
 def compile_mlir(mlir: str, backend: Backend) -> bytes:
     from . import disk_cache  # here, so that loading an exported module needs no package for it
 
-    flags = (*_FLAGS, *backend.flags)
     # Source lines only label errors, so moving code around in a file costs no compile.
-    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), _program()[1], backend.identity, *flags)
+    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), *settings(backend))
     if module := disk_cache.load(key):
         return module
-    module = run_compiler(mlir, flags)
+    module = run_compiler(mlir, (*_FLAGS, *backend.flags))
     disk_cache.save(key, module)
     return module
 

@@ -1,9 +1,7 @@
 """A graph, compiled and loaded."""
 
-import contextlib
-import gc
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,12 +15,10 @@ from compiled_grad.ir.interpreter import bind_symbols, specialize
 from compiled_grad.ir.primitives.control import failure
 from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import Array, Type, dtype_of, int64
-from compiled_grad.passes.emit.module import constants, emit
 from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.hoist_checks import checks
-from compiled_grad.passes.pipeline import lower
 
-from .compiler import compile_mlir
+from .building import build
 from .device import buffer_list, device, instance, memory, usable_driver
 from .targets import backend
 
@@ -40,7 +36,7 @@ class Executable:
         self._load(graph, target, fresh, stepwise)
 
     def _load(self, graph: Graph, target: str, fresh: Collection[int], stepwise: bool = False) -> None:
-        graph, config = functionalize(graph), backend(target)
+        graph = functionalize(graph)
         self.memory = memory(target)
         self.input_types, self.output_types = (
             [node.type for node in nodes] for nodes in (graph.inputs, graph.outputs)
@@ -48,12 +44,8 @@ class Executable:
         self._checks = [(node.attrs, node.location) for node in checks(graph)]
         self._fresh = frozenset(fresh)
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
-        with _collector_paused():
-            kernels = lower(graph, config.machine)
-            self._module = emit(kernels, config.machine, config.device, self._fresh, stepwise)
-        self.steps = kernels if stepwise else None  # the graph whose kernels `STEP` numbers
-        self._code = iree.VmModule.copy_buffer(instance(), compile_mlir(self._module.text, config))
-        self._module.text = ""
+        built = build(graph, backend(target), self._fresh, stepwise)
+        self._module, self._code = built.module, iree.VmModule.copy_buffer(instance(), built.code)
         cpu_driver = "local-task" if self._module.parallel_cycles > _WORTH_SHARING else "local-sync"
         self._driver = cpu_driver if target == "cpu" else target
         self._contexts: dict[str, Any] = {}
@@ -64,8 +56,8 @@ class Executable:
                 raise
             raise _refusal(graph, target, error) from None
         self._main = self._code.lookup_function("main")
-        self._status = [self.memory.allocate(kernels.outputs[-1].type)] if self._checks else []
-        self._constants = [self.memory.copy_of(node.attrs["value"], node.type) for node in constants(kernels)]
+        self._status = list(map(self.memory.allocate, built.status))
+        self._constants = [self.memory.copy_of(*constant) for constant in built.constants]
         self._results = iree.VmVariantList(0)
         self.lock = threading.RLock()  # a context runs one call at a time
 
@@ -116,18 +108,6 @@ class Executable:
         for position in self._written:
             arguments[position][...] = inputs[position].data
         return [storage.data for storage in outputs]
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Graphs have no cycles, and Python would search their many nodes for some again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _refusal(graph: Graph, target: str, error: RuntimeError) -> UnsupportedError:

@@ -12,8 +12,10 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.types import Array
 from compiled_grad.passes.emit.module import STEP
 from compiled_grad.passes.emit.nest import Nest
+from compiled_grad.passes.pipeline import lower
 
 from .executable import Executable
+from .targets import backend
 
 _RUNS, _SHOWN = 10, 20
 
@@ -33,7 +35,7 @@ def _describe(kernel: Node) -> str:
 def profile_graph(graph: Graph, target: str, arguments: Sequence[Array]) -> str:
     """A report of the slowest kernels. The graph runs on copies of the arguments."""
     executable = Executable(graph, target, stepwise=True)
-    kernels, memory = list(_kernels(executable.steps or Graph())), executable.memory
+    kernels, memory = list(_kernels(lower(graph, backend(target).machine))), executable.memory
     storages = [memory.allocate(type) for type in (*executable.input_types, *executable.output_types)]
     kept = executable.keep(storages)
     seconds = np.zeros((_RUNS, len(kernels) + 1))  # the last step runs nothing, and shows the call's own cost

@@ -32,16 +32,17 @@ class Module:
     text: str
     symbols: list[str]
     parallel_cycles: int  # a rough estimate of the work that several cores can share
-    _scratch: Scratch
+    _scratch_end: Size
+    _padded: dict[str, Size]  # see `Scratch`
 
     def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
-        padded = {name: padded_size(int(substitute(n, sizes))) for name, n in self._scratch.padded.items()}
-        return int(substitute(self._scratch.end, padded))
+        padded = {name: padded_size(int(substitute(n, sizes))) for name, n in self._padded.items()}
+        return int(substitute(self._scratch_end, padded))
 
     def scratch_size(self, writer: Writer) -> Size:
         """The same, computed by a caller in MLIR."""
-        lines = {name: writer.index_op("divui", n, ALIGNMENT) for name, n in self._scratch.padded.items()}
-        return substitute(self._scratch.end, {name: (n + 1) * ALIGNMENT for name, n in lines.items()})
+        lines = {name: writer.index_op("divui", n, ALIGNMENT) for name, n in self._padded.items()}
+        return substitute(self._scratch_end, {name: (n + 1) * ALIGNMENT for name, n in lines.items()})
 
 
 class _Range(NamedTuple):
@@ -111,7 +112,7 @@ def emit(
         "}",
         "",
     ]
-    return Module("\n".join(lines), host.symbols, host.parallel_cycles, host.scratch)
+    return Module("\n".join(lines), host.symbols, host.parallel_cycles, host.scratch.end, host.scratch.padded)
 
 
 def _export(name: str, workgroups: int) -> str:

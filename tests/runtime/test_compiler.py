@@ -25,6 +25,7 @@ def test_a_refused_module_names_the_line_and_the_saved_mlir(monkeypatch, tmp_pat
         return [apply("exp", x)]
 
     monkeypatch.setitem(ELEMENTWISE, "exp", lambda x: x.call("math.absi"))  # an integer op, on floats
+    monkeypatch.setenv("COMPILED_GRAD_CACHE", str(tmp_path))  # which cannot know of that patch
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(CompilerError, match=r"IREE refused the module.*math\.absi") as caught:
         Executable(build_pure(model, np.zeros(3, np.float32)), "cpu")

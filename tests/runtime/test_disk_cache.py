@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from building import build_pure
 
-from compiled_grad.runtime import disk_cache
+import compiled_grad as cg
+from compiled_grad.runtime import building, disk_cache
 from compiled_grad.runtime.executable import Executable
 
 
@@ -28,8 +29,8 @@ def compiles(monkeypatch, tmp_path):
 
 def test_a_damaged_entry_is_compiled_again_and_replaced(compiles, tmp_path):
     assert [compiles(), compiles()] == [True, False]
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-100])
+    for entry in tmp_path.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-100])
     assert [compiles(), compiles()] == [True, False]
 
 
@@ -42,7 +43,8 @@ def test_a_read_only_folder_is_read_and_is_no_error(compiles, monkeypatch, tmp_p
     monkeypatch.setattr(os, "utime", refuse)
     monkeypatch.setattr(disk_cache.tempfile, "NamedTemporaryFile", refuse)
     assert not compiles()
-    next(tmp_path.iterdir()).unlink()
+    for entry in tmp_path.iterdir():
+        entry.unlink()
     assert [compiles(), compiles()] == [True, True]
 
 
@@ -61,3 +63,46 @@ def test_the_least_recently_used_entry_goes_first(monkeypatch, tmp_path):
     disk_cache.load("a")
     disk_cache.save("c", bytes(1000))
     assert [key for key in "abc" if disk_cache.load(key)] == ["a", "c"]
+
+
+@pytest.fixture
+def lowered(monkeypatch, tmp_path):
+    """The graphs that have gone through the passes."""
+    monkeypatch.setenv("COMPILED_GRAD_CACHE", str(tmp_path))
+    graphs, lower = [], building.lower
+    monkeypatch.setattr(
+        building, "lower", lambda graph, machine: graphs.append(graph) or lower(graph, machine)
+    )
+    return graphs
+
+
+def test_a_known_graph_skips_the_passes_and_its_errors_name_their_own_line(lowered):
+    def first(x, i):
+        return x.exp().flip(0)[i] * cg.tensor([1.0, 2.0])
+
+    def second(x, i):
+        return x.exp().flip(0)[i] * cg.tensor([1.0, 2.0])
+
+    for function in (first, second):
+        compiled = cg.compile(function, dynamic={"x": {0: "n"}})
+        assert compiled(cg.zeros(500), cg.tensor([0, 499])).tolist() == [1, 2]
+        with pytest.raises(IndexError, match=rf"test_disk_cache.py:{function.__code__.co_firstlineno + 1}\n"):
+            compiled(cg.zeros(3), cg.tensor([0, 499]))
+    assert len(lowered) == 1
+
+
+def test_graphs_that_differ_in_a_constant_do_not_share_an_entry(lowered):
+    for last in (0.0, -0.0, 2.0):
+        data = [1.0] * 2000 + [last]
+        assert repr(cg.compile(lambda x, data=data: x * cg.tensor(data))(cg.ones(1))[-1].item()) == repr(last)
+
+
+def test_an_edit_of_a_pass_runs_the_passes_again(lowered, compiles, monkeypatch):
+    assert compiles()
+    read = building.Path.read_bytes
+    with monkeypatch.context() as patch:
+        patch.setattr(building.Path, "read_bytes", lambda path: read(path) + b"#" * (path.stem == "simplify"))
+        edited = building._digest_of_sources()
+    monkeypatch.setattr(building, "_SOURCES", edited)
+    assert not compiles()  # the MLIR is the same
+    assert len(lowered) == 2

@@ -1,0 +1,108 @@
+"""From a graph to code: the passes, then IREE's compiler, unless the disk has their result."""
+
+import contextlib
+import gc
+import hashlib
+import io
+import pickle
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from compiled_grad.ir.graph import Graph
+from compiled_grad.ir.sizes import Bounded
+from compiled_grad.ir.types import Array, Type
+from compiled_grad.passes.emit.module import Module, constants, emit
+from compiled_grad.passes.pipeline import lower
+
+from . import disk_cache
+from .compiler import compile_mlir, settings
+from .targets import Backend
+
+
+class Build(NamedTuple):
+    code: bytes
+    module: Module  # without its text
+    status: list[Type]  # the outputs that the passes added
+    constants: list[tuple[Array, Type]]
+
+
+def _digest_of_sources() -> str:
+    package = Path(__file__).parents[1]
+    files = sorted(path for part in ("ir", "passes", "runtime") for path in (package / part).rglob("*.py"))
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
+
+
+_SOURCES = _digest_of_sources()  # now, since the files may change under a running process
+
+
+def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool) -> Build:
+    """A build holds no source lines, so moving code around in a file costs no compile."""
+    symbols: list[Bounded] = []
+    with _collector_paused():
+        request = _dump((graph, sorted(fresh), stepwise, backend), symbols)
+        key = disk_cache.key(
+            hashlib.sha256(request).hexdigest(), _SOURCES, np.__version__, *settings(backend)
+        )
+        if entry := disk_cache.load(key):
+            return _load(entry, symbols)
+        kernels = lower(graph, backend.machine)
+        module = emit(kernels, backend.machine, backend.device, fresh, stepwise)
+    result = Build(
+        compile_mlir(module.text, backend),
+        replace(module, text=""),
+        [node.type for node in kernels.outputs[len(graph.outputs) :]],
+        [(node.attrs["value"], node.type) for node in constants(kernels)],
+    )
+    disk_cache.save(key, _dump(result, symbols))
+    return result
+
+
+def _dump(item: Any, symbols: list[Bounded]) -> bytes:
+    """A symbol equals only itself, so it is written as its place in `symbols`, which this extends."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if isinstance(item, Bounded):
+                symbols.extend([item] * (item not in symbols))
+                return symbols.index(item), str(item), item.least, item.most
+            return _outline(item) if isinstance(item, Graph) else None
+
+    pickler = Pickler(file := io.BytesIO())
+    pickler.fast = True  # no references to earlier objects, so that equal graphs give equal bytes
+    pickler.dump(item)
+    return file.getvalue()
+
+
+def _load(entry: bytes, symbols: list[Bounded]) -> Build:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, symbol: Any) -> Bounded:
+            return symbols[symbol[0]]  # type: ignore[no-any-return]
+
+    return Unpickler(io.BytesIO(entry)).load()  # type: ignore[no-any-return]
+
+
+def _outline(graph: Graph) -> Any:
+    """All that decides what the graph computes, without recursion on its depth."""
+    number = {node: n for n, node in enumerate([*graph.inputs, *graph.nodes])}.__getitem__
+    return (
+        [node.type for node in graph.inputs],
+        [(node.op, node.attrs, *map(number, node.args)) for node in graph.nodes],
+        list(map(number, graph.outputs)),
+        [tuple(map(number, update)) for update in graph.updates.items()],
+    )
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Graphs have no cycles, and Python would search their many nodes for some again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
