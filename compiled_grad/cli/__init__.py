@@ -130,7 +130,7 @@ def opt(
 )
 @reported
 def compile(
-    source: Source,
+    source: Runnable,
     output: Annotated[Path, typer.Option("--output", "-o", help="The module to write.")],
     inputs: Inputs = None,
     target: Annotated[
@@ -144,17 +144,26 @@ def compile(
     wrt: Wrt = None,
     weights: Annotated[Path | None, typer.Option(help="Keep the state in this .safetensors file.")] = None,
 ) -> None:
-    """Compile a program into a module for IREE's runtime."""
+    """Compile a program into a module for IREE's runtime.
+
+    Given a module, this builds it again from the graphs and the state that it holds.
+    """
     targets = [name for names in target or ["cpu"] for name in names.split(",")]
     if unknown := [name for name in targets if name not in _TARGETS]:
         raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_TARGETS)}", param_hint="--target")
     if wrt and not grad:
         raise typer.BadParameter("it needs --grad", param_hint="--wrt")
     from ..exporting.build import write_module
+    from ..exporting.source import read_source
     from .sources import load
 
-    program = load(source, inputs or [], (wrt or []) if grad else None)
-    write_module(output, program.bundle(), targets, cpu, weights)
+    if not source.endswith(".vmfb"):
+        bundle = load(source, inputs or [], (wrt or []) if grad else None).bundle()
+    elif grad or inputs:
+        raise typer.BadParameter("a module takes neither --grad nor --input", param_hint="SOURCE")
+    else:
+        bundle = read_source(source)
+    write_module(output, bundle, targets, cpu, weights)
 
 
 @app.command(epilog="Example: compiled-grad run model.vmfb --function predict -i x.npy -o y.npy")

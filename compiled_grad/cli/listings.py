@@ -24,7 +24,7 @@ def describe_module(path: Path, as_json: bool) -> str:
         functions = {
             name: {k: x for k, x in f.items() if k in shown} for name, f in manifest["functions"].items()
         }
-        general = {key: x for key, x in manifest.items() if key not in ("failures", "parallel")}
+        general = {key: x for key, x in manifest.items() if key not in ("failures", "parallel", "source")}
         return json.dumps(general | {"functions": functions}, indent=2)
     lines = [f"format {manifest['format']}, compiled by IREE {manifest['iree']}", "targets:"]
     lines += [f"  {target}: {', '.join(variants)}" for target, variants in manifest["targets"].items()]

@@ -54,7 +54,8 @@ def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None, r
         return PythonProgram(python[1], python[2], inputs, wrt)
     if source.endswith(".vmfb"):
         raise typer.BadParameter(
-            "only run, inspect, and bench without --profile take a compiled module", param_hint="SOURCE"
+            "only run, inspect, compile, and bench without --profile take a compiled module",
+            param_hint="SOURCE",
         )
     if inputs and not runs:
         raise typer.BadParameter(
@@ -111,7 +112,7 @@ class TextProgram:
     def bundle(self) -> Bundle:
         takes = dict.fromkeys(self._names, nesting.TENSOR)
         if self._wrt is None:
-            return Bundle([Function("main", self.graph, self._names, takes, self._returns)], [])
+            return Bundle([Function.of("main", self.graph, self._names, takes, self._returns)], [])
         joint, cotangents, gradients = self._joint()
         return Bundle(pair("main", joint, self._names, takes, self._returns, cotangents, gradients), [])
 

@@ -18,7 +18,10 @@ from .bundle import Bundle, Function
 from .host import Host, ports
 from .loader import ExportedModule
 from .pieces import compile_piece
+from .source import with_source
 from .variants import variants
+
+MAX_EMBEDDED = 1 << 30  # bytes: IREE's compiler is given them as text
 
 # Old versions of Mesa's software driver end a thread's loops after 65,535 iterations, without a word.
 _LONG_LOOP = """version 1
@@ -52,6 +55,11 @@ def write_module(
 ) -> None:
     if weights is not None and (Path(weights).suffix != ".safetensors" or Path(weights) == Path(path)):
         raise ArgumentError(f"the weights need a .safetensors file of their own, not {os.fspath(weights)}")
+    if (nbytes := sum(x.value.nbytes for x in bundle.slots if weights is None or not x.role)) > MAX_EMBEDDED:
+        raise ArgumentError(
+            f"a module holds at most {MAX_EMBEDDED:,} bytes of state, and this has {nbytes:,}",
+            help="name a .safetensors file for the weights",
+        )
     chosen = variants(targets, cpu)
     pieces = {
         function: [compile_piece(function.graph, v.backend, function.name, n) for n, v in enumerate(chosen)]
@@ -60,11 +68,13 @@ def write_module(
     self_tests = {}
     for number, variant in enumerate(chosen):
         if variant.backend.name == "vulkan":
-            test = self_tests[number] = Function(
+            test = self_tests[number] = Function.of(
                 "_test", parse(_LONG_LOOP, "<self-test>"), [], {}, ["tuple", []]
             )
             pieces[test] = [compile_piece(test.graph, variant.backend, test.name, number)]
     host = Host(bundle, chosen, pieces, self_tests, embed=weights is None)
+    code = run_compiler(host.text, ["--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"])
+    code, source = with_source(code, bundle, embed=weights is None)
     description = manifest.Manifest(
         format=manifest.FORMAT,
         iree=importlib.metadata.version("iree-base-compiler"),
@@ -80,8 +90,8 @@ def write_module(
         ],
         weights=None if weights is None else Path(os.path.relpath(weights, Path(path).parent)).as_posix(),
         failures=host.failures,
+        source=source,
     )
-    code = run_compiler(host.text, ["--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"])
     if weights is not None:
         write_whole(weights, tensor_file.encode(bundle.state))
     write_whole(path, manifest.seal(code, description))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ..ir.context import Location
-from ..ir.graph import Graph
-from ..ir.layout import Layout
+from ..ir.alias import may_overlap
+from ..ir.errors import Place, render
+from ..ir.graph import Graph, Node
+from ..ir.primitives.control import failure
 from ..ir.sizes import Size
 from ..ir.types import Array
-from ..passes.autodiff.split import split
+from ..passes.autodiff.split import Region, split, written_regions
 from ..passes.functionalize import functionalize
+from ..passes.hoist_checks import checks
 from . import nesting
 from .manifest import Role
 
@@ -25,18 +28,15 @@ class Slot:
     value: Array
     role: Role | None
 
+    def __str__(self) -> str:
+        return self.name
+
 
 class Saved(NamedTuple):
     """A value that the last call of a forward left for its backward."""
 
     forward: str
     number: int
-
-
-class Guard(NamedTuple):
-    slot: Slot
-    layout: Layout
-    location: Location
 
 
 class Limit(NamedTuple):
@@ -56,18 +56,33 @@ class Function:
     inputs: Sequence[str | Slot | Saved]  # what feeds each of the graph's inputs; a string names an argument
     takes: dict[str, Any]
     returns: Any
+    written: list[int]  # among the arguments
+    checks: list[tuple[str, str]]  # the kind and the message of each of the graph's
+    limits: Sequence[Limit] = ()
     saves: int = 0
     forward: str | None = None
-    guards: Sequence[Guard] = ()
-    limits: Sequence[Limit] = ()
-    written: list[int] = field(init=False)
+    guards: Sequence[Region] = ()  # what a backward borrows of its inputs
+    spoilers: dict[str, str] = field(default_factory=dict)  # the functions that trip those, with the message
 
-    def __post_init__(self) -> None:
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        graph: Graph,
+        inputs: Sequence[str | Slot | Saved],
+        takes: dict[str, Any],
+        returns: Any,
+    ) -> Function:
         # Arguments are never written in place: the caller may have passed one buffer twice.
-        self.graph = graph = functionalize(self.graph)
-        arguments = [node for node, feed in zip(graph.inputs, self.inputs) if isinstance(feed, str)]
-        self.written = [number for number, node in enumerate(arguments) if node in graph.updates]
-        graph.outputs += [graph.updates.pop(arguments[number]) for number in self.written]
+        graph = functionalize(graph)
+        arguments = [node for node, feed in zip(graph.inputs, inputs) if isinstance(feed, str)]
+        written = [number for number, node in enumerate(arguments) if node in graph.updates]
+        graph.outputs += [graph.updates.pop(arguments[number]) for number in written]
+        return cls(name, graph, inputs, takes, returns, written, list(map(_check, checks(graph))))
+
+    def advice(self) -> str:
+        """For a backward that cannot run."""
+        return f"call `{self.forward}`, then `{self.name}`"
 
     @property
     def arguments(self) -> list[str]:
@@ -101,13 +116,46 @@ def pair(
     slots = {position: feed for position, feed in enumerate(inputs) if isinstance(feed, Slot)}
     halves = split(joint, len(cotangents), len(joint.outputs) - len(gradients), slots)
     saved = [Saved(name, number) for number in range(len(halves.saved))]
-    backward = Function(
+    forward = Function.of(name, halves.forward, inputs, takes, returns)
+    backward = Function.of(
         f"{name}_backward",
         halves.backward,
         [*saved, *(slots[position] for position in halves.borrowed), *cotangents],
         dict.fromkeys(cotangents, nesting.TENSOR),
         ["dict", [[gradient, nesting.TENSOR] for gradient in gradients]],
-        forward=name,
-        guards=[Guard(slots[position], layout, location) for position, layout, location in halves.guards],
     )
-    return [Function(name, halves.forward, inputs, takes, returns, len(saved)), backward]
+    forward.saves, backward.forward = len(saved), name
+    backward.guards = [x._replace(input=backward.inputs.index(slots[x.input])) for x in halves.guards]
+    return [forward, backward]
+
+
+def find_spoilers(functions: Sequence[Function]) -> None:
+    """Tell each backward which calls overwrite what it borrows."""
+    for function in functions:
+        writes = [(function.inputs[write.input], write) for write in written_regions(function.graph)]
+        for backward in functions:
+            hits = (
+                (slot, guard, write)
+                for guard in backward.guards
+                for slot, write in writes
+                if slot is backward.inputs[guard.input] and may_overlap(guard.layout, write.layout)
+            )
+            if hit := next(hits, None):
+                slot, guard, write = hit
+                backward.spoilers[function.name] = _message(
+                    f"`{function.name}` overwrote `{slot}`, which `{backward.name}` needs",
+                    [(guard.location, "saved here"), (write.location, "overwritten here")],
+                    backward.advice(),
+                )
+
+
+def _check(node: Node) -> tuple[str, str]:
+    error = failure(node.attrs, node.location, 0)
+    return node.attrs["kind"], _message(node.attrs["message"], error.places, error.help)
+
+
+def _message(message: str, places: Sequence[Place], help: str) -> str:
+    text = render(message, places, help)
+    for location, _ in places:  # the folders of the machine that exported mean nothing where it runs
+        text = text.replace(f"--> {location}", f"--> {os.path.basename(location.file)}:{location.line}")
+    return text

@@ -12,7 +12,7 @@ from ..ir.types import Type, dtype_of, float64
 from ..tracing.dynamic import Axes, parameters_of
 from . import nesting
 from .build import require_names, write_module
-from .bundle import Bundle, Function, Slot, pair
+from .bundle import Bundle, Function, Slot, find_spoilers, pair
 from .joint import trace_joint
 from .naming import Labels
 from .refusals import require_repeatable
@@ -65,11 +65,12 @@ def capture(entries: Entries, grad: Collection[str] = (), dynamic: Axes | None =
             names = joint.cotangents, joint.gradients
             made = pair(traced.name, graph, inputs[:count], forward.takes, forward.returns, *names)
         else:
-            made = [Function(traced.name, graph, inputs, traced.takes, traced.returns)]
+            made = [Function.of(traced.name, graph, inputs, traced.takes, traced.returns)]
         made[0].limits = list(limits(traced))  # a backward has the sizes of its forward
         functions += made
     if rates := [slot for slot in slots.all if slot.role == "learning rate"]:
         functions.append(_set_learning_rate(rates))
+    find_spoilers(functions)
     return Bundle(functions, slots.all)
 
 
@@ -125,6 +126,6 @@ def _set_learning_rate(slots: Sequence[Slot]) -> Function:
     rates = graph.input(Type((len(slots),), float64))
     for position, target in enumerate(targets):
         graph.add("write", (target, graph.view(rates, Layout((), (), position), here())), {}, here())
-    return Function(
+    return Function.of(
         "set_learning_rate", graph, [*slots, "rates"], {"rates": nesting.TENSOR}, ["constant", None]
     )

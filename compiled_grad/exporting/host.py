@@ -1,17 +1,12 @@
 """The module's own code: it picks a variant, holds the state, and checks each call."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 
 from .. import tensor_file
-from ..ir.alias import may_overlap
-from ..ir.errors import Place, render
-from ..ir.primitives.control import failure
+from ..ir.errors import render
 from ..ir.types import Type, uint8
-from ..passes.autodiff.split import written_regions
 from ..passes.emit.mlir import quoted
-from ..passes.hoist_checks import checks
 from .bundle import Bundle, Function, Saved, Slot
 from .hal import BUFFER, LIST, VIEW, HalWriter, tensor_type
 from .manifest import FORMAT
@@ -79,10 +74,7 @@ class Host:
         code = (piece.text for pieces in self._pieces.values() for piece in pieces)
         return "\n".join(["module {", *declared, *code, *self._writer.lines, "}"])
 
-    def _failure(self, kind: str, message: str, places: Sequence[Place] = (), help: str = "") -> int:
-        text = render(message, places, help)
-        for location, _ in places:  # the folders of the machine that exported mean nothing where it runs
-            text = text.replace(f"--> {location}", f"--> {os.path.basename(location.file)}:{location.line}")
+    def _failure(self, kind: str, text: str) -> int:
         return self._failures.setdefault((kind, text), len(self._failures) + 1)
 
     def _fail_if(self, condition: str, number: int, detail: str | None = None) -> None:
@@ -134,7 +126,8 @@ class Host:
                 else:
                     writer.read_parameter(slot.name, buffer, slot.value.nbytes)
             for backward in self._backwards:
-                self._trip(backward, f"`{backward.name}` needs a call of `{backward.forward}` first")
+                message = f"`{backward.name}` needs a call of `{backward.forward}` first"
+                self._trip(backward, render(message, [], backward.advice()))
             for number, test in self_tests.items():
                 with writer.block(f"scf.if {writer.equals(writer.load('@_variant', 'i32'), number)}"):
                     self._run(test, [])
@@ -210,38 +203,20 @@ class Host:
                 foreign = self._failure("value", "this state has other names or types than the module's")
                 self._fail_if(writer.effect(f"arith.cmpi ne, {ours}, {theirs} : i32"), foreign)
             for backward in self._backwards:
-                if any(guard.slot.role for guard in backward.guards):
-                    self._trip(backward, f"the state was replaced, and `{backward.name}` needs the old one")
+                if any(isinstance(feed, Slot) and feed.role for feed in backward.inputs):
+                    message = f"the state was replaced, and `{backward.name}` needs the old one"
+                    self._trip(backward, render(message, [], backward.advice()))
             for buffer, offset, nbytes in self._state():
                 writer.copy(file, offset, buffer, 0, nbytes)
             writer.finish()
 
-    def _trip(self, backward: Function, message: str, places: Sequence[Place] = ()) -> None:
+    def _trip(self, backward: Function, text: str) -> None:
         """Make `backward` fail until its forward runs again. The first cause is the one reported."""
-        writer, name = self._writer, f"@_guard.{backward.forward}"
-        number = self._failure(
-            "runtime", message, places, f"call `{backward.forward}`, then `{backward.name}`"
-        )
+        writer, name, number = self._writer, f"@_guard.{backward.forward}", self._failure("runtime", text)
         self._verdicts[backward][number] = None
         old = writer.load(name, "i32")
         first = writer.effect(f"arith.select {writer.equals(old, 0)}, {writer.number(number)}, {old} : i32")
         writer.store(name, first, "i32")
-
-    def _trip_guards(self, function: Function) -> None:
-        writes = [(function.inputs[write.input], write) for write in written_regions(function.graph)]
-        for backward in self._backwards:
-            hits = (
-                (guard, write)
-                for guard in backward.guards
-                for slot, write in writes
-                if slot is guard.slot and may_overlap(guard.layout, write.layout)
-            )
-            if hit := next(hits, None):
-                guard, write = hit
-                message = f"`{function.name}` overwrote `{guard.slot.name}`, which `{backward.name}` needs"
-                self._trip(
-                    backward, message, [(guard.location, "saved here"), (write.location, "overwritten here")]
-                )
 
     def _function(self, function: Function) -> None:
         writer = self._writer
@@ -251,7 +226,9 @@ class Host:
                 for number in self._verdicts[function]:
                     self._fail_if(writer.equals(verdict, number), number)
             outputs = self._run(function, arguments)
-            self._trip_guards(function)
+            for backward in self._backwards:
+                if function.name in backward.spoilers:
+                    self._trip(backward, backward.spoilers[function.name])
             count = len(function.results)
             for number in range(function.saves):
                 writer.store(f"@_saved.{function.name}.{number}", outputs.pop(count), VIEW)
@@ -276,7 +253,7 @@ class Host:
             broken = writer.effect(f"arith.cmpi {predicate}, {writer.index(size)}, {writer.index(0)} : index")
             self._fail_if(broken, self._failure("value", message))
         outputs = [writer.allocate(node.type.nbytes) for node in graph.outputs]
-        status = [writer.load("@_status")] if checks(graph) else []
+        status = [writer.load("@_status")] if function.checks else []
         buffers, variant = [*inputs, *outputs, *status], writer.load("@_variant", "i32")
         kept, nothing = writer.list_of(buffers), writer.list_of([])
         for piece in pieces:
@@ -294,10 +271,8 @@ class Host:
                 writer.effect(f"hal.buffer.load<{buffer} : {BUFFER}>[{writer.index(at)}] : i64")
                 for at in (0, 8)
             )
-            for number, check in enumerate(checks(graph), 1):
-                error = failure(check.attrs | {"message": ""}, check.location, 0)
-                known = self._failure(check.attrs["kind"], check.attrs["message"], error.places, error.help)
-                self._fail_if(writer.equals(failed, number, "i64"), known, detail)
+            for number, check in enumerate(function.checks, 1):
+                self._fail_if(writer.equals(failed, number, "i64"), self._failure(*check), detail)
         return [writer.wrap(buffer, node.type) for buffer, node in zip(outputs, graph.outputs)]
 
     def _inputs(self, function: Function, arguments: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import os
 import re
+import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -177,7 +178,8 @@ def _require_version(manifest: Manifest, path: str) -> None:
     if wanted.split(".")[:2] != installed.split(".")[:2]:
         raise UnsupportedError(
             f"{path} was compiled by IREE {wanted}, and the installed runtime is {installed}",
-            help=f"pip install iree-base-runtime=={wanted}, or export the module again",
+            help=f"pip install iree-base-runtime=={wanted}, or rebuild the module: "
+            f"compiled-grad compile {shlex.quote(path)} -o new.vmfb",
         )
 
 

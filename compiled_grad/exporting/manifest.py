@@ -7,7 +7,6 @@ it can be read, and damage found, before any of the module's code is loaded.
 import hashlib
 import json
 import os
-from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from ..files import PathLike
@@ -18,6 +17,7 @@ _MARK = b"compiled_grad"
 _LENGTH_BYTES, _DIGEST_BYTES = 8, 32
 
 Role = Literal["parameter", "buffer", "optimizer", "learning rate"]
+Span = tuple[int, int]  # where some bytes start and stop in the file
 
 
 class Tensor(TypedDict):
@@ -48,6 +48,7 @@ class Manifest(TypedDict):
     state: list[Kept]
     weights: str | None  # the file of the first state, from the module's folder
     failures: list[tuple[str, str]]  # the kind and the text of each check and guard
+    source: Span  # see `source`
 
 
 def describe(tensor: Tensor) -> str:
@@ -62,13 +63,15 @@ def seal(code: bytes, manifest: Manifest) -> bytes:
 
 def unseal(path: PathLike) -> tuple[memoryview, Manifest]:
     """A file's code and manifest."""
-    data, name = memoryview(Path(path).read_bytes()), os.fspath(path)
-    if data[-len(_MARK) :] != _MARK:
-        raise ArgumentError(
-            f"{name} is not a whole module: it was cut off, or compiled_grad did not write it",
-            help="copy it again, or make one with compiled_grad.export",
-        )
-    data = data[: -len(_MARK)]
+    with open(name := os.fspath(path), "rb") as file:
+        length = file.seek(max(0, file.seek(0, os.SEEK_END) - len(_MARK)))
+        if file.read(len(_MARK)) != _MARK:
+            raise ArgumentError(
+                f"{name} is not a whole module: it was cut off, or compiled_grad did not write it",
+                help="copy it again, or make one with compiled_grad.export",
+            )
+        file.seek(0)
+        data = memoryview(file.read(length))
     body, digest = data[:-_DIGEST_BYTES], data[-_DIGEST_BYTES:]
     if hashlib.sha256(body).digest() != digest:
         raise ArgumentError(f"{name} is damaged: its checksum does not match", help="copy it again")

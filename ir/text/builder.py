@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..checks import operands_to_check
@@ -10,6 +10,7 @@ from ..context import Location
 from ..errors import ProgramError
 from ..graph import PRIMITIVES, Graph, Node
 from ..layout import Layout
+from ..sizes import Bounded, symbol
 from ..types import Type
 from .effects import check_effects, check_tensors
 from .limits import check_layout, check_shape
@@ -21,11 +22,13 @@ from .subscripts import to_layout
 from .syntax import Syntax, rule, span
 
 
-def build(tree: Syntax, path: str) -> Graph:
+def build(tree: Syntax, path: str, bounded: Iterable[Bounded] = ()) -> Graph:
+    """A text cannot state the range of a symbol, so those that are known come with it."""
     _version, region = tree.children
     # As in `bind_symbols`, a symbol gets its value from an axis of an input.
     sizes = (size for type in region.children[0].find_data("type") for size in type.children[1:])
-    symbols = {str(size) for size in sizes if rule(size) == "NAME" and size not in WORDS}
+    names = [str(size) for size in sizes if rule(size) == "NAME" and size not in WORDS]
+    symbols = {str(name): symbol(name) for name in (*names, *bounded)}
     return _Builder(path, Literals(symbols)).region(region)
 
 

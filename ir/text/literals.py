@@ -5,13 +5,13 @@ from __future__ import annotations
 import difflib
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..layout import Layout
-from ..sizes import Shape, Size, Symbolic, symbol
+from ..sizes import Shape, Size, Symbolic
 from ..types import DTYPES, Array, DType, Scalar, Type, bool_
 from .limits import MAX_RANK, check_layout, check_shape, check_size
 from .source import Fault, abridged, blaming
@@ -34,7 +34,7 @@ def _expected(what: str, syntax: Syntax) -> Fault:
 class Literals:
     """Each method reads one kind of value, and refuses any other."""
 
-    def __init__(self, symbols: Collection[str]) -> None:
+    def __init__(self, symbols: Mapping[str, Size]) -> None:
         self._symbols = symbols
 
     def attribute(self, name: str, syntax: Syntax, earlier: dict[str, Any]) -> Any:
@@ -74,7 +74,7 @@ class Literals:
                 if syntax not in self._symbols:
                     help = "a symbol must be a whole size of one of the graph's inputs, as in `float32[n]`"
                     raise unknown("symbol", syntax, self._symbols, help)
-                return symbol(str(syntax))
+                return self._symbols[str(syntax)]
             case "negative":
                 return -self._polynomial(syntax.children[0])
             case "sum" | "product" as operation:

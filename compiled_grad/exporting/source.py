@@ -1,0 +1,126 @@
+"""A module carries its bundle, so that another version of IREE can build it again without any Python.
+
+The bundle is compressed JSON, with graphs in the text form. Arrays stay out of it: each is a span of
+the file, and most lie in IREE's bytes already.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import tensor_file
+from ..files import PathLike
+from ..ir.errors import ArgumentError
+from ..ir.graph import Graph
+from ..ir.printer import format_graph
+from ..ir.sizes import Bounded, Size, product, symbol, symbols, terms
+from ..ir.types import DTYPES, Array
+from .bundle import Bundle, Function, Limit, Saved, Slot
+from .manifest import Span, unseal
+
+_PLAIN = ("name", "takes", "returns", "written", "checks", "saves", "forward", "spoilers")
+
+
+def with_source(code: bytes, bundle: Bundle, embed: bool) -> tuple[bytes, Span]:
+    """The code followed by the bundle, and where that lies. Unless `embed`, the state's values stay out."""
+    writer = _Writer(code, bundle.slots)
+    slots = [
+        {"name": slot.name, "role": slot.role, **writer.array(slot.value, embed or not slot.role)}
+        for slot in bundle.slots
+    ]
+    source = {"slots": slots, "functions": list(map(writer.function, bundle.functions))}
+    span = writer.append(zlib.compress(json.dumps(source).encode()))
+    return bytes(writer.file), span
+
+
+class _Writer:
+    def __init__(self, code: bytes, slots: Iterable[Slot]) -> None:
+        self.file, self._last = bytearray(code), 0
+        self._numbers = {slot: number for number, slot in enumerate(slots)}
+
+    def append(self, data: bytes) -> Span:
+        self.file += data
+        return len(self.file) - len(data), len(self.file)
+
+    def _place(self, data: bytes) -> Span:
+        """IREE keeps arrays in order, so the search begins where the last one ended."""
+        if (start := self.file.find(data, self._last)) < 0 and (start := self.file.find(data)) < 0:
+            return self.append(data)
+        self._last = start + len(data)
+        return start, self._last
+
+    def array(self, value: Array, embed: bool = True) -> dict[str, Any]:
+        span = self._place(value.tobytes()) if embed else None
+        return {"dtype": value.dtype.name, "shape": value.shape, "span": span}
+
+    def function(self, function: Function) -> dict[str, Any]:
+        """The graph takes its constants as further inputs."""
+        graph = function.graph
+        constants = [node for node in graph.nodes if node.op == "constant"]
+        nodes = [node for node in graph.nodes if node.op != "constant"]
+        names = symbols(size for node in graph.inputs for size in node.type.shape)
+        return {key: getattr(function, key) for key in _PLAIN} | {
+            "graph": format_graph(
+                Graph(graph.inputs + constants, nodes, graph.outputs, graph.updates), False
+            ),
+            "constants": [self.array(node.attrs["value"]) for node in constants],
+            "inputs": [self._numbers[x] if isinstance(x, Slot) else x for x in function.inputs],
+            "bounds": [[name, name.least, name.most] for name in names if isinstance(name, Bounded)],
+            "limits": [[terms(size), *rest] for size, *rest in function.limits],
+        }
+
+
+def read_source(path: PathLike) -> Bundle:
+    """What a module was built from. This runs none of its code."""
+    file, manifest = unseal(path)
+    source = json.loads(zlib.decompress(file[slice(*manifest["source"])]))
+    beside = manifest["weights"] and Path(path).parent / manifest["weights"]
+    weights = tensor_file.read(beside) if beside else {}
+    slots = []
+    for entry in source["slots"]:
+        value = _array(entry, file) if entry["span"] else weights.get(entry["name"])
+        if value is None or [value.dtype.name, list(value.shape)] != [entry["dtype"], entry["shape"]]:
+            raise ArgumentError(f"{beside} has no `{entry['name']}` that fits {os.fspath(path)}")
+        slots.append(Slot(entry["name"], value, entry["role"]))
+    return Bundle([_function(entry, slots, file) for entry in source["functions"]], slots)
+
+
+def _array(entry: dict[str, Any], file: memoryview) -> Array:
+    return (
+        np.frombuffer(file[slice(*entry["span"])], DTYPES[entry["dtype"]].numpy)
+        .reshape(entry["shape"])
+        .copy()
+    )
+
+
+def _function(entry: dict[str, Any], slots: list[Slot], file: memoryview) -> Function:
+    # These import lark, which an export should not wait for.
+    from ..ir.text.builder import build
+    from ..ir.text.syntax import parse_tree
+
+    names = {name: Bounded(name) for name, _, _ in entry["bounds"]}
+    for name, least, most in entry["bounds"]:
+        names[name].least, names[name].most = least, most
+    graph = build(parse_tree(entry["graph"]), f"<{entry['name']}>", names.values())
+    count = len(entry["inputs"])
+    for node, constant in zip(graph.inputs[count:], entry["constants"]):
+        node.op, node.attrs = "constant", {"value": _array(constant, file)}
+    graph.inputs, graph.nodes = graph.inputs[:count], graph.inputs[count:] + graph.nodes
+
+    def size(terms: list[Any]) -> Size:
+        return sum(factor * product(symbol(names[x]) for x in monomial) for monomial, factor in terms)
+
+    return Function(
+        graph=graph,
+        inputs=[
+            slots[x] if isinstance(x, int) else x if isinstance(x, str) else Saved(*x)
+            for x in entry["inputs"]
+        ],
+        limits=[Limit(size(terms), *rest) for terms, *rest in entry["limits"]],
+        **{key: entry[key] for key in _PLAIN},
+    )
