@@ -14,6 +14,7 @@ from . import (
     jit,
     linalg,
     nn,
+    onnx,
     optim,
     special,
     utils,
@@ -87,9 +88,11 @@ __all__ = [
     "load",
     "load_module",
     "memory_format",
+    "newaxis",
     "nn",
     "no_grad",
     "on_overwrite",
+    "onnx",
     "optim",
     "profile",
     "save",
@@ -105,6 +108,8 @@ __all__ = [
     "vmap",
     "why_no_grad",
 ]
+
+newaxis = None
 
 _GENERATED = (
     _FUNCTIONS | _DTYPES | _DTYPE_ALIASES | {name: getattr(_math, name) for name in ("e", "inf", "nan", "pi")}

@@ -47,7 +47,7 @@ def test_each_op_gives_pytorchs_dtype(name):
 ON_A_GPU = """
 __rpow__ acos addcmul addr asin atan2 cosh cross cumprod cumsum dist erfinv exp expm1 linalg.vector_norm log
 log10 log1p log2 log_softmax logsumexp mean nansum norm pow reciprocal renorm rsqrt sinh square std
-sum_to_size tan tanh nn.functional.batch_norm nn.functional.cosine_similarity nn.functional.group_norm
+sum_to_size tan tanh nn.functional.cosine_similarity nn.functional.group_norm
 nn.functional.interpolate.area nn.functional.interpolate.bilinear nn.functional.multi_head_attention_forward
 nn.functional.normalize nn.functional.rms_norm nn.functional.softplus
 """
@@ -62,6 +62,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
 
 
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
 def test_each_op_gives_pytorchs_dtype_on_a_gpu(gpu):
     layers = [f"nn.functional.{name}" for name in LAYERS.split() if name != "binary_cross_entropy"]
     for name in OPS.split() + ON_A_GPU.split() + layers:

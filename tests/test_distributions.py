@@ -20,8 +20,23 @@ def categorical(library, a, b):
     return [p.log_prob(value), q.log_prob(value), p.entropy(), q.entropy(), p.probs, q.logits], q, q
 
 
+def others(library, a, b):
+    D = library.distributions
+    coin, range_ = D.Bernoulli(logits=a), D.Uniform(a - 2, b + 2)
+    results = [coin.log_prob((b > 0).double()), D.Bernoulli(b.sigmoid()).entropy(), coin.variance]
+    results += [range_.log_prob(a), range_.mean, range_.variance]
+    p, q = (D.Independent(D.Normal(x, y.exp()), 1) for x, y in ((a, b), (b, a)))
+    return [*results, p.log_prob(b), p.entropy(), p.stddev], p, q
+
+
+def multivariate(library, a, b):
+    matrix, make = b.T @ b + library.eye(3), library.distributions.MultivariateNormal
+    p, q, r = make(a, matrix), make(b[0], scale_tril=a.exp().diag_embed()), make(a, precision_matrix=matrix)
+    return [p.log_prob(b[:, None]), q.entropy(), p.variance, r.covariance_matrix], p, q
+
+
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("family", [normal, categorical])
+@pytest.mark.parametrize("family", [normal, categorical, others, multivariate])
 def test_values_and_gradients(family, compiled):
     def run(library):
         a, b = (library.arange(i, i + 6).double().sin().reshape(2, 3).requires_grad_() for i in (0, 7))
@@ -53,6 +68,13 @@ def test_samples():
     assert classes.shape == (40, 100, 2)
     assert classes.float().mean((0, 1)).tolist() == pytest.approx([0.75, 2], abs=0.03)
     assert Categorical(logits=cg.zeros(3)).sample().shape == ()
+
+
+def test_samples_of_the_others():
+    D, covariance = cg.distributions, cg.tensor([[2.0, -1], [-1, 1]])
+    assert D.Bernoulli(0.2).sample((4000,)).mean().item() == pytest.approx(0.2, abs=0.03)
+    assert [x.item() for x in D.Uniform(2, 5).sample((4000,)).aminmax()] == pytest.approx([2, 5], abs=0.01)
+    assert_same(D.MultivariateNormal(cg.ones(2), covariance).sample((4000,)).T.cov(), covariance, 0.08)
 
 
 def test_invalid_arguments_raise_also_when_compiled():

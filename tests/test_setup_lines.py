@@ -1,6 +1,7 @@
 """The first lines of real scripts."""
 
 import importlib
+import struct
 import tomllib
 from pathlib import Path
 
@@ -32,6 +33,9 @@ import compiled_grad as torch
         "random.manual_seed",
         "utils.data.distributed.DistributedSampler",
         "autograd.Variable",
+        "autograd.set_detect_anomaly",
+        "onnx.export",
+        "nn.modules.sparse.Embedding",
         "distributed.init_process_group",
         "nn.parallel.DistributedDataParallel",
     ],
@@ -87,3 +91,19 @@ def test_the_version_is_the_projects():
 def test_arithmetic_on_a_size_gives_a_size():
     shape = torch.ones(2, 3).shape
     assert [x.numel() for x in (shape + (5,), (5,) + shape, shape * 2)] == [30, 30, 36]
+
+
+def test_the_default_tensor_type():
+    try:
+        torch.set_default_tensor_type("torch.DoubleTensor")
+        assert torch.ones(1).dtype is torch.float64
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+
+
+def test_tensorboard_takes_tensors(tmp_path):
+    from compiled_grad.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(tmp_path)) as writer:
+        writer.add_scalar("loss", torch.tensor(0.3, requires_grad=True) * 2, 1)
+    assert struct.pack("<f", 0.6) in next(tmp_path.iterdir()).read_bytes()

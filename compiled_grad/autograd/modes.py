@@ -85,6 +85,13 @@ class set_grad_enabled(Mode):
         return super().__call__(function)
 
 
+class set_detect_anomaly(Mode):
+    """Does nothing: errors in backward always name the forward's line, and NaNs are not looked for."""
+
+    def __init__(self, mode: bool = True, check_nan: bool = True) -> None:
+        self._modes = {}
+
+
 def is_grad_enabled() -> bool:
     return tracking()
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..devices import does_nothing, is_present
+from ..devices import check_device, does_nothing, is_present
 from ..names import unknown_name
 from ..ops.registry import method
 from ..tensors import Tensor
@@ -21,6 +21,16 @@ is_initialized = is_bf16_supported = is_available
 
 def device_count() -> int:
     return int(is_available())
+
+
+def current_device() -> int:
+    check_device("cuda")
+    return 0
+
+
+def set_device(device: Any) -> None:
+    """Refuses any but the first."""
+    check_device(device)
 
 
 def memory_allocated(device: Any = None) -> int:

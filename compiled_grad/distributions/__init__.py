@@ -3,11 +3,24 @@
 from typing import Any
 
 from ..names import unknown_name
+from .bernoulli import Bernoulli
 from .categorical import Categorical
 from .distribution import Distribution, kl_divergence
+from .independent import Independent
+from .multivariate_normal import MultivariateNormal
 from .normal import Normal
+from .uniform import Uniform
 
-__all__ = ["Categorical", "Distribution", "Normal", "kl_divergence"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Distribution",
+    "Independent",
+    "MultivariateNormal",
+    "Normal",
+    "Uniform",
+    "kl_divergence",
+]
 
 
 def __getattr__(name: str) -> Any:

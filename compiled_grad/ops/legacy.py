@@ -6,8 +6,8 @@ from ..ir.errors import ArgumentError
 from ..ir.types import DType
 from ..tensors import Tensor
 from .convert import CASTS, to
-from .creation import legacy_tensor
-from .registry import FUNCTIONS, method
+from .creation import legacy_tensor, set_default_dtype
+from .registry import FUNCTIONS, function, method
 
 
 class _TensorType(type):
@@ -34,17 +34,27 @@ _BY_NAME = {cls.__name__: cls for cls in _TYPES.values()}
 FUNCTIONS.update(_BY_NAME)
 
 
+@function()
+def set_default_tensor_type(t: Any) -> None:
+    """Sets the default dtype to that of `FloatTensor` or one of its kin."""
+    set_default_dtype(_dtype_of(t))
+
+
+def _dtype_of(given: Any) -> DType:
+    if isinstance(given, str):
+        library, _, name = given.rpartition(".")
+        given = _BY_NAME.get(name, given) if library in ("compiled_grad", "torch") else given
+    if not isinstance(given, DType | _TensorType):
+        raise ArgumentError(f"{given!r} is neither a dtype nor a tensor type such as FloatTensor")
+    return given if isinstance(given, DType) else given.dtype
+
+
 @method()
 def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """With an argument a cast, and without one the name of the tensor's class."""
     if dtype is None:
         return f"compiled_grad.{_TYPES[self.dtype].__name__}"
-    if isinstance(dtype, str):
-        library, _, name = dtype.rpartition(".")
-        dtype = _BY_NAME.get(name, dtype) if library in ("compiled_grad", "torch") else dtype
-    if not isinstance(dtype, DType | _TensorType):
-        raise ArgumentError(f"{dtype!r} is neither a dtype nor a tensor type such as FloatTensor")
-    return to(self, dtype if isinstance(dtype, DType) else dtype.dtype)
+    return to(self, _dtype_of(dtype))
 
 
 @method()

@@ -22,6 +22,7 @@ class Optimizer(changes.Watched):
     """A subclass defines `step`, as in PyTorch, or else `_initial_state` and `_update`."""
 
     _saves_step = False  # whether PyTorch's state for a parameter holds its count of updates
+    _saves_unused = False  # whether it has a state before its first update
 
     def __init__(
         self,
@@ -88,8 +89,11 @@ class Optimizer(changes.Watched):
         return loss
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
-        """The names of the tensors, zeros like the parameter at first, that `_update` keeps."""
+        """The names of the tensors, each like the parameter, that `_update` keeps."""
         return ()
+
+    def _initial_value(self) -> Any:
+        return 0
 
     def _coefficients(self, group: ParamGroup, steps: Tensor) -> list[Tensor]:
         """Vectors that depend on each parameter's count of updates, this one included."""
@@ -102,7 +106,7 @@ class Optimizer(changes.Watched):
     def _state_of(self, param: Tensor, group: ParamGroup) -> dict[str, Any]:
         for name in self._initial_state(param, group):
             if name not in self.state[param]:
-                self.state[param][name] = zeros(param.shape, dtype=param.dtype, device=param.device)
+                self.state[param][name] = param.new_full(param.shape, self._initial_value())
         return self.state.get(param, {})
 
     def __before_trace__(self) -> None:
@@ -126,7 +130,7 @@ class Optimizer(changes.Watched):
             groups.append(dict(group) | {"params": [next(positions) for _ in group["params"]]})
             for position, param, count in zip(groups[-1]["params"], group["params"], steps.tolist()):
                 unused = not count and self._initial_state(param, group)  # made ahead for a compiled step
-                if self.state.get(param) and not unused:
+                if self.state.get(param) and (self._saves_unused or not unused):
                     state[position] = (
                         {"step": tensor(float(count))} if self._saves_step else {}
                     ) | self.state[param]

@@ -183,3 +183,29 @@ def test_a_compiled_module_sees_changed_options_modes_and_layers():
     assert run(x) == -1
     model.train()
     assert run(x) == 0
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_weights_that_are_computed_before_each_call(compiled):
+    def network(T):
+        utils = T.nn.utils
+        return T.nn.Sequential(
+            utils.weight_norm(T.nn.Conv1d(2, 3, 2)), utils.spectral_norm(T.nn.ConvTranspose1d(3, 2, 2))
+        )
+
+    def train(T, model, wrap):
+        optimizer = T.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        for _ in range(3):
+            step(T.arange(8).double().sin().view(1, 2, 4))
+        return dict(model.state_dict())
+
+    mine, theirs = twins(network)
+    got = train(cg, mine, lambda step: cg.compile(step, disable=not compiled))
+    assert_same(got, train(torch, theirs, lambda step: step))

@@ -19,6 +19,7 @@ SETTINGS = [
     ("AdamW", {"lr": 0.1}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.8, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
     ("Adadelta", {}),
     ("Adadelta", {"lr": 2.0, "rho": 0.5, "weight_decay": 0.1, "maximize": True}),
 ]

@@ -5,8 +5,17 @@ from typing import Any
 from ...names import unknown_name
 from . import rnn
 from .parameters import clip_grad_norm_, clip_grad_value_, parameters_to_vector, vector_to_parameters
+from .reparametrize import spectral_norm, weight_norm
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_", "parameters_to_vector", "rnn", "vector_to_parameters"]
+__all__ = [
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "parameters_to_vector",
+    "rnn",
+    "spectral_norm",
+    "vector_to_parameters",
+    "weight_norm",
+]
 
 
 def __getattr__(name: str) -> Any:

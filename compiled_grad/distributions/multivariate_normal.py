@@ -1,0 +1,65 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir.errors import ArgumentError
+from ..ir.types import broadcast_shapes
+from ..linalg import cholesky, inv, solve_triangular
+from ..tensors import Tensor
+from .distribution import Distribution
+
+
+class MultivariateNormal(Distribution):
+    """The Gaussian over vectors, by its covariance, the inverse of that, or its lower Cholesky factor."""
+
+    has_rsample = True
+
+    def __init__(
+        self,
+        loc: Tensor,
+        covariance_matrix: Any = None,
+        precision_matrix: Any = None,
+        scale_tril: Any = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        given = [x for x in (covariance_matrix, precision_matrix, scale_tril) if x is not None]
+        if len(given) != 1 or not loc.ndim or given[0].shape[-2:] != loc.shape[-1:] * 2:
+            raise ArgumentError(
+                f"MultivariateNormal needs one matrix that fits loc's shape {tuple(loc.shape)}"
+            )
+        super().__init__(broadcast_shapes(loc.shape[:-1], given[0].shape[:-2]), loc.shape[-1:], validate_args)
+        if scale_tril is None:
+            scale_tril = cholesky(given[0] if precision_matrix is None else inv(precision_matrix))
+        self._require(scale_tril == scale_tril.tril(), "a scale_tril that is lower triangular")
+        self._require(scale_tril.diagonal(0, -2, -1) > 0, "a scale_tril with a positive diagonal")
+        self.loc = self.mean = self.mode = loc.expand(self.batch_shape + self.event_shape)
+        self.scale_tril = scale_tril.expand(self.batch_shape + self.event_shape * 2)
+
+    @property
+    def covariance_matrix(self) -> Any:
+        return self.scale_tril @ self.scale_tril.mT
+
+    @property
+    def variance(self) -> Any:
+        return self.scale_tril.square().sum(-1)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
+        noise = self.loc.new_empty((*sample_shape, *self.loc.shape, 1)).normal_()
+        return self.loc + (self.scale_tril @ noise)[..., 0]
+
+    def _whitened_square(self, columns: Tensor) -> Any:
+        return solve_triangular(self.scale_tril, columns, upper=False).square().sum((-2, -1))
+
+    def entropy(self) -> Any:
+        return (
+            self.scale_tril.diagonal(0, -2, -1).log().sum(-1)
+            + self.event_shape[0] * (1 + math.log(math.tau)) / 2
+        )
+
+    def log_prob(self, value: Tensor) -> Any:
+        return (
+            self.event_shape[0] - self._whitened_square((value - self.loc)[..., None])
+        ) / 2 - self.entropy()
+
+    def _divergence_from(self, other: "MultivariateNormal") -> Any:
+        return other._whitened_square(self.scale_tril) / 2 - other.log_prob(self.loc) - self.entropy()

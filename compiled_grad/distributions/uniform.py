@@ -1,0 +1,39 @@
+from collections.abc import Sequence
+from typing import Any
+
+from ..ops.creation import as_tensor
+from ..ops.promotion import floating, result_type
+from ..ops.stacking import broadcast_tensors
+from ..tensors import Tensor
+from .distribution import Distribution
+
+
+class Uniform(Distribution):
+    """Each number from `low` up to `high` is as likely as any other."""
+
+    has_rsample = True
+
+    def __init__(self, low: Any, high: Any, validate_args: bool | None = None) -> None:
+        dtype = floating(result_type(low, high))
+        self.low, self.high = broadcast_tensors(as_tensor(low, dtype), as_tensor(high, dtype))
+        super().__init__(self.low.shape, (), validate_args)
+        self._require(self.low < self.high, "a low that is less than its high")
+
+    @property
+    def mean(self) -> Any:
+        return (self.low + self.high) / 2
+
+    @property
+    def variance(self) -> Any:
+        return (self.high - self.low) ** 2 / 12
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
+        fractions = self.low.new_empty((*sample_shape, *self.batch_shape)).uniform_()
+        return self.low + fractions * (self.high - self.low)
+
+    def log_prob(self, value: Tensor) -> Any:
+        self._require((self.low <= value) & (value <= self.high), "values from low to high")
+        return ((self.low <= value) & (value < self.high)).to(self.low.dtype).log() - self.entropy()
+
+    def entropy(self) -> Any:
+        return (self.high - self.low).log()

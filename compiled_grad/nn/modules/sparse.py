@@ -1,0 +1,5 @@
+"""PyTorch's path to `Embedding`."""
+
+from .linear import Embedding
+
+__all__ = ["Embedding"]
