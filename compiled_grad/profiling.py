@@ -6,12 +6,12 @@ from typing import Any
 from .autograd.missing import Report
 from .runtime.profiler import profile_graph
 from .tracing.arguments import Arguments
-from .tracing.compiled import uncompiled
+from .tracing.compiled import trace_afresh
 
 
 def profile(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Report:
     """Report the slowest kernels of `function(*args)`, each with its source line. No tensor is changed."""
-    program, states = uncompiled(function).find(Arguments(args, keywords))
+    program, states, _ = trace_afresh(function, Arguments(args, keywords))
     inputs = []
     for buffer in program.buffers:
         (home, start), type = buffer.locate(states), buffer.storage.type

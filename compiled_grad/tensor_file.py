@@ -16,6 +16,7 @@ from .ir.types import DTYPES, Array, DType, dtype_of
 
 METADATA = "__metadata__"
 _LENGTH_BYTES = 8
+_MAX_HEADER = 100_000_000  # bytes, as in the format's own library
 
 
 def _code(dtype: DType) -> str:
@@ -41,6 +42,11 @@ def arrange(tensors: Mapping[str, Array], metadata: Mapping[str, str] = {}) -> t
     entries = {METADATA: metadata} | entries if metadata else entries
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER:
+        raise ArgumentError(
+            f"a file's names and plain values may take {_MAX_HEADER:,} bytes, and these take {len(text):,}",
+            help="keep long lists of numbers in tensors",
+        )
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     return header, {name: len(header) + start for name, start in starts.items()}
 
@@ -57,10 +63,16 @@ def encode(tensors: Mapping[str, Array]) -> bytes:
     return file.getvalue()
 
 
+def is_opening(data: bytes) -> bool:
+    """Whether a safetensors file can begin with these nine or more bytes."""
+    length = int.from_bytes(data[:_LENGTH_BYTES], "little")
+    return length <= _MAX_HEADER and data[_LENGTH_BYTES:].startswith(b"{")
+
+
 def decode_with_metadata(data: Array) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors are views of the file's bytes."""
     end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
-    if not _LENGTH_BYTES < end <= len(data):
+    if not is_opening(data[: _LENGTH_BYTES + 1].tobytes()) or end > len(data):
         raise ValueError("it has no whole header")
     entries = json.loads(data[_LENGTH_BYTES:end].tobytes())
     metadata, tensors = entries.pop(METADATA, None) or {}, {}

@@ -16,12 +16,17 @@ if TYPE_CHECKING:
     from .types import DType
 
 
+def printable(text: str) -> str:
+    """For names that users choose, which must not break a line or steer a terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text.replace("\t", " "))
+
+
 class Location(NamedTuple):
     file: str
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{printable(self.file)}:{self.line}"
 
 
 class Context(threading.local):

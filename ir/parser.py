@@ -40,9 +40,9 @@ def parse_file(path: str | os.PathLike[str]) -> Graph:
 
 
 def _too_long(path: str, unit: str) -> Error:
-    return Source("", path).error(
-        Fault(f"a graph's text has at most {MAX_LENGTH:,} {unit}", (Span(1, 1), ""))
-    )
+    source = Source("", path)
+    source.publish()  # or the error would read the whole file to quote it
+    return source.error(Fault(f"a graph's text has at most {MAX_LENGTH:,} {unit}", (Span(1, 1), "")))
 
 
 def _not_utf8(path: str, error: UnicodeDecodeError) -> Error:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from .checks import operands_to_check
+from .context import printable
 from .graph import Graph, Node
 from .layout import Layout
 from .sizes import Shape, Symbolic
-from .text.source import printable
 from .text.subscripts import to_subscript
 from .types import Array, DType, Scalar, Type, dtype_of
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import NoReturn, TypeAlias
 from .errors import ProgramError
 
 Monomial = tuple[str, ...]  # sorted names; () is the constant term
+WORDS = ("true", "false", "nan", "inf", "None")  # no symbol has these names
 
 
 class Bounded(str):
@@ -55,6 +57,11 @@ class Symbolic:
 
 Size: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Size, ...]
+
+
+def is_symbol_name(name: str) -> bool:
+    """Whether the text form can hold it."""
+    return bool(re.fullmatch(r"[^\W\d]\w*", name)) and name not in WORDS
 
 
 def symbol(name: str) -> Size:

@@ -20,6 +20,7 @@ from .layout import Layout, contiguous
 from .placement import HOST
 from .types import Type
 
+MAX_NODES = 1_000_000  # ends the trace of an endless loop before memory does
 _FEW_BORROWS = 8
 _compacting = threading.Lock()
 
@@ -27,6 +28,11 @@ _compacting = threading.Lock()
 def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
     """Add a node to the graph being traced, or evaluate it at once."""
     if context.graph is not None:
+        if len(context.graph.nodes) >= MAX_NODES:
+            raise ProgramError(
+                f"a trace has at most {MAX_NODES:,} nodes",
+                help="compile the body of the loop that makes them",
+            )
         return context.graph.add(op, operands, attrs, here())
     with np.errstate(all="ignore"):
         return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")

@@ -189,6 +189,7 @@ def run(
 
     A backward takes the arguments of its forward, which runs first, and then its own.
     """
+    from ..ir.context import printable
     from .calls import Call
     from .values import format_literal, save
 
@@ -197,7 +198,7 @@ def run(
     if outputs:
         save(results, outputs)
     elif results:
-        _show("\n".join(f"{name}: {format_literal(value)}" for name, value in results.items()))
+        _show("\n".join(f"{printable(name)}: {format_literal(value)}" for name, value in results.items()))
     if save_state:
         call.module.save_state(save_state)
 

@@ -51,7 +51,9 @@ class Call:
             for number in signature["written"]:
                 given[number] = _own_copy(given[number], signature["arguments"][number]["dtype"])
             tensors = iter(given)
-            result = self.module._call(name, *(nesting.fill(x, tensors) for x in signature["takes"].values()))
+            result = getattr(self.module, name)(
+                *(nesting.fill(x, tensors) for x in signature["takes"].values())
+            )
             prefix = "grad_" * bool(signature["forward"])
             for spec, value in zip(
                 signature["results"], nesting.take(signature["returns"], result, "result")

@@ -13,7 +13,7 @@ P = ParamSpec("P")
 def reported(command: Callable[P, None]) -> Callable[P, None]:
     @functools.wraps(command)
     def run(*args: P.args, **keywords: P.kwargs) -> None:
-        from ..ir.context import here
+        from ..ir.context import here, printable
         from ..ir.errors import Error, render
 
         try:
@@ -27,7 +27,7 @@ def reported(command: Callable[P, None]) -> Callable[P, None]:
         except OSError as error:
             if error.errno == errno.EPIPE:
                 raise
-            _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+            _fail(f"{printable(str(error.filename))}: {error.strerror}" if error.filename else str(error))
         except MemoryError:
             _fail("out of memory")
 

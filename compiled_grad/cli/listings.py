@@ -9,8 +9,8 @@ import numpy as np
 
 from ..exporting.manifest import Tensor, describe, unseal
 from ..ir import parse
+from ..ir.context import printable
 from ..ir.errors import Error
-from ..ir.text.source import printable
 from ..ir.types import DTYPES
 from ..runtime.executable import Executable
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import typer
 
 from ..files import write_whole
+from ..ir.context import printable
 from ..ir.errors import ProgramError
 from ..ir.graph import Graph, Node
 from ..ir.printer import format_index
-from ..ir.text.source import printable
 
 _STYLES = {"input": "fillcolor=lightblue", "view": 'style="dashed"', "write": "fillcolor=orange"}
 

@@ -14,6 +14,7 @@ import numpy as np
 import typer
 
 from ..exporting import nesting
+from ..exporting.build import is_free_name
 from ..exporting.bundle import Bundle
 from ..exporting.capture import capture, module_graph
 from ..exporting.joint import trace_joint
@@ -106,10 +107,9 @@ class PythonProgram:
         return [value for value in self._values if not isinstance(value, int)]  # those are compiled in
 
     def bundle(self) -> Bundle:
+        name = self._name if is_free_name(self._name) else "main"
         with self._user_code():
-            return capture(
-                {self._name: (self._function, self._args)}, [] if self._wrt is None else [self._name]
-            )
+            return capture({name: (self._function, self._args)}, [] if self._wrt is None else [name])
 
     def pair(self) -> NamedPair:
         with self._user_code():

@@ -46,7 +46,7 @@ class Program(Protocol):
 
 def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None, runs: bool = False) -> Program:
     """`wrt` is None for no gradients, and empty for those of all floating-point arguments."""
-    if python := re.fullmatch(r"(.+\.py)(?::(.*))?", source):
+    if python := re.fullmatch(r"(.+\.py)(?::(.*))?", source, re.DOTALL):
         from .python import PythonProgram
 
         if not python[2]:

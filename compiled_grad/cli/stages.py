@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import typer
 
+from ..ir.context import printable
 from ..ir.errors import CompilerError, Error
 from ..ir.graph import Graph
 from ..ir.layout import Layout
 from ..ir.printer import format_index
-from ..ir.text.source import printable
 from ..ir.types import Type
 from ..ir.verifier import verify
 from ..passes import pipeline

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ..ir import parse
 from ..ir.errors import ArgumentError
 from ..ir.types import Type, dtype_of
 from ..runtime.compiler import run_compiler
-from ..runtime.executable import _WORTH_SHARING
+from ..runtime.executable import WORTH_SHARING
 from . import manifest
 from .bundle import Bundle, Function
 from .host import Host, ports
@@ -22,6 +21,7 @@ from .source import with_source
 from .variants import variants
 
 MAX_EMBEDDED = 1 << 30  # bytes: IREE's compiler is given them as text
+_RESERVED = {*dir(ExportedModule), "get_state", "set_state", "set_learning_rate_with_state"}
 
 # Old versions of Mesa's software driver end a thread's loops after 65,535 iterations, without a word.
 _LONG_LOOP = """version 1
@@ -36,17 +36,20 @@ graph() {
 }"""
 
 
+def is_free_name(name: str) -> bool:
+    """Whether it can be a method of the loaded module."""
+    return name.isidentifier() and not name.startswith("_") and name not in _RESERVED
+
+
 def require_names(names: Sequence[str]) -> None:
-    """Each must serve as a Python attribute and as IREE's name of a function."""
-    taken = {*dir(ExportedModule), "get_state", "set_state", "set_learning_rate_with_state"}
-    taken |= {f"{name}_with_state" for name in names}
+    taken = {*_RESERVED, *(f"{name}_with_state" for name in names)}
     for name in names:
-        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        if name in taken:
+            raise ArgumentError(f"the module has another use for the name `{name}`")
+        if not isinstance(name, str) or not is_free_name(name):
             raise ArgumentError(
                 f"{name!r} cannot name an exported function", help="use a letter, then letters, digits or _"
             )
-        if name in taken:
-            raise ArgumentError(f"the module has another use for the name `{name}`")
         taken.add(name)
 
 
@@ -81,7 +84,7 @@ def write_module(
         targets={
             v.backend.name: [x.name for x in chosen if x.backend.name == v.backend.name] for v in chosen
         },
-        parallel=any(pieces[function][0].emitted.parallel_cycles > _WORTH_SHARING for function in pieces),
+        parallel=any(pieces[function][0].emitted.parallel_cycles > WORTH_SHARING for function in pieces),
         functions={function.name: _signature(function) for function in bundle.functions},
         state=[
             {**_tensor(slot.name, Type(slot.value.shape, dtype_of(slot.value.dtype))), "role": slot.role}

@@ -157,5 +157,7 @@ def _check(node: Node) -> tuple[str, str]:
 def _message(message: str, places: Sequence[Place], help: str) -> str:
     text = render(message, places, help)
     for location, _ in places:  # the folders of the machine that exported mean nothing where it runs
-        text = text.replace(f"--> {location}", f"--> {os.path.basename(location.file)}:{location.line}")
+        text = text.replace(
+            f"--> {location}", f"--> {location._replace(file=os.path.basename(location.file))}"
+        )
     return text

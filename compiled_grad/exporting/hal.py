@@ -21,6 +21,11 @@ def tensor_type(type: Type) -> str:
     return f"tensor<{''.join(sizes)}{element_type(type.dtype)}>"
 
 
+def reference(name: str) -> str:
+    """To a function or a global, whatever the letters of its name."""
+    return f"@{quoted(name)}"
+
+
 class HalWriter(Writer):
     def __init__(self) -> None:
         super().__init__()

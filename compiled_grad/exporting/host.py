@@ -8,8 +8,8 @@ from ..ir.errors import render
 from ..ir.types import Type, uint8
 from ..passes.emit.mlir import quoted
 from .bundle import Bundle, Function, Saved, Slot
-from .hal import BUFFER, LIST, VIEW, HalWriter, tensor_type
-from .manifest import FORMAT
+from .hal import BUFFER, LIST, VIEW, HalWriter, reference, tensor_type
+from .manifest import FORMAT, with_detail
 from .pieces import Piece
 from .variants import Variant
 
@@ -27,6 +27,10 @@ def ports(function: Function) -> tuple[Ports, Ports]:
     arguments = [(feed, n.type) for feed, n in zip(function.inputs, graph.inputs) if isinstance(feed, str)]
     outputs = [(name, node.type) for name, node in zip(results, graph.outputs)]
     return arguments, outputs + [arguments[number] for number in function.written]
+
+
+def _saved(value: Saved) -> str:
+    return reference(f"_saved.{value.forward}.{value.number}")
 
 
 class Host:
@@ -83,7 +87,7 @@ class Host:
             values = writer.number(number, "i64"), detail or writer.number(0, "i64")
             writer.call("@_note_failure", [(value, "i64") for value in values])
             # IREE's messages are fixed. The loader asks for the detail, and puts it in.
-            message = quoted(text.replace(" {detail}", ""))
+            message = quoted(with_detail(text, "?"))
             writer.line(f"util.status.check_ok {writer.number(_STATUS_CODES[kind])}, {message}")
 
     def _last_failure(self) -> None:
@@ -107,7 +111,7 @@ class Host:
         reflection = f'{{iree.abi.declaration = {declaration}, compiled_grad.format = "{FORMAT}"}}'
         signature = f"({', '.join(f'{x}: {VIEW}' for x in views)}) -> ({', '.join([VIEW] * len(results))})"
         attributes = f"attributes {{iree.abi.stub, iree.reflection = {reflection}}}"
-        with self._writer.function(f"util.func public @{name}{signature} {attributes}"):
+        with self._writer.function(f"util.func public {reference(name)}{signature} {attributes}"):
             yield views
 
     def _initializer(self, self_tests: dict[int, Function]) -> None:
@@ -212,7 +216,11 @@ class Host:
 
     def _trip(self, backward: Function, text: str) -> None:
         """Make `backward` fail until its forward runs again. The first cause is the one reported."""
-        writer, name, number = self._writer, f"@_guard.{backward.forward}", self._failure("runtime", text)
+        writer, name, number = (
+            self._writer,
+            reference(f"_guard.{backward.forward}"),
+            self._failure("runtime", text),
+        )
         self._verdicts[backward][number] = None
         old = writer.load(name, "i32")
         first = writer.effect(f"arith.select {writer.equals(old, 0)}, {writer.number(number)}, {old} : i32")
@@ -222,7 +230,7 @@ class Host:
         writer = self._writer
         with self._public(function.name, *ports(function)) as arguments:
             if function.forward:
-                verdict = writer.load(f"@_guard.{function.forward}", "i32")
+                verdict = writer.load(reference(f"_guard.{function.forward}"), "i32")
                 for number in self._verdicts[function]:
                     self._fail_if(writer.equals(verdict, number), number)
             outputs = self._run(function, arguments)
@@ -231,9 +239,9 @@ class Host:
                     self._trip(backward, backward.spoilers[function.name])
             count = len(function.results)
             for number in range(function.saves):
-                writer.store(f"@_saved.{function.name}.{number}", outputs.pop(count), VIEW)
+                writer.store(_saved(Saved(function.name, number)), outputs.pop(count), VIEW)
             if any(backward.forward == function.name for backward in self._backwards):
-                writer.store(f"@_guard.{function.name}", writer.number(0), "i32")
+                writer.store(reference(f"_guard.{function.name}"), writer.number(0), "i32")
             writer.finish(outputs)
 
     def _with_state(self, function: Function) -> None:
@@ -242,7 +250,7 @@ class Host:
         with self._public(f"{function.name}_with_state", [state, *arguments], [state, *results]) as views:
             operands = [(view, VIEW) for view in views]
             writer.call("@set_state", operands[:1])
-            outputs = writer.call(f"@{function.name}", operands[1:], [VIEW] * len(results))
+            outputs = writer.call(reference(function.name), operands[1:], [VIEW] * len(results))
             writer.finish([*writer.call("@get_state", [], [VIEW]), *outputs])
 
     def _run(self, function: Function, arguments: Sequence[str]) -> list[str]:
@@ -281,8 +289,7 @@ class Host:
         views = {}
         for feed, node in feeds:
             if not isinstance(feed, Slot):
-                saved = isinstance(feed, Saved)
-                views[node] = writer.load("@_saved.{}.{}".format(*feed), VIEW) if saved else next(given)
+                views[node] = writer.load(_saved(feed), VIEW) if isinstance(feed, Saved) else next(given)
                 writer.read_symbols(views[node], node.type, self._pieces[function][0].emitted.symbols)
         return [
             writer.load(self._globals[feed])

@@ -27,7 +27,7 @@ from ..ir.primitives.control import FAILURES
 from ..ir.types import DTYPES, Array, uint8
 from ..runtime.device import device, instance, usable_driver
 from . import nesting
-from .manifest import Manifest, Tensor, describe, unseal
+from .manifest import Manifest, Tensor, describe, unseal, with_detail
 from .transfer import Transfer
 
 
@@ -167,7 +167,7 @@ class ExportedModule:
         self._context.invoke(self._code.lookup_function("_last_failure"), iree.VmVariantList(0), found)
         if number := found.get_variant(0):
             kind, text = self._manifest["failures"][number - 1]
-            return FAILURES[kind](text.replace("{detail}", str(found.get_variant(1))))
+            return FAILURES[kind](with_detail(text, str(found.get_variant(1))))
         return (ArgumentError if isinstance(error, ValueError) else ProgramError)(
             f"`{name}`: {_reason(error)}"
         )

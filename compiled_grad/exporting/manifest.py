@@ -55,6 +55,12 @@ def describe(tensor: Tensor) -> str:
     return f"{tensor['dtype']}[{', '.join(map(str, tensor['shape']))}]"
 
 
+def with_detail(text: str, detail: str) -> str:
+    """A failure's message, completed. The lines after it quote the user, and stay as they are."""
+    message, newline, rest = text.partition("\n")
+    return message.replace("{detail}", detail) + newline + rest
+
+
 def seal(code: bytes, manifest: Manifest) -> bytes:
     text = json.dumps(manifest).encode()
     body = b"".join([code, text, len(text).to_bytes(_LENGTH_BYTES, "little")])

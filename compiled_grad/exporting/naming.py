@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from .. import tree
 from ..nn.module import Module
-from ..ops.random import default_generator
-from ..optim.optimizer import Optimizer
+from ..ops.random import default_state
+from ..optim.optimizer import Optimizer, step_counts
 from ..state import State
-from ..tensors import Tensor
+from ..tensors import Tensor, state_of
 from ..tracing import holders
 from ..tracing.reach import Reach
 from ..tracing.signature import Signature
@@ -33,7 +33,7 @@ class Labels:
         self._reach = reach = Reach(("model", function) for function in functions)
         self._labels: dict[State, Label] = {}
         self._taken: set[str] = set()
-        self._add(default_generator._seed_and_counter._state, "random_state")
+        self._add(state_of(default_state()), "random_state")
         modules = [item for item in reach.objects if isinstance(item, Module)]
         # A compiled module is a second object with the same attributes, so those tell modules apart.
         children = {id(vars(child)) for module in modules for child in module.children()}
@@ -41,7 +41,7 @@ class Labels:
         for root in roots.values():
             prefix = self._variable(root) if len(roots) > 1 else ""
             for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix)):
-                self._add(tensor._state, name)
+                self._add(state_of(tensor), name)
         tensors = (name for name, key in reach.found if isinstance(key, tuple) and type(key[0]) is Signature)
         variables = {x: re.sub(r"\['?(.*?)'?]", r".\1", name) for x, name in zip(reach.states, tensors)}
         optimizers = [item for item in reach.objects if isinstance(item, Optimizer)]
@@ -62,7 +62,9 @@ class Labels:
     def _add(self, state: State, name: str, role: Role | None = "buffer") -> Label:
         if state not in self._labels:
             role = _own_role(state) if role == "buffer" else role
-            plain = re.sub(r'["\\\x00-\x1f]', "_", name)  # IREE finds no weights whose names JSON escapes
+            plain = re.sub(
+                r'["\\\x00-\x1f\ud800-\udfff]', "_", name
+            )  # IREE finds no weights whose names JSON escapes
             self._labels[state] = Label(unique(plain, self._taken), role)
         return self._labels[state]
 
@@ -76,19 +78,19 @@ class Labels:
         return next(names, type(item).__name__.lower())
 
     def _add_optimizer(self, optimizer: Optimizer, prefix: str, variables: dict[State, str]) -> None:
-        for number, (group, steps) in enumerate(zip(optimizer.param_groups, optimizer._steps)):
-            self._add(steps._state, f"{prefix}.{number}.steps", "optimizer")
+        for number, (group, steps) in enumerate(zip(optimizer.param_groups, step_counts(optimizer))):
+            self._add(state_of(steps), f"{prefix}.{number}.steps", "optimizer")
             for key in sorted(group.keys() - {"params"}):
                 for mirror in _tensors(group.shadow(key)):
                     is_rate = key == "lr" and mirror is not dict.get(group, key)
                     is_setting = not _tensors(dict.get(group, key))
                     role: Role | None = "learning rate" if is_rate else None if is_setting else "optimizer"
-                    self._add(mirror._state, f"{prefix}.{number}.{key}", role)
+                    self._add(state_of(mirror), f"{prefix}.{number}.{key}", role)
             for param in group["params"]:
-                owner = self._add(param._state, variables.get(param._state, "parameter")).name
+                owner = self._add(state_of(param), variables.get(state_of(param), "parameter")).name
                 for key, entry in optimizer.state.get(param, {}).items():
                     for tensor in _tensors(entry):
-                        self._add(tensor._state, f"{prefix}.{owner}.{key}", "optimizer")
+                        self._add(state_of(tensor), f"{prefix}.{owner}.{key}", "optimizer")
 
 
 def _tensors(value: Any) -> Sequence[Tensor]:

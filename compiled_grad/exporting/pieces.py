@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Piece:
-    prefix = f"_{variant}.{name}."
+    prefix = f"_{variant}.{name.encode().hex()}."
     kernels = lower(graph, backend.machine)
     emitted = emit(kernels, backend.machine, backend.device)
     hal = compile_mlir(emitted.text, backend._replace(flags=(*backend.flags, "--compile-to=hal"))).decode()

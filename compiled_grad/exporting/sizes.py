@@ -6,7 +6,7 @@ from typing import Any
 from ..ir.errors import ArgumentError
 from ..passes.emit.module import MAX_ELEMENTS
 from ..tracing.arguments import Arguments
-from ..tracing.compiled import uncompiled
+from ..tracing.compiled import dynamic_axes
 from ..tracing.dynamic import Axes, DynamicAxes, parameters_of
 from .bundle import Limit
 from .refusals import refuse
@@ -17,7 +17,7 @@ def named_sizes(
     name: str, function: Callable[..., Any], examples: dict[str, Any], shared: Axes
 ) -> NamedSizes | None:
     """`shared` is the `dynamic` of the whole module. A compiled function's own comes first."""
-    parameters, own = parameters_of(function).parameters, uncompiled(function).dynamic
+    parameters, own = parameters_of(function).parameters, dynamic_axes(function)
     axes = own or DynamicAxes(function, {key: named for key, named in shared.items() if key in parameters})
     if not axes.axes:
         return None

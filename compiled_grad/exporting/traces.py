@@ -13,9 +13,9 @@ from ..ir.layout import Layout
 from ..ir.types import Type
 from ..ops.creation import as_tensor
 from ..state import State
-from ..tensors import Tensor, read, wrap
+from ..tensors import Tensor, read, state_of, wrap
 from ..tracing.arguments import Arguments
-from ..tracing.compiled import uncompiled
+from ..tracing.compiled import trace_afresh
 from ..tracing.dimensions import Sizes
 from ..tracing.dynamic import DynamicCall, parameters_of
 from ..tracing.program import Program
@@ -84,11 +84,11 @@ def trace(
 ) -> Trace:
     """`examples` are the positional arguments, by name."""
     takes, args = stand_ins(name, examples)
-    arguments, compiled = Arguments(args, {}), uncompiled(function)
-    floats = set(arguments.states) - {x._state for x in arguments.leaves if isinstance(x, Tensor)}
-    reach, types = compiled._reach(arguments), [state.type for state in arguments.states]
+    arguments = Arguments(args, {})
+    floats = set(arguments.states) - {state_of(x) for x in arguments.leaves if isinstance(x, Tensor)}
+    types = [state.type for state in arguments.states]
     call = named and DynamicCall(arguments.key, named.examples, dict(enumerate(named.layouts)))
-    program, states = compiled.find(arguments, reach, call)
+    program, states, reach = trace_afresh(function, arguments, call)
     if named:
         if not isinstance(program, SizedProgram) or not program.dimensions:
             raise ArgumentError(

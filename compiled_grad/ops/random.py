@@ -87,6 +87,11 @@ class Generator:
 default_generator = Generator()
 
 
+def default_state() -> Tensor:
+    """The tensor that the default generator advances, and not a copy."""
+    return default_generator._seed_and_counter
+
+
 @function()
 def manual_seed(seed: int) -> Generator:
     return default_generator.manual_seed(seed)

@@ -193,6 +193,11 @@ class Optimizer(changes.Watched):
             warnings.warn_explicit(text, UserWarning, *here())
 
 
+def step_counts(optimizer: Optimizer) -> list[Tensor]:
+    """For each group, how often each parameter has been updated."""
+    return optimizer._steps
+
+
 def descent_gradient(param: Tensor, group: ParamGroup, weight_decay: float) -> Tensor:
     """The gradient of what is minimized: the loss or its negation, and a penalty on the weights."""
     grad: Any = param.grad

@@ -22,7 +22,7 @@ from .building import build
 from .device import buffer_list, device, instance, memory, usable_driver
 from .targets import backend
 
-_WORTH_SHARING = 300_000  # cycles: below this, waking other cores costs more than they save
+WORTH_SHARING = 300_000  # cycles: below this, waking other cores costs more than they save
 
 
 class Executable:
@@ -46,7 +46,7 @@ class Executable:
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
         built = build(graph, backend(target), self._fresh, stepwise)
         self._module, self._code = built.module, iree.VmModule.copy_buffer(instance(), built.code)
-        cpu_driver = "local-task" if self._module.parallel_cycles > _WORTH_SHARING else "local-sync"
+        cpu_driver = "local-task" if self._module.parallel_cycles > WORTH_SHARING else "local-sync"
         self._driver = cpu_driver if target == "cpu" else target
         self._contexts: dict[str, Any] = {}
         try:

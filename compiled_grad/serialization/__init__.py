@@ -53,7 +53,7 @@ def _read(f: File) -> Any:
                 'compiled_grad.save(torch.load(path, "cpu", weights_only=True), new_path)',
             )
         try:
-            data = opening + file.read() if opening[8:] == b"{" else b""
+            data = opening + file.read() if tensor_file.is_opening(opening) else b""
             arrays, metadata = tensor_file.decode_with_metadata(np.frombuffer(data, np.uint8))
             if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
                 raise ProgramError(

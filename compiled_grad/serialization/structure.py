@@ -63,7 +63,7 @@ class Encoder:
 
     def _store(self, array: Array, identity: Hashable, path: str) -> str:
         if identity not in self._names:
-            name = path or "tensor"
+            name = path.encode(errors="backslashreplace").decode() or "tensor"
             while name in self.arrays or name == METADATA:
                 name += "'"
             self._names[identity], self.arrays[name] = name, array

@@ -66,7 +66,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self._function, self._strict = function, strict
         self._target = None if target is None else backend(target).name
-        self.dynamic = None if dynamic is None else DynamicAxes(function, dynamic)
+        self._dynamic = None if dynamic is None else DynamicAxes(function, dynamic)
         self._name = getattr(function, "__name__", type(function).__name__)
         self._programs, self._lock, self._local = Programs(), threading.RLock(), _PerThread()
         self._traces, self._last = 0, dict[Any, Any]()
@@ -78,14 +78,14 @@ class Compiled:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return Compiled, (self._function, self._target, self._strict, self.dynamic and self.dynamic.axes)
+        return Compiled, (self._function, self._target, self._strict, self._dynamic and self._dynamic.axes)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if context.graph is not None:
             with setting(strict=self._is_strict()):
                 return self._function(*args, **keywords)
         arguments = Arguments(args, keywords)
-        call = self.dynamic.read(args, keywords, arguments) if self.dynamic else None
+        call = self._dynamic.read(args, keywords, arguments) if self._dynamic else None
         key = (self._modes(), (call or arguments).key, *map(id, arguments.objects))
         entry = self._local.entries.get(key)
         if entry is None or not entry.reach.is_current():
@@ -94,7 +94,7 @@ class Compiled:
             entry.binding, entry.sizes = None, call.sizes
         states = entry.binding.accepts(arguments.states) if entry.binding else None
         if states is None or entry.binding is None:
-            program, states = self.find(arguments, entry.reach, call)
+            program, states = self._find(arguments, entry.reach, call)
             entry.binding = Binding(program, states, entry.reach.objects)
         return entry.binding(states, tree.containers((args, keywords)) if entry.binding.program.edits else ())
 
@@ -107,7 +107,7 @@ class Compiled:
     def _reach(self, arguments: Arguments) -> Reach:
         return Reach([(self._name, self._function), *(("an argument", x) for x in arguments.objects)])
 
-    def find(
+    def _find(
         self, arguments: Arguments, reach: Reach | None = None, dynamic: DynamicCall | None = None
     ) -> tuple[Program, list[Any]]:
         """The program for these arguments, traced now if need be, and the states of the call."""
@@ -141,7 +141,7 @@ class Compiled:
         with self._lock:
             sizes = dynamic.sizes if dynamic else NO_SIZES
             program, states = self._programs.find((self._modes(), key, reach.key), given, trace, sizes)
-        return self.find(arguments, reach) if program.is_exceptional else (program, states)
+        return self._find(arguments, reach) if program.is_exceptional else (program, states)
 
     def _count_trace(self, key: tuple[Any, ...], reach: Reach) -> None:
         named = [
@@ -237,7 +237,7 @@ def compile(
     return (_compile_module if isinstance(model, Module) else Compiled)(model, target, strict, dynamic)
 
 
-def uncompiled(function: Any) -> Compiled:
+def _untraced(function: Any) -> Compiled:
     """A compiled function with no traces yet, which does what `function` does."""
     function = (
         function.__traced__()
@@ -245,3 +245,17 @@ def uncompiled(function: Any) -> Compiled:
         else function
     )
     return copy.copy(function) if isinstance(function, Compiled) else Compiled(function)
+
+
+def dynamic_axes(function: Any) -> DynamicAxes | None:
+    """Those that it was compiled with."""
+    return _untraced(function)._dynamic
+
+
+def trace_afresh(
+    function: Any, arguments: Arguments, dynamic: DynamicCall | None = None
+) -> tuple[Program, list[Any], Reach]:
+    """A program that no call shares, the states of these arguments in it, and what the function can reach."""
+    compiled = _untraced(function)
+    reach = compiled._reach(arguments)
+    return *compiled._find(arguments, reach, dynamic), reach

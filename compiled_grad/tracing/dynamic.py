@@ -10,7 +10,7 @@ from .. import tree
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, RangeError
 from ..ir.interpreter import specialize
 from ..ir.layout import Layout, contiguous
-from ..ir.sizes import Size, symbol
+from ..ir.sizes import Size, is_symbol_name, symbol
 from ..ir.types import Type
 from ..nn.module import Module
 from ..state import State
@@ -81,7 +81,7 @@ class DynamicAxes:
             if argument not in parameters and all(x.kind != x.VAR_KEYWORD for x in parameters.values()):
                 raise ArgumentError(f"`dynamic` names `{argument}`, and the arguments are {list(parameters)}")
             for axis, name in named.items():
-                if not (isinstance(axis, int) and isinstance(name, str) and name.isidentifier()):
+                if not (isinstance(axis, int) and isinstance(name, str) and is_symbol_name(name)):
                     raise ArgumentError(f"{axis!r}: {name!r} is not an axis and a name", help=_EXAMPLE)
         self.axes = {argument: dict(named) for argument, named in axes.items()}
         self._calls: dict[Hashable, DynamicCall | None] = {}

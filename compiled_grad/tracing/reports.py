@@ -17,7 +17,7 @@ from ..ir.types import Type
 from ..ir.value import Value
 from ..tensors import Tensor
 from .arguments import Arguments
-from .compiled import uncompiled
+from .compiled import dynamic_axes, trace_afresh
 from .program import Program
 
 
@@ -28,9 +28,8 @@ def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """
     if isinstance(function, Tensor):
         return function.trace()
-    compiled, arguments = uncompiled(function), Arguments(args, keywords)
-    call = compiled.dynamic.read(args, keywords, arguments) if compiled.dynamic else None
-    return compiled.find(arguments, dynamic=call)[0].graph
+    axes, arguments = dynamic_axes(function), Arguments(args, keywords)
+    return trace_afresh(function, arguments, axes.read(args, keywords, arguments) if axes else None)[0].graph
 
 
 @dataclass
@@ -123,7 +122,7 @@ def _sections(saved: list[_Saved], program: Program) -> Iterator[tuple[str, list
 def sections(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> list[tuple[str, list[Place]]]:
     """What `explain` finds, under each title."""
     with setting(observer=(observer := _Observer())):
-        program, _ = uncompiled(function).find(Arguments(args, keywords))
+        program, _, _ = trace_afresh(function, Arguments(args, keywords))
     saved = [
         x
         for entries in observer.saved.values()

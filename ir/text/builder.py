@@ -10,11 +10,11 @@ from ..context import Location
 from ..errors import ProgramError
 from ..graph import PRIMITIVES, Graph, Node
 from ..layout import Layout
-from ..sizes import Bounded, symbol
+from ..sizes import WORDS, Bounded, symbol
 from ..types import Type
 from .effects import check_effects, check_tensors
 from .limits import check_layout, check_shape
-from .literals import WORDS, Literals, unknown
+from .literals import Literals, unknown
 from .safeguards import safeguard
 from .signatures import signature_of
 from .source import Fault, abridged, blaming

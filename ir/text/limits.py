@@ -10,7 +10,7 @@ from ..sizes import Shape, Size, at_most, terms
 MAX_LENGTH = 10_000_000  # characters of a text, or bytes of a file
 MAX_NESTING = 32
 MAX_VIEW_DEPTH = 200
-MAX_RANK = 32
+MAX_RANK = 64  # NumPy's
 MAX_ELEMENTS = 2**48
 MAX_TERMS = 256
 INTEGERS = range(-(2**63), 2**63)

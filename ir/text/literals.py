@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from ..layout import Layout
-from ..sizes import Shape, Size, Symbolic
+from ..sizes import WORDS, Shape, Size, Symbolic
 from ..types import DTYPES, Array, DType, Scalar, Type, bool_
 from .limits import MAX_RANK, check_layout, check_shape, check_size
 from .source import Fault, abridged, blaming
 from .subscripts import Entry, Slice
 from .syntax import Syntax, rule, span
-
-WORDS = ("true", "false", "nan", "inf", "None")  # no symbol has these names
 
 
 def unknown(what: str, name: Syntax, known: Collection[str], otherwise: str) -> Fault:

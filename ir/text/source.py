@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..context import Location
+from ..context import Location, printable
 from ..errors import Error
 
 _WIDTH = 160  # of a quoted line: one that holds a constant can be megabytes long
@@ -47,10 +47,6 @@ def blaming(span: Span) -> Iterator[None]:
         raise Fault(error.message, (span, ""), help=error.help, kind=type(error)) from None
 
 
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text.replace("\t", " "))
-
-
 def abridged(text: str, width: int = 40) -> str:
     return printable(text[:width]) + "..." * (len(text) > width)
 
@@ -73,7 +69,7 @@ class Source:
         for span, label in fault.places:
             quote, marks = self._excerpt(span)
             lines += [
-                f"{margin}--> {self.path}:{span.line}:{span.column}",
+                f"{margin}--> {printable(self.path)}:{span.line}:{span.column}",
                 f"{span.line:>{len(margin)}} | {quote}".rstrip(),
                 f"{margin} | {marks} {label}".rstrip(),
             ]

@@ -100,8 +100,8 @@ FAULTS = [
     ("%y = iota size=§" + "4294967296*" * 1000 + "0", RuntimeError, "64 bits"),
     ("%y = iota size=§" + "n*" * 1000 + "n", RuntimeError, "over 256 terms"),
     ("%y = empty type=§bool[" + "n," * 9 + "]", RuntimeError, "over 256 terms"),
-    ("%y = empty type=§bool[" + "1," * 33 + "]", RuntimeError, "at most 32 axes"),
-    ("%y = view %x§[" + "None," * 31 + "]", RuntimeError, "at most 32 axes"),
+    ("%y = empty type=§bool[" + "1," * 65 + "]", RuntimeError, "at most 64 axes"),
+    ("%y = view %x§[" + "None," * 63 + "]", RuntimeError, "at most 64 axes"),
     (
         "%y = iota size=16777217\n§%z = add %y, %y[:, None]",
         RuntimeError,
