@@ -14,6 +14,7 @@ from pathlib import Path
 from compiled_grad.ir.context import Location, here
 from compiled_grad.ir.errors import CompilerError
 
+from . import disk_cache
 from .targets import Backend
 
 _FLAGS = (
@@ -42,8 +43,6 @@ def settings(backend: Backend) -> tuple[str, ...]:
 
 
 def compile_mlir(mlir: str, backend: Backend) -> bytes:
-    from . import disk_cache  # here, so that loading an exported module needs no package for it
-
     # Source lines only label errors, so moving code around in a file costs no compile.
     key = disk_cache.key(_SOURCE_LINE.sub("", mlir), *settings(backend))
     if module := disk_cache.load(key):

@@ -6,13 +6,13 @@ import os
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 MAX_BYTES = 1 << 30
 _DIGEST_BYTES = 32
 
 
 def folder() -> Path:
+    import platformdirs  # here, so that loading an exported module does not need it
+
     return Path(os.environ.get("COMPILED_GRAD_CACHE") or platformdirs.user_cache_dir("compiled_grad"))
 
 
