@@ -72,7 +72,9 @@ class State:
         self.tensor: weakref.ref[Any] | None = None  # set once a compiled function has seen it
         self.watched = False  # by a compiled function
         self.step: Step | None = None
-        self._advance(step)
+        self.head: Step | None = variable.head  # the variable's history when `step` was made
+        if step:
+            self._advance(step)
 
     @classmethod
     def holding(cls, value: Value, order: Sequence[int] | None = None, device: str | None = None) -> State:
@@ -80,7 +82,11 @@ class State:
         layout = contiguous(value.shape) if order is None else dense(value.shape, order)
         storage = value.storage
         fits = value.layout == layout or value.layout.canonical() == layout.canonical()
-        if storage.owned or not fits or layout.size != storage.type.size:
+        if (
+            storage.owned
+            or not fits
+            or (layout.shape != storage.type.shape and layout.size != storage.type.size)
+        ):
             storage = copy(value.with_step(None).permute(order or range(len(value.shape)))).storage
         storage.owned, storage.device = True, device or storage.device
         return cls.over(storage, layout, value.step, value.trail)
@@ -95,7 +101,8 @@ class State:
 
     @property
     def type(self) -> Type:
-        return Type(self.layout.shape, self.variable.storage.type.dtype)
+        whole = self.variable.storage.type
+        return whole if whole.shape == self.layout.shape else Type(self.layout.shape, whole.dtype)
 
     @property
     def device(self) -> str:
@@ -116,8 +123,7 @@ class State:
     def _advance(self, step: Step | None) -> None:
         if self.step and holder(self.step) is self and self.step is not self.leaf:
             receiver(self.step).owner = None
-        self.step = step
-        self.head: Step | None = self.variable.head  # the variable's history when `step` was made
+        self.step, self.head = step, self.variable.head
         if step and holder(step) is None:
             receiver(step).owner = weakref.ref(self)
 
@@ -141,7 +147,7 @@ class State:
         elif step and not context.recording:
             trail = merge(cuts(trail), note(Kind.CUT, "computed under no_grad", step.leaves))
             step = None
-        elif not step:
+        elif not step and self.route:
             trail = merge(trail, self.route)
         return Value(self.variable.storage, self.layout, step, trail)
 

@@ -67,10 +67,11 @@ class Step:
         self.saved: dict[Any, Value] = {}
         self.guards: dict[Any, Guard] | None = None
         self.released_at: Location | None = None
-        self.leaves = 0  # a bit for each leaf upstream, to tell which cuts concern a parameter
+        leaves = 0
         for parent in parents:
             if parent is not None:
-                self.leaves |= parent.leaves
+                leaves |= parent.leaves
+        self.leaves: int = leaves  # a bit for each leaf upstream, to tell which cuts concern a parameter
 
     def twin(self, parents: Sequence[Step | None]) -> Self:
         """The same op, done now, on other operands."""

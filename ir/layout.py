@@ -45,9 +45,7 @@ class Layout(NamedTuple):
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from outermost to innermost in memory. Those that do not move keep their places."""
-        moving = [a for a, size in enumerate(self.shape) if size != 1 and self.strides[a] != 0]
-        ranked = iter(sorted(moving, key=lambda a: -abs(estimate(self.strides[a]))))
-        return tuple(next(ranked) if a in moving else a for a in range(len(self.shape)))
+        return _order(self.shape, self.strides)
 
     @property
     def is_dense(self) -> bool:
@@ -70,8 +68,7 @@ class Layout(NamedTuple):
 
     def permute(self, order: Iterable[int]) -> Layout:
         """Keep the axes in `order`. One that is left out stays at its first element."""
-        order = tuple(order)
-        return Layout(tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order), self.offset)
+        return Layout(*_permuted(self.shape, self.strides, tuple(order)), self.offset)
 
     def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> Layout:
         stride = self.strides[axis]
@@ -137,6 +134,18 @@ def merged_axes(layout: Layout) -> list[tuple[Size, Size]]:
         outer = result.pop()[0] if result and result[-1][1] == size * stride else 1
         result.append((outer * size, stride))
     return result
+
+
+@_cached
+def _permuted(shape: Shape, strides: Shape, order: tuple[int, ...]) -> tuple[Shape, Shape]:
+    return tuple(shape[a] for a in order), tuple(strides[a] for a in order)
+
+
+@_cached
+def _order(shape: Shape, strides: Shape) -> tuple[int, ...]:
+    moving = [a for a, size in enumerate(shape) if size != 1 and strides[a] != 0]
+    ranked = iter(sorted(moving, key=lambda a: -abs(estimate(strides[a]))))
+    return tuple(next(ranked) if a in moving else a for a in range(len(shape)))
 
 
 @_cached

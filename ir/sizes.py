@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
 
@@ -84,8 +84,7 @@ def symbols(sizes: Iterable[Size]) -> list[str]:
     return sorted({name for size in sizes for monomial, _ in terms(size) for name in monomial})
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)
+product: Callable[[Iterable[Size]], Size] = math.prod
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:

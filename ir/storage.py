@@ -24,6 +24,10 @@ MAX_NODES = 1_000_000  # ends the trace of an endless loop before memory does
 _FEW_BORROWS = 8
 _compacting = threading.Lock()
 
+# glibc hands a large block back to the system, so the next op's result costs a fault for each page.
+# Once it has seen a block freed, it keeps those that are no larger, up to this size.
+np.empty(31 << 20, np.uint8)
+
 
 def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
     """Add a node to the graph being traced, or evaluate it at once."""
@@ -34,8 +38,12 @@ def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> 
                 help="compile the body of the loop that makes them",
             )
         return context.graph.add(op, operands, attrs, here())
-    with np.errstate(all="ignore"):
-        return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
+    return _evaluate(op, operands, attrs, type)
+
+
+@np.errstate(all="ignore")
+def _evaluate(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
+    return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
 
 
 class Storage:
@@ -43,13 +51,13 @@ class Storage:
         "__weakref__",
         "_index",
         "_indexed",
-        "_limit",
         "borrows",
         "buffer",
         "damage",
         "data",
         "device",
         "graph",
+        "limit",
         "owned",
         "shared",
         "type",
@@ -63,11 +71,12 @@ class Storage:
         self.buffer: Any = None  # the runtime's handle on `data`
         self.borrows: list[weakref.ref[Borrow]] = []
         self._index: RegionIndex[weakref.ref[Borrow]] | None = None
-        self._indexed, self._limit = 0, _FEW_BORROWS
+        self._indexed, self.limit = 0, _FEW_BORROWS
 
     def view(self, layout: Layout) -> Any:
         """An operand for `run` that shares this memory."""
-        self.require_usable()
+        if self.damage or self.graph is not context.graph:
+            self.require_usable()
         if self.graph is not None:
             return self.graph.view(self.data, layout, here())
         if layout == contiguous(self.type.shape):
@@ -86,16 +95,12 @@ class Storage:
             help="return it from the function, or under compile assign it to an attribute of a module",
         )
 
-    def lend(self, borrow: Borrow) -> None:
-        self.borrows.append(weakref.ref(borrow))
-        if len(self.borrows) > self._limit:
-            self._compact()
-
-    def _compact(self) -> None:
+    def compact(self) -> None:
+        """Forget the borrowers that have left. It is due when there are more than `limit`."""
         with _compacting:
             count = len(self.borrows)
-            self.borrows[:count] = [ref for ref in self.borrows[:count] if self._holder(ref)]
-        self._index, self._indexed, self._limit = None, 0, 2 * len(self.borrows) + _FEW_BORROWS
+            self.borrows[:count] = filter(self._holder, self.borrows[:count])
+        self._index, self._indexed, self.limit = None, 0, 2 * len(self.borrows) + _FEW_BORROWS
 
     def _holder(self, ref: weakref.ref[Borrow]) -> Borrow | None:
         borrow = ref()
@@ -103,8 +108,8 @@ class Storage:
 
     def borrowers(self, region: Layout) -> list[Borrow]:
         """Those who need an element of `region`."""
-        if region.size == self.type.size or len(self.borrows) <= _FEW_BORROWS:
-            self._compact()
+        if len(self.borrows) <= _FEW_BORROWS or region.size == self.type.size:
+            self.compact()
             near = list(self.borrows)
         else:
             self._index = self._index or RegionIndex(self.type.size)
@@ -115,7 +120,7 @@ class Storage:
             for bucket in self._index.near(region):
                 bucket[:] = filter(self._holder, bucket)
                 near += bucket
-        return [b for b in map(self._holder, near) if b and may_overlap(b.layout, region)]
+        return [b for b in map(self._holder, near) if b and may_overlap(b.layout, region)] if near else []
 
     def evict(self, region: Layout, writer: Location | None, touched: Any = None) -> None:
         """Tell the borrowers of `region` that it is about to change. See `Borrow.leave`."""
@@ -132,7 +137,9 @@ class Borrow:
 
     def __init__(self, storage: Storage, layout: Layout) -> None:
         self.storage, self.layout = storage, layout
-        storage.lend(self)
+        storage.borrows.append(weakref.ref(self))
+        if len(storage.borrows) > storage.limit:
+            storage.compact()
 
     def move(self, storage: Storage, layout: Layout) -> None:
         Borrow.__init__(self, storage, layout)

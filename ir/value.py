@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from .context import context
@@ -13,9 +15,10 @@ from .placement import HOST, result_device
 from .sizes import Shape, Size, Symbolic
 from .storage import Borrow, Storage, run
 from .trail import Kind, Trail, cuts, merge, note
-from .types import NOTHING, DType, Scalar, Type, bool_
+from .types import NOTHING, Array, DType, Scalar, Type, bool_
 
 Operand: TypeAlias = "Value | Scalar | Symbolic"
+_TYPE = attrgetter("type")
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -28,7 +31,7 @@ class Value(Borrow):
     __slots__ = ("step", "trail")
 
     def __init__(self, storage: Storage, layout: Layout, step: Step | None = None, trail: Trail = ()) -> None:
-        super().__init__(storage, layout)
+        Borrow.__init__(self, storage, layout)
         self.step, self.trail = step, trail
         if storage.shared:
             self.leave({}, None, None)
@@ -43,7 +46,8 @@ class Value(Borrow):
 
     @property
     def type(self) -> Type:
-        return Type(self.layout.shape, self.storage.type.dtype)
+        whole = self.storage.type
+        return whole if whole.shape == self.layout.shape else Type(self.layout.shape, whole.dtype)
 
     @property
     def data(self) -> Any:
@@ -118,8 +122,20 @@ class Literal(Value):
     __slots__ = ("number",)
 
     def __init__(self, number: Scalar | Symbolic, dtype: DType) -> None:
-        super().__init__(full(number, dtype).storage, contiguous(()))
+        if (
+            context.graph is None and isinstance(number, int | float) and number
+        ):  # -0.0 would be cached as 0.0
+            type, element = _element(number, dtype)
+            storage = Storage(element.copy(), type)
+        else:
+            storage = full(number, dtype).storage
+        Value.__init__(self, storage, contiguous(()))
         self.number = number
+
+
+@lru_cache(maxsize=1 << 8, typed=True)
+def _element(number: Scalar, dtype: DType) -> tuple[Type, Array]:
+    return Type((), dtype), full(number, dtype).data
 
 
 def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
@@ -128,14 +144,16 @@ def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
     values = [x for x in operands if isinstance(x, Value)]
     if len(values) < len(operands):
         values = [x if isinstance(x, Value) else Literal(x, values[-1].dtype) for x in operands]
-    type = primitive.infer(*[x.type for x in values], **attrs)
-    device = HOST
+    type = primitive.infer(*map(_TYPE, values), **attrs)
+    device, inputs, has_past = HOST, [], False
     for x in values:
         if x.storage.device != HOST:
             device = result_device(op, (device, x.storage.device))
-    data = run(op, [x.data for x in values], attrs, type)
+        inputs.append(x.storage.view(x.layout))
+        has_past = has_past or bool(x.step or x.trail)
+    data = run(op, inputs, attrs, type)
     result = Value(Storage(data, type, context.graph, device), contiguous(type.shape))
-    if type is not NOTHING and values:
+    if has_past and type is not NOTHING:
         if op == "gather" and context.recording and values[0].step:
             result.step = ViewStep(values[0].step, contiguous(values[0].shape), values[1:], type)
         elif primitive.derivatives and context.recording and type.dtype.is_floating_point:
@@ -172,7 +190,8 @@ def trail_of(op: str, operands: Iterable[Value], step: Step | None) -> Trail:
     """The trail of a result whose history, if it has any, ends in `step`."""
     trail: Trail = ()
     for x in operands:
-        trail = merge(trail, cuts(x.trail) if step else x.trail)
+        if x.trail:
+            trail = merge(trail, cuts(x.trail) if step else x.trail)
         if x.step is not None and step is None:
             label = f"`{op}` has no gradient" if context.recording else "computed under no_grad"
             trail = merge(trail, note(Kind.CUT, label, x.step.leaves))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,13 @@ Compute = Callable[..., Value]
 
 def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: DType | None = None) -> Tensor:
     """Apply `compute` to the operands' values, all of one dtype. With `to_float`, integers become floats."""
-    if any(type(x) is Masked for x in operands):
+    if Masked in map(type, operands):
         return through_masks(functools.partial(pointwise, compute, to_float=to_float, dtype=dtype), *operands)
-    operands = tuple(as_tensor(x) if isinstance(x, np.ndarray) else x for x in operands)
+    operands = tuple([as_tensor(x) if isinstance(x, np.ndarray) else x for x in operands])
     dtype = dtype or result_type(*operands)
     dtype = floating(dtype) if to_float else dtype
-    result = compute(*(value_of(x, working(dtype)) for x in operands))
-    if result.dtype.is_floating_point and dtype.is_half:
+    result = compute(*map(value_of, operands, repeat(working(dtype))))
+    if dtype.is_half and result.dtype.is_floating_point:
         result = result.cast(dtype)
     return wrap(result, result_order(result.shape, operands))
 

@@ -1,7 +1,7 @@
 """PyTorch's rules for the dtype of a result, and operands as values of that dtype."""
 
 import math
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from ..ir.sizes import Symbolic
 from ..ir.types import DType, bool_, float32, int8, int16, int64, uint8
 from ..ir.value import Literal, Value
 from ..number import Number
-from ..tensors import Tensor, read
+from ..tensors import Tensor, read, state_of
 
 
 class _Default:
@@ -49,12 +49,19 @@ def number_dtype(number: Any) -> DType:
 
 def result_type(*operands: Any) -> DType:
     """Tensors with dimensions decide, unless 0-d tensors, and then numbers, are of a higher category."""
-    ranks: tuple[list[DType], ...] = ([], [], [])
-    for x in operands:
-        if isinstance(x, Tensor):
-            ranks[x.ndim == 0].append(x.dtype)
-        else:
-            ranks[2].append(number_dtype(x))
+    return _promoted(*map(_rank_and_dtype, operands))
+
+
+def _rank_and_dtype(operand: Any) -> tuple[int, DType]:
+    if isinstance(operand, Tensor):
+        shape, dtype = state_of(operand).type
+        return not shape, dtype
+    return 2, number_dtype(operand)
+
+
+@lru_cache(maxsize=1 << 8)
+def _promoted(*operands: tuple[int, DType]) -> DType:
+    ranks = ([dtype for its, dtype in operands if its == rank] for rank in range(3))
     return max((reduce(promote_types, dtypes) for dtypes in ranks if dtypes), key=_category)
 
 

@@ -2,6 +2,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..ir.errors import ArgumentError
+from ..ir.primitives.elementwise import sqrt
+from ..ir.value import Value
+from ..ops.pointwise import Compute, pointwise
+from ..ops.registry import in_place
 from ..tensors import Tensor
 from .group import ParamGroup
 from .optimizer import Optimizer, descent_gradient
@@ -41,13 +45,32 @@ class Adam(Optimizer):
     def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
         (beta1, beta2), decay, (rate, correction) = group["betas"], group["weight_decay"], coefficients
         grad = descent_gradient(param, group, 0 if group["decoupled_weight_decay"] else decay)
-        if decay and group["decoupled_weight_decay"]:
-            param.mul_(1 - group["lr"] * decay)
-        mean = state["exp_avg"].add_((grad - state["exp_avg"]) * (1 - beta1))
-        square = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        kept = 1 - group["lr"] * decay if decay and group["decoupled_weight_decay"] else 1
+        mean = _assign(state["exp_avg"], _mean, grad, 1 - beta1)
+        square = _assign(state["exp_avg_sq"], _mean_square, grad, beta2, 1 - beta2)
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"].clamp_(min=square)
-        param.sub_(rate * mean / (square.sqrt() * correction + group["eps"]))
+        _assign(param, _descended, kept, mean, square, rate, correction, group["eps"])
+
+
+@in_place
+def _assign(target: Tensor, formula: Compute, *operands: Any) -> Tensor:
+    """A whole formula as one op, since uncompiled each op costs more than a small parameter's arithmetic."""
+    return pointwise(formula, target, *operands, dtype=target.dtype)
+
+
+def _mean(mean: Value, grad: Value, share: Value) -> Value:
+    return mean + (grad - mean) * share
+
+
+def _mean_square(square: Value, grad: Value, kept: Value, share: Value) -> Value:
+    return square * kept + share * grad * grad
+
+
+def _descended(
+    param: Value, kept: Value, mean: Value, square: Value, rate: Value, correction: Value, eps: Value
+) -> Value:
+    return param * kept - rate * mean / (sqrt(square) * correction + eps)
 
 
 class AdamW(Adam):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def _elementwise(
 
 def _scale(g: Array, factor: Array) -> Array:
     result = g * factor
-    return np.where(g == 0, 0, result) if np.isnan(result).any() else result
+    return np.where(g == 0, 0, result) if np.isnan(result.max(initial=0)) else result
 
 
 def _divide(x: Array, y: Array) -> Array:
@@ -52,8 +52,28 @@ def _power(x: Array, y: Array) -> Array:
     return np.power(np.where(root & np.isin(x, (0, -np.inf)), abs(x), x) if root.any() else x, y)
 
 
+_ERF_STEPS = 1 << 12  # of the table, in each unit
+
+
+@cache
+def _erf_table() -> tuple[Array, Array]:
+    """The function and its slope. Beyond 4 it is 1 in float32."""
+    points = np.arange(4 * _ERF_STEPS + 1) / _ERF_STEPS
+    slopes = np.exp(-points * points) * (2 / math.sqrt(math.pi))
+    return _erf(points).astype(np.float32), slopes.astype(np.float32)
+
+
 def _erf(x: Array) -> Array:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64)), np.float64)
+    """NumPy has none, and Python's takes a call for each element, so narrow types step from a table."""
+    if x.dtype == np.float64:
+        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
+    x = x.astype(np.float32, copy=False)
+    size = np.minimum(abs(x), 4)
+    place = np.rint(size * _ERF_STEPS)
+    index, point = place.astype(np.intp), place / _ERF_STEPS
+    value, slope = (column.take(index, mode="clip") for column in _erf_table())
+    step = size - point
+    return np.asarray(np.copysign(value + slope * step * (1 - point * step), x))
 
 
 def _zero(g: Value) -> Value:
@@ -122,10 +142,20 @@ def _where_type(condition: Type, x: Type, y: Type) -> Type:
     return Type(broadcast_shapes(condition.shape, x.shape, y.shape), x.dtype)
 
 
+def _where(condition: Array, x: Array, y: Array) -> Array:
+    """NumPy branches on each element, which on a large and irregular mask is slower than masking bits."""
+    if condition.size < 1 << 13:
+        return np.where(condition, x, y)
+    chosen, other = x.view(f"i{x.itemsize}"), y.view(f"i{y.itemsize}")
+    bits: Array = (chosen ^ other) * condition
+    bits ^= other
+    return bits.view(x.dtype)
+
+
 where: Op = define(
     "where",
     _where_type,
-    np.where,
+    _where,
     None,
     lambda g, x: where(x, g, 0),
     lambda g, x: where(x, 0, g),

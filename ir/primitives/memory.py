@@ -5,6 +5,7 @@ valid range so that no graph can touch foreign memory. The front end checks them
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,7 @@ def _gather(x: Array, *indices: Array) -> Array:
 gather = define("gather", _gather_type, _gather)
 
 
+@lru_cache(maxsize=1 << 10)
 def _write_type(target: Type, value: Type, *indices: Type, accumulate: bool = False) -> Type:
     region = _gather_type(target, *indices)
     fits = value.dtype is region.dtype and broadcast_shapes(region.shape, value.shape) == region.shape

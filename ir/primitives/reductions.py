@@ -1,13 +1,14 @@
 """Primitives that combine elements along axes. A reduced axis stays, with size 1."""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..history import Rule
+from ..layout import inverse_order
 from ..sizes import Shape
 from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64
 from ..value import Value
@@ -17,6 +18,7 @@ from .elementwise import eq, ne, scale, where
 Axes = tuple[int, ...]
 
 
+@lru_cache(maxsize=1 << 10)
 def _reduced(op: str, x: Type, *, axes: Axes) -> Type:
     valid = list(axes) == sorted(set(axes)) and all(0 <= a < len(x.shape) for a in axes)
     require(valid, op, "ascending axes of its operand", axes, x)
@@ -60,29 +62,52 @@ amax = _reduction("amax", partial(_extreme, np.maximum, 0), _extreme_rule)
 amin = _reduction("amin", partial(_extreme, np.minimum, 1), _extreme_rule)
 
 
+@lru_cache(maxsize=1 << 10)
 def _contract_type(x: Type, y: Type, *, axes: Axes) -> Type:
     require(x.dtype is y.dtype and len(x.shape) == len(y.shape), "contract", "one dtype and rank", x, y)
     return _reduced("contract", Type(broadcast_shapes(x.shape, y.shape), x.dtype), axes=axes)
 
 
-def _contract(x: Array, y: Array, *, axes: Axes) -> Array:
-    """One call of `matmul`, with the axes sorted into batch, rows, depth and columns."""
-    shape = np.broadcast_shapes(x.shape, y.shape)
+class _Matrices(NamedTuple):
+    """How an operand becomes a stack of matrices, or the product becomes the result."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    grouped: tuple[int, ...]
+
+
+@lru_cache(maxsize=1 << 10)
+def _as_matmul(x: tuple[int, ...], y: tuple[int, ...], axes: Axes) -> tuple[_Matrices, _Matrices, _Matrices]:
+    """Sort the axes into batch, rows, depth and columns. Batch axes stay apart: joining them could copy."""
+    shape = np.broadcast_shapes(x, y)
     free = [a for a in range(len(shape)) if a not in axes]
-    batch = [a for a in free if x.shape[a] == y.shape[a]]
-    rows = [a for a in free if a not in batch and y.shape[a] == 1]
-    columns = [a for a in free if a not in batch and x.shape[a] == 1]
+    batch = [a for a in free if x[a] == y[a] != 1]
+    rows = [a for a in free if a not in batch and y[a] == 1]
+    columns = [a for a in free if a not in batch + rows]
 
-    def matrices(z: Array, *groups: list[int]) -> Array:
-        z = np.broadcast_to(z, [n if a in axes else z.shape[a] for a, n in enumerate(shape)])
-        order = [a for group in groups for a in group]
-        z = z.transpose(order + [a for a in free if a not in order])
-        z = z.reshape([math.prod(shape[a] for a in group) for group in groups])
-        return z.astype(np.float32) if dtype_of(z.dtype).is_half else z
+    def operand(own: tuple[int, ...], first: Sequence[int], second: Sequence[int]) -> _Matrices:
+        order = [*batch, *first, *second]
+        return _Matrices(
+            tuple(n if a in axes else own[a] for a, n in enumerate(shape)),
+            (*order, *(a for a in free if a not in order)),
+            (*(shape[a] for a in batch), *(math.prod(shape[a] for a in group) for group in (first, second))),
+        )
 
-    result = matrices(x, batch, rows, list(axes)) @ matrices(y, batch, list(axes), columns)
     order = [*batch, *rows, *columns, *axes]
-    return result.reshape([1 if a in axes else shape[a] for a in order]).transpose(np.argsort(order))
+    result = _Matrices(tuple(1 if a in axes else shape[a] for a in order), inverse_order(order), ())
+    return operand(x, rows, axes), operand(y, axes, columns), result
+
+
+def _matrices(x: Array, form: _Matrices) -> Array:
+    x = x if x.shape == form.shape else np.broadcast_to(x, form.shape)
+    x = x.transpose(form.order).reshape(form.grouped)
+    return x.astype(np.float32) if dtype_of(x.dtype).is_half else x
+
+
+def _contract(x: Array, y: Array, *, axes: Axes) -> Array:
+    """One call of `matmul`."""
+    left, right, result = _as_matmul(x.shape, y.shape, axes)
+    return (_matrices(x, left) @ _matrices(y, right)).reshape(result.shape).transpose(result.order)
 
 
 def _contract_rule(g: Value, other: Value, shape: Shape) -> Value:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.special
 from primitive_table import (
     MADE_FROM,
     TABLE,
@@ -13,6 +14,7 @@ from primitive_table import (
 
 from compiled_grad.ir import interpret
 from compiled_grad.ir.graph import PRIMITIVES
+from compiled_grad.ir.types import DTYPES
 from compiled_grad.passes.autodiff import differentiate
 from compiled_grad.passes.pipeline import stages
 from compiled_grad.passes.target import GPU
@@ -67,3 +69,18 @@ def test_first_and_second_derivatives_match_finite_differences(op):
         both, arguments = assert_gradient_matches_finite_differences(graph, arguments, describe(op, sample))
         if op not in ("amax", "amin"):  # their samples have ties, where the gradient jumps
             assert_gradient_matches_finite_differences(both, arguments, f"second, {describe(op, sample)}")
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_where_keeps_every_bit_under_a_large_mask(dtype):
+    data = np.random.default_rng(0)
+    mask, x = data.random((100, 100)) < 0.5, data.choice([-0.0, 1, 100], (100, 200)).astype(dtype.numpy)
+    other = np.asarray(np.nan if dtype.is_floating_point else 0, dtype.numpy)
+    actual = PRIMITIVES["where"].evaluate(mask, x[:, ::2], other)
+    assert actual.tobytes() == np.where(mask, x[:, ::2], other).tobytes()
+
+
+def test_erf_in_float32_is_within_two_units_of_the_last_place():
+    x = np.concatenate([np.linspace(-5, 5, 100_001), np.logspace(-37, 0, 10_000)]).astype(np.float32)
+    exact = scipy.special.erf(x.astype(np.float64))
+    assert (abs(PRIMITIVES["erf"].evaluate(x) - exact) <= 2 * np.spacing(abs(exact).astype(np.float32))).all()
