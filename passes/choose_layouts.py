@@ -11,7 +11,16 @@ from typing import NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
 from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.layout import Layout, compose, contiguous, coordinates, dense, inverse_order, invert
+from compiled_grad.ir.layout import (
+    Layout,
+    compose,
+    contiguous,
+    coordinates,
+    dense,
+    inverse_order,
+    invert,
+    merged_axes,
+)
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import Type, broadcast_shapes
 
@@ -106,35 +115,11 @@ class _Chooser(Rewriter):
         )
         left, right = (self.permute(args[side], order) for side in (1 - form.side, form.side))
         axes = tuple(sorted(map(order.index, axes)))
-        if self._wants_panels(left, right, axes):
-            result = self._in_panels(left, right, axes)
-        else:
-            packed = vectors.strides[form.axis] == 1 or self.target.is_gpu
-            result = self.add("contract", left, right if packed else self._pack(right), axes=axes)
-        return self.permute(result, inverse_order(order))
-
-    def _wants_panels(self, left: Node, right: Node, axes: tuple[int, ...]) -> bool:
-        """Walking down a wide matrix takes a new cache line, from few cache sets, at each step."""
-        layout, width = layout_of(right).unexpand(), self.target.panel(right.type.dtype)
-        columns, depth = layout.shape[-1], math.prod(estimate(layout.shape[a]) for a in axes)
-        if self.target.is_gpu or not isinstance(columns, int) or columns % width or columns < 4 * width:
-            return False
-        uses = math.prod(estimate(n) for n, m in zip(left.type.shape, layout.shape) if m == 1)
-        return (
-            not overlaps_itself(layout)
-            and depth >= 128
-            and (layout.strides[-1] != 1 or (uses >= 48 and columns >= 128))
-        )
-
-    def _in_panels(self, left: Node, right: Node, axes: tuple[int, ...]) -> Node:
-        """With the right operand copied so that the columns of one tile follow each other down the depth."""
-        *outer, columns = right.type.shape
-        width, rank = self.target.panel(right.type.dtype), len(outer)
-        order = (*range(axes[0]), rank, *range(axes[0], rank), rank + 1)
-        right = self.permute(self.reshape(right, (*outer, int(columns) // width, width)), order)
-        left = self.permute(self.reshape(left, (*left.type.shape, 1)), order)
-        result = self.add("contract", left, self._pack(right), axes=tuple(a + 1 for a in axes))
-        return self.reshape(result, (*result.type.shape[: axes[0]], *[1] * len(axes), columns))
+        if not self.target.is_gpu and _needs_packing(layout_of(right), axes):
+            right = self._pack(right)
+        if not self.target.is_gpu and _crowds_the_cache(layout_of(left), axes, estimate(shape[form.axis])):
+            left = self._pack(left)
+        return self.permute(self.add("contract", left, right, axes=axes), inverse_order(order))
 
     def _pack(self, operand: Node) -> Node:
         """A copy whose last axis is contiguous. Overlapping windows stay windows, of a transposed base."""
@@ -145,6 +130,19 @@ class _Chooser(Rewriter):
             if (windows := compose(layout, placing)) and windows.strides[-1] == 1:
                 return self.view(self.add("copy", self.view(base, invert(placing))), windows)
         return self.expand(self.add("copy", self.view(base, layout.unexpand())), layout.shape)
+
+
+def _needs_packing(vectors: Layout, axes: tuple[int, ...]) -> bool:
+    """A kernel turns a transposed matrix by itself, piece by piece, if its depth is long and static."""
+    depth = merged_axes(vectors.permute(axes))
+    turns = len(depth) == 1 and depth[0][1] == 1 and isinstance(depth[0][0], int) and depth[0][0] >= _SHORT
+    return vectors.strides[-1] != 1 and not turns
+
+
+def _crowds_the_cache(scalars: Layout, axes: tuple[int, ...], columns: int) -> bool:
+    """Going down a tall matrix whose rows lie half a page apart uses few cache sets, again and again."""
+    depth, pitch = (estimate(sizes[axes[-1]]) for sizes in (scalars.shape, scalars.strides))
+    return min(depth, pitch, columns) >= 512 and pitch % 512 == 0 and not overlaps_itself(scalars.unexpand())
 
 
 def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Form]:

@@ -9,7 +9,6 @@ class Target(NamedTuple):
     vector_bytes: int  # 0 on a GPU, where a thread computes on scalars
     vector_registers: int = 16
     fast_math: bool = False  # whether the driver rewrites floats by the algebra of real numbers
-    cached_bytes: int = 256 << 10  # what surely stays in a core's second-level cache
 
     @property
     def is_gpu(self) -> bool:
@@ -19,10 +18,6 @@ class Target(NamedTuple):
         """Elements in a vector. Narrow types are computed at least 32 bits wide."""
         return max(1, self.vector_bytes // max(4, dtype.itemsize))
 
-    def panel(self, dtype: DType) -> int:
-        """The columns of the best tile for a large matrix product."""
-        return self.lanes(dtype) * self.vector_registers // 8
 
-
-AVX512, AVX2, NEON, SSE = Target(64, 32, cached_bytes=512 << 10), Target(32), Target(16, 32), Target(16)
+AVX512, AVX2, NEON, SSE = Target(64, 32), Target(32), Target(16, 32), Target(16)
 GPU, VULKAN = Target(0), Target(0, fast_math=True)

@@ -21,6 +21,7 @@ _FLAGS = (
     "--compile-from=stream",
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-llvmcpu-debug-symbols=false",
+    "--iree-llvmcpu-stack-allocation-limit=131072",  # a product keeps up to 90 KiB there
 )
 _PATIENCE = 5  # seconds, after which a person watching is told that a compile is under way
 _SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)

@@ -12,13 +12,13 @@ from compiled_grad.ir.sizes import Size, estimate, symbol
 from compiled_grad.ir.types import DType, float32, float64, int64
 
 from ..target import Target
-from .loops import THREADS, share_on_cpu, share_on_gpu
+from .loops import THREADS, Loop, share_on_cpu, share_on_gpu
 from .mlir import Register, Writer, element_type, located
 from .nest import Nest
 from .point import Frame, Memory
-from .products import choose_product
+from .products import Product, choose_product
 from .sweeps import choose_vectors, kept_rows, sweep
-from .tiles import Tiling, choose_transpose
+from .tiles import Transpose, choose_transpose
 
 _GRAIN = 12_000  # cycles of work that make a workgroup worth waking a core for
 _MOST_GROUPS = 32
@@ -76,7 +76,7 @@ def emit_kernel(
         else:
             axes = sorted(nest.parallel, key=lambda axis: axis == frame.axis)
             loops, point = (
-                [(a, frame.lanes if a == frame.axis else 1) for a in axes],
+                [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes],
                 partial(sweep, frame, kept_rows(frame)),
             )
         cycles = _cycles(frame, target.lanes(widest))
@@ -90,7 +90,7 @@ def emit_kernel(
     return Code("\n".join(writer.lines), workgroups, cycles)
 
 
-def _choose_tiling(frame: Frame, target: Target) -> Tiling | None:
+def _choose_tiling(frame: Frame, target: Target) -> Product | Transpose | None:
     product = next((node for node in frame.nest.reductions if node.op == "contract"), None)
     return choose_product(frame, product, target) if product else choose_transpose(frame)
 
@@ -117,8 +117,7 @@ def _unless_halted(writer: Writer, binding: str) -> contextlib.AbstractContextMa
 
 def _cycles(frame: Frame, native: int) -> int:
     nest = frame.nest
-    vectors = nest.points / min(native, frame.lanes)
     if not any(node.op == "contract" for node in nest.reductions):
-        return math.ceil(vectors * (nest.ops / 2 + 2 * len(nest.body.inputs)))
+        return math.ceil(nest.points / min(native, frame.lanes) * (nest.ops / 2 + 2 * len(nest.body.inputs)))
     results = math.prod(estimate(nest.shape[a]) for a in nest.parallel)
-    return math.ceil(vectors / 2 + results / native * nest.ops)
+    return math.ceil((nest.points / 2 + results * nest.ops) / native)

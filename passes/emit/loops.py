@@ -6,36 +6,37 @@ from typing import NamedTuple
 
 from compiled_grad.ir.sizes import Size, estimate, product, symbol
 
-from .mlir import Register
+from .mlir import Register, Writer
 from .point import Frame, Index
 
 THREADS = 64  # in a GPU workgroup
-Loop = tuple[int, int]  # an axis and a step
 Carried = Sequence[Register]
 
 
-def trips(frame: Frame, loop: Loop) -> int:
-    return math.ceil(estimate(frame.nest.shape[loop[0]]) / loop[1])
+class Loop(NamedTuple):
+    axis: int
+    size: Size
+    step: int
+
+    @property
+    def trips(self) -> int:
+        return math.ceil(estimate(self.size) / self.step)
 
 
 def share_on_cpu(frame: Frame, loops: Sequence[Loop], wanted: int, body: Callable[[Index], None]) -> int:
     """Give each workgroup a stretch of the outer loops, and return how many there are."""
     writer, shared = frame.writer, 0
-    while (
-        wanted > 1 and shared < len(loops) and math.prod(trips(frame, x) for x in loops[:shared]) < 4 * wanted
-    ):
+    while wanted > 1 and shared < len(loops) and math.prod(x.trips for x in loops[:shared]) < 4 * wanted:
         shared += 1
-    groups = min(wanted, math.prod(trips(frame, loop) for loop in loops[:shared]))
-    counts = [writer.ceil_div(frame.nest.shape[axis], step) for axis, step in loops[:shared]]
+    groups = min(wanted, math.prod(loop.trips for loop in loops[:shared]))
+    counts = [writer.ceil_div(size, step) for _, size, step in loops[:shared]]
 
     def inner(index: Index, rest: Sequence[Loop]) -> Carried:
         if not rest:
             body(index)
             return ()
-        axis, step = rest[0]
-        return writer.loop(
-            0, frame.nest.shape[axis], step, (), lambda i, _: inner(index | {axis: i}, rest[1:])
-        )
+        axis, size, step = rest[0]
+        return writer.loop(0, size, step, (), lambda i, _: inner(index | {axis: i}, rest[1:]))
 
     if groups == 1:
         inner({}, loops)
@@ -43,7 +44,7 @@ def share_on_cpu(frame: Frame, loops: Sequence[Loop], wanted: int, body: Callabl
         group = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index"))
         start, stop = (writer.index_op("divui", product(counts) * g, groups) for g in (group, group + 1))
         writer.loop(
-            start, stop, 1, (), lambda i, _: inner(_unravel(frame, i, loops[:shared], counts), loops[shared:])
+            start, stop, 1, (), lambda i, _: inner(unravel(writer, i, loops[:shared], counts), loops[shared:])
         )
     return groups
 
@@ -51,28 +52,27 @@ def share_on_cpu(frame: Frame, loops: Sequence[Loop], wanted: int, body: Callabl
 def share_on_gpu(frame: Frame, loops: Sequence[Loop], body: Callable[[Index], None]) -> int:
     """A thread to a point."""
     writer = frame.writer
-    counts = [frame.nest.shape[axis] for axis, _ in loops]
+    counts = [loop.size for loop in loops]
     groups = min(math.ceil(estimate(product(counts)) / THREADS), 65535)
     first = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index")) * THREADS + symbol(
         writer.pure("gpu.thread_id x")
     )
 
     def point(i: Size, _: Carried) -> Carried:
-        body(_unravel(frame, i, loops, counts))
+        body(unravel(writer, i, loops, counts))
         return ()
 
     writer.loop(first, product(counts), groups * THREADS, (), point)
     return groups
 
 
-def _unravel(frame: Frame, number: Size, loops: Sequence[Loop], counts: Sequence[Size]) -> Index:
+def unravel(writer: Writer, number: Size, loops: Sequence[Loop], counts: Sequence[Size]) -> Index:
+    """Where nested loops of `counts` trips are after `number` trips of the innermost."""
     index = {}
     for position in reversed(range(len(loops))):
-        axis, step = loops[position]
-        index[axis] = step * (
-            frame.writer.index_op("remui", number, counts[position]) if position else number
-        )
-        number = frame.writer.index_op("divui", number, counts[position]) if position else 0
+        axis, _, step = loops[position]
+        index[axis] = step * (writer.index_op("remui", number, counts[position]) if position else number)
+        number = writer.index_op("divui", number, counts[position]) if position else 0
     return index
 
 

@@ -96,6 +96,8 @@ class Writer:
     def index_op(self, op: str, a: Size, b: Size) -> Size:
         if isinstance(a, int) and isinstance(b, int):
             return {"minsi": min(a, b), "maxsi": max(a, b), "divui": a // (b or 1), "remui": a % (b or 1)}[op]
+        if b == 1 and op in ("divui", "remui"):
+            return a if op == "divui" else 0
         return symbol(self.pure(f"arith.{op} {self.index(a)}, {self.index(b)} : index"))
 
     def ceil_div(self, size: Size, divisor: int) -> Size:
@@ -134,6 +136,15 @@ class Writer:
             if yielded := body(symbol(counter), inner):
                 self.line(f"scf.yield {', '.join(x.name for x in yielded)} : {types}")
         return [x.named(f"{result}#{i}") for i, x in enumerate(carried)]
+
+    def repeat(self, start: Size, stop: Size, step: int, body: Callable[[Size], None]) -> None:
+        """A loop that carries nothing."""
+
+        def trip(position: Size, _: list[Register]) -> list[Register]:
+            body(position)
+            return []
+
+        self.loop(start, stop, step, (), trip)
 
 
 def _binary(floating: str, signed: str, reflected: bool = False) -> Callable[[Register, Operand], Register]:

@@ -52,10 +52,6 @@ class Frame:
         type = f"memref<{count}x{element_type(dtype, in_memory=True)}>"
         return Memory(self.writer.effect(f"memref.alloca() alignment = 64 : {type}"), type)
 
-    def prefetch(self, memory: Memory, address: Size) -> None:
-        place = f"{memory.name}[{self.writer.index(address)}]"
-        self.writer.line(f"memref.prefetch {place}, read, locality<3>, data : {memory.type}")
-
     def integer(self, size: Size) -> Register:
         return Register(
             self.writer,
@@ -73,6 +69,12 @@ class Frame:
             else stride
         )
         return numbers.named(name) * step
+
+    def inside(self, position: Size) -> Register:
+        """Which lanes of the vector at a position lie before the end of the axis."""
+        assert self.axis is not None
+        left = cast(self.integer(self.nest.shape[self.axis] - position), dtype=int32)
+        return self.lane_numbers(int32, 1) < left.broadcast(self.lanes)
 
     def load(
         self, memory: Memory, address: Size, dtype: DType, stride: Size = 1, mask: Register | None = None
@@ -135,9 +137,8 @@ class Point:
         if frame.axis in index and frame.lanes > 1:
             size = frame.nest.shape[frame.axis]
             if divide(size, frame.lanes)[1] != 0:
-                left = cast(frame.integer(size - index[frame.axis]), dtype=int32)
-                self.mask = frame.lane_numbers(int32, 1) < left.broadcast(frame.lanes)
-                self._is_whole = left >= frame.lanes
+                self.mask = frame.inside(index[frame.axis])
+                self._is_whole = frame.integer(size - index[frame.axis]) >= frame.lanes
 
     def __getitem__(self, node: Node) -> Register:
         stack = [node]

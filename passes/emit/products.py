@@ -1,197 +1,281 @@
 """Contractions on the CPU: a tile of sums, each row a scalar of one operand times vectors of the other.
 
-`choose_layouts` has made the last axis contiguous in the vectors' operand, and absent from the scalars'.
-A tile's scalars stay in the first-level cache while it moves across a block of columns, and that block's
-vectors stay in the second while the rows move down.
+`choose_layouts` has made the last axis absent from the scalars' operand, and `blocking` names the pieces.
+For each slab of a block, the panel is packed and then every tile passes over it.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from compiled_grad.ir.graph import Node
-from compiled_grad.ir.sizes import Size, estimate
+from compiled_grad.ir.sizes import Size, product
 
 from ..target import Target
-from .loops import Carried, Loop, accumulate
-from .mlir import Register
-from .nest import Nest
-from .point import Frame, Index, Memory, Point
-from .tiles import Rows, Tiling
+from .blocking import choose_blocking
+from .loops import Carried, Loop, unravel
+from .mlir import Register, select
+from .point import Frame, Index, Memory
+from .prefetch import prefetch, prefetch_box
+from .tiles import ROWS, Rows, finish, transposed
 
-_LONGEST_PRODUCT = 512
-_MOST_PACKED_BYTES = 24 << 10
-_FEWEST_TASKS = 16  # for the cores to share
-_WORTH_CODE = 500_000  # multiplications
-_LINE_BYTES = 64
+_WORTH_CODE = 250_000  # multiplications
+_WORTH_HINTS = 32  # steps of a tile's loop
+_STEPS_AHEAD, _ROWS_AHEAD = 6, 32  # of the hints for transposed scalars
+Step = Callable[[Index, Carried], Carried]
 
 
-class Product(Tiling):
-    def __init__(
-        self, frame: Frame, row_axis: int | None, rows: int, columns: int, product: Node, target: Target
-    ) -> None:
-        super().__init__(frame, row_axis, rows, columns, [product])
-        self._native = replace(frame, lanes=target.lanes(product.type.dtype))
-        nest, self._dtype = frame.nest, product.type.dtype
-        self._scalars, self._vectors = product.args
-        scalars, vectors = (nest.strides[arg] for arg in product.args)
-        # Axes that both operands have come first, then those of the vectors, then those of the scalars.
-        self._axes = sorted(nest.parallel, key=lambda a: (scalars[a] == 0) + 2 * (vectors[a] == 0))
-        self._across = next((a for a in reversed(self._axes) if scalars[a] == 0 and self._trips(a) > 1), None)
-        depth = math.prod(estimate(nest.shape[a]) for a in nest.serial)
-        self._block = 1
-        if self._across is not None:
-            others = math.prod(self._trips(a) for a in self._axes if a != self._across)
-            fitting = max(target.cached_bytes // (depth * columns * self._dtype.itemsize), 1)
-            blocks = max(math.ceil(self._trips(self._across) / fitting), _FEWEST_TASKS // others)
-            self._block = math.ceil(self._trips(self._across) / blocks)
-        self._packed: Memory | None = None
-        # Scalars that lie a whole row apart would fight over a few cache sets.
-        strided = row_axis is not None and scalars[row_axis] == 1 and len(nest.serial) == 1
-        known = all(isinstance(size, int) for size in nest.shape)
-        if (
-            strided
-            and known
-            and self._block >= 4
-            and 32 < depth * rows <= _MOST_PACKED_BYTES // self._dtype.itemsize
-        ):
-            self._packed = frame.allocate(depth * rows, self._dtype)
-        self._depth = depth
-        if row_axis is not None and isinstance(height := nest.shape[row_axis], int):
-            self.spared = -height % rows if (-height % rows) * nest.points / height > _WORTH_CODE else 0
+class _Slab(NamedTuple):
+    """Where a task is."""
 
-    def _trips(self, axis: int) -> int:
-        return math.ceil(estimate(self.frame.nest.shape[axis]) / self.step(axis))
+    top: Size  # the block's first row
+    skipped: Size  # columns: the last block overlaps the one before it, and finishes only its own
+    start: Index
+    following: Index  # the next slab's start; after the last comes the first of the next columns
+    panel_start: Index
+    is_first: Register
+    is_last: Register
+
+
+class Product:
+    def __init__(self, frame: Frame, node: Node, target: Target) -> None:
+        nest, self.node, self.dtype = frame.nest, node, node.type.dtype
+        self.scalars, self.vectors = node.args
+        self.axis, lanes = len(nest.shape) - 1, target.lanes(self.dtype)
+        self.plan = plan = choose_blocking(nest, node, target)
+        self.frame = replace(frame, axis=self.axis, lanes=lanes)
+        self.epilogue = replace(self.frame, lanes=math.gcd(plan.tile_columns, 2 * lanes))
+        self.height, self.width = product(nest.shape[a] for a in plan.row_axes), nest.shape[-1]
+        self.sticks_out = not isinstance(self.width, int) or self.width < plan.block_columns
+        self.panel = frame.allocate(plan.slab_depth * plan.block_columns, self.dtype) if plan.packs else None
+        kept_rows = plan.block_rows if plan.is_deep else plan.tile_rows
+        self.sums = frame.allocate(kept_rows * plan.block_columns + self.epilogue.lanes, self.dtype)
 
     def loops(self) -> list[Loop]:
-        return [(a, self.step(a) * (self._block if a == self._across else 1)) for a in self._axes]
+        """Tasks that follow each other read the same scalars."""
+        nest, plan = self.frame.nest, self.plan
+        axes = (a for a in nest.parallel if a not in plan.row_axes)
+        loops = [Loop(ROWS, self.height, plan.block_rows)]
+        loops += [Loop(a, nest.shape[a], plan.block_columns if a == self.axis else 1) for a in axes]
+        return sorted(loops, key=lambda loop: loop.axis == ROWS or nest.strides[self.scalars][loop.axis] == 0)
 
-    def run(self, index: Index) -> None:
-        frame, rows, across = self.frame, self.place(index), self._across
-        if self._packed:
-            self._pack(rows.at(index, 0), self._packed)
-        if across is None:
-            return self.tile(index, rows)
+    def run(self, task: Index) -> None:
+        frame, writer, plan = self.frame, self.frame.writer, self.plan
+        corner, top = {axis: at for axis, at in task.items() if axis != ROWS}, task[ROWS]
+        if not self.sticks_out and int(self.width) % plan.block_columns:
+            corner[self.axis] = writer.index_op("minsi", task[self.axis], self.width - plan.block_columns)
+        # An empty depth has one slab too, which leaves zeros.
+        counts = [writer.index_op("maxsi", writer.ceil_div(size, step), 1) for _, size, step in plan.slab]
 
-        def column(position: Size, _: Carried) -> Carried:
-            self.tile(index | {across: position}, rows)
-            return ()
-
-        stop = frame.writer.index_op(
-            "minsi", index[across] + self._block * self.step(across), frame.nest.shape[across]
-        )
-        frame.writer.loop(index[across], stop, self.step(across), (), column)
-
-    def _pack(self, first: Index, packed: Memory) -> None:
-        narrow, (axis,) = replace(self.frame, lanes=self.rows), self.frame.nest.serial
-
-        def copy(depth: Size, _: Carried) -> Carried:
-            address = narrow.address(self._scalars, first | {axis: depth})
-            narrow.store(
-                packed,
-                depth * self.rows,
-                narrow.load(narrow.memories[self._scalars.args[0]], address, self._dtype),
+        def run_slab(number: Size) -> None:
+            start = corner | unravel(writer, number, plan.slab, counts)
+            onward = [Loop(self.axis, self.width, plan.block_columns), *plan.slab]
+            following = corner | unravel(writer, number + 1, onward, [self.width, *counts])
+            following[self.axis] += corner[self.axis]
+            slab = _Slab(
+                top,
+                task[self.axis] - corner[self.axis],
+                start,
+                following,
+                self._pack(start, self.panel) if self.panel else start,
+                frame.integer(number).equals(0),
+                frame.integer(product(counts) - number).equals(1),
             )
-            return ()
+            rows = writer.index_op("minsi", self.height - top, plan.block_rows)
+            writer.repeat(0, rows, plan.tile_rows, partial(self._run_rows, slab))
 
-        narrow.writer.loop(0, self._depth, 1, (), copy)
+        writer.repeat(0, product(counts), 1, run_slab)
 
-    def tile(self, index: Index, rows: Rows) -> None:
-        if self._depth >= 32 and rows.limit is None:
-            self._prefetch([rows.at(index, number) for number in range(rows.count)])
-        super().tile(index, rows)
+    def _run_rows(self, slab: _Slab, offset: Size) -> None:
+        """The tiles that lie side by side, `offset` rows below the block's top."""
+        frame, writer, plan = self.frame, self.frame.writer, self.plan
+        rows = Rows.starting_at(frame, plan.row_axes, plan.tile_rows, slab.top + offset)
+        place = offset * plan.block_columns if plan.is_deep else 0
 
-    def _prefetch(self, rows: Sequence[Index]) -> None:
-        """What the epilogue will read and write arrives while the product is computed."""
-        frame = self.frame
-        views = {
-            (view.args[0], tuple(strides), frame.offsets[view]): view
-            for view, strides in frame.nest.strides.items()
-        }
-        for (base, strides, _), view in views.items():
-            spans_rows = self.row_axis is not None and strides[self.row_axis] != 0
-            if (
-                view not in (self._scalars, self._vectors)
-                and base in frame.memories
-                and strides[-1] == 1
-                and spans_rows
-            ):
-                for row in rows:
-                    for lane in range(0, self.columns, _LINE_BYTES // view.type.dtype.itemsize):
-                        frame.prefetch(frame.memories[base], frame.address(view, row) + lane)
+        def tile(numbers: range, column: Size) -> None:
+            hints = partial(self._prefetch, slab, offset, column)
+            totals = self._multiply(slab, [rows.at(slab.start, n) for n in numbers], column, hints)
+            lanes = range(0, plan.tile_columns, frame.lanes)
+            for (number, lane), total in zip(itertools.product(numbers, lanes), totals):
+                address = place + number * plan.block_columns + column + lane
+                if plan.is_deep:
+                    earlier = frame.load(self.sums, address, self.dtype)
+                    total += select(slab.is_first.broadcast(frame.lanes), 0, earlier)
+                frame.store(self.sums, address, total)
 
-    def fill(self, node: Node, rows: dict[int, Index]) -> Iterable[tuple[int, Size, Register]]:
-        frame, corner = self._native, rows[min(rows)]
-        first = corner[self.axis]
-        size, memory = frame.nest.shape[self.axis], frame.memories[self._vectors.args[0]]
-        starts = [first + lane for lane in range(0, self.columns, frame.lanes)]
-        is_long = isinstance(size, int) and size >= frame.lanes
-        if is_long and int(size) % self.columns:  # a mask would take registers that the tile needs
-            starts = [frame.writer.index_op("minsi", start, size - frame.lanes) for start in starts]
-        masks = [None if is_long else Point(frame, {self.axis: start}).mask for start in starts]
+        def tiles(first_row: int) -> None:
+            is_wide = plan.block_columns > plan.tile_columns
+            first = writer.index_op("divui", slab.skipped, plan.tile_columns) * plan.tile_columns * is_wide
+            numbers = range(first_row, plan.tile_rows)
+            writer.repeat(first, plan.block_columns, plan.tile_columns, partial(tile, numbers))
+
+        if spared := self._spared_rows():
+            writer.branch(frame.integer(rows.skipped).differs(0), partial(tiles, spared), partial(tiles, 0))
+        else:
+            tiles(0)
+        with writer.block(f"scf.if {slab.is_last.name}"):
+            stop: Size = plan.block_columns
+            if self.sticks_out:
+                stop = writer.index_op("minsi", self.width - slab.start[self.axis], stop)
+            corner = {axis: at for axis, at in slab.start.items() if axis not in frame.nest.serial}
+            sums = {self.node: self.sums}
+            finish(self.epilogue, corner, rows, sums, place, plan.block_columns, slab.skipped, stop)
+
+    def _spared_rows(self) -> int:
+        """Those that the last tile leaves out, if that is worth code of its own."""
+        if not isinstance(self.height, int):
+            return 0
+        repeated = -self.height % self.plan.tile_rows
+        waste = repeated / self.height
+        return repeated if waste > 0.02 and waste * self.frame.nest.points > _WORTH_CODE else 0
+
+    def _multiply(
+        self, slab: _Slab, rows: Sequence[Index], column: Size, hints: Callable[[Size], None]
+    ) -> Carried:
+        frame, plan, memory = self.frame, self.plan, self.frame.memories[self.scalars.args[0]]
+        columns = [column + lane for lane in range(0, plan.tile_columns, frame.lanes)]
+        strides, is_hinted = frame.nest.strides[self.scalars], plan.slab_depth >= _WORTH_HINTS
 
         def step(depth: Index, totals: Carried) -> Carried:
-            addresses = (
-                frame.address(self._vectors, corner | depth | {self.axis: start}) for start in starts
-            )
             vectors = [
-                frame.load(memory, address, self._dtype, mask=mask) for address, mask in zip(addresses, masks)
+                frame.load(self.panel, self._in_panel(depth, slab.panel_start) + column, self.dtype)
+                if self.panel
+                else self._read(slab.start | depth, column)
+                for column in columns
             ]
+            pitch = strides[plan.slab[-1].axis]
+            if is_hinted and plan.row_axes and strides[plan.row_axes[-1]] == 1 != pitch:
+                # Each step takes a new line, and a core does not look far enough ahead by itself.
+                prefetch(frame, self.scalars, rows[-1] | depth, _STEPS_AHEAD * pitch, level=1)
+                prefetch(frame, self.scalars, rows[0] | depth, _ROWS_AHEAD)
+            addresses = (frame.address(self.scalars, row | depth) for row in rows)
+            scalars = (frame.load(memory, address, self.dtype, stride=0) for address in addresses)
             old = iter(totals)
-            scalars = (self._scalar(number, row | depth) for number, row in rows.items())
             return [scalar.multiply_add(vector, next(old)) for scalar in scalars for vector in vectors]
 
-        zeros = [frame.writer.constant(0, self._dtype, frame.lanes)] * (len(rows) * len(starts))
-        totals = accumulate(
-            frame, {}, zeros, step, lambda a, b: [x + y for x, y in zip(a, b)], _LONGEST_PRODUCT
+        zeros = [frame.writer.constant(0, self.dtype, frame.lanes)] * (len(rows) * len(columns))
+        return self._descend(slab.start, zeros, step, hints if is_hinted and not plan.streams else None)
+
+    def _descend(
+        self, start: Index, carried: Carried, step: Step, hints: Callable[[Size], None] | None = None
+    ) -> Carried:
+        """Loop over a slab. On the way, give the hints for each of a tile's rows."""
+        writer, slab, rows = self.frame.writer, self.plan.slab, self.plan.tile_rows
+        depth = product(loop.size for loop in slab)
+        outermost = next((loop for loop in slab if loop.step > 1), None)
+
+        def descend(loops: Sequence[Loop], index: Index, carried: Carried) -> Carried:
+            if not loops:
+                return step(index, carried)
+            axis, size, extent = loops[0]
+            low, high = start[axis], start[axis] + extent
+            if not isinstance(depth, int):  # another axis may be empty
+                high = writer.index_op("minsi", high, writer.index_op("minsi", size, depth))
+            elif int(size) % extent:
+                high = writer.index_op("minsi", high, size)
+
+            def inner(position: Size, carried: Carried) -> Carried:
+                return descend(loops[1:], index | {axis: position}, carried)
+
+            if hints is None or loops[0] is not outermost:
+                return writer.loop(low, high, 1, carried, inner)
+            each = math.ceil(rows / extent)
+            stretches = math.ceil(rows / each)
+            length = math.ceil(extent / stretches)
+
+            def stretch(number: Size, carried: Carried) -> Carried:
+                writer.repeat(number * each, (number + 1) * each, 1, hints)
+                stop = writer.index_op("minsi", low + (number + 1) * length, high)
+                return writer.loop(low + number * length, stop, 1, carried, inner)
+
+            return writer.loop(0, stretches, 1, carried, stretch)
+
+        return descend(slab, {}, carried)
+
+    def _prefetch(self, slab: _Slab, offset: Size, column: Size, number: Size) -> None:
+        """A row's share of the next panel, of the scalars of the tile below, and of the epilogue's data."""
+        frame, writer, plan = self.frame, self.frame.writer, self.plan
+        depths = {loop.axis: loop.step for loop in plan.slab}
+        axes = [Loop(a, frame.nest.shape[a], 1) for a in plan.row_axes]
+        row, below = (
+            slab.start | unravel(writer, slab.top + offset + number + down, axes, [x.size for x in axes])
+            for down in (0, plan.tile_rows)
         )
-        places = itertools.product(rows, starts)
-        return [(number, start - first, total) for (number, start), total in zip(places, totals)]
+        with writer.block(f"scf.if {frame.integer(column).equals(0).name}"):
+            panel = depths | {self.axis: plan.block_columns}
+            prefetch_box(frame, self.vectors, slab.following, panel, offset + number, plan.block_rows)
+            prefetch_box(frame, self.scalars, below, depths)
+        with writer.block(f"scf.if {slab.is_last.name}"):
+            for view in self._epilogue_views():
+                corner = row | {self.axis: row[self.axis] + column}
+                prefetch_box(frame, view, corner, {self.axis: plan.tile_columns})
 
-    def _scalar(self, row: int, index: Index) -> Register:
-        frame = self._native
-        if self._packed:
-            return frame.load(
-                self._packed, index[frame.nest.serial[0]] * self.rows + row, self._dtype, stride=0
-            )
-        return frame.load(
-            frame.memories[self._scalars.args[0]], frame.address(self._scalars, index), self._dtype, stride=0
+    def _epilogue_views(self) -> list[Node]:
+        """One for each region that differs from row to row."""
+        frame = self.frame
+        regions = {
+            (view.args[0], tuple(strides), frame.offsets[view]): view
+            for view, strides in frame.nest.strides.items()
+            if view not in self.node.args
+            and view.args[0] in frame.memories
+            and any(strides[a] != 0 for a in self.plan.row_axes)
+        }
+        return list(regions.values())
+
+    def _pack(self, start: Index, panel: Memory) -> Index:
+        """Fill the panel, and return the point at which it starts."""
+        frame, plan = self.frame, self.plan
+        strides, (axis, size, extent) = frame.nest.strides[self.vectors], plan.slab[-1]
+        if (
+            strides[axis] == 1 != strides[-1]
+            and isinstance(size, int)
+            and frame.lanes <= extent == plan.slab_depth
+        ):
+            start = start | {axis: frame.writer.index_op("minsi", start[axis], size - extent)}
+            self._pack_transposed(start, panel)
+            return start
+
+        def copy(depth: Index, _: Carried) -> Carried:
+            for column in range(0, plan.block_columns, frame.lanes):
+                frame.store(panel, self._in_panel(depth, start) + column, self._read(start | depth, column))
+            return ()
+
+        self._descend(start, (), copy)
+        return start
+
+    def _pack_transposed(self, start: Index, panel: Memory) -> None:
+        frame, writer, columns = self.frame, self.frame.writer, self.plan.block_columns
+        axis, _, extent = self.plan.slab[-1]
+
+        def square(column: Size, depth: Size) -> None:
+            depth = writer.index_op("minsi", depth, extent - frame.lanes)
+            corner = start | {axis: start[axis] + depth, self.axis: start[self.axis] + column}
+            for number, x in enumerate(transposed(frame, self.vectors, corner, self.sticks_out)):
+                frame.store(panel, (depth + number) * columns + column, x)
+
+        writer.repeat(
+            0, columns, frame.lanes, lambda at: writer.repeat(0, extent, frame.lanes, partial(square, at))
         )
 
+    def _in_panel(self, depth: Index, start: Index) -> Size:
+        position: Size = 0
+        for axis, _, extent in self.plan.slab:
+            position = position * extent + depth[axis] - start[axis]
+        return position * self.plan.block_columns
 
-def choose_product(frame: Frame, product: Node, target: Target) -> Tiling | None:
+    def _read(self, index: Index, column: Size) -> Register:
+        """From the vectors' operand itself, `column` columns after a point."""
+        frame, index = self.frame, index | {self.axis: index[self.axis] + column}
+        mask = frame.inside(index[self.axis]) if self.sticks_out else None
+        memory, stride = frame.memories[self.vectors.args[0]], frame.nest.strides[self.vectors][-1]
+        return frame.load(memory, frame.address(self.vectors, index), self.dtype, stride, mask)
+
+
+def choose_product(frame: Frame, node: Node, target: Target) -> Product | None:
     nest = frame.nest
-    axis, native = len(nest.shape) - 1, target.lanes(product.type.dtype)
-    if axis not in nest.parallel or [nest.strides[arg][axis] for arg in product.args] != [0, 1]:
-        return None
-    row_axis, rows, width = _best_tile(nest, product, target)
-    frame.axis, frame.lanes = axis, native * math.gcd(width, 2)
-    return Product(frame, row_axis, rows, width * native, product, target)
-
-
-def _best_tile(nest: Nest, product: Node, target: Target) -> tuple[int | None, int, int]:
-    """The axis of the rows, their number, and the vectors in each."""
-    columns, native = estimate(nest.shape[-1]), target.lanes(product.type.dtype)
-
-    def speed(choice: tuple[int | None, int, int]) -> float:
-        row_axis, rows, width = choice
-        height = 1 if row_axis is None else estimate(nest.shape[row_axis])
-        used = columns / _round_up(columns, width * native) * height / _round_up(height, rows)
-        # Ten chains keep both multipliers busy; each load costs a little, and a vector's more.
-        return (
-            used
-            * min(1, (rows * width + 10) / 20, rows * width / 8)
-            / (1 + (rows + 3 * width) / (rows * width) / 4)
-        )
-
-    choices: list[tuple[int | None, int, int]] = [(None, 1, width) for width in (1, 2, 4, 8)]
-    for row_axis in (a for a in reversed(nest.parallel[:-1]) if nest.strides[product.args[1]][a] == 0):
-        for width in (1, 2, 3, 4):
-            most = min((target.vector_registers - 1 - width) // width, 12, estimate(nest.shape[row_axis]))
-            choices += [(row_axis, rows, width) for rows in range(most, 1, -1)]
-    return max(choices, key=speed)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
+    scalars, vectors = (nest.strides[arg] for arg in node.args)
+    fits = nest.serial and len(nest.shape) - 1 in nest.parallel and scalars[-1] == 0 != vectors[-1]
+    return Product(frame, node, target) if fits else None

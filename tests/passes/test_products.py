@@ -13,7 +13,10 @@ from compiled_grad.passes.emit.scratch import _Heap
 from compiled_grad.runtime import executable
 from compiled_grad.runtime.targets import backend
 
-SHAPES = [(127, 131, 509), (64, 256, 512), (50, 700, 260), (1, 128, 256), (200, 40, 7), (16, 2100, 20)]
+SHAPES = [
+    *[(127, 131, 509), (64, 256, 512), (50, 700, 260), (200, 40, 7), (16, 2100, 20)],
+    *[(1, 128, 256), (3, 77, 1301), (401, 289, 83), (512, 513, 515)],
+]
 
 
 @pytest.fixture(params=["AVX512", "AVX2", "NEON"])
@@ -37,6 +40,17 @@ def test_products_of_any_size_and_order_added_in_place(machine):
     cg.compile(lambda operands: [total.add_(a @ b) for total, a, b in operands])(operands)
     for (total, _, _), wanted in zip(operands, expected):
         np.testing.assert_allclose(total, wanted, atol=3e-4)
+
+
+def test_products_whose_dynamic_sizes_end_inside_a_tile_or_a_slab(machine):
+    sizes = {"a": {0: "batch", 1: "rows", 2: "depth"}, "b": {0: "depth", 1: "columns"}}
+    multiply = cg.compile(lambda a, b: (a[:, 1:] @ b, a.flatten(0, 1).T @ a.flatten(0, 1)), dynamic=sizes)
+    draw = np.random.default_rng(0).standard_normal
+    for batch, rows, depth, columns in [(3, 75, 601, 131), (2, 4, 5, 3)]:
+        a, b = (draw(shape).astype(np.float32) for shape in [(batch, rows, depth), (depth, columns)])
+        expected = a[:, 1:] @ b.astype(np.float64), np.einsum("bri,brj->ij", a, a, dtype=np.float64)
+        for found, wanted in zip(multiply(a, b), expected):
+            np.testing.assert_allclose(found.numpy(), wanted, atol=5e-4)
 
 
 def test_a_padded_convolution_its_pooling_and_a_softmax(machine):

@@ -1,0 +1,116 @@
+"""How a contraction is cut up for a CPU's registers, caches and cores.
+
+A *tile* of the result is summed in registers. A *block* of tiles is one core's task. The depth is cut into
+*slabs*, so that the vectors which a block needs for one slab, its *panel*, fit in the first-level cache.
+"""
+
+import math
+from typing import NamedTuple
+
+from compiled_grad.ir.graph import Node
+from compiled_grad.ir.sizes import Size, estimate
+
+from ..target import Target
+from .loops import Loop
+from .nest import Nest
+
+_BLOCK_BYTES = 256  # of a block's row
+_PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
+_DEEPEST_SLAB = 512  # longer sums lose accuracy
+_TALLEST_BLOCK = 1024
+_WORTH_PACKING = 32  # rows
+_FEWEST_TASKS, _LOWEST_SHARE = 8, 64  # for the cores; the rows of a block that is cut for their sake
+# So few rows wait for memory, which is fastest when several long stretches are read side by side.
+_FEW_ROWS, _STREAMS, _STREAM_BYTES = 12, 16, 4 << 10
+
+
+class Blocking(NamedTuple):
+    row_axes: list[int]  # those that only the scalars have
+    tile_rows: int
+    tile_columns: int
+    block_rows: int
+    block_columns: int
+    slab: list[Loop]  # for each serial axis, with the slab's extent as the step
+    packs: bool  # whether a panel is copied to the stack
+    streams: bool  # whether the vectors are used too little to be worth a cache's room
+
+    @property
+    def slab_depth(self) -> int:
+        return math.prod(loop.step for loop in self.slab)
+
+    @property
+    def is_deep(self) -> bool:
+        return any(loop.size != loop.step for loop in self.slab)
+
+
+def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
+    scalars, vectors = (nest.strides[arg] for arg in product.args)
+    row_axes = sorted((a for a in nest.parallel if vectors[a] == 0), key=lambda a: -abs(estimate(scalars[a])))
+    heights, width = [estimate(nest.shape[a]) for a in row_axes], nest.shape[-1]
+    height, itemsize = math.prod(heights), product.type.dtype.itemsize
+    rows, columns = _best_tile(heights, estimate(width), target.lanes(product.type.dtype), target)
+    batches = math.prod(estimate(nest.shape[a]) for a in nest.parallel[:-1] if a not in row_axes)
+
+    is_static = all(isinstance(nest.shape[a], int) for a in nest.serial)
+    streams = height <= _FEW_ROWS and vectors[-1] == 1 and is_static and estimate(width) > 2 * columns
+    if streams:
+        block_columns = _block_columns(width, columns, _STREAM_BYTES // itemsize, math.ceil(4 / batches))
+    else:
+        block_columns = _block_columns(width, columns, _BLOCK_BYTES // itemsize, 1)
+    row_bytes = block_columns * itemsize
+    slab = _slab(nest, min(max(_PANEL_BYTES // row_bytes, _STREAMS), _DEEPEST_SLAB))
+    is_panel = width == block_columns == vectors[nest.serial[-1]]
+    packs = vectors[-1] != 1 or (height >= _WORTH_PACKING and not is_panel)
+
+    blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, packs, streams)
+    most_tiles = (_SUMS_BYTES // row_bytes if blocking.is_deep else _TALLEST_BLOCK) // rows
+    others = batches * math.ceil(estimate(width) / block_columns)
+    tiles = math.ceil(height / rows)
+    blocks = max(
+        math.ceil(tiles / most_tiles), min(math.ceil(_FEWEST_TASKS / others), height // _LOWEST_SHARE)
+    )
+    blocks += blocks > 1 and blocks * others % 2
+    return blocking._replace(block_rows=rows * math.ceil(tiles / blocks))
+
+
+def _block_columns(width: Size, tile: int, most: int, fewest_blocks: int) -> int:
+    """Whole tiles, and no more than there are columns unless one tile is."""
+    if not isinstance(width, int):
+        return tile
+    tiles = math.ceil(width / tile)
+    blocks = max(math.ceil(tiles / max(most // tile, 1)), fewest_blocks, 1 + (width % tile != 0))
+    return tile * math.ceil(tiles / blocks)
+
+
+def _slab(nest: Nest, most: int) -> list[Loop]:
+    """Cut the serial axes into boxes of about equal size, and of at most `most` points."""
+    slab: list[Loop] = []
+    for axis in reversed(nest.serial):
+        size = nest.shape[axis]
+        step = math.ceil(size / math.ceil(size / most)) if isinstance(size, int) else most
+        slab.insert(0, Loop(axis, size, step))
+        most = most // step if step == size else 1
+    return slab
+
+
+def _best_tile(heights: list[int], columns: int, lanes: int, target: Target) -> tuple[int, int]:
+    """The number of its rows and of its columns."""
+    height = math.prod(heights)
+
+    def speed(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        used = columns / (columns + -columns % (vectors * lanes)) * height / (height + -height % rows / 3)
+        if len(heights) > 1 and heights[-1] % rows:  # each row needs a register for its address
+            used *= 1 - rows**2 / 1500
+        if vectors == 3 and columns > 3 * lanes:  # its blocks end in the middle of a pair of cache lines
+            used *= 0.9
+        # Ten chains keep both multipliers busy, and each load costs a little.
+        chains = rows * vectors
+        return used * min(1, (chains + 10) / 20, chains / 8) / (1 + (rows + vectors) / chains / 3)
+
+    tiles = [(1, vectors) for vectors in (1, 2, 4, 8)]
+    for vectors in (1, 2, 3, 4):
+        most = min((target.vector_registers - 1 - vectors) // vectors, 12, height)
+        tiles += [(rows, vectors) for rows in range(most, 1, -1)]
+    rows, vectors = max(tiles, key=speed)
+    return rows, vectors * lanes
