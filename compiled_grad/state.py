@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from . import changes
+from .interrupts import HeldInterrupts
 from .ir.alias import overlaps_itself
 from .ir.context import context, here
 from .ir.errors import ProgramError
@@ -266,14 +268,17 @@ class State:
         variable, (layout, indices, mask) = self.variable, region or Region(self.layout)
         if mask is not None:
             value = where(mask, value, variable.read(layout))
-        variable.store(layout, value, indices, accumulate, here(), mask)
-        if context.recording and not variable.is_leaf:
-            before = about_to_record(variable)
-            _record(variable, Region(layout, indices), value, accumulate, derived)
-            if variable.head is not before:
-                self.changed()
-                self.history()
-        spread(variable, Region(layout, indices, mask))
+        has_history = variable.links or (context.recording and (value.step or variable.head))
+        # Ctrl-C must not come between the new values and their history.
+        with HeldInterrupts() if has_history else contextlib.nullcontext():
+            variable.store(layout, value, indices, accumulate, here(), mask)
+            if context.recording and not variable.is_leaf:
+                before = about_to_record(variable)
+                _record(variable, Region(layout, indices), value, accumulate, derived)
+                if variable.head is not before:
+                    self.changed()
+                    self.history()
+            spread(variable, Region(layout, indices, mask))
 
 
 _STALE: Any = object()  # a head that no variable has

@@ -5,7 +5,6 @@ The same code serves both modes: `data` is a NumPy array when ops are evaluated,
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +16,13 @@ from .context import Location, context, here
 from .errors import ProgramError
 from .graph import PRIMITIVES, Graph
 from .layout import Layout, contiguous
+from .locks import new_lock
 from .placement import HOST
 from .types import Type
 
 MAX_NODES = 1_000_000  # ends the trace of an endless loop before memory does
 _FEW_BORROWS = 8
-_compacting = threading.Lock()
+_compacting = new_lock()
 
 # glibc hands a large block back to the system, so the next op's result costs a fault for each page.
 # Once it has seen a block freed, it keeps those that are no larger, up to this size.
@@ -38,12 +38,11 @@ def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> 
                 help="compile the body of the loop that makes them",
             )
         return context.graph.add(op, operands, attrs, here())
-    return _evaluate(op, operands, attrs, type)
-
-
-@np.errstate(all="ignore")
-def _evaluate(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
-    return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
+    except MemoryError:
+        raise ProgramError(f"out of memory: could not allocate a {type}, {type.nbytes:,} bytes") from None
 
 
 class Storage:

@@ -5,7 +5,6 @@ import importlib.metadata
 import os
 import re
 import shlex
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from ..ir.errors import (
 from ..ir.primitives.control import FAILURES
 from ..ir.types import DTYPES, Array, uint8
 from ..runtime.device import device, instance, usable_driver
+from ..runtime.turns import Turns
 from . import nesting
 from .manifest import Manifest, Tensor, describe, unseal, with_detail
 from .transfer import Transfer
@@ -58,7 +58,7 @@ class ExportedModule:
     """Each exported function is a method, which takes and returns NumPy arrays."""
 
     def __init__(self, code: memoryview, manifest: Manifest, target: str, weights: PathLike | None) -> None:
-        self._manifest, self._lock, self._process = manifest, threading.RLock(), os.getpid()
+        self._manifest, self._turns, self._process = manifest, Turns(), os.getpid()
         self._tensors = {tensor["name"]: tensor for tensor in manifest["state"]}
         cpu_driver = "local-task" if manifest["parallel"] else "local-sync"
         self._driver = usable_driver(cpu_driver if target == "cpu" else target)
@@ -99,7 +99,7 @@ class ExportedModule:
 
     def state(self, *, trainable: bool = False) -> dict[str, Array]:
         """A copy of all the state, or of only the parameters that require grad."""
-        with self._lock:
+        with self._turns.lock:
             (file,) = self._invoke("get_state", [])
             found = tensor_file.decode(self._transfer.receive(file, uint8))
         return {
@@ -118,7 +118,7 @@ class ExportedModule:
         new = self._require_state(
             given, "the dict" if isinstance(source, Mapping) else os.fspath(source), strict
         )
-        with self._lock:
+        with self._turns.lock:
             whole = new if len(new) == len(self._tensors) else self.state() | new
             self._invoke("set_state", [np.frombuffer(tensor_file.encode(whole), np.uint8)])
 
@@ -143,7 +143,7 @@ class ExportedModule:
         for number in written:
             _require_writable(values, number, f"`{name}` writes to `{specs[number]['name']}`")
         types = [DTYPES[spec["dtype"]] for spec in (*signature["results"], *(specs[n] for n in written))]
-        with self._lock:
+        with self._turns.lock:
             results = iter(list(map(self._transfer.receive, self._invoke(name, arrays), types)))
         result = nesting.fill(signature["returns"], results)
         for number, contents in zip(written, results):
@@ -157,14 +157,16 @@ class ExportedModule:
         for array in arrays:
             arguments.push_ref(self._transfer.send(array).ref)
         try:
-            self._context.invoke(self._code.lookup_function(name), arguments, results)
+            self._turns.invoke(self._context, self._code.lookup_function(name), arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             raise self._failure(name, error) from None
         return [results.get_as_object(i, iree.HalBufferView) for i in range(len(results))]
 
     def _failure(self, name: str, error: Exception) -> Error:
         found = iree.VmVariantList(2)
-        self._context.invoke(self._code.lookup_function("_last_failure"), iree.VmVariantList(0), found)
+        self._turns.invoke(
+            self._context, self._code.lookup_function("_last_failure"), iree.VmVariantList(0), found
+        )
         if number := found.get_variant(0):
             kind, text = self._manifest["failures"][number - 1]
             return FAILURES[kind](with_detail(text, str(found.get_variant(1))))

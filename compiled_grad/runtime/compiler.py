@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -74,7 +75,8 @@ def _failure(mlir: str, status: int, log: str) -> CompilerError:
     with tempfile.NamedTemporaryFile("w", prefix="compiled-grad-", suffix=".mlir", delete=False) as saved:
         saved.write(mlir)
     reported = re.search(r"^(.+):(\d+):\d+: error: (.*)", log, re.MULTILINE)
-    reason = reported[3] if reported else next(iter(log.splitlines()), f"exit status {status}")
+    ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    reason = reported[3] if reported else next(iter(log.splitlines()), str(ending))
     places = []
     if reported and reported[1] != "<stdin>":
         places = [(Location(reported[1], int(reported[2])), "in the code for this line")]

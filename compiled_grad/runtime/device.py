@@ -1,5 +1,6 @@
 """IREE's devices and buffers. Buffers are mapped, so NumPy and compiled code share one copy of a tensor."""
 
+import ctypes
 import os
 import threading
 from functools import cache, lru_cache
@@ -9,6 +10,7 @@ import iree.runtime as iree
 import numpy as np
 
 from compiled_grad.ir.errors import ProgramError
+from compiled_grad.ir.locks import new_lock
 from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import Array, Type
 from compiled_grad.passes.emit.scratch import padded_size
@@ -17,7 +19,7 @@ _MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
 _USAGE = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING
 _BYTES = np.dtype(np.uint8)
 _SIGNS_OF_MPI = ("MPIEXEC_HOSTNAME", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_creating = threading.Lock()
+_creating = new_lock()
 _started_in: dict[str, int] = {}  # the process that made each driver's device
 
 
@@ -45,8 +47,19 @@ def _device(driver: str) -> Any:
 
 def device(driver: str) -> Any:
     with _creating:
+        found = _device(driver)
         _started_in.setdefault(driver, os.getpid())
-        return _device(driver)
+        return found
+
+
+def _keep_inherited_devices() -> None:
+    """To free a device is to wait for its threads, which a forked process lacks. So it never frees them."""
+    for driver in _started_in:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_device(driver)))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_inherited_devices)
 
 
 def usable_driver(driver: str) -> str:

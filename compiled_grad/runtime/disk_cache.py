@@ -36,9 +36,13 @@ def load(key: str) -> bytes | None:
 def save(key: str, module: bytes) -> None:
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder(), suffix=".module", delete=False) as partial:
-            partial.write(hashlib.sha256(module).digest() + module)
-        os.replace(partial.name, folder() / f"{key}.module")
+        partial = tempfile.NamedTemporaryFile(dir=folder(), suffix=".module", delete=False)  # noqa: SIM115
+        try:
+            with partial:
+                partial.write(hashlib.sha256(module).digest() + module)
+            os.replace(partial.name, folder() / f"{key}.module")
+        finally:
+            Path(partial.name).unlink(missing_ok=True)
         _evict()
 
 

@@ -1,6 +1,5 @@
 """A graph, compiled and loaded."""
 
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -21,6 +20,7 @@ from compiled_grad.passes.hoist_checks import checks
 from .building import build
 from .device import buffer_list, device, instance, memory, usable_driver
 from .targets import backend
+from .turns import Turns
 
 WORTH_SHARING = 300_000  # cycles: below this, waking other cores costs more than they save
 
@@ -59,7 +59,7 @@ class Executable:
         self._status = list(map(self.memory.allocate, built.status))
         self._constants = [self.memory.copy_of(*constant) for constant in built.constants]
         self._results = iree.VmVariantList(0)
-        self.lock = threading.RLock()  # a context runs one call at a time
+        self._turns = Turns()
 
     def _context(self) -> Any:
         driver = usable_driver(self._driver)
@@ -79,8 +79,8 @@ class Executable:
         arguments.push_list(buffer_list([self.memory.buffer(storage) for storage in fresh]))
         for name in self._module.symbols:
             arguments.push_int(sizes[name])
-        with self.lock:
-            self._context().invoke(self._main, arguments, self._results)
+        with self._turns.lock:
+            self._turns.invoke(self._context(), self._main, arguments, self._results)
             if self._status and self._status[0].data[0]:
                 number, detail = self._status[0].data.tolist()
                 attrs, location = self._checks[number - 1]

@@ -7,13 +7,13 @@ from operator import attrgetter
 from typing import Any
 
 from .. import changes
+from ..interrupts import HeldInterrupts
 from ..ir.context import here
 from ..ir.errors import Error, ProgramError
 from ..ir.graph import PRIMITIVES
 from ..ir.storage import Storage
 from ..passes.autodiff.backward import upstream
 from ..state import State
-from .interrupts import HeldInterrupts
 from .outcome import Outcome, Steps
 from .program import Program
 from .replay import Replay

@@ -15,6 +15,7 @@ from .. import tree
 from ..autograd.modes import is_strict
 from ..ir.context import context, here, setting
 from ..ir.errors import ArgumentTypeError, UnsupportedError, render
+from ..ir.locks import new_lock
 from ..nn.module import Module
 from ..ops.promotion import default
 from ..runtime.targets import backend
@@ -68,7 +69,7 @@ class Compiled:
         self._target = None if target is None else backend(target).name
         self._dynamic = None if dynamic is None else DynamicAxes(function, dynamic)
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._programs, self._lock, self._local = Programs(), threading.RLock(), _PerThread()
+        self._programs, self._lock, self._local = Programs(), new_lock(), _PerThread()
         self._traces, self._last = 0, dict[Any, Any]()
 
     def __traced__(self) -> Any:

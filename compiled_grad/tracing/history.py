@@ -7,7 +7,6 @@ of its own when asked, derivatives of any order follow.
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +19,7 @@ from ..ir.errors import UnsupportedError
 from ..ir.graph import PRIMITIVES
 from ..ir.history import Guard, Leaf, OutputStep, RuleStep, Step
 from ..ir.layout import Layout, contiguous
+from ..ir.locks import new_lock
 from ..ir.storage import Storage
 from ..ir.types import NOTHING, Type, bool_
 from ..ir.value import Literal, Value, full
@@ -76,7 +76,7 @@ class History:
     """A trace's own history, kept to be differentiated later."""
 
     def __init__(self, tracer: Tracer, exports: Exports, run: Runner) -> None:
-        self._run, self._lock = run, threading.RLock()
+        self._run, self._lock = run, new_lock()
         self.inputs: dict[Step, int] = {}  # where it ends, with the index of the state outside
         for entry in tracer.inputs.values():
             self.inputs |= {step: entry.index for step in (entry.step, entry.twin.leaf) if step}

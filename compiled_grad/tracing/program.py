@@ -12,6 +12,7 @@ from ..ir.context import Location, setting
 from ..ir.graph import Graph, Node
 from ..ir.history import Step
 from ..ir.layout import Layout
+from ..ir.locks import new_lock
 from ..ir.placement import common_device
 from ..ir.storage import Storage
 from ..ir.types import Type
@@ -47,7 +48,8 @@ class Program:
         snapshot: Snapshot | None = None,
         symbols: Symbols | None = None,
     ) -> None:
-        self.name, self.fresh = name, fresh
+        self.name, self.fresh, self._compiling = name, fresh, new_lock()
+        self._executable: Executable | None = None
         tracer = Tracer(given, pinned, symbols)
         tracer.arrays = snapshot.arrays if snapshot else []
         try:
@@ -153,8 +155,14 @@ class Program:
         """Each type that the graph takes or makes, with a node that has it."""
         return {node.type: node for node in (*self.graph.nodes, *self.graph.inputs) if node.op != "view"}
 
-    @cached_property
+    @property
     def executable(self) -> Executable:
+        # Python 3.11's `cached_property` has one lock for all objects, so compiles would wait for each other.
+        with self._compiling:
+            self._executable = self._executable or self._compile()
+            return self._executable
+
+    def _compile(self) -> Executable:
         inputs = [position for position, buffer in enumerate(self.buffers) if self.is_varying(buffer)]
         outputs = [len(self.buffers) + n for n in range(len(self.graph.outputs)) if n not in self.recycled]
         return Executable(self.graph, self.target, inputs + outputs)

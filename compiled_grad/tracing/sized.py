@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from ..ir.errors import UnsupportedError
@@ -41,7 +40,7 @@ class SizedProgram(Program):
         self.result, self.prints = self._template(general.result), list(map(self._template, general.prints))
         self.edits = [edit._replace(value=self._template(edit.value)) for edit in general.edits]
 
-    @cached_property
+    @property
     def executable(self) -> Executable:
         return self.general.executable
 

@@ -4,6 +4,7 @@ Indices address the leading axes of their operand, broadcast against each other,
 valid range so that no graph can touch foreign memory. The front end checks them first.
 """
 
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..alias import overlaps_itself
+from ..errors import ProgramError
 from ..layout import Layout
 from ..sizes import Shape, Size, at_most
 from ..types import NOTHING, Array, Type, broadcast_shapes, dtype_of, int64
@@ -49,6 +51,8 @@ def _view(x: Array, *, layout: Any) -> Array:
     if 0 in layout.shape:
         return np.empty(layout.shape, x.dtype)
     strides = [stride * x.itemsize for stride in layout.strides]
+    if layout.size * x.itemsize > sys.maxsize:
+        raise ProgramError(f"the shape {layout.shape} has more elements than memory has addresses")
     return np.ndarray(layout.shape, x.dtype, np.ascontiguousarray(x), layout.offset * x.itemsize, strides)
 
 

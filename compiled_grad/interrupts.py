@@ -1,4 +1,4 @@
-"""Hold Ctrl-C back while a call changes tensors, so that it never leaves them half updated."""
+"""Hold Ctrl-C back while tensors change, so that it never leaves them half updated."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps this in enum lookups that cost 20 µs a call
 from typing import Any
