@@ -5,21 +5,21 @@ from typing import Any, NamedTuple
 
 from . import changes
 from .autograd.modes import Mode, no_grad
-from .devices import DEVICES, is_present
+from .devices import device as _device
+from .devices import is_present
 from .ir.context import context
 from .ir.errors import ArgumentError, ProgramError, UnsupportedError
 from .ir.placement import HOST
 from .ir.types import DType, bfloat16, float16, float32
+from .names import unknown_name
 from .ops.arithmetic import where
 from .ops.creation import tensor
 from .ops.joining import stack
 from .optim import Optimizer
-from .options import require_one_of
 from .tensors import Tensor
 
 
 def _takes_effect(name: str, device: str, enabled: bool) -> bool:
-    require_one_of("the device", device, tuple(DEVICES))
     if enabled and not is_present(device):
         warnings.warn(f"{name} is switched off, because there is no {device} device", stacklevel=3)
         return False
@@ -36,6 +36,7 @@ class autocast(Mode):
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
+        device_type = _device(device_type).type
         enabled = _takes_effect("autocast", device_type, enabled)
         dtype = dtype or get_autocast_dtype(device_type)
         if enabled and dtype not in (bfloat16, float16):
@@ -81,7 +82,7 @@ class GradScaler(changes.Watched):
             raise ArgumentError(
                 f"backoff_factor {backoff_factor} must be below 1, and growth_factor {growth_factor} above"
             )
-        self._enabled = _takes_effect("GradScaler", str(device).partition(":")[0], enabled)
+        self._enabled = _takes_effect("GradScaler", _device(device).type, enabled)
         self._rules = growth_factor, backoff_factor, growth_interval
         place = device if self._enabled else None
         self._scale, self._finite_steps = tensor(init_scale, float32, device=place), tensor(0, device=place)
@@ -173,3 +174,7 @@ def _step_or_undo(optimizer: Optimizer, keep: Tensor) -> Any:
         for written, old in before:
             written.copy_(where(keep, written, old))
     return result
+
+
+def __getattr__(name: str) -> Any:
+    raise unknown_name(__name__, name, ["GradScaler", "autocast"])

@@ -21,7 +21,7 @@ from .ops.floats import sign
 from .ops.joining import diagonal_numbers
 from .ops.pointwise import differentiated
 from .ops.products import matmul, matrix_product, same_dtype
-from .ops.registry import op
+from .ops.registry import op, with_common_keywords
 from .ops.writes import copy_
 from .tensors import Tensor, read, wrap
 
@@ -58,6 +58,7 @@ class SignedLog(NamedTuple):
     logabsdet: Tensor
 
 
+@with_common_keywords
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -87,6 +88,7 @@ def matrix_norm(
     return result if keepdim else views.squeeze(result, axes)
 
 
+@with_common_keywords
 def norm(
     A: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:

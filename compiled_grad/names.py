@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 from functools import cache
-from importlib import resources
+from importlib import import_module, resources
 
 from .ir.errors import UnknownNameError
 
@@ -15,6 +15,7 @@ _COMPLEX = re.compile(
 _INSTEAD = {
     "cholesky": "linalg.cholesky",
     "cholesky_solve": "linalg.solve_triangular",
+    "functional": "compiled_grad.func",
     "histogram": "histc",
     "index_reduce": "scatter_reduce",
     "lu_solve": "linalg.solve",
@@ -32,19 +33,25 @@ def _pytorch_names() -> dict[str, list[str]]:
     return {owner: names.split() for owner, _, names in paragraphs}
 
 
-def unknown_name(owner: str, name: str, known: Iterable[str]) -> AttributeError:
+def unknown_name(owner: str, name: str, known: Iterable[str], like: str = "") -> AttributeError:
+    """`like` is the owner's heading in the list of PyTorch's names, if that is not its own name."""
     message = f"{owner} has no attribute {name!r}"
     if name.startswith("_"):  # Python and NumPy probe for these all the time
         return AttributeError(message)
     nearest = difflib.get_close_matches(name, [other for other in known if not other.startswith("_")], n=3)
-    if name in _pytorch_names().get(owner, ()):
+    if name in _pytorch_names().get(like or owner, ()):
         if _COMPLEX.fullmatch(name):
             help = "keep the real and imaginary parts in two tensors"
             return UnknownNameError(
                 f"{message}: unlike PyTorch, this library has no complex numbers", help=help
             )
         message += ": PyTorch has it, and this library does not"
-        nearest = [_INSTEAD[name]] if name in _INSTEAD else nearest
+        if name in _INSTEAD:
+            nearest = [_INSTEAD[name]]
+        elif owner == __package__ and name in import_module(f"{owner}.nn.functional").__all__:
+            nearest = [f"nn.functional.{name}"]
+        elif owner == __package__ and hasattr(import_module(owner).Tensor, name):
+            nearest = [f"Tensor.{name}"]
     return UnknownNameError(
         message, help=f"the nearest that there is: {', '.join(nearest)}" if nearest else ""
     )

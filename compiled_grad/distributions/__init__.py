@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..names import unknown_name
+from . import kl as kl
 from .bernoulli import Bernoulli
 from .categorical import Categorical
 from .distribution import Distribution, kl_divergence

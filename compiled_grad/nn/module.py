@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -38,7 +39,7 @@ class Module(changes.Watched, Hooked):
     _unsaved_names: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
-        raise unknown_name(type(self).__name__, name, dir(self))
+        raise unknown_name(type(self).__name__, name, dir(self), like="a module")
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name, self)
@@ -67,7 +68,7 @@ class Module(changes.Watched, Hooked):
         self._buffer_names = with_name(self._buffer_names, is_buffer)
         self._unsaved_names = with_name(self._unsaved_names, not persistent)
 
-    def _register(self, name: str, member: Any, kind: type) -> None:
+    def _register(self, name: str, member: Any, kind: builtins.type) -> None:
         if not name or "." in name or hasattr(type(self), name):
             raise ArgumentError(
                 f"{name!r} cannot be the name of a {kind.__name__} in a {type(self).__name__}"
@@ -210,6 +211,9 @@ class Module(changes.Watched, Hooked):
     def cuda(self, device: Any = None) -> Self:
         return self.to("cuda" if device is None else device)
 
+    def type(self, dst_type: Any) -> Self:
+        return self.to(zeros(0).type(dst_type).dtype)
+
     def half(self) -> Self:
         return self.to(types.float16)
 
@@ -282,10 +286,11 @@ class Module(changes.Watched, Hooked):
     def extra_repr(self) -> str:
         return ""
 
+    def _child_reprs(self) -> list[str]:
+        return [f"({name}): {child!r}" for name, child in self._modules.items()]
+
     def __repr__(self) -> str:
-        lines = self.extra_repr().splitlines() + [
-            f"({name}): {child!r}" for name, child in self._modules.items()
-        ]
+        lines = self.extra_repr().splitlines() + self._child_reprs()
         if len(lines) < 2 and not self._modules:
             return f"{type(self).__name__}({''.join(lines)})"
         body = textwrap.indent("\n".join(lines), "  ")

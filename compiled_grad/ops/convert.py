@@ -12,7 +12,7 @@ from ..ir.types import DType
 from ..tensors import Tensor, read, state_of, wrap
 from . import formats, promotion
 from .masked import Masked
-from .registry import function, method, op
+from .registry import PYTHON_DTYPES, function, method, op
 
 
 def _copy(
@@ -47,6 +47,8 @@ def to(
             dtype, place = item.dtype, device_name(item)
         elif isinstance(item, DType):
             dtype = item
+        elif isinstance(item, type) and item in PYTHON_DTYPES:
+            dtype = PYTHON_DTYPES[item]
         elif not isinstance(item, bool):
             place = check_device(item) or place
     if not isinstance(dtype, DType | None):

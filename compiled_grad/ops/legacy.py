@@ -1,10 +1,12 @@
-"""The spellings of older PyTorch code: `FloatTensor`, `x.type(...)` and `x.new(...)`."""
+"""The spellings of older PyTorch code: `FloatTensor`, `x.type(...)`, `x.new(...)` and `x.add_(-lr, grad)`."""
 
+import functools
 from typing import Any
 
 from ..ir.errors import ArgumentError
 from ..ir.types import DType
 from ..tensors import Tensor
+from . import arithmetic  # noqa: F401 - it registers the methods that are wrapped below
 from .convert import CASTS, to
 from .creation import legacy_tensor, set_default_dtype
 from .registry import FUNCTIONS, function, method
@@ -60,3 +62,22 @@ def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
 @method()
 def new(self: Tensor, *data_or_size: Any, device: Any = None) -> Tensor:
     return to(legacy_tensor(*data_or_size, dtype=self.dtype), device or self.device)
+
+
+def _taking_its_factor_first(name: str, operands: int, keyword: str) -> None:
+    modern = getattr(Tensor, name)
+
+    @functools.wraps(modern)
+    def call(self: Tensor, *args: Any, **keywords: Any) -> Any:
+        if len(args) > operands:
+            return modern(self, *args[1:], **{keyword: args[0]}, **keywords)
+        return modern(self, *args, **keywords)
+
+    setattr(Tensor, name, call)
+
+
+for _suffix in ("", "_"):
+    _taking_its_factor_first(f"add{_suffix}", 1, "alpha")
+    _taking_its_factor_first(f"sub{_suffix}", 1, "alpha")
+    _taking_its_factor_first(f"addcmul{_suffix}", 2, "value")
+    _taking_its_factor_first(f"addcdiv{_suffix}", 2, "value")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ..casting import autocasting, without_autocast
 from ..ir.context import context
@@ -16,7 +16,7 @@ from .promotion import can_cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-_PYTHON_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
+PYTHON_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -25,7 +25,7 @@ def op(*aliases: str, method: bool = True, function: bool = True, inplace: bool 
 
     def register(compute: F) -> F:
         compute = autocasting(compute)
-        public = _with_common_keywords(compute)
+        public = with_common_keywords(compute)
         for name in (compute.__name__, *aliases):
             special = name.startswith("__")
             if function and not special:
@@ -47,13 +47,15 @@ def function(*aliases: str) -> Callable[[F], F]:
     return op(*aliases, method=False)
 
 
-def _with_common_keywords(compute: Callable[..., Any]) -> Callable[..., Any]:
+def with_common_keywords(compute: F) -> F:
+    """`out`, NumPy's `axis` and `keepdims`, and Python's types as dtypes."""
+
     @functools.wraps(compute)
     def public(*args: Any, out: Any = None, **keywords: Any) -> Any:
         if keywords:
             keywords = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
             if isinstance(dtype := keywords.get("dtype"), type):
-                keywords["dtype"] = _PYTHON_DTYPES.get(dtype, dtype)
+                keywords["dtype"] = PYTHON_DTYPES.get(dtype, dtype)
         if out is None:
             return compute(*args, **keywords)
         result = without_autocast(compute)(*args, **keywords)
@@ -63,7 +65,7 @@ def _with_common_keywords(compute: Callable[..., Any]) -> Callable[..., Any]:
             _assign(target, part)
         return out
 
-    return public
+    return cast(F, public)
 
 
 def in_place(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:

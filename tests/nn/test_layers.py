@@ -258,3 +258,26 @@ def test_senseless_arguments_raise_pytorchs_error(call):
         call(torch)
     with pytest.raises(theirs.type):
         call(cg)
+
+
+def test_a_loss_of_masked_selections_compiles():
+    def run(F, x, y):
+        x = x.requires_grad_()
+        loss = F.mse_loss(x[y > 0], y[y > 0]) + F.smooth_l1_loss(x[y > 0], y[y > 0], reduction="sum")
+        loss.backward()
+        return loss, x.grad
+
+    x, y = torch.arange(6.0).view(2, 3), torch.tensor([[1.5, 0, 2.5], [0, 0, 7]])
+    got = cg.compile(lambda x, y: run(cg.nn.functional, x.clone(), y))(x, y)
+    assert_same(got, run(torch.nn.functional, x, y), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+def test_a_loss_takes_its_older_flags_by_position():
+    def losses(T):
+        x, labels = T.arange(6.0).view(2, 3), T.tensor([0, 2])
+        return T.nn.CrossEntropyLoss(None, False, 2)(x, labels), T.nn.functional.kl_div(
+            x, x, None, None, "none"
+        )
+
+    assert_same(losses(cg), losses(torch), 1e-6)

@@ -209,3 +209,13 @@ def test_weights_that_are_computed_before_each_call(compiled):
     mine, theirs = twins(network)
     got = train(cg, mine, lambda step: cg.compile(step, disable=not compiled))
     assert_same(got, train(torch, theirs, lambda step: step))
+
+
+def test_common_layers_print_as_pytorchs_do():
+    def layers(nn):
+        images = nn.Conv2d(1, 2, 3, padding=1, bias=False), nn.BatchNorm2d(2), nn.ReLU(True), nn.MaxPool2d(2)
+        words = nn.Embedding(3, 2, 0), nn.LayerNorm(2), nn.LSTM(2, 3, 2, batch_first=True), nn.GELU()
+        others = nn.ReLU(), nn.ReLU(), nn.Dropout(), nn.Flatten(), nn.Softmax(1), nn.CrossEntropyLoss()
+        return nn.ModuleList([*images, *words, *others])
+
+    assert repr(layers(cg.nn)) == repr(layers(torch.nn))

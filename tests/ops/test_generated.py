@@ -17,7 +17,7 @@ from .differences import DIFFERENCES
 
 ROOT = Path(__file__).parents[2]
 SUBMODULES = """
-autograd cuda distributions linalg nn nn.functional nn.init nn.utils optim optim.lr_scheduler special
+amp autograd cuda distributions linalg nn nn.functional nn.init nn.utils optim optim.lr_scheduler special
 utils utils.data
 """
 SUBJECTS = {
@@ -54,23 +54,14 @@ def names_of(owner):
 
 
 def test_the_list_of_pytorchs_names_is_current():
-    owners = {"compiled_grad": torch, "a tensor": torch.Tensor}
+    owners = {"compiled_grad": torch, "a tensor": torch.Tensor, "a module": torch.nn.Module}
     owners |= {
         f"compiled_grad.{path}": reduce(getattr, path.split("."), torch) for path in SUBMODULES.split()
     }
     names = {owner: names_of(x) for owner, x in owners.items()}
     names["compiled_grad"] = {name for name in names["compiled_grad"] if name.islower()}  # not its internals
-    names["compiled_grad"] |= {
-        "distributed",
-        "fft",
-        "func",
-        "hub",
-        "jit",
-        "onnx",
-        "profiler",
-        "sparse",
-        "special",
-    }
+    for owner in ("compiled_grad", "compiled_grad.autograd", "compiled_grad.distributions"):
+        names[owner] |= {module.name for module in pkgutil.iter_modules(owners[owner].__path__)}
     paragraphs = [f"{owner}:\n{textwrap.fill(' '.join(public(own)), 110)}" for owner, own in names.items()]
     require_current(ROOT / "compiled_grad/pytorch_names.txt", "\n\n".join(paragraphs) + "\n")
 

@@ -24,6 +24,10 @@ def test_every_op_has_a_name_of_pytorchs():
         (lambda: cg.cholesky, r"(?s)PyTorch has it.*nearest that there is: linalg\.cholesky"),
         (lambda: cg.ones(1).addmv_copy, r"(?s)'addmv_copy'\n.*nearest that there is: addmv"),
         (lambda: cg.ones(1).nextafter, "PyTorch has it"),
+        (lambda: cg.testing, "PyTorch has it"),
+        (lambda: cg.nn.ReLU().to_empty, "PyTorch has it"),
+        (lambda: cg.conv2d, r"nearest that there is: nn\.functional\.conv2d"),
+        (lambda: cg.relu_, r"nearest that there is: Tensor\.relu_"),
         (lambda: cg.fft, "no complex numbers"),
         (lambda: cg.complex64, "no complex numbers"),
         (lambda: cg.ones(1).cfloat, "no complex numbers"),
@@ -56,6 +60,10 @@ def test_limits(dtype):
         "t.ones(2).type(t.LongTensor)",
         "t.ones(2).type('torch.DoubleTensor')",
         "t.ones(2).type(t.int8)",
+        "t.ones(2).to(int)",
+        "t.nn.PReLU().type(t.DoubleTensor).weight",
+        "t.linalg.norm(t.ones(2, 4), axis=1, keepdims=True)",
+        "t.ones(2).add_(-0.5, t.arange(2.0)).addcmul_(3, t.ones(2), t.ones(2)).sub(2, t.ones(2))",
         "t.ones(2).long().new([1.5, 2])",
         "t.ones(2).double().new(2, 1).zero_()",
         "t.ones(2, 3, 4, 5).to(memory_format=t.channels_last)",
@@ -83,7 +91,7 @@ def test_limits(dtype):
         "t.tensor([2**24 + 1]).isclose(t.tensor([2**24]), 0, 0)",
     ],
 )
-@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence", "ignore:This overload")
 def test_spellings_that_the_operator_database_lacks(expression):
     ours, theirs = (eval(expression, {"t": library, "np": np}) for library in (cg, torch))
     assert (ours.tolist(), ours.stride()) == (theirs.tolist(), theirs.stride())

@@ -1,6 +1,7 @@
 """Losses that compare element by element, or pair by pair."""
 
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import absolute, eq, exp, log, log1p, maximum, scale, where
 from ...ir.value import Value, with_derivative
 from ...ops import reductions
+from ...ops.masked import Masked
 from ...ops.pointwise import pointwise
 from ...options import require_one_of
 from ...tensors import Tensor, read
@@ -19,17 +21,30 @@ from .activations import log1p_exp
 from .distances import cosine_similarity, pairwise_distance
 
 
-def modern_options(
-    size_average: bool | None = None, reduce: bool | None = None, **options: Any
-) -> dict[str, Any]:
-    """Older scripts give two flags in place of `reduction`."""
+def modern_arguments(
+    signature: inspect.Signature, args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Older scripts give two flags in place of `reduction`, and these have places among the arguments."""
+    names = [name for name, x in signature.parameters.items() if x.kind is x.KEYWORD_ONLY]
+    count = len(signature.parameters) - len(names)
+    if len(args) > count and "reduction" in names:
+        names.insert(names.index("reduction"), "reduce")
+        args, options = args[:count], dict(zip(["size_average", *names], args[count:]), **options)
+    size_average, reduce = options.pop("size_average", None), options.pop("reduce", None)
     if size_average is not None or reduce is not None:
         options["reduction"] = "none" if reduce is False else "sum" if size_average is False else "mean"
-    return options
+    return args, options
 
 
 def loss(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return functools.wraps(function)(lambda *args, **options: function(*args, **modern_options(**options)))
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Tensor:
+        args, options = modern_arguments(signature, args, options)
+        return function(*args, **options)
+
+    return call
 
 
 def reduced(losses: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:
@@ -44,14 +59,21 @@ def _mismatch(input: Tensor, target: Tensor) -> str:
     return f"the target's shape {tuple(target.shape)} is not the input's, {tuple(input.shape)}"
 
 
+def _have_same_shape(input: Tensor, target: Tensor) -> bool:
+    """Selections by one mask have no shape, but that of what they select from tells as much."""
+    if isinstance(input, Masked) and isinstance(target, Masked):
+        input, target = input.whole, target.whole
+    return input.shape == target.shape
+
+
 def _difference(input: Tensor, target: Tensor) -> Tensor:
-    if input.shape != target.shape:
+    if not _have_same_shape(input, target):
         warnings.warn(f"{_mismatch(input, target)}, so they are broadcast", stacklevel=4)
     return input - target
 
 
 def _require_same_shape(input: Tensor, target: Tensor) -> None:
-    if input.shape != target.shape:
+    if not _have_same_shape(input, target):
         raise ArgumentError(_mismatch(input, target))
 
 

@@ -20,9 +20,13 @@ class ReLU6(Functional, function=F.relu6):
 class LeakyReLU(Functional, function=F.leaky_relu):
     """x, times `negative_slope` where it is negative."""
 
+    _printed = "negative_slope="
+
 
 class ELU(Functional, function=F.elu):
     """x, or alpha (exp(x) - 1) where it is negative."""
+
+    _printed = "alpha="
 
 
 class CELU(Functional, function=F.celu):
@@ -35,6 +39,8 @@ class SELU(Functional, function=F.selu):
 
 class GELU(Functional, function=F.gelu):
     """x times the normal distribution function of x."""
+
+    _printed = "approximate="
 
 
 class SiLU(Functional, function=F.silu):
@@ -72,6 +78,8 @@ class Tanh(Functional, function=F.tanh):
 class Hardtanh(Functional, function=F.hardtanh):
     """x, clipped to [min_val, max_val]."""
 
+    _printed = "min_val= max_val="
+
 
 class Tanhshrink(Functional, function=F.tanhshrink):
     """x - tanh(x)."""
@@ -87,6 +95,8 @@ class Softshrink(Functional, function=F.softshrink):
 
 class Softplus(Functional, function=F.softplus):
     """log(1 + exp(beta x)) / beta."""
+
+    _printed = "beta= threshold="
 
 
 class Softsign(Functional, function=F.softsign):
@@ -111,6 +121,8 @@ class LogSoftmax(Functional, function=F.log_softmax):
 
 class PReLU(Layer):
     """A leaky ReLU that learns its slope, one in all or one for each channel."""
+
+    _printed = "num_parameters="
 
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: DType | None = None

@@ -11,6 +11,7 @@ from .normalization import Affine
 
 
 class _ChannelNorm(Affine):
+    _printed = "num_features eps= momentum= affine= bias= track_running_stats="
     _ranks: ClassVar[tuple[int, ...]]  # of the inputs that it takes
 
     def __init__(

@@ -131,6 +131,17 @@ class ModuleList(_List):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(modules or ())
 
+    def _child_reprs(self) -> list[str]:
+        """A run of like modules is printed once."""
+        lines, start = [], 0
+        for text, run in itertools.groupby(map(repr, self)):
+            count = len(list(run))
+            lines.append(
+                f"({start}-{start + count - 1}): {count} x {text}" if count > 1 else f"({start}): {text}"
+            )
+            start += count
+        return lines
+
 
 class ParameterList(_List):
     """A list whose tensors are parameters."""

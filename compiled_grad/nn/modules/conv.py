@@ -15,6 +15,7 @@ from .layer import Layer, new_parameter, reset_uniformly
 
 
 class _ConvNd(Layer):
+    _printed = "in_channels out_channels kernel_size= stride="
     _rank: ClassVar[int]
     _convolve: ClassVar[Callable[..., Tensor]]
 

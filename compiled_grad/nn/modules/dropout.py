@@ -6,6 +6,8 @@ from .layer import Functional
 
 
 class _Dropout(Functional):
+    _printed = "p= inplace="
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         require_probability("the dropout probability", p)
         super().__init__(p, inplace)

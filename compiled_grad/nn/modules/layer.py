@@ -16,13 +16,25 @@ from ..parameter import Parameter
 class Layer(Module):
     """A module that prints the options that it was made with."""
 
+    _printed: ClassVar[str] = ""  # those that show even at their defaults; with "=", by name
+
+    def _defaults(self) -> dict[str, Any]:
+        signatures = [
+            inspect.signature(vars(c)["__init__"]) for c in type(self).__mro__ if "__init__" in vars(c)
+        ]
+        return {name: x.default for signature in signatures for name, x in signature.parameters.items()}
+
     def extra_repr(self) -> str:
-        options = {name: value for name, value in vars(self).items() if name[0] != "_" and name != "training"}
-        return ", ".join(
-            f"{name}={value is not None if name == 'bias' and not isinstance(value, bool) else value!r}"
-            for name, value in options.items()
-            if name == "bias" or not isinstance(value, Tensor | Module | None)
-        )
+        options = {name: x for name, x in vars(self).items() if not isinstance(x, Tensor | Module)}
+        if not isinstance(options.get("bias"), bool):
+            options["bias"] = vars(self).get("bias", True) is not None
+        shown = {label.rstrip("="): label if "=" in label else "" for label in self._printed.split()}
+        for name, default in self._defaults().items():
+            value = options.get(name, default)
+            parts = value if isinstance(value, tuple) else [value]
+            if name not in shown and value != default and any(part != default for part in parts):
+                shown[name] = f"{name}="
+        return ", ".join(f"{label}{options[name]!r}" for name, label in shown.items() if name in options)
 
 
 class Functional(Layer):
@@ -49,6 +61,9 @@ class Functional(Layer):
                 self.register_buffer(name, value)
             else:
                 setattr(self, name, value)
+
+    def _defaults(self) -> dict[str, Any]:
+        return {name: option.default for name, option in self._signature.parameters.items()}
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         options = {name: getattr(self, name) for name in self._options}

@@ -26,6 +26,8 @@ class Identity(Layer):
 class Linear(Layer):
     """x @ weight.T + bias."""
 
+    _printed = "in_features= out_features= bias="
+
     def __init__(
         self,
         in_features: int,
@@ -48,6 +50,8 @@ class Linear(Layer):
 
 class Bilinear(Layer):
     """x1 @ weight[i] @ x2 + bias[i], for each output i."""
+
+    _printed = "in1_features= in2_features= out_features= bias="
 
     def __init__(
         self,
@@ -72,6 +76,8 @@ class Bilinear(Layer):
 
 class Embedding(Layer):
     """A learned vector for each integer."""
+
+    _printed = "num_embeddings embedding_dim"
 
     def __init__(
         self,

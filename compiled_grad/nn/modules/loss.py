@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import functional as F
-from ..functional.losses import modern_options
+from ..functional.losses import modern_arguments
 from .layer import Functional
 
 
@@ -12,7 +12,8 @@ class _Loss(Functional):
         super().__init_subclass__(function, inputs)
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        super().__init__(*args, **modern_options(**keywords))
+        args, keywords = modern_arguments(self._signature, args, keywords)
+        super().__init__(*args, **keywords)
 
 
 class MSELoss(_Loss, function=F.mse_loss):

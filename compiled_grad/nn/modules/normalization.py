@@ -31,6 +31,8 @@ class Affine(Layer):
 class LayerNorm(Affine):
     """Normalizes over the last dimensions."""
 
+    _printed = "normalized_shape eps= elementwise_affine= bias="
+
     def __init__(
         self,
         normalized_shape: Any,
@@ -51,6 +53,8 @@ class LayerNorm(Affine):
 class RMSNorm(Affine):
     """Divides by the root mean square over the last dimensions."""
 
+    _printed = "normalized_shape eps= elementwise_affine="
+
     def __init__(
         self,
         normalized_shape: Any,
@@ -69,6 +73,8 @@ class RMSNorm(Affine):
 
 class GroupNorm(Affine):
     """Normalizes over each group of channels."""
+
+    _printed = "num_groups num_channels eps= affine= bias="
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from .layer import Layer
 
 
 class _Pad(Layer):
+    _printed = "padding"
     _form: ClassVar[tuple[str, int]]  # the mode, and how many dimensions are padded
     value: float | None = None
 

@@ -7,6 +7,8 @@ from .layer import Functional
 
 
 class _MaxPool(Functional):
+    _printed = "kernel_size= stride= padding= dilation= ceil_mode="
+
     def __init__(
         self,
         kernel_size: Any,
@@ -20,6 +22,8 @@ class _MaxPool(Functional):
 
 
 class _AvgPool(Functional):
+    _printed = "kernel_size= stride= padding="
+
     def __init__(self, kernel_size: Any, stride: Any = None, *args: Any, **keywords: Any) -> None:
         super().__init__(kernel_size, stride or kernel_size, *args, **keywords)
 

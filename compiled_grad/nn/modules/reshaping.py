@@ -11,6 +11,8 @@ from .layer import Functional, Layer
 class Flatten(Layer):
     """Merges a range of dimensions, by default all but the batch."""
 
+    _printed = "start_dim= end_dim="
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 

@@ -16,6 +16,7 @@ State = Sequence[Any]  # the hidden state, and for an LSTM the cell state
 
 
 class _Recurrent(Layer):
+    _printed = "input_size hidden_size"
     _gates: int
     _has_cell_state = False
     input_size: int
