@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 if TYPE_CHECKING:
     from .graph import Graph
     from .types import DType
@@ -46,6 +48,7 @@ context = Context()
 
 # These two run between the user's frame and ours: for a mode used as a decorator, and a cached property.
 _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, functools.__file__)
+_NOT_THE_USERS = (*_OURS, os.path.dirname(np.__file__) + os.sep)  # NumPy calls us, as in `memmap[tensor]`
 
 
 @contextlib.contextmanager
@@ -68,6 +71,6 @@ def here() -> Location:
     if context.location:
         return context.location
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)
