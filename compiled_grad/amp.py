@@ -15,8 +15,10 @@ from .names import unknown_name
 from .ops.arithmetic import where
 from .ops.creation import tensor
 from .ops.joining import stack
-from .optim import Optimizer
+from .optim.optimizer import Optimizer, written_tensors
 from .tensors import Tensor
+
+__all__ = ["GradScaler", "autocast"]
 
 
 def _takes_effect(name: str, device: str, enabled: bool) -> bool:
@@ -164,9 +166,9 @@ _KEYS = "scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_
 def _step_or_undo(optimizer: Optimizer, keep: Tensor) -> Any:
     """A graph cannot branch, so it takes the step and then chooses between old and new values."""
     with no_grad():
-        before = [(written, written.clone()) for written in optimizer.written_tensors()]
+        before = [(written, written.clone()) for written in written_tensors(optimizer)]
         result = optimizer.step()
-        if len(optimizer.written_tensors()) != len(before):
+        if len(written_tensors(optimizer)) != len(before):
             raise UnsupportedError(
                 f"{type(optimizer).__name__} makes its state during a step, which then cannot be skipped",
                 help="take the first step outside the compiled function",

@@ -4,6 +4,8 @@ from typing import Any, TypeVar
 
 from .names import unknown_name
 
+__all__ = ["script"]
+
 T = TypeVar("T")
 
 
@@ -12,4 +14,4 @@ def script(obj: T) -> T:
 
 
 def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, ["script"])
+    raise unknown_name(__name__, name, __all__)

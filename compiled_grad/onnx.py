@@ -4,6 +4,8 @@ from typing import Any
 
 from .ir.errors import UnsupportedError
 
+__all__ = ["export"]
+
 
 def export(*args: Any, **keywords: Any) -> None:
     """Raises: there is no exporter for ONNX."""

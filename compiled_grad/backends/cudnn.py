@@ -1,4 +1,8 @@
+"""Switches of `torch.backends.cudnn`. There is no cuDNN, so they change nothing."""
+
 from ..devices import does_nothing, never
+
+__all__ = ["allow_tf32", "benchmark", "deterministic", "enabled", "is_available", "version"]
 
 enabled = allow_tf32 = True
 benchmark = deterministic = False

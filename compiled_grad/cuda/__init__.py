@@ -6,7 +6,27 @@ from ..devices import check_device, does_nothing, is_present
 from ..names import unknown_name
 from ..ops.registry import method
 from ..tensors import Tensor
-from . import amp as amp
+from . import amp
+
+__all__ = [
+    "amp",
+    "current_device",
+    "device_count",
+    "empty_cache",
+    "get_rng_state_all",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "memory_allocated",
+    "memory_reserved",
+    "reset_peak_memory_stats",
+    "set_device",
+    "set_rng_state_all",
+    "synchronize",
+]
 
 manual_seed = manual_seed_all = set_rng_state_all = synchronize = empty_cache = does_nothing
 reset_peak_memory_stats = does_nothing
@@ -51,4 +71,4 @@ def pin_memory(self: Tensor) -> Tensor:
 
 
 def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, globals())
+    raise unknown_name(__name__, name, __all__)

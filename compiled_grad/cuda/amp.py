@@ -6,6 +6,8 @@ from typing import Any
 from .. import amp
 from ..ir.types import DType, float16
 
+__all__ = ["GradScaler", "autocast"]
+
 GradScaler = partial(amp.GradScaler, "cuda")
 
 

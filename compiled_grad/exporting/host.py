@@ -47,7 +47,7 @@ class Host:
         self_tests: dict[int, Function],
         embed: bool,
     ) -> None:
-        self._bundle, self._variants, self._pieces, self._embed = bundle, variants, pieces, embed
+        self._variants, self._pieces, self._embed = variants, pieces, embed
         self._writer = HalWriter()
         self._globals = {slot: f"@_slot{number}" for number, slot in enumerate(bundle.slots)}
         self._backwards = [function for function in bundle.functions if function.forward]

@@ -12,6 +12,22 @@ from ..ops.creation import eye, zeros
 from ..options import require_one_of
 from ..tensors import Tensor
 
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "eye_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "orthogonal_",
+    "trunc_normal_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
+
 _LINEAR = ("linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
 
 
@@ -133,4 +149,4 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
 
 
 def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, globals())
+    raise unknown_name(__name__, name, __all__)

@@ -116,12 +116,6 @@ class Optimizer(changes.Watched):
                 if param.requires_grad:
                     self._state_of(param, group)
 
-    def written_tensors(self) -> list[Tensor]:
-        """Everything that a step may change."""
-        self.__before_trace__()
-        state = [leaf for leaf in tree.flatten(list(self.state.values()))[0] if isinstance(leaf, Tensor)]
-        return [param for param in self._params() if param.grad is not None] + state + self._steps
-
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's layout, where a parameter is its position. The tensors are not copied."""
         state: dict[int, dict[str, Any]] = {}
@@ -196,6 +190,13 @@ class Optimizer(changes.Watched):
 def step_counts(optimizer: Optimizer) -> list[Tensor]:
     """For each group, how often each parameter has been updated."""
     return optimizer._steps
+
+
+def written_tensors(optimizer: Optimizer) -> list[Tensor]:
+    """Everything that a step may change."""
+    optimizer.__before_trace__()
+    state = [leaf for leaf in tree.flatten(list(optimizer.state.values()))[0] if isinstance(leaf, Tensor)]
+    return [param for param in optimizer._params() if param.grad is not None] + state + optimizer._steps
 
 
 def descent_gradient(param: Tensor, group: ParamGroup, weight_decay: float) -> Tensor:

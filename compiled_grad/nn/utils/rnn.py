@@ -14,6 +14,8 @@ from ...options import require_one_of
 from ...tensors import Tensor
 from ..functional import pad
 
+__all__ = ["PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence"]
+
 
 class PackedSequence(NamedTuple):
     """The first steps of all sequences, longest first, then the second steps, and so on."""

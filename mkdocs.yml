@@ -1,0 +1,28 @@
+site_name: compiled_grad
+theme:
+  name: readthedocs
+  highlightjs: false # it would be fetched from elsewhere
+  navigation_depth: 2
+use_directory_urls: false # so that the folder can be read without a server
+hooks: [scripts/manual.py]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - gradients.md
+  - from-pytorch.md
+  - compiling.md
+  - training.md
+  - distributed.md
+  - transforms.md
+  - ops.md
+  - targets.md
+  - deployment.md
+  - command-line.md
+  - text-form.md
+  - limits.md
+  - performance.md
+  - architecture.md
