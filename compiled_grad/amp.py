@@ -179,4 +179,4 @@ def _step_or_undo(optimizer: Optimizer, keep: Tensor) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, ["GradScaler", "autocast"])
+    raise unknown_name(__name__, name, __all__)
