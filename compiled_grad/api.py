@@ -30,6 +30,7 @@ from .autograd.modes import (
     on_overwrite,
     set_grad_enabled,
 )
+from .control import cond, fori_loop, scan, while_loop
 from .devices import (
     device,
     get_default_device,
@@ -68,6 +69,7 @@ __all__ = [
     "autograd",
     "backends",
     "compile",
+    "cond",
     "cuda",
     "device",
     "distributed",
@@ -76,6 +78,7 @@ __all__ = [
     "enable_grad",
     "explain",
     "export",
+    "fori_loop",
     "func",
     "get_autocast_dtype",
     "get_default_device",
@@ -96,6 +99,7 @@ __all__ = [
     "optim",
     "profile",
     "save",
+    "scan",
     "set_default_device",
     "set_float32_matmul_precision",
     "set_grad_enabled",
@@ -106,6 +110,7 @@ __all__ = [
     "use_deterministic_algorithms",
     "utils",
     "vmap",
+    "while_loop",
     "why_no_grad",
 ]
 

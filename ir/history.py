@@ -99,6 +99,10 @@ class Step:
         """If the saved value is a result of this step, its history."""
         return None
 
+    def callbacks(self) -> list[Any]:
+        """The user's code that backward will run here, and what that keeps."""
+        return list(self.hooks or ())
+
     def sources(self, position: int) -> Sequence[Step | None]:
         """For a step with several results, the parents that one of them depends on."""
         return self.parents

@@ -9,7 +9,7 @@ from .context import setting
 from .errors import ProgramError
 from .graph import PRIMITIVES, Graph, Node
 from .layout import Layout, compose
-from .sizes import Size, Symbolic, substitute, symbol, symbols
+from .sizes import Size, Symbolic, loop_index, substitute, symbol, symbols
 from .types import Array, Type, dtype_of
 
 
@@ -41,7 +41,10 @@ def specialize(item: Any, sizes: Mapping[str, Size]) -> Any:
             graph = Graph()
             new = {node: graph.input(specialize(node.type, sizes), node.location) for node in item.inputs}
             for node in item.nodes:
-                attrs = {name: specialize(value, sizes) for name, value in node.attrs.items()}
+                inner = dict(sizes) if "index" in node.attrs else {}
+                for index in symbols([node.attrs.get("index", 0)]):  # its range may change with the sizes
+                    inner[index] = loop_index(substitute(node.attrs["times"], sizes))
+                attrs = {name: specialize(value, inner or sizes) for name, value in node.attrs.items()}
                 new[node] = graph.add(node.op, map(new.__getitem__, node.args), attrs, node.location)
             graph.outputs = [new[node] for node in item.outputs]
             graph.updates = {new[target]: new[value] for target, value in item.updates.items()}

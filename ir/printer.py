@@ -11,8 +11,9 @@ import numpy as np
 from .checks import operands_to_check
 from .context import printable
 from .graph import Graph, Node
+from .interpreter import specialize
 from .layout import Layout
-from .sizes import Shape, Symbolic
+from .sizes import Shape, Symbolic, loop_index, symbols
 from .text.subscripts import to_subscript
 from .types import Array, DType, Scalar, Type, dtype_of
 
@@ -20,7 +21,9 @@ VERSION = 1
 
 
 def format_graph(graph: Graph, locations: bool = True) -> str:
-    lines = _graph_lines(graph, (f"%{n}" for n in itertools.count()), locations)
+    taken = set(map(str, symbols(size for node in graph.inputs for size in node.type.shape)))
+    indices = (name for n in itertools.count() if (name := f"t{n}") not in taken)
+    lines = _graph_lines(graph, (f"%{n}" for n in itertools.count()), indices, locations)
     return "\n".join([f"version {VERSION}", "graph" + next(lines), *lines, ""])
 
 
@@ -30,18 +33,21 @@ def format_index(layout: Layout, base: Shape) -> str | None:
     return None if subscript is None else f"[{', '.join(map(str, subscript))}]"
 
 
-def _graph_lines(graph: Graph, fresh: Iterator[str], locations: bool) -> Iterator[str]:
+def _graph_lines(
+    graph: Graph, fresh: Iterator[str], indices: Iterator[str], locations: bool
+) -> Iterator[str]:
     names = {node: next(fresh) for node in graph.inputs}
     yield "(" + ", ".join(f"{names[node]}: {node.type}" for node in graph.inputs) + ") {"
     for node in graph.nodes:
-        text = _operation(node, [names[arg] for arg in node.args])
+        attrs = _renamed(node.attrs, next(indices)) if "index" in node.attrs else node.attrs
+        text = _operation(node, attrs, [names[arg] for arg in node.args])
         notes = [f"{printable(os.path.basename(node.location.file))}:{node.location.line}"] * locations
         if not node.is_effect:
             names[node] = next(fresh)
             text, notes = f"{names[node]} = {text}", [str(node.type), *notes]
         comment = "  # " + "  ".join(notes) if notes else ""
         if "body" in node.attrs:
-            body = _graph_lines(node.attrs["body"], fresh, locations)
+            body = _graph_lines(attrs["body"], fresh, indices, locations)
             yield f"  {text} with {next(body)}{comment}"
             yield from ("  " + line for line in body)
         else:
@@ -53,8 +59,14 @@ def _graph_lines(graph: Graph, fresh: Iterator[str], locations: bool) -> Iterato
     yield "}"
 
 
-def _operation(node: Node, operands: list[str]) -> str:
-    attrs = {name: value for name, value in node.attrs.items() if name != "body"}
+def _renamed(loop: dict[str, Any], name: str) -> dict[str, Any]:
+    """So that the text of a graph does not depend on how many loops were made before it."""
+    renaming = dict.fromkeys(symbols([loop["index"]]), loop_index(loop["times"], name))
+    return {key: specialize(value, renaming) for key, value in loop.items()}
+
+
+def _operation(node: Node, attrs: dict[str, Any], operands: list[str]) -> str:
+    attrs = {name: value for name, value in attrs.items() if name != "body"}
     layout = attrs.get("layout")
     # A subscript reads back as a canonical layout.
     if layout and layout == layout.canonical() and (index := format_index(layout, node.args[0].type.shape)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -21,6 +22,13 @@ class Bounded(str):
     least = 1
     most: int | None = None
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
+class LoopIndex(Bounded):
+    """The name of a symbol that counts a loop's turns, from 0 to `times - 1`."""
+
+    least = 0
+    times: Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +76,26 @@ def symbol(name: str) -> Size:
     return Symbolic((((name,), 1),))
 
 
+_loop_numbers = itertools.count()
+
+
+def loop_index(times: Size, name: str = "") -> Size:
+    index = LoopIndex(name or f"t{next(_loop_numbers)}")
+    index.times, index.most = times, times - 1 if isinstance(times, int) else None
+    return symbol(index)
+
+
+def loop_indices(sizes: Iterable[Size]) -> list[LoopIndex]:
+    return [name for name in symbols(sizes) if isinstance(name, LoopIndex)]
+
+
+def slope(size: Size, name: str) -> Size | None:
+    """How much the size grows with each step of a symbol, if that is always the same."""
+    if any(names.count(name) > 1 for names, _ in terms(size)):
+        return None
+    return substitute(size, {name: 1}) - substitute(size, {name: 0})
+
+
 def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Symbolic) else (((), size),)
 
@@ -90,7 +118,10 @@ product: Callable[[Iterable[Size]], Size] = math.prod
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     if isinstance(size, int):
         return size
-    return sum(factor * product(values[name] for name in monomial) for monomial, factor in size.terms)
+    return sum(
+        factor * product(values[name] if name in values else symbol(name) for name in monomial)
+        for monomial, factor in size.terms
+    )
 
 
 def _limits(name: str) -> tuple[int, int | None]:
@@ -100,7 +131,7 @@ def _limits(name: str) -> tuple[int, int | None]:
 def nearest(name: str, value: int) -> int:
     """Of the values that the symbol can take."""
     least, most = _limits(name)
-    return max(least, min(most or value, value))
+    return max(least, value if most is None else min(most, value))
 
 
 def estimate(size: Size) -> int:
@@ -115,6 +146,11 @@ def at_most(small: Size, large: Size) -> bool:
     gap = large - small
     if isinstance(gap, int):
         return gap >= 0
+    for index in loop_indices([gap]):
+        if (step := slope(gap, index)) is None:
+            return False
+        ends = [0] * (not at_most(step, 0)) + [index.times - 1] * (not at_most(0, step))
+        return all(at_most(0, substitute(gap, {index: end})) for end in ends)
     limits = {name: _limits(name) for name in symbols([gap])}
     shifted = substitute(gap, {name: symbol(name) + least for name, (least, _) in limits.items()})
     if room := {name: most - least for name, (least, most) in limits.items() if most}:

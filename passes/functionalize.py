@@ -4,6 +4,8 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import compose
 from compiled_grad.ir.sizes import at_most
 
+from .loops.checks import add_loop
+
 
 def functionalize(graph: Graph) -> Graph:
     functionalizer = Functionalizer(graph)
@@ -31,6 +33,8 @@ class Functionalizer:
                 self._write(node)
             elif node.op in ("loop", "kernel"):
                 self._region(node)
+            elif node.op == "iterate":
+                self._current[node] = self._loop(node, functionalize(node.attrs["body"]))
             elif node.op == "copy":
                 self._current[node] = self.read(node.args[0])
             elif node.op != "view":
@@ -71,14 +75,18 @@ class Functionalizer:
         if at_most(node.attrs.get("times", 1), 0):  # IREE refuses a module with a kernel that never runs
             return
         body = functionalize(node.attrs["body"])
-        attrs = {"times": node.attrs.get("times", 1), "body": body}
-        loop = self.result.add("iterate", map(self.read, node.args), attrs, node.location)
+        loop = self._loop(node, body)
         for position, (operand, inner) in enumerate(zip(node.args, body.inputs)):
             if inner in body.updates:
-                last = self.result.add(
-                    "carried", [loop], {"position": position, "type": inner.type}, node.location
-                )
-                self._assign(operand, [last], node)
+                attrs = {"position": position, "type": inner.type}
+                last = self.result.add("carried", [loop], attrs, node.location)
+                if operand.op == "view":
+                    self._assign(operand, [last], node)
+                else:
+                    self._current[operand] = last
+
+    def _loop(self, node: Node, body: Graph) -> Node:
+        return add_loop(self.result, [self.read(arg) for arg in node.args], body, node)
 
 
 def _peel(node: Node) -> tuple[Node, list[Node]]:

@@ -4,7 +4,6 @@ The checks become one `halt`. Its status, a new last output, holds the number of
 failed, counted from 1, and that check's detail.
 """
 
-from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node, ancestors
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.types import Type, int64
@@ -17,11 +16,6 @@ def checks(graph: Graph) -> list[Node]:
 
 
 def hoist_checks(graph: Graph) -> Graph:
-    for node in graph.nodes:
-        if "body" in node.attrs and (inner := checks(node.attrs["body"])):
-            raise UnsupportedError(
-                "a run-time check inside a loop cannot be compiled yet", (inner[0].location, "")
-            )
     if not (found := checks(graph)):
         return graph
     early = ancestors(found)
@@ -33,6 +27,11 @@ def hoist_checks(graph: Graph) -> Graph:
     status: list[Node] = []
 
     def replace(node: Node, args: list[Node]) -> Node | None:
+        if node.op == "iterate" and node.attrs.get("limited") and not status:
+            limit, *rest = args  # after a failure, wrong values could keep the loop going
+            for holds, _ in operands:
+                limit = rewriter.add("where", holds, limit, rewriter.full(0, limit.type))
+            return rewriter.add("iterate", limit, *rest, **node.attrs)
         if node.op != "check":
             return None
         operands.append(args)

@@ -1,9 +1,13 @@
 """Apply a functional graph to values. Like any op, its nodes are added to the trace or evaluated at once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from compiled_grad.ir.context import context, setting
 from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.primitives.memory import copy
+from compiled_grad.ir.storage import run
+from compiled_grad.ir.types import NOTHING
 from compiled_grad.ir.value import Value, apply
 
 from .autodiff.variable import Variable
@@ -11,7 +15,7 @@ from .autodiff.variable import Variable
 
 def inline(graph: Graph, arguments: Sequence[Value]) -> list[Value]:
     """The graph's outputs, without history. Every other value is dropped at its last use."""
-    values = dict(zip(graph.inputs, arguments))
+    values: dict[Node, Any] = dict(zip(graph.inputs, arguments))
     last_use = {arg: node for node in graph.nodes for arg in node.args}
     outputs = set(graph.outputs)
     with setting(recording=False, location=None):
@@ -25,9 +29,15 @@ def inline(graph: Graph, arguments: Sequence[Value]) -> list[Value]:
     return [Value(values[node].storage, values[node].layout) for node in graph.outputs]
 
 
-def _apply(node: Node, operands: list[Value]) -> Value:
+def _apply(node: Node, operands: list[Any]) -> Any:
     if node.op == "view":
         return operands[0].view(node.attrs["layout"])
+    if node.op == "iterate":
+        variables = [Variable.holding(copy(operand)) for operand in operands]
+        run("loop", [variable.storage.data for variable in variables], node.attrs, NOTHING)
+        return [variable.finish() for variable in variables]
+    if node.op == "carried":
+        return operands[0][node.attrs["position"]]
     if node.op == "update":
         base = Variable.holding(operands.pop(0))  # in place, unless somebody else still holds the value
         base.store(node.attrs["layout"], operands[0], operands[1:], node.attrs.get("accumulate", False))

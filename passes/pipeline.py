@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from compiled_grad.ir.graph import Graph
+from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.verifier import verify
 
 from .choose_layouts import choose_layouts
@@ -12,23 +12,29 @@ from .expand import expand
 from .functionalize import functionalize
 from .hoist_checks import hoist_checks
 from .kernels import form_kernels
+from .loops.invariants import hoist_invariants
+from .loops.trim import trim_loops
+from .rewrite import Rewriter
 from .simplify import simplify
 from .split_reductions import split_reductions
 from .target import Target
 
+Pass = Callable[[Graph], Graph]
 
-def passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
+
+def passes(target: Target) -> list[tuple[str, Pass]]:
     return [
         ("functionalize", functionalize),
-        ("expand", expand),
+        ("expand", _bodies_first(expand)),
         ("hoist-checks", hoist_checks),
-        ("simplify", simplify),
-        ("dead-writes", drop_dead_writes),
-        ("layouts", partial(choose_layouts, target=target)),
-        ("split-reductions", partial(split_reductions, target=target)),
-        ("simplify", simplify),
+        ("simplify", _bodies_first(simplify)),
+        ("trim-loops", trim_loops),
+        ("dead-writes", _bodies_first(drop_dead_writes)),
+        ("layouts", _bodies_first(partial(choose_layouts, target=target))),
+        ("split-reductions", _bodies_first(partial(split_reductions, target=target))),
+        ("hoist-invariants", _bodies_first(hoist_invariants)),
+        ("simplify", _bodies_first(simplify)),
         ("kernels", form_kernels),
-        ("loop-bodies", partial(_lower_loop_bodies, target=target)),
     ]
 
 
@@ -48,8 +54,18 @@ def lower(graph: Graph, target: Target) -> Graph:
     return graph
 
 
-def _lower_loop_bodies(graph: Graph, target: Target) -> Graph:
-    for node in graph.nodes:
-        if node.op == "loop":
-            node.attrs = node.attrs | {"body": lower(node.attrs["body"], target)}
-    return graph
+def _bodies_first(run: Pass) -> Pass:
+    """The same pass, for the body of each loop and then for the graph."""
+
+    def run_all(graph: Graph) -> Graph:
+        if not any(node.op == "iterate" for node in graph.nodes):
+            return run(graph)
+        rewriter = Rewriter()
+
+        def replace(node: Node, args: list[Node]) -> Node | None:
+            body = node.attrs.get("body")
+            return body and rewriter.add(node.op, *args, **node.attrs | {"body": run_all(body)})
+
+        return run(rewriter.run(graph, replace))
+
+    return run_all

@@ -9,13 +9,14 @@ from compiled_grad.ir.layout import Layout, compose, contiguous
 from compiled_grad.ir.sizes import Shape, Symbolic
 from compiled_grad.ir.types import Scalar, Type
 
+_NOWHERE = Location("", 0)
+
 
 class Rewriter:
     """Builds the new graph. Nodes get the source line of the node that they replace."""
 
-    def __init__(self) -> None:
-        self.graph = Graph()
-        self.location = Location("", 0)
+    def __init__(self, graph: Graph | None = None, location: Location = _NOWHERE) -> None:
+        self.graph, self.location = graph or Graph(), location
 
     def add(self, op: str, *args: Node, **attrs: Any) -> Node:
         return self.graph.add(op, args, attrs, self.location)

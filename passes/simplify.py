@@ -13,7 +13,7 @@ from compiled_grad.ir.alias import RegionIndex, may_overlap
 from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
 from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
 from compiled_grad.ir.primitives.memory import indexed_shape
-from compiled_grad.ir.sizes import Symbolic, product
+from compiled_grad.ir.sizes import Symbolic, at_most, product
 from compiled_grad.ir.types import Scalar, Type
 
 from .rewrite import Rewriter, layout_of
@@ -65,6 +65,8 @@ class _Simplifier(Rewriter):
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.is_effect or node.op == "iterate":
             return None
+        if node.op == "carried" and at_most(args[0].attrs["times"], 0):
+            return args[0].args[node.attrs["position"]]  # type: ignore[no-any-return]
         if node.type.size == 0:
             return self.full(0, node.type)
         if node.is_elementwise:

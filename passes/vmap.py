@@ -11,10 +11,11 @@ from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.primitives.memory import indexed_shape
-from compiled_grad.ir.sizes import Size
+from compiled_grad.ir.sizes import Size, loop_index
 from compiled_grad.ir.types import Type, int64
 
 from .functionalize import functionalize
+from .loops.masks import masked
 from .rewrite import Rewriter
 
 
@@ -29,7 +30,7 @@ def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:
     batcher.new = new
     for node in graph.nodes:
         batcher.location = node.location
-        if node not in batcher.batched:
+        if node not in batcher.batched and node.op != "carried":
             new[node] = batcher.add(node.op, *(new[arg] for arg in node.args), **node.attrs)
         elif node.op in REFUSALS:
             raise UnsupportedError(f"vmap cannot batch {REFUSALS[node.op]}", (node.location, ""))
@@ -47,10 +48,28 @@ def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:
 
 def batched_nodes(graph: Graph, inputs: Collection[Node]) -> set[Node]:
     batched = set(inputs)
+    loops: dict[Node, set[int]] = {}
     for node in graph.nodes:
-        if not batched.isdisjoint(node.args):
+        if batched.isdisjoint(node.args):
+            continue
+        if node.op == "iterate":
+            loops[node] = _batched_operands(node, batched)
+        if node.op != "carried" or node.attrs["position"] in loops[node.args[0]]:
             batched.add(node)
     return batched
+
+
+def _batched_operands(loop: Node, batched: Collection[Node]) -> set[int]:
+    """The positions of those that differ between examples, from the start or after some turns."""
+    body, grown = loop.attrs["body"], {i for i, arg in enumerate(loop.args) if arg in batched}
+    found: set[int] = set()
+    while grown != found:
+        found = grown
+        inner = batched_nodes(body, [body.inputs[i] for i in found])
+        ends_differ = loop.attrs.get("limited") and 0 in found
+        changed = (x for x, final in body.updates.items() if ends_differ or final in inner)
+        grown = found | set(map(body.inputs.index, changed))
+    return found
 
 
 def shared_write(write: Node) -> UnsupportedError:
@@ -115,6 +134,27 @@ class _Batcher(Rewriter):
         operands += self.indices(indices) if indices else []
         return self.add("update", *operands, **node.attrs | {"layout": self.layout(node)})
 
+    def loop(self, node: Node) -> Node:
+        attrs, positions = dict(node.attrs), _batched_operands(node, self.batched)
+        operands = [self.spread(x) if i in positions else self.new[x] for i, x in enumerate(node.args)]
+        if not (attrs.get("limited") and 0 in positions):
+            return self.add(
+                "iterate", *operands, **attrs | {"body": vmap(attrs["body"], positions, self.size)}
+            )
+        # Each example keeps its limit, and the loop gets the highest as a new first operand.
+        attrs.setdefault("index", loop_index(attrs["times"]))
+        body = vmap(masked(attrs["body"], attrs["index"]), positions, self.size)
+        limits, inner = body.inputs[0], Rewriter(body, node.location)
+        body.inputs = [Node("input", (), {}, node.args[0].type, node.location), *body.inputs]
+        if limits in body.updates:
+            body.updates[body.inputs[0]] = _highest(inner, body.updates[limits])
+        return self.add("iterate", _highest(self, operands[0]), *operands, **attrs | {"body": body})
+
+    def carried(self, node: Node) -> Node:
+        loop = self.new[node.args[0]]
+        position = node.attrs["position"] + len(loop.args) - len(node.args[0].args)
+        return self.add("carried", loop, position=position, type=loop.args[position].type)
+
     def check(self, node: Node) -> Node:
         """Holds if it does for every example, and shows the detail of the first for which it does not."""
         holds, detail = map(self.spread, node.args)
@@ -122,6 +162,10 @@ class _Batcher(Rewriter):
         first = self.add("amin", self.add("where", holds, beyond, examples), axes=(0,))
         operands = self.add("amin", holds, axes=(0,)), self.add("gather", detail, first)
         return self.add("check", *(self.reshape(x, ()) for x in operands), **node.attrs)
+
+
+def _highest(rewriter: Rewriter, limits: Node) -> Node:
+    return rewriter.reshape(rewriter.add("amax", limits, axes=(0,)), ())
 
 
 RULES: dict[str, Callable[[_Batcher, Node], Node]] = {
@@ -132,7 +176,9 @@ RULES: dict[str, Callable[[_Batcher, Node], Node]] = {
     "gather": _Batcher.gather,
     "update": _Batcher.update,
     "check": _Batcher.check,
+    "iterate": _Batcher.loop,
+    "carried": _Batcher.carried,
 }
-REFUSALS = {"iterate": "a loop", "carried": "a loop", "halt": "a graph whose checks have been merged"}
+REFUSALS = {"halt": "a graph whose checks have been merged"}
 # These have no operands, or do not outlast `functionalize`.
 NEVER_BATCHED = ("full", "empty", "constant", "iota", "copy", "write", "loop", "kernel")

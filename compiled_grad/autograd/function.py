@@ -76,6 +76,9 @@ class FunctionStep(Step):
                     self.results[name] = position
                 self.save(name, read(leaf) if position is None else read(leaf).with_step(None))
 
+    def callbacks(self) -> list[Any]:
+        return [*super().callbacks(), self.function, self.context]
+
     def result_step(self, name: int) -> Step | None:
         return OutputStep(self, self.results[name], self.saved[name].type) if name in self.results else None
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from .. import tree
 from ..autograd.engine import grad
 from ..autograd.modes import enable_grad
+from ..ir.effects import writes
 from ..ir.interpreter import specialize
 from ..ir.layout import contiguous
 from ..ir.sizes import Size, symbol
@@ -84,5 +85,4 @@ def _requiring_grad(value: Any) -> list[Tensor]:
 
 
 def _count_writes(traced: Trace) -> int:
-    writes = (node for node in traced.program.graph.nodes if node.op == "write")
-    return sum(node.args[0].as_view()[0].op == "input" for node in writes)
+    return sum(write.storage.op == "input" for node in traced.program.graph.nodes for write in writes(node))

@@ -32,15 +32,14 @@ class Body(Tracer):
 
     def varying(self) -> set[Node]:
         """The functional nodes that differ between examples."""
-        graph = self._functionalizer.result
+        graph = self.functional
         return batched_nodes(graph, [graph.inputs[position] for position in self.mapped])
 
     def apply(
         self, outputs: Sequence[Node], given: Mapping[int, Value], after: Sequence[Value] = ()
     ) -> list[Value]:
         """Compute functional nodes from the inputs, not before the values `after` are known."""
-        self._functionalizer.catch_up()
-        whole = self._functionalizer.result
+        whole = self.functional
         checks = [node for node in whole.nodes[self._applied :] if node.is_effect]
         self._applied = len(whole.nodes)
         live = ancestors([*outputs, *checks])

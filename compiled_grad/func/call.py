@@ -6,13 +6,13 @@ of the same body, so `detach`, hooks and `Function.backward` count as ever, and 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from ..autograd.engine import Seeds
 from ..ir.alias import may_overlap
-from ..ir.context import context, here, setting
+from ..ir.context import context, setting
 from ..ir.errors import UnsupportedError
 from ..ir.graph import Node
 from ..ir.history import Leaf, OutputStep, Step
@@ -20,20 +20,20 @@ from ..ir.layout import contiguous, inverse_order
 from ..ir.storage import Storage
 from ..ir.types import NOTHING, Type
 from ..ir.value import Value
-from ..number import Formula
-from ..passes.autodiff.backward import backpropagate, upstream
+from ..passes.autodiff.backward import backpropagate, unanchored, upstream
 from ..passes.vmap import shared_write
 from ..state import State
 from ..tensors import Tensor, state_of, tensor_of
+from ..tracing.nested import Nested
 from .body import Body
 from .stand_ins import StandIn, axis_first, state_like
 
 
-class Call:
+class Call(Nested):
     """While it is entered, ops go into the body, and this is their tracer."""
 
     def __init__(self, body: Body, given: Mapping[int, Value] = {}) -> None:
-        self.body, self.identify = body, body.identify
+        self.body, self.name, self.identify = body, body.name, body.identify
         self.outer_graph, self.outer_tracer = context.graph, context.tracer
         self.twins: dict[State, State] = {}
         self._given = dict(given)  # what each input is outside
@@ -158,16 +158,6 @@ class Call:
             self.twins[state] = self.stand_in(state)
         return self.twins[state]
 
-    def assume(self, formula: Formula, key: Hashable = None) -> Any:
-        return self.outer_tracer.assume(formula, key)
-
-    def number(self, tensor: Tensor) -> Any:
-        with self._outside():
-            return self.outer_tracer.number(tensor) if self.outer_tracer else tensor.item()
-
-    def captures(self, array: Any) -> bool:
-        return self.outer_tracer is None or self.outer_tracer.captures(array)
-
     def is_excerpt(self, storage: Storage) -> bool:
         return any(entry.variable.storage is storage for entry in self._stand_ins)
 
@@ -177,10 +167,6 @@ class Call:
 
     reading_grad = consulting_grad
 
-    @property
-    def prints(self) -> NoReturn:
-        self._refuse("print", "return the tensor, and print it outside")
-
     def propagate(
         self, seeds: Seeds, targets: Sequence[Step] | None, retain: bool, create_graph: bool
     ) -> dict[Step, Value]:
@@ -188,15 +174,12 @@ class Call:
             self._refuse("call backward()", "use func.grad, or call backward() on the result")
         reached = set(upstream(step for step, _ in seeds))
         outer = {step: x.step for i, x in self._given.items() if x.step and (step := self.body.steps.get(i))}
-        if wanted := {outer[step] for step in targets if step in outer}:
-            others = [outer[step] for step in outer if step in reached and step not in targets]
-            behind = [parent for step in wanted for parent in step.parents if parent]
-            if not wanted.isdisjoint(upstream([*others, *behind])):
-                self._refuse("take a gradient through ops done outside it", "do them inside the function")
+        wanted = {outer[step] for step in targets if step in outer}
+        if self._lies_behind(
+            wanted, [outer[step] for step in outer if step in reached and step not in targets]
+        ):
+            self._refuse("take a gradient through ops done outside it", "do them inside the function")
         return backpropagate(seeds, set(targets), retain=retain, create_graph=create_graph)
-
-    def _refuse(self, what: str, help: str) -> NoReturn:
-        raise UnsupportedError(f"a function under {self.body.name} cannot {what}", (here(), ""), help=help)
 
 
 def _overlap(first: State, second: State) -> bool:
@@ -230,8 +213,3 @@ class CallStep(Step):
 
 def _refuse_draw() -> NoReturn:
     raise UnsupportedError("the backward of a function under vmap cannot draw random numbers")
-
-
-def unanchored(gradient: Value) -> Value:
-    """Without the history that `backpropagate` gives even to a gradient that depends on nothing."""
-    return gradient.with_step(gradient.step and gradient.step.parents[0])

@@ -10,9 +10,9 @@ from ..ir.errors import ProgramError
 from ..ir.history import Leaf, Step
 from ..ir.types import Type
 from ..ir.value import Value, full
+from ..passes.autodiff.backward import unanchored
 from ..state import State
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
-from .call import unanchored
 from .pullback import Pullback, differentiating, still_wanted
 
 Argnums = int | tuple[int, ...]

@@ -22,6 +22,7 @@ from .creation import as_tensor
 from .creation import tensor as new_tensor
 from .exchange import array_of
 from .masked import Masked, mask_key
+from .moving import Moving, moving
 from .registry import method, op
 from .selected import keep_in_step
 from .views import expand, position
@@ -52,6 +53,9 @@ class Index(NamedTuple):
             if item is None:
                 stride = layout.shape[axis] * layout.strides[axis] if axis < len(layout.shape) else 1
                 layout = layout.splice(axis, 0, (1,), (stride,))
+            elif isinstance(item, Moving):
+                layout = item.of(layout, axis)
+                axis -= item.length is None
             elif not isinstance(item, slice):
                 layout = layout.select(axis, position(item, layout.shape[axis], dim))
                 continue
@@ -117,15 +121,9 @@ def _items(key: Any) -> list[Any]:
             item = item.bool() if item.dtype is uint8 else item
             if item.ndim == 0 and not context.graph and not item.dtype.is_floating_point:
                 item = item.item()
-        elif isinstance(item, slice):
-            item = slice(
-                *(end if end is None else integer(end) for end in (item.start, item.stop, item.step))
-            )
-            if item.step is not None and item.step < 1:
-                raise ArgumentError("a slice's step must be greater than zero", help="use flip()")
         elif isinstance(item, bool | np.bool_):
             item = bool(item)
-        elif item is not None and item is not ...:
+        elif item is not None and item is not ... and not isinstance(item, slice):
             if not hasattr(item, "__index__"):
                 raise RangeError(f"a tensor cannot be indexed by {type(item).__name__}")
             item = integer(item)
@@ -146,6 +144,21 @@ def _width(item: Any) -> int:
     return 0 if item is None or item is ... or isinstance(item, bool) else 1
 
 
+def _resolved(item: slice | Tensor, size: Any) -> Any:
+    if context.graph and (found := moving(item, size)):
+        return found
+    if isinstance(item, Tensor) or (item.start is item.stop is item.step is None):
+        return item
+    item = slice(*(end if end is None else integer(end) for end in (item.start, item.stop, item.step)))
+    if item.step is not None and item.step < 1:
+        raise ArgumentError("a slice's step must be greater than zero", help="use flip()")
+    return item
+
+
+def _keeps_axis(part: Any) -> bool:
+    return part.length is not None if isinstance(part, Moving) else part is None or isinstance(part, slice)
+
+
 def parse(key: Any, shape: Sequence[Any]) -> Index:
     items = _items(key)
     spare = len(shape) - sum(map(_width, items))
@@ -153,6 +166,7 @@ def parse(key: Any, shape: Sequence[Any]) -> Index:
         raise RangeError(f"too many indices for a tensor of shape {tuple(shape)}")
     index, dim, axis = Index([], {}), 0, 0
     for item in items:
+        item = _resolved(item, shape[dim]) if isinstance(item, slice | Tensor) and dim < len(shape) else item
         parts, width = [item], _width(item)
         if item is ...:
             parts, width, spare = [_ALL] * spare, spare, 0
@@ -166,7 +180,7 @@ def parse(key: Any, shape: Sequence[Any]) -> Index:
                 )
             parts, index.tensors[axis] = [_ALL] * width, item.positions if isinstance(item, _Known) else item
         index.basic.extend(enumerate(parts, dim))
-        dim, axis = dim + width, axis + sum(part is None or isinstance(part, slice) for part in parts)
+        dim, axis = dim + width, axis + sum(map(_keeps_axis, parts))
     return index
 
 

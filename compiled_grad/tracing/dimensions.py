@@ -19,7 +19,19 @@ from typing import Any, NoReturn
 
 from ..ir.errors import ProgramError
 from ..ir.graph import Graph
-from ..ir.sizes import Bounded, Size, Symbolic, at_most, divide, nearest, product, substitute, symbols, terms
+from ..ir.sizes import (
+    Bounded,
+    Size,
+    Symbolic,
+    at_most,
+    divide,
+    loop_indices,
+    nearest,
+    product,
+    substitute,
+    symbols,
+    terms,
+)
 from ..ir.types import float64
 from ..ir.value import full
 from ..number import Number
@@ -122,7 +134,11 @@ def _as_size(other: Any) -> Size | None:
 def _equals(size: DynamicSize, other: Size, asker: str) -> bool:
     if isinstance(other, Symbolic) and other.terms == size.terms:
         return True
-    if asker != "core" and not (at_most(1, gap := size - other) or at_most(gap, -1)):
+    if (
+        asker != "core"
+        and not loop_indices([size, other])
+        and not (at_most(1, gap := size - other) or at_most(gap, -1))
+    ):
         if asker == "user":
             refuse(f"whether {size} == {other}")
         size.owner.assume_nonzero(gap)
@@ -219,6 +235,9 @@ class DynamicSize(Symbolic):
 
 def require_elements(graph: Graph) -> None:
     """The type rules take a symbolic size to be 1 or more."""
+    for node in graph.nodes:
+        if node.op == "loop":
+            require_elements(node.attrs["body"])
     first_uses = {size: node.location for node in reversed(graph.nodes) for size in node.type.shape}
     for size, location in first_uses.items():
         if isinstance(size, Symbolic) and not at_most(1, size):

@@ -13,24 +13,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..autograd.function import FunctionStep
 from ..ir.context import Location, context, here, setting
 from ..ir.errors import UnsupportedError
 from ..ir.graph import PRIMITIVES
-from ..ir.history import Guard, Leaf, OutputStep, RuleStep, Step
+from ..ir.history import Guard, Leaf, OutputStep, Step
 from ..ir.layout import Layout, contiguous
 from ..ir.locks import new_lock
 from ..ir.storage import Storage
 from ..ir.types import NOTHING, Type, bool_
-from ..ir.value import Literal, Value, full
+from ..ir.value import Value, full
 from ..passes.autodiff.backward import (
     backpropagate,
     is_released,
     plan,
     require_intact,
     second_backward,
+    unanchored,
     upstream,
 )
+from ..passes.autodiff.saved import SavedValues
 from ..state import State
 from ..tensors import read, tensor_of, wrap
 from .dimensions import Dimensions, Sizes
@@ -91,50 +92,25 @@ class History:
         self.residuals: dict[Residual, int] = {}
         self.guards: dict[Guard, int] = {}  # those on memory that outlives the call
         self._dimensions, self._buffers = tracer.dimensions, dict[int, Type]()
-        self._saved: dict[Step, dict[Any, int]] = {}
-        self._hits: dict[Guard, list[int | None]] = {}
-        self._captured: dict[State, int] = {}
-        self._collect(exports, tracer)
-        parents = {parent for step in self._saved for parent in step.parents}
+        self._saved = self._collect(exports)
+        parents = {parent for step in self._saved.by_step for parent in step.parents}
         self.inner = [step for step in self.results if step in parents]  # other results depend on these
         self.targets: list[Any] = [*self.inputs, *self.leaves, *self.inner]
         self._behind: dict[Step, list[Step]] = {}
         self._visits: dict[Any, Visit] = {}
         self._kept: dict[frozenset[Step], set[int]] = {}
 
-    def _collect(self, exports: Exports, tracer: Tracer) -> None:
-        pending = list(self.results)
-
-        def residual(value: Value, step: Step | None) -> int:
+    def _collect(self, exports: Exports) -> SavedValues:
+        def keep(value: Value, step: Step | None) -> int:
             if step and step not in self.inputs:
                 self.positions.setdefault(step, len(self.positions))
-                pending.append(step)
             entry = Residual(exports.memory(value.storage), value.layout, step)
             self._buffers[entry.memory] = value.storage.type
             return self.residuals.setdefault(entry, len(self.residuals))
 
-        guards: list[Guard] = []
-        while pending:
-            if (step := pending.pop()) in self._saved:
-                continue
-            pending += filter(None, step.parents)
-            saved = {name: x for name, x in step.saved.items() if x is not None}
-            self._saved[step] = {
-                name: residual(x, x.step or step.result_step(name)) for name, x in saved.items()
-            }
-            guards += (step.guards or {}).values()
-            user_code = [
-                *(step.hooks or ()),
-                *([step.function, step.context] if isinstance(step, FunctionStep) else ()),
-            ]
-            for state in Reach(("", code) for code in user_code).states if user_code else ():
-                if state.variable.storage.graph is tracer.graph:
-                    with setting(recording=True):
-                        self._captured[state] = residual(state.read(), state.history())
-        for guard in guards:
-            self._hits[guard] = [residual(hit, None) if hit else None for _, hit in guard.writes]
-            if exports.outlives(guard.storage):
-                self.guards[guard] = exports.memory(guard.storage)
+        saved = SavedValues(self.results, keep, captured_by)
+        self.guards = {g: exports.memory(g.storage) for g in saved.hits if exports.outlives(g.storage)}
+        return saved
 
     def ends_behind(self, step: Step) -> list[Step]:
         """The inputs and new leaves that a result depends on."""
@@ -145,11 +121,12 @@ class History:
     def kept(self, released: frozenset[Step]) -> set[int]:
         """The residuals that the other steps may still need."""
         if released not in self._kept:
-            others = [step for step, saved in self._saved.items() if saved and step not in released]
-            self._kept[released] = {number for step in others for number in self._saved[step].values()}
-            self._kept[released] |= {
-                *self._captured.values(),
-                *(n for hits in self._hits.values() for n in hits if n is not None),
+            saved = self._saved
+            others = (numbers for step, numbers in saved.by_step.items() if step not in released)
+            self._kept[released] = {
+                *(number for numbers in others for number in numbers.values()),
+                *saved.captured.values(),
+                *(number for hits in saved.hits.values() for number in hits if number is not None),
             }
         return self._kept[released]
 
@@ -178,16 +155,16 @@ class History:
         def backward() -> list[Any]:
             if symbols:
                 context.tracer.twin(given[-1])
-            self._substitute(given, plan(roots, set(targets), lambda step: False))
+            for state, number in self._saved.captured.items():
+                context.tracer.twins[state] = context.tracer.twin(given[number])
+            visited = plan(roots, set(targets), lambda step: False)
+            self._saved.substitute(visited, lambda number: read(tensor_of(given[number])))
             cotangents = [
                 (root, read(tensor_of(state))) for root, state in zip(roots, given[len(self.residuals) :])
             ]
             found = backpropagate(cotangents, set(targets), retain=True, create_graph=context.recording)
             # The backward outside anchors the gradients, so the anchors made here go.
-            return [
-                wrap((g := found[x]).with_step(g.step and g.step.parents[0])) if x in found else None
-                for x in targets
-            ]
+            return [wrap(unanchored(found[x])) if x in found else None for x in targets]
 
         with self._lock, setting(location=None):
             sizes = {str(name): size for name, size in call.program.sizes.items()}
@@ -205,26 +182,14 @@ class History:
         saved = [Form(self._buffers[memory], layout) for memory, layout, _ in self.residuals]
         return saved + [Form(type, contiguous(type.shape)) for type in types]
 
-    def _substitute(self, given: Sequence[State], steps: dict[Step, list[bool]]) -> None:
-        """Point the history at the graph now being traced."""
 
-        def value(number: int) -> Value:
-            return read(tensor_of(given[number]))
-
-        for state, number in self._captured.items():
-            context.tracer.twins[state] = context.tracer.twin(given[number])
-        for step, wanted in steps.items():
-            for name in step.needs(wanted) if any(wanted) else ():
-                if name in self._saved[step]:
-                    step.saved[name] = value(self._saved[step][name])
-                if guard := step.guards and step.guards.get(name):
-                    hits = (None if number is None else value(number) for number in self._hits[guard])
-                    guard.writes = [(writer, hit) for (writer, _), hit in zip(guard.writes, hits)]
-            if isinstance(step, RuleStep):
-                step.attrs = {
-                    k: Literal(x.number, x.dtype) if isinstance(x, Literal) else x
-                    for k, x in step.attrs.items()
-                }
+def captured_by(step: Step) -> dict[Any, Value]:
+    """The tensors of the graph being traced that the step's hooks or custom derivative can reach."""
+    code = step.callbacks()
+    states = Reach(("", x) for x in code).states if code else ()
+    with setting(recording=True):
+        own = [state for state in states if state.variable.storage.graph is context.graph]
+        return {state: state.read() for state in own}
 
 
 def _conform(values: Sequence[Value], forms: Sequence[Form]) -> list[Value]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..ir.alias import apart
 from ..ir.context import Location, setting
+from ..ir.effects import writes
 from ..ir.graph import Graph, Node
 from ..ir.history import Step
 from ..ir.layout import Layout
@@ -197,7 +198,6 @@ def _writes(graph: Graph) -> dict[int, dict[Layout, Location]]:
     """The regions of each input that the graph writes."""
     positions = {node: position for position, node in enumerate(graph.inputs)}
     regions: dict[int, dict[Layout, Location]] = defaultdict(dict)
-    for node in graph.nodes:
-        if node.op == "write" and (target := node.args[0].as_view())[0] in positions:
-            regions[positions[target[0]]].setdefault(target[1], node.location)
+    for write in (write for node in graph.nodes for write in writes(node) if write.storage in positions):
+        regions[positions[write.storage]].setdefault(write.layout, write.location)
     return dict(regions)

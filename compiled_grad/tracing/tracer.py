@@ -264,6 +264,14 @@ class Tracer:
             self.crossings.append(Crossing(crossed, retain, create_graph, here()))
         return gradients
 
+    def position(self, tensor: Tensor) -> None:
+        """Only in a loop can an index be known without being a number."""
+
+    @property
+    def functional(self) -> Graph:
+        self._functionalizer.catch_up()
+        return self._functionalizer.result
+
     def current(self, node: Node) -> Node:
         """What the node holds now, in functional form."""
         self._functionalizer.catch_up()

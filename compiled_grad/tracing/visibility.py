@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from ..ir import effects
 from ..ir.alias import may_overlap
 from ..ir.context import Location, context, here
 from ..ir.errors import ProgramError
@@ -74,8 +75,8 @@ def require_unseen_copies(dimensions: Dimensions, graph: Graph, visible: Collect
 
 def _require_unseen(source: Node, family: Sequence[Copy], used: _Uses) -> None:
     writes: list[tuple[Node, Layout, Copy | None]] = [
-        *((write, write.args[0].as_view()[1], None) for write in used.writes[source]),
-        *((write, copy.region, copy) for copy in family for write in used.writes[copy.result]),
+        *((write, region, None) for write, region in used.writes[source]),
+        *((write, copy.region, copy) for copy in family for write, _ in used.writes[copy.result]),
     ]
     for write, region, written in writes:
         now = used.position[write]
@@ -95,10 +96,10 @@ class _Uses:
     def __init__(self, graph: Graph, outputs: Collection[Node]) -> None:
         self.position = {node: position for position, node in enumerate(graph.nodes)}
         self.outliving = {node.as_view()[0] for node in (*graph.inputs, *outputs)}
-        self.writes: dict[Node, list[Node]] = defaultdict(list)
+        self.writes: dict[Node, list[tuple[Node, Layout]]] = defaultdict(list)
         self.last: dict[Node, int] = defaultdict(int)  # where each storage is last read
         for position, node in enumerate(graph.nodes):
             self.last |= dict.fromkeys((arg.as_view()[0] for arg in node.args), position)
-            if node.op == "write":
-                self.writes[node.args[0].as_view()[0]].append(node)
+            for write in effects.writes(node):
+                self.writes[write.storage].append((node, write.layout))
         self.last |= dict.fromkeys(self.outliving, len(graph.nodes))

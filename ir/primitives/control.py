@@ -1,11 +1,13 @@
 """Run-time checks, and the primitives that hold a region: a graph whose inputs are the node's operands."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from ..context import Location, here
 from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
 from ..graph import Graph
-from ..sizes import Size
+from ..sizes import Size, symbols
 from ..types import NOTHING, Array, Type, bool_, int64
 from .define import define, require
 
@@ -53,35 +55,58 @@ def _halt(status: Array) -> tuple[()]:
 define("halt", _halt_type, _halt)
 
 
-def _region_type(*operands: Type, body: Graph, times: Size = 1) -> Type:
+def _region_type(*operands: Type, body: Graph) -> Type:
     expected = [node.type for node in body.inputs]
     require(list(operands) == expected, "region", f"operands {', '.join(map(str, expected))}", *operands)
     require(not body.outputs, "region", "a body that writes its inputs and returns nothing", "outputs")
     return NOTHING
 
 
-def _run_region(*operands: Array, body: Graph, times: int = 1) -> tuple[()]:
-    from ..interpreter import interpret
+def _loop_type(
+    *operands: Type, body: Graph, times: Size, index: Size = 0, limited: bool = False, reverse: bool = False
+) -> Type:
+    first = operands[0] if operands else "no operand"
+    require(not limited or first == Type((), int64), "loop", "an int64[] first, as its limit", first)
+    return _region_type(*operands, body=body)
 
-    for _ in range(times):
-        interpret(body, *operands)
+
+def _turns(
+    operands: tuple[Array, ...], times: int, limited: bool = False, reverse: bool = False
+) -> Iterator[int]:
+    if reverse:
+        yield from reversed(range(min(times, int(operands[0])) if limited else times))
+        return
+    for turn in range(times):
+        if limited and turn >= operands[0]:
+            return
+        yield turn
+
+
+def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **how: bool) -> tuple[()]:
+    from ..interpreter import interpret, specialize
+
+    for turn in _turns(operands, times, **how):
+        interpret(specialize(body, dict.fromkeys(symbols([index]), turn)) if index else body, *operands)
     return ()
 
 
-# Runs its body `times` times. What it carries, its counter included, is the operands that the body writes.
-define("loop", _region_type, _run_region)
+# Runs its body for each `index` below `times` and, if `limited`, below its first operand, which the body
+# may lower. What it carries is the operands that the body writes.
+define("loop", _loop_type, _run_loop)
 # Runs its body once, as one dispatch.
-define("kernel", _region_type, _run_region)
+define("kernel", _region_type, _run_loop)
+UNBOUNDED = 2**31 - 1  # the `times` of a loop that only its limit ends: an index reaches a kernel in 32 bits
 
 
-def _iterate(*operands: Array, body: Graph, times: int) -> list[Array]:
+def _iterate(*operands: Array, **attrs: Any) -> list[Array]:
     copies = [operand.copy() for operand in operands]
-    _run_region(*copies, body=body, times=times)
+    _run_loop(*copies, **attrs)
     return copies
 
 
-def _iterate_type(*operands: Type, body: Graph, times: Size) -> Type:
-    _region_type(*operands, body=body)
+@functools.wraps(_loop_type, assigned=())
+def _iterate_type(*operands: Type, **attrs: Any) -> Type:
+    _loop_type(*operands, **attrs)
     return Type((0,), int64)
 
 

@@ -87,11 +87,14 @@ class _Builder:
                 attrs["layout"] = self._layout(subscript, self._lookup(base))
                 operands[0].children = [base, None]
         args = self._operands(op, operands)
+        literals, given = self._literals, {str(key): literal for key, literal in attributes}
         if body:
             if "body" not in signature.attributes:
                 raise Fault(f"`{op}` takes no body", (span(body), ""))
-            attrs["body"] = _Builder(self._path, self._literals, self).region(body, args)
-        attrs = self._attributes(op, attributes, attrs)
+            if "index" in given and "times" in given:
+                literals = literals.with_index(given["index"], literals.count(given["times"]))
+            attrs["body"] = _Builder(self._path, literals, self).region(body, args)
+        attrs = _attributes(op, attributes, attrs, literals)
         unchecked = attrs.pop("unchecked", False)
         node = self._add(str(op), args, attrs, syntax)
         if operands_to_check(node) and not unchecked:
@@ -105,26 +108,6 @@ class _Builder:
                     f"the result of `{op}` needs a name", (span(op), ""), help=f"write `%y = {op} ...`"
                 )
             self._define(name, node)
-
-    def _attributes(self, op: Syntax, pairs: list[Syntax], implied: dict[str, Any]) -> dict[str, Any]:
-        signature = signature_of(op)
-        known = [name for name in signature.attributes if name != "body"]
-        known += ["unchecked"] * (op in ("gather", "write", "update", "div", "rem"))
-        given: dict[str, Syntax] = {}
-        for name, literal in pairs:
-            if name not in known:
-                raise unknown("attribute", name, known, f"`{op}` takes {', '.join(known) or 'none'}")
-            if name in given or name in implied:
-                raise Fault(f"the attribute `{name}` is given twice", (span(name), ""))
-            given[str(name)] = literal
-        for name in signature.required:
-            if name not in given and name not in implied:
-                what = "a body, after `with`" if name == "body" else f"the attribute `{name}`"
-                raise Fault(f"`{op}` needs {what}", (span(op), ""))
-        attrs = dict(implied)
-        for name in sorted(given, key=lambda name: name != "type"):  # `type` says how to read `value`
-            attrs[name] = self._literals.attribute(name, given[name], attrs)
-        return {name: attrs[name] for name in [*implied, *given]}
 
     def _operands(self, op: str, operands: list[Syntax]) -> list[Node]:
         """A number takes the dtype of the last value in an elementwise op, and of the first in any other."""
@@ -197,3 +180,26 @@ class _Builder:
 
     def _location(self, syntax: Syntax) -> Location:
         return Location(self._path, span(syntax).line)
+
+
+def _attributes(
+    op: Syntax, pairs: list[Syntax], implied: dict[str, Any], literals: Literals
+) -> dict[str, Any]:
+    signature = signature_of(op)
+    known = [name for name in signature.attributes if name != "body"]
+    known += ["unchecked"] * (op in ("gather", "write", "update", "div", "rem"))
+    given: dict[str, Syntax] = {}
+    for name, literal in pairs:
+        if name not in known:
+            raise unknown("attribute", name, known, f"`{op}` takes {', '.join(known) or 'none'}")
+        if name in given or name in implied:
+            raise Fault(f"the attribute `{name}` is given twice", (span(name), ""))
+        given[str(name)] = literal
+    for name in signature.required:
+        if name not in given and name not in implied:
+            what = "a body, after `with`" if name == "body" else f"the attribute `{name}`"
+            raise Fault(f"`{op}` needs {what}", (span(op), ""))
+    attrs = dict(implied)
+    for name in sorted(given, key=lambda name: name != "type"):  # `type` says how to read `value`
+        attrs[name] = literals.attribute(name, given[name], attrs)
+    return {name: attrs[name] for name in [*implied, *given]}

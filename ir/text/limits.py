@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..errors import ProgramError
 from ..layout import Layout
-from ..sizes import Shape, Size, at_most, terms
+from ..sizes import Shape, Size, at_most, loop_indices, terms
 
 MAX_LENGTH = 10_000_000  # characters of a text, or bytes of a file
 MAX_NESTING = 32
@@ -28,6 +28,7 @@ def check_shape(shape: Shape) -> Shape:
     if len(shape) > MAX_RANK:
         raise ProgramError(f"a tensor has at most {MAX_RANK} axes, and this one has {len(shape)}")
     _check_terms(shape)
+    _check_fixed(shape)
     for size in shape:
         if at_most(size, -1):
             raise ProgramError(f"a size cannot be negative, and this one is {size}")
@@ -39,9 +40,17 @@ def check_shape(shape: Shape) -> Shape:
 def check_layout(layout: Layout) -> Layout:
     check_shape(layout.shape)
     check_size(layout.offset)
+    _check_fixed(layout.strides)
     for size, stride in zip(layout.shape, layout.strides):
         _check_terms([size, check_size(stride)])
     return layout
+
+
+def _check_fixed(sizes: Shape) -> None:
+    for index in loop_indices(sizes):
+        raise ProgramError(
+            f"a size cannot depend on the loop's index `{index}`: only an offset or a value can"
+        )
 
 
 def _check_terms(factors: Iterable[Size]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..layout import Layout
-from ..sizes import WORDS, Shape, Size, Symbolic
+from ..sizes import WORDS, Shape, Size, Symbolic, loop_index
 from ..types import DTYPES, Array, DType, Scalar, Type, bool_
 from .limits import MAX_RANK, check_layout, check_shape, check_size
 from .source import Fault, abridged, blaming
@@ -35,6 +35,12 @@ class Literals:
     def __init__(self, symbols: Mapping[str, Size]) -> None:
         self._symbols = symbols
 
+    def with_index(self, syntax: Syntax, times: Size) -> Literals:
+        """For the body of a loop that names its index."""
+        if rule(syntax) != "NAME" or syntax in WORDS or syntax in self._symbols:
+            raise _expected("a name that no other symbol has", syntax)
+        return Literals({**self._symbols, str(syntax): loop_index(times, str(syntax))})
+
     def attribute(self, name: str, syntax: Syntax, earlier: dict[str, Any]) -> Any:
         """An attribute's name says what kind it is, whatever the primitive."""
         match name:
@@ -52,7 +58,9 @@ class Literals:
                 return self.integer(syntax)
             case "axes":
                 return tuple(map(self.integer, _items(syntax, "a list of axes, such as `[0, 1]`")))
-            case "accumulate" | "unchecked":
+            case "index":
+                return self.size(syntax)
+            case "accumulate" | "unchecked" | "limited" | "reverse":
                 return self.number(syntax, bool_)
             case "kind" | "message" | "help":
                 return self.string(syntax)

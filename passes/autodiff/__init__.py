@@ -5,17 +5,20 @@ does the same for a finished graph.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from compiled_grad.ir.context import setting
-from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.history import Leaf
 from compiled_grad.ir.layout import contiguous
+from compiled_grad.ir.sizes import Size, at_most, loop_index
 from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.value import Value, apply, full
 
 from ..functionalize import functionalize
 from .backward import backpropagate
+from .loop import repeat
+from .scope import Scope, Turns
 from .variable import Variable
 
 
@@ -34,9 +37,7 @@ def differentiate(graph: Graph, inputs: Sequence[int]) -> Graph:
         leaves = [Leaf(graph.inputs[position].type) for position in inputs]
         for position, leaf in zip(inputs, leaves):
             values[graph.inputs[position]].step = leaf
-        for node in graph.nodes:
-            with setting(location=node.location):
-                values[node] = _replay(node, [values[arg] for arg in node.args])
+        _replay_all(graph, values)
         outputs = [values[node] for node in graph.outputs]
         seeds = [(value.step, argument(node)) for node, value in zip(graph.outputs, outputs)]
         gradients = backpropagate([(step, seed) for step, seed in seeds if step], leaves)
@@ -47,13 +48,47 @@ def differentiate(graph: Graph, inputs: Sequence[int]) -> Graph:
     return result.without_dead_nodes()
 
 
-def _replay(node: Node, operands: list[Value]) -> Value:
+def _replay_all(graph: Graph, values: dict[Node, Any]) -> None:
+    for node in graph.nodes:
+        with setting(location=node.location):
+            values[node] = _replay(node, [values[arg] for arg in node.args])
+
+
+def _replay(node: Node, operands: list[Any]) -> Any:
     if node.op == "view":
         return operands[0].view(node.attrs["layout"])
     if node.op == "update":
         base = Variable.holding(apply("copy", operands[0]))
         base.write(node.attrs["layout"], operands[1], operands[2:], node.attrs.get("accumulate", False))
         return base.read(base.whole)
-    if node.op in ("iterate", "carried"):
-        raise UnsupportedError("a loop cannot be differentiated yet", (node.location, ""))
+    if node.op == "iterate":
+        return _replay_loop(operands, **node.attrs)
+    if node.op == "carried":
+        return operands[0][node.attrs["position"]]
     return apply(node.op, *operands, **node.attrs)
+
+
+def _replay_loop(
+    operands: list[Value],
+    body: Graph,
+    times: Size,
+    index: Size = 0,
+    limited: bool = False,
+    reverse: bool = False,
+) -> list[Value]:
+    variables = [Variable.holding(apply("copy", operand)) for operand in operands]
+
+    def turn(scope: Scope) -> list[Value]:
+        inner = map(scope.variable, variables)
+        values = {node: variable.read(variable.whole) for node, variable in zip(body.inputs, inner)}
+        _replay_all(body, values)
+        for node, variable in zip(body.inputs, variables):
+            if node in body.updates:
+                scope.assign(variable, values[body.updates[node]])
+        return []
+
+    if not at_most(times, 0):
+        repeat(
+            Scope, "loop", Turns(index or loop_index(times), variables[0] if limited else None, reverse), turn
+        )
+    return [variable.finish() for variable in variables]

@@ -38,6 +38,11 @@ class Anchor(Step):
         return (gradient,)
 
 
+def unanchored(gradient: Value) -> Value:
+    """Without the history that `backpropagate` gives even to a gradient that depends on nothing."""
+    return gradient.with_step(gradient.step and gradient.step.parents[0])
+
+
 def upstream(roots: Iterable[Step]) -> list[Step]:
     """The roots and every step behind them, earliest first."""
     found: set[Step] = set()

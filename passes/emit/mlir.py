@@ -146,6 +146,17 @@ class Writer:
 
         self.loop(start, stop, step, (), trip)
 
+    def loop_while(self, stop: Callable[[], Size], body: Callable[[Size], None]) -> None:
+        """Count from 0, and ask before each turn where to stop."""
+        asked, counter = self.fresh(), self.fresh()
+        with self.block(f"{self.fresh()} = scf.while ({asked} = {self.index(0)}) : (index) -> index"):
+            goes_on = self.pure(f"arith.cmpi slt, {asked}, {self.index(stop())} : index")
+            self.line(f"scf.condition({goes_on}) {asked} : index")
+        with self.block("do"):
+            self.line(f"^turn({counter}: index):")
+            body(symbol(counter))
+            self.line(f"scf.yield {self.index(symbol(counter) + 1)} : index")
+
 
 def _binary(floating: str, signed: str, reflected: bool = False) -> Callable[[Register, Operand], Register]:
     def emit(x: Register, y: Operand) -> Register:

@@ -13,17 +13,30 @@ from typing import NamedTuple
 
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.sizes import Size, at_most, estimate, substitute, symbols
+from compiled_grad.ir.primitives.control import UNBOUNDED
+from compiled_grad.ir.sizes import (
+    Size,
+    Symbolic,
+    at_most,
+    estimate,
+    loop_indices,
+    substitute,
+    symbol,
+    symbols,
+)
+from compiled_grad.ir.types import int64
 
 from ..target import Target
 from .kernel import Code, emit_kernel, shifted_views, signature
-from .mlir import Writer, located
+from .math import maximum, minimum
+from .mlir import Register, Writer, located, select
 from .scratch import ALIGNMENT, Scratch, padded_size
 
 MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
 _KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compile in parallel
 STEP = "the kernel to run"  # no symbol of a graph has a space in its name
 _WIDEST_WAVE = 8
+_TYPICAL_LIMIT = 16  # turns
 _RESOURCE = "!stream.resource<external>"
 
 
@@ -187,12 +200,55 @@ class _Host:
             elif node.op == "loop":
                 self._execute(dispatches, repeats)
                 dispatches = []
-                body, times = node.attrs["body"], node.attrs["times"]
-                self._ranges |= {inner: self._ranges[outer] for inner, outer in zip(body.inputs, node.args)}
-                bounds = "{} to {} step {}".format(*map(self.writer.index, (0, times, 1)))
-                with self.writer.block(f"scf.for {self.writer.fresh()} = {bounds}"):
-                    self._run(body, repeats * estimate(times), status)
+                self._loop(node, repeats, status)
         self._execute(dispatches, repeats)
+
+    def _loop(self, node: Node, repeats: int, status: Node | None) -> None:
+        writer, body, times = self.writer, node.attrs["body"], node.attrs["times"]
+        self._ranges |= {inner: self._ranges[outer] for inner, outer in zip(body.inputs, node.args)}
+        limited, reverse = node.attrs.get("limited"), node.attrs.get("reverse")
+        repeats *= min(estimate(times), _TYPICAL_LIMIT) if limited else estimate(times)
+        if limited and STEP in self.symbols:  # the kernels that would end the loop do not run
+            times, limited = 1, False
+
+        def count() -> Size:
+            return writer.index_op("minsi", self._limit(node.args[0], status), times) if limited else times
+
+        def turn(number: Size) -> None:
+            writer.symbols |= dict.fromkeys(symbols([node.attrs.get("index", 0)]), writer.index(number))
+            self._run(body, repeats, status)
+
+        if limited and not reverse and times != 1:
+            writer.loop_while(count, turn)
+        else:
+            stop, counter = count(), writer.fresh()
+            with writer.block(
+                "scf.for {} = {} to {} step {}".format(counter, *map(writer.index, (0, stop, 1)))
+            ):
+                turn(stop - 1 - symbol(counter) if reverse else symbol(counter))
+
+    def _limit(self, limit: Node, status: Node | None) -> Size:
+        """After a failed check no kernel runs, so none would set the limit or lower it."""
+        writer, number = self.writer, self._read(limit)
+        if status:
+            number = select(self._read(status).equals(0), number, 0)
+        clamped = maximum(minimum(number, UNBOUNDED), 0)  # the host's index has 32 bits
+        return symbol(writer.pure(f"arith.index_cast {clamped.name} : i64 to index"))
+
+    def _read(self, buffer: Node) -> Register:
+        """Its first int64, through memory that the host can see on any device."""
+        writer, (resource, offset, _) = self.writer, self._ranges[buffer]
+        start, zero, eight = map(writer.index, (offset, 0, 8))
+        source = f"{_RESOURCE}{{{writer.index(self._sizes[resource])}}}"
+        staging = f"!stream.resource<staging>{{{eight}}}"
+        memory, done = writer.effect(f"stream.resource.alloc uninitialized : {staging}"), writer.fresh()
+        captures = f"{resource} as %from: {source}, {memory} as %to: {staging}"
+        with writer.block(f"{done} = stream.cmd.execute with({captures})", " => !stream.timepoint"):
+            writer.line(f"stream.cmd.copy %from[{start}], %to[{zero}], {eight} : {source} -> {staging}")
+        ready = writer.effect(f"stream.timepoint.await {done} => {memory} : {staging}")
+        return Register(
+            writer, writer.effect(f"stream.resource.load {ready}[{zero}] : {staging} -> i64"), int64, 1
+        )
 
     def _execute(self, dispatches: list[tuple[Node, Node | None]], repeats: int) -> None:
         if not dispatches:
@@ -214,7 +270,8 @@ class _Host:
                     f"{access} {resource}_[{writer.index(offset)} for {writer.index(size)}] : {type}"
                 )
             sizes = [writer.index(view.attrs["layout"].offset) for view in shifted_views(body)]
-            sizes += [*writer.symbols.values(), *[writer.index(0)] * self.target.fast_math]
+            sizes += [writer.symbols[name] for name in self._symbols_of(body)]
+            sizes += [writer.index(0)] * self.target.fast_math
             numbers = [writer.pure(f"arith.index_cast {x} : index to i32") for x in sizes]
             operands = f"({', '.join(numbers)} : {', '.join(['i32'] * len(numbers))})" if numbers else ""
             name = self._kernel(node, status is not None, repeats)
@@ -238,13 +295,16 @@ class _Host:
         ready = writer.effect(f"stream.timepoint.await {done} => {resource} : {type}")
         writer.effect(f"util.optimization_barrier {ready} : {_RESOURCE}")
 
+    def _symbols_of(self, kernel: Graph) -> list[str]:
+        values = (node.attrs["value"] for node in kernel.nodes if node.op == "full")
+        return [*self.symbols, *loop_indices(value for value in values if isinstance(value, Symbolic))]
+
     def _kernel(self, node: Node, gated: bool, repeats: int) -> str:
         key = signature(node.attrs["body"]), gated
         if key not in self.kernels:
             number = len(self.kernels)
-            code = emit_kernel(
-                f"k{number}", node.attrs["body"], node.location, self.symbols, gated, self.target
-            )
+            body = node.attrs["body"]
+            code = emit_kernel(f"k{number}", body, node.location, self._symbols_of(body), gated, self.target)
             self.kernels[key] = number, code
         number, code = self.kernels[key]
         self.parallel_cycles += code.cycles * repeats * (code.workgroups > 1)

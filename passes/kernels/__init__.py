@@ -16,4 +16,8 @@ from .statements import form_statements
 
 
 def form_kernels(graph: Graph) -> Graph:
-    return to_graph(fuse(place_writes(form_statements(graph))))
+    result = to_graph(fuse(place_writes(form_statements(graph))))
+    for node in result.nodes:
+        if node.op == "loop":
+            node.attrs = node.attrs | {"body": form_kernels(node.attrs["body"])}
+    return result

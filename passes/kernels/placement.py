@@ -37,29 +37,24 @@ class _Placer:
         self._loads: dict[Node, list[Term]] = defaultdict(list)
         self._waiting: set[Term] = set()
         self._pending: dict[Node, RegionIndex[Term]] = {}
-        self._carried: dict[Node, list[Node]] = defaultdict(list)
         for kernel in schedule.kernels:
             for load in kernel.loads:
                 self._loads[load.source].append(load)
                 self._waiting.add(load)
-        for node in {*self._loads, *schedule.heirs}:
-            if node.op == "carried":
-                self._carried[node.args[0]].append(node)
 
     def place(self, kernel: Kernel) -> None:
-        self._waiting.difference_update(kernel.loads)
-        if kernel.kind == "host":
-            last = kernel.terms[-1]
-            for node in self._carried[last.origin]:
-                self.buffers[node] = last.args[node.attrs["position"]].source
+        # A loop goes on reading its other operands while it writes, so those still wait.
+        is_loop = kernel.kind == "host"
+        self._waiting.difference_update([x.args[0] for x in kernel.stores] if is_loop else kernel.loads)
         for load in kernel.loads:
             load.source = self.buffers.get(load.source, load.source)
         for store in kernel.stores:
             if base := self._bases.get(store.source):
                 buffer = self.buffers[store.source] = self.buffers.get(base, base)
                 store.source = buffer
-                kernel = self._without_races(kernel, store)
+                kernel = kernel if is_loop else self._without_races(kernel, store)
                 self._move_aside(base, buffer, store.layout)
+        self._waiting.difference_update(kernel.loads)
         self.kernels.append(kernel)
 
     def _without_races(self, kernel: Kernel, store: Term) -> Kernel:

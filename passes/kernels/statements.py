@@ -23,7 +23,7 @@ _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 
 
 def form_statements(graph: Graph) -> Schedule:
-    graph = _with_explicit_results(graph)
+    graph = _with_explicit_results(_with_all_carried(graph))
     former = _Former(graph)
     kernels: list[Kernel] = []
     # Backwards, since a statement may find that an operand has to be stored after all.
@@ -34,10 +34,31 @@ def form_statements(graph: Graph) -> Schedule:
     return Schedule(graph.inputs, kernels, graph.outputs, former.heirs)
 
 
+def _base(node: Node) -> Node | None:
+    """The value that a write or a loop changes to get this one."""
+    if node.op == "carried":
+        return node.args[0].args[node.attrs["position"]]  # type: ignore[no-any-return]
+    return node.args[0] if node.op == "update" else None
+
+
 def _buffer_root(node: Node, stops: Container[Node] = ()) -> Node:
-    while node.op == "update" and node not in stops:
-        node = node.args[0]
+    while node not in stops and (base := _base(node)):
+        node = base
     return node
+
+
+def _with_all_carried(graph: Graph) -> Graph:
+    """Right after each loop, a node for everything that it changes, read later or not."""
+    known = {(node.args[0], node.attrs["position"]): node for node in graph.nodes if node.op == "carried"}
+    result = Graph(graph.inputs, [], graph.outputs, graph.updates)
+    for node in graph.nodes:
+        result.nodes += [node] * (node.op != "carried")
+        for position, start in enumerate(node.attrs["body"].inputs if node.op == "iterate" else ()):
+            if (node, position) in known:
+                result.nodes.append(known[node, position])
+            elif start in node.attrs["body"].updates:
+                result.add("carried", [node], {"position": position, "type": start.type}, node.location)
+    return result
 
 
 def _checks_end(graph: Graph) -> int:
@@ -47,12 +68,12 @@ def _checks_end(graph: Graph) -> int:
 def _with_explicit_results(graph: Graph) -> Graph:
     """Add the writes to inputs, and a copy for each output that cannot be computed in its own buffer."""
     result = Graph(graph.inputs, _scalars_first(graph))
-    unfit = {node.args[0] for node in graph.nodes if node.op == "update"}
+    unfit = set(map(_base, graph.nodes))
     checking = graph.nodes[: _checks_end(graph)]
     before_checks = set(checking) - set(checking[-1].args if checking else ())
     for node in graph.outputs:
         root = _buffer_root(node)
-        shared = root.op in ("input", "constant", "carried") or (root in before_checks and root.op != "full")
+        shared = root.op in ("input", "constant") or (root in before_checks and root.op != "full")
         if node in unfit or node in before_checks or shared:
             node = result.add("copy", [node], {}, node.location)
         unfit.add(node)
@@ -97,6 +118,7 @@ class _Former:
     def __init__(self, graph: Graph) -> None:
         self.stored = {*graph.outputs, *graph.updates.values()}
         self.heirs = _heirs(graph)
+        self._carried = {(n.args[0], n.attrs["position"]): n for n in graph.nodes if n.op == "carried"}
         uses = Counter(arg for node in graph.nodes for arg in node.args)
         for node in reversed(graph.nodes):
             if node.op == "view":
@@ -172,13 +194,17 @@ class _Former:
         build, whole = _Builder(self.stored), contiguous(source.type.shape)
         return Kernel(whole.shape, build.store(name, whole, build.read(source, whole)))
 
+    def _start(self, node: Node, base: Node) -> tuple[Node, list[Kernel]]:
+        """The value whose buffer `node` takes over: its base, or a copy and the kernel that makes it."""
+        if self.heirs.get(base) is node:
+            return base, []
+        start = Node("empty", (), {"type": base.type}, base.type, node.location)
+        self.heirs[start] = node
+        return start, [self._copy(base, start)] * (base.op != "empty")
+
     def _update(self, node: Node) -> list[Kernel]:
         base, value, *indices = node.args
-        kernels = []
-        if self.heirs.get(base) is not node:  # start from a copy
-            start = Node("empty", (), {"type": base.type}, base.type, node.location)
-            self.heirs[start] = node
-            kernels += [self._copy(base, start)] * (base.op != "empty")
+        _, kernels = self._start(node, base)
         build = _Builder(self.stored)
         shape = indexed_shape(node.attrs["layout"].shape, [index.type.shape for index in indices])
         operands = [build.read(value, contiguous(value.type.shape).expand(shape)), *build.indices(indices)]
@@ -186,15 +212,19 @@ class _Former:
         return [*kernels, Kernel(shape, terms, kind="indexed" if indices else "map")]
 
     def _host(self, node: Node) -> list[Kernel]:
-        """A loop works on copies of the operands that it writes, made once before it."""
-        kernels, operands = [], []
+        """A loop stores to what it carries. An operand that it is given twice is copied."""
+        kernels, operands, stores = [], [], []
         for position, arg in enumerate(node.args):
-            body = node.attrs.get("body")
-            written = body and (body.inputs[position] in body.updates or arg in node.args[:position])
-            name = Node("empty", (), {"type": arg.type}, arg.type, node.location) if written else arg
-            kernels += [self._copy(arg, name)] * bool(written)
-            operands.append(Term("load", (), arg, name, contiguous(arg.type.shape)))
-        return [*kernels, Kernel((), [*operands, Term(node.op, operands, node)], kind="host")]
+            name, whole = arg, contiguous(arg.type.shape)
+            if result := self._carried.get((node, position)):
+                name, copying = self._start(result, arg)
+                kernels += copying
+            elif arg in node.args[:position]:
+                name = Node("empty", (), {"type": arg.type}, arg.type, node.location)
+                kernels.append(self._copy(arg, name))
+            operands.append(Term("load", (), arg, name, whole))
+            stores += [Term("store", operands[-1:], result, result, whole)] if result else []
+        return [*kernels, Kernel((), [*operands, *stores, Term(node.op, operands, node)], kind="host")]
 
 
 def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:
@@ -220,15 +250,12 @@ def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:
 
 def _heirs(graph: Graph) -> dict[Node, Node]:
     """The last update of a value takes over its buffer, unless that must end as an input's final contents."""
-    heirs = {
-        node.args[0]: node
-        for node in graph.nodes
-        if node.op == "update" and node.args[0].op not in ("input", "constant", "full", "empty", "iota")
-    }
+    fixed = ("input", "constant", "full", "empty", "iota")
+    heirs = {base: node for node in graph.nodes if (base := _base(node)) and base.op not in fixed}
     for node in graph.updates.values():
         heirs.pop(node, None)
-        while node.op == "update":
-            heirs[node.args[0]], node = node, node.args[0]
+        while base := _base(node):
+            heirs[base], node = node, base
     return heirs
 
 

@@ -13,11 +13,11 @@ def test_every_primitive_has_a_rule_or_a_reason_to_have_none():
     assert sorted([*RULES, *REFUSALS, *NEVER_BATCHED]) == sorted(PRIMITIVES)
 
 
-@pytest.mark.parametrize("op", sorted(set(TABLE) - {"loop", "kernel"}))
+@pytest.mark.parametrize("op", sorted(set(TABLE)))
 def test_a_batch_gives_what_each_example_does(op):
     for sample in samples(op, [float64, int64, bool_]):
         graph, operands = graph_of([(op, sample)])
-        written = {0} if op == "write" else set()
+        written = {0} if op in ("write", "loop", "kernel") else set()
         for mapped in [set(range(len(operands))), *({i} | written for i in range(len(operands)))]:
             examples = [[np.roll(x, n * (i in mapped)) for i, x in enumerate(operands)] for n in range(3)]
             batch = [np.stack(x) if i in mapped else x[0] for i, x in enumerate(zip(*examples))]
@@ -27,10 +27,7 @@ def test_a_batch_gives_what_each_example_does(op):
             np.testing.assert_allclose(actual, expected, 1e-12, 1e-12, err_msg=label, strict=True)
 
 
-@pytest.mark.parametrize(
-    ("op", "mapped", "message"), [("loop", 0, "a loop"), ("write", 1, "all of them share")]
-)
-def test_refusals(op, mapped, message):
-    graph, _ = graph_of([(op, samples(op)[0])])
-    with pytest.raises(UnsupportedError, match=message):
-        vmap(graph, {mapped}, 3)
+def test_a_write_of_a_batch_into_a_shared_tensor_is_refused():
+    graph, _ = graph_of([("write", samples("write")[0])])
+    with pytest.raises(UnsupportedError, match="all of them share"):
+        vmap(graph, {1}, 3)

@@ -144,7 +144,7 @@ def test_the_examples_of_the_reference_run():
     expected = [
         [2 * 2 + 5 * 2],
         [[[0, 3], [0, 3], [1, 4]], [[1, 0, 0], [4, 3, 3]], [[3, 3, 4]]],
-        [256],
+        [0 + 2 + 2 + 2],
     ]
     for text, results in zip(EXAMPLES, expected, strict=True):
         graph = parse(text)

@@ -76,13 +76,16 @@ FAULTS = [
     ("%y = view %x, layout=layout([6], §[], 0)", ParseError, "one stride for each"),
     (BROADCAST + "§write %e, 1", RuntimeError, "elements overlap"),
     (BROADCAST + "§write %e[:, 0], 1", RuntimeError, "elements overlap"),
-    (BROADCAST + "§loop %e with (%a) {\nwrite %a[0], 1\n}", RuntimeError, "elements overlap"),
-    ("§loop %x, %x[0] with (%a, %c) {\nstore %a, %a\n}", RuntimeError, "share their storage"),
+    (BROADCAST + "§loop %e, times=1 with (%a) {\nwrite %a[0], 1\n}", RuntimeError, "elements overlap"),
+    ("§loop %x, %x[0], times=1 with (%a, %c) {\nstore %a, %a\n}", RuntimeError, "share their storage"),
     ("§kernel %x, %x with (%a, %c) {\n}", RuntimeError, "share their storage"),
     ("§loop %x", ParseError, "needs a body"),
     ("%y = neg %x with §(%a) {\n}", ParseError, "takes no body"),
     ("loop %x with §() {\n}", ParseError, "one input for each"),
-    ("§loop %x with (%a: int8[]) {\n}", RuntimeError, "needs operands int8[]"),
+    ("§loop %x, times=1 with (%a: int8[]) {\n}", RuntimeError, "needs operands int8[]"),
+    ("§loop %x, times=1, limited=true with (%a) {\n}", RuntimeError, "as its limit"),
+    ("loop %x, times=2, index=t with (%a) {\n%b = iota size=§t\n}", RuntimeError, "the loop's index"),
+    ("loop %x, times=9, index=t with (%a) {\nwrite %a§[t], 1\n}", RuntimeError, "only at run time"),
     ("loop %x with (%a) {\nwrite %a, §%i\n}", ParseError, "a body sees only its inputs"),
     ("loop %x, times=§-1 with (%a) {\n}", RuntimeError, "cannot be negative"),
     ("§%l = iterate %x, times=2 with (%a) {\nwrite %a, 0\n}", RuntimeError, "cannot write"),
@@ -213,6 +216,7 @@ def test_a_mutated_file_gives_a_valid_graph_or_a_diagnostic():
             refusals.add(type(error))
         else:
             for node in graph.nodes:  # only the verifier looks for races
-                node.op = "loop" if node.op == "kernel" else node.op
+                if node.op == "kernel":
+                    node.op, node.attrs = "loop", node.attrs | {"times": 1}
             verify(graph, "parsing")
     assert len(refusals) >= 3

@@ -1,8 +1,9 @@
-"""Recurrent layers: plain loops over time, which a compiled function unrolls."""
+"""Recurrent layers. Each is a `scan` over time, so compiling one costs the same for any length."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from ...control import scan
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.types import DType
 from ...ops.joining import cat, stack
@@ -160,7 +161,7 @@ class RNNBase(_Recurrent):
         self._require_rank(input, 2)
         time_axis = int(self.batch_first and input.ndim == 3)
         x = input.transpose(0, time_axis)
-        if not len(x):
+        if x.shape[0] == 0:
             raise ProgramError(f"an input of shape {tuple(input.shape)} has no time steps")
         x, state = self._run(x, self._first_states(hx, input, x.shape[1:-1]), None)
         return x.transpose(0, time_axis), self._as_given(state)
@@ -188,16 +189,21 @@ class RNNBase(_Recurrent):
     def _scan(self, x: Tensor, state: State, suffix: str, sizes: list[int] | None) -> tuple[Tensor, State]:
         """If x is packed, `sizes` says how many sequences are under way at each step."""
         from_input = self._linear(x, f"ih{suffix}")  # one product for all steps
-        steps = from_input.split(sizes) if sizes else from_input.unbind()
-        direction, outputs = -1 if suffix.endswith("reverse") else 1, []
-        for step in steps[::direction]:
-            if sizes and len(step) < sizes[0]:
-                moved = self._step(step, [part[: len(step)] for part in state], suffix)
-                state = [cat([new, old[len(step) :]]) for new, old in zip(moved, state)]
-            else:
-                state = moved = self._step(step, state, suffix)
-            outputs.append(moved[0])
-        return (cat if sizes else stack)(outputs[::direction]), state
+        reverse = suffix.endswith("reverse")
+
+        def advance(state: State, step: Tensor) -> tuple[State, Tensor]:
+            moved = self._step(step, state, suffix)
+            return moved, moved[0]
+
+        if not sizes:
+            state, outputs = scan(advance, list(state), from_input, reverse=reverse)
+            return outputs, state
+        direction, outputs = -1 if reverse else 1, []
+        for step in from_input.split(sizes)[::direction]:
+            moved, output = advance([part[: len(step)] for part in state], step)
+            state = [cat([new, old[len(step) :]]) for new, old in zip(moved, state)]
+            outputs.append(output)
+        return cat(outputs[::direction]), state
 
 
 def _reordered(state: State, order: Tensor | None) -> State:

@@ -1,0 +1,154 @@
+"""Loops and branches that are part of a compiled graph. Uncompiled, they are Python's own.
+
+What a loop carries is passed by value. A tensor that its body captures is read and written in place.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import tree
+from ..ir.context import context
+from ..ir.errors import ArgumentError, ProgramError
+from ..ir.primitives.control import UNBOUNDED, check
+from ..ir.types import int64
+from ..ir.value import Value, full
+from ..ops.arguments import axis_of, integer
+from ..ops.creation import as_tensor
+from ..tensors import Tensor, read
+from .carry import Carry, Form, tensors_of
+from .turns import run_turns
+
+__all__ = ["cond", "fori_loop", "scan", "while_loop"]
+_NOTHING: Any = object()
+
+
+def fori_loop(lower: Any, upper: Any, body_fun: Callable[..., Any], init_val: Any = _NOTHING) -> Any:
+    """`for t in range(lower, upper): val = body_fun(t, val)`, where `t` is a 0-d tensor. Returns `val`.
+
+    Without `init_val` it calls `body_fun(t)`.
+    """
+    carry = Carry("fori_loop", None if init_val is _NOTHING else init_val)
+    first, stop = _bound(lower), _bound(upper)
+    count = stop - first
+    times, limit = (UNBOUNDED, count) if isinstance(count, Tensor) else (count, None)
+
+    def turn(index: Tensor) -> None:
+        if init_val is _NOTHING:
+            body_fun(index + first)
+        else:
+            carry.set(body_fun(index + first, carry.get()))
+
+    run_turns("fori_loop", body_fun, times, turn, limit)
+    return carry.get()
+
+
+def _bound(given: Any) -> Any:
+    """A number, or else a tensor that the body cannot change."""
+    if not isinstance(given, Tensor) or given.is_floating_point() or not context.graph:
+        return integer(given)
+    return given.reshape(()).to(int64, copy=True)
+
+
+def scan(
+    combine_fn: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    *,
+    dim: int = 0,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """`carry, y = combine_fn(carry, x)` for each slice `x` of `xs`. Returns the carry and all `y`s."""
+    leaves, structure = tree.flatten(xs)
+    sequences = [None if x is None else _leading(as_tensor(x), dim) for x in leaves]
+    times = _length(sequences, length)
+    carry, forms = Carry("scan", init), list[Form]()
+
+    def turn(index: Tensor) -> list[Value]:
+        slices = (None if x is None else x[index] for x in sequences)
+        returned = combine_fn(carry.get(), tree.unflatten(structure, slices))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise ProgramError("the function given to scan must return a pair: the new carry, and an output")
+        forms[1:] = [Form("scan", returned[1])]
+        forms[0].require(forms[-1], "the outputs of scan must be alike: one is {}, and another {}")
+        outputs = [read(y) for y in tensors_of(returned[1])]
+        carry.set(returned[0])
+        return outputs
+
+    stacked = run_turns("scan", combine_fn, times, turn, reverse=reverse)
+    return carry.get(), forms[0].rebuild(stacked)
+
+
+def _leading(x: Tensor, dim: int) -> Tensor:
+    if not x.ndim:
+        raise ProgramError("scan cannot take slices of a 0-d tensor")
+    return x.movedim(axis_of(dim, x.ndim), 0)  # type: ignore[no-any-return]
+
+
+def _length(sequences: Sequence[Tensor | None], length: int | None) -> Any:
+    lengths = [x.shape[0] for x in sequences if x is not None] + ([] if length is None else [integer(length)])
+    if not lengths or any(other != lengths[0] for other in lengths) or lengths[0] < 1:
+        raise ArgumentError(f"scan needs one length of 1 or more, from `xs` or `length`, and got {lengths}")
+    return lengths[0]
+
+
+def while_loop(
+    cond_fn: Callable[..., Any],
+    body_fn: Callable[..., Any],
+    carried_inputs: Any,
+    *,
+    max_steps: int | None = None,
+) -> Any:
+    """`while cond_fn(*values): values = body_fn(*values)`. Returns the values.
+
+    Compiled, it can be differentiated only with `max_steps`. Needing more steps than that is an error.
+    """
+    is_several = isinstance(carried_inputs, tuple | list)
+    carry = Carry("while_loop", tuple(carried_inputs) if is_several else (carried_inputs,))
+    times = UNBOUNDED if max_steps is None else integer(max_steps)
+    if not 0 <= times <= UNBOUNDED:
+        raise ArgumentError(f"max_steps must lie between 0 and {UNBOUNDED:,}, and is {max_steps}")
+    goes_on = _truth("while_loop", cond_fn(*carry.get())).clone()
+    limit = goes_on * times
+
+    def turn(index: Tensor) -> None:
+        returned = body_fn(*carry.get())
+        carry.set(tuple(returned) if is_several and isinstance(returned, tuple | list) else (returned,))
+        goes_on.copy_(_truth("while_loop", cond_fn(*carry.get())))
+        limit.copy_(limit.where(goes_on, index + 1))
+
+    run_turns("while_loop", (cond_fn, body_fn), times, turn, limit)
+    if max_steps is not None:
+        message = "the condition of while_loop still holds after max_steps={detail} steps"
+        check(~read(goes_on), full(times, int64), kind="runtime", message=message)
+    return carry.get() if is_several else carry.get()[0]
+
+
+def cond(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()
+) -> Any:
+    """`true_fn(*operands) if pred else false_fn(*operands)`, as new tensors. Only that branch runs."""
+    if not isinstance(pred, Tensor) or not context.graph:
+        holds = _truth("cond", pred) if isinstance(pred, Tensor) else pred
+        return Carry("cond", (true_fn if holds else false_fn)(*operands)).get()
+    holds, made = _truth("cond", pred), list[Carry]()
+
+    def turn(branch: Callable[..., Any]) -> None:
+        returned = branch(*operands)
+        if not made:
+            made.append(Carry.like("cond", returned))
+        made[0].set(returned, "the branches of cond must return the same: one returns {}, and the other {}")
+
+    limits = holds.long(), (~holds).long()
+    for branch, limit in zip((true_fn, false_fn), limits):
+        run_turns("cond", branch, 1, lambda _, branch=branch: turn(branch), limit)  # type: ignore[misc]
+    return made[0].get()
+
+
+def _truth(name: str, given: Any) -> Any:
+    condition = as_tensor(given)
+    if condition.numel() != 1:
+        raise ProgramError(
+            f"the condition of {name} must be one element, and has shape {tuple(condition.shape)}"
+        )
+    return condition.detach().reshape(()).bool()

@@ -1,0 +1,63 @@
+"""Run a function once for each turn: in Python, or while tracing, as a loop in the graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..ir.context import context, here
+from ..ir.errors import ArgumentError, ProgramError
+from ..ir.primitives.control import UNBOUNDED
+from ..ir.sizes import at_most, loop_index
+from ..ir.types import int64
+from ..ir.value import Value, full
+from ..ops.joining import stack
+from ..passes.autodiff.loop import repeat
+from ..passes.autodiff.scope import Turns
+from ..tensors import Tensor, state_of, wrap
+from ..tracing.edits import Snapshot
+from ..tracing.reach import Reach
+from .scope import TensorScope
+
+Turn = Callable[[Tensor], Sequence[Value] | None]  # from the index to a row of each output
+
+
+def run_turns(
+    name: str, code: Any, times: Any, turn: Turn, limit: Tensor | None = None, reverse: bool = False
+) -> list[Tensor]:
+    """The rows, stacked. `code` is the user's part of `turn`; `limit` is as in the primitive `loop`."""
+    if not isinstance(times, int) and not at_most(0, times) and times < 0:
+        times = 0
+    if not context.graph:
+        return _run_in_python(times, turn, limit, reverse)
+    if at_most(times, 0):
+        return []
+    if isinstance(times, int) and times > UNBOUNDED:
+        raise ArgumentError(f"a compiled loop has at most {UNBOUNDED:,} turns, and this one has {times:,}")
+    turns = Turns(loop_index(times), None if limit is None else state_of(limit).variable, reverse)
+
+    def body(scope: TensorScope) -> Sequence[Value]:
+        snapshot = Snapshot(Reach([("", code)]))
+        try:
+            rows = turn(wrap(full(turns.index, int64))) or ()
+        finally:
+            snapshot.restore()
+        snapshot.require_repeatable()
+        for edit in snapshot.edits:
+            what = f"`{edit.key}`" if isinstance(edit.key, str) else "an item of a container"
+            raise ProgramError(
+                f"the body of {name} assigns to {what}, but its Python runs only while tracing",
+                (here(), ""),
+                help="return the value instead, or write it into a tensor with copy_()",
+            )
+        return rows
+
+    return [wrap(value) for value in repeat(TensorScope, name, turns, body)]
+
+
+def _run_in_python(times: int, turn: Turn, limit: Tensor | None, reverse: bool) -> list[Tensor]:
+    rows = []
+    for index in reversed(range(times)) if reverse else range(times):
+        if limit is not None and index >= limit.item():
+            break
+        if row := turn(wrap(full(index, int64))):
+            rows.append(list(map(wrap, row)))
+    return [stack(column[:: -1 if reverse else 1]) for column in zip(*rows)]

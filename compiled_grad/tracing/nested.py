@@ -1,0 +1,45 @@
+"""What the tracers of all bodies share: those of transforms, and those of loops."""
+
+from collections.abc import Collection, Hashable
+from typing import Any, NoReturn
+
+from ..ir.context import here, setting
+from ..ir.errors import UnsupportedError
+from ..ir.graph import Graph
+from ..ir.history import Step
+from ..ir.sizes import Size
+from ..number import Formula
+from ..passes.autodiff.backward import upstream
+from ..tensors import Tensor
+
+
+class Nested:
+    name: str
+    outer_graph: Graph | None
+    outer_tracer: Any
+
+    def assume(self, formula: Formula, key: Hashable = None) -> Any:
+        return self.outer_tracer.assume(formula, key)
+
+    def number(self, tensor: Tensor) -> Any:
+        with setting(graph=self.outer_graph, tracer=self.outer_tracer):
+            return self.outer_tracer.number(tensor) if self.outer_tracer else tensor.item()
+
+    def captures(self, array: Any) -> bool:
+        return self.outer_tracer is None or self.outer_tracer.captures(array)
+
+    def position(self, tensor: Tensor) -> Size | None:
+        return None
+
+    @property
+    def prints(self) -> NoReturn:
+        self._refuse("print", "return the tensor, and print it outside")
+
+    @staticmethod
+    def _lies_behind(wanted: Collection[Step], others: Collection[Step]) -> bool:
+        """Of histories outside: whether one of the wanted gets a part of its gradient through another."""
+        behind = [parent for step in wanted for parent in step.parents if parent]
+        return bool(wanted) and not set(wanted).isdisjoint(upstream([*others, *behind]))
+
+    def _refuse(self, what: str, help: str) -> NoReturn:
+        raise UnsupportedError(f"a function under {self.name} cannot {what}", (here(), ""), help=help)

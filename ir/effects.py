@@ -1,0 +1,48 @@
+"""What the nodes of a trace write, loops included."""
+
+from typing import NamedTuple
+
+from .context import Location
+from .graph import Node
+from .layout import Layout, contiguous
+from .sizes import Size, at_most, loop_indices, slope, substitute
+
+
+class Write(NamedTuple):
+    storage: Node
+    layout: Layout
+    location: Location
+    is_certain: bool  # that it changes each element of the layout, not just some
+
+
+def writes(node: Node) -> list[Write]:
+    if node.op == "write":
+        return [Write(*node.args[0].as_view(), node.location, len(node.args) == 2)]
+    if node.op != "loop":
+        return []
+    body, found = node.attrs["body"], []
+    operands = dict(zip(body.inputs, node.args))
+    stored = [Write(x, contiguous(x.type.shape), node.location, False) for x in body.updates]
+    for inner, layout, location, is_certain in [*stored, *(w for x in body.nodes for w in writes(x))]:
+        if inner in operands:
+            swept = sweep(layout, node.attrs.get("index", 0))
+            region = swept.unexpand() if swept else contiguous(inner.type.shape)
+            is_certain &= bool(swept) and not node.attrs.get("limited")
+            found.append(Write(operands[inner], region, location, is_certain))
+    return found
+
+
+def sweep(layout: Layout, index: Size) -> Layout | None:
+    """Where a layout lies in each turn of a loop, along a new first axis, if strides can say that."""
+    for name in loop_indices([index]):
+        step = slope(layout.offset, name)
+        if step is None or loop_indices([step]) or not (step == 0 or at_most(1, name.times)):
+            return None
+        first = layout._replace(offset=substitute(layout.offset, {name: 0}))
+        return first.splice(0, 0, (rows(name.times),), (step,))
+    return layout
+
+
+def rows(times: Size) -> Size:
+    """Room for something of each turn. A symbolic size may not be 0, though a loop's count may."""
+    return times if at_most(1, times) else times + 1

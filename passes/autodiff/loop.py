@@ -1,0 +1,204 @@
+"""Trace a loop, and differentiate it: the backward is a loop too, over the same turns in reverse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from compiled_grad.ir.alias import Alias
+from compiled_grad.ir.context import context, here, setting
+from compiled_grad.ir.effects import writes
+from compiled_grad.ir.errors import UnsupportedError
+from compiled_grad.ir.graph import Node
+from compiled_grad.ir.history import Guard, OutputStep, Step, ViewStep
+from compiled_grad.ir.layout import contiguous
+from compiled_grad.ir.primitives.control import UNBOUNDED
+from compiled_grad.ir.primitives.memory import copy
+from compiled_grad.ir.sizes import loop_indices
+from compiled_grad.ir.storage import run
+from compiled_grad.ir.types import NOTHING
+from compiled_grad.ir.value import Value, full
+
+from .backward import backpropagate, plan, unanchored
+from .saved import SavedValues
+from .scope import Scope, Turns
+from .tape import Tape
+from .variable import Variable
+
+S = TypeVar("S", bound=Scope)
+_LIMIT = "limit"  # among a loop's saved values
+
+
+def repeat(kind: type[S], name: str, turns: Turns, body: Callable[[S], Sequence[Value]]) -> list[Value]:
+    """Add a loop to the trace. The values that its body returns come back stacked, a row for each turn."""
+    scope = None
+    while scope is None or not scope.is_final:
+        scope = kind(name, turns, scope)
+        with scope.inside():
+            results = body(scope)
+            scope.end_turn()
+    scope.close()
+    tape = Tape(scope)
+    _evict(scope)
+    stacked = [tape.stack(value, for_user=True) for value in results]
+    with setting(recording=True):
+        step = LoopStep(scope, tape, results) if scope.rewritten() or any(x.step for x in results) else None
+    run("loop", [storage.data for storage in scope.storages], _attributes(scope), NOTHING)
+    for outer, inner in scope.variables.items():
+        outer.trail = inner.trail
+    if step:
+        step.finish(scope)
+    for position, (row, rows) in enumerate(zip(results, stacked)):
+        rows.step, rows.trail = step and row.step and OutputStep(step, position, rows.type), row.trail
+    return stacked
+
+
+def _attributes(scope: Scope) -> dict[str, Any]:
+    turns = scope.turns
+    flags = {"limited": turns.limit is not None, "reverse": turns.reverse}
+    return {"body": scope.graph, "times": turns.times, "index": turns.index} | {
+        k: True for k in flags if flags[k]
+    }
+
+
+def _evict(scope: Scope) -> None:
+    """Whoever needs what the loop will overwrite takes a copy now."""
+    outer = {storage.data: storage for storage in scope.storages}
+    for node, region, location, _ in writes(Node("loop", tuple(outer), _attributes(scope), NOTHING, here())):
+        if outer[node] in scope.lent:
+            raise UnsupportedError(
+                "a loop's backward cannot write to a tensor that its forward used", (location, "written here")
+            )
+        outer[node].evict(region, location)
+
+
+class LoopStep(Step):
+    """Its results are the rows that the body returned, the carried variables, and the saved values' rows.
+
+    Its parents are the carried variables as they were before, and then the histories that did not change.
+    """
+
+    __slots__ = ("carried", "ends", "inner", "kind", "positions", "roots", "shared", "turns")
+
+    def __init__(self, scope: Scope, tape: Tape, results: Sequence[Value]) -> None:
+        carried = [outer for outer in scope.variables if outer in scope.carried]
+        super().__init__(scope.name, [*(outer.head for outer in carried), *scope.ends], NOTHING)
+        self.kind, self.turns = type(scope), replace(scope.turns, limit=None)
+        self.ends: list[Any] = [*(scope.starts[outer] for outer in carried), *scope.ends.values()]
+        self.roots = [*(x.step for x in results), *(scope.variables[outer].head for outer in carried)]
+        self.carried = dict(enumerate(self.ends[: len(carried)], len(results)))  # by the result's position
+        self.positions: dict[int, int] = {}  # of each saved value that is a result
+        self.shared: set[int] = set()  # the saved values that have no axis for the turns
+        numbers: dict[Any, int] = {}
+        outer_steps = {inner: outer for outer, inner in scope.ends.items()}
+
+        def keep(value: Value, step: Step | None) -> int:
+            number = numbers.setdefault((value.storage, value.layout, step), len(numbers))
+            if number not in self.saved:
+                self.saved[number] = kept = tape.stack(value)
+                if kept.layout.strides[0] == 0 and (outside := _view_outside(step, outer_steps)):
+                    self.saved[number] = Value(kept.storage, kept.layout.select(0, 0), outside)
+                    self.shared.add(number)
+                elif step:
+                    self.positions[number] = len(self.roots)
+                    self.roots.append(step)
+            return number
+
+        roots = [] if self.turns.times == UNBOUNDED else list(filter(None, self.roots))
+        self.inner = SavedValues(roots, keep, scope.captured_by)
+        self._guard(scope, tape)
+
+    def _guard(self, scope: Scope, tape: Tape) -> None:
+        """Under on_overwrite="error": the writes of later turns count, and so do those after the loop."""
+        for step, numbers in self.inner.by_step.items():
+            for name, guard in (step.guards or {}).items():
+                if (value := step.saved[name]) is None or value.storage is not guard.storage:
+                    continue
+                for write, answer in tape.overwrites(value) if scope.turns.limit is None else ():
+                    if answer is Alias.OVERLAPPING and write.is_certain:
+                        guard.writes.append((write.location, None))
+                        self.inner.hits[guard].append(None)
+                if (kept := self.saved[numbers[name]]).storage.owned:
+                    outer = Guard(kept.storage, kept.layout, guard.saved_at)
+                    self.guards = (self.guards or {}) | {numbers[name]: outer}
+
+    def finish(self, scope: Scope) -> None:
+        """Once the loop has run."""
+        carried = (outer for outer in scope.variables if outer in scope.carried)
+        for outer, position in zip(carried, self.carried):
+            has_history = self.roots[position] or (outer.head and not scope.turns.is_certain)
+            scope.give_history(outer, OutputStep(self, position, outer.storage.type) if has_history else None)
+        if limit := scope.turns.limit:
+            self.saved[_LIMIT] = Value(limit.storage, limit.whole)
+
+    def callbacks(self) -> list[Any]:
+        return [*super().callbacks(), *(code for step in self.inner.by_step for code in step.callbacks())]
+
+    def result_step(self, name: Any) -> Step | None:
+        return (
+            OutputStep(self, self.positions[name], self.saved[name].type) if name in self.positions else None
+        )
+
+    def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+        if self.turns.times == UNBOUNDED:
+            with setting(location=None):
+                raise UnsupportedError(
+                    f"this {self.name} has no bound, so backward has no room for what its turns would save",
+                    (self.location, "the loop"),
+                    (here(), "differentiated here"),
+                    help="give it `max_steps`, or detach() its results",
+                )
+        # A carried variable has a cotangent that each turn replaces. Any other has a sum that each adds to.
+        totals = {
+            start: Variable.holding(copy(gradient[i])) for i, start in self.carried.items() if i in gradient
+        }
+        targets = [end for i, end in enumerate(self.ends) if wanted[i] or i < len(self.carried)]
+        saved = {name: self.recall(name) for name in self.saved}
+        limit = Variable(copy(saved.pop(_LIMIT)).storage) if _LIMIT in saved else None
+        turns = Turns(self.turns.index, limit, not self.turns.reverse)
+        repeat(self.kind, self.name, turns, lambda scope: self._turn(scope, gradient, saved, totals, targets))
+        return [totals[end].finish() if end in totals else None for end in self.ends]
+
+    def _turn(
+        self,
+        scope: Scope,
+        gradient: dict[int, Value],
+        saved: dict[int, Value],
+        totals: dict[Step, Variable],
+        targets: list[Step],
+    ) -> Sequence[Value]:
+        def row(stacked: Value) -> Value:
+            inner, index = scope.value(stacked), scope.turns.index
+            step = inner.step and ViewStep(inner.step, contiguous(inner.shape).select(0, index))
+            return Value(inner.storage, inner.layout.select(0, index), step if context.recording else None)
+
+        def value(number: int) -> Value:
+            return scope.value(saved[number]) if number in self.shared else row(saved[number])
+
+        finals = {start: self.roots[position] for position, start in self.carried.items()}
+        seeds = [(self.roots[i], row(part)) for i, part in gradient.items() if i not in self.carried]
+        seeds += [(finals.get(end, end), scope.variable(x).read(x.whole)) for end, x in totals.items()]
+        roots = [(root, seed) for root, seed in seeds if root]
+        del seeds  # or the sums could not grow in place
+        for key, number in self.inner.captured.items():
+            scope.provide(key, value(number))
+        self.inner.substitute(plan((root for root, _ in roots), set(targets), lambda step: False), value)
+        found = backpropagate(roots, set(targets), retain=True, create_graph=context.recording)
+        for end in targets:
+            part = unanchored(found[end]) if end in found else None
+            if end in totals:
+                scope.assign(totals[end], part or full(0, end.type.dtype, end.type.shape))
+            elif part:
+                with scope.outside():
+                    totals[end] = Variable.holding(full(0, end.type.dtype, end.type.shape))
+                totals[end].storage.device, scope.is_stale = part.storage.device, True
+        return ()
+
+
+def _view_outside(step: Step | None, outer_steps: dict[Step, Step]) -> Step | None:
+    """If a history is only fixed views of one from outside, the same views there."""
+    if type(step) is ViewStep and not (step.saved or step.hooks or loop_indices([step.layout.offset])):
+        parent = _view_outside(step.parents[0], outer_steps)
+        return parent and ViewStep(parent, step.layout)
+    return step and outer_steps.get(step)

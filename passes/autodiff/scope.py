@@ -1,0 +1,124 @@
+"""One trace of a loop's body: a graph of its own, with stand-ins for what it uses from outside."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from compiled_grad.ir.context import context, setting
+from compiled_grad.ir.graph import Graph
+from compiled_grad.ir.history import Leaf, Step
+from compiled_grad.ir.sizes import Size, at_most, loop_indices
+from compiled_grad.ir.storage import Storage
+from compiled_grad.ir.value import Value
+
+from .variable import Variable
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Which turns a loop runs. See the primitive `loop`."""
+
+    index: Size
+    limit: Variable | None = None
+    reverse: bool = False
+
+    @property
+    def times(self) -> Size:
+        return loop_indices([self.index])[0].times
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the first turn is sure to run."""
+        return self.limit is None and at_most(1, self.times)
+
+
+class Scope:
+    """A variable is *carried* if the body gives it a new history, which the next turn then starts from.
+
+    Only a trace shows which those are, so the body is traced again until no more turn up.
+    """
+
+    def __init__(self, name: str, turns: Turns, earlier: Self | None, graph: Graph | None = None) -> None:
+        self.name, self.turns, self.graph = name, turns, graph or Graph()
+        self.outer_graph, self.outer_tracer = context.graph, context.tracer
+        self.carried: set[Variable] = earlier.carried | set(earlier.rewritten()) if earlier else set()
+        self.is_stale = False  # whether something else calls for another trace
+        self.storages: dict[Storage, Storage] = {}  # these three go from outside to inside
+        self.variables: dict[Variable, Variable] = {}
+        self.ends: dict[Step, Step] = {}
+        self.starts: dict[Variable, Step | None] = {}  # each variable's history at the start of a turn
+        self.lent: set[Storage] = set()  # those that values from outside lie in, which must not change
+        if turns.limit:
+            self.storage(turns.limit.storage)  # the first operand
+
+    def inside(self) -> AbstractContextManager[None]:
+        return setting(graph=self.graph)
+
+    def outside(self) -> AbstractContextManager[None]:
+        return setting(graph=self.outer_graph, tracer=self.outer_tracer)
+
+    def storage(self, outer: Storage) -> Storage:
+        if outer not in self.storages:
+            with self.outside():
+                outer.require_usable()
+            self.storages[outer] = Storage(self.graph.input(outer.type), outer.type, self.graph, outer.device)
+            self.storages[outer].owned = True
+        return self.storages[outer]
+
+    def end(self, outer: Step | None) -> Step | None:
+        """Where the body's history ends, for one outside that is the same in every turn."""
+        if outer and outer not in self.ends:
+            step = Leaf(outer.type) if isinstance(outer, Leaf) else Step("argument", (), outer.type)
+            step.location, step.leaves, self.ends[outer] = outer.location, outer.leaves, step
+        return outer and self.ends[outer]
+
+    def value(self, outer: Value) -> Value:
+        self.lent.add(outer.storage)
+        return Value(self.storage(outer.storage), outer.layout, self.end(outer.step), outer.trail)
+
+    def variable(self, outer: Variable) -> Variable:
+        if outer not in self.variables:
+            if outer in self.carried:
+                start: Step | None = Step("carried", (), outer.storage.type)
+                start.leaves = outer.head.leaves if outer.head else 0  # type: ignore[union-attr]
+            else:
+                start = self.end(outer.head)
+            self.starts[outer] = start
+            self.variables[outer] = Variable(self.storage(outer.storage), start, outer.trail)
+            self.variables[outer].is_leaf = outer.is_leaf
+        return self.variables[outer]
+
+    def assign(self, outer: Variable, value: Value) -> None:
+        """Replace a variable's contents and history. To the user this is no write, so it trips no guard."""
+        inner = self.variable(outer)
+        if value.storage is not inner.storage or value.layout != inner.whole:
+            inner.store(inner.whole, value)
+        inner.head, inner.trail = value.step, value.trail
+
+    def rewritten(self) -> list[Variable]:
+        return [outer for outer, inner in self.variables.items() if inner.head is not self.starts[outer]]
+
+    @property
+    def is_final(self) -> bool:
+        return not self.is_stale and self.carried.issuperset(self.rewritten())
+
+    # Hooks and custom derivatives work on tensors, which a subclass knows about.
+
+    def end_turn(self) -> None:
+        """Called inside, after the body."""
+
+    def close(self) -> None:
+        """Called outside, before the loop is added to the graph."""
+
+    def give_history(self, outer: Variable, step: Step | None) -> None:
+        outer.head = step
+
+    def captured_by(self, step: Step) -> dict[Hashable, Value]:
+        """The values of this body that the user's code will read when backward passes the step."""
+        return {}
+
+    def provide(self, key: Any, value: Value) -> None:
+        """In the backward's body, what one of those now is."""

@@ -1,0 +1,111 @@
+"""Keep what a value of a loop's body is in every turn. It is copied only if nothing else will hold it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cached_property
+
+from compiled_grad.ir.alias import Alias, alias
+from compiled_grad.ir.context import setting
+from compiled_grad.ir.effects import Write, rows, sweep, writes
+from compiled_grad.ir.graph import Graph, Node, ancestors
+from compiled_grad.ir.layout import Layout, contiguous, dense
+from compiled_grad.ir.primitives.memory import copy
+from compiled_grad.ir.sizes import at_most, estimate, loop_indices
+from compiled_grad.ir.storage import Storage
+from compiled_grad.ir.types import Type
+from compiled_grad.ir.value import Value, apply
+
+from ..functionalize import Functionalizer
+from ..inline import inline
+from ..loops.invariants import varying
+from .scope import Scope
+from .variable import Variable
+
+
+class Tape:
+    """For a scope whose body has been traced. The values that it returns hold once the loop has run."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._index = scope, scope.turns.index
+        self._outer = {inner: outer for outer, inner in scope.storages.items()}
+        self._functionalizer = Functionalizer(scope.graph)
+        self._copies: dict[tuple[Storage, Layout], tuple[Storage, Layout]] = {}
+        self.writes: dict[Node, list[Write]] = defaultdict(list)
+        for write in (write for node in scope.graph.nodes for write in writes(node)):
+            self.writes[write.storage].append(write)
+
+    def stack(self, value: Value, for_user: bool = False) -> Value:
+        """A value outside, without history, whose first axis is the turns."""
+        storage, layout = value.storage, value.layout
+        swept = sweep(layout, self._index)
+        if storage in self._outer and swept and not for_user and not self.overwrites(value):
+            return Value(self._outer[storage], swept)
+        core = layout.unexpand()
+        if estimate(core.size) >= estimate(storage.type.size) and not (
+            for_user or loop_indices([core.offset])
+        ):
+            region = contiguous(storage.type.shape)  # which all views of it then share
+        else:
+            order = range(len(core.shape)) if for_user else core.order
+            region, layout = core.permute(order), dense(core.shape, order).expand(layout.shape)
+        if (storage, region) not in self._copies:
+            self._copies[storage, region] = self._copy(Value(storage, region))
+        memory, placing = self._copies[storage, region]
+        return Value(memory, layout.splice(0, 0, placing.shape[:1], placing.strides[:1]))
+
+    def overwrites(self, value: Value) -> list[tuple[Write, Alias]]:
+        """The writes that may reach the value's elements in a later turn."""
+        if self._scope.turns.times == 1:
+            return []
+        found = (
+            (write, self._alias(value.layout, write.layout)) for write in self.writes[value.storage.data]
+        )
+        return [(write, answer) for write, answer in found if answer is not Alias.DISJOINT]
+
+    def _alias(self, read: Layout, written: Layout) -> Alias:
+        reads, later = sweep(read, self._index), sweep(written, self._index)
+        if not reads or not later:
+            return Alias.MAYBE
+        if reads.strides[0] != later.strides[0]:
+            return Alias.DISJOINT if alias(reads, later) is Alias.DISJOINT else Alias.MAYBE
+        # Both move alike, so the first turn to run stands for all.
+        last, reverse = reads.shape[0] - 1, self._scope.turns.reverse
+        return alias(reads.select(0, last * reverse), later.slice(0, int(not reverse), last))
+
+    def _copy(self, value: Value) -> tuple[Storage, Layout]:
+        """New memory, with rows that are each contiguous, and where they lie."""
+        scope, shape = self._scope, (rows(self._scope.turns.times), *value.shape)
+        with scope.inside():
+            node = self._functional(value)
+        with setting(recording=False):
+            if self._is_invariant(node):
+                once = Variable.holding(self._computed_outside(node)).finish()
+                return once.storage, contiguous(value.shape).expand(shape)
+            memory = Variable.holding(apply("empty", type=Type(shape, value.dtype)))
+            memory.storage.device = value.storage.device
+            with scope.inside():
+                scope.variable(memory).store(memory.whole.select(0, self._index), value)
+            memory.storage.owned = False
+            return memory.storage, memory.whole
+
+    def _functional(self, value: Value) -> Node:
+        node = value.data
+        self._functionalizer.catch_up()
+        return self._functionalizer.read(node)
+
+    @cached_property
+    def _varying(self) -> set[Node]:
+        graph = self._functionalizer.result
+        written = [new for old, new in zip(self._scope.graph.inputs, graph.inputs) if self.writes[old]]
+        return varying(graph, written, self._index)
+
+    def _is_invariant(self, node: Node) -> bool:
+        base, layout = node.as_view()
+        is_worth_it = not at_most(self._scope.turns.times, 1)
+        return is_worth_it and base not in self._varying and not loop_indices([layout.offset])
+
+    def _computed_outside(self, node: Node) -> Value:
+        whole, live = self._functionalizer.result, ancestors([node])
+        given = [copy(Value(outer, contiguous(outer.type.shape))) for outer in self._scope.storages]
+        return inline(Graph(whole.inputs, [x for x in whole.nodes if x in live], [node]), given)[0]

@@ -1,0 +1,44 @@
+"""Make a loop's body do nothing from its limit on, so that examples with other limits can share the loop."""
+
+from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.sizes import Size
+
+from ..rewrite import Rewriter
+
+
+def masked(body: Graph, index: Size) -> Graph:
+    limit = body.inputs[0]
+
+    def if_active(rewriter: Rewriter, x: Node, otherwise: Node) -> Node:
+        active = rewriter.add("lt", rewriter.full(index, limit.type), limit)
+        return rewriter.add("where", active, x, otherwise)
+
+    extended = Rewriter(Graph(body.inputs, list(body.nodes), [], dict(body.updates)), limit.location)
+    chains = {start: _chain(start, final) for start, final in body.updates.items()}
+    for start in (start for start, chain in chains.items() if not chain):
+        extended.graph.updates[start] = if_active(extended, body.updates[start], start)
+    in_place = {update for chain in chains.values() for update in chain}
+    rewriter = Rewriter()
+
+    def replace(node: Node, args: list[Node]) -> Node | None:
+        if node.op == "iterate" and node.attrs.get("limited"):  # on idle values it might never end
+            args[0] = if_active(rewriter, args[0], rewriter.full(0, limit.type))
+        elif node in in_place:  # only the region, so that the buffer is not copied in each turn
+            old = rewriter.view(args[0], node.attrs["layout"])
+            if node.attrs.get("accumulate"):
+                old = rewriter.full(0, old.type._replace(shape=()))
+            elif args[2:]:
+                old = rewriter.add("gather", old, *args[2:])
+            args[1] = if_active(rewriter, args[1], old)
+        return None
+
+    return rewriter.run(extended.graph, replace)
+
+
+def _chain(start: Node, final: Node) -> list[Node]:
+    """The updates that make the one from the other, if that is all it takes."""
+    chain = []
+    while final.op == "update":
+        chain.append(final)
+        final = final.args[0]
+    return chain if final is start else []

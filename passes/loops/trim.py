@@ -1,0 +1,62 @@
+"""Drop what a loop carries for nobody, such as values saved for a backward that never comes."""
+
+from collections import defaultdict
+
+from compiled_grad.ir.graph import Graph, Node, ancestors
+
+from ..rewrite import Rewriter
+
+
+def trim_loops(graph: Graph) -> Graph:
+    if not any(node.op == "iterate" for node in graph.nodes):
+        return graph
+    live = {*graph.outputs, *graph.updates.values(), *(node for node in graph.nodes if node.is_effect)}
+    read: dict[Node, set[int]] = defaultdict(set)  # the positions of each loop's results that are used
+    trimmed: dict[Node, tuple[Graph, list[int]]] = {}
+    for node in filter(live.__contains__, reversed(graph.nodes)):
+        operands = node.args
+        if node.op == "carried":
+            loop, position = node.args[0], node.attrs["position"]
+            if _changes(loop.attrs["body"], position):
+                read[loop].add(position)
+            else:
+                operands = (loop.args[position],)
+        elif node.op == "iterate":
+            _, kept = trimmed[node] = _trim(node, read[node])
+            operands = tuple(node.args[position] for position in kept)
+        live.update(operands)
+
+    rewriter = Rewriter(Graph(list(graph.inputs)))
+    new = {node: node for node in graph.inputs}
+    for node in filter(live.__contains__, graph.nodes):
+        rewriter.location, operands, attrs = node.location, node.args, node.attrs
+        if node.op == "iterate":
+            body, kept = trimmed[node]
+            operands, attrs = tuple(node.args[position] for position in kept), attrs | {"body": body}
+        elif node.op == "carried":
+            loop, position = node.args[0], attrs["position"]
+            if position not in read[loop]:
+                new[node] = new[loop.args[position]]
+                continue
+            attrs = attrs | {"position": trimmed[loop][1].index(position)}
+        new[node] = rewriter.add(node.op, *(new[operand] for operand in operands), **attrs)
+    return rewriter.graph.finish(graph, new)
+
+
+def _changes(body: Graph, position: int) -> bool:
+    return body.updates.get(start := body.inputs[position], start) is not start
+
+
+def _trim(loop: Node, read: set[int]) -> tuple[Graph, list[int]]:
+    """The body that computes these results, and the positions of the operands that it needs."""
+    body: Graph = loop.attrs["body"]
+    needed = read | ({0} if loop.attrs.get("limited") else set())
+    while True:
+        updates = {body.inputs[i]: body.updates[body.inputs[i]] for i in sorted(needed) if _changes(body, i)}
+        part = trim_loops(Graph(body.inputs, body.nodes, [], updates).without_dead_nodes())
+        used = ancestors(part.updates.values())
+        found = needed | {i for i, start in enumerate(body.inputs) if start in used}
+        if found == needed:
+            part.inputs = [body.inputs[i] for i in sorted(needed)]
+            return part, sorted(needed)
+        needed = found
