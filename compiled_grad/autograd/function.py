@@ -248,7 +248,8 @@ class _Transposed(Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
         original = FunctionCtx(())
-        vars(original).update(ctx.attributes, saved_tensors=ctx.attributes["_saved_for_forward"])
+        vars(original).update(ctx.attributes)
+        original.saved_tensors = original._saved_for_forward or original.saved_tensors
         results = ctx.function.jvp(original, *tangents)
         return None, None, *(results if isinstance(results, tuple) else [results])
 

@@ -221,11 +221,8 @@ class _Host:
         if limited and not reverse and times != 1:
             writer.loop_while(count, turn)
         else:
-            stop, counter = count(), writer.fresh()
-            with writer.block(
-                "scf.for {} = {} to {} step {}".format(counter, *map(writer.index, (0, stop, 1)))
-            ):
-                turn(stop - 1 - symbol(counter) if reverse else symbol(counter))
+            stop = count()
+            writer.repeat(0, stop, 1, lambda number: turn(stop - 1 - number if reverse else number))
 
     def _limit(self, limit: Node, status: Node | None) -> Size:
         """After a failed check no kernel runs, so none would set the limit or lower it."""
