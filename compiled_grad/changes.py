@@ -12,7 +12,7 @@ class Stamp:
 
 
 structure = Stamp()  # a module's attribute was set, or a captured tensor got other memory, flags or history
-gradients = Stamp()  # a captured tensor's `.grad` was set, or handed to someone who may keep it
+gradients = Stamp()  # a captured tensor's `grad_stamp` changed
 
 
 class Watched:

@@ -52,6 +52,7 @@ class State:
         "base",
         "cut",
         "grad",
+        "grad_stamp",
         "head",
         "layout",
         "leaf",
@@ -71,6 +72,7 @@ class State:
         self.route: Trail = ()  # the slices taken on the way to this view, while there was no history
         self.leaf: Leaf | None = None
         self.grad: Any = None  # a tensor, or a function that makes one
+        self.grad_stamp: object = None  # see `touch_grad`
         self.tensor: weakref.ref[Any] | None = None  # set once a compiled function has seen it
         self.watched = False  # by a compiled function
         self.step: Step | None = None
@@ -113,6 +115,11 @@ class State:
     def changed(self) -> None:
         if self.watched or self.variable.watched:
             changes.structure.renew()
+
+    def touch_grad(self) -> None:
+        """`.grad` was set, or handed to someone who may keep it, so no compiled call may recycle it."""
+        self.grad_stamp = object()
+        changes.gradients.renew()
 
     def history(self) -> Step | None:
         return None if self.cut else self.uncut_history()

@@ -6,7 +6,6 @@ import importlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import changes
 from .ir.context import context
 from .ir.errors import ArgumentTypeError, ProgramError
 from .ir.history import Step
@@ -199,7 +198,7 @@ def grad_of(state: State) -> Tensor | None:
     if context.tracer:
         context.tracer.reading_grad(state)
     if state.watched and state.grad is not None:
-        changes.gradients.renew()
+        state.touch_grad()
     return peek_grad(state)
 
 
@@ -211,5 +210,5 @@ def peek_grad(state: State) -> Tensor | None:
 
 def set_grad(state: State, grad: Any) -> None:
     if state.watched and grad is not state.grad:
-        changes.gradients.renew()
+        state.touch_grad()
     state.grad = grad

@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,15 +50,27 @@ _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file_
 _NOT_THE_USERS = (*_OURS, os.path.dirname(np.__file__) + os.sep)  # NumPy calls us, as in `memmap[tensor]`
 
 
-@contextlib.contextmanager
-def setting(**modes: Any) -> Iterator[None]:
-    """Change attributes of `context` for the length of a `with` block."""
-    before = {name: getattr(context, name) for name in modes}
-    vars(context).update(modes)
-    try:
-        yield
-    finally:
-        vars(context).update(before)
+class setting:
+    """Change attributes of `context` for the length of a `with` block.
+
+    A generator that Ctrl-C had left suspended would undo its changes whenever it was freed, hence a class.
+    """
+
+    __slots__ = ("_before", "_modes")
+
+    def __init__(self, **modes: Any) -> None:
+        self._modes = modes
+
+    def __enter__(self) -> None:
+        self._before = {name: getattr(context, name) for name in self._modes}
+        try:
+            vars(context).update(self._modes)
+        except KeyboardInterrupt:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        vars(context).update(self._before)
 
 
 def is_library_file(path: str) -> bool:

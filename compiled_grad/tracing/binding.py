@@ -19,7 +19,7 @@ from .program import Program
 from .replay import Replay
 from .tracer import Buffer
 
-_BORROWS = attrgetter("borrows")
+_BORROWS, _GRAD_STAMP = attrgetter("borrows"), attrgetter("grad_stamp")
 
 
 class Binding:
@@ -51,14 +51,25 @@ class Binding:
         )
         self._lasting: Steps | None = None
         self._replay: Replay | None = None
-        if any(isinstance(source, int) and expected for source, expected in program.sources):
-            changes.gradients.renew()  # a gradient that this call reads, and may hand out, cannot be recycled
-        self._stamp = changes.gradients.now
+        for source, expected in program.sources:
+            if isinstance(source, int) and expected:
+                states[source].touch_grad()  # this call reads it, and may hand it out
+        self._note_gradients()
+
+    def _note_gradients(self) -> None:
+        self._stamp, self._grad_stamps = changes.gradients.now, self._current_grad_stamps()
+
+    def _current_grad_stamps(self) -> list[object]:
+        return list(map(_GRAD_STAMP, filter(None, self._captured)))
 
     def accepts(self, arguments: list[State]) -> list[Any] | None:
         """The states of a call with these arguments, whose signatures are known to be right."""
-        if self._stamp is not changes.gradients.now or not self._is_reusable:
+        if not self._is_reusable:
             return None
+        if (now := changes.gradients.now) is not self._stamp:
+            if self._grad_stamps != self._current_grad_stamps():
+                return None
+            self._stamp = now  # it was another model's gradient
         for state in arguments:
             if state in self._taken or state.variable.storage in self._taken:
                 return None
@@ -120,8 +131,8 @@ class Binding:
                 self._lasting = outcome.lasting()
             elif program.only_returns_tensors and not written:
                 self._replay = Replay(program, outcome.tensors)
-            if outcome.is_settled:
-                self._stamp = changes.gradients.now
+            if outcome.is_settled and self._stamp is not changes.gradients.now:
+                self._note_gradients()
         for finisher in program.finishers:
             finisher.finish()
         return result

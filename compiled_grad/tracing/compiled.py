@@ -139,9 +139,14 @@ class Compiled:
                     dynamic.new_symbols(given) if dynamic else None,
                 )
 
-        with self._lock:
-            sizes = dynamic.sizes if dynamic else NO_SIZES
-            program, states = self._programs.find((self._modes(), key, reach.key), given, trace, sizes)
+        sizes, modes = dynamic.sizes if dynamic else NO_SIZES, dict(vars(context))
+        try:
+            with self._lock:
+                program, states = self._programs.find((self._modes(), key, reach.key), given, trace, sizes)
+        except KeyboardInterrupt:  # it may have struck just as a block of the trace was to restore a mode
+            vars(context).clear()
+            vars(context).update(modes)
+            raise
         return self._find(arguments, reach) if program.is_exceptional else (program, states)
 
     def _count_trace(self, key: tuple[Any, ...], reach: Reach) -> None:

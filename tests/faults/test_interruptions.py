@@ -8,6 +8,7 @@ import tempfile
 import pytest
 
 import compiled_grad as cg
+from compiled_grad.ir.context import setting
 from compiled_grad.ir.errors import CompilerError
 from compiled_grad.passes import pipeline
 from compiled_grad.passes.autodiff.variable import Variable
@@ -151,3 +152,17 @@ def test_a_refused_step_keeps_the_last_gradient(checked):
     with pytest.raises(IndexError):
         step(cg.full((2, 2), 9.0))
     assert w.grad.tolist() == [[2, 2], [2, 2]]
+
+
+def test_ctrl_c_at_the_very_end_of_a_trace_leaves_no_mode_behind(monkeypatch):
+    leave = setting.__exit__
+
+    def interrupted(self, *error):
+        if self._modes.get("graph"):
+            ctrl_c()
+        leave(self, *error)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(setting, "__exit__", interrupted)
+        cg.compile(lambda x: -x)(cg.ones(1))
+    assert (cg.ones(1) + 1).item() == 2

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import compiled_grad as cg
+from compiled_grad.tracing.binding import Binding
 
 
 def test_each_step_returns_tensors_of_its_own():
@@ -60,3 +61,26 @@ def test_each_call_joins_the_history_of_its_own_argument():
     scale, xs = cg.compile(lambda x: w * x), [cg.tensor(float(n), requires_grad=True) for n in range(4)]
     sum(n * scale(x) for n, x in enumerate(xs)).backward()
     assert ([x.grad.item() for x in xs], w.grad.item()) == ([0, 3, 6, 9], 14)
+
+
+def test_two_models_in_turn_keep_their_bindings_and_a_gradient_that_was_read(monkeypatch):
+    def model():
+        w = cg.ones(2, requires_grad=True)
+
+        def step(x):
+            w.grad = None
+            (w * x).sum().backward()
+
+        return w, cg.compile(step)
+
+    (w, first), (_, second) = model(), model()
+    bound, bind = [], Binding.__init__
+    monkeypatch.setattr(Binding, "__init__", lambda *args: bound.append(bind(*args)))
+    for n in range(5):
+        first(cg.full((2,), float(n)))
+        second(cg.ones(2))
+    assert len(bound) == 2
+    held = w.grad
+    second(cg.ones(2))
+    first(cg.zeros(2))
+    assert (held.tolist(), w.grad.tolist()) == ([4, 4], [0, 0])
