@@ -120,7 +120,7 @@ class Binding:
             self._evict(states)
         if self._replay:  # all that changes does so in the native call, which Ctrl-C cannot enter
             self._invoke(fresh)
-            return self._replay(outputs)
+            return self._replay(states, outputs)
         with HeldInterrupts():
             self._invoke(fresh)
             for buffer in (written := [buffer for buffer in copied if buffer.position in program.writes]):
@@ -130,7 +130,7 @@ class Binding:
             if self._lasting is None:
                 self._lasting = outcome.lasting()
             elif program.only_returns_tensors and not written:
-                self._replay = Replay(program, outcome.tensors)
+                self._replay = Replay(program, outcome)
             if outcome.is_settled and self._stamp is not changes.gradients.now:
                 self._note_gradients()
         for finisher in program.finishers:

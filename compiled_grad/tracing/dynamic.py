@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .. import tree
+from ..changes import Watched
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, RangeError
 from ..ir.interpreter import specialize
 from ..ir.layout import Layout, contiguous
 from ..ir.sizes import Size, is_symbol_name, symbol
 from ..ir.types import Type
-from ..nn.module import Module
 from ..state import State
 from ..tensors import Tensor
 from .arguments import Arguments
@@ -67,7 +67,8 @@ class _Axis(NamedTuple):
 
 def parameters_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        return inspect.signature(function.forward if isinstance(function, Module) else function)
+        # A watched function is a module. `nn` cannot be imported here, since its loops import tracing.
+        return inspect.signature(cast(Any, function).forward if isinstance(function, Watched) else function)
     except ValueError:  # some built-in functions have none
         return inspect.signature(lambda *args: None)
 

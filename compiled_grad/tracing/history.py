@@ -112,6 +112,10 @@ class History:
         self.guards = {g: exports.memory(g.storage) for g in saved.hits if exports.outlives(g.storage)}
         return saved
 
+    def joined_ends(self, outer: dict[Step, Step]) -> Step:
+        """A step whose parents are those of a call, given the steps outside for the inputs and new leaves."""
+        return Step("ends", [*map(outer.get, self.inputs), *map(outer.get, self.leaves)], NOTHING)
+
     def ends_behind(self, step: Step) -> list[Step]:
         """The inputs and new leaves that a result depends on."""
         if step not in self._behind:
@@ -232,15 +236,12 @@ class CompiledStep(Step):
 
     __slots__ = ("history", "outer_guards", "outputs", "positions", "program", "releases", "visiting")
 
-    def __init__(self, program: Program, outer: dict[Step, Step], locate: Locate) -> None:
+    def __init__(self, program: Program, outer: dict[Step, Step], locate: Locate, ends: Step) -> None:
         """`outer` maps the ends of the trace's history to the steps outside; the results are added to it."""
         history, concrete = program.history, program.concrete
         totals = {step: Step(step.name, (), concrete(step.type)) for step in history.inner}
-        super().__init__(
-            program.name,
-            [*map(outer.get, history.inputs), *map(outer.get, history.leaves), *totals.values()],
-            NOTHING,
-        )
+        super().__init__(program.name, (), NOTHING)
+        self.parents, self.leaves = [*ends.parents, *totals.values()], ends.leaves
         self.program, self.history, self.outputs, self.positions = program, history, {}, {}
         self.releases: list[tuple[frozenset[Step], Location]] = []
         self.visiting = frozenset[Step]()

@@ -34,7 +34,7 @@ class Outcome:
     ) -> None:
         """`lasting` comes from the binding's first call, whose recycled gradients this one also keeps."""
         self._program, self._states, self._outputs, self._lasting = program, states, outputs, lasting
-        self._steps: Steps = {}
+        self.steps: Steps = {}
         self._variables: dict[int, Variable] = {}
         self._bases: dict[int, State] = {}
         self.tensors: dict[int, Tensor] = {}
@@ -51,11 +51,11 @@ class Outcome:
         for index, required in exports.flags:
             states[index].require_grad(required)
         if self._lasting is not None and program.has_fixed_history:
-            self._steps = self._lasting
+            self.steps = self._lasting
         else:
             self._connect()
         for index, step in exports.rewritten:
-            rewrite_history(states[index], self._steps[step]) if step else states[index].cut.clear()
+            rewrite_history(states[index], self.steps[step]) if step else states[index].cut.clear()
         tensors, grads = (
             (enumerate(exports.tensors), exports.grads) if self._lasting is None else program.unrecycled
         )
@@ -87,8 +87,8 @@ class Outcome:
         """The steps that later calls of the same binding can share."""
         program = self._program
         if program.has_fixed_history:
-            return self._steps
-        return {end: self._steps[end] for end in program.history.inputs if end not in program.varying_ends}
+            return self.steps
+        return {end: self.steps[end] for end in program.history.inputs if end not in program.varying_ends}
 
     def _locate(self, memory: int, layout: Layout) -> tuple[Storage, Layout]:
         if memory < 0:
@@ -102,7 +102,7 @@ class Outcome:
 
     def _connect(self) -> None:
         """Give the call its place in the history outside."""
-        history, concrete, steps = self._program.history, self._program.concrete, self._steps
+        history, concrete, steps = self._program.history, self._program.concrete, self.steps
         steps |= self._lasting or {}
         for inner, index in (history.inputs if self._lasting is None else self._program.varying_ends).items():
             state = self._states[index]
@@ -112,12 +112,12 @@ class Outcome:
             ends = [steps[end] for end in history.ends_behind(inner)]
             steps[inner] = Released(culprit, ends, concrete(inner.type))
         if history.results:
-            CompiledStep(self._program, steps, self._locate)
+            CompiledStep(self._program, steps, self._locate, history.joined_ends(steps))
 
     def _make(self, number: int, spec: TensorSpec) -> None:
         memory, input, trail, is_tied = self._program.exports.variables[spec.variable]
         storage, layout = self._locate(memory, spec.layout)
-        step = spec.step and self._steps[spec.step]
+        step = spec.step and self.steps[spec.step]
         if input is not None and spec.input is not None and self._states[input] is self._states[spec.input]:
             return self._states[input].move(layout)  # type: ignore[no-any-return]
         if input is None and spec.input is not None and spec.is_leaf:

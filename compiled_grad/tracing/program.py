@@ -141,8 +141,7 @@ class Program:
         effects = exports.flags, exports.rewritten, exports.moved, self.crossings, self.edits, self.prints
         variables = [exports.variables[spec.variable] for _, spec in tensors]
         return (
-            self.has_fixed_history
-            and not any(effects)
+            not (self.history.leaves or self.varying_ends or any(effects))
             and all(owner == "tensor" and grad.leaves[0][0] == "filled" for (owner, _), grad in grads)
             and all(kind == "tensor" or (kind == "constant" and type(x) in PLAIN) for kind, x in leaves)
             and sorted(x for kind, x in leaves if kind == "tensor") == [number for number, _ in tensors]

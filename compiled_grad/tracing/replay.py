@@ -1,61 +1,52 @@
 """The short way to finish a call whose only outcome is new tensors, each with memory of its own.
 
-The steps of training and inference are such calls, once their binding has set the gradients that it
-recycles. The tensors of each call are then those of the first, over other buffers.
+The steps of training and inference are such calls, once their binding has set the gradients that it recycles.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from .. import tree
-from ..ir.history import Step
 from ..ir.layout import Layout
 from ..ir.storage import Storage
-from ..ir.trail import Trail
-from ..passes.autodiff.variable import Variable
 from ..state import State
-from ..tensors import Tensor, tensor_of
+from ..tensors import tensor_of
+from .history import CompiledStep
+from .outcome import Outcome
 from .program import Program
 
 
-class _Model(NamedTuple):
-    """A tensor as the first call made it, without its memory."""
-
-    position: int  # among the leaves of the result
-    output: int
-    device: str
-    head: Step | None
-    trail: Trail
-    layout: Layout
-    step: Step | None
-    route: Trail
-    grad: Any
-    cls: type[Tensor]
-
-
 class Replay:
-    def __init__(self, program: Program, made: Mapping[int, Tensor]) -> None:
-        """`made` has the tensors of a call that has just finished, by their numbers in the recipe."""
-        self._structure, self._leaves = (
-            program.result.structure,
-            [which for _, which in program.result.leaves],
-        )
-        self._models = []
-        for position, (kind, number) in enumerate(program.result.leaves):
+    def __init__(self, program: Program, last: Outcome) -> None:
+        """`last` has just finished. All its history but the call's own step serves later calls too."""
+        exports, history, leaves = program.exports, program.history, program.result.leaves
+        self._program, self._leaves = program, [which for _, which in leaves]
+        self._steps = {inner: outer for inner, outer in last.steps.items() if inner not in history.results}
+        self._ends = history.joined_ends(self._steps)
+        self._tensors = []
+        for position, (kind, number) in enumerate(leaves):
             if kind == "tensor":
-                state, spec = made[number]._state, program.exports.tensors[number]
-                output, variable = ~program.exports.variables[spec.variable].memory, state.variable
-                history = variable.head, variable.trail, state.layout, state.step, state.route, state.grad
-                self._models.append(_Model(position, output, state.device, *history, spec.cls))
+                spec, grad = exports.tensors[number], last.tensors[number]._state.grad
+                self._tensors.append((position, spec, exports.variables[spec.variable], grad))
 
-    def __call__(self, outputs: Mapping[int, Storage]) -> Any:
-        leaves = self._leaves.copy()
-        for position, output, device, head, trail, layout, step, route, grad, cls in self._models:
-            storage = outputs[output]
-            storage.owned, storage.device = True, device
-            state = State(Variable(storage, head, trail), layout, step)
-            state.route, state.grad = route, grad
-            leaves[position] = tensor_of(state, cls)
-        return leaves[0] if self._structure is None else tree.unflatten(self._structure, leaves)
+    def __call__(self, states: Sequence[State], outputs: Mapping[int, Storage]) -> Any:
+        program, steps, leaves = self._program, self._steps, self._leaves.copy()
+        for n, storage in outputs.items():
+            storage.owned, storage.device = True, program.exports.devices[n]
+        if program.history.results:
+            CompiledStep(program, steps := steps.copy(), partial(self._locate, states, outputs), self._ends)
+        for position, spec, (memory, _, trail, _), grad in self._tensors:
+            state = State.over(outputs[~memory], spec.layout, spec.step and steps[spec.step], trail)
+            state.route, state.grad = spec.route, grad
+            leaves[position] = tensor_of(state, spec.cls)
+        structure = program.result.structure
+        return leaves[0] if structure is None else tree.unflatten(structure, leaves)
+
+    def _locate(
+        self, states: Sequence[State], outputs: Mapping[int, Storage], memory: int, layout: Layout
+    ) -> tuple[Storage, Layout]:
+        storage, shift = (outputs[~memory], 0) if memory < 0 else self._program.buffers[memory].locate(states)
+        return storage, layout.shift(shift)

@@ -84,3 +84,19 @@ def test_two_models_in_turn_keep_their_bindings_and_a_gradient_that_was_read(mon
     second(cg.ones(2))
     first(cg.zeros(2))
     assert (held.tolist(), w.grad.tolist()) == ([4, 4], [0, 0])
+
+
+def test_each_call_saves_its_own_values_for_backward():
+    def gradient(T):
+        w, data = T.tensor([0.5, -1.0], requires_grad=True), T.arange(12.0) / 8
+
+        def model(x):
+            hidden = (w * x).tanh()
+            return hidden, (hidden * w).exp()
+
+        model = cg.compile(model) if T is cg else model
+        results = [model(data[n : n + 2]) for n in range(0, 12, 2)]
+        sum(n * (hidden + out).sum() for n, (hidden, out) in enumerate(results)).backward()
+        return w.grad.tolist()
+
+    assert gradient(cg) == pytest.approx(gradient(torch), rel=1e-5)
