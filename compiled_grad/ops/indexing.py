@@ -205,6 +205,8 @@ def assign(self: Tensor, key: Any, value: Any, accumulate: bool = False) -> None
     state = state_of(self)
     index = parse(key, state.layout.shape)
     layout = index.slice(state.layout)
+    if index.mask and context.graph and accumulate:  # a mask names no element twice
+        return assign(self, key, self[key] + value)
     if index.mask and (context.graph or _is_scalar(value)) and not accumulate:
         return _assign_masked(self, layout, *index.mask, value)
     if not index.tensors:

@@ -18,8 +18,8 @@ FULL = os.environ.get("COMPILED_GRAD_FULL") == "1"
 CASES_IN_A_MODULE = 12
 NOT_COMPARED_COMPILED = {Relaxed.REFUSED, Relaxed.UNCOMPILED}
 COMPILED_SLICE = """
-addmm atan2 cumprod diag_embed erfinv linalg.inv roll scatter_reduce.amax searchsorted take_along_dim topk
-var_mean
+addmm atan2 cumprod diag_embed erfinv index_put linalg.inv roll scatter_reduce.amax searchsorted
+take_along_dim topk var_mean
 """
 
 
