@@ -5,41 +5,24 @@
 Every figure comes from a process of its own, so that no thread pool or allocator disturbs another.
 """
 
-import multiprocessing
 import resource
-import statistics
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import compare
 import numpy as np
 import workloads
+from compare import alone, library
 
 PRODUCTS = [(1024, 1024, 1024), (127, 131, 509), (64, 768, 5003)]
 FORMS = {"a @ b": (False, False), "a.T @ b": (True, False), "a @ b.T": (False, True)}
 
 
-def alone(function: Callable, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
-def library(lib: str):
-    return __import__("compiled_grad" if lib == "ours" else lib)
-
-
 def best_seconds(run: Callable) -> float:
     """The best of five rounds' medians, as in compare.py."""
     run()
-    medians = []
-    for _ in range(compare.ROUNDS):
-        times = []
-        while sum(times) < 0.1 or len(times) < 3:
-            times.append(compare.seconds(run))
-        medians.append(statistics.median(times))
-    return min(medians)
+    return min(compare.median_seconds(run, 0.1) for _ in range(compare.ROUNDS))
 
 
 def product_rates(lib: str) -> list[float]:
