@@ -14,7 +14,6 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import (
     Layout,
     compose,
-    contiguous,
     coordinates,
     dense,
     inverse_order,
@@ -29,9 +28,10 @@ from .simplify import REDUCTIONS
 from .target import Target
 
 # Rough costs, in cycles.
-_TRANSPOSE = 0.5  # an element
+_TRANSPOSE = 1.5  # an element
+_TURN, _BLOCK_ROWS = 0.15, 192  # an element that a product transposes by itself, once for so many rows
 _HORIZONTAL_SUM = 8
-_SHORT = 16  # elements
+_SHORT, _CACHED = 16, 1 << 16  # elements
 
 
 class _Form(NamedTuple):
@@ -107,7 +107,7 @@ class _Chooser(Rewriter):
             order = _common_order(args)
             return self._in_order(order, "sum", [self._in_order(order, "mul", args, {})], {"axes": axes})
         vectors, scalars = layouts[form.side], layouts[1 - form.side]
-        free = [a for a in scalars.order if a not in axes and a != form.axis]
+        free = [a for a in range(len(shape)) if a not in axes and a != form.axis]
         order = (
             *sorted(free, key=lambda a: vectors.strides[a] == 0),
             *(a for a in scalars.order if a in axes),
@@ -115,10 +115,13 @@ class _Chooser(Rewriter):
         )
         left, right = (self.permute(args[side], order) for side in (1 - form.side, form.side))
         axes = tuple(sorted(map(order.index, axes)))
-        if not self.target.is_gpu and _needs_packing(layout_of(right), axes):
-            right = self._pack(right)
-        if not self.target.is_gpu and _crowds_the_cache(layout_of(left), axes, estimate(shape[form.axis])):
-            left = self._pack(left)
+        if not self.target.is_gpu:
+            if vectors.strides[form.axis] != 1 and not _turns(
+                vectors.permute(order), scalars.permute(order), axes
+            ):
+                right = self._pack(right)
+            if _crowds_the_cache(layout_of(left), axes, estimate(shape[form.axis])):
+                left = self._copy(left, tuple(range(len(shape))))
         return self.permute(self.add("contract", left, right, axes=axes), inverse_order(order))
 
     def _pack(self, operand: Node) -> Node:
@@ -129,14 +132,25 @@ class _Chooser(Rewriter):
             placing = dense(base.type.shape, order)
             if (windows := compose(layout, placing)) and windows.strides[-1] == 1:
                 return self.view(self.add("copy", self.view(base, invert(placing))), windows)
-        return self.expand(self.add("copy", self.view(base, layout.unexpand())), layout.shape)
+        # A large copy moves only that axis, and so goes through memory in order.
+        last = len(layout.shape) - 1
+        others = layout.order if estimate(layout.unexpand().size) > _CACHED else range(last)
+        return self._copy(operand, (*(a for a in others if a != last), last))
+
+    def _copy(self, operand: Node, order: tuple[int, ...]) -> Node:
+        base, layout = operand.as_view()
+        return self.expand(
+            self._in_order(order, "copy", [self.view(base, layout.unexpand())], {}), layout.shape
+        )
 
 
-def _needs_packing(vectors: Layout, axes: tuple[int, ...]) -> bool:
-    """A kernel turns a transposed matrix by itself, piece by piece, if its depth is long and static."""
-    depth = merged_axes(vectors.permute(axes))
-    turns = len(depth) == 1 and depth[0][1] == 1 and isinstance(depth[0][0], int) and depth[0][0] >= _SHORT
-    return vectors.strides[-1] != 1 and not turns
+def _turns(vectors: Layout, scalars: Layout, axes: tuple[int, ...]) -> bool:
+    """Whether a product on the CPU can transpose the vectors by itself: its depth is one long run of them."""
+    depth, other = (merged_axes(layout.permute(axes)) for layout in (vectors, scalars))
+    if len(depth) != 1 or len(other) != 1:
+        return False
+    ((size, stride),) = depth
+    return stride == 1 and isinstance(size, int) and size >= _SHORT
 
 
 def _crowds_the_cache(scalars: Layout, axes: tuple[int, ...], columns: int) -> bool:
@@ -159,7 +173,13 @@ def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Fo
             cycles = multiply_adds(axis)
             cycles *= 1.3 if shape[axis] <= lanes else 1  # a narrow tile waits on loads
             cycles *= 1.3 if abs(estimate(vectors.strides[axis])) in _other_strides(vectors, axis) else 1
-            cycles += _TRANSPOSE * _distinct(vectors) * (vectors.strides[axis] != 1)
+            if vectors.strides[axis] != 1:
+                turns = max(estimate(vectors.unexpand().size), work / _BLOCK_ROWS)
+                cycles += (
+                    _TURN * turns
+                    if lanes > 1 and _turns(vectors, scalars, axes)
+                    else _TRANSPOSE * _distinct(vectors)
+                )
             forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis))
     for axis in axes:  # dot products, with no register tile
         if lanes > 1 and all(layout.strides[axis] in (0, 1) for layout in layouts):
@@ -210,11 +230,10 @@ def _main_regions(graph: Graph) -> dict[Node, Layout]:
 
 def _order_for(region: Layout, order: tuple[int, ...], base: Shape) -> tuple[int, ...]:
     """The order of the base's axes under which those of `region`, a slice of it, lie in `order`."""
-    natural = tuple(range(len(base)))
-    steps = contiguous(base).canonical().strides
-    moving = [region.strides[a] for a in order if region.shape[a] != 1]
-    if not set(moving) <= set(steps):
+    natural, indices = tuple(range(len(base))), coordinates(region, base) or []
+    moved = [[b for b, index in enumerate(indices) if index.strides[a] != 0] for a in order]
+    if any(len(axes) > 1 for axes in moved):
         return natural
     # Axes that the slice does not span go outermost, so that the slice is contiguous.
-    spanned = [steps.index(stride) for stride in moving]
+    spanned = [*dict.fromkeys(axes[0] for axes in reversed(moved) if axes)][::-1]
     return (*(a for a in natural if a not in spanned), *spanned)

@@ -14,6 +14,8 @@ from .hoist_checks import hoist_checks
 from .kernels import form_kernels
 from .loops.invariants import hoist_invariants
 from .loops.trim import trim_loops
+from .narrow_products import narrow_products
+from .read_paddings import read_paddings
 from .rewrite import Rewriter
 from .simplify import simplify
 from .split_reductions import split_reductions
@@ -30,10 +32,12 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("simplify", _bodies_first(simplify)),
         ("trim-loops", trim_loops),
         ("dead-writes", _bodies_first(drop_dead_writes)),
+        ("narrow-products", _bodies_first(narrow_products)),
         ("layouts", _bodies_first(partial(choose_layouts, target=target))),
         ("split-reductions", _bodies_first(partial(split_reductions, target=target))),
         ("hoist-invariants", _bodies_first(hoist_invariants)),
         ("simplify", _bodies_first(simplify)),
+        ("read-paddings", _bodies_first(read_paddings)),
         ("kernels", form_kernels),
     ]
 

@@ -1,7 +1,9 @@
 """IREE's devices and buffers. Buffers are mapped, so NumPy and compiled code share one copy of a tensor."""
 
 import ctypes
+import mmap
 import os
+import sys
 import threading
 from functools import cache, lru_cache
 from typing import Any
@@ -18,6 +20,7 @@ from compiled_grad.passes.emit.scratch import padded_size
 _MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
 _USAGE = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING
 _BYTES = np.dtype(np.uint8)
+_HUGE_BYTES = 4 << 20
 _SIGNS_OF_MPI = ("MPIEXEC_HOSTNAME", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _creating = new_lock()
 _started_in: dict[str, int] = {}  # the process that made each driver's device
@@ -78,18 +81,29 @@ def _padded_bytes(type: Type) -> int:
     return padded_size(int(type.nbytes))
 
 
+def _ask_for_huge_pages(buffer: Any) -> None:
+    """As NumPy does. A product that goes down a column would otherwise look up a page for each row."""
+    data = np.frombuffer(buffer.map(), _BYTES)
+    start = data.ctypes.data - data.ctypes.data % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.size), mmap.MADV_HUGEPAGE)
+
+
 class Memory:
     """The buffers of one target."""
 
     def __init__(self, target: str) -> None:
         self._allocator = device("local-sync" if target == "cpu" else target).allocator
         self._scratch = threading.local()
+        self._is_host = target == "cpu"
 
     def allocate_bytes(self, count: int) -> Any:
         try:
-            return self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
+            buffer = self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
         except RuntimeError:
             raise ProgramError(f"out of memory: could not allocate {count:,} bytes") from None
+        if count >= _HUGE_BYTES and self._is_host and sys.platform == "linux":
+            _ask_for_huge_pages(buffer)
+        return buffer
 
     def allocate(self, type: Type) -> Storage:
         """Uninitialized."""

@@ -17,7 +17,7 @@ from .nest import Nest
 _BLOCK_BYTES = 256  # of a block's row
 _PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
 _DEEPEST_SLAB = 512  # longer sums lose accuracy
-_TALLEST_BLOCK = 1024
+_OPEN_ROWS = 400  # that a block writes, each on a page whose address should stay cached
 _WORTH_PACKING = 32  # rows
 _FEWEST_TASKS, _LOWEST_SHARE = 8, 64  # for the cores; the rows of a block that is cut for their sake
 # So few rows wait for memory, which is fastest when several long stretches are read side by side.
@@ -33,6 +33,7 @@ class Blocking(NamedTuple):
     slab: list[Loop]  # for each serial axis, with the slab's extent as the step
     packs: bool  # whether a panel is copied to the stack
     streams: bool  # whether the vectors are used too little to be worth a cache's room
+    is_transposed: bool  # whether a tile's scalars for one step lie side by side
 
     @property
     def slab_depth(self) -> int:
@@ -58,12 +59,17 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     else:
         block_columns = _block_columns(width, columns, _BLOCK_BYTES // itemsize, 1)
     row_bytes = block_columns * itemsize
-    slab = _slab(nest, min(max(_PANEL_BYTES // row_bytes, _STREAMS), _DEEPEST_SLAB))
+    # Transposed scalars take a line for each step, beside the panel's.
+    is_transposed = bool(row_axes) and scalars[row_axes[-1]] == 1 != scalars[nest.serial[-1]]
+    step_bytes = max(row_bytes, _BLOCK_BYTES * is_transposed)
+    slab = _slab(nest, min(max(_PANEL_BYTES // step_bytes, _STREAMS), _DEEPEST_SLAB))
     is_panel = width == block_columns == vectors[nest.serial[-1]]
     packs = vectors[-1] != 1 or (height >= _WORTH_PACKING and not is_panel)
 
-    blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, packs, streams)
-    most_tiles = (_SUMS_BYTES // row_bytes if blocking.is_deep else _TALLEST_BLOCK) // rows
+    blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, packs, streams, is_transposed)
+    most_tiles = math.ceil(_OPEN_ROWS / len(nest.writes) / rows)
+    if blocking.is_deep:
+        most_tiles = min(most_tiles, _SUMS_BYTES // row_bytes // rows)
     others = batches * math.ceil(estimate(width) / block_columns)
     tiles = math.ceil(height / rows)
     blocks = max(

@@ -74,7 +74,7 @@ def emit_kernel(
         if tiling := None if target.is_gpu else _choose_tiling(frame, target):
             loops, point = tiling.loops(), tiling.run
         else:
-            axes = sorted(nest.parallel, key=lambda axis: axis == frame.axis)
+            axes = sorted(nest.parallel, key=lambda axis: (axis == frame.axis, -nest.footprint(axis)))
             loops, point = (
                 [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes],
                 partial(sweep, frame, kept_rows(frame)),

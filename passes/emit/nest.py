@@ -82,6 +82,14 @@ class Nest:
         """A rough count of the instructions at one point."""
         return sum(_COSTLY_OP if node.op in COSTLY else node.op != "full" for node in self.body.nodes)
 
+    def footprint(self, axis: int) -> int:
+        """The points of the largest view that moves along an axis. Its loop should go outside the others."""
+        moving = (row for row in self.strides.values() if row[axis] != 0)
+        sizes = (
+            math.prod(estimate(n) for n, stride in zip(self.shape, row) if stride != 0) for row in moving
+        )
+        return max(sizes, default=0)
+
     def spans_serial_axes(self, write: Node) -> bool:
         return len(write.args) > 2 or any(self.strides[write.args[0]][a] != 0 for a in self.serial)
 

@@ -47,6 +47,11 @@ class Frame:
         strides = self.nest.strides[view]
         return self.offsets[view] + sum(strides[axis] * position for axis, position in index.items())
 
+    def regions(self) -> list[Node]:
+        """One view for each region of memory that the kernel touches."""
+        views = (view for view in self.nest.strides if view.args[0] in self.memories)
+        return list({(v.args[0], self.offsets[v], *self.nest.strides[v]): v for v in views}.values())
+
     def allocate(self, count: int, dtype: DType) -> Memory:
         """On the stack. Call it outside every loop."""
         type = f"memref<{count}x{element_type(dtype, in_memory=True)}>"

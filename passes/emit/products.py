@@ -4,7 +4,6 @@
 For each slab of a block, the panel is packed and then every tile passes over it.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,14 +11,14 @@ from functools import partial
 from typing import NamedTuple
 
 from compiled_grad.ir.graph import Node
-from compiled_grad.ir.sizes import Size, product
+from compiled_grad.ir.sizes import Size, estimate, product
 
 from ..target import Target
 from .blocking import choose_blocking
 from .loops import Carried, Loop, unravel
-from .mlir import Register, select
+from .mlir import Register
 from .point import Frame, Index, Memory
-from .prefetch import prefetch, prefetch_box
+from .prefetch import LINE_BYTES, prefetch, prefetch_box
 from .tiles import ROWS, Rows, finish, transposed
 
 _WORTH_CODE = 250_000  # multiplications
@@ -99,12 +98,18 @@ class Product:
             hints = partial(self._prefetch, slab, offset, column)
             totals = self._multiply(slab, [rows.at(slab.start, n) for n in numbers], column, hints)
             lanes = range(0, plan.tile_columns, frame.lanes)
-            for (number, lane), total in zip(itertools.product(numbers, lanes), totals):
-                address = place + number * plan.block_columns + column + lane
-                if plan.is_deep:
-                    earlier = frame.load(self.sums, address, self.dtype)
-                    total += select(slab.is_first.broadcast(frame.lanes), 0, earlier)
-                frame.store(self.sums, address, total)
+            places = [place + n * plan.block_columns + column + lane for n in numbers for lane in lanes]
+
+            def keep(adds: bool) -> None:
+                for at, total in zip(places, totals):
+                    frame.store(
+                        self.sums, at, total + frame.load(self.sums, at, self.dtype) if adds else total
+                    )
+
+            if plan.is_deep:
+                writer.branch(slab.is_first, partial(keep, False), partial(keep, True))
+            else:
+                keep(False)
 
         def tiles(first_row: int) -> None:
             is_wide = plan.block_columns > plan.tile_columns
@@ -137,7 +142,10 @@ class Product:
     ) -> Carried:
         frame, plan, memory = self.frame, self.plan, self.frame.memories[self.scalars.args[0]]
         columns = [column + lane for lane in range(0, plan.tile_columns, frame.lanes)]
-        strides, is_hinted = frame.nest.strides[self.scalars], plan.slab_depth >= _WORTH_HINTS
+        pitch, is_hinted = (
+            frame.nest.strides[self.scalars][plan.slab[-1].axis],
+            plan.slab_depth >= _WORTH_HINTS,
+        )
 
         def step(depth: Index, totals: Carried) -> Carried:
             vectors = [
@@ -146,8 +154,7 @@ class Product:
                 else self._read(slab.start | depth, column)
                 for column in columns
             ]
-            pitch = strides[plan.slab[-1].axis]
-            if is_hinted and plan.row_axes and strides[plan.row_axes[-1]] == 1 != pitch:
+            if is_hinted and plan.is_transposed and estimate(pitch) * self.dtype.itemsize > 2 * LINE_BYTES:
                 # Each step takes a new line, and a core does not look far enough ahead by itself.
                 prefetch(frame, self.scalars, rows[-1] | depth, _STEPS_AHEAD * pitch, level=1)
                 prefetch(frame, self.scalars, rows[0] | depth, _ROWS_AHEAD)
@@ -209,21 +216,12 @@ class Product:
             prefetch_box(frame, self.vectors, slab.following, panel, offset + number, plan.block_rows)
             prefetch_box(frame, self.scalars, below, depths)
         with writer.block(f"scf.if {slab.is_last.name}"):
-            for view in self._epilogue_views():
-                corner = row | {self.axis: row[self.axis] + column}
-                prefetch_box(frame, view, corner, {self.axis: plan.tile_columns})
-
-    def _epilogue_views(self) -> list[Node]:
-        """One for each region that differs from row to row."""
-        frame = self.frame
-        regions = {
-            (view.args[0], tuple(strides), frame.offsets[view]): view
-            for view, strides in frame.nest.strides.items()
-            if view not in self.node.args
-            and view.args[0] in frame.memories
-            and any(strides[a] != 0 for a in self.plan.row_axes)
-        }
-        return list(regions.values())
+            corner = row | {self.axis: row[self.axis] + column}
+            for view in frame.regions():
+                if view not in self.node.args and any(
+                    frame.nest.strides[view][a] != 0 for a in plan.row_axes
+                ):
+                    prefetch_box(frame, view, corner, {self.axis: plan.tile_columns})
 
     def _pack(self, start: Index, panel: Memory) -> Index:
         """Fill the panel, and return the point at which it starts."""

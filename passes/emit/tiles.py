@@ -14,7 +14,9 @@ from compiled_grad.ir.sizes import Size, divide, product
 from .loops import Loop, unravel
 from .mlir import Register
 from .point import Frame, Index, Memory, Point
+from .prefetch import prefetch
 
+_CACHED = 1 << 17  # points
 ROWS = -1  # the axis of a loop over rows
 
 
@@ -110,7 +112,18 @@ class Transpose:
         for view, tile in self.tiles.items():
             for number, x in enumerate(transposed(frame, view, rows.at(index, 0), sticks_out)):
                 frame.store(tile, number * lanes, x)
+        if frame.nest.points > _CACHED:
+            frame.writer.repeat(0, lanes, 1, partial(self._prefetch, rows.at(index, 0)))
         finish(frame, index, rows, self.tiles, 0, lanes, 0, lanes)
+
+    def _prefetch(self, corner: Index, number: Size) -> None:
+        """A tile goes along more lines at once than a core follows by itself."""
+        frame = self.frame
+        later = corner | {self.axis: corner[self.axis] + 2 * frame.lanes}
+        for view in frame.regions():
+            axis = self.axis if view in self.tiles else self.across
+            if frame.nest.strides[view][axis] != 0:
+                prefetch(frame, view, later | {axis: later[axis] + number})
 
 
 def choose_transpose(frame: Frame) -> Transpose | None:

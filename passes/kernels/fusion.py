@@ -66,12 +66,24 @@ def _join(kernel: Kernel, statement: Kernel) -> bool:
     if len(kernel.terms) + len(statement.terms) > _MOST_TERMS:
         return False
     for shape, axes, layouts in _alignments(kernel, statement):
+        if kernel.kind == "contract" and _scatters(statement, layouts):
+            continue
         if (terms := _joined_terms(kernel, statement, shape, layouts)) is not None:
             for term, layout in layouts.items():
                 term.layout = layout
             kernel.shape, kernel.axes, kernel.terms = shape, axes, terms
             return True
     return False
+
+
+def _scatters(statement: Kernel, layouts: Layouts) -> bool:
+    """Whether it would go across a large buffer, lane by lane. By itself, it can be a transposing kernel."""
+    regions = [layouts[term] for term in statement.loads + statement.stores]
+    return estimate(product(statement.shape)) > _SMALL and any(
+        stride not in (0, 1) and estimate(region.unexpand().size) > _SMALL
+        for region in regions
+        for _, stride in region.axes[-1:]
+    )
 
 
 def _alignments(kernel: Kernel, statement: Kernel) -> Iterator[tuple[Shape, tuple[int, ...], Layouts]]:

@@ -10,6 +10,7 @@ from modes import assert_close
 import compiled_grad as cg
 from compiled_grad.passes import target as machines
 from compiled_grad.passes.emit.scratch import _Heap
+from compiled_grad.passes.pipeline import lower, stages
 from compiled_grad.runtime import executable
 from compiled_grad.runtime.targets import backend
 
@@ -24,6 +25,13 @@ def machine(request, monkeypatch):
     """Tiles for another CPU's vectors are still right on this one."""
     config = backend("cpu")._replace(machine=getattr(machines, request.param))
     monkeypatch.setattr(executable, "backend", lambda name: config)
+
+
+def assert_compiled_like_pytorch(program, *arrays):
+    expected = program(torch, *(torch.tensor(a, requires_grad=True) for a in arrays))
+    found = cg.compile(program)(cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 1e-4)
 
 
 def test_products_of_any_size_and_order_added_in_place(machine):
@@ -61,11 +69,44 @@ def test_a_padded_convolution_its_pooling_and_a_softmax(machine):
         return loss, *T.autograd.grad(loss, (x, w))
 
     draw = np.random.default_rng(0).standard_normal
-    arrays = draw((4, 20, 14, 16)), draw((48, 20, 3, 3)) / 10
-    expected = program(torch, *(torch.tensor(a, requires_grad=True) for a in arrays))
-    found = cg.compile(program)(cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
-    for ours, theirs in zip(found, expected):
-        assert_close(ours, theirs, 1e-4)
+    assert_compiled_like_pytorch(program, draw((4, 20, 14, 16)), draw((48, 20, 3, 3)) / 10)
+
+
+@pytest.mark.parametrize(
+    "size, stride, padding, dilation", [(3, 2, 1, 1), (1, 2, 0, 1), ((7, 2), (2, 3), 3, (1, 2))]
+)
+def test_a_strided_convolutions_gradients_at_odd_sizes(size, stride, padding, dilation):
+    def program(T, x, w):
+        y = T.nn.functional.conv2d(x.tanh(), w, None, stride, padding, dilation).tanh()
+        return y, *T.autograd.grad((y * y).sum(), (x, w))
+
+    draw = np.random.default_rng(0).standard_normal
+    assert_compiled_like_pytorch(
+        program, draw((3, 37, 15, 13)), draw((67, 37, *np.broadcast_to(size, 2))) / 30
+    )
+
+
+def test_only_the_part_of_a_product_that_is_read_is_computed():
+    def program(T, a, b):
+        product = a @ b
+        return product[3:9, 20:37].flatten() * 2, product[4, 21:30:2] * 2
+
+    arrays = [np.random.default_rng(0).standard_normal(shape) for shape in [(11, 13), (13, 41)]]
+    assert_compiled_like_pytorch(program, *arrays)
+    graph = cg.trace(lambda a, b: program(cg, a.detach(), b.detach()), *map(cg.tensor, arrays))
+    narrowed = dict(stages(graph, machines.AVX2))["narrow-products"]
+    assert [node.type.size for node in narrowed.nodes if node.op == "contract"] == [6 * 17]
+
+
+def test_a_value_that_is_padded_is_stored_only_there():
+    def program(T, x):
+        y = x.exp()
+        return T.nn.functional.pad(y, (1, 2, 1, 1)).amax(0), y.sum(1)
+
+    x = np.random.default_rng(0).standard_normal((5, 61, 67))
+    assert_compiled_like_pytorch(program, x)
+    graph = cg.trace(lambda x: program(cg, x), cg.tensor(x))
+    assert x.size not in [node.type.size for node in lower(graph, machines.AVX2).nodes if node.op == "empty"]
 
 
 def test_live_temporaries_never_share_memory_and_holes_are_joined():

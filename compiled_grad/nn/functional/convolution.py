@@ -1,11 +1,13 @@
 """Convolutions, as one contraction of a view of the input's windows with the weight."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...casting import autocasting
 from ...ir.errors import ProgramError
-from ...ir.primitives.reductions import contract, flip
+from ...ir.primitives.reductions import contract
 from ...ir.sizes import product
 from ...ir.value import Value, full, with_derivative
 from ...ops.arguments import integers, repeated
@@ -36,27 +38,43 @@ def _correlate(x: Value, filters: Value, windows: Sequence[Window]) -> Value:
     return channels_first(result.reshape((*result.shape[: rank + 1], groups * outputs)), rank)
 
 
+class _Phase(NamedTuple):
+    """The places on one axis of a convolution's input that lie whole strides apart."""
+
+    first: int
+    places: Any
+    taps: range  # those that read them, last first
+    window: Window  # over the convolution's result
+
+
+def _phases(window: Window, length: Any, count: Any) -> Iterator[_Phase]:
+    size, stride, dilation, before, _ = window
+    for first in range(stride):
+        places = (length - first + stride - 1) // stride
+        taps = [tap for tap in range(size) if (first + before - tap * dilation) % stride == 0]
+        if taps and (stride == 1 or places > 0):
+            shared, lead = math.gcd(stride, dilation), (taps[-1] * dilation - first - before) // stride
+            back = Window(len(taps), 1, dilation // shared, lead, 0)
+            back = back._replace(after=int(places - count) + back.reach - 1 - lead)
+            yield _Phase(first, places, range(taps[-1], -1, -stride // shared), back)
+
+
 def transposed(
     x: Value, weight: Value, windows: Sequence[Window], groups: int, lengths: Sequence[Any]
 ) -> Value:
-    """The convolution's adjoint: spread x out by the stride, and correlate it with the mirrored weight."""
-    rank = len(windows)
-    if any(window.stride > 1 for window in windows):
-        spaced = (*x.shape[:2], *((n - 1) * window.stride + 1 for n, window in zip(x.shape[2:], windows)))
-        spread = Variable.holding(full(0, x.dtype, spaced))
-        region = spread.whole
-        for axis, window in enumerate(windows, 2):
-            region = region.slice(axis, 0, x.shape[axis], window.stride)
-        spread.write(region, x)
-        x = spread.finish()
-    filters = _by_group(weight, groups).permute([0, 2, 1, *range(3, rank + 3)])
-    for axis in range(3, rank + 3):
-        filters = flip(filters, axis)
-    back = [
-        Window(w.size, 1, w.dilation, w.reach - 1 - w.before, int(length - n) + w.before)
-        for w, length, n in zip(windows, lengths, x.shape[2:])
-    ]
-    return _correlate(x, filters, back)
+    """The convolution's adjoint: for each phase of the strides, correlate x with its taps, mirrored."""
+    filters = _by_group(weight, groups).permute([0, 2, 1, *range(3, len(windows) + 3)])
+    result = Variable.holding(full(0, x.dtype, (x.shape[0], groups * filters.shape[1], *lengths)))
+    for phases in itertools.product(*map(_phases, windows, lengths, x.shape[2:])):
+        region, taps = result.whole, filters
+        for axis, (phase, window) in enumerate(zip(phases, windows), 2):
+            region = region.slice(axis, phase.first, phase.places, window.stride)
+            taps = taps.slice(axis + 1, phase.taps.start, len(phase.taps), phase.taps.step)
+        part = _correlate(x, taps, [phase.window for phase in phases])
+        if all(window.stride == 1 for window in windows):
+            return part
+        result.write(region, part)
+    return result.finish()
 
 
 def _input_rule(g: Value, y: Value, windows: Sequence[Window], groups: int, types: Any) -> Value:
