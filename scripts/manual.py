@@ -44,12 +44,11 @@ def _page(module: ModuleType) -> str:
     for name, item in contents.items():
         if callable(item):
             parts += [f"## `{name}`", f"`{name}{_signature(item)}`", public_names.docstring(item)]
-        for key, owner in public_names.members(item):
-            if owner is item or owner not in listed:
-                member = getattr(item, key)
-                parts.append(
-                    f"- `.{key}{_signature(member)}`: {' '.join(public_names.docstring(member).split())}"
-                )
+        for key, _ in public_names.members(item):
+            member = getattr(item, key)
+            if not any(getattr(base, key, None) is member for base in listed.intersection(item.__mro__[1:])):
+                text = " ".join(public_names.docstring(member).split())
+                parts.append(f"- `.{key}{_signature(member)}`: {text}")
     return "\n\n".join(parts)
 
 
@@ -66,4 +65,4 @@ def _signature(item: Any) -> str:
     )  # a layer made from a function has one
     parameters = [x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"]
     text = str(signature.replace(parameters=parameters, return_annotation=signature.empty))
-    return re.sub(r"<function (\w+) at 0x\w+>", r"\1", text)
+    return re.sub(r"<(?:function )?([\w.]+)(?: object)?(?: at 0x\w+|: \w+)>", r"\1", text)

@@ -37,7 +37,7 @@ def mpirun(tmp_path):
             command, cwd=tmp_path, env=os.environ | OPEN_MPI, capture_output=True, text=True, timeout=300
         )
         assert bool(done.returncode) == fails, done.stdout + done.stderr
-        return done.stderr if fails else done.stdout
+        return done.stdout + done.stderr if fails else done.stdout
 
     return run
 
@@ -64,7 +64,8 @@ runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
 
 def test_the_example_resumes_after_a_rank_is_killed_and_matches_one_rank(mpirun, tmp_path):
     options = "--epochs", 4, "--checkpoint"
-    mpirun(2, "-c", KILLED_IN_THE_THIRD_EPOCH, *options, "two", fails=True)
+    (tmp_path / "killed.py").write_text(KILLED_IN_THE_THIRD_EPOCH)
+    assert "signal 9" in mpirun(2, "killed.py", *options, "two", fails=True)
     assert cg.load(tmp_path / "two")["epochs"] == 2
     assert mpirun(2, EXAMPLE, *options, "two").startswith("epoch 3 on 2 ranks")
     losses = [float(line.split()[-1]) for line in mpirun(1, EXAMPLE, *options, "one").splitlines()]
