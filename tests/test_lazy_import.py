@@ -17,7 +17,7 @@ def test_using_tensors_loads_neither_the_compiler_nor_the_parser():
     assert run(code) == "\n"
 
 
-@pytest.mark.parametrize("part", ["nn.functional", "optim", "autograd", "utils.data", "func"])
+@pytest.mark.parametrize("part", ["nn.functional", "optim", "autograd", "utils.data", "func", "distributed"])
 def test_any_part_may_be_imported_first(part):
     code = f"import compiled_grad.{part}; from compiled_grad.ops.creation import ones"
     code += "; x = ones(1, requires_grad=True)"

@@ -10,7 +10,7 @@ import compiled_grad as cg
 
 OURS = {
     "compiled_grad": "Error ExportedModule explain load_module on_overwrite print profile why_no_grad "
-    "cond fori_loop scan while_loop",
+    "fori_loop scan",
     # PyTorch keeps these one module further down, or in another.
     "compiled_grad.autograd": "FunctionCtx GradcheckError RemovableHandle once_differentiable",
     "compiled_grad.nn": "ParameterList.insert ParameterList.pop",
@@ -27,7 +27,7 @@ def test_no_name_is_public_by_accident(path):
             extra.add(name)
         elif inspect.isclass(other := getattr(theirs, name)):
             extra |= {f"{name}.{key}" for key, _ in public_names.members(item) if not hasattr(other, key)}
-    assert extra <= set(OURS.get(path, "").split())
+    assert extra == set(OURS.get(path, "").split())
 
 
 def test_the_names_of_what_is_ours_alone():
