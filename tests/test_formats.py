@@ -102,3 +102,22 @@ def test_embedded_state_is_not_carried_twice(tmp_path):
     layer = cg.nn.Linear(1000, 250)
     cg.export(tmp_path / "model.vmfb", {"f": (layer, (cg.ones(1000),))}, cpu="host")
     assert 1_000_000 < (tmp_path / "model.vmfb").stat().st_size < 1_100_000
+
+
+def test_loops_and_branches_are_rebuilt(tmp_path):
+    table = cg.tensor([1.0, 10.0])
+
+    def f(x, picks):
+        total, _ = cg.scan(lambda total, pair: (total + pair[0] * table[pair[1]], ()), x[0] * 0, (x, picks))
+        (halved,) = cg.while_loop(lambda y: y > 4, lambda y: (y / 2,), (total,), max_steps=9)
+        return cg.cond(halved > 3, lambda: halved * halved, lambda: -halved)
+
+    functions = {"f": (f, (cg.ones(3, requires_grad=True), cg.zeros(3).long()))}
+    dynamic = {"x": {0: "n"}, "picks": {0: "n"}}
+    cg.export(tmp_path / "old.vmfb", functions, cpu="host", grad=["f"], dynamic=dynamic)
+    assert rebuild(tmp_path / "old.vmfb", tmp_path / "new.vmfb").exit_code == 0
+    module = cg.load_module(tmp_path / "new.vmfb")
+    assert module.f([4, 1], [0, 1]) == 3.5**2
+    assert module.f_backward(1)["x"].tolist() == [1.75, 17.5]
+    with pytest.raises(IndexError, match="index 2 is out of bounds"):
+        module.f([4, 1], [0, 2])
