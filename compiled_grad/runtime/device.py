@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -117,14 +118,20 @@ class Memory:
         storage.data[...] = array
         return storage
 
-    def buffer(self, storage: Storage) -> Any:
-        """The storage's buffer. On first use its contents move into one, for good."""
-        if storage.buffer is None or storage.buffer[0] is not self:
-            with _creating:
-                if storage.buffer is None or storage.buffer[0] is not self:
-                    moved = self.copy_of(storage.data, storage.type)
-                    storage.data, storage.buffer = moved.data, moved.buffer
-        return storage.buffer[1]
+    def buffer_list(self, storages: Sequence[Storage]) -> Any:
+        """Their buffers, as IREE takes them. On first use a storage's contents move into one, for good."""
+        buffers = iree.VmVariantList(len(storages))
+        for storage in storages:
+            if storage.buffer is None or storage.buffer[0] is not self:
+                self._move_in(storage)
+            buffers.push_ref(storage.buffer[1])
+        return buffers
+
+    def _move_in(self, storage: Storage) -> None:
+        with _creating:
+            if storage.buffer is None or storage.buffer[0] is not self:
+                moved = self.copy_of(storage.data, storage.type)
+                storage.data, storage.buffer = moved.data, moved.buffer
 
     def scratch(self, count: int) -> Any:
         """Memory for temporaries, which all of a thread's calls share."""
@@ -139,10 +146,3 @@ _memories: dict[str, Memory] = {}
 
 def memory(target: str) -> Memory:
     return _memories.get(target) or _memories.setdefault(target, Memory(target))
-
-
-def buffer_list(buffers: list[Any]) -> Any:
-    result = iree.VmVariantList(len(buffers))
-    for buffer in buffers:
-        result.push_ref(buffer)
-    return result

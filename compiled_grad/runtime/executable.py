@@ -18,7 +18,7 @@ from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.hoist_checks import checks
 
 from .building import build
-from .device import buffer_list, device, instance, memory, usable_driver
+from .device import device, instance, memory, usable_driver
 from .targets import backend
 from .turns import Turns
 
@@ -70,18 +70,19 @@ class Executable:
 
     def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Any:
         """Prepare the buffers that are not fresh, for any number of calls on this thread."""
-        buffers = [self.memory.buffer(storage) for storage in (*storages, *self._status, *self._constants)]
-        return buffer_list([*buffers, self.memory.scratch(self._module.scratch_bytes(sizes))])
+        kept = self.memory.buffer_list([*storages, *self._status, *self._constants])
+        kept.push_ref(self.memory.scratch(self._module.scratch_bytes(sizes)))
+        return kept
 
     def invoke(self, kept: Any, fresh: Sequence[Storage], sizes: Mapping[str, int] = {}) -> None:
         arguments = iree.VmVariantList(2)
         arguments.push_list(kept)
-        arguments.push_list(buffer_list([self.memory.buffer(storage) for storage in fresh]))
+        arguments.push_list(self.memory.buffer_list(fresh))
         for name in self._module.symbols:
             arguments.push_int(sizes[name])
         with self._turns.lock:
             self._turns.invoke(self._context(), self._main, arguments, self._results)
-            if self._status and self._status[0].data[0]:
+            if self._status and self._status[0].data.item(0):
                 number, detail = self._status[0].data.tolist()
                 attrs, location = self._checks[number - 1]
                 raise failure(attrs, location, detail)
