@@ -84,7 +84,8 @@ class TensorScope(Scope, Nested):
                 twin.grad = self._grads[twin] = grad_of(self._outer[twin])
 
     def consulting_grad(self, twin: State) -> None:
-        pass
+        if self.outer_tracer and twin in self._outer:
+            self.outer_tracer.consulting_grad(self._outer[twin])
 
     def end_turn(self) -> None:
         self._carry_grads()
