@@ -84,7 +84,8 @@ class Graph:
     def without_dead_nodes(self) -> Graph:
         effects = [node for node in self.nodes if node.is_effect]
         live = ancestors([*self.outputs, *self.updates.values(), *effects])
-        return Graph(self.inputs, [node for node in self.nodes if node in live], self.outputs, self.updates)
+        nodes = [node for node in self.nodes if node in live]
+        return Graph(list(self.inputs), nodes, list(self.outputs), dict(self.updates))
 
     def __str__(self) -> str:
         from .printer import format_graph

@@ -168,9 +168,17 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
         return divmod(size, divisor)
     names, factor = max(terms(divisor), key=lambda term: len(term[0]))
     parts = (
-        (tuple((Counter(m) - Counter(names)).elements()), c // factor)
+        (
+            tuple((Counter(m) - Counter(names)).elements()),
+            -(-c // factor) if c < 0 and _moves(m) else c // factor,
+        )
         for m, c in terms(size)
         if Counter(names) <= Counter(m)
     )
     quotient = _from_terms(parts, type(size) if isinstance(size, Symbolic) else Symbolic)
     return quotient, size - quotient * divisor
+
+
+def _moves(monomial: Monomial) -> bool:
+    """A loop that counts down takes from the remainder, and borrows nothing from the quotient."""
+    return any(isinstance(name, LoopIndex) for name in monomial)

@@ -8,6 +8,8 @@ from .loops.checks import add_loop
 
 
 def functionalize(graph: Graph) -> Graph:
+    if _is_functional(graph):  # and its views must stay where they are, or they would keep old values alive
+        return graph.without_dead_nodes()
     functionalizer = Functionalizer(graph)
     functionalizer.catch_up()
     result = functionalizer.result
@@ -15,6 +17,15 @@ def functionalize(graph: Graph) -> Graph:
     finals = zip(result.inputs, (functionalizer.read(graph.updates.get(node, node)) for node in graph.inputs))
     result.updates = {start: final for start, final in finals if final is not start}
     return result.without_dead_nodes()
+
+
+def _is_functional(graph: Graph, *banned: str) -> bool:
+    if any(node.op in ("write", "loop", "kernel", "copy", *banned) for node in graph.nodes):
+        return False
+    bodies = (node.attrs["body"] for node in graph.nodes if node.op == "iterate")
+    return all(x is not y for x, y in graph.updates.items()) and all(
+        _is_functional(x, "check") for x in bodies
+    )
 
 
 class Functionalizer:

@@ -13,6 +13,7 @@ from .functionalize import functionalize
 from .hoist_checks import hoist_checks
 from .kernels import form_kernels
 from .loops.invariants import hoist_invariants
+from .loops.roll import roll_loops
 from .loops.trim import trim_loops
 from .narrow_products import narrow_products
 from .read_paddings import read_paddings
@@ -27,8 +28,9 @@ Pass = Callable[[Graph], Graph]
 def passes(target: Target) -> list[tuple[str, Pass]]:
     return [
         ("functionalize", functionalize),
-        ("expand", _bodies_first(expand)),
         ("hoist-checks", hoist_checks),
+        ("roll-loops", _bodies_first(roll_loops)),
+        ("expand", _bodies_first(expand)),
         ("simplify", _bodies_first(simplify)),
         ("trim-loops", trim_loops),
         ("dead-writes", _bodies_first(drop_dead_writes)),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiled_grad.ir.graph import Graph
-from compiled_grad.ir.sizes import Bounded
+from compiled_grad.ir.sizes import Bounded, LoopIndex
 from compiled_grad.ir.types import Array, Type
 from compiled_grad.passes.emit.module import Module, constants, emit
 from compiled_grad.passes.pipeline import lower
@@ -68,7 +68,8 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
         def persistent_id(self, item: Any) -> Any:
             if isinstance(item, Bounded):
                 symbols.extend([item] * (item not in symbols))
-                return symbols.index(item), str(item), item.least, item.most
+                name = "" if isinstance(item, LoopIndex) else str(item)  # an index's name is of no account
+                return symbols.index(item), name, item.least, item.most
             return _outline(item) if isinstance(item, Graph) else None
 
     pickler = Pickler(file := io.BytesIO())

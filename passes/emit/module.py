@@ -5,11 +5,9 @@ inputs, outputs and constants and then the scratch block, except that `fresh` ha
 change from call to call. A caller builds `kept` once, so a call costs the same for any number of parameters.
 """
 
-import contextlib
 import itertools
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node
@@ -17,34 +15,33 @@ from compiled_grad.ir.primitives.control import UNBOUNDED
 from compiled_grad.ir.sizes import (
     Size,
     Symbolic,
-    at_most,
     estimate,
     loop_indices,
     substitute,
     symbol,
     symbols,
 )
-from compiled_grad.ir.types import int64
 
 from ..target import Target
+from .commands import RESOURCE, SCRATCH, Commands, Range
 from .kernel import Code, emit_kernel, shifted_views, signature
 from .math import maximum, minimum
-from .mlir import Register, Writer, located, select
+from .mlir import Writer, select
 from .scratch import ALIGNMENT, Scratch, padded_size
 
 MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
 _KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compile in parallel
 STEP = "the kernel to run"  # no symbol of a graph has a space in its name
-_WIDEST_WAVE = 8
 _TYPICAL_LIMIT = 16  # turns
-_RESOURCE = "!stream.resource<external>"
+_BATCH = 64  # dispatches: short turns of a loop share a command buffer
+_SUBMISSION = 100_000  # cycles that it takes to hand one to other cores
 
 
 @dataclass
 class Module:
     text: str
     symbols: list[str]
-    parallel_cycles: int  # a rough estimate of the work that several cores can share
+    parallel_cycles: int  # a rough estimate of what several cores can share, less what that costs
     _scratch_end: Size
     _padded: dict[str, Size]  # see `Scratch`
 
@@ -56,41 +53,6 @@ class Module:
         """The same, computed by a caller in MLIR."""
         lines = {name: writer.index_op("divui", n, ALIGNMENT) for name, n in self._padded.items()}
         return substitute(self._scratch_end, {name: (n + 1) * ALIGNMENT for name, n in lines.items()})
-
-
-class _Range(NamedTuple):
-    resource: str
-    offset: Size
-    size: Size
-
-    def meets(self, other: "_Range") -> bool:
-        apart = at_most(self.offset + self.size, other.offset) or at_most(
-            other.offset + other.size, self.offset
-        )
-        return self.resource == other.resource and (self.resource != "%scratch" or not apart)
-
-
-class _Dispatch(NamedTuple):
-    text: str
-    reads: list[_Range]
-    writes: list[_Range]
-
-    def must_follow(self, other: "_Dispatch") -> bool:
-        pairs = itertools.chain(
-            itertools.product(self.writes, other.reads + other.writes),
-            itertools.product(self.reads, other.writes),
-        )
-        return any(mine.meets(theirs) for mine, theirs in pairs)
-
-
-def _waves(dispatches: list[_Dispatch]) -> list[list[_Dispatch]]:
-    """Neighbours that share no memory that either writes. They run together, with no barrier between them."""
-    waves: list[list[_Dispatch]] = []
-    for dispatch in dispatches:
-        if not waves or len(waves[-1]) == _WIDEST_WAVE or any(map(dispatch.must_follow, waves[-1])):
-            waves.append([])
-        waves[-1].append(dispatch)
-    return waves
 
 
 def constants(graph: Graph) -> list[Node]:
@@ -136,6 +98,14 @@ def _export(name: str, workgroups: int) -> str:
   }}"""
 
 
+def _turns_per_batch(body: Graph, times: int) -> int:
+    """A divisor of `times` if one is near, so that no turns are left over."""
+    if any(node.op == "loop" for node in body.nodes):
+        return 1
+    most = max(1, min(times, 8, _BATCH // (1 + sum(node.op == "kernel" for node in body.nodes))))
+    return next((count for count in range(most, most // 2, -1) if times % count == 0), most)
+
+
 class _Host:
     def __init__(self, target: Target, symbols: list[str]) -> None:
         self.target, self.symbols = target, symbols
@@ -146,8 +116,8 @@ class _Host:
         self.kernels: dict[Hashable, tuple[int, Code]] = {}
         self.parallel_cycles = 0
         self._steps = itertools.count()
-        self._ranges: dict[Node, _Range] = {}
-        self._sizes: dict[str, Size] = {}  # of each resource
+        self._ranges: dict[Node, Range] = {}
+        self._commands = Commands(self.writer)
 
     def main(self, graph: Graph, fresh: Collection[int]) -> None:
         writer = self.writer
@@ -161,22 +131,23 @@ class _Host:
             taken = {"%kept": itertools.count(), "%fresh": itertools.count()}
             buffers = [*graph.inputs, *graph.outputs, *constants(graph)]
             for position, node in enumerate([*buffers, None]):
-                name = f"%r{position}" if node else "%scratch"
+                name = f"%r{position}" if node else SCRATCH
                 # Vulkan refuses a binding of no bytes.
                 size = writer.index_op("maxsi", node.type.nbytes if node else self.scratch.end, 1)
-                self._sizes[name] = size
+                self._commands.sizes[name] = size
                 source = "%fresh" if position in fresh else "%kept"
                 item = f"{source}[{writer.index(next(taken[source]))}]"
                 # Importing a `!hal.buffer` would check its size and kind again on every call.
-                writer.line(f"{name} = util.list.get {item} : !util.list<?> -> {_RESOURCE}")
+                writer.line(f"{name} = util.list.get {item} : !util.list<?> -> {RESOURCE}")
                 if node:
-                    self._ranges[node] = _Range(name, 0, size)
+                    self._ranges[node] = Range(name, 0, size)
             self._run(graph, 1)
+            self._commands.submit()
             writer.line("util.return")
 
     def _place(self, graph: Graph) -> None:
         for node, offset in self.scratch.place(graph).items():
-            self._ranges[node] = _Range("%scratch", offset, self.scratch.size(node.type))
+            self._ranges[node] = Range(SCRATCH, offset, self.scratch.size(node.type))
         for node in graph.inputs + graph.nodes:
             if node.op == "loop":
                 self._place(node.attrs["body"])
@@ -185,8 +156,6 @@ class _Host:
                 raise UnsupportedError(f"{limit}, and this is {node.type}", (node.location, ""))
 
     def _run(self, graph: Graph, repeats: int, status: Node | None = None) -> None:
-        """Each stretch of kernels between loops is one command buffer."""
-        dispatches: list[tuple[Node, Node | None]] = []
         for node in graph.nodes:
             if node.op == "halt":
                 status = node.args[0]
@@ -194,103 +163,65 @@ class _Host:
                 number = self.writer.index(next(self._steps))
                 chosen = self.writer.pure(f"arith.cmpi eq, {self.writer.symbols[STEP]}, {number} : index")
                 with self.writer.block(f"scf.if {chosen}"):
-                    self._execute([(node, status)], repeats)
+                    self._dispatch(node, repeats, status)
+                    self._commands.submit()
             elif node.op == "kernel":
-                dispatches.append((node, status))
+                self._dispatch(node, repeats, status)
             elif node.op == "loop":
-                self._execute(dispatches, repeats)
-                dispatches = []
+                self._submit(repeats)
                 self._loop(node, repeats, status)
-        self._execute(dispatches, repeats)
+
+    def _submit(self, repeats: int) -> None:
+        self.parallel_cycles -= self._commands.submit() * repeats * _SUBMISSION
 
     def _loop(self, node: Node, repeats: int, status: Node | None) -> None:
         writer, body, times = self.writer, node.attrs["body"], node.attrs["times"]
         self._ranges |= {inner: self._ranges[outer] for inner, outer in zip(body.inputs, node.args)}
         limited, reverse = node.attrs.get("limited"), node.attrs.get("reverse")
-        repeats *= min(estimate(times), _TYPICAL_LIMIT) if limited else estimate(times)
         if limited and STEP in self.symbols:  # the kernels that would end the loop do not run
             times, limited = 1, False
 
         def count() -> Size:
             return writer.index_op("minsi", self._limit(node.args[0], status), times) if limited else times
 
-        def turn(number: Size) -> None:
-            writer.symbols |= dict.fromkeys(symbols([node.attrs.get("index", 0)]), writer.index(number))
-            self._run(body, repeats, status)
+        def turns(first: Size, together: int, repeats: int) -> None:
+            for number in (first + later for later in range(together)):
+                index = writer.index(stop - 1 - number if reverse else number)
+                writer.symbols |= dict.fromkeys(symbols([node.attrs.get("index", 0)]), index)
+                self._run(body, repeats, status)
+            self._submit(repeats)
 
+        typical = min(estimate(times), _TYPICAL_LIMIT) if limited else estimate(times)
         if limited and not reverse and times != 1:
-            writer.loop_while(count, turn)
-        else:
-            stop = count()
-            writer.repeat(0, stop, 1, lambda number: turn(stop - 1 - number if reverse else number))
+            return writer.loop_while(count, lambda first: turns(first, 1, repeats * typical))
+        stop, together = count(), 1 if STEP in self.symbols else _turns_per_batch(body, typical)
+        rest = writer.index_op("remui", stop, together) if together > 1 else 0
+        if stop != rest:
+            writer.repeat(
+                0, stop - rest, together, lambda x: turns(x, together, repeats * typical // together)
+            )
+        if rest != 0:
+            writer.repeat(stop - rest, stop, 1, lambda first: turns(first, 1, repeats * (typical % together)))
 
     def _limit(self, limit: Node, status: Node | None) -> Size:
         """After a failed check no kernel runs, so none would set the limit or lower it."""
-        writer, number = self.writer, self._read(limit)
+        writer, number = self.writer, self._commands.read(self._ranges[limit])
         if status:
-            number = select(self._read(status).equals(0), number, 0)
+            number = select(self._commands.read(self._ranges[status]).equals(0), number, 0)
         clamped = maximum(minimum(number, UNBOUNDED), 0)  # the host's index has 32 bits
         return symbol(writer.pure(f"arith.index_cast {clamped.name} : i64 to index"))
 
-    def _read(self, buffer: Node) -> Register:
-        """Its first int64, through memory that the host can see on any device."""
-        writer, (resource, offset, _) = self.writer, self._ranges[buffer]
-        start, zero, eight = map(writer.index, (offset, 0, 8))
-        source = f"{_RESOURCE}{{{writer.index(self._sizes[resource])}}}"
-        staging = f"!stream.resource<staging>{{{eight}}}"
-        memory, done = writer.effect(f"stream.resource.alloc uninitialized : {staging}"), writer.fresh()
-        captures = f"{resource} as %from: {source}, {memory} as %to: {staging}"
-        with writer.block(f"{done} = stream.cmd.execute with({captures})", " => !stream.timepoint"):
-            writer.line(f"stream.cmd.copy %from[{start}], %to[{zero}], {eight} : {source} -> {staging}")
-        ready = writer.effect(f"stream.timepoint.await {done} => {memory} : {staging}")
-        return Register(
-            writer, writer.effect(f"stream.resource.load {ready}[{zero}] : {staging} -> i64"), int64, 1
+    def _dispatch(self, node: Node, repeats: int, status: Node | None) -> None:
+        writer, body = self.writer, node.attrs["body"]
+        written = {write.args[0].args[0] for write in body.nodes if write.op == "write"}
+        buffers = [(self._ranges[outer], inner in written) for inner, outer in zip(body.inputs, node.args)]
+        buffers += [(self._ranges[status], False)] if status else []
+        indices = [writer.index(view.attrs["layout"].offset) for view in shifted_views(body)]
+        indices += [writer.symbols[name] for name in self._symbols_of(body)]
+        indices += [writer.index(0)] * self.target.fast_math
+        self._commands.dispatch(
+            self._kernel(node, status is not None, repeats), indices, buffers, node.location
         )
-
-    def _execute(self, dispatches: list[tuple[Node, Node | None]], repeats: int) -> None:
-        if not dispatches:
-            return
-        writer, commands = self.writer, []
-        used: dict[str, str] = {}
-        for node, status in dispatches:
-            body = node.attrs["body"]
-            written = {write.args[0].args[0] for write in body.nodes if write.op == "write"}
-            accesses = [
-                ("rw" if inner in written else "ro", outer) for inner, outer in zip(body.inputs, node.args)
-            ]
-            accesses += [("ro", status)] if status else []
-            bindings = []
-            for access, buffer in accesses:
-                resource, offset, size = self._ranges[buffer]
-                type = used.setdefault(resource, f"{_RESOURCE}{{{writer.index(self._sizes[resource])}}}")
-                bindings.append(
-                    f"{access} {resource}_[{writer.index(offset)} for {writer.index(size)}] : {type}"
-                )
-            sizes = [writer.index(view.attrs["layout"].offset) for view in shifted_views(body)]
-            sizes += [writer.symbols[name] for name in self._symbols_of(body)]
-            sizes += [writer.index(0)] * self.target.fast_math
-            numbers = [writer.pure(f"arith.index_cast {x} : index to i32") for x in sizes]
-            operands = f"({', '.join(numbers)} : {', '.join(['i32'] * len(numbers))})" if numbers else ""
-            name = self._kernel(node, status is not None, repeats)
-            text = (
-                f"stream.cmd.dispatch {name}{operands} {{ {', '.join(bindings)} }} {located(node.location)}"
-            )
-            ranges = (
-                [self._ranges[buffer] for access, buffer in accesses if access == kind]
-                for kind in ("ro", "rw")
-            )
-            commands.append(_Dispatch(text, *ranges))
-        done = writer.fresh()
-        captures = ", ".join(f"{resource} as {resource}_: {type}" for resource, type in used.items())
-        with writer.block(f"{done} = stream.cmd.execute with({captures})", " => !stream.timepoint"):
-            for wave in _waves(commands):
-                with writer.block("stream.cmd.concurrent") if len(wave) > 1 else contextlib.nullcontext():
-                    for command in wave:
-                        writer.line(command.text)
-        # Waiting has no effect in MLIR's eyes unless something uses what it yields.
-        resource, type = next(iter(used.items()))
-        ready = writer.effect(f"stream.timepoint.await {done} => {resource} : {type}")
-        writer.effect(f"util.optimization_barrier {ready} : {_RESOURCE}")
 
     def _symbols_of(self, kernel: Graph) -> list[str]:
         values = (node.attrs["value"] for node in kernel.nodes if node.op == "full")

@@ -70,9 +70,10 @@ def _with_explicit_results(graph: Graph) -> Graph:
     result = Graph(graph.inputs, _scalars_first(graph))
     unfit = set(map(_base, graph.nodes))
     checking = graph.nodes[: _checks_end(graph)]
-    before_checks = set(checking) - set(checking[-1].args if checking else ())
+    status = set(checking[-1].args if checking else ())  # no copy of it would run after a failure
+    before_checks = set(checking) - status
     for node in graph.outputs:
-        root = _buffer_root(node)
+        root = _buffer_root(node, status)
         shared = root.op in ("input", "constant") or (root in before_checks and root.op != "full")
         if node in unfit or node in before_checks or shared:
             node = result.add("copy", [node], {}, node.location)

@@ -1,0 +1,114 @@
+"""Gather dispatches into command buffers, and read a number back."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from compiled_grad.ir.context import Location
+from compiled_grad.ir.sizes import Size, at_most
+from compiled_grad.ir.types import int64
+
+from .mlir import Register, Writer, located
+
+RESOURCE = "!stream.resource<external>"
+SCRATCH = "%scratch"
+_WIDEST_WAVE = 8
+
+
+class Range(NamedTuple):
+    resource: str
+    offset: Size
+    size: Size
+
+    def meets(self, other: "Range") -> bool:
+        if self.resource != other.resource or self.resource != SCRATCH:
+            return self.resource == other.resource
+        return not (
+            at_most(self.offset + self.size, other.offset) or at_most(other.offset + other.size, self.offset)
+        )
+
+
+class _Dispatch(NamedTuple):
+    text: str
+    reads: list[Range]
+    writes: list[Range]
+
+    def must_follow(self, other: "_Dispatch") -> bool:
+        pairs = itertools.chain(
+            itertools.product(self.writes, other.reads + other.writes),
+            itertools.product(self.reads, other.writes),
+        )
+        return any(mine.meets(theirs) for mine, theirs in pairs)
+
+
+class Commands:
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.sizes: dict[str, Size] = {}  # of each resource
+        # Neighbours that share no memory that either writes. They run together, with no barrier between them.
+        self._waves: list[list[_Dispatch]] = []
+
+    def dispatch(
+        self, kernel: str, indices: list[str], buffers: list[tuple[Range, bool]], location: Location
+    ) -> None:
+        """Each buffer comes with whether it is written."""
+        index = self.writer.index
+        numbers = [self.writer.pure(f"arith.index_cast {x} : index to i32") for x in indices]
+        operands = f"({', '.join(numbers)} : {', '.join(['i32'] * len(numbers))})" if numbers else ""
+        bindings = ", ".join(
+            f"{'rw' if written else 'ro'} {name}_[{index(offset)} for {index(size)}] : {self._type(name)}"
+            for (name, offset, size), written in buffers
+        )
+        reads, writes = ([x for x, written in buffers if written is kind] for kind in (False, True))
+        dispatch = _Dispatch(
+            f"stream.cmd.dispatch {kernel}{operands} {{ {bindings} }} {located(location)}", reads, writes
+        )
+        waves = self._waves
+        if not waves or len(waves[-1]) == _WIDEST_WAVE or any(map(dispatch.must_follow, waves[-1])):
+            waves.append([])
+        waves[-1].append(dispatch)
+
+    def submit(self) -> bool:
+        """Run the dispatches so far, if there are any, and wait for them."""
+        writer, waves, self._waves = self.writer, self._waves, []
+        if not waves:
+            return False
+        used = {
+            x.resource: self._type(x.resource) for wave in waves for d in wave for x in d.reads + d.writes
+        }
+        with self._executing(used) as done:
+            for wave in waves:
+                with writer.block("stream.cmd.concurrent") if len(wave) > 1 else contextlib.nullcontext():
+                    for dispatch in wave:
+                        writer.line(dispatch.text)
+        # Waiting has no effect in MLIR's eyes unless something uses what it yields.
+        resource, type = next(iter(used.items()))
+        ready = writer.effect(f"stream.timepoint.await {done} => {resource} : {type}")
+        writer.effect(f"util.optimization_barrier {ready} : {RESOURCE}")
+        return True
+
+    def read(self, buffer: Range) -> Register:
+        """Its first int64, through memory that the host can see on any device."""
+        writer, source = self.writer, self._type(buffer.resource)
+        start, zero, eight = map(writer.index, (buffer.offset, 0, 8))
+        staging = f"!stream.resource<staging>{{{eight}}}"
+        memory = writer.effect(f"stream.resource.alloc uninitialized : {staging}")
+        with self._executing({buffer.resource: source, memory: staging}) as done:
+            places = f"{buffer.resource}_[{start}], {memory}_[{zero}], {eight}"
+            writer.line(f"stream.cmd.copy {places} : {source} -> {staging}")
+        ready = writer.effect(f"stream.timepoint.await {done} => {memory} : {staging}")
+        return Register(
+            writer, writer.effect(f"stream.resource.load {ready}[{zero}] : {staging} -> i64"), int64, 1
+        )
+
+    @contextlib.contextmanager
+    def _executing(self, types: dict[str, str]) -> Iterator[str]:
+        """Inside, each resource's name ends in an underscore. Yields the name of its timepoint."""
+        done = self.writer.fresh()
+        captures = ", ".join(f"{resource} as {resource}_: {type}" for resource, type in types.items())
+        with self.writer.block(f"{done} = stream.cmd.execute with({captures})", " => !stream.timepoint"):
+            yield done
+
+    def _type(self, resource: str) -> str:
+        return f"{RESOURCE}{{{self.writer.index(self.sizes[resource])}}}"
