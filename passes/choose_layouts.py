@@ -29,8 +29,8 @@ from .target import Target
 
 # Rough costs, in cycles.
 _TRANSPOSE = 1.5  # an element
-_TURN, _BLOCK_ROWS = 0.15, 192  # an element that a product transposes by itself, once for so many rows
 _HORIZONTAL_SUM = 8
+_BLOCK_ROWS = 192  # that share a panel which a product has transposed
 _SHORT, _CACHED = 16, 1 << 16  # elements
 
 
@@ -173,13 +173,11 @@ def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Fo
             cycles = multiply_adds(axis)
             cycles *= 1.3 if shape[axis] <= lanes else 1  # a narrow tile waits on loads
             cycles *= 1.3 if abs(estimate(vectors.strides[axis])) in _other_strides(vectors, axis) else 1
-            if vectors.strides[axis] != 1:
-                turns = max(estimate(vectors.unexpand().size), work / _BLOCK_ROWS)
-                cycles += (
-                    _TURN * turns
-                    if lanes > 1 and _turns(vectors, scalars, axes)
-                    else _TRANSPOSE * _distinct(vectors)
-                )
+            if vectors.strides[axis] != 1 and lanes > 1 and _turns(vectors, scalars, axes):
+                turned = max(estimate(vectors.unexpand().size), work / _BLOCK_ROWS)
+                cycles += turned / lanes * lanes.bit_length()  # a shuffle for each bit, and a store
+            elif vectors.strides[axis] != 1:
+                cycles += _TRANSPOSE * _distinct(vectors)
             forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis))
     for axis in axes:  # dot products, with no register tile
         if lanes > 1 and all(layout.strides[axis] in (0, 1) for layout in layouts):

@@ -22,7 +22,7 @@ from .device import device, instance, memory, usable_driver
 from .targets import backend
 from .turns import Turns
 
-WORTH_SHARING = 300_000  # cycles: below this, waking other cores costs more than they save
+WORTH_SHARING = 200_000  # cycles: below this, waking other cores costs more than they save
 
 
 class Executable:

@@ -107,7 +107,7 @@ def _best_tile(heights: list[int], columns: int, lanes: int, target: Target) -> 
         rows, vectors = tile
         used = columns / (columns + -columns % (vectors * lanes)) * height / (height + -height % rows / 3)
         if len(heights) > 1 and heights[-1] % rows:  # each row needs a register for its address
-            used *= 1 - rows**2 / 1500
+            used *= 0.99
         if vectors == 3 and columns > 3 * lanes:  # its blocks end in the middle of a pair of cache lines
             used *= 0.9
         # Ten chains keep both multipliers busy, and each load costs a little.

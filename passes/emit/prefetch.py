@@ -10,6 +10,7 @@ from .loops import Loop, unravel
 from .point import Frame, Index
 
 LINE_BYTES = 64
+_PAGE_BYTES, _PAGES = 4096, 8
 
 
 def prefetch(frame: Frame, view: Node, index: Index, ahead: Size = 0, level: int = 2) -> None:
@@ -39,3 +40,16 @@ def prefetch_box(
             prefetch(frame, view, start, ahead)
 
     writer.repeat(part * share, (part + 1) * share, 1, run)
+
+
+def prefetch_pages(frame: Frame, view: Node, index: Index) -> None:
+    """In a loop that reads a view in order, fetch the next few pages side by side, which is faster."""
+    writer, itemsize = frame.writer, view.type.dtype.itemsize
+    page = _PAGE_BYTES // itemsize
+    position = writer.index_op("remui", frame.address(view, index), _PAGES * page)
+    turn = writer.index_op("divui", position, frame.lanes)
+    wanted = (
+        writer.index_op("remui", turn, _PAGES) * page + writer.index_op("divui", turn, _PAGES) * frame.lanes
+    )
+    for lane in range(0, frame.lanes, LINE_BYTES // itemsize):
+        prefetch(frame, view, index, _PAGES * page - position + wanted + lane, level=1)

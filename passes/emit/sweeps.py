@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from compiled_grad.ir.graph import Node
+from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import estimate
 
 from ..kernels.statements import COSTLY
@@ -15,6 +16,7 @@ from .math import maximum, minimum
 from .mlir import Register, select
 from .nest import Nest
 from .point import Frame, Index, Memory, Point
+from .prefetch import prefetch_pages
 
 _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
     "sum": operator.add,
@@ -25,6 +27,7 @@ _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
 }
 _LONGEST_SUM = 64
 _LONGEST_KEPT = 1024
+_UNCACHED_BYTES = 1 << 20
 
 
 def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
@@ -126,6 +129,8 @@ def _visit(
         index,
         known | {node: frame.load(row, position, node.type.dtype) for node, row in filled.items()},
     )
+    if stream := _lone_stream(frame):
+        prefetch_pages(frame, stream, index)
     for node, row in to_fill.items():
         frame.store(row, position, point[node])
     values = [
@@ -135,6 +140,20 @@ def _visit(
         values = [select(point.mask, x, identity(node.op, node.type)) for node, x in zip(reductions, values)]
     point.write(writes)
     return _combine(reductions, totals, values)
+
+
+def _lone_stream(frame: Frame) -> Node | None:
+    """The one large view of a plain sum along rows, if it is read in order: a matrix times a vector, say."""
+    nest = frame.nest
+    if nest.serial != [frame.axis] or len(nest.reductions) != 1 or nest.indices:
+        return None
+    moving = {
+        view: Layout(tuple(nest.shape), tuple(nest.strides[view])).unexpand() for view in frame.regions()
+    }
+    large = [
+        view for view, x in moving.items() if estimate(x.size) * view.type.dtype.itemsize >= _UNCACHED_BYTES
+    ]
+    return large[0] if len(large) == 1 and moving[large[0]].is_contiguous else None
 
 
 def _across_lanes(reduction: Node, x: Register) -> Register:
