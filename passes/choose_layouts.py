@@ -23,6 +23,7 @@ from compiled_grad.ir.layout import (
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import Type, broadcast_shapes
 
+from .emit.dots import suits_dots
 from .rewrite import Rewriter, layout_of
 from .simplify import REDUCTIONS
 from .target import Target
@@ -40,6 +41,7 @@ class _Form(NamedTuple):
     cycles: float
     side: int
     axis: int
+    is_dots: bool = False  # the result has its vectors there, but the operands along the depth
 
 
 def choose_layouts(graph: Graph, target: Target) -> Graph:
@@ -115,7 +117,10 @@ class _Chooser(Rewriter):
         )
         left, right = (self.permute(args[side], order) for side in (1 - form.side, form.side))
         axes = tuple(sorted(map(order.index, axes)))
-        if not self.target.is_gpu:
+        if form.is_dots:
+            if layout_of(right).strides[axes[-1]] != 1:
+                right = self._copy(right, (*range(axes[0]), len(shape) - 1, *axes))
+        elif not self.target.is_gpu:
             if vectors.strides[form.axis] != 1 and not _turns(
                 vectors.permute(order), scalars.permute(order), axes
             ):
@@ -153,6 +158,16 @@ def _turns(vectors: Layout, scalars: Layout, axes: tuple[int, ...]) -> bool:
     return stride == 1 and isinstance(size, int) and size >= _SHORT
 
 
+def _suits_dots(vectors: Layout, scalars: Layout, axes: tuple[int, ...], axis: int, lanes: int) -> bool:
+    depth = scalars.permute(a for a in scalars.order if a in axes)
+    rows = (n for a, n in enumerate(scalars.shape) if a not in axes and vectors.strides[a] == 0)
+    return (
+        depth.strides[-1] == 1
+        and not overlaps_itself(vectors.unexpand())
+        and suits_dots(math.prod(map(estimate, rows)), depth.shape, vectors.shape[axis], lanes)
+    )
+
+
 def _crowds_the_cache(scalars: Layout, axes: tuple[int, ...], columns: int) -> bool:
     """Going down a tall matrix whose rows lie half a page apart uses few cache sets, again and again."""
     depth, pitch = (estimate(sizes[axes[-1]]) for sizes in (scalars.shape, scalars.strides))
@@ -179,6 +194,12 @@ def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Fo
             elif vectors.strides[axis] != 1:
                 cycles += _TRANSPOSE * _distinct(vectors)
             forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis))
+            if _suits_dots(vectors, scalars, axes, axis, lanes):
+                along = next(a for a in axes if scalars.strides[a] == 1)
+                cycles = 1.2 * work / lanes / 2 + _TRANSPOSE * _distinct(vectors) * (
+                    vectors.strides[along] != 1
+                )
+                forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis, True))
     for axis in axes:  # dot products, with no register tile
         if lanes > 1 and all(layout.strides[axis] in (0, 1) for layout in layouts):
             forms.append(_Form(4 * multiply_adds(axis) + _HORIZONTAL_SUM * outputs, 0, axis))

@@ -16,6 +16,7 @@ from .nest import Nest
 
 _BLOCK_BYTES = 256  # of a block's row
 _PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
+_CACHED_BYTES = 128 << 10
 _DEEPEST_SLAB = 512  # longer sums lose accuracy
 _OPEN_ROWS = 400  # that a block writes, each on a page whose address should stay cached
 _WORTH_PACKING = 32  # rows
@@ -34,6 +35,8 @@ class Blocking(NamedTuple):
     packs: bool  # whether a panel is copied to the stack
     streams: bool  # whether the vectors are used too little to be worth a cache's room
     is_transposed: bool  # whether a tile's scalars for one step lie side by side
+    fetches_vectors: bool  # ahead of their use; not if they stay cached from block to block
+    fetches_scalars: bool  # not if the rows are windows that slide along, which a core follows by itself
 
     @property
     def slab_depth(self) -> int:
@@ -66,7 +69,11 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     is_panel = width == block_columns == vectors[nest.serial[-1]]
     packs = vectors[-1] != 1 or (height >= _WORTH_PACKING and not is_panel)
 
-    blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, packs, streams, is_transposed)
+    depths = [estimate(loop.size) for loop in slab]
+    fetches_vectors = batches * math.prod(depths) * estimate(width) * itemsize > _CACHED_BYTES
+    fetches_scalars = not row_axes or estimate(scalars[row_axes[-1]]) >= depths[-1]
+    choices = packs, streams, is_transposed, fetches_vectors, fetches_scalars
+    blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, *choices)
     most_tiles = math.ceil(_OPEN_ROWS / len(nest.writes) / rows)
     if blocking.is_deep:
         most_tiles = min(most_tiles, _SUMS_BYTES // row_bytes // rows)

@@ -12,6 +12,7 @@ from compiled_grad.ir.sizes import Size, estimate, symbol
 from compiled_grad.ir.types import DType, float32, float64, int64
 
 from ..target import Target
+from .dots import Dots, choose_dots
 from .loops import THREADS, Loop, share_on_cpu, share_on_gpu
 from .mlir import Register, Writer, element_type, located
 from .nest import Nest
@@ -90,9 +91,11 @@ def emit_kernel(
     return Code("\n".join(writer.lines), workgroups, cycles)
 
 
-def _choose_tiling(frame: Frame, target: Target) -> Product | Transpose | None:
+def _choose_tiling(frame: Frame, target: Target) -> Dots | Product | Transpose | None:
     product = next((node for node in frame.nest.reductions if node.op == "contract"), None)
-    return choose_product(frame, product, target) if product else choose_transpose(frame)
+    if product is None:
+        return choose_transpose(frame)
+    return choose_dots(frame, product, target) or choose_product(frame, product, target)
 
 
 def _bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:

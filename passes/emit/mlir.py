@@ -205,7 +205,7 @@ class Register:
 
     def shuffle(self, other: Register, lanes: list[int]) -> Register:
         operands = f"{self.name}, {other.name} {lanes} : {self.type}, {other.type}"
-        return self.named(self.writer.pure(f"vector.shuffle {operands}"))
+        return Register(self.writer, self.writer.pure(f"vector.shuffle {operands}"), self.dtype, len(lanes))
 
     def multiply_add(self, factor: Operand, addend: Operand) -> Register:
         """Rounded once where the machine has such an instruction."""

@@ -212,9 +212,11 @@ class Product:
             for down in (0, plan.tile_rows)
         )
         with writer.block(f"scf.if {frame.integer(column).equals(0).name}"):
-            panel = depths | {self.axis: plan.block_columns}
-            prefetch_box(frame, self.vectors, slab.following, panel, offset + number, plan.block_rows)
-            prefetch_box(frame, self.scalars, below, depths)
+            if plan.fetches_vectors:
+                panel = depths | {self.axis: plan.block_columns}
+                prefetch_box(frame, self.vectors, slab.following, panel, offset + number, plan.block_rows)
+            if plan.fetches_scalars:
+                prefetch_box(frame, self.scalars, below, depths)
         with writer.block(f"scf.if {slab.is_last.name}"):
             corner = row | {self.axis: row[self.axis] + column}
             for view in frame.regions():

@@ -66,7 +66,7 @@ def _join(kernel: Kernel, statement: Kernel) -> bool:
     if len(kernel.terms) + len(statement.terms) > _MOST_TERMS:
         return False
     for shape, axes, layouts in _alignments(kernel, statement):
-        if kernel.kind == "contract" and _scatters(statement, layouts):
+        if kernel.axes and not statement.axes and _scatters(statement, layouts):
             continue
         if (terms := _joined_terms(kernel, statement, shape, layouts)) is not None:
             for term, layout in layouts.items():

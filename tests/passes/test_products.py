@@ -17,6 +17,7 @@ from compiled_grad.runtime.targets import backend
 SHAPES = [
     *[(127, 131, 509), (64, 256, 512), (50, 700, 260), (200, 40, 7), (16, 2100, 20)],
     *[(1, 128, 256), (3, 77, 1301), (401, 289, 83), (512, 513, 515)],
+    *[(131, 528, 11), (5, 272, 301), (70, 4112, 21)],
 ]
 
 
@@ -83,6 +84,15 @@ def test_a_strided_convolutions_gradients_at_odd_sizes(size, stride, padding, di
     draw = np.random.default_rng(0).standard_normal
     assert_compiled_like_pytorch(
         program, draw((3, 37, 15, 13)), draw((67, 37, *np.broadcast_to(size, 2))) / 30
+    )
+
+
+@pytest.mark.parametrize("outputs", [3, 11, 21])
+def test_a_convolution_with_few_outputs(outputs):
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((3, 9, 11, 32)), draw((outputs, 32, 3, 3)) / 20
+    assert_compiled_like_pytorch(
+        lambda T, x, w: [T.nn.functional.conv2d(x.permute(0, 3, 1, 2), w).relu()], *arrays
     )
 
 
