@@ -39,10 +39,18 @@ def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> 
             )
         return context.graph.add(op, operands, attrs, here())
     try:
-        with np.errstate(all="ignore"):
-            return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
+        return _evaluate(op, operands, attrs, type)
     except MemoryError:
-        raise ProgramError(f"out of memory: could not allocate a {type}, {type.nbytes:,} bytes") from None
+        raise out_of_memory(type) from None
+
+
+@np.errstate(all="ignore")
+def _evaluate(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
+    return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
+
+
+def out_of_memory(type: Type) -> ProgramError:
+    return ProgramError(f"out of memory: could not allocate a {type}, {type.nbytes:,} bytes")
 
 
 class Storage:

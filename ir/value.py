@@ -143,6 +143,8 @@ def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
     primitive = PRIMITIVES[op]
     values = [x for x in operands if isinstance(x, Value)]
     if len(values) < len(operands):
+        if not values:  # the arrays of `blockwise`
+            return primitive.evaluate(*operands, **attrs)  # type: ignore[no-any-return]
         values = [x if isinstance(x, Value) else Literal(x, values[-1].dtype) for x in operands]
     type = primitive.infer(*map(_TYPE, values), **attrs)
     device, inputs, has_past = HOST, [], False

@@ -47,6 +47,8 @@ def differentiated(*rules: Rule) -> Callable[[Compute], Compute]:
     def decorate(compute: Compute) -> Compute:
         @functools.wraps(compute)
         def apply(*operands: Value) -> Value:
+            if isinstance(operands[0], np.ndarray | np.generic):  # inside a `blockwise` formula
+                return compute(*operands)
             result = compute(*(x.with_step(None) for x in operands))
             return with_derivative(compute.__name__.lstrip("_"), result, operands, *rules)
 

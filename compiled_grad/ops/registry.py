@@ -62,7 +62,7 @@ def with_common_keywords(compute: F) -> F:
         for target, part in zip(out, result) if isinstance(result, tuple) else [(out, result)]:
             if target.numel() == 0:
                 target.data = target.new_empty(part.shape)
-            _assign(target, part)
+            assign(target, part)
         return out
 
     return cast(F, public)
@@ -74,13 +74,14 @@ def in_place(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if isinstance(self, Masked):
             return self.update(compute(self, *args, **keywords))
         state_of(self).prepare_write()
-        _assign(self, compute(self, *args, **keywords))
+        assign(self, compute(self, *args, **keywords))
         return self
 
     return update
 
 
-def _assign(tensor: Tensor, result: Tensor) -> None:
+def assign(tensor: Tensor, result: Tensor) -> None:
+    """Write an op's result in place."""
     target, source = state_of(tensor), state_of(result)
     if source.layout.shape != target.layout.shape or not can_cast(source.type.dtype, target.type.dtype):
         raise ProgramError(

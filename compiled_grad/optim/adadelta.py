@@ -30,7 +30,7 @@ class Adadelta(Optimizer):
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
         return ["square_avg", "acc_delta"]
 
-    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
+    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Any) -> None:
         grad, rho, eps = descent_gradient(param, group, group["weight_decay"]), group["rho"], group["eps"]
         square = state["square_avg"].mul_(rho).addcmul_(grad, grad, value=1 - rho)
         step = (state["acc_delta"] + eps).sqrt() / (square + eps).sqrt() * grad

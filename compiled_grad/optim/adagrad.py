@@ -37,6 +37,6 @@ class Adagrad(Optimizer):
     def _coefficients(self, group: ParamGroup, steps: Tensor) -> list[Tensor]:
         return [group["lr"] / (1 + (steps.double() - 1) * group["lr_decay"])]
 
-    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
+    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Any) -> None:
         grad, (rate,) = descent_gradient(param, group, group["weight_decay"]), coefficients
         param.sub_(rate * grad / (state["sum"].addcmul_(grad, grad).sqrt() + group["eps"]))

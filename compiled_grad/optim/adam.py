@@ -2,13 +2,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..ir.errors import ArgumentError
-from ..ir.primitives.elementwise import sqrt
+from ..ir.primitives.elementwise import maximum, sqrt
 from ..ir.value import Value
-from ..ops.pointwise import Compute, pointwise
-from ..ops.registry import in_place
 from ..tensors import Tensor
 from .group import ParamGroup
 from .optimizer import Optimizer, descent_gradient
+from .updating import update
 
 
 class Adam(Optimizer):
@@ -42,35 +41,21 @@ class Adam(Optimizer):
         first, second = (1 - beta ** steps.double() for beta in group["betas"])
         return [group["lr"] / first, second.rsqrt()]
 
-    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
+    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Any) -> None:
         (beta1, beta2), decay, (rate, correction) = group["betas"], group["weight_decay"], coefficients
         grad = descent_gradient(param, group, 0 if group["decoupled_weight_decay"] else decay)
         kept = 1 - group["lr"] * decay if decay and group["decoupled_weight_decay"] else 1
-        mean = _assign(state["exp_avg"], _mean, grad, 1 - beta1)
-        square = _assign(state["exp_avg_sq"], _mean_square, grad, beta2, 1 - beta2)
-        if group["amsgrad"]:
-            square = state["max_exp_avg_sq"].clamp_(min=square)
-        _assign(param, _descended, kept, mean, square, rate, correction, group["eps"])
+        targets = [param, *(state[name] for name in self._initial_state(param, group))]
+        numbers = 1 - beta1, beta2, 1 - beta2, kept, rate, correction, group["eps"]
+        update(_stepped, targets, grad, *numbers)
 
 
-@in_place
-def _assign(target: Tensor, formula: Compute, *operands: Any) -> Tensor:
-    """A whole formula as one op, since uncompiled each op costs more than a small parameter's arithmetic."""
-    return pointwise(formula, target, *operands, dtype=target.dtype)
-
-
-def _mean(mean: Value, grad: Value, share: Value) -> Value:
-    return mean + (grad - mean) * share
-
-
-def _mean_square(square: Value, grad: Value, kept: Value, share: Value) -> Value:
-    return square * kept + share * grad * grad
-
-
-def _descended(
-    param: Value, kept: Value, mean: Value, square: Value, rate: Value, correction: Value, eps: Value
-) -> Value:
-    return param * kept - rate * mean / (sqrt(square) * correction + eps)
+def _stepped(param: Value, mean: Value, square: Value, *others: Value) -> list[Value]:
+    *peak, grad, mean_share, square_kept, square_share, kept, rate, correction, eps = others
+    mean = mean + (grad - mean) * mean_share
+    square = square * square_kept + square_share * grad * grad
+    squares = [square, maximum(peak[0], square)] if peak else [square]
+    return [param * kept - rate * mean / (sqrt(squares[-1]) * correction + eps), mean, *squares]
 
 
 class AdamW(Adam):

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import changes, tree
 from ..autograd.modes import enable_grad, no_grad
-from ..ir.context import here
+from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError, render
 from ..ir.types import int64
 from ..nn.parameter import clear_gradient
@@ -83,7 +83,8 @@ class Optimizer(changes.Watched):
             for group, steps in zip(self.param_groups, self._steps):
                 reached = [param.grad is not None for param in group["params"]]
                 steps += 1 if all(reached) else tensor(reached)
-                rows = zip(group["params"], *self._coefficients(group, steps))
+                vectors = self._coefficients(group, steps)
+                rows = zip(group["params"], *(x if context.graph else x.tolist() for x in vectors))
                 for param, *coefficients in itertools.compress(rows, reached):
                     self._update(param, self._state_of(param, group), group, *coefficients)
         return loss
@@ -99,8 +100,8 @@ class Optimizer(changes.Watched):
         """Vectors that depend on each parameter's count of updates, this one included."""
         return [steps]
 
-    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
-        """Change one parameter in place, given its own element of each coefficient."""
+    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Any) -> None:
+        """Change one parameter in place, given its element of each coefficient: a number, if uncompiled."""
         raise UnsupportedError(f"{type(self).__name__} has no step method")
 
     def _state_of(self, param: Tensor, group: ParamGroup) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class RMSprop(Optimizer):
             + ["grad_avg"] * bool(group["centered"])
         )
 
-    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
+    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Any) -> None:
         grad, alpha = descent_gradient(param, group, group["weight_decay"]), group["alpha"]
         variance = state["square_avg"].mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
         if group["centered"]:

@@ -2,10 +2,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..ir.errors import ArgumentError
+from ..ir.value import Value
 from ..ops.arithmetic import where
+from ..ops.creation import as_tensor
 from ..tensors import Tensor
 from .group import ParamGroup
 from .optimizer import Optimizer, descent_gradient
+from .updating import update
 
 
 class SGD(Optimizer):
@@ -31,11 +34,30 @@ class SGD(Optimizer):
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
         return ["momentum_buffer"] if group["momentum"] else []
 
-    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Tensor) -> None:
+    def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Any) -> None:
         (step,) = coefficients
         grad = descent_gradient(param, group, group["weight_decay"])
-        if group["momentum"]:
-            damped = where(step.eq(1), grad, grad * (1 - group["dampening"])) if group["dampening"] else grad
-            velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(damped)
-            grad = grad + group["momentum"] * velocity if group["nesterov"] else velocity
-        param.sub_(group["lr"] * grad)
+        if not group["momentum"]:
+            return update(_descended, [param], grad, group["lr"])
+        dampening = group["dampening"]
+        damped = where(as_tensor(step == 1), grad, grad * (1 - dampening)) if dampening else grad
+        formula = _with_lookahead if group["nesterov"] else _with_momentum
+        update(formula, [param, state["momentum_buffer"]], grad, damped, group["momentum"], group["lr"])
+
+
+def _descended(param: Value, grad: Value, rate: Value) -> list[Value]:
+    return [param - rate * grad]
+
+
+def _with_momentum(
+    param: Value, velocity: Value, grad: Value, damped: Value, momentum: Value, rate: Value
+) -> list[Value]:
+    velocity = velocity * momentum + damped
+    return [param - rate * velocity, velocity]
+
+
+def _with_lookahead(
+    param: Value, velocity: Value, grad: Value, damped: Value, momentum: Value, rate: Value
+) -> list[Value]:
+    velocity = velocity * momentum + damped
+    return [param - rate * (grad + momentum * velocity), velocity]

@@ -17,6 +17,9 @@ from .elementwise import eq, ne, scale, where
 
 Axes = tuple[int, ...]
 
+# NumPy's own sum is slow for short rows and down columns. The faster ways add in order, so only short runs.
+_FEW, _LONGEST_ROW, _BRANCHES = 1 << 12, 256, 16
+
 
 @lru_cache(maxsize=1 << 10)
 def _reduced(op: str, x: Type, *, axes: Axes) -> Type:
@@ -31,9 +34,25 @@ def _reduction(name: str, evaluate: Callable[..., Any], rule: Rule) -> Op:
 
 
 def _sum(x: Array, *, axes: Axes) -> Any:
+    if x.dtype.char in "fd" and x.size >= _FEW and x.flags.c_contiguous and axes:
+        shape = [1 if a in axes else size for a, size in enumerate(x.shape)]
+        count = x.size // math.prod(shape)
+        if axes[0] == x.ndim - len(axes) and count <= _LONGEST_ROW:
+            return np.einsum("ij->i", x.reshape(-1, count)).reshape(shape)
+        if axes[-1] == len(axes) - 1 and count < x.size:
+            return _sum_rows(x.reshape(count, -1)).reshape(shape)
     # NumPy sums pairwise only along a contiguous last axis.
     pairwise = x.itemsize > 2 and axes == (x.ndim - 1,) and x.strides[-1] == x.itemsize
     return x.sum(axes, np.float64 if x.dtype.kind in "fV" and not pairwise else x.dtype, keepdims=True)
+
+
+def _sum_rows(x: Array) -> Array:
+    """As a tree, whose error grows only with its depth."""
+    while len(x) > _BRANCHES:
+        whole = len(x) - len(x) % _BRANCHES
+        sums = x[:whole].reshape(_BRANCHES, -1).sum(0).reshape(-1, x.shape[1])
+        x = sums if whole == len(x) else np.concatenate([sums, x[whole:]])
+    return np.asarray(x.sum(0))
 
 
 def _extreme(ufunc: np.ufunc, limit: int, x: Array, *, axes: Axes) -> Any:

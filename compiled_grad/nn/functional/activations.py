@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from ...casting import autocasting
+from ...ir.blocks import blockwise
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives import elementwise as prim
 from ...ir.primitives.elementwise import erf, exp, expm1, log1p, scale, where
@@ -123,12 +124,20 @@ def _normal_cdf(x: Value) -> Value:
     return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
 
 
-def _gelu(x: Value) -> Value:
-    def rule(g: Value, x: Value) -> Value:
-        return scale(g, _normal_cdf(x) + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
+@blockwise
+def _normal_gated(x: Value) -> Value:
+    return x * _normal_cdf(x)
 
-    plain = x.with_step(None)
-    return with_derivative("gelu", plain * _normal_cdf(plain), [x], rule)
+
+@blockwise
+def _normal_gated_rule(g: Value, x: Value) -> Value:
+    return scale(g, _normal_cdf(x) + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
+
+
+def _gelu(x: Value) -> Value:
+    return with_derivative(
+        "gelu", _normal_gated(x.with_step(None)), [x], lambda g, x: _normal_gated_rule(g, x)
+    )
 
 
 def _gate(x: Value) -> Value:
@@ -136,13 +145,19 @@ def _gate(x: Value) -> Value:
     return logistic(x * (_SLOPE + x * x * (_SLOPE * _CUBIC)))
 
 
-def _gelu_tanh(x: Value) -> Value:
-    def rule(g: Value, x: Value) -> Value:
-        gate = _gate(x)
-        return scale(g, gate + x * gate * (1 - gate) * (_SLOPE + x * x * (3 * _SLOPE * _CUBIC)))
+@blockwise
+def _tanh_gated(x: Value) -> Value:
+    return x * _gate(x)
 
-    plain = x.with_step(None)
-    return with_derivative("gelu", plain * _gate(plain), [x], rule)
+
+@blockwise
+def _tanh_gated_rule(g: Value, x: Value) -> Value:
+    gate = _gate(x)
+    return scale(g, gate + x * gate * (1 - gate) * (_SLOPE + x * x * (3 * _SLOPE * _CUBIC)))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    return with_derivative("gelu", _tanh_gated(x.with_step(None)), [x], lambda g, x: _tanh_gated_rule(g, x))
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:

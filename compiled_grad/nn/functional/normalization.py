@@ -6,6 +6,7 @@ from typing import Any
 
 from ...autograd.modes import no_grad
 from ...casting import autocasting
+from ...ir.blocks import blockwise
 from ...ir.context import context
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.types import DType
@@ -23,15 +24,31 @@ from .padding import pad
 
 def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
     mean = mean_of(x, axes)
-    return mean, mean_of((x - mean) * (x - mean), axes)
+    return mean, mean_of(_squared_distance(x, mean), axes)
+
+
+@blockwise
+def _squared_distance(x: Value, mean: Value) -> Value:
+    distance = x - mean
+    return distance * distance
+
+
+@blockwise
+def _standardized(x: Value, mean: Value, factor: Value) -> Value:
+    return (x - mean) * factor
+
+
+@blockwise
+def _projected(g: Value, mean: Value, unit: Value, along: Value, factor: Value) -> Value:
+    return (g - mean - unit * along) * factor
 
 
 def _standardize_rule(g: Value, x: Value, mean: Value, factor: Value, eps: Value, axes: Axes) -> Value:
     if context.recording:  # for a second derivative, the statistics too must depend on x
         mean, variance = _moments(x, axes)
         factor = rsqrt(variance + eps)
-    unit = (x - mean) * factor
-    return (g - mean_of(g, axes) - unit * mean_of(g * unit, axes)) * factor
+    unit = _standardized(x, mean, factor)
+    return _projected(g, mean_of(g, axes), unit, mean_of(g * unit, axes), factor)
 
 
 def standardize(x: Value, axes: Axes, eps: Any) -> tuple[Value, Value, Value]:
@@ -40,7 +57,11 @@ def standardize(x: Value, axes: Axes, eps: Any) -> tuple[Value, Value, Value]:
     mean, variance = _moments(plain, axes)
     factor = rsqrt(variance + eps)
     named = {"mean": mean, "factor": factor, "eps": eps, "axes": axes}
-    return with_derivative("norm", (plain - mean) * factor, [x], _standardize_rule, **named), mean, variance
+    return (
+        with_derivative("norm", _standardized(plain, mean, factor), [x], _standardize_rule, **named),
+        mean,
+        variance,
+    )
 
 
 def fitting(name: str, tensor: Tensor, shape: Sequence[Any], dtype: DType) -> Value:
