@@ -13,16 +13,16 @@ from compiled_grad.ir.sizes import Size, estimate
 from ..target import Target
 from .loops import Loop
 from .nest import Nest
+from .prefetch import LINE_BYTES
 
 _BLOCK_BYTES = 256  # of a block's row
 _PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
 _CACHED_BYTES = 128 << 10
 _DEEPEST_SLAB = 512  # longer sums lose accuracy
 _OPEN_ROWS = 400  # that a block writes, each on a page whose address should stay cached
-_WORTH_PACKING = 32  # rows
 _FEWEST_TASKS, _LOWEST_SHARE = 8, 64  # for the cores; the rows of a block that is cut for their sake
 # So few rows wait for memory, which is fastest when several long stretches are read side by side.
-_FEW_ROWS, _STREAMS, _STREAM_BYTES = 12, 16, 4 << 10
+_FEW_ROWS, _STREAMS, _STREAM_BYTES = 24, 16, 4 << 10
 
 
 class Blocking(NamedTuple):
@@ -56,9 +56,13 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     batches = math.prod(estimate(nest.shape[a]) for a in nest.parallel[:-1] if a not in row_axes)
 
     is_static = all(isinstance(nest.shape[a], int) for a in nest.serial)
-    streams = height <= _FEW_ROWS and vectors[-1] == 1 and is_static and estimate(width) > 2 * columns
+    # Vectors that straddle cache lines are worth copying sooner.
+    is_aligned = estimate(vectors[nest.serial[-1]]) * itemsize % LINE_BYTES == 0
+    is_reused = height > (_FEW_ROWS if is_aligned else _FEW_ROWS // 2)
+    streams = not is_reused and vectors[-1] == 1 and is_static and estimate(width) > 2 * columns
     if streams:
-        block_columns = _block_columns(width, columns, _STREAM_BYTES // itemsize, math.ceil(4 / batches))
+        most = min(_STREAM_BYTES, _SUMS_BYTES // (height + -height % rows)) // itemsize
+        block_columns = _block_columns(width, columns, most, math.ceil(4 / batches))
     else:
         block_columns = _block_columns(width, columns, _BLOCK_BYTES // itemsize, 1)
     row_bytes = block_columns * itemsize
@@ -67,7 +71,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     step_bytes = max(row_bytes, _BLOCK_BYTES * is_transposed)
     slab = _slab(nest, min(max(_PANEL_BYTES // step_bytes, _STREAMS), _DEEPEST_SLAB))
     is_panel = width == block_columns == vectors[nest.serial[-1]]
-    packs = vectors[-1] != 1 or (height >= _WORTH_PACKING and not is_panel)
+    packs = vectors[-1] != 1 or (is_reused and not is_panel)
 
     depths = [estimate(loop.size) for loop in slab]
     fetches_vectors = batches * math.prod(depths) * estimate(width) * itemsize > _CACHED_BYTES
