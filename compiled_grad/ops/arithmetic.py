@@ -37,11 +37,13 @@ def _weighted(alpha: Any, x: Value) -> Value:
 
 @op(inplace=True)
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    """`input + alpha * other`."""
     return pointwise(lambda x, y: plus(x, _weighted(alpha, y)), input, other)
 
 
 @op("subtract", inplace=True)
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    """`input - alpha * other`."""
     return pointwise(lambda x, y: x - _weighted(alpha, y), input, other)
 
 
@@ -76,6 +78,7 @@ def _truncating_divide(x: Value, y: Value) -> Value:
 
 @op("divide", "true_divide", inplace=True)
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+    """The true quotient, or one that is rounded by "floor" or "trunc"."""
     modes = {None: prim.div, "floor": floor_quotient, "trunc": _truncating_divide}
     if rounding_mode not in modes:
         raise ProgramError(f'rounding_mode must be None, "trunc" or "floor", not {rounding_mode!r}')
@@ -110,31 +113,42 @@ def _repeated_product(x: Value, count: int) -> Value:
 
 @op(inplace=True)
 def pow(input: Any, exponent: Any) -> Tensor:
+    """Each element to the power `exponent`."""
     return pointwise(_power, input, exponent)
 
 
-mul = op("multiply", inplace=True)(binary(_multiply, "mul"))
-floor_divide = op(inplace=True)(binary(floor_quotient, "floor_divide"))
-remainder = op(inplace=True)(binary(_remainder, "remainder"))
-fmod = op(inplace=True)(binary(lambda x, y: prim.rem(x, _divisor(y)), "fmod"))
-maximum, minimum = op()(binary(prim.maximum, "maximum")), op()(binary(prim.minimum, "minimum"))
-neg = op("negative", inplace=True)(unary(prim.neg, "neg", to_float=False))
-absolute = op("absolute", inplace=True)(unary(prim.absolute, "abs", to_float=False))
-bitwise_not = op(inplace=True)(unary(operator.invert, "bitwise_not", to_float=False))
+mul = op("multiply", inplace=True, doc="`input * other`.")(binary(_multiply, "mul"))
+floor_divide = op(inplace=True, doc="The quotient, rounded down.")(binary(floor_quotient, "floor_divide"))
+remainder = op(inplace=True, doc="The remainder with the sign of the divisor, as for `%`.")(
+    binary(_remainder, "remainder")
+)
+fmod = op(inplace=True, doc="The remainder with the sign of the dividend.")(
+    binary(lambda x, y: prim.rem(x, _divisor(y)), "fmod")
+)
+maximum = op(doc="The larger of each pair. A NaN wins.")(binary(prim.maximum, "maximum"))
+minimum = op(doc="The smaller of each pair. A NaN wins.")(binary(prim.minimum, "minimum"))
+neg = op("negative", inplace=True, doc="`-input`.")(unary(prim.neg, "neg", to_float=False))
+absolute = op("absolute", inplace=True, doc="The magnitude.")(unary(prim.absolute, "abs", to_float=False))
+bitwise_not = op(inplace=True, doc="`~input`, for integers and booleans.")(
+    unary(operator.invert, "bitwise_not", to_float=False)
+)
 
 
 @op(inplace=True)
 def square(input: Tensor) -> Tensor:
+    """Each element times itself."""
     return pow(input, 2)
 
 
 @function()
 def rsub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    """`other - alpha * input`."""
     return sub(other, input, alpha=alpha)
 
 
 @op("__pos__")
 def positive(input: Tensor) -> Tensor:
+    """The tensor itself."""
     return input
 
 
@@ -148,11 +162,11 @@ _OPERATORS: dict[str, Callable[[Any, Any], Tensor]] = {
     "floordiv": floor_divide,
     "mod": remainder,
     "pow": pow,
-    "and": op(inplace=True)(binary(prim.bit_and, "bitwise_and")),
-    "or": op(inplace=True)(binary(prim.bit_or, "bitwise_or")),
-    "xor": op(inplace=True)(binary(prim.bit_xor, "bitwise_xor")),
-    "lshift": op(inplace=True)(binary(prim.shift_left, "bitwise_left_shift")),
-    "rshift": op(inplace=True)(binary(prim.shift_right, "bitwise_right_shift")),
+    "and": op(inplace=True, doc="`input & other`.")(binary(prim.bit_and, "bitwise_and")),
+    "or": op(inplace=True, doc="`input | other`.")(binary(prim.bit_or, "bitwise_or")),
+    "xor": op(inplace=True, doc="`input ^ other`.")(binary(prim.bit_xor, "bitwise_xor")),
+    "lshift": op(inplace=True, doc="`input << other`.")(binary(prim.shift_left, "bitwise_left_shift")),
+    "rshift": op(inplace=True, doc="`input >> other`.")(binary(prim.shift_right, "bitwise_right_shift")),
 }
 for _name, _compute in _OPERATORS.items():
     install_operator(_name, _compute)
@@ -160,6 +174,7 @@ for _name, _compute in _OPERATORS.items():
 
 @function()
 def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """`input` where the condition holds, and `other` elsewhere. With only a condition, its indices."""
     if input is None and other is None:
         return nonzero(condition, as_tuple=True)
     operands = (condition, input, other)
@@ -170,7 +185,12 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     return wrap(result, result_order(result.shape, operands))
 
 
-Tensor.where = lambda self, condition, other: where(condition, self, other)  # type: ignore[attr-defined]
+def _where(self: Tensor, condition: Tensor, other: Any) -> Any:
+    """This tensor where the condition holds, and `other` elsewhere."""
+    return where(condition, self, other)
+
+
+Tensor.where = _where  # type: ignore[attr-defined]
 
 
 def _bounded(choose: Compute, x: Value, bound: Value, kept: Value, moved: Value) -> Value:
@@ -182,7 +202,10 @@ def _bounded(choose: Compute, x: Value, bound: Value, kept: Value, moved: Value)
 
 @op("clip", inplace=True)
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    """Unlike `maximum`, this passes on all of the gradient at a bound."""
+    """Each element, kept between `min` and `max`.
+
+    Unlike `maximum`, this passes on all of the gradient at a bound.
+    """
     if min is None and max is None:
         raise ArgumentError("clamp needs min, max or both")
 
@@ -201,26 +224,32 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 @op(inplace=True)
 def clamp_min(input: Tensor, min: Any) -> Tensor:
+    """Each element, or `min` if that is larger."""
     return clamp(input, min)
 
 
 @op(inplace=True)
 def clamp_max(input: Tensor, max: Any) -> Tensor:
+    """Each element, or `max` if that is smaller."""
     return clamp(input, None, max)
 
 
 @op(inplace=True)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`."""
     return pointwise(lambda x, a, b: x + times(value, a) * b, input, tensor1, tensor2)
 
 
 @op(inplace=True)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`."""
     return pointwise(lambda x, a, b: x + times(value, a) / b, input, tensor1, tensor2, to_float=True)
 
 
 @op(inplace=True)
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """`input + weight * (end - input)`."""
+
     def compute(x: Value, y: Value, w: Value) -> Value:
         """From the nearer end, so that both are met exactly."""
         return prim.where(prim.absolute(w) < 0.5, x + w * (y - x), y - (y - x) * (1 - w))

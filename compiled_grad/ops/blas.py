@@ -31,26 +31,31 @@ def _added(
 
 @op(inplace=True)
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """`beta * input + alpha * (mat1 @ mat2)`."""
     return _added(input, mm, mat1, mat2, beta=beta, alpha=alpha)
 
 
 @op(inplace=True)
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """`beta * input + alpha * (mat @ vec)`."""
     return _added(input, mv, mat, vec, beta=beta, alpha=alpha)
 
 
 @op(inplace=True)
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """`beta * input + alpha * outer(vec1, vec2)`."""
     return _added(input, outer, vec1, vec2, beta=beta, alpha=alpha)
 
 
 @op(inplace=True)
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """`beta * input + alpha * (batch1 @ batch2)`."""
     return _added(input, bmm, batch1, batch2, beta=beta, alpha=alpha)
 
 
 @op(inplace=True)
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """`beta * input + alpha * (batch1 @ batch2).sum(0)`."""
     return _added(
         input, lambda x, y: sum(bmm(x, y), 0, dtype=x.dtype), batch1, batch2, beta=beta, alpha=alpha
     )
@@ -58,7 +63,7 @@ def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alph
 
 @op()
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
-    """By default along the first dimension of size 3."""
+    """The cross product. By default along the first dimension of size 3."""
     same_dtype("cross", input, other)
     axis = axis_of(
         next((a for a, n in enumerate(input.shape) if n == 3), 0) if dim is None else dim, input.ndim

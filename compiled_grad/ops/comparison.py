@@ -17,7 +17,7 @@ from .registry import op
 
 
 def _comparison(
-    name: str, compare: Callable[[Value, Value], Value], *aliases: str
+    name: str, sign: str, compare: Callable[[Value, Value], Value], *aliases: str
 ) -> Callable[[Any, Any], Tensor]:
     def apply(input: Any, other: Any) -> Tensor:
         dtype = result_type(*(as_tensor(x) if hasattr(x, "flat") and x.ndim else x for x in (input, other)))
@@ -25,14 +25,17 @@ def _comparison(
             return pointwise(lambda x, y: compare(x.cast(dtype), y.cast(dtype)), input, other)
         return pointwise(compare, input, other)
 
-    apply.__name__ = name
+    apply.__name__, apply.__doc__ = name, f"Where `input {sign} other`."
     install_operator(name, apply, reflected=False)
     return op(*aliases, inplace=True)(apply)
 
 
-eq, ne = _comparison("eq", prim.eq), _comparison("ne", prim.ne, "not_equal")
-lt, le = _comparison("lt", operator.lt, "less"), _comparison("le", operator.le, "less_equal")
-gt, ge = _comparison("gt", operator.gt, "greater"), _comparison("ge", operator.ge, "greater_equal")
+eq = _comparison("eq", "==", prim.eq)
+ne = _comparison("ne", "!=", prim.ne, "not_equal")
+lt = _comparison("lt", "<", operator.lt, "less")
+le = _comparison("le", "<=", operator.le, "less_equal")
+gt = _comparison("gt", ">", operator.gt, "greater")
+ge = _comparison("ge", ">=", operator.ge, "greater_equal")
 
 
 def _logical(name: str, compute: Callable[..., Value]) -> None:
@@ -40,7 +43,7 @@ def _logical(name: str, compute: Callable[..., Value]) -> None:
         return pointwise(compute, *operands, dtype=bool_)
 
     apply.__name__ = f"logical_{name}"
-    op(inplace=True)(apply)
+    op(inplace=True, doc=f"The elementwise {name.upper()}, where all but zero counts as true.")(apply)
 
 
 _logical("and", prim.bit_and)
@@ -53,6 +56,7 @@ _logical("not", operator.invert)
 def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
+    """Where `abs(input - other) <= atol + rtol * abs(other)`."""
     if rtol < 0 or atol < 0:
         raise ProgramError(f"tolerances cannot be negative, and got rtol={rtol} and atol={atol}")
     if not (rtol or atol or equal_nan):
@@ -71,9 +75,11 @@ def isclose(
 def allclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
+    """Whether `isclose` holds for every element, as a Python bool."""
     return bool(isclose(input, other, rtol, atol, equal_nan).all())
 
 
 @op()
 def equal(input: Tensor, other: Tensor) -> bool:
+    """Whether the shapes and all elements are equal, as a Python bool."""
     return input.shape == other.shape and bool(eq(input, other).all())

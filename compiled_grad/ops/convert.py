@@ -1,6 +1,6 @@
 """Copies, and changes of dtype and of device."""
 
-from functools import partial, partialmethod
+from functools import partial
 from typing import Any
 
 from ..devices import DEVICES, check_device
@@ -26,6 +26,7 @@ def _copy(
 
 @op()
 def clone(input: Tensor, *, memory_format: formats.memory_format | None = None) -> Tensor:
+    """A copy in memory of its own. Gradients flow back through it."""
     return _copy(input, input.dtype, memory_format)
 
 
@@ -39,7 +40,10 @@ def to(
     copy: bool = False,
     memory_format: formats.memory_format | None = None,
 ) -> Tensor:
-    """Takes a dtype, a device, both, or a tensor to match, and after those `non_blocking` and `copy`."""
+    """Convert or move, if need be.
+
+    Takes a dtype, a device, both, or a tensor to match, and after those `non_blocking` and `copy`.
+    """
     flags = [item for item in targets if isinstance(item, bool)]
     place = check_device(device)
     for item in targets:
@@ -67,16 +71,19 @@ def device_name(input: Tensor) -> str:
 
 @method()
 def type_as(self: Tensor, other: Tensor) -> Tensor:
+    """The tensor in the dtype, and on the device, of another."""
     return to(self, other)
 
 
 @method()
 def cpu(self: Tensor, memory_format: formats.memory_format | None = None) -> Tensor:
+    """The tensor on the CPU: itself, if it is there."""
     return to(self, HOST, memory_format=memory_format)
 
 
 @method()
 def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
+    """The tensor on the GPU: itself, if it is there."""
     return to(self, "cuda" if device is None else device)
 
 
@@ -88,21 +95,25 @@ def real(input: Tensor) -> Tensor:
 
 @op()
 def is_complex(input: Tensor) -> bool:
+    """Always False."""
     return False
 
 
 @method()
 def get_device(self: Tensor) -> int:
+    """The index of the tensor's device, or -1 for the CPU."""
     return -1 if device_name(self) == HOST else 0
 
 
 @method()
 def element_size(self: Tensor) -> int:
+    """The bytes of one element."""
     return self.dtype.itemsize
 
 
 @function()
 def result_type(tensor1: Any, tensor2: Any) -> DType:
+    """The dtype that arithmetic on these tensors or numbers would give."""
     return promotion.result_type(tensor1, tensor2)
 
 
@@ -112,11 +123,13 @@ function()(promotion.can_cast)
 
 @op()
 def is_floating_point(input: Tensor) -> bool:
+    """Whether the dtype is one of the four kinds of float."""
     return input.dtype.is_floating_point
 
 
 @function()
 def is_tensor(obj: Any) -> bool:
+    """Whether this is one of this library's tensors."""
     return isinstance(obj, Tensor)
 
 
@@ -137,15 +150,24 @@ DTYPE_ALIASES = {
 
 CASTS = DTYPE_ALIASES | {"byte": types.uint8, "char": types.int8}
 
+
+def _cast_to(name: str, dtype: types.DType) -> None:
+    def cast(self: Tensor, **options: Any) -> Tensor:
+        return to(self, dtype, **options)
+
+    cast.__name__, cast.__doc__ = name, f"The tensor as {dtype.name}: itself, if it is that already."
+    setattr(Tensor, name, cast)
+
+
 for _name, _dtype in CASTS.items():
-    setattr(Tensor, _name, partialmethod(to, _dtype))
+    _cast_to(_name, _dtype)
 for _name, _attribute in {
-    "device": property(lambda self: DEVICES[device_name(self)]),
+    "device": property(lambda self: DEVICES[device_name(self)], doc="Where the tensor lives."),
     "layout": formats.layout.strided,
-    **{f"is_{name}": property(partial(_is_on, name)) for name in DEVICES},
+    **{f"is_{name}": property(partial(_is_on, name), doc=f"Whether it is on {name}.") for name in DEVICES},
     "is_sparse": False,
     "real": property(real),
     "itemsize": property(element_size),
-    "nbytes": property(lambda self: self.numel() * self.dtype.itemsize),
+    "nbytes": property(lambda self: self.numel() * self.dtype.itemsize, doc="The bytes of its elements."),
 }.items():
     setattr(Tensor, _name, _attribute)

@@ -37,6 +37,7 @@ def __contains__(self: Tensor, element: Any) -> bool:
 
 @function()
 def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Where an element is among the test elements."""
     dtype = result_type(elements, test_elements)
     x, known = value_of(elements, dtype), _flat(value_of(test_elements, dtype))
     if known.shape == (0,):
@@ -58,6 +59,7 @@ def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
 
 @function()
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    """The coordinates in `shape` of flat positions, as a tensor for each dimension."""
     shape = shape_of([shape])
     flat = checked(read(indices), product(shape), f"shape {shape}")
     return tuple(map(wrap, unravel(flat, shape)))
@@ -71,6 +73,7 @@ def _totals(bins: Value, weights: Value, count: int) -> Value:
 
 @op()
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """How often each integer from 0 up occurs, or the sum of its `weights`."""
     array = array_of(input, "the length of bincount's result", "count with zeros(n).index_add(0, x, weights)")
     if array.ndim != 1 or array.dtype.kind not in "iu" or (array < 0).any():
         raise ProgramError(f"bincount needs a vector of integers from 0 up, and got {read(input).type}")
@@ -87,6 +90,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 @op()
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """The counts in `bins` equal steps from `min` to `max`, by default over the data's range."""
     require_float(input.dtype, "histc")
     if bins < 1 or min > max:
         raise ProgramError(f"histc cannot divide the range from {min} to {max} into {bins} bins")
@@ -129,7 +133,7 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    """Always sorted, which `sorted=False` allows too."""
+    """The distinct elements. Always sorted, which `sorted=False` allows too."""
     return _runs(input, dim, True, return_inverse, return_counts)
 
 
@@ -137,4 +141,5 @@ def unique(
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
+    """The first element of each run of equal ones."""
     return _runs(input, dim, False, return_inverse, return_counts)

@@ -122,6 +122,7 @@ def with_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return make(input.shape, *args, dtype=dtype or input.dtype, order=order, **options)
 
     like.__name__ = f"{make.__name__}_like"
+    like.__doc__ = f"`{make.__name__}`, with the shape, dtype, device and memory order of `input`."
     function()(like)
     return function()(make)
 
@@ -132,6 +133,7 @@ def _with_new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return make(*args, dtype=dtype or self.dtype, **options)
 
     new_one.__name__ = f"new_{make.__name__}"
+    new_one.__doc__ = f"`{make.__name__}`, with this tensor's dtype and device."
     method()(new_one)
     return make
 
@@ -142,6 +144,7 @@ _with_new(tensor)
 @_with_new
 @with_like
 def full(size: Any, fill_value: Any, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    """A tensor with `fill_value` throughout."""
     return new(element_of(fill_value, dtype or result_type(fill_value)).expand(shape_of([size])), **options)
 
 
@@ -149,7 +152,7 @@ def _filled(name: str, fill_value: int) -> Callable[..., Tensor]:
     def make(*sizes: Any, size: Any = None, dtype: DType | None = None, **options: Any) -> Tensor:
         return full(shape_of(sizes or [size]), fill_value, dtype=dtype or default.dtype, **options)
 
-    make.__name__ = name
+    make.__name__, make.__doc__ = name, f"A tensor of the given sizes, with {fill_value} throughout."
     return _with_new(with_like(make))
 
 
@@ -161,6 +164,7 @@ empty = _filled("empty", 0)  # zeros too, so that no result depends on what the 
 def arange(
     start: Any = 0, end: Any = None, step: Any = 1, *, dtype: DType | None = None, **options: Any
 ) -> Tensor:
+    """The numbers from `start` up to but not including `end`, `step` apart."""
     given = (0, start, step) if end is None else (start, end, step)
     numbers = [x.item() if isinstance(x, Tensor) else x for x in given]
     whole = dtype is int64 or not any(number_dtype(x).is_floating_point for x in numbers)
@@ -193,6 +197,7 @@ def _evenly_spaced(start: Any, end: Any, steps: int, dtype: DType) -> Value:
 
 @function()
 def linspace(start: Any, end: Any, steps: int, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
     dtype = dtype or default.dtype
     return new(_evenly_spaced(start, end, steps, dtype).cast(dtype), **options)
 
@@ -201,6 +206,7 @@ def linspace(start: Any, end: Any, steps: int, *, dtype: DType | None = None, **
 def logspace(
     start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: DType | None = None, **options: Any
 ) -> Tensor:
+    """`base` to the power of each number of a `linspace`."""
     dtype = dtype or default.dtype
     return new(
         power(value_of(base, float64), _evenly_spaced(start, end, steps, dtype)).cast(dtype), **options
@@ -209,11 +215,13 @@ def logspace(
 
 @function()
 def scalar_tensor(s: Any, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    """A tensor with no dimensions, which holds one number."""
     return full((), s, dtype=dtype or default.dtype, **options)
 
 
 @function()
 def eye(n: int, m: int | None = None, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    """A matrix with ones on its diagonal, and zeros elsewhere."""
     rows, columns = shape_of([n, n if m is None else m])
     return new(
         eq(iota(size=rows).reshape((rows, 1)), iota(size=columns)).cast(dtype or default.dtype), **options
@@ -222,11 +230,13 @@ def eye(n: int, m: int | None = None, *, dtype: DType | None = None, **options: 
 
 @function()
 def get_default_dtype() -> DType:
+    """The dtype that Python's floats take: at first, float32."""
     return default.dtype
 
 
 @function()
 def set_default_dtype(dtype: DType) -> None:
+    """Choose the dtype of Python's floats, and of new tensors and parameters."""
     if not dtype.is_floating_point:
         raise ArgumentTypeError(f"the default dtype must be floating-point, not {dtype.name}")
     default.dtype = dtype

@@ -16,18 +16,21 @@ from .views import diagonal, reshape
 
 @function()
 def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DType = int64, **options: Any) -> Tensor:
+    """The rows and the columns of a matrix's lower triangle, as two rows."""
     row, col = shape_of([row, col])
     return tensor(np.array(np.tril_indices(row, offset, col)), dtype, **options)
 
 
 @function()
 def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DType = int64, **options: Any) -> Tensor:
+    """The rows and the columns of a matrix's upper triangle, as two rows."""
     row, col = shape_of([row, col])
     return tensor(np.array(np.triu_indices(row, offset, col)), dtype, **options)
 
 
 @op()
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Matrices whose diagonals are the last dimension of `input`."""
     shape, side = list(input.shape[:-1]), input.size(-1) + abs(offset)
     for axis in sorted(axes_of((dim1, dim2), input.ndim + 1)):
         shape.insert(axis, side)
@@ -38,6 +41,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
 
 @op()
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """A vector as the diagonal of a matrix, or a matrix's diagonal as a vector."""
     if input.ndim not in (1, 2):
         raise ProgramError(f"diag needs a vector or a matrix, and the shape is {tuple(input.shape)}")
     return diag_embed(input, diagonal) if input.ndim == 1 else wrap(read(input.diagonal(diagonal)))
@@ -45,6 +49,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 
 @op()
 def diagflat(input: Tensor, offset: int = 0) -> Tensor:
+    """A matrix whose diagonal is all the elements of `input`."""
     return diag_embed(reshape(input, input.numel()), offset)
 
 

@@ -109,6 +109,7 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Arra
 
 @method()
 def tolist(self: Tensor) -> Any:
+    """The elements as nested lists of Python numbers."""
     array = array_of(self, "tolist()")
     return (array.astype(np.float32) if self.dtype.is_half else array).tolist()
 
@@ -122,6 +123,7 @@ def only_element(self: Tensor, *why: str) -> Any:
 
 @method()
 def item(self: Tensor) -> Any:
+    """The only element, as a Python number. A compiled function cannot read it."""
     return only_element(
         self, "item()", "keep computing with the tensor, or return it and call item() outside"
     )

@@ -43,7 +43,7 @@ def _with_index(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Sel
 
 @op()
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
-    """Of all the elements, along a dimension with the indices, or of two tensors."""
+    """The maximum. Of all the elements, along a dimension with the indices, or of two tensors."""
     if other is not None or isinstance(dim, Tensor):
         return maximum(input, dim if other is None else other)
     return amax(input) if dim is None else _with_index("amax", input, dim, keepdim)
@@ -51,6 +51,7 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = N
 
 @op()
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+    """The least element; with a dimension, values and indices; with a tensor, `minimum`."""
     if other is not None or isinstance(dim, Tensor):
         return minimum(input, dim if other is None else other)
     return amin(input) if dim is None else _with_index("amin", input, dim, keepdim)
@@ -58,9 +59,11 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = N
 
 @op()
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first largest element along `dim`, or in the flattened tensor."""
     return _with_index("amax", input, dim, keepdim).indices
 
 
 @op()
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first smallest element along `dim`, or in the flattened tensor."""
     return _with_index("amin", input, dim, keepdim).indices

@@ -91,6 +91,7 @@ def _rounding(round: Compute) -> Compute:
 
 @op(inplace=True)
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """To the nearest integer, or to `decimals` places. Halves go to the even one."""
     if decimals and not input.dtype.is_floating_point:
         raise ProgramError(f"only floating-point numbers can be rounded to decimals, not {input.dtype.name}")
 
@@ -105,6 +106,8 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
+    """Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers."""
+
     def replace(x: Value) -> Value:
         if not x.dtype.is_floating_point:
             return x
@@ -117,24 +120,31 @@ def nan_to_num(
     return pointwise(replace, input)
 
 
-op("sgn", inplace=True)(unary(sign, to_float=False))
-op(inplace=True)(unary(_rounding(prim.floor), "floor", to_float=False))
-op(inplace=True)(unary(_rounding(lambda x: -prim.floor(-x)), "ceil", to_float=False))
-op("fix", inplace=True)(unary(_rounding(prim.trunc), "trunc", to_float=False))
-op(inplace=True)(unary(lambda x: x - prim.trunc(x), "frac", to_float=False))
-op()(unary(signbit))
-op(inplace=True)(binary(copysign, to_float=True))
+op("sgn", inplace=True, doc="-1, 0 or 1, by the sign.")(unary(sign, to_float=False))
+op(inplace=True, doc="Rounded down.")(unary(_rounding(prim.floor), "floor", to_float=False))
+op(inplace=True, doc="Rounded up.")(unary(_rounding(lambda x: -prim.floor(-x)), "ceil", to_float=False))
+op("fix", inplace=True, doc="Rounded towards zero.")(unary(_rounding(prim.trunc), "trunc", to_float=False))
+op(inplace=True, doc="`x - trunc(x)`.")(unary(lambda x: x - prim.trunc(x), "frac", to_float=False))
+op(doc="Where the sign bit is set, as it is in -0.0.")(unary(signbit))
+op(inplace=True, doc="The magnitude of `input` with the sign of `other`.")(binary(copysign, to_float=True))
 
-isnan = op()(unary(is_nan, "isnan"))
-op()(unary(is_infinite, "isinf"))
-op()(unary(lambda x: prim.absolute(x) < math.inf, "isfinite"))
-op()(unary(lambda x: prim.eq(x, math.inf), "isposinf"))
-op()(unary(lambda x: prim.eq(x, -math.inf), "isneginf"))
+isnan = op(doc="Where an element is NaN.")(unary(is_nan, "isnan"))
+op(doc="Where an element is infinite.")(unary(is_infinite, "isinf"))
+op(doc="Where an element is neither infinite nor NaN.")(
+    unary(lambda x: prim.absolute(x) < math.inf, "isfinite")
+)
+op(doc="Where an element is plus infinity.")(unary(lambda x: prim.eq(x, math.inf), "isposinf"))
+op(doc="Where an element is minus infinity.")(unary(lambda x: prim.eq(x, -math.inf), "isneginf"))
 
-op()(binary(lambda x, y: prim.where((x >= y) | is_nan(y), x, y), "fmax"))
-op()(binary(lambda x, y: prim.where((x <= y) | is_nan(y), x, y), "fmin"))
+op(doc="Like `maximum`, but a NaN loses.")(
+    binary(lambda x, y: prim.where((x >= y) | is_nan(y), x, y), "fmax")
+)
+op(doc="Like `minimum`, but a NaN loses.")(
+    binary(lambda x, y: prim.where((x <= y) | is_nan(y), x, y), "fmin")
+)
 
 
 @op(inplace=True)
 def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    """0 below zero, 1 above it, and `values` at zero."""
     return pointwise(lambda x, y: prim.where(prim.eq(x, 0), y, (x > 0).cast(x.dtype)), input, values)

@@ -17,6 +17,8 @@ class _Constant(enum.Enum):
 
 
 class memory_format(_Constant):
+    """An order of a tensor's dimensions in memory."""
+
     contiguous_format = enum.auto()
     preserve_format = enum.auto()
     channels_last = enum.auto()

@@ -29,6 +29,7 @@ def coordinates_along(index: Tensor, shape: Sequence[Any], dim: int, name: str) 
 
 @op()
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    """The elements whose positions along `dim` are in `index`, in the shape of `index`."""
     if sparse_grad:
         raise UnsupportedError("there are no sparse gradients")
     if index.numel() == 0:
@@ -47,6 +48,7 @@ def pick(x: Value, index: Value, axis: int) -> Value:
 
 @op()
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """Like `gather`, but the other dimensions broadcast. It suits the indices of `argsort`."""
     if dim is None:
         return take(input, indices.reshape(indices.numel()))
     if input.ndim != indices.ndim:
@@ -57,6 +59,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
 
 @op()
 def take(input: Tensor, index: Tensor) -> Tensor:
+    """The elements at positions in the flattened tensor."""
     size = input.numel()
     positions = checked(read(index), size, f"a tensor of {size} elements")
     return wrap(memory.gather(read(input).reshape((size,)), positions))
@@ -79,6 +82,7 @@ def vector_index(index: Tensor, shape: Sequence[Any], axis: int, wrap_negative: 
 
 @op()
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` at a vector of indices."""
     x, axis = at_least_1d(read(input)), axis_of(dim, input.ndim)
     order = leading(axis, len(x.shape))
     result = memory.gather(x.permute(order), vector_index(index, x.shape, axis)).permute(inverse_order(order))

@@ -248,6 +248,7 @@ def fitted(value: Any, target: Tensor, shape: tuple[Any, ...]) -> Value:
 
 @op()
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """Like `argwhere`, or with `as_tuple`, a vector for each dimension."""
     if context.graph:
         raise ProgramError(
             "in a compiled function no shape may depend on values, and here that of the selection does",
@@ -261,11 +262,13 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 
 @op()
 def argwhere(input: Tensor) -> Any:
+    """A row of coordinates for each element that is not zero. Only outside `compile`."""
     return nonzero(input)
 
 
 @op()
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """The elements where the mask is true, as a vector."""
     if mask.dtype is not bool_:
         raise ProgramError(f"masked_select needs a boolean mask, and got {mask.dtype.name}")
     shape = broadcast_shapes(input.shape, mask.shape) or (1,)

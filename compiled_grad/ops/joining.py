@@ -62,6 +62,7 @@ def _shared_order(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
 
 @function("concat", "concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors along a dimension that they have."""
     parts = _parts(tensors, "cat")
     parts = [part for part in parts if part.shape != (0,)] or parts  # `tensor([])` joins with anything
     axis = axis_of(dim, len(parts[0].shape))
@@ -73,6 +74,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @function()
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors of one shape along a new dimension."""
     parts = _parts(tensors, "stack")
     shape, *others = dict.fromkeys(part.shape for part in parts)
     if others:
@@ -91,11 +93,13 @@ def diagonal_numbers(x: Value) -> Value:
 
 @op(inplace=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with zeros above the given diagonal."""
     x = read(input)
     return wrap(where(diagonal_numbers(x) <= diagonal, x, 0))
 
 
 @op(inplace=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with zeros below the given diagonal."""
     x = read(input)
     return wrap(where(diagonal_numbers(x) >= diagonal, x, 0))

@@ -24,14 +24,13 @@ class _TensorType(type):
         return isinstance(instance, Tensor) and instance.dtype is cls.dtype
 
 
-def _class_name(cast: str) -> str:
-    return f"{cast.title().replace('Bf', 'BF')}Tensor"
+def _tensor_type(cast: str, dtype: DType) -> _TensorType:
+    name = f"{cast.title().replace('Bf', 'BF')}Tensor"
+    doc = f"Makes a tensor of {dtype.name} from data or from sizes. Every such tensor is an instance."
+    return _TensorType(name, (), {"dtype": dtype, "__module__": "compiled_grad", "__doc__": doc})
 
 
-_TYPES = {
-    dtype: _TensorType(_class_name(cast), (), {"dtype": dtype, "__module__": "compiled_grad"})
-    for cast, dtype in CASTS.items()
-}
+_TYPES = {dtype: _tensor_type(cast, dtype) for cast, dtype in CASTS.items()}
 _BY_NAME = {cls.__name__: cls for cls in _TYPES.values()}
 FUNCTIONS.update(_BY_NAME)
 
@@ -61,6 +60,7 @@ def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
 
 @method()
 def new(self: Tensor, *data_or_size: Any, device: Any = None) -> Tensor:
+    """A tensor of this one's dtype and device, from data or from sizes."""
     return to(legacy_tensor(*data_or_size, dtype=self.dtype), device or self.device)
 
 

@@ -77,13 +77,18 @@ def _shifted(x: Value, y: Value) -> Value:
 
 @op(inplace=True)
 def ldexp(input: Any, other: Any) -> Tensor:
-    """As in PyTorch, only a float with an integer exponent is safe from an overflow of the power."""
+    """`input * 2**other`.
+
+    As in PyTorch, only a float with an integer exponent is safe from an overflow of the power.
+    """
     is_shift = result_type(input).is_floating_point and not result_type(other).is_floating_point
     return pointwise(_shifted if is_shift else lambda x, y: x * exp2(y), input, other, to_float=True)
 
 
 @op(inplace=True)
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    """`log(x / (1 - x))`. With `eps`, x is first clamped that far inside 0 and 1."""
+
     @differentiated(lambda g, x: prim.scale(g, prim.where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x)))))
     def logit(x: Value) -> Value:
         return prim.where(x < 0.25, prim.log(x / (1 - x)), prim.log1p((2 * x - 1) / (1 - x)))
@@ -97,25 +102,22 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
 
 @op(inplace=True)
 def float_power(input: Any, exponent: Any) -> Tensor:
+    """`pow`, computed and returned in float64."""
     return pointwise(prim.power, input, exponent, dtype=float64)
 
 
-_OF_FLOATS: dict[str, Compute] = {
-    "sqrt": prim.sqrt,
-    "rsqrt": rsqrt,
-    "reciprocal": lambda x: 1 / x,
-    "exp": prim.exp,
-    "exp2": exp2,
-    "expm1": prim.expm1,
-    "log": prim.log,
-    "log1p": prim.log1p,
-    "log2": _logarithm(2),
-    "log10": _logarithm(10),
-    "sigmoid": sigmoid,
-}
-for _name, _compute in _OF_FLOATS.items():
-    op(inplace=True)(unary(_compute, _name))
-op(inplace=True)(unary(relu, to_float=False))
-op()(binary(logaddexp, to_float=True))
-op()(binary(logaddexp2, to_float=True))
-op(inplace=True)(binary(xlogy, to_float=True))
+op(inplace=True, doc="The square root.")(unary(prim.sqrt, "sqrt"))
+op(inplace=True, doc="`1 / sqrt(x)`.")(unary(rsqrt))
+op(inplace=True, doc="`1 / x`.")(unary(lambda x: 1 / x, "reciprocal"))
+op(inplace=True, doc="e to the power of each element.")(unary(prim.exp, "exp"))
+op(inplace=True, doc="2 to the power of each element.")(unary(exp2))
+op(inplace=True, doc="`exp(x) - 1`, accurate near 0.")(unary(prim.expm1, "expm1"))
+op(inplace=True, doc="The natural logarithm.")(unary(prim.log, "log"))
+op(inplace=True, doc="`log(1 + x)`, accurate near 0.")(unary(prim.log1p, "log1p"))
+op(inplace=True, doc="The logarithm to base 2.")(unary(_logarithm(2), "log2"))
+op(inplace=True, doc="The logarithm to base 10.")(unary(_logarithm(10), "log10"))
+op(inplace=True, doc="`1 / (1 + exp(-x))`.")(unary(sigmoid))
+op(inplace=True, doc="`max(x, 0)`.")(unary(relu, to_float=False))
+op(doc="`log(exp(x) + exp(y))`, without its overflow.")(binary(logaddexp, to_float=True))
+op(doc="`log2(2**x + 2**y)`, without its overflow.")(binary(logaddexp2, to_float=True))
+op(inplace=True, doc="`x * log(y)`, and 0 where x is 0.")(binary(xlogy, to_float=True))

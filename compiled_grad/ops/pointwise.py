@@ -63,7 +63,7 @@ def unary(compute: Compute, name: str = "", to_float: bool = True) -> Callable[[
             raise ArgumentTypeError(f"{apply.__name__}() needs a tensor, and got {type(input).__name__}")
         return pointwise(compute, input, to_float=to_float)
 
-    apply.__name__ = name or compute.__name__
+    apply.__name__, apply.__doc__ = name or compute.__name__, compute.__doc__
     return apply
 
 
@@ -71,7 +71,7 @@ def binary(compute: Compute, name: str = "", to_float: bool = False) -> Callable
     def apply(input: Any, other: Any) -> Tensor:
         return pointwise(compute, input, other, to_float=to_float)
 
-    apply.__name__ = name or compute.__name__
+    apply.__name__, apply.__doc__ = name or compute.__name__, compute.__doc__
     return apply
 
 

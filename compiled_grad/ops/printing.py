@@ -40,6 +40,7 @@ def set_printoptions(
     profile: str | None = None,
     sci_mode: bool | None = None,
 ) -> None:
+    """Choose how tensors print: their digits, and when they are abridged."""
     if profile not in (None, *_PROFILES):
         raise ArgumentError(f"the profile must be one of {', '.join(_PROFILES)}, not {profile!r}")
     given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems, "linewidth": linewidth}

@@ -43,6 +43,7 @@ def matrix_product(x: Value, y: Value) -> Value:
 
 @op()
 def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """The product `@` of matrices or vectors. Leading dimensions broadcast."""
     x, y = read(input), read(other)
     same_dtype("matmul", input, other)
     if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:
@@ -68,26 +69,31 @@ def _of_ranks(name: str, input: Tensor, other: Tensor, *ranks: int) -> Tensor:
 
 @op()
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of two matrices."""
     return _of_ranks("mm", input, mat2, 2, 2)
 
 
 @op()
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The products of two batches of matrices, which do not broadcast."""
     return _of_ranks("bmm", input, mat2, 3, 3)
 
 
 @op()
 def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """The product of a matrix and a vector."""
     return _of_ranks("mv", input, vec, 2, 1)
 
 
 @op("vdot")
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """The sum of the products of two vectors' elements."""
     return _of_ranks("dot", input, tensor, 1, 1)
 
 
 @op("ger")
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """The matrix of each element of one vector times each of another."""
     if (input.ndim, vec2.ndim) != (1, 1):
         raise ProgramError(f"outer needs two vectors, and got {tuple(input.shape)} and {tuple(vec2.shape)}")
     return input[:, None] * vec2
@@ -148,6 +154,7 @@ def _sum_of_products(operands: Sequence[Value], inputs: list[list[Any]], output:
 
 @function()
 def einsum(equation: str, *operands: Any) -> Tensor:
+    """A sum of products in index notation, such as "bij,bjk->bik"."""
     if not isinstance(equation, str):
         raise ProgramError('einsum needs its equation first, as a string such as "ij,jk->ik"')
     tensors = list(operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands)
@@ -184,6 +191,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
 
 @op()
 def inner(input: Tensor, other: Tensor) -> Tensor:
+    """The dot products along the last dimensions, for every pair of rows."""
     if not input.ndim or not other.ndim:
         return input * other
     if input.shape[-1] != other.shape[-1]:

@@ -26,10 +26,12 @@ def _category(dtype: DType) -> int:
 
 
 def can_cast(source: DType, target: DType) -> bool:
+    """Whether a result of the first dtype may be written into a tensor of the second."""
     return _category(source) <= _category(target)
 
 
 def promote_types(first: DType, second: DType) -> DType:
+    """The dtype that arithmetic on tensors of these two gives."""
     if first is not second and first.is_half and second.is_half:
         return float32
     if {first, second} == {uint8, int8}:

@@ -57,6 +57,7 @@ class Generator:
         self._seed_and_counter = tensor([secrets.randbits(63), 0])
 
     def manual_seed(self, seed: int) -> "Generator":
+        """Begin the stream of this seed."""
         return self.set_state(tensor(np.array([_signed(int(seed)), 0])))
 
     def seed(self) -> int:
@@ -64,12 +65,15 @@ class Generator:
         return self.manual_seed(secrets.randbits(63)).initial_seed()
 
     def initial_seed(self) -> int:
+        """The seed that the stream began with."""
         return int(self._seed_and_counter[0]) % 2**64
 
     def get_state(self) -> Tensor:
+        """A copy of the seed and of the count of draws."""
         return clone(self._seed_and_counter)
 
     def set_state(self, new_state: Tensor) -> "Generator":
+        """Go back to where `get_state` was called."""
         self._seed_and_counter.copy_(new_state)
         return self
 
@@ -94,26 +98,31 @@ def default_state() -> Tensor:
 
 @function()
 def manual_seed(seed: int) -> Generator:
+    """Seed the default generator, for every device. The numbers are not PyTorch's."""
     return default_generator.manual_seed(seed)
 
 
 @function()
 def seed() -> int:
+    """Seed the default generator from the operating system, and return the seed."""
     return default_generator.seed()
 
 
 @function()
 def initial_seed() -> int:
+    """The seed of the default generator."""
     return default_generator.initial_seed()
 
 
 @function()
 def get_rng_state() -> Tensor:
+    """A copy of the default generator's state."""
     return default_generator.get_state()
 
 
 @function()
 def set_rng_state(new_state: Tensor) -> None:
+    """Put the default generator back to what `get_rng_state` returned."""
     default_generator.set_state(new_state)
 
 
@@ -141,19 +150,19 @@ def gaussian(shape: Shape, dtype: DType = float32, generator: Generator | None =
     return radius * prim.cos(_fraction(second, working(dtype)) * (2 * math.pi))
 
 
-def _sampler(name: str, draw: Any) -> None:
+def _sampler(name: str, draw: Any, doc: str) -> None:
     def make(
         *sizes: Any, size: Any = None, generator: Any = None, dtype: DType | None = None, **options: Any
     ) -> Tensor:
         dtype = dtype or default.dtype
         return new(draw(shape_of(sizes or [size]), dtype, generator).cast(dtype), **options)
 
-    make.__name__ = name
+    make.__name__, make.__doc__ = name, doc
     with_like(make)
 
 
-_sampler("rand", uniform)
-_sampler("randn", gaussian)
+_sampler("rand", uniform, "Uniform draws from 0 up to 1.")
+_sampler("randn", gaussian, "Draws from the standard normal distribution.")
 
 
 def uniform_integers(shape: Shape, dtype: DType, low: int, high: int, generator: Generator | None) -> Value:
@@ -181,6 +190,7 @@ def randint(
 
 @function()
 def randperm(n: int, *, generator: Any = None, dtype: DType = int64, **options: Any) -> Tensor:
+    """The integers below `n`, in random order."""
     return new(reductions.argsort(bits(shape_of([n]), generator), axis=0).cast(dtype), **options)
 
 
@@ -201,6 +211,7 @@ def waiting_times(shape: Shape, dtype: DType, generator: Generator | None) -> Va
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None
 ) -> Tensor:
+    """Draw `num_samples` indices from each row, in proportion to its weights."""
     if input.ndim not in (1, 2) or num_samples < 1 or (not replacement and num_samples > input.shape[-1]):
         raise ProgramError(f"cannot draw {num_samples} samples from weights of shape {tuple(input.shape)}")
     weights = input.detach().to(working(input.dtype))

@@ -23,6 +23,7 @@ from .views import transpose
 
 @op()
 def flip(input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
+    """A copy with the given dimensions reversed."""
     x = read(input)
     for axis in axes_of(integers(axes if dims is None else [dims]), input.ndim):
         x = reductions.flip(x, axis)
@@ -31,6 +32,7 @@ def flip(input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
 
 @op()
 def flipud(input: Tensor) -> Tensor:
+    """A copy with dimension 0 reversed."""
     if not input.ndim:
         raise ProgramError("flipud needs at least 1 dimension, and got a 0-d tensor")
     return flip(input, 0)
@@ -43,6 +45,7 @@ def __reversed__(self: Tensor) -> Tensor:
 
 @op()
 def fliplr(input: Tensor) -> Tensor:
+    """A copy with dimension 1 reversed."""
     if input.ndim < 2:
         raise ProgramError(f"fliplr needs at least 2 dimensions, and the shape is {tuple(input.shape)}")
     return flip(input, 1)
@@ -50,6 +53,7 @@ def fliplr(input: Tensor) -> Tensor:
 
 @op()
 def rot90(input: Tensor, k: int = 1, dims: Any = (0, 1)) -> Tensor:
+    """Turn by `k` right angles, from the first of `dims` towards the second."""
     axes = axes_of(dims, input.ndim)
     if len(axes) != 2:
         raise ProgramError(f"rot90 needs two dimensions of shape {tuple(input.shape)}, and got {dims}")
@@ -59,6 +63,7 @@ def rot90(input: Tensor, k: int = 1, dims: Any = (0, 1)) -> Tensor:
 
 @op()
 def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    """Shift along `dims`. What leaves at one end comes back at the other."""
     x, shifts, dims = read(input), integers([shifts]), integers([() if dims is None else dims])
     if not dims:
         x, dims = x.reshape((input.numel(),)), (0,)
@@ -76,6 +81,7 @@ def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
 
 @method()
 def repeat(self: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
+    """Copies of the whole tensor, so many times along each dimension."""
     counts = shape_of(counts if repeats is None else [repeats])
     if len(counts) < self.ndim:
         raise ProgramError(
@@ -90,6 +96,7 @@ def repeat(self: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
 
 @op()
 def tile(input: Tensor, *counts: Any, dims: Any = None) -> Tensor:
+    """Like `repeat`, but leading dimensions may be left out."""
     counts = shape_of(counts if dims is None else [dims])
     return repeat(input, (1,) * (input.ndim - len(counts)) + counts)
 
@@ -111,6 +118,7 @@ def _sources(repeats: Tensor, size: Any, output_size: int | None) -> Value:
 def repeat_interleave(
     input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
+    """Repeat each element, or each slice along `dim`, next to itself."""
     if repeats is None:
         input, repeats = arange(len(input), dtype=input.dtype), input
     x = read(input).reshape((input.numel(),)) if dim is None else read(input)

@@ -64,12 +64,14 @@ def require_float(dtype: DType, name: str) -> None:
 
 @op()
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The sum along `dim`, or of all elements. Integers and booleans give int64."""
     total = _over(reductions.amax) if dtype is bool_ else Value.sum
     return reduce(total, _filled(input, dim, 0), dim, keepdim, accumulator(input, dtype))
 
 
 @method()
 def sum_to_size(self: Tensor, *size: Any) -> Tensor:
+    """Sum over the dimensions along which `size` would broadcast to this shape."""
     shape = shape_of(size)
     contiguous(shape).expand(self.shape)  # refuses a shape that does not broadcast
     if shape and shape == self.shape:
@@ -79,6 +81,7 @@ def sum_to_size(self: Tensor, *size: Any) -> Tensor:
 
 @op()
 def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The product along `dim`, or of all elements."""
     total = _over(reductions.amin if dtype is bool_ else reductions.prod)
     return reduce(total, _filled(input, dim, 1), dim, keepdim, accumulator(input, dtype))
 
@@ -89,6 +92,7 @@ def mean_of(x: Value, axes: Axes) -> Value:
 
 @op()
 def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The mean along `dim`, or of all elements."""
     require_float(dtype or input.dtype, "mean")
     if isinstance(input, Masked) and dim is None:
         total = sum(input, dtype=working(dtype or input.dtype)) / sum(input.wide_mask())
@@ -105,6 +109,7 @@ def var(
     *,
     correction: float | None = None,
 ) -> Tensor:
+    """The variance along `dim`. The count is lessened by `correction`, by default 1."""
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     lost = int(unbiased) if correction is None else correction
@@ -135,6 +140,7 @@ def std(
     *,
     correction: float | None = None,
 ) -> Tensor:
+    """The square root of `var`."""
     variance = var(to(input, working(input.dtype)), dim, unbiased, keepdim, correction=correction)
     return wrap(root(read(variance)).cast(input.dtype))
 
@@ -143,6 +149,7 @@ def std(
 def norm(
     input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """The `p`-norm along `dim`, or of all elements."""
     require_float(dtype or input.dtype, "norm")
     p = 2 if p in (None, "fro") else p
     if p == "nuc":
@@ -182,11 +189,13 @@ def not_empty(x: Value, axes: Axes) -> Value:
 
 @op()
 def amax(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The largest values along `dim`. Ties share the gradient."""
     return _extreme("amax", input, dim, keepdim)
 
 
 @op()
 def amin(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The smallest values along `dim`. Ties share the gradient."""
     return _extreme("amin", input, dim, keepdim)
 
 
@@ -203,11 +212,13 @@ def _truth(extreme: Callable[..., Value], input: Tensor, dim: Any, keepdim: bool
 
 @op()
 def any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is not zero, along `dim` or overall."""
     return _truth(reductions.amax, _filled(input, dim, 0), dim, keepdim)
 
 
 @op()
 def all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is zero, along `dim` or overall."""
     return _truth(reductions.amin, _filled(input, dim, 1), dim, keepdim)
 
 
@@ -219,6 +230,8 @@ def finite_peak(x: Value, axes: Axes) -> Value:
 
 @op()
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` along `dim`, without its overflow."""
+
     def compute(x: Value, axes: Axes) -> Value:
         peak = finite_peak(x, axes)
         return prim.log(prim.exp(x - peak).sum(axes)) + peak
@@ -250,9 +263,11 @@ def log_softmax_of(x: Value, axes: Axes) -> Value:
 
 @op()
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along `dim`."""
     return reduce(softmax_of, input, dim, True, dtype)
 
 
 @op()
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
     return reduce(log_softmax_of, input, dim, True, dtype)

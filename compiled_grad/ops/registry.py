@@ -20,10 +20,16 @@ PYTHON_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-def op(*aliases: str, method: bool = True, function: bool = True, inplace: bool = False) -> Callable[[F], F]:
-    """Register under its own name and the aliases. A name like `__len__` is only ever a method."""
+def op(
+    *aliases: str, method: bool = True, function: bool = True, inplace: bool = False, doc: str = ""
+) -> Callable[[F], F]:
+    """Register under its own name and the aliases. A name like `__len__` is only ever a method.
+
+    `doc` is the docstring of a function that was made by another.
+    """
 
     def register(compute: F) -> F:
+        compute.__doc__ = doc or compute.__doc__
         compute = autocasting(compute)
         public = with_common_keywords(compute)
         for name in (compute.__name__, *aliases):
@@ -77,6 +83,7 @@ def in_place(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
         assign(self, compute(self, *args, **keywords))
         return self
 
+    update.__doc__ = f"Like `{compute.__name__}`, but in place."
     return update
 
 

@@ -30,7 +30,10 @@ def normal(
     dtype: DType | None = None,
     **options: Any,
 ) -> Tensor:
-    """The result has no history: to differentiate a sample, write `mean + std * randn_like(std)`."""
+    """Draws from normal distributions.
+
+    The result has no history: to differentiate a sample, write `mean + std * randn_like(std)`.
+    """
     shapes = [x.shape for x in (mean, std) if isinstance(x, Tensor)]
     if bool(shapes) == (size is not None):
         raise ArgumentTypeError("normal needs either a tensor for mean or std, or a size")
@@ -53,6 +56,7 @@ def _require(holds: bool, name: str, condition: str) -> None:
 
 @method()
 def uniform_(self: Tensor, start: float = 0, /, to: float = 1, *, generator: Any = None) -> Tensor:
+    """Fill with uniform draws, by default from 0 up to 1."""
     _require(start <= to, "uniform_", "its lower bound first")
     fraction = uniform(self.shape, self.dtype, generator)
     low, high = (value_of(x, self.dtype) for x in (start, to))
@@ -64,23 +68,27 @@ def uniform_(self: Tensor, start: float = 0, /, to: float = 1, *, generator: Any
 
 @method()
 def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> Tensor:
+    """Fill with draws from a normal distribution."""
     return copy_(self, wrap(_normal(self.shape, self.dtype, mean, std, generator)))
 
 
 @method()
 def log_normal_(self: Tensor, mean: float = 1, std: float = 2, *, generator: Any = None) -> Tensor:
+    """Fill with draws whose logarithms have this mean and standard deviation."""
     _require(std > 0, "log_normal_", "a positive std")
     return copy_(self, wrap(prim.exp(_normal(self.shape, self.dtype, mean, std, generator))))
 
 
 @method()
 def exponential_(self: Tensor, lambd: float = 1, *, generator: Any = None) -> Tensor:
+    """Fill with draws from an exponential distribution of the rate `lambd`."""
     _require(lambd > 0, "exponential_", "a positive rate")
     return copy_(self, wrap(waiting_times(self.shape, self.dtype, generator)) / lambd)
 
 
 @method()
 def cauchy_(self: Tensor, median: float = 0, sigma: float = 1, *, generator: Any = None) -> Tensor:
+    """Fill with draws from a Cauchy distribution."""
     _require(sigma > 0, "cauchy_", "a positive sigma")
     angle = (uniform(self.shape, working(self.dtype), generator) - 0.5) * math.pi
     return copy_(self, wrap(tan(angle)) * sigma + median)
@@ -88,6 +96,7 @@ def cauchy_(self: Tensor, median: float = 0, sigma: float = 1, *, generator: Any
 
 @method()
 def geometric_(self: Tensor, p: float, *, generator: Any = None) -> Tensor:
+    """Fill with the numbers of trials up to a first success, whose probability is `p`."""
     _require(0 < p < 1, "geometric_", "p between 0 and 1")
     waits = waiting_times(self.shape, float32, generator)
     return copy_(self, wrap(-prim.floor(waits / prim.log1p(-value_of(p, float32)))))
@@ -105,6 +114,7 @@ def random_(self: Tensor, *bounds: Any, to: int | None = None, generator: Any = 
 
 @op()
 def bernoulli(input: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
+    """Ones with the given probabilities, and otherwise zeros."""
     chance = value_of(input if p is None else p, float32)
     require_none(~((chance >= 0) & (chance <= 1)), "bernoulli needs probabilities between 0 and 1")
     return wrap((uniform(input.shape, float32, generator) < chance).cast(input.dtype))
@@ -112,4 +122,5 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
 
 @method()
 def bernoulli_(self: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
+    """Fill with ones at the probability `p`, and otherwise zeros."""
     return copy_(self, bernoulli(self, p, generator=generator))

@@ -34,12 +34,14 @@ def scan(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Value
 
 @op(inplace=True)
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running sum along `dim`."""
     x = at_least_1d(value_of(input, accumulator(input, dtype)))
     return wrap(reductions.cumsum(x, axis=axis_of(dim, input.ndim)).reshape(input.shape))
 
 
 @op(inplace=True)
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running product along `dim`."""
     dtype = accumulator(input, dtype)
     # The product of a stretch in the middle can overflow where no running product does.
     x = at_least_1d(value_of(input, dtype)).cast(float64 if dtype.is_floating_point else dtype)
@@ -48,6 +50,8 @@ def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
 
 @op()
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """`log(cumsum(exp(x)))` along `dim`, without its overflow."""
+
     def combine(x: Value, y: Value) -> Value:
         """Two terms that are both absent have no gradient, where `logaddexp`'s would be NaN."""
         return prim.where(prim.eq(x, -math.inf), y, logaddexp(x, y))
@@ -66,11 +70,13 @@ def _running_extreme(extreme: Callable[[Value, Value], Value], input: Tensor, di
 
 @op()
 def cummax(input: Tensor, dim: int) -> Selection:
+    """The running maximum along `dim`, and the index where each was found."""
     return _running_extreme(prim.maximum, input, dim)
 
 
 @op()
 def cummin(input: Tensor, dim: int) -> Selection:
+    """The running minimum along `dim`, and the index where each was found."""
     return _running_extreme(prim.minimum, input, dim)
 
 
@@ -84,6 +90,7 @@ def _neighbours(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
+    """Each element less the one before it along `dim`, `n` times over."""
     if n < 0 or not input.ndim:
         raise ProgramError(f"there is no difference of order {n} of a tensor of shape {tuple(input.shape)}")
     parts = [part for part in (prepend, input, append) if part is not None]
@@ -110,9 +117,11 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
 
 @function("trapz")
 def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = None, dim: int = -1) -> Tensor:
+    """The integral along `dim` by the trapezoid rule, at the points `x` or `dx` apart."""
     return sum(_trapezoids(y, x, dx, dim), axis_of(dim, y.ndim))
 
 
 @function()
 def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = None, dim: int = -1) -> Tensor:
+    """The running integral along `dim`, by the trapezoid rule."""
     return cumsum(_trapezoids(y, x, dx, dim), axis_of(dim, y.ndim))

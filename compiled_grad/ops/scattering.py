@@ -48,22 +48,28 @@ def _write_along(self: Tensor, dim: int, index: Tensor, source: Value, accumulat
 
 @with_copying_twin(CONTIGUOUS)
 def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    """Add `alpha` times each slice of `source` to the slice along `dim` that `index` names."""
     return _write_along(self, dim, index, times(alpha, source_for(source, self)), accumulate=True)
 
 
 @with_copying_twin(CONTIGUOUS)
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Copy each slice of the source to the slice along `dim` that `index` names."""
     return _write_along(self, dim, index, source_for(source, self))
 
 
 @with_copying_twin(PRESERVE)
 def index_fill_(self: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """Fill the slices along `dim` that `index` names."""
     return _write_along(self, dim, index, scalar(value, self, "index_fill"))
 
 
 @with_copying_twin(PRESERVE)
 def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
-    """The index counts the elements in row-major order."""
+    """Write the source's elements at the given positions.
+
+    The index counts the elements in row-major order.
+    """
     if index.numel() != source.numel():
         raise ProgramError(
             f"put's index of shape {tuple(index.shape)} does not fit its source, {tuple(source.shape)}"
@@ -95,6 +101,7 @@ def _scattered(self: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Value, 
 def scatter_(
     self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Tensor:
+    """The reverse of `gather`: write at the positions along `dim` in `index`. The last write wins."""
     if reduce not in (None, "add"):
         raise UnsupportedError(f'scatter can reduce only by "add", not by {reduce!r}')
     if index.numel():
@@ -105,6 +112,7 @@ def scatter_(
 
 @with_copying_twin(CONTIGUOUS)
 def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Like `scatter_`, but every value is added."""
     return scatter_(self, dim, index, src, reduce="add")
 
 
@@ -137,6 +145,7 @@ def _extremes(
 def scatter_reduce_(
     self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    """Like `scatter_`, but values combine by "sum", "prod", "mean", "amax" or "amin"."""
     if reduce not in ("sum", "mean", "amax", "amin"):
         raise UnsupportedError(f'scatter_reduce has "sum", "mean", "amax" and "amin", but no {reduce!r}')
     if not index.numel():

@@ -42,6 +42,7 @@ def _selection(input: Tensor, axis: int, index: Value, keepdim: bool = True) -> 
 
 @op()
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Selection:
+    """The sorted values along `dim`, and their indices. It is stable, and NaN counts as largest."""
     x, axis = _operand(input, dim)
     index, order = sorting_order(x, axis, descending), state_of(input).layout.order
     return Selection(*(wrap(part.reshape(input.shape), order) for part in (pick(x, index, axis), index)))
@@ -49,17 +50,20 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool
 
 @op()
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    """The indices that sort along `dim`. Equal elements keep their order."""
     index = sorting_order(*_operand(input, dim), descending)
     return wrap(index.reshape(input.shape), state_of(input).layout.order)
 
 
 @op()
 def msort(input: Tensor) -> Tensor:
+    """The values, sorted along dimension 0."""
     return sort(input, 0).values
 
 
 @op()
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selection:
+    """The `k` largest values along `dim`, or smallest, and their indices."""
     x, axis = _operand(input, dim)
     if not 0 <= integer(k) <= x.shape[axis]:
         raise ProgramError(f"cannot take {k} elements from dimension {dim} of shape {tuple(input.shape)}")
@@ -68,6 +72,7 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
 
 @op()
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selection:
+    """The `k`-th smallest values along `dim`, counted from 1, and their indices."""
     x, axis = _operand(input, dim)
     if not 1 <= integer(k) <= x.shape[axis]:
         raise ProgramError(f"there is no element {k} in dimension {dim} of shape {tuple(input.shape)}")
@@ -105,6 +110,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 @op()
 def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Like `median`, but NaNs are left out."""
     return _median(input, dim, keepdim, skip_nan=True)
 
 
@@ -148,6 +154,7 @@ def _quantile(
 def quantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
+    """The values below which the fractions `q` of the elements lie."""
     return _quantile(input, q, dim, keepdim, interpolation, skip_nan=False)
 
 
@@ -155,6 +162,7 @@ def quantile(
 def nanquantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
+    """Like `quantile`, but NaNs are left out."""
     return _quantile(input, q, dim, keepdim, interpolation, skip_nan=True)
 
 
@@ -178,6 +186,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
+    """Where each value would go in a sorted sequence to keep its order."""
     if side not in (None, "left", "right") or (right and side == "left"):
         raise ProgramError(f'side must be "left" or "right", and agree with right={right}, but is {side!r}')
     dtype = result_type(sorted_sequence, input)
@@ -193,6 +202,7 @@ def searchsorted(
 
 @function()
 def bucketize(input: Any, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    """For each element, the index of its interval among the ascending `boundaries`."""
     if boundaries.ndim != 1:
         raise ProgramError(f"the boundaries must be a vector, and have shape {tuple(boundaries.shape)}")
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)

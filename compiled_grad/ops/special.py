@@ -146,6 +146,8 @@ def lgamma(x: Value) -> Value:
     return where(is_infinite(x) | ((x < 0) & eq(sine, 0)), math.inf, where(x < 0, reflected, result))
 
 
-op(inplace=True)(unary(erf, "erf"))
-for _compute in (erfc, erfinv, digamma, lgamma):
-    op(inplace=True)(unary(_compute))
+op(inplace=True, doc="The error function.")(unary(erf, "erf"))
+op(inplace=True, doc="`1 - erf(x)`, accurate for large x.")(unary(erfc))
+op(inplace=True, doc="The inverse of `erf`.")(unary(erfinv))
+op(inplace=True, doc="The derivative of `lgamma`.")(unary(digamma))
+op(inplace=True, doc="The logarithm of the gamma function's magnitude.")(unary(lgamma))

@@ -15,6 +15,7 @@ Parts = tuple[Tensor, ...]
 
 @op()
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Parts:
+    """Views of the given sizes, one after another along `dim`."""
     sizes = integers([split_sizes])
     if sum(sizes) != input.size(dim):
         raise ProgramError(
@@ -27,7 +28,7 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
 def split(
     tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
 ) -> Parts:
-    """The method calls its argument `split_size`."""
+    """Views along `dim`, of one size or of several. The method calls its argument `split_size`."""
     size, total = split_size_or_sections if split_size is None else split_size, tensor.size(dim)
     if isinstance(size, Sequence):
         return split_with_sizes(tensor, size, dim)
@@ -40,6 +41,7 @@ def split(
 
 @op()
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Parts:
+    """Up to `chunks` views along `dim`, of one size but for the last."""
     if chunks < 1:
         raise ProgramError(f"chunk needs a positive number of chunks, and got {chunks}")
     return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
@@ -47,6 +49,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Parts:
 
 @op()
 def unbind(input: Tensor, dim: int = 0) -> Parts:
+    """A view of each slice along `dim`, without that dimension."""
     return tuple(select(input, dim, i) for i in range(input.size(dim)))
 
 
@@ -71,14 +74,17 @@ def _split_evenly(input: Tensor, cuts: Any, dim: int, least_rank: int) -> Parts:
 
 @op()
 def vsplit(input: Tensor, indices_or_sections: Any) -> Parts:
+    """`tensor_split` along dimension 0."""
     return _split_evenly(input, indices_or_sections, 0, least_rank=2)
 
 
 @op()
 def hsplit(input: Tensor, indices_or_sections: Any) -> Parts:
+    """`tensor_split` along dimension 1, or along a vector's only one."""
     return _split_evenly(input, indices_or_sections, int(input.ndim > 1), least_rank=1)
 
 
 @op()
 def dsplit(input: Tensor, indices_or_sections: Any) -> Parts:
+    """`tensor_split` along dimension 2."""
     return _split_evenly(input, indices_or_sections, 2, least_rank=3)

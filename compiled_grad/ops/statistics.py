@@ -26,6 +26,7 @@ class Range(NamedTuple):
 
 @op()
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Range:
+    """`amin` and `amax` together."""
     return Range(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
@@ -38,6 +39,7 @@ def var_mean(
     *,
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """`var` and `mean` together."""
     spread = var(input, dim, unbiased, keepdim, correction=correction)
     return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
 
@@ -51,22 +53,26 @@ def std_mean(
     *,
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """`std` and `mean` together."""
     spread = std(input, dim, unbiased, keepdim, correction=correction)
     return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
 
 
 @op()
 def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
+    """How many elements are not zero, along `dim` or overall."""
     return sum(ne(input, 0), dim)
 
 
 @op()
 def nansum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """Like `sum`, but NaNs count as zero."""
     return sum(where(isnan(input), False, input), dim, keepdim, dtype=dtype)
 
 
 @op()
 def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """Like `mean`, but NaNs are left out."""
     dtype = dtype or input.dtype
     require_float(dtype, "nanmean")
     return to(nansum(input, dim, keepdim, dtype=working(dtype)) / sum(~isnan(input), dim, keepdim), dtype)
@@ -76,7 +82,7 @@ def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DTy
 def cov(
     input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
 ) -> Tensor:
-    """Each row is a variable, and each column an observation."""
+    """The covariance matrix. Each row is a variable, and each column an observation."""
     dtype = floating(result_type(input, input if aweights is None else aweights))
     x = to(input, working(dtype))[(None,) * (2 - input.ndim)]
     given = [w for w in (fweights, aweights) if w is not None]
@@ -96,6 +102,7 @@ def cov(
 
 @op()
 def corrcoef(input: Tensor) -> Tensor:
+    """The matrix of correlations between the rows."""
     covariance = cov(input)
     if not covariance.ndim:
         return covariance / covariance
@@ -105,6 +112,7 @@ def corrcoef(input: Tensor) -> Tensor:
 
 @op()
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The `p`-norm of the difference."""
     return norm(input - other, p)
 
 
@@ -112,7 +120,10 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
 def cdist(
     x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"
 ) -> Tensor:
-    """Every `compute_mode` takes differences: a matrix product would cancel for points that are close."""
+    """The `p`-norm distance between each row of one matrix and each of another.
+
+    Every `compute_mode` takes differences: a matrix product would cancel for points that are close.
+    """
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
         shapes = f"{tuple(x1.shape)} and {tuple(x2.shape)}"
         raise ProgramError(f"cdist needs rows of one length and p >= 0, and got {shapes} with p={p}")
@@ -121,6 +132,7 @@ def cdist(
 
 @op(inplace=True)
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """Scale down each slice along `dim` whose `p`-norm is over `maxnorm`."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
         given = f"shape {tuple(input.shape)}, p={p} and maxnorm={maxnorm}"
         raise ProgramError(f"renorm needs at least 2 dimensions, p > 0 and maxnorm >= 0, and got {given}")

@@ -113,19 +113,20 @@ def sinc(x: Value) -> Value:
     return where(absolute(angle) < 0.1, series, sin(angle) / angle)
 
 
-for _name, _compute in {"sin": sin, "cos": cos, "tan": tan, "sinh": sinh, "cosh": cosh, "tanh": tanh}.items():
-    op(inplace=True)(unary(_compute, _name))
-for _name, _compute in {
-    "sin": asin,
-    "cos": acos,
-    "tan": atan,
-    "sinh": asinh,
-    "cosh": acosh,
-    "tanh": atanh,
-}.items():
-    op(f"arc{_name}", inplace=True)(unary(_compute, f"a{_name}"))
-op(inplace=True)(unary(sinc))
-op(inplace=True)(unary(lambda x: x * (math.pi / 180), "deg2rad"))
-op(inplace=True)(unary(lambda x: x * (180 / math.pi), "rad2deg"))
-op("arctan2", inplace=True)(binary(atan2, to_float=True))
-op(inplace=True)(binary(hypot, to_float=True))
+for _name, _title, _compute, _inverse in [
+    ("sin", "sine, for angles in radians", sin, asin),
+    ("cos", "cosine, for angles in radians", cos, acos),
+    ("tan", "tangent, for angles in radians", tan, atan),
+    ("sinh", "hyperbolic sine", sinh, asinh),
+    ("cosh", "hyperbolic cosine", cosh, acosh),
+    ("tanh", "hyperbolic tangent", tanh, atanh),
+]:
+    op(inplace=True, doc=f"The {_title}.")(unary(_compute, _name))
+    op(f"arc{_name}", inplace=True, doc=f"The inverse {_title}.")(unary(_inverse, f"a{_name}"))
+op(inplace=True, doc="`sin(pi * x) / (pi * x)`, and 1 at 0.")(unary(sinc))
+op(inplace=True, doc="Degrees as radians.")(unary(lambda x: x * (math.pi / 180), "deg2rad"))
+op(inplace=True, doc="Radians as degrees.")(unary(lambda x: x * (180 / math.pi), "rad2deg"))
+op("arctan2", inplace=True, doc="The angle of the point (`other`, `input`), from -pi to pi.")(
+    binary(atan2, to_float=True)
+)
+op(inplace=True, doc="`sqrt(x**2 + y**2)`, without its overflow.")(binary(hypot, to_float=True))

@@ -35,6 +35,7 @@ def view_op(
             state_of(self).relayout(lambda layout: relayout(layout, *args, **keywords))
             return self
 
+        become.__doc__ = f"Like `{relayout.__name__}`, but this tensor itself becomes the view."
         for name in (relayout.__name__, *aliases) if inplace else ():
             setattr(Tensor, f"{name}_", become)
         return op(*aliases, function=function)(view)
@@ -56,6 +57,7 @@ def _resolve(shape: tuple[Any, ...], old: Layout) -> tuple[Any, ...]:
 
 @view_op(function=False)
 def view(x: Layout, *sizes: Any, size: Any = None, dtype: DType | None = None) -> Layout:
+    """Like `reshape`, but it raises where that would copy."""
     if dtype or (sizes and isinstance(sizes[0], DType)):
         raise UnsupportedError(
             "memory cannot be viewed as another dtype", help="to(dtype) converts the values"
@@ -71,6 +73,7 @@ def view(x: Layout, *sizes: Any, size: Any = None, dtype: DType | None = None) -
 
 @op()
 def reshape(input: Tensor, *size: Any, shape: Any = None) -> Tensor:
+    """The elements in another shape, in which one size may be -1: a view if the strides allow."""
     layout = state_of(input).layout
     shape = _resolve(integers(size or [shape]), layout)
     if layout.reshape(shape):
@@ -80,16 +83,19 @@ def reshape(input: Tensor, *size: Any, shape: Any = None) -> Tensor:
 
 @method()
 def view_as(self: Tensor, other: Tensor) -> Tensor:
+    """`view` in the shape of another tensor."""
     return view(self, other.shape)
 
 
 @method()
 def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    """`reshape` to the shape of another tensor."""
     return reshape(self, other.shape)
 
 
 @op()
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the dimensions from `start_dim` to `end_dim`: a view if the strides allow."""
     first, last, shape = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim), input.shape
     if first > last:
         raise ProgramError(f"flatten's start_dim {start_dim} comes after its end_dim {end_dim}")
@@ -100,11 +106,13 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 @op()
 def ravel(input: Tensor) -> Tensor:
+    """The elements as a contiguous vector: a view if they lie that way."""
     return view(contiguous(input), (input.numel(),))
 
 
 @view_op()
 def unflatten(x: Layout, dim: int, sizes: Sequence[int]) -> Layout:
+    """A view with one dimension split into several."""
     axis = axis_of(dim, len(x.shape))
     inner = row_major(_resolve(integers([sizes]), x.permute([axis])))
     return x.splice(axis, 1, inner.shape, tuple(stride * x.strides[axis] for stride in inner.strides))
@@ -112,6 +120,7 @@ def unflatten(x: Layout, dim: int, sizes: Sequence[int]) -> Layout:
 
 @view_op(inplace=True)
 def squeeze(x: Layout, *dims: Any, dim: Any = None) -> Layout:
+    """A view without the dimensions of size 1: all, or those among `dim`."""
     rank = len(x.shape)
     axes = range(rank) if dim is None and not dims else axes_of(integers(dims or [dim]), rank)
     for axis in axes:
@@ -122,12 +131,14 @@ def squeeze(x: Layout, *dims: Any, dim: Any = None) -> Layout:
 
 @view_op(inplace=True)
 def unsqueeze(x: Layout, dim: int) -> Layout:
+    """A view with a new dimension of size 1."""
     axis = axis_of(dim, len(x.shape) + 1)
     return x.splice(axis, 0, (1,), (x.shape[axis] * x.strides[axis] if axis < len(x.shape) else 1,))
 
 
 @view_op()
 def permute(x: Layout, *order: Any, dims: Any = None) -> Layout:
+    """A view with the dimensions in the given order."""
     dims = integers(order if dims is None else [dims])
     if len(dims) != len(x.shape):
         raise ProgramError(f"permute was given {len(dims)} dimensions for a tensor of shape {x.shape}")
@@ -136,12 +147,14 @@ def permute(x: Layout, *order: Any, dims: Any = None) -> Layout:
 
 @view_op("swapaxes", "swapdims", inplace=True)
 def transpose(x: Layout, dim0: int, dim1: int) -> Layout:
+    """A view with two dimensions swapped."""
     first, second = axis_of(dim0, len(x.shape)), axis_of(dim1, len(x.shape))
     return x.permute({first: second, second: first}.get(a, a) for a in range(len(x.shape)))
 
 
 @view_op(inplace=True)
 def t(x: Layout) -> Layout:
+    """A matrix's transpose, as a view."""
     if len(x.shape) > 2:
         raise ProgramError(f"t() needs at most 2 dimensions, and got shape {x.shape}", help="use transpose()")
     return x.permute(reversed(range(len(x.shape))))
@@ -149,10 +162,12 @@ def t(x: Layout) -> Layout:
 
 @op()
 def adjoint(input: Tensor) -> Tensor:
+    """A view with the last two dimensions swapped."""
     return transpose(input, -2, -1)
 
 
 def _reversed(self: Tensor) -> Tensor:
+    """A view with the dimensions in reverse order."""
     return permute(self, tuple(reversed(range(self.ndim))))
 
 
@@ -162,6 +177,7 @@ for _name, _view in {"T": _reversed, "H": t, "mT": adjoint, "mH": adjoint}.items
 
 @view_op("moveaxis")
 def movedim(x: Layout, source: Any, destination: Any) -> Layout:
+    """A view with dimensions moved to new positions, and the others in order."""
     rank = len(x.shape)
     sources, destinations = axes_of(source, rank), axes_of(destination, rank)
     if len(sources) != len(destinations):
@@ -174,6 +190,7 @@ def movedim(x: Layout, source: Any, destination: Any) -> Layout:
 
 @view_op(function=False)
 def expand(x: Layout, *sizes: Any, size: Any = None) -> Layout:
+    """A view that repeats dimensions of size 1, or adds leading ones. -1 keeps a size."""
     shape = integers(sizes if size is None else [size])
     old = (-1,) * (len(shape) - len(x.shape)) + x.shape
     return x.expand(shape_of([[before if new == -1 else new for new, before in zip(shape, old)]]))
@@ -181,11 +198,13 @@ def expand(x: Layout, *sizes: Any, size: Any = None) -> Layout:
 
 @op()
 def broadcast_to(input: Tensor, size: Any) -> Tensor:
+    """A view that repeats the tensor to fill a shape."""
     return expand(input, size=size)
 
 
 @method()
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    """`expand` to the shape of another tensor."""
     return expand(self, other.shape)
 
 
@@ -197,6 +216,7 @@ def _real_axis(x: Layout, dim: int, name: str) -> int:
 
 @view_op()
 def narrow(x: Layout, dim: int, start: int, length: int) -> Layout:
+    """A view of `length` slices along `dim`, from `start`."""
     axis = _real_axis(x, dim, "narrow")
     size, start, length = x.shape[axis], integer(start), integer(length)
     if not -size <= start <= size:
@@ -215,12 +235,14 @@ def position(index: int, size: Any, dim: int) -> Any:
 
 @view_op()
 def select(x: Layout, dim: int, index: int) -> Layout:
+    """A view of one slice along `dim`, without that dimension."""
     axis = _real_axis(x, dim, "select")
     return x.select(axis, position(integer(index), x.shape[axis], axis))
 
 
 @view_op()
 def diagonal(x: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Layout:
+    """A view of the diagonals of two dimensions, which become one last dimension."""
     row, column = axes_of((dim1, dim2), len(x.shape))
     down, across = max(-offset, 0), max(offset, 0)
     rows, columns = extent(x.shape[row] - down), extent(x.shape[column] - across)
@@ -232,6 +254,7 @@ def diagonal(x: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Layout
 
 @view_op(function=False)
 def unfold(x: Layout, dimension: int, size: int, step: int) -> Layout:
+    """A view of the windows of `size` along a dimension, `step` apart, in a new last dimension."""
     axis = axis_of(dimension, len(x.shape))
     length, stride = (int(x.shape[axis]), x.strides[axis]) if x.shape else (1, 1)
     if not 0 <= size <= length or step < 1:
@@ -253,6 +276,7 @@ def _whole_storage(input: Tensor, name: str) -> Any:
 
 @op()
 def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
+    """A view of the storage with any sizes, strides and offset."""
     state = _whole_storage(input, "as_strided")
     offset = state.layout.offset if storage_offset is None else integer(storage_offset)
     layout = Layout(shape_of([size]), shape_of([stride]), offset)
@@ -262,12 +286,14 @@ def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None
 
 @method()
 def as_strided_(self: Tensor, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
+    """Make this tensor look at its storage with other sizes, strides and offset."""
     state_of(self).move(state_of(as_strided(self, size, stride, storage_offset)).layout)
     return self
 
 
 @op()
 def detach(input: Tensor) -> Tensor:
+    """The same memory, with a new and empty history."""
     if isinstance(input, Masked):
         return input.like(detach(input.whole))
     return tensor_of(state_of(input).detached())
@@ -275,6 +301,7 @@ def detach(input: Tensor) -> Tensor:
 
 @op()
 def detach_(input: Tensor) -> Tensor:
+    """Drop this tensor's history, and make it a leaf."""
     state = state_of(input)
     state.restart(state.detached().variable, state.layout, None)
     return input
@@ -282,6 +309,7 @@ def detach_(input: Tensor) -> Tensor:
 
 @method()
 def contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> Tensor:
+    """The tensor itself if it lies in this order in memory, and otherwise a copy that does."""
     layout = state_of(self).layout
     if _lies_as(memory_format, layout):
         return self
@@ -291,6 +319,7 @@ def contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> Tensor:
 
 @method()
 def is_contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> bool:
+    """Whether the elements lie in order in memory, without gaps."""
     layout = state_of(self).layout
     if not (answer := _lies_as(memory_format, layout)):
         assume_not(partial(_lies_as, memory_format), layout)
@@ -312,34 +341,41 @@ def _one_or_all(values: Any, dim: int | None) -> Any:
 
 @method()
 def size(self: Tensor, dim: int | None = None) -> Any:
+    """The shape, or the size of one dimension."""
     return _one_or_all(Size(self.shape), dim)
 
 
 @method()
 def stride(self: Tensor, dim: int | None = None) -> Any:
+    """How many elements of the storage lie between neighbours, for each dimension or for one."""
     return _one_or_all(state_of(self).layout.strides, dim)
 
 
 @method()
 def storage_offset(self: Tensor) -> Any:
+    """Where the first element lies in the storage, counted in elements."""
     return _whole_storage(self, "storage_offset").layout.offset
 
 
 @method("ndimension")
 def dim(self: Tensor) -> int:
+    """The number of dimensions."""
     return self.ndim
 
 
 @op()
 def numel(input: Tensor) -> Any:
+    """The number of elements."""
     return state_of(input).layout.size
 
 
 @method()
 def nelement(self: Tensor) -> Any:
+    """The number of elements."""
     return numel(self)
 
 
 @method()
 def data_ptr(self: Tensor) -> int:
+    """The address of the first element."""
     return int(array_of(self, "data_ptr()").ctypes.data)

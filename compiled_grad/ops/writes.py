@@ -30,6 +30,7 @@ def with_copying_twin(format: memory_format) -> Callable[[Write], Write]:
         def twin(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
             return write(clone(input, memory_format=format), *args, **keywords)
 
+        twin.__doc__ = f"Like `{write.__name__}`, but on a copy, which it returns."
         twin.__name__ = write.__name__.removesuffix("_")
         op()(twin)
         return method()(write)
@@ -53,6 +54,7 @@ def source_for(source: Tensor, target: Tensor) -> Value:
 
 @method()
 def copy_(self: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
+    """Write the elements of `src`, broadcast and cast, into this tensor."""
     source = src if isinstance(src, int | float) else as_tensor(src)
     state_of(self).write(value_of(source, self.dtype).expand(self.shape))
     return self
@@ -60,17 +62,20 @@ def copy_(self: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
 
 @method()
 def fill_(self: Tensor, value: Any) -> Tensor:
+    """Write `value` into every element."""
     state_of(self).write(scalar(value, self, "fill_"))
     return self
 
 
 @function()
 def fill(input: Tensor, value: Any) -> Tensor:
+    """A tensor like `input`, with `value` throughout."""
     return fill_(clone(input), value)
 
 
 @op()
 def zero_(input: Tensor) -> Tensor:
+    """Write zero into every element."""
     return fill_(input, 0)
 
 
@@ -86,17 +91,20 @@ def _broadcast_copy(input: Tensor, mask: Tensor) -> Tensor:
 
 @method()
 def masked_fill_(self: Tensor, mask: Tensor, value: Any) -> Tensor:
+    """Write `value` where the mask is true."""
     state_of(self).write(scalar(value, self, "masked_fill"), _masked_region(self, mask, "masked_fill"))
     return self
 
 
 @op()
 def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    """A copy with `value` where the mask is true."""
     return masked_fill_(_broadcast_copy(input, mask), mask, value)
 
 
 @with_copying_twin(PRESERVE)
 def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`self[indices] = values`, or with `accumulate`, add every value."""
     assign(self, tuple(indices), values, accumulate)
     return self
 
@@ -117,11 +125,13 @@ def masked_scatter_(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 @op()
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """A copy with the elements of `source`, in order, where the mask is true."""
     return masked_scatter_(_broadcast_copy(input, mask), mask, source)
 
 
 @method()
 def fill_diagonal_(self: Tensor, fill_value: Any) -> Tensor:
+    """Write a value into the elements whose indices are all equal."""
     layout = state_of(self).layout
     if self.ndim < 2 or (self.ndim > 2 and len(set(layout.shape)) > 1):
         raise ProgramError(f"fill_diagonal_ needs a matrix or equal sizes, and the shape is {layout.shape}")
@@ -141,6 +151,7 @@ def _replaced(input: Tensor, part: Callable[[Tensor], Tensor], src: Tensor) -> T
 
 @op()
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    """A copy with `src` in the place of one slice along `dim`."""
     return _replaced(input, lambda x: x.select(dim, index), src)
 
 
@@ -148,10 +159,12 @@ def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
 def slice_scatter(
     input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
+    """A copy with `src` in the place of a range of slices along `dim`."""
     key = (*[slice(None)] * axis_of(dim, input.ndim), slice(start, end, step))
     return _replaced(input, lambda x: x[key], src)
 
 
 @op()
 def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A copy with `src` in the place of its `diagonal`."""
     return _replaced(input, lambda x: x.diagonal(offset, dim1, dim2), src)
