@@ -7,4 +7,5 @@ __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 
 
 def current_accelerator(check_available: bool = False) -> device | None:
+    """The CUDA device, or None if there is no GPU."""
     return device("cuda") if is_available() else None

@@ -91,12 +91,15 @@ class GradScaler(changes.Watched):
         self._unscaled: tuple[_Unscaled, ...] = ()  # since the last update
 
     def is_enabled(self) -> bool:
+        """Whether it scales at all."""
         return self._enabled
 
     def get_scale(self) -> float:
+        """The present factor, as a Python float."""
         return float(self._scale) if self._enabled else 1.0
 
     def scale(self, outputs: Any) -> Any:
+        """The loss, or each of several, times the present factor."""
         if isinstance(outputs, list | tuple):
             return type(outputs)(map(self.scale, outputs))
         return outputs * self._scale.to(outputs.device) if self._enabled else outputs
@@ -105,6 +108,7 @@ class GradScaler(changes.Watched):
         return next((record for record in reversed(self._unscaled) if record.optimizer is optimizer), None)
 
     def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide the optimizer's gradients by the factor now, so that they can be clipped."""
         if self._enabled:
             self._unscale(optimizer)
 
@@ -121,6 +125,7 @@ class GradScaler(changes.Watched):
         return self._unscaled[-1]
 
     def step(self, optimizer: Optimizer) -> Any:
+        """Unscale the gradients and update, unless one of them is not finite."""
         if not self._enabled:
             return optimizer.step()
         record = self._record(optimizer) or self._unscale(optimizer)
@@ -132,6 +137,7 @@ class GradScaler(changes.Watched):
         return optimizer.step() if record.finite else None
 
     def update(self, new_scale: Any = None) -> None:
+        """Shrink the factor after a skipped step, and grow it after enough good ones."""
         if not self._enabled:
             return
         if new_scale is not None:
@@ -149,10 +155,12 @@ class GradScaler(changes.Watched):
         self._unscaled = ()
 
     def state_dict(self) -> dict[str, Any]:
+        """The factor, its settings, and the progress towards its next growth."""
         values = self.get_scale(), *self._rules, int(self._finite_steps)
         return dict(zip(_KEYS, values)) if self._enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         if self._enabled:
             scale, growth, backoff, interval, finite_steps = (state_dict[key] for key in _KEYS)
             self._rules = growth, backoff, interval

@@ -64,6 +64,7 @@ def is_present(name: str) -> bool:
 
 
 def set_default_device(device: Any) -> None:
+    """Accepts the CPU, and refuses any other."""
     if check_device(device) not in (None, HOST):
         raise UnsupportedError(
             f"{str(device)!r} cannot be the default device", help="pass device=, or move the model with to()"
@@ -71,6 +72,7 @@ def set_default_device(device: Any) -> None:
 
 
 def get_default_device() -> device:
+    """Always the CPU."""
     return DEVICES[HOST]
 
 

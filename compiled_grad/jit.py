@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 
 def script(obj: T) -> T:
+    """The function or module itself."""
     return obj
 
 

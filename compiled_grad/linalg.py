@@ -62,6 +62,7 @@ class SignedLog(NamedTuple):
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """The norm of order `ord` over `dim`, or over all elements."""
     if isinstance(ord, str):
         raise ProgramError(f"the order of a vector's norm is a number, not {ord!r}")
     return reductions.norm(x, ord, dim, keepdim, dtype=dtype)
@@ -70,6 +71,7 @@ def vector_norm(
 def matrix_norm(
     A: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """A norm of each matrix: by default, Frobenius's."""
     axes = axes_of(dim, A.ndim)
     if len(axes) != 2:
         raise ProgramError(f"a matrix norm needs two dimensions of shape {tuple(A.shape)}, and got {dim}")
@@ -141,6 +143,7 @@ def _solve(a: Value, b: Value) -> Value:
 
 @autocasting
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    """X such that `A @ X == B`, or unless `left`, `X @ A == B`."""
     same_dtype("solve", A, B)
     a, b = _matrices(A, "solve"), read(B)
     if left and (len(b.shape) == 1 or b.shape == a.shape[:-1]):
@@ -153,6 +156,7 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
 def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
+    """Like `solve`, for a matrix that is triangular. Its other half is not read."""
     same_dtype("solve_triangular", A, B)
     a, b = _system(_matrices(A, "solve_triangular"), read(B), left)
     a = where(eq(diagonal_numbers(a), 0), 1, a) if unitriangular else a
@@ -168,6 +172,7 @@ def _inverse(a: Value) -> Value:
 
 @autocasting
 def inv(A: Tensor) -> Tensor:
+    """The inverse of each square matrix."""
     return _by_columns(_inverse(_matrices(A, "inv")))
 
 
@@ -179,7 +184,7 @@ def _pivots(a: Value) -> tuple[Value, Value]:
 
 
 def det(A: Tensor) -> Tensor:
-    """Its gradient needs the inverse, so at a singular matrix backward raises."""
+    """The determinant. Its gradient needs the inverse, so at a singular matrix backward raises."""
     a = _matrices(A, "det")
     pivots, swaps = _pivots(a)
     result = prod(pivots, axes=(len(a.shape) - 2,)) * swaps
@@ -188,6 +193,7 @@ def det(A: Tensor) -> Tensor:
 
 
 def slogdet(A: Tensor) -> SignedLog:
+    """The sign of each determinant, and the logarithm of its magnitude."""
     a = _matrices(A, "slogdet")
     (pivots, swaps), rows = _pivots(a), (len(a.shape) - 2,)
     size = with_derivative(
@@ -198,6 +204,7 @@ def slogdet(A: Tensor) -> SignedLog:
 
 @autocasting
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
+    """The lower triangular L with `L @ L.mT == A`, or with `upper`, its transpose."""
     a = _matrices(A, "cholesky")
     lower = factorizations.cholesky(transposed(a) if upper else a)
     require_none(~(diagonal_of(lower) > 0), "cholesky needs a matrix that is positive-definite")
@@ -206,6 +213,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 
 @autocasting
 def qr(A: Tensor, mode: str = "reduced") -> QR:
+    """Q with orthonormal columns and an upper triangular R, whose product is the matrix."""
     if mode not in ("reduced", "complete", "r"):
         raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
     a = _matrices(A, "qr", square=False)
@@ -214,6 +222,7 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
 
 
 def matrix_power(A: Tensor, n: int) -> Tensor:
+    """Each square matrix multiplied by itself `n` times, or for a negative `n`, its inverse."""
     if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
         raise ProgramError(f"matrix_power needs square matrices, and the shape is {tuple(A.shape)}")
     if integer(n) < 0:
@@ -225,7 +234,7 @@ def matrix_power(A: Tensor, n: int) -> Tensor:
 
 
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
-    """From left to right."""
+    """The product of several matrices. From left to right."""
     if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or any(x.ndim > 2 for x in tensors):
         raise ProgramError(
             f"multi_dot needs two or more matrices, and got {[tuple(x.shape) for x in tensors]}"
@@ -235,25 +244,30 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
 
 @autocasting
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    """The dot product of the vectors along `dim`, which broadcast."""
     same_dtype("vecdot", x, y)
     return reductions.sum(x * y, dim)
 
 
 def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
+    """The cross product of the vectors of three elements along `dim`."""
     return blas.cross(input, other, dim)
 
 
 def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """A view of the diagonals of the last two dimensions, or of two others."""
     return views.diagonal(A, offset, dim1, dim2)
 
 
 @op()
 def inverse(input: Tensor) -> Tensor:
+    """The inverse of each square matrix."""
     return inv(input)
 
 
 @op()
 def logdet(input: Tensor) -> Tensor:
+    """The logarithm of each determinant, which is NaN for a negative one."""
     signs, size = slogdet(input)
     return wrap(where(read(signs) < 0, math.nan, read(size)))
 

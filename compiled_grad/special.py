@@ -16,11 +16,13 @@ _OPS = {name: name for name in _SAME.split()} | {"expit": "sigmoid", "gammaln": 
 globals().update({name: FUNCTIONS[op] for name, op in _OPS.items()})
 
 ndtr = unary(lambda x: _erfc(x * -math.sqrt(0.5)) * 0.5, "ndtr")
+ndtr.__doc__ = "The probability that a standard normal draw is below x."
 
 
 @unary
 @differentiated(lambda g, x: scale(g, -1 - log(x)))
 def entr(x: Value) -> Value:
+    """`-x * log(x)`, which is 0 at 0, and minus infinity below it."""
     return where(x < 0, -math.inf, -_xlogy(x, x))
 
 

@@ -22,6 +22,7 @@ class Size(tuple[Any, ...]):
     __slots__ = ()
 
     def numel(self) -> Any:
+        """The number of elements in a tensor of this shape."""
         return product(self)
 
     def __getitem__(self, index: Any) -> Any:
@@ -57,18 +58,22 @@ class Tensor:
 
     @property
     def shape(self) -> Size:
+        """The size of each dimension."""
         return Size(state_of(self).layout.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(state_of(self).layout.shape)
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return state_of(self).variable.storage.type.dtype
 
     @property
     def requires_grad(self) -> bool:
+        """Whether backward gives this tensor a gradient. It can be set on a leaf."""
         return state_of(self).history() is not None
 
     @requires_grad.setter
@@ -76,16 +81,19 @@ class Tensor:
         state_of(self).require_grad(bool(required))
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Set `requires_grad`, and return the tensor."""
         self.requires_grad = requires_grad
         return self
 
     @property
     def grad_fn(self) -> Step | None:
+        """The last step of the history, or None for a leaf."""
         state = state_of(self)
         return None if state.history() is state.leaf else state.history()
 
     @property
     def is_leaf(self) -> bool:
+        """Whether the tensor has no history of being computed from others."""
         return self.grad_fn is None
 
     @property

@@ -29,6 +29,8 @@ PRIMITIVES: dict[str, Primitive] = {}
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
+    """One use of a primitive, with its operands, its result's type and the user's line."""
+
     op: str
     args: tuple[Node, ...]
     attrs: dict[str, Any]
@@ -55,6 +57,8 @@ class Node:
 
 @dataclass(eq=False, repr=False)
 class Graph:
+    """Nodes in the order in which they run, with inputs and outputs. `str` gives the text form."""
+
     inputs: list[Node] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)

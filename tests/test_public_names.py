@@ -40,3 +40,12 @@ def test_the_names_of_what_is_ours_alone():
         "state",
     ]
     assert [name for name in dir(cg.compile(abs)) if not name.startswith("_")] == []
+
+
+@pytest.mark.parametrize("path", MODULES)
+def test_every_public_name_has_a_docstring(path):
+    items = {name: item for name, item in public_names.contents(MODULES[path]).items() if callable(item)}
+    for name, item in list(items.items()):
+        items |= {f"{name}.{key}": getattr(item, key) for key, _ in public_names.members(item)}
+    assert MODULES[path].__doc__
+    assert [name for name, item in items.items() if not public_names.docstring(item)] == []

@@ -142,6 +142,7 @@ def _tensor_backward(
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
+    """Add this tensor's gradients to the `.grad` of what it was computed from."""
     backward(self, gradient, retain_graph, create_graph, inputs)
 
 

@@ -32,6 +32,7 @@ class FunctionCtx:
         self._materialize = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keep the tensors as they are now, for `saved_tensors`."""
         self.saved_tensors = tensors
 
     def save_for_forward(self, *tensors: Tensor | None) -> None:
@@ -43,6 +44,7 @@ class FunctionCtx:
         self._dirty = tensors
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """These outputs get no history."""
         self._non_differentiable = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
@@ -151,6 +153,7 @@ class Function:
 
     @staticmethod
     def forward(*args: Any, **keywords: Any) -> Any:
+        """Compute the outputs. What `backward` needs goes on `ctx`."""
         raise UnsupportedError("a Function needs a forward method")
 
     @staticmethod
@@ -159,6 +162,7 @@ class Function:
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        """Given a gradient for each output, return one, or None, for each input."""
         raise UnsupportedError("a gradient reached a Function that has no backward method")
 
     @staticmethod
@@ -167,6 +171,7 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **keywords: Any) -> Any:
+        """Call `forward`, and record `backward` as its derivative."""
         separate = cls.setup_context is not Function.setup_context
         if separate or keywords:
             bound = inspect.signature(cls.forward).bind(*[None] * (not separate), *args, **keywords)

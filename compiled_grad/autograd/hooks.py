@@ -47,6 +47,7 @@ class Hook:
 
 @method()
 def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Call `hook` with this tensor's gradient in each backward. It may return a replacement."""
     state = state_of(self)
     if (step := state.history()) is None:
         raise ProgramError("cannot register a hook on a tensor that doesn't require gradient")

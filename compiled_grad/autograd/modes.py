@@ -93,6 +93,7 @@ class set_detect_anomaly(Mode):
 
 
 def is_grad_enabled() -> bool:
+    """Whether ops on this thread keep history for backward."""
     return tracking()
 
 

@@ -33,6 +33,7 @@ reset_peak_memory_stats = does_nothing
 
 
 def is_available() -> bool:
+    """Whether there is an NVIDIA GPU with a working driver."""
     return is_present("cuda")
 
 
@@ -40,21 +41,23 @@ is_initialized = is_bf16_supported = is_available
 
 
 def device_count() -> int:
+    """1 if there is a GPU, since only the first is used, and otherwise 0."""
     return int(is_available())
 
 
 def current_device() -> int:
+    """Always 0. Raises if there is no GPU."""
     check_device("cuda")
     return 0
 
 
 def set_device(device: Any) -> None:
-    """Refuses any but the first."""
+    """Choose the GPU. Refuses any but the first."""
     check_device(device)
 
 
 def memory_allocated(device: Any = None) -> int:
-    """IREE's allocations are not counted."""
+    """Always 0. IREE's allocations are not counted."""
     return 0
 
 
@@ -62,11 +65,13 @@ max_memory_allocated = memory_reserved = memory_allocated
 
 
 def get_rng_state_all() -> list[Any]:
+    """An empty list: all devices draw from the one default generator."""
     return []
 
 
 @method()
 def pin_memory(self: Tensor) -> Tensor:
+    """The tensor itself: no memory is pinned."""
     return self
 
 

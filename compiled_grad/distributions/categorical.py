@@ -29,6 +29,7 @@ class Categorical(Distribution):
 
     @property
     def mode(self) -> Any:
+        """The index of the likeliest class."""
         return self.probs.argmax(-1)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -36,6 +37,7 @@ class Categorical(Distribution):
         return reshape(multinomial(rows, math.prod(sample_shape), True).T, (*sample_shape, *self.batch_shape))
 
     def log_prob(self, value: Tensor) -> Any:
+        """The logarithm of the density or the mass at `value`."""
         classes, shape = self.logits.shape[-1], broadcast_shapes(value.shape, self.batch_shape)
         self._require(
             (value >= 0) & (value < classes) & (value == value.long()), f"classes from 0 to {classes - 1}"
@@ -43,6 +45,7 @@ class Categorical(Distribution):
         return self.logits.expand(*shape, classes).gather(-1, value.long().expand(shape)[..., None])[..., 0]
 
     def entropy(self) -> Any:
+        """The entropy of each distribution of the batch, in nats."""
         return -(self.probs * self.logits.where(self.probs > 0, 0)).sum(-1)
 
     def _divergence_from(self, other: "Categorical") -> Any:

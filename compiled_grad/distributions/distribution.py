@@ -26,6 +26,7 @@ class Distribution:
             require_none(read(~holds), f"{type(self).__name__} needs {what}", "value")
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """A draw without history, whose shape is `sample_shape`, the batch's, and the event's."""
         with no_grad():
             return self.rsample(sample_shape)
 
@@ -38,6 +39,7 @@ class Distribution:
 
 
 def kl_divergence(p: Distribution, q: Distribution) -> Any:
+    """The Kullback-Leibler divergence KL(p || q) of two distributions of one kind."""
     if not isinstance(p, type(q)) and not isinstance(q, type(p)):
         raise UnsupportedError(f"there is no divergence of a {type(p).__name__} from a {type(q).__name__}")
     return p._divergence_from(q)

@@ -22,10 +22,12 @@ class Independent(Distribution):
         self.base_dist, self.reinterpreted_batch_ndims = base_distribution, reinterpreted_batch_ndims
         self.has_rsample = base_distribution.has_rsample
 
-    mean = property(lambda self: self.base_dist.mean)
-    mode = property(lambda self: self.base_dist.mode)
-    stddev = property(lambda self: self.base_dist.variance.sqrt())
-    variance = property(lambda self: self.base_dist.variance)
+    mean = property(lambda self: self.base_dist.mean, doc="The mean of each element.")
+    mode = property(lambda self: self.base_dist.mode, doc="The likeliest value.")
+    stddev = property(
+        lambda self: self.base_dist.variance.sqrt(), doc="The standard deviation of each element."
+    )
+    variance = property(lambda self: self.base_dist.variance, doc="The variance of each element.")
 
     def _total(self, terms: Tensor) -> Any:
         axes = tuple(range(-self.reinterpreted_batch_ndims, 0))
@@ -38,9 +40,11 @@ class Independent(Distribution):
         return self.base_dist.rsample(sample_shape)
 
     def log_prob(self, value: Tensor) -> Any:
+        """The logarithm of the density or the mass at `value`."""
         return self._total(self.base_dist.log_prob(value))
 
     def entropy(self) -> Any:
+        """The entropy of each distribution of the batch, in nats."""
         return self._total(self.base_dist.entropy())
 
     def _divergence_from(self, other: "Independent") -> Any:

@@ -37,10 +37,12 @@ class MultivariateNormal(Distribution):
 
     @property
     def covariance_matrix(self) -> Any:
+        """The covariance, with an event's size in the last two dimensions."""
         return self.scale_tril @ self.scale_tril.mT
 
     @property
     def variance(self) -> Any:
+        """The variance of each element."""
         return self.scale_tril.square().sum(-1)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
@@ -51,12 +53,14 @@ class MultivariateNormal(Distribution):
         return solve_triangular(self.scale_tril, columns, upper=False).square().sum((-2, -1))
 
     def entropy(self) -> Any:
+        """The entropy of each distribution of the batch, in nats."""
         return (
             self.scale_tril.diagonal(0, -2, -1).log().sum(-1)
             + self.event_shape[0] * (1 + math.log(math.tau)) / 2
         )
 
     def log_prob(self, value: Tensor) -> Any:
+        """The logarithm of the density or the mass at `value`."""
         return (
             self.event_shape[0] - self._whitened_square((value - self.loc)[..., None])
         ) / 2 - self.entropy()

@@ -27,6 +27,7 @@ class Normal(Distribution):
 
     @property
     def variance(self) -> Any:
+        """The variance of each element."""
         return self.scale**2
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -34,16 +35,20 @@ class Normal(Distribution):
         return addcmul(self.loc, wrap(noise), self.scale)
 
     def log_prob(self, value: Tensor) -> Any:
+        """The logarithm of the density or the mass at `value`."""
         self._require(~value.isnan(), "values that are numbers")
         return ((value - self.loc) / self.scale) ** 2 * -0.5 - self.scale.log() - _LOG_ROOT_TAU
 
     def entropy(self) -> Any:
+        """The entropy of each distribution of the batch, in nats."""
         return self.scale.log() + (0.5 + _LOG_ROOT_TAU)
 
     def cdf(self, value: Tensor) -> Any:
+        """The probability of a draw below `value`."""
         return ((self.loc - value) / (self.scale * math.sqrt(2))).erfc() / 2
 
     def icdf(self, value: Tensor) -> Any:
+        """The point below which a draw falls with the probability `value`."""
         return (2 * value - 1).erfinv() * math.sqrt(2) * self.scale + self.loc
 
     def _divergence_from(self, other: "Normal") -> Any:

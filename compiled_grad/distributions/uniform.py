@@ -21,10 +21,12 @@ class Uniform(Distribution):
 
     @property
     def mean(self) -> Any:
+        """The mean of each element."""
         return (self.low + self.high) / 2
 
     @property
     def variance(self) -> Any:
+        """The variance of each element."""
         return (self.high - self.low) ** 2 / 12
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
@@ -32,8 +34,10 @@ class Uniform(Distribution):
         return self.low + fractions * (self.high - self.low)
 
     def log_prob(self, value: Tensor) -> Any:
+        """The logarithm of the density or the mass at `value`."""
         self._require((self.low <= value) & (value <= self.high), "values from low to high")
         return ((self.low <= value) & (value < self.high)).to(self.low.dtype).log() - self.entropy()
 
     def entropy(self) -> Any:
+        """The entropy of each distribution of the batch, in nats."""
         return (self.high - self.low).log()

@@ -22,6 +22,7 @@ class Hooked:
     _hooks: tuple[_Hook, ...] = ()
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
+        """What the module computes. Call the module itself, so that its hooks run too."""
         raise UnsupportedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:

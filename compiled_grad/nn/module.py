@@ -80,13 +80,16 @@ class Module(changes.Watched, Hooked):
         setattr(self, name, member)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Set a tensor that moves with the module, and if `persistent`, is saved with it."""
         self._register(name, tensor, Tensor)
         self._mark(name, True, persistent)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Set a parameter, or None, under a name that is computed."""
         self._register(name, param, Parameter)
 
     def add_module(self, name: str, module: Module | None) -> None:
+        """Set a submodule under a name that is computed."""
         self._register(name, module, Module)
 
     register_module = add_module
@@ -107,11 +110,13 @@ class Module(changes.Watched, Hooked):
         return self._own(lambda name, item: name in self._buffer_names and item is not None)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The direct submodules, each with its name."""
         return _distinct(iter(self._modules.items()))
 
     def named_modules(
         self, *, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
+        """This module and all that it holds, each with its dotted path."""
         seen, stack = set(), [(prefix, self)]
         while stack:
             path, module = stack.pop()
@@ -134,41 +139,52 @@ class Module(changes.Watched, Hooked):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters, each with its dotted path."""
         return self._named_tensors(lambda module: module._parameters, prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers, each with its dotted path."""
         return self._named_tensors(lambda module: module._buffers, prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator[Module]:
+        """The direct submodules, each once."""
         return (child for _, child in self.named_children())
 
     def modules(self) -> Iterator[Module]:
+        """This module and all that it holds, each once."""
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """The parameters, in the order in which they were set. A tied one comes once."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The tensors that are state, but no parameters."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def get_submodule(self, target: str) -> Module:
+        """The module at a dotted path."""
         return _look_up(target, dict(self.named_modules(remove_duplicate=False)))
 
     def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a dotted path."""
         return _look_up(target, dict(self.named_parameters(remove_duplicate=False)))
 
     def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a dotted path."""
         return _look_up(target, dict(self.named_buffers(remove_duplicate=False)))
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on every module in this one, children first."""
         for child in self.children():
             child.apply(fn)
         fn(self)
         return self
 
     def train(self, mode: bool = True) -> Self:
+        """Set `training` in every module in this one. Dropout and batch norm read it."""
         if not isinstance(mode, bool):
             raise ArgumentError(f"the training mode must be True or False, not a {type(mode).__name__}")
         if mode != self.training:
@@ -178,14 +194,17 @@ class Module(changes.Watched, Hooked):
         return self
 
     def eval(self) -> Self:
+        """`train(False)`."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set each parameter's `.grad` to None, or fill it with zeros."""
         for parameter in self.parameters():
             clear_gradient(parameter, set_to_none)
 
@@ -206,24 +225,31 @@ class Module(changes.Watched, Hooked):
         return self
 
     def cpu(self) -> Self:
+        """Move the parameters and buffers to the CPU."""
         return self.to("cpu")
 
     def cuda(self, device: Any = None) -> Self:
+        """Move the parameters and buffers to the GPU."""
         return self.to("cuda" if device is None else device)
 
     def type(self, dst_type: Any) -> Self:
+        """Convert the floating-point parameters and buffers to a dtype, or to that of a tensor type."""
         return self.to(zeros(0).type(dst_type).dtype)
 
     def half(self) -> Self:
+        """Convert the floating-point parameters and buffers to float16."""
         return self.to(types.float16)
 
     def bfloat16(self) -> Self:
+        """Convert the floating-point parameters and buffers to bfloat16."""
         return self.to(types.bfloat16)
 
     def float(self) -> Self:
+        """Convert the floating-point parameters and buffers to float32."""
         return self.to(types.float32)
 
     def double(self) -> Self:
+        """Convert the floating-point parameters and buffers to float64."""
         return self.to(types.float64)
 
     def state_dict(
@@ -284,6 +310,7 @@ class Module(changes.Watched, Hooked):
                 )
 
     def extra_repr(self) -> str:
+        """The options that `repr` shows after the class's name."""
         return ""
 
     def _child_reprs(self) -> list[str]:

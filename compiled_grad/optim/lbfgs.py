@@ -38,6 +38,7 @@ class LBFGS(Optimizer):
         return self.param_groups[0]["params"]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take up to `max_iter` steps. `closure` must compute the loss and its gradients afresh."""
         if context.graph is not None:
             raise ProgramError(
                 "LBFGS cannot step inside a compiled function", help="compile only its closure"

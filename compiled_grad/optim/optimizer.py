@@ -52,6 +52,7 @@ class Optimizer(changes.Watched):
             self.add_param_group(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters with options of their own, as a dict with the key "params"."""
         given = param_group["params"]
         params = (
             [given] if isinstance(given, Tensor) else [p[1] if isinstance(p, tuple) else p for p in given]
@@ -69,6 +70,7 @@ class Optimizer(changes.Watched):
         self._steps.append(zeros(len(group["params"]), dtype=int64))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set each parameter's `.grad` to None, or fill it with zeros."""
         for param in self._params():
             clear_gradient(param, set_to_none)
 
@@ -76,6 +78,7 @@ class Optimizer(changes.Watched):
         return [param for group in self.param_groups for param in group["params"]]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. A `closure` is called first, for its loss."""
         with enable_grad():
             loss = closure and closure()
         self._warn_of_missing_gradients()

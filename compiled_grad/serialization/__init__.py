@@ -23,7 +23,10 @@ File = str | os.PathLike[str] | IO[bytes]
 
 
 def save(obj: Any, f: File) -> None:
-    """Given a path, the old file stays whole until the new one is."""
+    """Write tensors and plain values, nested in containers, as a safetensors file.
+
+    Given a path, the old file stays whole until the new one is.
+    """
     encoder = Encoder()
     # PyTorch's libraries ask for "format" before they read a file's tensors.
     metadata = {"format": "pt", _VERSION_KEY: _VERSION, _STRUCTURE_KEY: json.dumps(encoder.encode(obj, ""))}

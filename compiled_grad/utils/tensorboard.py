@@ -19,7 +19,12 @@ def _plain(item: Any) -> Any:
 
 def _taking_tensors(name: str) -> Any:
     add = getattr(tensorboardX.SummaryWriter, name)
-    return lambda *args, **keywords: add(*map(_plain, args), **_plain(keywords))
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        return add(*map(_plain, args), **_plain(keywords))
+
+    call.__doc__ = f"tensorboardX's `{name}`, which here takes tensors too."
+    return call
 
 
 class SummaryWriter(tensorboardX.SummaryWriter):  # type: ignore[misc]

@@ -38,15 +38,18 @@ def _apply(input: Tensor, compute: Compute, *options: Any) -> Tensor:
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`max(x, 0)`."""
     result: Tensor = input.relu_() if inplace else input.relu()
     return result
 
 
 def sigmoid(input: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     return pointwise(logistic, input, to_float=True)
 
 
 def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
     return pointwise(prim.tanh, input, to_float=True)
 
 
@@ -56,16 +59,20 @@ def _clip(x: Value, low: Operand, high: Operand) -> Value:
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """x, clamped between `min_val` and `max_val`."""
     if min_val > max_val:
         raise ArgumentError(f"min_val {min_val} is greater than max_val {max_val}")
     return activate(_clip, input, min_val, max_val, inplace=inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """x, clamped between 0 and 6."""
     return hardtanh(input, 0, 6, inplace)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x / 6 + 1 / 2`, clamped between 0 and 1."""
+
     def compute(x: Value, half: Value) -> Value:
         return where(is_nan(x), math.nan, _clip(x, -3, 3)) / 6 + half  # a NaN gets no gradient
 
@@ -73,12 +80,14 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * hardsigmoid(x)`."""
     return activate(
         lambda x, half: where(x < 3, x * (_clip(x, -3, 3) / 6 + half), x), input, 0.5, inplace=inplace
     )
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """x where it is over `threshold`, and `value` elsewhere."""
     return activate(
         lambda x, least, fill: where(x <= least, fill, x), input, threshold, value, inplace=inplace
     )
@@ -89,11 +98,13 @@ def _leaky(x: Value, slope: Value) -> Value:
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x where x > 0, and `negative_slope * x` elsewhere."""
     return activate(_leaky, input, negative_slope, inplace=inplace)
 
 
 @autocasting
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """x where x > 0, and elsewhere x times the one `weight`, or its channel's."""
     channels = input.shape[1] if input.ndim > 1 else 1
     if weight.ndim > 1 or weight.numel() not in (1, channels):
         raise ProgramError(
@@ -107,16 +118,19 @@ def _elu(x: Value, alpha: Operand, exponent: Value) -> Value:
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where x > 0, and `alpha * (exp(x) - 1)` elsewhere."""
     return activate(lambda x, alpha: _elu(x, alpha, x), input, alpha, inplace=inplace)
 
 
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where x > 0, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     if alpha == 0:
         raise ProgramError("celu divides by alpha, which must not be 0")
     return activate(lambda x, alpha: _elu(x, alpha, x / alpha), input, alpha, inplace=inplace)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """An `elu` that is scaled to keep a mean of 0 and a variance of 1."""
     return activate(lambda x: _elu(x, _SELU_ALPHA, x) * _SELU_SCALE, input, inplace=inplace)
 
 
@@ -161,6 +175,7 @@ def _gelu_tanh(x: Value) -> Value:
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """x times the normal distribution function of x, or its "tanh" approximation."""
     if approximate not in ("none", "tanh"):
         raise ProgramError(f'approximate must be "none" or "tanh", not {approximate!r}')
     return pointwise(_gelu if approximate == "none" else _gelu_tanh, input)
@@ -176,6 +191,7 @@ def _silu(x: Value) -> Value:
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * sigmoid(x)`."""
     return activate(_silu, input, inplace=inplace)
 
 
@@ -188,36 +204,44 @@ def log1p_exp(x: Value) -> Value:
 
 @autocasting
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, and just x where `beta * x` is over `threshold`."""
     return activate(lambda x, b, most: where(x * b > most, x, log1p_exp(x * b) / b), input, beta, threshold)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
+    """`log(sigmoid(x))`, without its underflow."""
     return activate(lambda x: -log1p_exp(-x), input.contiguous())
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * tanh(softplus(x))`."""
     return activate(lambda x: x * prim.tanh(log1p_exp(x)), input, inplace=inplace)
 
 
 def softsign(input: Tensor) -> Tensor:
+    """`x / (1 + abs(x))`."""
     return pointwise(lambda x: x / (1 + prim.absolute(x)), input, to_float=True)
 
 
 def tanhshrink(input: Tensor) -> Tensor:
+    """`x - tanh(x)`."""
     return pointwise(lambda x: x - prim.tanh(x), input, to_float=True)
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """0 within `lambd` of zero, and x elsewhere."""
     return activate(lambda x, width: where(prim.absolute(x) <= width, 0, x), input, lambd)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """x, moved towards zero by `lambd` and no further than to zero."""
     if lambd < 0:
         raise ProgramError(f"lambd must not be negative, and is {lambd}")
     return activate(lambda x, w: where(prim.absolute(x) <= w, 0, x - where(x > 0, w, -w)), input, lambd)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second."""
     if not input.ndim or input.size(dim) % 2:
         raise ProgramError(f"glu cannot halve dimension {dim} of shape {tuple(input.shape)}")
     return pointwise(lambda x, gate: x * logistic(gate), *input.chunk(2, dim))
@@ -231,18 +255,22 @@ def _given_or_guessed(dim: int | None, input: Tensor) -> int:
 
 
 def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along `dim`."""
     return reductions.softmax(input, _given_or_guessed(dim, input), dtype)
 
 
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
     return reductions.log_softmax(input, _given_or_guessed(dim, input), dtype)
 
 
 def softmin(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """The `softmax` of -x."""
     return reductions.softmax(-input, _given_or_guessed(dim, input), dtype)
 
 
 def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Tensor:
+    """A softmax of noisy logits. With `hard` it is one-hot, and keeps the soft one's gradient."""
     noise = wrap(-prim.log(-prim.log(uniform(logits.shape))))
     soft = softmax((logits + noise) / tau, dim, dtype=logits.dtype)
     if not hard:

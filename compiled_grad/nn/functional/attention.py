@@ -49,6 +49,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """`softmax(query @ key.mT * scale) @ value`. A boolean mask is True where a key may be seen."""
     if is_causal and attn_mask is not None:
         raise ProgramError("attn_mask must be None when is_causal is True")
     same_dtype("attention", query, key, value)

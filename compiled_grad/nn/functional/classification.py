@@ -71,6 +71,7 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
+    """Minus the log-probability that `input` gives to each class in `target`."""
     scores, axis = value_of(input, working(input.dtype)), _class_axis(input)
     return to(_negative_log_likelihood(scores, axis, target, weight, ignore_index, reduction, 0), input.dtype)
 
@@ -86,6 +87,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    """The loss of logits, with classes in dimension 1, against indices or probabilities."""
     require_probability("label_smoothing", label_smoothing)
     axis = _class_axis(input)
     scores = log_softmax_of(value_of(input, working(input.dtype)), (axis,))

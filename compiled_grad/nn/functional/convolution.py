@@ -121,6 +121,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         dilation: Any = 1,
         groups: int = 1,
     ) -> Tensor:
+        """Slide `weight`, of shape (out, in / groups, *kernel), over each (channels, *space) input."""
         if not is_batch(input, rank, conv.__name__):
             return conv(input[None], weight, bias, stride, padding, dilation, groups)[0]
         fits = (
@@ -158,6 +159,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
         dilation: Any = 1,
     ) -> Tensor:
+        """The adjoint of a convolution. `weight` has the shape (in, out / groups, *kernel)."""
         if not is_batch(input, rank, conv_transpose.__name__):
             return conv_transpose(
                 input[None], weight, bias, stride, padding, output_padding, groups, dilation

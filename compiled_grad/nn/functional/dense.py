@@ -16,6 +16,7 @@ from ...tensors import Tensor, read, wrap
 
 @autocasting
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
     same_dtype("linear", input, weight, bias)
     if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise ProgramError(
@@ -27,6 +28,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @autocasting
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input1 @ weight[k] @ input2 + bias[k]` for each output feature k."""
     same_dtype("bilinear", input1, input2, weight, bias)
     if input1.shape[:-1] != input2.shape[:-1] or input1.shape[-1:] + input2.shape[-1:] != weight.shape[1:]:
         raise ProgramError(
@@ -46,6 +48,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
+    """The rows of `weight` at the given indices. The row `padding_idx` gets no gradient."""
     refuse(sparse=sparse)
     if weight.ndim != 2:
         raise ProgramError(f"an embedding's weight must be a matrix, and has shape {tuple(weight.shape)}")
@@ -76,7 +79,10 @@ def _with_last_axis(x: Value) -> Value:
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Without `num_classes` the result's shape depends on values, which a compiled function refuses."""
+    """A new last dimension, with 1 at each index and 0 elsewhere.
+
+    Without `num_classes` the result's shape depends on values, which a compiled function refuses.
+    """
     count = int(tensor.max()) + 1 if num_classes == -1 else num_classes
     labels = checked(read(tensor), count, f"{count} classes", wrap_negative=False)
     return wrap(eq(_with_last_axis(labels), iota(size=count)).cast(int64))

@@ -9,6 +9,7 @@ from .normalization import normalize
 
 @autocasting
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between the vectors along `dim`."""
     shape = broadcast_shapes(x1.shape, x2.shape)
     first, second = (normalize(x.expand(shape), 2, dim, eps) for x in (x1, x2))
     return reductions.sum(first * second, dim)
@@ -17,5 +18,6 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Tensor:
+    """The `p`-norm of the difference, along the last dimension."""
     distance: Tensor = (x1 - x2 + eps).norm(p, -1, keepdim)
     return distance

@@ -31,17 +31,23 @@ def _channels(input: Tensor, leading: int) -> Shape:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """In training, zero each element with the probability `p`, and scale the rest to keep the mean."""
     return _drop(input, input.shape, p, training, inplace)
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Like `dropout`, for whole channels of a batch of sequences."""
     return _drop(input, _channels(input, 2 if input.ndim == 3 else 1), p, training, inplace)
 
 
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """As in PyTorch, and unlike its kin, this takes every input for a batch."""
+    """Like `dropout`, for whole channels of images.
+
+    As in PyTorch, and unlike its kin, this takes every input for a batch.
+    """
     return _drop(input, _channels(input, 2), p, training, inplace)
 
 
 def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Like `dropout`, for whole channels of a batch of volumes."""
     return _drop(input, _channels(input, 2 if input.ndim == 5 else 1), p, training, inplace)

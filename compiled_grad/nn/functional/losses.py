@@ -92,6 +92,7 @@ def _positive_part(x: Value) -> Value:
 def mse_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
+    """The squared error."""
     return _weighted_mean(_difference(input, target) ** 2, reduction, weight)
 
 
@@ -100,6 +101,7 @@ def mse_loss(
 def l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
+    """The absolute error."""
     return _weighted_mean(_difference(input, target).abs(), reduction, weight)
 
 
@@ -111,6 +113,7 @@ def _huber(gap: Value, delta: Value) -> Value:
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
+    """Half the squared error up to `delta`, and linear beyond it."""
     if delta <= 0:
         raise ProgramError(f"delta must be positive, and is {delta}")
     return reduced(pointwise(_huber, _difference(input, target), delta), reduction, weight)
@@ -119,6 +122,7 @@ def huber_loss(
 @loss
 @autocasting
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """The absolute error, rounded off to a parabola within `beta` of zero."""
     if beta < 0:
         raise ProgramError(f"beta must not be negative, and is {beta}")
     gap = _difference(input, target)
@@ -151,6 +155,7 @@ def _binary_cross_entropy(p: Value, target: Value) -> Value:
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
+    """`-(y * log(x) + (1 - y) * log(1 - x))`, for probabilities x and targets y."""
     _require_same_shape(input, target)
     return reduced(pointwise(_binary_cross_entropy, input, target), reduction, weight)
 
@@ -165,6 +170,8 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
+    """`binary_cross_entropy` of the sigmoid of `input`, without its overflow."""
+
     def compute(x: Value, y: Value, boost: Value) -> Value:
         return (1 - y) * x + (1 + (boost - 1) * y) * log1p_exp(-x)
 
@@ -178,6 +185,7 @@ def binary_cross_entropy_with_logits(
 def multilabel_soft_margin_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
+    """The binary cross entropy of logits, averaged over the classes."""
     return reduced(
         binary_cross_entropy_with_logits(input, target, weight, reduction="none").mean(-1), reduction
     )
@@ -186,12 +194,15 @@ def multilabel_soft_margin_loss(
 @loss
 @autocasting
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """`log(1 + exp(-target * input))`, for targets of 1 or -1."""
     return reduced(pointwise(lambda x, y: log1p_exp(-x * y), input, target), reduction)
 
 
 @loss
 @autocasting
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """`target * (log(target) - input)`, where `input` holds log-probabilities."""
+
     def compute(x: Value, y: Value) -> Value:
         return exp(y) * (y - x) if log_target else where(eq(y, 0), 0, y * log(y)) - y * x
 
@@ -212,6 +223,8 @@ def poisson_nll_loss(
     eps: float = 1e-8,
     reduction: str = "mean",
 ) -> Tensor:
+    """Minus the log-likelihood of counts, under the rates or log-rates in `input`."""
+
     def compute(x: Value, y: Value, eps: Value) -> Value:
         result = exp(x) - y * x if log_input else x - y * log(x + eps)
         return result + where(y > 1, y * log(y) - y + log(y * math.tau) * 0.5, 0) if full else result
@@ -222,6 +235,7 @@ def poisson_nll_loss(
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Any, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
+    """Minus the log-likelihood of `target` under the mean `input` and the variance `var`."""
     var = var if isinstance(var, Tensor) else input.new_full(input.shape, var)
     var = var[..., None] if var.shape == input.shape[:-1] != input.shape else var
     if var.ndim != input.ndim:
@@ -236,6 +250,8 @@ def gaussian_nll_loss(
 def hinge_embedding_loss(
     input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Tensor:
+    """x for the target 1, and `max(0, margin - x)` for the target -1."""
+
     def compute(x: Value, y: Value, margin: Value) -> Value:
         return where(eq(y, 1), 0, _positive_part(margin - x)) + where(eq(y, -1), 0, x)
 
@@ -247,6 +263,7 @@ def hinge_embedding_loss(
 def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
+    """`max(0, margin - target * (input1 - input2))`, for targets of 1 or -1."""
     if not input1.ndim == input2.ndim == target.ndim:
         shapes = ", ".join(str(tuple(x.shape)) for x in (input1, input2, target))
         raise ProgramError(f"the inputs and the target must have the same number of dimensions: {shapes}")
@@ -258,6 +275,8 @@ def margin_ranking_loss(
 def cosine_embedding_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
+    """1 - cos for the target 1, and `max(0, cos - margin)` for the target -1."""
+
     def compute(cosine: Value, y: Value, margin: Value) -> Value:
         return where(eq(y, 1), 1 - cosine, where(eq(y, -1), _positive_part(cosine - margin), 0))
 
@@ -280,6 +299,7 @@ def triplet_margin_loss(
     *,
     reduction: str = "mean",
 ) -> Tensor:
+    """How far `negative` falls short of being `margin` further from `anchor` than `positive`."""
     if margin <= 0:
         raise ArgumentError(f"margin must be positive, and is {margin}")
     near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))

@@ -44,7 +44,10 @@ def multi_head_attention_forward(
     *,
     batch_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """True in a mask hides a key. `is_causal` only describes `attn_mask`, which must be given too."""
+    """What `MultiheadAttention` computes.
+
+    True in a mask hides a key. `is_causal` only describes `attn_mask`, which must be given too.
+    """
     refuse(static_k=static_k is not None, static_v=static_v is not None)
     if is_causal and attn_mask is None:
         raise ProgramError(

@@ -98,6 +98,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalize over the last dimensions to a mean of 0 and a variance of 1, then scale and shift."""
     shape, axes = _last_axes(input, normalized_shape)
     return wrap(affine(standardize(_working_value(input), axes, eps)[0], weight, bias, shape, input.dtype))
 
@@ -106,6 +107,7 @@ def layer_norm(
 def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
+    """Divide by the root mean square over the last dimensions, then scale."""
     x, (shape, axes) = _working_value(input), _last_axes(input, normalized_shape)
     least = value_of(finfo(x.dtype).eps if eps is None else eps, x.dtype)
     return wrap(affine(x * rsqrt(mean_of(x * x, axes) + least), weight, None, shape, input.dtype))
@@ -125,6 +127,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalize each example over each group of its channels."""
     x, shape = _working_value(input), _channel_shape(input)
     if num_groups < 1 or shape[0] % num_groups:
         raise ProgramError(f"the channels of shape {x.shape} do not divide into {num_groups} groups")
@@ -174,6 +177,7 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalize each channel: in training over the batch, and otherwise by the running statistics."""
     axes = (0, *range(2, input.ndim)) if training else None
     result = _channel_norm(input, axes, (running_mean, running_var), weight, bias, momentum, eps)
     return wrap(result, image_order(input))
@@ -189,6 +193,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalize each channel of each example over its positions."""
     axes = tuple(range(2, input.ndim)) if use_input_stats else None
     return wrap(_channel_norm(input, axes, (running_mean, running_var), weight, bias, momentum, eps))
 
@@ -196,6 +201,7 @@ def instance_norm(
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
+    """Divide by a power of the mean square of `size` neighbouring channels."""
     if input.ndim < 3:
         raise ArgumentError(f"the input needs 3 or more dimensions, and its shape is {tuple(input.shape)}")
     if not input.numel():
@@ -205,4 +211,5 @@ def local_response_norm(
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
+    """Divide by the `p`-norm along `dim`, or by `eps` if that is larger."""
     return div(input, input.norm(p, dim, keepdim=True).clamp_min(eps))

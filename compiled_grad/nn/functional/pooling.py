@@ -103,6 +103,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
+        """The largest element of each window, and with `return_indices`, its flat position."""
         windows = _pooling_windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
         return _largest(input, rank, lambda x, fill: windows_of(x, windows, fill), return_indices)
 
@@ -119,6 +120,8 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
+        """The mean of each window. `stride` is by default `kernel_size`."""
+
         def count(window: Window, length: int) -> Array:
             margin = window.before if count_include_pad else 0
             starts = np.arange(window.positions(length)) * window.stride - window.before
@@ -168,6 +171,7 @@ def _adaptive_windows(input: Tensor, rank: int, output_size: Any) -> tuple[Patch
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     def adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+        """The largest element of each of the windows that give `output_size`."""
         _require_channels(input, rank)
         return _largest(input, rank, _adaptive_windows(input, rank, output_size)[0], return_indices)
 
@@ -176,6 +180,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
 
 def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
     def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
+        """The mean of each of the windows that give `output_size`."""
         return _mean(input, rank, *_adaptive_windows(input, rank, output_size))
 
     return adaptive_avg_pool

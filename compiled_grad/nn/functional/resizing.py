@@ -31,6 +31,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
+    """Resample the dimensions after the channels to `size`, or by `scale_factor`."""
     refuse(antialias=antialias)
     require_one_of("mode", mode, ("nearest", "nearest-exact", "area", *_RANKS))
     input = input if mode == "area" else widened_on_gpu(input)
@@ -99,6 +100,7 @@ def _blend(x: Value, axis: int, count: int, step: float, cubic: bool, align_corn
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """Spread each r * r channels over an r by r block of pixels."""
     r = upscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r):
         raise ProgramError(f"the channels of shape {tuple(input.shape)} do not divide into {r} x {r} blocks")
@@ -110,6 +112,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    """Gather each r by r block of pixels into r * r channels."""
     r = downscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-2] % r or input.shape[-1] % r:
         raise ProgramError(f"an image of shape {tuple(input.shape)} does not divide into {r} x {r} blocks")

@@ -132,6 +132,7 @@ class PReLU(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
         init.constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:

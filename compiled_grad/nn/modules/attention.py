@@ -66,6 +66,7 @@ class MultiheadAttention(Layer):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        """The output and the weights. A boolean mask is True where a key may not be seen."""
         return F.multi_head_attention_forward(
             query,
             key,

@@ -38,12 +38,14 @@ class _ChannelNorm(Affine):
         super().__init__([num_features], affine, bias, device, dtype)
 
     def reset_running_stats(self) -> None:
+        """Forget the batches that were seen."""
         if self.track_running_stats:
             self.running_mean.zero_()
             self.running_var.fill_(1)
             self.num_batches_tracked.zero_()
 
     def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
         super().reset_parameters()
         self.reset_running_stats()
 

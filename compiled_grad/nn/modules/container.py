@@ -65,20 +65,24 @@ class _List(_Container):
         self.pop(index)
 
     def pop(self, key: Any = -1) -> Any:
+        """Remove the member at a position, and return it."""
         result, items = self[key], list(self)
         del items[key]
         self._renumber(items)
         return result
 
     def insert(self, index: int, module: Any) -> Self:
+        """Add a member before a position. Those after it are numbered again."""
         self._renumber([*list(self)[:index], module, *list(self)[index:]])
         return self
 
     def append(self, module: Any) -> Self:
+        """Add a member at the end."""
         self._put(next(key for key in map(str, itertools.count(len(self))) if key not in vars(self)), module)
         return self
 
     def extend(self, modules: Iterable[Any]) -> Self:
+        """Add several members at the end."""
         for item in list(modules):
             self.append(item)
         return self
@@ -103,25 +107,31 @@ class _Dict(_Container):
         self.pop(key)
 
     def pop(self, key: str) -> Any:
+        """Remove the member of this name, and return it."""
         item = self[key]
         delattr(self, key)
         return item
 
     def clear(self) -> None:
+        """Remove every entry."""
         for key in self:
             self.pop(key)
 
     def update(self, entries: Any) -> None:
+        """Add the entries of a mapping, or of a list of pairs."""
         for key, item in dict(entries).items():
             self[key] = item
 
     def keys(self) -> KeysView[str]:
+        """The names, in order."""
         return self._entries().keys()
 
     def values(self) -> ValuesView[Any]:
+        """The members, in order."""
         return self._entries().values()
 
     def items(self) -> ItemsView[str, Any]:
+        """The names and their members, in order."""
         return self._entries().items()
 
 

@@ -54,6 +54,7 @@ class _ConvNd(Layer):
         return self.out_channels, self.in_channels // self.groups
 
     def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
         reset_uniformly(math.prod(self.weight.shape[1:]), self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:

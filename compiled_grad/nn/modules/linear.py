@@ -42,6 +42,7 @@ class Linear(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
         reset_uniformly(self.weight.shape[1], self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -68,6 +69,7 @@ class Bilinear(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
         reset_uniformly(self.weight.shape[1], self.weight, self.bias)
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
@@ -107,10 +109,12 @@ class Embedding(Layer):
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **keywords: Any) -> Self:
+        """An embedding whose rows are given, and by default frozen."""
         keywords |= {"_weight": embeddings, "_freeze": freeze}
         return cls(embeddings.size(0), embeddings.size(-1), *args, **keywords)
 
     def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
         init.normal_(self.weight)
         if self.padding_idx is not None:
             self.weight.data[self.padding_idx] = 0

@@ -23,6 +23,7 @@ class Affine(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
         for parameter, value in ((self.weight, 1), (self.bias, 0)):
             if parameter is not None:
                 init.constant_(parameter, value)

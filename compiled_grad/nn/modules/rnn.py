@@ -37,6 +37,7 @@ class _Recurrent(Layer):
             self.register_parameter(name + suffix, new_parameter(shape, device, dtype))
 
     def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
         reset_uniformly(self.hidden_size, *self.parameters())
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
@@ -114,6 +115,7 @@ class RNNCellBase(_Recurrent):
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
+        """The state after one step."""
         self._require_rank(input, 1)
         state = self._first_state(hx, input, input.shape[:-1])
         return self._as_given(self._step(self._linear(input, "ih"), state, ""))
@@ -156,6 +158,7 @@ class RNNBase(_Recurrent):
         """Does nothing: only cuDNN needs it."""
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        """The last layer's output at each step, and each layer's final state."""
         if isinstance(input, PackedSequence):
             return self._forward_packed(input, hx)
         self._require_rank(input, 2)

@@ -43,16 +43,19 @@ def clip_grad_norm_(
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
+    """Clamp each element of the gradients to within `clip_value` of zero."""
     with no_grad():
         for gradient in _gradients(parameters):
             gradient.clamp_(-clip_value, clip_value)
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    """All the parameters' elements, in order, as one new vector."""
     return cat([parameter.reshape(-1) for parameter in parameters])
 
 
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """Copy a vector that `parameters_to_vector` laid out into the parameters."""
     parameters = list(parameters)
     with no_grad():
         for parameter, part in zip(parameters, vec.split([parameter.numel() for parameter in parameters])):

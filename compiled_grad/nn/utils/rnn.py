@@ -38,6 +38,7 @@ def pad_sequence(
     padding_value: float = 0.0,
     padding_side: str = "right",
 ) -> Tensor:
+    """Stack sequences, padded to the length of the longest."""
     require_one_of("padding_side", padding_side, ("left", "right"))
     longest, order = max(map(len, sequences), default=0), 1 if padding_side == "right" else -1
     widths = [(0, 0) * (x.ndim - 1) + (0, longest - len(x))[::order] for x in sequences]
@@ -49,6 +50,7 @@ def pad_sequence(
 def pack_padded_sequence(
     input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
+    """Leave out the padding, so that a recurrent layer stops at each sequence's end."""
     x, lengths = input.transpose(0, int(batch_first)), np.array(lengths)
     if lengths.shape != x.shape[1:2] or not 0 < lengths.min() <= lengths.max() <= len(x):
         raise ProgramError(
@@ -64,6 +66,7 @@ def pack_padded_sequence(
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+    """Pack a list of sequences whose lengths differ."""
     return pack_padded_sequence(pad_sequence(sequences), list(map(len, sequences)), False, enforce_sorted)
 
 

@@ -35,9 +35,11 @@ class LRScheduler:
         raise UnsupportedError(f"{type(self).__name__} has no get_lr method")
 
     def get_last_lr(self) -> list[float]:
+        """The learning rate that was last set, for each group."""
         return self._last_lr
 
     def step(self, epoch: Any = None) -> None:
+        """Move on by one step, and set the learning rates. Call it outside `compile`."""
         self._require_settable()
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._step_count += 1
@@ -66,6 +68,7 @@ class LRScheduler:
         return {name: value for name, value in vars(self).items() if not _is_made_again(value)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         vars(self).update(
             {name: x for name, x in state_dict.items() if not _is_made_again(vars(self).get(name))}
         )

@@ -39,6 +39,7 @@ class ReduceLROnPlateau(LRScheduler):
         return metric < bar if self.mode == "min" else metric > bar
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
+        """Note this value of the metric, and lower the rates if it has stopped improving."""
         self._require_settable()
         metric, rates = float(metrics), self._rates()
         self.last_epoch += 1
