@@ -1,12 +1,17 @@
 """Measure what `compare.py` does not, each as a ratio to a peer in the same run.
 
-    python costs.py [products] [call] [memory] [cached] [uncompiled]
+    python costs.py [products] [call] [memory] [cached] [uncompiled] [passes] [scaling]
 
 Every figure comes from a process of its own, so that no thread pool or allocator disturbs another.
 """
 
+import gc
+import os
+import random
 import resource
 import sys
+import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -97,6 +102,78 @@ def uncompiled() -> None:
         print(f"{name} uncompiled: ours {ours * 1e3:.1f} ms  torch {torch * 1e3:.1f} ms  {torch / ours:.2f}x")
 
 
+def build_seconds(name: str) -> tuple[float, float]:
+    """Our passes, emit included, and IREE's compiler, in a first call with nothing cached."""
+    from compiled_grad.runtime import building
+
+    spent = dict.fromkeys(["lower", "emit", "compile_mlir"], 0.0)
+
+    def timed(stage: str, run: Callable, *args):
+        start = time.perf_counter()
+        result = run(*args)
+        spent[stage] += time.perf_counter() - start
+        return result
+
+    for stage in spent:
+        setattr(building, stage, partial(timed, stage, getattr(building, stage)))
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["COMPILED_GRAD_CACHE"] = empty
+        compare.tensor_step(name, "ours")()
+    return spent["lower"] + spent["emit"], spent["compile_mlir"]
+
+
+def passes() -> None:
+    for name in workloads.WORKLOADS:
+        ours, iree = map(min, zip(*(alone(build_seconds, name) for _ in range(3))))
+        print(f"compiling {name}: our passes {ours:.2f} s  IREE {iree:.2f} s  {ours / (ours + iree):.0%}")
+
+
+def irregular(x, weight, length: int) -> None:
+    """Products, reductions and writes in an order that never repeats, and so cannot become a loop."""
+    draw, values = random.Random(0), [x]
+    history = x.new_zeros(length, *x.shape)
+
+    def noted(a, b):
+        history[len(values) - 1] = a
+        return b + history[draw.randrange(len(values))]
+
+    steps = [
+        lambda a, b: a * b,
+        lambda a, b: a.tanh() + b,
+        lambda a, b: a @ weight,
+        lambda a, b: a - b.sum(1, keepdim=True),
+    ]
+    for _ in range(length):
+        a, b = values[-1], draw.choice(values[-8:])
+        values.append(a + draw.choice([*steps, noted])(a, b))
+    values[-1].sum().backward()
+
+
+def lowering_seconds(length: int) -> tuple[int, float]:
+    from compiled_grad.passes.emit.module import emit
+    from compiled_grad.passes.pipeline import lower
+    from compiled_grad.runtime.targets import backend
+
+    T, cpu = library("ours"), backend("cpu")
+    graph = T.trace(irregular, T.ones(8, 16), T.ones(16, 16, requires_grad=True), length)
+    gc.disable()  # as a compile does
+    return len(graph.nodes), compare.seconds(lambda: emit(lower(graph, cpu.machine), cpu.machine, cpu.device))
+
+
+def scaling() -> None:
+    for length in (120, 1200, 12_000):
+        nodes, seconds = alone(lowering_seconds, length)
+        print(f"our passes on {nodes:,} nodes: {seconds:.2f} s  {seconds / nodes * 1e6:.0f} us a node")
+
+
 if __name__ == "__main__":
-    for measure in sys.argv[1:] or ["products", "call", "memory", "cached", "uncompiled"]:
+    for measure in sys.argv[1:] or [
+        "products",
+        "call",
+        "memory",
+        "cached",
+        "uncompiled",
+        "passes",
+        "scaling",
+    ]:
         globals()[measure]()

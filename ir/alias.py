@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from .layout import Layout
-from .sizes import Size, at_most, divide, estimate, symbols
+from .sizes import Shape, Size, at_most, divide, estimate, symbols
 from .types import Array
 
 T = TypeVar("T")
@@ -26,9 +26,9 @@ class Alias(enum.Enum):
 
 
 def alias(a: Layout, b: Layout) -> Alias:
-    answer = _alias(a.shift(-a.offset), b.shift(-a.offset))
+    answer = _alias(a[:2], b[:2], b.offset - a.offset)
     # With symbols, what can be shown depends on where positions are counted from.
-    return _alias(b.shift(-b.offset), a.shift(-b.offset)) if answer is Alias.MAYBE else answer
+    return _alias(b[:2], a[:2], a.offset - b.offset) if answer is Alias.MAYBE else answer
 
 
 def may_overlap(a: Layout, b: Layout) -> bool:
@@ -36,7 +36,8 @@ def may_overlap(a: Layout, b: Layout) -> bool:
 
 
 @lru_cache(maxsize=1 << 14)
-def _alias(a: Layout, b: Layout) -> Alias:
+def _alias(first: tuple[Shape, Shape], second: tuple[Shape, Shape], gap: Size) -> Alias:
+    a, b = Layout(*first), Layout(*second, gap)
     if a.size == 0 or b.size == 0:
         return Alias.DISJOINT
     if apart(a.bounds, b.bounds):
@@ -59,10 +60,14 @@ def apart(a: tuple[Size, Size], b: tuple[Size, Size]) -> bool:
 
 def _window(layout: Layout, period: Size) -> tuple[Size, Size] | None:
     """Bounds on the layout's positions modulo `period`, unless they wrap around."""
-    inner = layout.permute(a for a, stride in enumerate(layout.strides) if divide(stride, period)[1] != 0)
-    low, high = inner.bounds
+    low, high = layout.permute(_axes_within(layout.strides, period)).bounds
     start = divide(low, period)[0] * period
     return (low - start, high - start) if at_most(start, low) and at_most(high + 1, start + period) else None
+
+
+@lru_cache(maxsize=1 << 10)
+def _axes_within(strides: Shape, period: Size) -> tuple[int, ...]:
+    return tuple(a for a, stride in enumerate(strides) if divide(stride, period)[1] != 0)
 
 
 _ORIGIN = np.zeros(1, np.uint8)
@@ -101,16 +106,11 @@ class RegionIndex(Generic[T]):
         self._unfiled: list[T] = []
 
     def add(self, region: Layout, item: T) -> None:
-        filings = []
-        for period in {self._size, *(stride for _, stride in region.axes)}:
-            if isinstance(period, int) and period > 0 and (window := _known_window(region, period)):
-                filings.append((len(window) / period, period, window))
-        if not filings:
+        if filing := _filing(region, self._size):
+            grid, cell = filing
+            self._grids[grid][cell].append(item)
+        else:
             self._unfiled.append(item)
-            return
-        _, period, window = min(filings, key=lambda filing: filing[:2])
-        cell = 1 << (len(window) - 1).bit_length()
-        self._grids[period, cell][window.start // cell].append(item)
 
     def near(self, region: Layout) -> Iterator[list[T]]:
         """Buckets that hold every item whose region may overlap. The caller may remove items from them."""
@@ -124,6 +124,21 @@ class RegionIndex(Generic[T]):
                     del grid[key]
 
 
+@lru_cache(maxsize=1 << 12)
+def _filing(region: Layout, size: Size) -> tuple[tuple[int, int], int] | None:
+    """The period and the cell size of the grid that suits the region best, and its cell there."""
+    filings = []
+    for period in {size, *(stride for _, stride in region.axes)}:
+        if isinstance(period, int) and period > 0 and (window := _known_window(region, period)):
+            filings.append((len(window) / period, period, window))
+    if not filings:
+        return None
+    _, period, window = min(filings, key=lambda filing: filing[:2])
+    cell = 1 << (len(window) - 1).bit_length()
+    return (period, cell), window.start // cell
+
+
+@lru_cache(maxsize=1 << 14)
 def _known_window(region: Layout, period: int) -> range | None:
     match _window(region, period):
         case int(low), int(high):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from .context import Location, here
@@ -25,6 +26,7 @@ class Primitive:
 
 
 PRIMITIVES: dict[str, Primitive] = {}
+type_of = attrgetter("type")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -70,7 +72,7 @@ class Graph:
 
     def add(self, op: str, args: Iterable[Node], attrs: dict[str, Any], location: Location) -> Node:
         args = tuple(args)
-        type = PRIMITIVES[op].infer(*(arg.type for arg in args), **attrs)
+        type = PRIMITIVES[op].infer(*map(type_of, args), **attrs)
         self.nodes.append(Node(op, args, attrs, type, location))
         return self.nodes[-1]
 

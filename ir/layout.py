@@ -31,12 +31,8 @@ class Layout(NamedTuple):
     @property
     def bounds(self) -> tuple[Size, Size]:
         """The lowest and the highest position."""
-        low = high = self.offset
-        for size, stride in self.axes:
-            reach = (size - 1) * stride
-            falls = estimate(reach if isinstance(size, int) else stride) < 0
-            low, high = (low + reach, high) if falls else (low, high + reach)
-        return low, high
+        below, above = _reach(self.shape, self.strides)
+        return self.offset + below, self.offset + above
 
     @property
     def is_contiguous(self) -> bool:
@@ -58,10 +54,9 @@ class Layout(NamedTuple):
 
     def canonical(self) -> Layout:
         """The same view, spelled so that equal views compare equal."""
-        if 1 not in self.shape:
-            return self
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides))
-        return Layout(self.shape, strides, self.offset)
+        return (
+            Layout(self.shape, _canonical(self.shape, self.strides), self.offset) if 1 in self.shape else self
+        )
 
     def shift(self, by: Size) -> Layout:
         return Layout(self.shape, self.strides, self.offset + by)
@@ -88,18 +83,11 @@ class Layout(NamedTuple):
     def expand(self, shape: Shape) -> Layout:
         if shape == self.shape:
             return self
-        extra = len(shape) - len(self.shape)
-        if extra < 0 or any(old not in (1, new) for old, new in zip(self.shape, shape[extra:])):
-            raise ProgramError(f"shape {tuple(self.shape)} does not broadcast to {tuple(shape)}")
-        kept = (
-            stride if old == new else 0 for old, new, stride in zip(self.shape, shape[extra:], self.strides)
-        )
-        return Layout(shape, (0,) * extra + tuple(kept), self.offset)
+        return Layout(shape, _expanded(self.shape, self.strides, shape), self.offset)
 
     def unexpand(self) -> Layout:
         """Shrink each broadcast axis to one element."""
-        shape = tuple(1 if stride == 0 != size else size for size, stride in zip(self.shape, self.strides))
-        return Layout(shape, self.strides, self.offset)
+        return Layout(_unexpanded(self.shape, self.strides), self.strides, self.offset)
 
     def reshape(self, shape: Shape) -> Layout | None:
         """The same elements in the same order, or None where strides cannot express that."""
@@ -134,6 +122,36 @@ def merged_axes(layout: Layout) -> list[tuple[Size, Size]]:
         outer = result.pop()[0] if result and result[-1][1] == size * stride else 1
         result.append((outer * size, stride))
     return result
+
+
+@_cached
+def _reach(shape: Shape, strides: Shape) -> tuple[Size, Size]:
+    low: Size = 0
+    high: Size = 0
+    for size, stride in Layout(shape, strides).axes:
+        reach = (size - 1) * stride
+        falls = estimate(reach if isinstance(size, int) else stride) < 0
+        low, high = (low + reach, high) if falls else (low, high + reach)
+    return low, high
+
+
+@_cached
+def _canonical(shape: Shape, strides: Shape) -> Shape:
+    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides))
+
+
+@_cached
+def _expanded(shape: Shape, strides: Shape, wider: Shape) -> Shape:
+    extra = len(wider) - len(shape)
+    if extra < 0 or any(old not in (1, new) for old, new in zip(shape, wider[extra:])):
+        raise ProgramError(f"shape {tuple(shape)} does not broadcast to {tuple(wider)}")
+    kept = (stride if old == new else 0 for old, new, stride in zip(shape, wider[extra:], strides))
+    return (0,) * extra + tuple(kept)
+
+
+@_cached
+def _unexpanded(shape: Shape, strides: Shape) -> Shape:
+    return tuple(1 if stride == 0 != size else size for size, stride in zip(shape, strides))
 
 
 @_cached

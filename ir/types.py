@@ -84,6 +84,8 @@ NOTHING = Type((0,), bool_)  # the type of a node that is there for its effect
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return tuple(shapes[0])
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):

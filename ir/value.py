@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 from .context import context
-from .graph import PRIMITIVES
+from .graph import PRIMITIVES, type_of
 from .history import Rule, RuleStep, Step, ViewStep
 from .layout import Layout, compose, contiguous
 from .placement import HOST, result_device
@@ -18,7 +17,6 @@ from .trail import Kind, Trail, cuts, merge, note
 from .types import NOTHING, Array, DType, Scalar, Type, bool_
 
 Operand: TypeAlias = "Value | Scalar | Symbolic"
-_TYPE = attrgetter("type")
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -146,7 +144,7 @@ def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
         if not values:  # the arrays of `blockwise`
             return primitive.evaluate(*operands, **attrs)  # type: ignore[no-any-return]
         values = [x if isinstance(x, Value) else Literal(x, values[-1].dtype) for x in operands]
-    type = primitive.infer(*map(_TYPE, values), **attrs)
+    type = primitive.infer(*map(type_of, values), **attrs)
     device, inputs, has_past = HOST, [], False
     for x in values:
         if x.storage.device != HOST:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from .alias import may_overlap, overlaps_itself
 from .errors import CompilerError
-from .graph import PRIMITIVES, Graph, Node
+from .graph import PRIMITIVES, Graph, Node, type_of
 from .layout import Layout
 from .sizes import nearest, symbols
 
@@ -22,7 +22,7 @@ def verify(graph: Graph, after: str) -> None:
     for node in graph.nodes:
         expect(defined.issuperset(node.args), node, "uses a value that is not defined before it")
         expect(node not in defined, node, "is defined twice")
-        type = PRIMITIVES[node.op].infer(*[arg.type for arg in node.args], **node.attrs)
+        type = PRIMITIVES[node.op].infer(*map(type_of, node.args), **node.attrs)
         expect(type == node.type, node, "has the wrong type")
         if "body" in node.attrs:
             expect(

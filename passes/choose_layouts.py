@@ -7,6 +7,8 @@ its operands. That is all it takes to keep a convolutional network channels-last
 
 import math
 from collections import Counter, defaultdict
+from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
@@ -219,9 +221,14 @@ def _other_strides(layout: Layout, axis: int) -> list[int]:
 
 def _common_order(operands: list[Node]) -> tuple[int, ...]:
     """The order of most of the operands' elements. On a tie row-major wins, since arguments are stored so."""
-    shape = operands[0].type.shape
+    return _elected(*[layout_of(operand)[:2] for operand in operands])
+
+
+@lru_cache(maxsize=1 << 10)
+def _elected(*shapes_and_strides: tuple[Shape, Shape]) -> tuple[int, ...]:
+    shape = shapes_and_strides[0][0]
     votes = Counter({tuple(range(len(shape))): 0})
-    for layout in map(layout_of, operands):
+    for layout in starmap(Layout, shapes_and_strides):
         order = layout.order
         # A few repeats of each element are too short for a vector: the axis that moves goes inside them.
         last = max((i for i, a in enumerate(order) if layout.strides[a] != 0), default=len(order) - 1)

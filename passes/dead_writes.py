@@ -49,6 +49,8 @@ def drop_dead_writes(graph: Graph) -> Graph:
             if node.args[0].op == "full" and _covers_first(chain, dead, reads):
                 unfilled.add(node)
 
+    if not (dead or unfilled or any(map(_borders, graph.nodes))):
+        return graph
     rewriter = Rewriter()
 
     def replace(node: Node, args: list[Node]) -> Node | None:

@@ -21,13 +21,13 @@ _SHORT_SORT = 64
 
 
 def expand(graph: Graph) -> Graph:
+    nested = (node.op == node.args[0].op == "view" for node in graph.nodes if node.args)
+    if not any(map(_lacks_code, graph.nodes)) and not any(nested):  # a rewrite joins nested views too
+        return graph.without_dead_nodes()
     rewriter = Rewriter()
 
     def replace(node: Node, args: list[Node]) -> Node | None:
-        halves = node.op not in _MOVES and any(arg.type.dtype.is_half for arg in args)
-        if node.op == "update" and not node.attrs.get("accumulate"):
-            return None
-        if not halves and (node.op not in _EXPANSIONS or node.type.size == 0):
+        if not _lacks_code(node):
             return None
         with setting(graph=rewriter.graph, recording=False, location=node.location):
             values = [
@@ -42,6 +42,14 @@ def expand(graph: Graph) -> Graph:
 
     expanded = rewriter.run(graph, replace)
     return functionalize(expanded) if any(node.op in _EXPANSIONS for node in graph.nodes) else expanded
+
+
+def _lacks_code(node: Node) -> bool:
+    if node.op in _MOVES or (node.op == "update" and not node.attrs.get("accumulate")):
+        return False
+    return any(arg.type.dtype.is_half for arg in node.args) or (
+        node.op in _EXPANSIONS and node.type.size != 0
+    )
 
 
 def _cumsum(x: Value, *, axis: int) -> Value:

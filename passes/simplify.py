@@ -14,7 +14,7 @@ from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
 from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Symbolic, at_most, product
-from compiled_grad.ir.types import Scalar, Type
+from compiled_grad.ir.types import Scalar, Type, broadcast_shapes
 
 from .rewrite import Rewriter, layout_of
 
@@ -57,10 +57,10 @@ class _Simplifier(Rewriter):
         self._chains: dict[Node, tuple[_Chain, int]] = {}
 
     def add(self, op: str, *args: Node, **attrs: Any) -> Node:
-        key = (op, args, *((name, _hashable(value)) for name, value in attrs.items()))
-        if key not in self._known:
-            self._known[key] = super().add(op, *args, **attrs)
-        return self._known[key]
+        key = op, args, *attrs, *map(_hashable, attrs.values())
+        if (node := self._known.get(key)) is None:
+            node = self._known[key] = self.graph.add(op, args, attrs, self.location)
+        return node
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.is_effect or node.op == "iterate":
@@ -91,7 +91,7 @@ class _Simplifier(Rewriter):
             written = version.attrs["layout"]
             if written.offset == layout.offset and merged_axes(written) == merged_axes(layout):
                 return self.reshape(version.args[1], layout.shape)
-        return super().view(version, layout)
+        return result if version is result.args[0] else super().view(version, layout)
 
     def _last_write(self, version: Node, region: Layout) -> Node:
         chain, position = self._chains[version]
@@ -142,10 +142,7 @@ class _Simplifier(Rewriter):
             case "scale", g, factor if g or (isinstance(factor, float) and math.isfinite(factor)):
                 op = "mul"
         # Compute once what would be the same all along an axis.
-        layouts = [layout_of(arg).unexpand() for arg in args]
-        core = tuple(
-            size if any(x.shape[a] != 1 for x in layouts) else 1 for a, size in enumerate(node.type.shape)
-        )
+        core = broadcast_shapes(*[layout_of(arg).unexpand().shape for arg in args])
         args = [self._narrow(arg, core) for arg in args]
         return self.expand(self.add(op, *args, **node.attrs), node.type.shape)
 

@@ -12,28 +12,31 @@ from .target import Target
 
 
 def split_reductions(graph: Graph, target: Target) -> Graph:
+    splits = {node: parts for node in graph.nodes if (parts := _parts(node, target)) > 1}
     rewriter = Rewriter()
 
     def replace(node: Node, args: list[Node]) -> Node | None:
-        if node.op not in (*REDUCTIONS, "contract"):
+        if node not in splits:
             return None
-        shape = broadcast_shapes(*(arg.type.shape for arg in args))
-        axis, *inner = node.attrs["axes"]
-        size = shape[axis]
-        most = _most_parts(node, [estimate(size) for size in shape], target)
-        parts = max(n for n in range(1, max(most, 1) + 1) if size % n == 0) if isinstance(size, int) else 1
-        if parts == 1:
-            return None
+        (axis, *inner), parts = node.attrs["axes"], splits[node]
         halves = []
         for arg in args:
             old = arg.type.shape
-            split = (1, 1) if old[axis] == 1 else (parts, int(size) // parts)
+            split = (1, 1) if old[axis] == 1 else (parts, int(old[axis]) // parts)
             halves.append(rewriter.reshape(arg, old[:axis] + split + old[axis + 1 :]))
         partial = rewriter.add(node.op, *halves, axes=tuple(a + 1 for a in (axis, *inner)))
         total = rewriter.add("sum" if node.op == "contract" else node.op, partial, axes=(axis,))
         return rewriter.reshape(total, node.type.shape)
 
-    return rewriter.run(graph, replace)
+    return rewriter.run(graph, replace) if splits else graph
+
+
+def _parts(node: Node, target: Target) -> int:
+    if node.op not in (*REDUCTIONS, "contract"):
+        return 1
+    shape = broadcast_shapes(*(arg.type.shape for arg in node.args))
+    size, most = shape[node.attrs["axes"][0]], _most_parts(node, list(map(estimate, shape)), target)
+    return max(n for n in range(1, max(most, 1) + 1) if size % n == 0) if isinstance(size, int) else 1
 
 
 def _most_parts(node: Node, shape: list[int], target: Target) -> int:

@@ -38,6 +38,7 @@ def _iota_type(*, size: Size) -> Type:
 iota = define("iota", _iota_type, lambda *, size: np.arange(size))
 
 
+@lru_cache(maxsize=1 << 12)
 def _view_type(x: Type, *, layout: Layout) -> Type:
     low, high = layout.bounds
     inside = layout.size == 0 or (at_most(0, low) and at_most(high + 1, x.size))
@@ -109,6 +110,7 @@ def _write(target: Array, value: Array, *indices: Array, accumulate: bool = Fals
 define("write", _write_type, _write)
 
 
+@lru_cache(maxsize=1 << 12)
 def _update_type(base: Type, value: Type, *indices: Type, layout: Layout, accumulate: bool = False) -> Type:
     _write_type(_view_type(base, layout=layout), value, *indices, accumulate=accumulate)
     require(not overlaps_itself(layout), "update", "a layout whose elements are distinct", layout)

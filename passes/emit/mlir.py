@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from compiled_grad.ir.types import DType, Scalar, bool_, uint8
 Operand: TypeAlias = "Register | Scalar"
 
 
+@lru_cache(maxsize=1 << 8)
 def quoted(text: str) -> str:
     """An MLIR string literal. Users' text must stay text."""
     data = text.encode(errors="backslashreplace")
@@ -80,6 +82,8 @@ class Writer:
             otherwise()
 
     def index(self, size: Size) -> str:
+        if isinstance(size, int):
+            return self.pure(f"arith.constant {size} : index")
         total = None
         for names, factor in sorted(
             terms(size), key=lambda term: not term[0]

@@ -119,8 +119,12 @@ def _reshaped(kernel: Kernel, shape: Shape, order: tuple[int, ...] = ()) -> Layo
 
 
 def _joined_terms(kernel: Kernel, statement: Kernel, shape: Shape, layouts: Layouts) -> list[Term] | None:
+    regions: Layouts = {}
+
     def region(term: Term) -> Layout:
-        return layouts.get(term, term.layout).expand(shape).canonical()
+        if term not in regions:
+            regions[term] = layouts.get(term, term.layout).expand(shape).canonical()
+        return regions[term]
 
     accesses = kernel.loads + kernel.stores
     operands = {arg for term in kernel.terms if term.op == "contract" for arg in term.args}

@@ -115,6 +115,9 @@ class _Size(NamedTuple):
     costly: int = 0
 
 
+_LOAD = _Size()
+
+
 class _Former:
     def __init__(self, graph: Graph) -> None:
         self.stored = {*graph.outputs, *graph.updates.values()}
@@ -150,19 +153,19 @@ class _Former:
             self._sizes[node] = size._replace(wide_loads=0) if broadcast else size
             return True
         operands = list(dict.fromkeys(node.args))
+        size = self._total(operands)
         for largest in sorted(operands, key=self._size, reverse=True):
-            total = self._total(operands)
-            if total.ops > _MOST_OPS or total.loads > _MOST_LOADS:
+            if size.ops > _MOST_OPS or size.loads > _MOST_LOADS:
                 self.stored.add(largest)
+                size = self._total(operands)
         if not node.is_elementwise:
             return False
-        size = self._total(operands)
         size = self._sizes[node] = size._replace(ops=size.ops + 1, costly=size.costly + (node.op in COSTLY))
         cheap = size.ops <= _CHEAP_OPS and not size.costly and size.wide_loads <= (0 if repeated else 1)
         return cheap or (uses == 1 and not repeated)
 
     def _size(self, node: Node) -> _Size:
-        return _Size() if node in self.stored else self._sizes.get(node, _Size())
+        return _LOAD if node in self.stored else self._sizes.get(node, _LOAD)
 
     def _total(self, nodes: list[Node]) -> _Size:
         return _Size(*map(sum, zip(*map(self._size, nodes))))
@@ -238,11 +241,14 @@ def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:
     sources: dict[Node, set[Node]] = defaultdict(set)
     for position, node in enumerate(graph.nodes):
         products += node.op == "contract"
-        inlined = [arg for arg in node.args if arg not in stored and arg.is_elementwise]
-        newest = max((age.get(arg, 0) for arg in node.args), default=0)
-        for arg in inlined if node.is_elementwise else ():
-            is_last = all(last_use.get(source, position) < position for source in sources[arg])
-            if len(sources[arg]) > 1 and is_last and age[arg] + 2 < newest:
+        newest = max([age.get(arg, 0) for arg in node.args], default=0)
+        for arg in node.args if node.is_elementwise else ():
+            is_old = arg not in stored and arg.is_elementwise and age[arg] + 2 < newest
+            if (
+                is_old
+                and len(sources[arg]) > 1
+                and all(last_use.get(x, position) < position for x in sources[arg])
+            ):
                 yield arg
         age[node] = newest if node.is_elementwise or node.op == "view" else products
         same_size = (arg for arg in node.args if estimate(arg.type.size) == estimate(node.type.size))
