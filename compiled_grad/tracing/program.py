@@ -78,6 +78,7 @@ class Program:
             require_unseen_copies(self.dimensions, tracer.graph, visible)
             require_elements(tracer.graph)
             self.dimensions.is_settled = True
+        self.traced = tracer.graph  # dead nodes and all
         self.graph, self.buffers = tracer.graph.without_dead_nodes(), tracer.buffers
         self.sources, self.conditions, self.hazards = tracer.sources, tracer.conditions, tracer.hazards
         self.finishers = list(tracer.finishers)

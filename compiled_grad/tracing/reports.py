@@ -123,12 +123,7 @@ def sections(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> li
     """What `explain` finds, under each title."""
     with setting(observer=(observer := _Observer())):
         program, _, _ = trace_afresh(function, Arguments(args, keywords))
-    saved = [
-        x
-        for entries in observer.saved.values()
-        for x in entries
-        if x.storage.graph and x.storage.graph.inputs is program.graph.inputs
-    ]
+    saved = [x for entries in observer.saved.values() for x in entries if x.storage.graph is program.traced]
     return list(_sections(sorted(saved, key=lambda x: x.location), program))
 
 
