@@ -247,3 +247,35 @@ def inner_gradient(T, x, w):
         return v - 0.3 * g
 
     return T.fori_loop(0, 3, descend, w).pow(3).sum()
+
+
+@program
+def run_time_views(T, x, w):
+    y, starts = x * 1, T.tensor([3, -4, 0])
+    best = y.select(0, x[:, 0].argmax())
+
+    def step(t):
+        best.add_(kept(T, y[t]).sin() @ w)
+        y.T.narrow(1, starts[t], 2).mul_(w[t, :2])
+        y[t : t + 3 : 2] += x.narrow(0, t, 2) * kept(T, best).cos()
+        y.index_copy_(0, t[None] + 1, kept(T, y.select(0, t)).sin()[None])
+
+    T.fori_loop(0, 3, step)
+    return (y * x).sum() + best.sum().sin()
+
+
+@program
+def nothing_to_do(T, x, w):
+    empty = x[:0] * 1
+    last, rows = T.scan(lambda h, row: (h * row, h), kept(T, empty), x)
+    T.fori_loop(0, 3, lambda t: empty.mul_(w[t]))
+    return T.fori_loop(3, 1, lambda t, h: h * h, x @ w).sin().sum() + last.sum() + rows.sum() + empty.sum()
+
+
+@program
+def checkpoints(T, x, w):
+    def rest(h, t):
+        return T.scan(lambda h, row: ((h @ w + row).tanh(), h), h, x.narrow(0, t, 2))[0]
+
+    call = cg.utils.checkpoint.checkpoint if T is cg else lambda function, *args: function(*args)
+    return T.fori_loop(0, 2, lambda t, h: call(rest, h, t), x[0]).sum()

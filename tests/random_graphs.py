@@ -13,7 +13,7 @@ from compiled_grad.ir.graph import Graph
 from compiled_grad.ir.interpreter import specialize
 from compiled_grad.ir.layout import Layout, contiguous, dense
 from compiled_grad.ir.primitives.memory import indexed_shape
-from compiled_grad.ir.sizes import at_most, estimate, product, symbol, symbols
+from compiled_grad.ir.sizes import at_most, estimate, loop_index, product, symbol, symbols
 from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import DTYPES, Type, float64, int64
 from compiled_grad.ir.value import apply, full
@@ -51,6 +51,7 @@ class _Maker:
         self.variables = []
         self.bounds = {}  # on the magnitudes in each storage
         self.in_loop = False
+        self.turns = []  # the index and the count of each loop around
         self.large = kind == "large" or (kind == "smooth" and rng.random() < 0.15)
 
     def steps(self, count):
@@ -61,8 +62,12 @@ class _Maker:
             + [self.normalize, self.fill]
         )
         steps += [self.gather, self.scatter, self.contract, self.convolve, self.scan, self.assemble]
-        extra = {"loops": [self.loop] * 4, "checks": [self.check] * 4 + [self.loop], "dynamic": [self.check]}
-        steps += extra.get(self.kind, [])
+        extra = {
+            "loops": [self.loop] * 4,
+            "checks": [self.check] * 4 + [self.loop],
+            "dynamic": [self.check, self.loop],
+        }
+        steps += (extra | {"smooth": [self.loop] * 2}).get(self.kind, [])
         for _ in range(count):
             self.rng.choice(steps)()
 
@@ -87,6 +92,8 @@ class _Maker:
 
     def argument(self, shape):
         """A loop's body cannot take more inputs, and gets a constant."""
+        if self.in_loop and symbols(shape):
+            return self.keep(full(3, self.dtype, shape), 3)
         if self.in_loop or (not symbols(shape) and self.rng.random() < 0.1):
             data = np.random.default_rng(self.rng.getrandbits(32)).integers(0, 5, shape)
             data = data + np.sin(np.arange(data.size) + 0.5).reshape(shape) if self.kind == "smooth" else data
@@ -116,6 +123,10 @@ class _Maker:
         return layout
 
     def position(self, size):
+        fitting = [(index, times) for index, times in self.turns if at_most(times, size)]
+        if fitting and self.rng.random() < 0.7:
+            index, times = self.rng.choice(fitting)
+            return self.rng.choice([index, index, size - 1 - index, index + size - times])
         return self.rng.randrange(size) if isinstance(size, int) else self.rng.choice([0, size - 1])
 
     def slice(self, layout, axis, length):
@@ -348,9 +359,18 @@ class _Maker:
         if self.in_loop and self.rng.random() < 0.8:
             return
         operands = list(dict.fromkeys(self.pick() for _ in range(3)))
-        body = _Maker(self.rng, "loops", self.dtype)
-        body.in_loop = True
+        rng, is_smooth = self.rng, self.kind == "smooth"
+        body = _Maker(rng, self.kind if self.kind in ("smooth", "checks") else "loops", self.dtype)
+        times = rng.choice([0, 1, 2, 2, 3, 3, 4, *[BATCH] * 4 * (self.kind == "dynamic")])
+        attrs = {"body": body.graph, "times": times, "index": loop_index(times)}
+        attrs |= {flag: True for flag in ("limited", "reverse") if rng.random() < 0.35}
+        body.in_loop, body.large = True, False
+        body.turns = [*self.turns, (attrs["index"], times)] if times != 0 else []
+        limits = [Variable.holding(full(rng.randint(-1, 5), int64))] if "limited" in attrs else []
         with setting(graph=body.graph):
+            for limit in [body.input(x.storage.type) for x in limits]:
+                if rng.random() < 0.5:
+                    limit.store(limit.whole, limit.read(limit.whole) - rng.randint(1, 3))
             carried = [body.input(variable.storage.type) for variable in operands]
             for inner, outer in zip(carried, operands):
                 inner.storage.owned = True
@@ -359,10 +379,9 @@ class _Maker:
             body.variables += carried
             body.steps(self.rng.randint(1, 5))
             for inner in carried:  # the next trip starts within the same bounds
-                if body.bounds[inner.storage] > start[inner.storage]:
+                if body.bounds[inner.storage] > start[inner.storage] and not is_smooth:
                     inner.store(inner.whole, body.limited(inner.read(inner.whole), 0))
         for variable in operands:
             variable.storage.evict(variable.whole, None)
             self.bounds[variable.storage] = max(self.bounds[variable.storage], 8)
-        attrs = {"body": body.graph, "times": self.rng.randint(0, 3)}
-        self.graph.add("loop", [variable.storage.data for variable in operands], attrs, here())
+        self.graph.add("loop", [variable.storage.data for variable in limits + operands], attrs, here())

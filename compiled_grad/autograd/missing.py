@@ -2,8 +2,8 @@
 
 from ..ir.context import here, setting
 from ..ir.errors import Place, ProgramError, render
-from ..ir.history import OutputStep, Step
 from ..ir.trail import Kind, Trail
+from ..passes.autodiff.backward import influences
 from ..state import State, receiver
 from ..tensors import Tensor, state_of
 
@@ -70,18 +70,9 @@ def unreached(output: State, source: State) -> ProgramError:
     )
 
 
-def _reaches(start: Step, end: Step) -> bool:
-    seen, stack = set(), [end]
-    while stack and start not in seen:
-        if (step := stack.pop()) not in seen:
-            seen.add(step)
-            stack += filter(None, step.sources_of_result() if isinstance(step, OutputStep) else step.parents)
-    return start in seen
-
-
 def why_no_grad(loss: Tensor, param: Tensor) -> Report:
     """Say where the path from `param` to `loss` is cut."""
     end, start = state_of(loss).history(), state_of(param).history()
-    if end and start and _reaches(receiver(start), end):
+    if end and start and receiver(start) in influences(end):
         return Report("a gradient does reach the tensor from the output")
     return Report(render(*_cut_path(state_of(loss), state_of(param))))

@@ -141,7 +141,7 @@ def cond(
 
     limits = holds.long(), (~holds).long()
     for branch, limit in zip((true_fn, false_fn), limits):
-        run_turns("cond", branch, 1, lambda _, branch=branch: turn(branch), limit)  # type: ignore[misc]
+        run_turns("cond", (branch, operands), 1, lambda _, branch=branch: turn(branch), limit)  # type: ignore[misc]
     return made[0].get()
 
 

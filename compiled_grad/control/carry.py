@@ -16,6 +16,7 @@ from ..state import State
 from ..tensors import Tensor, read, state_of, tensor_of
 
 _SAME = "the body of {name} must return a carry like the one that it was given: it got {}, and returned {}"
+_NUMBERS = "shapes and dtypes must agree; a Python int counts as int64[], and a float as float32[]"
 
 
 class Form:
@@ -33,7 +34,7 @@ class Form:
     def require(self, other: Form, message: str) -> None:
         if (self._structure, self._types) != (other._structure, other._types):
             shown = (repr(x.rebuild(list(map(str, x.types)))).replace("'", "") for x in (self, other))
-            raise ProgramError(message.format(*shown))
+            raise ProgramError(message.format(*shown), help=_NUMBERS)
 
 
 def _tensor(name: str, leaf: Any) -> Tensor:

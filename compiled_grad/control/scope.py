@@ -16,6 +16,7 @@ from ..ir.primitives.memory import copy
 from ..ir.sizes import Size
 from ..ir.storage import Storage
 from ..ir.value import Value, full
+from ..ops.selected import Selection
 from ..passes.autodiff.backward import backpropagate, upstream
 from ..passes.autodiff.scope import Scope, Turns
 from ..passes.autodiff.variable import Variable
@@ -62,6 +63,17 @@ class TensorScope(Scope, Nested):
         twin.leaf = twin.step if isinstance(twin.step, Leaf) else None
         self._outer[twin] = outer
         return twin
+
+    def variable(self, outer: Variable) -> Variable:
+        """`x` and a `x[tensor]` come in together, since a write to one shows in the other."""
+        ties = () if outer in self.variables else list(outer.links)
+        inner = super().variable(outer)
+        for tie in (tie for tie in ties if isinstance(tie, Selection)):
+            if tie.is_copy(outer):
+                tie.repeat_in(self, outer)
+            elif copy := tie.other(outer):
+                self.variable(copy)
+        return inner
 
     def position(self, tensor: Tensor) -> Size | None:
         """What a 0-d integer tensor holds, if that follows from the loops' indices."""
@@ -139,12 +151,15 @@ class TensorScope(Scope, Nested):
 
     def close(self) -> None:
         for original, inner in self.variables.items():
-            if original.links and (location := self._written.get(inner.storage.data)):
+            is_tied = not all(isinstance(tie, Selection) for tie in original.links)
+            if is_tied and (location := self._written.get(inner.storage.data)):
                 raise UnsupportedError(
-                    f"the body of {self.name} cannot write to memory shared through a Function or x[tensor]",
+                    f"the body of {self.name} cannot write to what a Function's input and output share",
                     (location, "written here"),
                     help="write to a clone()",
                 )
+        if any(end.hooks for end in self.ends.values()):
+            self._refuse("register a hook on a tensor outside it", "do that outside, or to a clone() of it")
         for twin, outer in self._outer.items():
             variable = self.variables[outer.variable]
             if (twin.variable, twin.layout, variable.is_leaf) != (

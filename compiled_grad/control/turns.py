@@ -35,17 +35,18 @@ def run_turns(
     turns = Turns(loop_index(times), None if limit is None else state_of(limit).variable, reverse)
 
     def body(scope: TensorScope) -> Sequence[Value]:
-        snapshot = Snapshot(Reach([("", code)]))
+        with scope.outside():  # where an optimizer that is reached makes its state
+            snapshot = Snapshot(Reach([("operands", code)], assigned=True))
         try:
             rows = turn(wrap(full(turns.index, int64))) or ()
+            changes = list(snapshot.changes())
         finally:
             snapshot.restore()
         snapshot.require_repeatable()
-        for edit in snapshot.edits:
-            what = f"`{edit.key}`" if isinstance(edit.key, str) else "an item of a container"
+        for what, location in [*changes, *((edit.key, None) for edit in snapshot.edits)]:
             raise ProgramError(
-                f"the body of {name} assigns to {what}, but its Python runs only while tracing",
-                (here(), ""),
+                f"the body of {name} changes `{what}`, but its Python runs only while tracing",
+                (location or here(), ""),
                 help="return the value instead, or write it into a tensor with copy_()",
             )
         return rows

@@ -154,7 +154,9 @@ def __index__(self: Tensor) -> int:
         raise ArgumentTypeError(
             f"only a tensor of one integer can be used as an integer, not {state_of(self).type}"
         )
-    return int(only_element(self, "a size or a slice", "index with a tensor, as in x[start + arange(n)]"))
+    return int(
+        only_element(self, "a size or a slice", "index a tensor with it, or use x.narrow(dim, start, length)")
+    )
 
 
 @method()

@@ -2,15 +2,22 @@
 
 from typing import Any, NamedTuple
 
+from ..ir.checks import checked
 from ..ir.context import context
-from ..ir.layout import Layout
-from ..ir.sizes import Size, Symbolic, at_most, loop_indices
-from ..tensors import Tensor
+from ..ir.errors import ProgramError
+from ..ir.layout import Layout, inverse_order
+from ..ir.primitives.elementwise import where
+from ..ir.primitives.memory import gather, iota
+from ..ir.sizes import Size, Symbolic, at_most, divide, loop_indices
+from ..state import Region, State
+from ..tensors import Tensor, read, state_of, tensor_of, wrap
+from .selected import keep_in_step
 
 
 class Moving(NamedTuple):
     start: Size
     length: Size | None  # None for an integer, which drops its axis
+    step: int = 1
 
     def of(self, layout: Layout, axis: int) -> Layout:
         return layout.select(axis, self.start) if self.length is None else layout.slice(axis, *self)  # type: ignore[arg-type]
@@ -20,12 +27,31 @@ def moving(item: slice | Tensor, size: Size) -> Moving | None:
     if isinstance(item, Tensor):
         start = _position(item, size, size - 1)
         return Moving(start, None) if start is not None and loop_indices([start]) else None
-    if item.step is not None or not isinstance(item.start, Tensor):
+    step = 1 if item.step is None else item.step
+    if not isinstance(item.start, Tensor) or not isinstance(step, int) or step < 1:
         return None
     start, stop = (_position(end, size, size) for end in (item.start, item.stop))
     if start is None or stop is None or loop_indices([stop - start]) or not at_most(start + 1, stop):
         return None
-    return Moving(start, stop - start)
+    length, rest = divide(stop - start + step - 1, step)
+    return Moving(start, length, step) if isinstance(rest, int) else None
+
+
+def window(x: State, axis: int, start: Tensor, length: Any) -> Tensor:
+    """`narrow`, from a start that has no value while tracing."""
+    shape = x.layout.shape
+    if not 0 <= length <= (size := shape[axis]):
+        raise ProgramError(f"length {length} does not fit dimension {axis} of shape {shape}")
+    if (known := _position(start, size, size - length)) is not None:
+        return tensor_of(x.view(lambda layout: layout.slice(axis, known, length)))
+    first = read(start)
+    what = f"the start of {length} elements in dimension {axis} with size {size}"
+    indices = [checked(where(first < 0, first + size, first), size - length + 1, what) + iota(size=length)]
+    order = [axis, *(other for other in range(len(shape)) if other != axis)]
+    base = x.view(lambda layout: layout.permute(order))
+    rows = state_of(wrap(gather(base.read(), *indices)))
+    keep_in_step(rows, base, Region(base.layout, indices))
+    return tensor_of(rows.view(lambda layout: layout.permute(inverse_order(order))))
 
 
 def _position(end: Any, size: Size, last: Size) -> Size | None:

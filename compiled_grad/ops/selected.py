@@ -4,21 +4,31 @@ import weakref
 
 from ..ir.alias import may_overlap
 from ..ir.context import context, here, setting
-from ..ir.primitives.memory import gather
+from ..ir.primitives.memory import gather, indexed_shape
+from ..passes.autodiff.scope import Scope
 from ..passes.autodiff.variable import Variable
 from ..state import Region, State, link, write_to_leaf
 
 
 def keep_in_step(copy: State, base: State, region: Region) -> None:
-    link(_Selection(copy.variable, base, region), copy.variable, base.variable)
+    link(Selection(copy.variable, base, region), copy.variable, base.variable)
 
 
-class _Selection:
+class Selection:
     def __init__(self, copy: Variable, base: State, region: Region) -> None:
         self._copy, self._base, self._region = weakref.ref(copy), base, region
 
     def other(self, variable: Variable) -> Variable | None:
         return self._copy() if variable is self._base.variable else self._base.variable
+
+    def repeat_in(self, scope: Scope, copy: Variable) -> None:
+        """Tie the stand-ins in a loop's body in the same way."""
+        base = State(scope.variable(self._base.variable), self._base.layout)
+        region = self._region._replace(indices=list(map(scope.value, self._region.indices)))
+        link(Selection(inner := scope.variable(copy), base, region), inner, base.variable)
+
+    def is_copy(self, variable: Variable) -> bool:
+        return variable is self._copy()
 
     def require_writable(self, variable: Variable, region: Region) -> None:
         if self._base.variable.is_leaf:
@@ -29,7 +39,7 @@ class _Selection:
         if copy is None or (written is base and not may_overlap(region.layout, layout)):
             return None
         if written is copy:
-            value = copy.read(copy.whole).reshape(layout.shape[len(indices) :])
+            value = copy.read(copy.whole).reshape(indexed_shape(layout.shape, [x.shape for x in indices]))
             base.store(layout, value, indices, writer=here())
             if context.recording and not base.is_leaf:
                 base.record(layout, value.step, indices)

@@ -18,6 +18,7 @@ from .arguments import axes_of, axis_of, extent, integer, integers, shape_of
 from .exchange import array_of
 from .formats import CHANNELS_LAST_RANKS, CONTIGUOUS, order_for
 from .masked import Masked
+from .moving import window
 from .registry import method, op
 
 
@@ -214,10 +215,21 @@ def _real_axis(x: Layout, dim: int, name: str) -> int:
     return axis_of(dim, len(x.shape))
 
 
-@view_op()
-def narrow(x: Layout, dim: int, start: int, length: int) -> Layout:
+@op()
+def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
     """A view of `length` slices along `dim`, from `start`."""
-    axis = _real_axis(x, dim, "narrow")
+    state = state_of(input)
+    axis = _real_axis(state.layout, dim, "narrow")
+    if _is_traced_integer(start):
+        return window(state, axis, start.reshape(()).long(), integer(length))
+    return tensor_of(state.view(lambda x: _narrowed(x, dim, axis, start, length)))
+
+
+def _is_traced_integer(x: Any) -> bool:
+    return isinstance(x, Tensor) and bool(context.graph) and x.numel() == 1 and x.dtype.numpy.kind in "iu"
+
+
+def _narrowed(x: Layout, dim: int, axis: int, start: Any, length: Any) -> Layout:
     size, start, length = x.shape[axis], integer(start), integer(length)
     if not -size <= start <= size:
         raise RangeError(f"start {start} is out of range for dimension {dim} of shape {x.shape}")
@@ -233,11 +245,14 @@ def position(index: int, size: Any, dim: int) -> Any:
     return index + size * (index < 0)
 
 
-@view_op()
-def select(x: Layout, dim: int, index: int) -> Layout:
+@op()
+def select(input: Tensor, dim: int, index: Any) -> Tensor:
     """A view of one slice along `dim`, without that dimension."""
-    axis = _real_axis(x, dim, "select")
-    return x.select(axis, position(integer(index), x.shape[axis], axis))
+    state = state_of(input)
+    axis = _real_axis(state.layout, dim, "select")
+    if _is_traced_integer(index):
+        return input[(*[slice(None)] * axis, index.reshape(()).long())]
+    return tensor_of(state.view(lambda x: x.select(axis, position(integer(index), x.shape[axis], axis))))
 
 
 @view_op()

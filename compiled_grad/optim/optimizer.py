@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,6 +17,8 @@ from ..ops.creation import tensor, zeros
 from ..options import refuse
 from ..tensors import Tensor, state_of
 from .group import ParamGroup
+
+_warned = weakref.WeakSet[Any]()  # not an attribute, since a trace watches those for changes
 
 
 class Optimizer(changes.Watched):
@@ -47,7 +50,6 @@ class Optimizer(changes.Watched):
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self.param_groups: list[ParamGroup] = []
         self._steps: list[Tensor] = []  # for each group, how often each parameter has been updated
-        self._warned: set[str] = set()
         for group in params if isinstance(params[0], dict) else [{"params": params}]:
             self.add_param_group(group)
 
@@ -176,11 +178,11 @@ class Optimizer(changes.Watched):
         return "\n".join([*lines, ")"])
 
     def _warn_of_missing_gradients(self) -> None:
-        if "missing" in self._warned:
+        if self in _warned:
             return
         params = [param for param in self._params() if param.requires_grad]
         if missing := [state_of(param) for param in params if param.grad is None]:
-            self._warned.add("missing")
+            _warned.add(self)
             message = (
                 f"{len(missing)} of {len(params)} trainable parameters got no gradient, and are not updated"
             )

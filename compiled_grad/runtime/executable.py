@@ -41,7 +41,7 @@ class Executable:
         self.input_types, self.output_types = (
             [node.type for node in nodes] for nodes in (graph.inputs, graph.outputs)
         )
-        self._checks = [(node.attrs, node.location) for node in checks(graph)]
+        self._checks = [(node.attrs, node.location) for node in checks(graph) if not stepwise]
         self._fresh = frozenset(fresh)
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
         built = build(graph, backend(target), self._fresh, stepwise)
@@ -82,7 +82,7 @@ class Executable:
             arguments.push_int(sizes[name])
         with self._turns.lock:
             self._turns.invoke(self._context(), self._main, arguments, self._results)
-            if self._status and self._status[0].data.item(0):
+            if self._checks and self._status[0].data.item(0):
                 number, detail = self._status[0].data.tolist()
                 attrs, location = self._checks[number - 1]
                 raise failure(attrs, location, detail)

@@ -116,9 +116,9 @@ def refuse(needed: str) -> NoReturn:
     )
 
 
-def _asker() -> str:
+def _asker(skipped: int = 0) -> str:
     """Whose code called the operator that calls this: "core", "op" or "user"."""
-    package, _, module = sys._getframe(2).f_globals.get("__name__", "").partition(".")
+    package, _, module = sys._getframe(2 + skipped).f_globals.get("__name__", "").partition(".")
     return "user" if package != _PACKAGE else "core" if module.partition(".")[0] in _STRUCTURAL else "op"
 
 
@@ -200,6 +200,12 @@ class DynamicSize(Symbolic):
 
     __slots__ = ()
     __array_ufunc__ = None  # so that `numpy.int64(2) * size` comes to us
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For the user `isinstance(size, int)` holds, or a test of it would silently go the other way."""
+        asked_through_abc = sys._getframe(1).f_globals.get("__name__") == "abc"
+        return int if _asker(asked_through_abc) == "user" else DynamicSize
 
     @property
     def owner(self) -> Dimensions:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import tree
-from ..ir.context import here
+from ..ir.context import Location, here
 from ..ir.errors import ProgramError
 from ..ir.sizes import Symbolic
 from ..tensors import Tensor
 from . import holders
-from .reach import Identity, Reach
+from .reach import PLAIN, Identity, Reach
 
 
 class Edit(NamedTuple):
@@ -70,6 +70,15 @@ class Snapshot:
         for index, container in enumerate(containers, len(self._objects)):
             self._objects.append(container)
             self._owned[index], self._before[index] = True, holders.contents(container)
+
+    def changes(self) -> Iterator[tuple[str, Location | None]]:
+        """Each variable, attribute or container that the code mentions and has changed, and a line of it."""
+        read, lines = self._reach.read, self._reach.lines
+        for index, before in self._before.items():
+            for key, old, new in holders.differences(before, holders.contents(self._objects[index])):
+                name = read.get((index, key)) or read.get((index, ...)) or (key if key in lines else None)
+                if name and not (type(old) is type(new) in PLAIN and old == new):
+                    yield name, lines.get(name)
 
     def restore(self) -> None:
         """Take back the changes that a call must make only once it has succeeded, and note them."""

@@ -24,6 +24,7 @@ from ..ir.types import NOTHING, Type, bool_
 from ..ir.value import Value, full
 from ..passes.autodiff.backward import (
     backpropagate,
+    influences,
     is_released,
     plan,
     require_intact,
@@ -227,7 +228,7 @@ def _visit(roots: Iterable[Step], targets: Iterable[Step]) -> Visit:
         step: wanted for step, wanted in plan(roots, set(targets), lambda step: False).items() if any(wanted)
     }
     needs = {step: list(step.needs(wanted)) for step, wanted in steps.items()}
-    guards = [step.guards[name] for step, names in needs.items() if step.guards for name in names]
+    guards = [x for step, names in needs.items() for name, x in (step.guards or {}).items() if name in names]
     return Visit(frozenset(steps), [step for step, names in needs.items() if names], guards)
 
 
@@ -266,7 +267,7 @@ class CompiledStep(Step):
         return (known and known()) or OutputStep(self, self.positions[name], self.saved[name].type)
 
     def sources(self, position: int) -> Sequence[Step | None]:
-        behind = set(upstream([list(self.history.positions)[position]]))
+        behind = influences(list(self.history.positions)[position])
         return [parent for inner, parent in zip(self.history.targets, self.parents) if inner in behind]
 
     def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:

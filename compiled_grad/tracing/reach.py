@@ -22,6 +22,7 @@ import numpy as np
 
 from .. import changes
 from ..ir.context import Location, is_library_file
+from ..ir.sizes import Symbolic
 from ..number import Number
 from ..ops.masked import Masked
 from ..state import State
@@ -89,7 +90,8 @@ def _library_names(kind: type) -> set[str]:
 
 
 class Reach:
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, roots: Iterable[tuple[str, Any]], assigned: bool = False) -> None:
+        self._assigned = assigned  # whether a variable counts even if it is only assigned to
         self.stamp = changes.structure.now
         self.found: list[tuple[str, Hashable]] = []  # the key, each part with its name
         self.states: list[State] = []
@@ -119,7 +121,7 @@ class Reach:
 
     def _visit(self, name: str, item: Any, owned: bool) -> Hashable:
         kind = type(item)
-        if kind in PLAIN or isinstance(item, np.generic):
+        if kind in PLAIN or isinstance(item, np.generic | Symbolic):
             if kind is str:
                 self._mention({item: False})
             return repr(item)
@@ -179,8 +181,10 @@ class Reach:
         )
         used = uses(code, code.co_filename)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            if name in used.cells and name != "__class__":
-                self._follow(cell, "cell_contents", holders.contents(cell)["cell_contents"], False, name)
+            value = holders.contents(cell)["cell_contents"]
+            counts = name in used.cells or (self._assigned and not isinstance(value, holders.SEQUENCES))
+            if counts and name != "__class__":
+                self._follow(cell, "cell_contents", value, False, name)
         if origin != "foreign":
             self._mention(
                 {

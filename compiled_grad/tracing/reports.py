@@ -8,13 +8,15 @@ from typing import Any
 
 from ..autograd.missing import Report
 from ..ir.alias import Alias, alias
-from ..ir.context import Location, setting
+from ..ir.context import Location, context, setting
 from ..ir.errors import Place, render
+from ..ir.graph import Graph
 from ..ir.history import Step
 from ..ir.layout import Layout, coordinates
 from ..ir.storage import Storage
 from ..ir.types import Type
 from ..ir.value import Value
+from ..passes.autodiff.tape import Tape
 from ..tensors import Tensor
 from .arguments import Arguments
 from .compiled import dynamic_axes, trace_afresh
@@ -40,10 +42,11 @@ class _Saved:
     layout: Layout
     value: weakref.ref[Value]
     writes: list[tuple[Location, Layout, Alias]] = field(default_factory=list)
+    is_in_loop: bool = False
 
     def __str__(self) -> str:
         type = Type(self.layout.unexpand().shape, self.storage.type.dtype)
-        return f"{_region(self.storage, self.layout)}, {type.nbytes} bytes"
+        return f"{_region(self.storage, self.layout)}, {type.nbytes} bytes" + " a turn" * self.is_in_loop
 
 
 def _region(storage: Storage, layout: Layout) -> str:
@@ -51,7 +54,7 @@ def _region(storage: Storage, layout: Layout) -> str:
     base, core = storage.type, layout.unexpand()
     if core.size == base.size:
         return f"all of a {base._replace(shape=tuple(size for size in base.shape if size != 1))}"
-    indices = coordinates(core, base.shape) if core.size else None
+    indices = coordinates(core, base.shape) if core.size and isinstance(core.offset, int) else None
     spans = [
         range(int(x.bounds[0]), int(x.bounds[1]) + 1, math.gcd(*map(int, x.strides)) or 1)
         for x in indices or ()
@@ -72,6 +75,23 @@ def _subscript(span: range, size: Any) -> str:
 class _Observer:
     def __init__(self) -> None:
         self.saved: dict[Storage, list[_Saved]] = {}
+        self._outer: dict[Graph, Graph | None] = {}  # of each loop's body
+
+    def is_part(self, graph: Graph | None, whole: Graph) -> bool:
+        return graph is not None and (graph is whole or self.is_part(self._outer.get(graph), whole))
+
+    def looping(self, step: Step, body: Graph, tape: Tape) -> None:
+        """A value that outlasts its own turn meets the writes of the later ones, and those after the loop."""
+        self._outer[body] = context.graph
+        for entry in (x for storage, saved in self.saved.items() if storage.graph is body for x in saved):
+            entry.is_in_loop = True
+            if (value := entry.value()) and value.storage is entry.storage:
+                verdicts = dict(tape.overwrites(value))
+                writes = tape.writes[value.storage.data]
+                entry.writes = [(x.location, x.layout, verdicts.get(x, Alias.DISJOINT)) for x in writes]
+        for value in step.saved.values():
+            if value.storage.owned:
+                self.saving(step, value)
 
     def saving(self, step: Step, value: Value) -> None:
         entry = _Saved(step.name, step.location, value.storage, value.layout, weakref.ref(value))
@@ -123,7 +143,12 @@ def sections(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> li
     """What `explain` finds, under each title."""
     with setting(observer=(observer := _Observer())):
         program, _, _ = trace_afresh(function, Arguments(args, keywords))
-    saved = [x for entries in observer.saved.values() for x in entries if x.storage.graph is program.traced]
+    saved = [
+        x
+        for entries in observer.saved.values()
+        for x in entries
+        if observer.is_part(x.storage.graph, program.traced)
+    ]
     return list(_sections(sorted(saved, key=lambda x: x.location), program))
 
 

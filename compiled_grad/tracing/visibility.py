@@ -80,9 +80,10 @@ def _require_unseen(source: Node, family: Sequence[Copy], used: _Uses) -> None:
     ]
     for write, region, written in writes:
         now = used.position[write]
+        reads_from = now if write.op == "loop" else now + 1  # a loop may read after its own write
         others = (x for x in family if x is not written)
-        live = (x for x in others if used.position[x.result] < now < used.last[x.result])
-        seen = written if written and now < used.last[source] else None
+        live = (x for x in others if used.position[x.result] < now and reads_from <= used.last[x.result])
+        seen = written if written and reads_from <= used.last[source] else None
         if copy := seen or next((x for x in live if may_overlap(region, x.region)), None):
             raise ProgramError(
                 "whether this write shows in another tensor depends on a dynamic size",

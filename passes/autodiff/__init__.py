@@ -77,6 +77,9 @@ def _replay_loop(
     reverse: bool = False,
 ) -> list[Value]:
     variables = [Variable.holding(apply("copy", operand)) for operand in operands]
+    index = index or loop_index(times)
+    # Backward repeats the turns below this limit, so it never falls below those that have run.
+    limit = Variable.holding(apply("copy", operands[0])) if limited else None
 
     def turn(scope: Scope) -> list[Value]:
         inner = map(scope.variable, variables)
@@ -85,10 +88,11 @@ def _replay_loop(
         for node, variable in zip(body.inputs, variables):
             if node in body.updates:
                 scope.assign(variable, values[body.updates[node]])
+        if limit and not reverse and body.inputs[0] in body.updates:
+            lowered = scope.variable(variables[0]).read(limit.whole)
+            scope.assign(limit, apply("maximum", lowered, index + 1))
         return []
 
     if not at_most(times, 0):
-        repeat(
-            Scope, "loop", Turns(index or loop_index(times), variables[0] if limited else None, reverse), turn
-        )
+        repeat(Scope, "loop", Turns(index, limit, reverse), turn)
     return [variable.finish() for variable in variables]

@@ -55,6 +55,17 @@ def upstream(roots: Iterable[Step]) -> list[Step]:
     return sorted(found, key=lambda step: step.time)
 
 
+def influences(result: Step) -> set[Step]:
+    """As `upstream`, but of a step with several results it follows only what this one is computed from."""
+    found: set[Step] = set()
+    stack = [result]
+    while stack:
+        if (step := stack.pop()) not in found:
+            found.add(step)
+            stack += filter(None, step.sources_of_result() if isinstance(step, OutputStep) else step.parents)
+    return found
+
+
 def plan(roots: Iterable[Step], targets: Collection[Step] | None, observed: Callable[[Step], bool]) -> Plan:
     """The steps between the roots and the targets; without targets, whatever is observed or hooked."""
     steps: Plan = {}

@@ -20,7 +20,7 @@ from compiled_grad.ir.storage import run
 from compiled_grad.ir.types import NOTHING
 from compiled_grad.ir.value import Value, full
 
-from .backward import backpropagate, plan, unanchored
+from .backward import backpropagate, influences, plan, unanchored
 from .saved import SavedValues
 from .scope import Scope, Turns
 from .tape import Tape
@@ -108,6 +108,8 @@ class LoopStep(Step):
         roots = [] if self.turns.times == UNBOUNDED else list(filter(None, self.roots))
         self.inner = SavedValues(roots, keep, scope.captured_by)
         self._guard(scope, tape)
+        if context.observer:
+            context.observer.looping(self, scope.graph, tape)
 
     def _guard(self, scope: Scope, tape: Tape) -> None:
         """Under on_overwrite="error": the writes of later turns count, and so do those after the loop."""
@@ -135,6 +137,15 @@ class LoopStep(Step):
     def callbacks(self) -> list[Any]:
         return [*super().callbacks(), *(code for step in self.inner.by_step for code in step.callbacks())]
 
+    def sources(self, position: int) -> Sequence[Step | None]:
+        found: set[Step | None] = {self.carried.get(position)}
+        pending, finals = [self.roots[position]], {x: self.roots[i] for i, x in self.carried.items()}
+        while pending:
+            behind = influences(root) if (root := pending.pop()) else set()
+            pending += (finals.pop(start) for start in behind & finals.keys())
+            found |= behind
+        return [parent for end, parent in zip(self.ends, self.parents) if end in found]
+
     def result_step(self, name: Any) -> Step | None:
         return (
             OutputStep(self, self.positions[name], self.saved[name].type) if name in self.positions else None
@@ -147,7 +158,7 @@ class LoopStep(Step):
                     f"this {self.name} has no bound, so backward has no room for what its turns would save",
                     (self.location, "the loop"),
                     (here(), "differentiated here"),
-                    help="give it `max_steps`, or detach() its results",
+                    help="use while_loop with `max_steps`, or detach() the results",
                 )
         # A carried variable has a cotangent that each turn replaces. Any other has a sum that each adds to.
         totals = {

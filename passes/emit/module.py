@@ -157,7 +157,7 @@ class _Host:
 
     def _run(self, graph: Graph, repeats: int, status: Node | None = None) -> None:
         for node in graph.nodes:
-            if node.op == "halt":
+            if node.op == "halt" and STEP not in self.symbols:  # a kernel that runs alone sees wrong values
                 status = node.args[0]
             elif node.op == "kernel" and STEP in self.symbols:
                 number = self.writer.index(next(self._steps))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from interpreted import compile_for_cuda, interpreted
 from loop_programs import PROGRAMS, REFERENCE, leaves
 from mirror import assert_same
 from modes import every_mode, run
@@ -11,8 +12,8 @@ import compiled_grad as cg
 every_program = pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 
 
-def expected(program, dtype="float64"):
-    x, w = leaves(torch, dtype)
+def expected(program):
+    x, w = leaves(torch)
     loss = program(REFERENCE, x, w)
     loss.backward()
     return loss, x.grad, w.grad
@@ -20,6 +21,7 @@ def expected(program, dtype="float64"):
 
 @every_mode
 @every_program
+@interpreted()
 def test_values_and_gradients(program, mode):
     x, w = leaves(cg)
     loss = run(mode, lambda x, w: program(cg, x, w), x, w)
@@ -27,6 +29,7 @@ def test_values_and_gradients(program, mode):
 
 
 @every_program
+@interpreted()
 def test_second_derivatives(program):
     def penalty(T, x, w):
         gradients = T.autograd.grad(program(T, x, w), (x, w), create_graph=True)
@@ -37,6 +40,7 @@ def test_second_derivatives(program):
 
 
 @pytest.mark.parametrize("name", sorted(set(PROGRAMS) - {"hooks"}))  # forward mode runs no hooks
+@interpreted()
 def test_transforms(name):
     program = PROGRAMS[name]
 
@@ -53,3 +57,27 @@ def test_transforms(name):
     got = cg.compile(lambda x, w: derivatives(cg, x, w))(*leaves(cg))
     assert_same(got, derivatives(REFERENCE, *leaves(torch)), 1e-8)
     assert_same(derivatives(cg, *leaves(cg)), got)
+
+
+# Between them these have every kind of loop, index and check. A GPU's kernels take long to compile.
+ON_A_GPU = ["reversed_scan", "run_time_indices", "halving", "branches"]
+
+
+def gradients(names):
+    """One function for all the programs, since a compile costs more than a program does."""
+
+    def each(x, w):
+        losses = [PROGRAMS[name](cg, x, w) for name in names]
+        return [(loss, *cg.autograd.grad(loss, (x, w))) for loss in losses]
+
+    return each
+
+
+def test_machine_code(target):
+    names = PROGRAMS if target == "cpu" else ON_A_GPU
+    got = cg.compile(gradients(names), target=target)(*leaves(cg))
+    assert_same(got, [expected(PROGRAMS[name]) for name in names])
+
+
+def test_they_compile_for_cuda():
+    assert b".entry" in compile_for_cuda(cg.trace(gradients(ON_A_GPU), *leaves(cg)))

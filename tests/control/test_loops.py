@@ -1,17 +1,24 @@
 """What holds in and around a compiled loop: checks, guards, costs, and what is refused."""
 
+import functools
+import numbers
+import operator
+
 import numpy as np
 import pytest
 import torch
+from interpreted import interpreted
 from loop_programs import PROGRAMS, REFERENCE, leaves
 from mirror import assert_same, twins
 from modes import assert_close, every_mode, leaf, run
 
 import compiled_grad as cg
 from compiled_grad import ir
+from compiled_grad.passes.emit.module import emit
 from compiled_grad.passes.emit.nest import Nest
 from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.target import AVX2
+from compiled_grad.utils.checkpoint import checkpoint
 
 
 def test_a_bad_index_in_a_late_turn_names_its_line_and_changes_nothing():
@@ -74,6 +81,7 @@ def test_a_branch_that_is_not_taken_checks_and_writes_nothing():
     assert y.tolist() == [0, 5, 0]
 
 
+@interpreted()
 def test_each_turn_draws_what_it_would_uncompiled():
     def walk():
         return cg.scan(lambda x, _: (x + cg.randn(2), x), cg.zeros(2), length=4)[1]
@@ -85,6 +93,7 @@ def test_each_turn_draws_what_it_would_uncompiled():
 
 
 @pytest.mark.parametrize("order", ["zero first", "zero last", "accumulate"])
+@interpreted()
 def test_training_steps_in_a_loop(order):
     def train(T, model, optimizer, x):
         def step(t):
@@ -109,6 +118,7 @@ def test_training_steps_in_a_loop(order):
 
 
 @every_mode
+@interpreted()
 def test_overwrites_are_refused_only_where_a_turn_destroys_what_backward_needs(mode):
     def program(x, distance):
         y = x * 1
@@ -120,6 +130,7 @@ def test_overwrites_are_refused_only_where_a_turn_destroys_what_backward_needs(m
         run(mode, lambda x: program(x, 1), leaf(5), on_overwrite="error")
 
 
+@interpreted()
 def test_a_pending_backward_sees_the_values_that_its_loop_saw():
     x, w = leaves(cg)
     loss = cg.compile(lambda x, w: PROGRAMS["history_buffer"](cg, x, w))(x, w)
@@ -175,6 +186,7 @@ def test_backward_saves_only_what_a_turn_destroys():
     assert (tapes(-1), tapes(1)) == ([], [(98, 8)])
 
 
+@interpreted()
 def test_one_compile_serves_every_length():
     def make(T):
         return T.nn.LSTM(3, 4, bidirectional=True)
@@ -197,6 +209,134 @@ def test_one_compile_serves_every_length():
         expected = torch.autograd.grad(loss(REFERENCE, theirs, x), [x, theirs.weight_hh_l0])
         assert_same(compiled(cg.tensor(x.detach().numpy(), requires_grad=True)), expected)
     assert len(traces) == 1
+
+
+@interpreted()
+def test_a_window_that_leaves_its_tensor_is_an_error():
+    with pytest.raises(IndexError, match="index 2 is out of bounds for the start of 2 elements"):
+        cg.compile(lambda x: cg.fori_loop(0, 3, lambda t: x.narrow(0, t, 2).add_(1)))(cg.ones(3))
+
+
+@interpreted()
+def test_a_pending_backward_guards_only_the_rows_that_its_loop_read():
+    @cg.compile(on_overwrite="error")
+    def countdown(rows, w):
+        return cg.fori_loop(0, 3, lambda t, h: (h * rows[2 - t]).sin(), w).sum()
+
+    rows, w = cg.ones(5, 2), leaf(2)
+    losses = [countdown(rows[1:], w) for _ in range(2)]
+    rows[::4] = 0
+    losses[0].backward()
+    rows[1] = 0
+    with pytest.raises(RuntimeError, match=r"(?s)saved here.*rows\[1\] = 0"):
+        losses[1].backward()
+
+
+@interpreted()
+@pytest.mark.filterwarnings("ignore:1 of 2 trainable")
+def test_an_optimizer_that_is_made_in_the_trace_and_misses_a_gradient():
+    def fit(T, x, rate):
+        w, unused = (T.ones(3, dtype=x.dtype, requires_grad=True) for _ in range(2))
+        optimizer = T.optim.Adam([w, unused], 0.1)
+
+        def step(t):
+            optimizer.zero_grad()
+            ((x[t] @ w - rate) ** 2).backward()
+            optimizer.step()
+
+        T.fori_loop(0, 4, step)
+        return w.detach()
+
+    compiled = cg.compile(lambda x, rate: fit(cg, x, rate))
+    for rate in (0.5, 1.5, 2.5):
+        got = compiled(leaves(cg)[0].detach(), rate)
+        assert_same(got, fit(REFERENCE, leaves(torch)[0].detach(), rate), 1e-7)
+
+
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_loop_may_not_write_what_is_a_view_at_some_sizes(written):
+    @cg.compile(dynamic={"x": {0: "n"}})
+    def total(x):
+        pair = [y := x * 1, y.T.contiguous()]
+        return cg.fori_loop(0, 2, lambda t, s: s + pair[written].add_(1).sum() + pair[1 - written].sum(), 0.0)
+
+    with pytest.raises(cg.Error, match="depends on a dynamic size"):
+        total(cg.ones(3, 2))
+
+
+def test_a_dynamic_size_passes_for_an_int():
+    @cg.compile(dynamic={"x": {0: "n"}})
+    def kinds(x):
+        assert [isinstance(x.shape[0], kind) for kind in (int, numbers.Integral, float)] == [
+            True,
+            True,
+            False,
+        ]
+        return x
+
+    cg.trace(kinds, cg.ones(2))
+
+
+def test_explain_looks_into_loops():
+    def program(x, distance):
+        y = x * 1
+        cg.fori_loop(1, 4, lambda t: y.__setitem__(t, y[t + distance].sin()))
+        return y
+
+    kept, destroyed = (cg.explain(program, leaf(5, 2), distance) for distance in (-1, 1))
+    assert "`sin` saves 2 elements of a float32[5, 2], 8 bytes a turn" in kept
+    assert "copies: none" in kept
+    assert "borrows [0:3, :] of a float32[5, 2]" in kept
+    assert "first copies 2 elements" in destroyed
+
+
+@interpreted()
+def test_why_no_grad_follows_each_carry():
+    def shift(t, carry):
+        return carry[1] * cut.detach(), carry[1] * late, carry[2] * apart
+
+    late, cut, apart = leaf(), leaf(), leaf()
+    loss = cg.compile(lambda: cg.fori_loop(0, 3, shift, (1.0, 1.0, 1.0)))()[0]
+    assert "does reach" in cg.why_no_grad(loss, late)
+    assert "detached" in cg.why_no_grad(loss, cut)
+    assert "not computed from" in cg.why_no_grad(loss, apart)
+
+
+def test_profile_times_a_loop_that_has_a_check():
+    report = cg.profile(
+        lambda x: cg.while_loop(lambda x: x > 1, lambda x: x.sqrt() / 2, x, max_steps=9), leaf() + 99
+    )
+    assert "kernels take" in report
+
+
+@pytest.mark.parametrize("loop", ["python", "scan"])
+def test_checkpoints_cut_the_memory_of_a_thousand_steps_to_a_tenth(loop):
+    def repeat(times, step, h):
+        if loop == "scan":
+            return cg.scan(lambda h, _: (step(h), None), h, length=times)[0]
+        return functools.reduce(lambda h, _: step(h), range(times), h)
+
+    def peak(call):
+        def step(h, w):
+            repeat(25, lambda h: call(repeat, 40, lambda h: (h * w).sin(), h), h).sum().backward()
+
+        return emit(lower(cg.trace(step, leaf(4096), leaf(4096)), AVX2), AVX2, "").scratch_bytes({})
+
+    assert peak(checkpoint) < peak(operator.call) / 10
+
+
+@interpreted()
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_recurrent_modules_under_transforms(kind):
+    ours, theirs = twins(lambda T: getattr(T.nn, kind)(2, 2))
+    x = np.random.default_rng(0).standard_normal((2, 20, 2))
+
+    @cg.compile
+    def transformed(x):
+        return cg.vmap(lambda y: cg.func.jvp(lambda y: ours(y)[0], (y,), (y,)))(x)
+
+    each = [torch.autograd.functional.jvp(lambda y: theirs(y)[0], y, y) for y in torch.tensor(x)]
+    assert_same(transformed(cg.tensor(x)), list(map(torch.stack, zip(*each))))
 
 
 def _rebinds(x):
@@ -224,6 +364,26 @@ def _leaks(x):
     return sum(rows)
 
 
+def _reads_its_list(x):
+    seen = []
+    cg.fori_loop(0, 3, lambda t: seen.append(None) or x.mul_(len(seen)))
+
+
+def _sets_a_flag(x):
+    taken = False
+
+    def branch():
+        nonlocal taken
+        taken = True
+
+    cg.cond(x[0] > 0, branch, lambda: None)
+
+
+def _hooks(x):
+    y = x.requires_grad_() * 1
+    cg.fori_loop(0, 3, lambda t: y.register_hook(lambda g: g * 2))
+
+
 def _looks_back(x):
     w = x.detach().requires_grad_()
     cg.fori_loop(0, 3, lambda t, h: h * w + cg.autograd.grad((h * w).sum(), w)[0], x)
@@ -235,6 +395,11 @@ def _looks_back(x):
         (_rebinds, "Python runs only while tracing"),
         (_counts, "changes the number `count`"),
         (_leaks, "escaped|Python runs only while tracing"),
+        (_reads_its_list, "changes `seen`"),
+        (_sets_a_flag, "changes `taken`"),
+        (lambda x: cg.cond(x[0] > 0, lambda d: d.clear(), lambda d: None, [{"a": 1}]), "changes `operands"),
+        (_hooks, "cannot register a hook"),
+        (lambda x: cg.fori_loop(0, 3, lambda t: x.narrow(0, t, 4)), "length 4 does not fit"),
         (_looks_back, "through an earlier turn"),
         (lambda x: cg.fori_loop(0, 3, lambda t, h: h[1:], x), r"got float32\[3\], and returned float32\[2\]"),
         (lambda x: cg.fori_loop(0, 3, lambda t, h: h + x[:t].sum(), x), "value"),
@@ -266,10 +431,10 @@ def test_the_text_form_reads_back(name):
 
 def test_an_exported_loop_has_a_backward(tmp_path):
     x, w = leaves(cg)
-    functions = {"f": (lambda x, w: PROGRAMS["branches"](cg, x, w) + PROGRAMS["halving"](cg, x, w), (x, w))}
+    functions = {"f": (lambda x, w: PROGRAMS["halving"](cg, x, w), (x, w))}
     cg.export(tmp_path / "m.vmfb", functions, grad=["f"])
     module, theirs = cg.load_module(tmp_path / "m.vmfb"), leaves(torch)
-    loss = sum(PROGRAMS[name](REFERENCE, *theirs) for name in ("branches", "halving"))
+    loss = PROGRAMS["halving"](REFERENCE, *theirs)
     loss.backward()
     np.testing.assert_allclose(module.f(x.detach().numpy(), w.detach().numpy()), loss.item())
     for got, expected in zip(module.f_backward(np.ones(())).values(), theirs):

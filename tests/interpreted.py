@@ -1,0 +1,52 @@
+"""Ways to check compiled code without running it."""
+
+from unittest import mock
+
+from compiled_grad.ir import interpret
+from compiled_grad.ir.errors import ProgramError
+from compiled_grad.ir.interpreter import specialize
+from compiled_grad.passes.emit.module import emit
+from compiled_grad.passes.functionalize import functionalize
+from compiled_grad.passes.pipeline import lower
+from compiled_grad.passes.target import AVX2
+from compiled_grad.runtime.compiler import compile_mlir
+from compiled_grad.runtime.device import memory
+from compiled_grad.runtime.executable import Executable
+from compiled_grad.runtime.targets import backend
+
+
+class _Interpreted(Executable):
+    def _load(self, graph, target, fresh, stepwise=False):
+        self._graph = graph = functionalize(graph)
+        self.memory, self._fresh, self._lowered = memory(target), frozenset(fresh), lower(graph, AVX2)
+        self.input_types, self.output_types = ([x.type for x in xs] for xs in (graph.inputs, graph.outputs))
+        self._module = mock.Mock(symbols=True)
+
+    def keep(self, storages, sizes=None):
+        return list(storages)
+
+    def invoke(self, kept, fresh, sizes=None):
+        types, kept, fresh = self.input_types + self.output_types, iter(kept), iter(fresh)
+        arrays = [
+            next(fresh if i in self._fresh else kept).data.reshape(specialize(type, sizes or {}).shape)
+            for i, type in enumerate(types)
+        ]
+        inputs = arrays[: len(self.input_types)]
+        try:
+            results = interpret(self._lowered, *inputs)
+        except ProgramError:  # only the first graph's checks still have their messages
+            interpret(self._graph, *inputs)
+            raise
+        for output, result in zip(arrays[len(inputs) :], results):
+            output[...] = result
+
+
+def interpreted():
+    """Compiled calls without IREE: the graph goes through every pass, and NumPy runs the kernels."""
+    return mock.patch("compiled_grad.tracing.program.Executable", _Interpreted)
+
+
+def compile_for_cuda(graph):
+    """The module's bytes. This needs no GPU."""
+    cuda = backend("cuda")
+    return compile_mlir(emit(lower(graph, cuda.machine), cuda.machine, cuda.device).text, cuda)
