@@ -6,9 +6,10 @@ from random_graphs import KINDS, random_graph
 
 from compiled_grad.ir import Graph, parse
 from compiled_grad.ir.context import Location
+from compiled_grad.ir.interpreter import specialize
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.printer import format_graph, format_index
-from compiled_grad.ir.sizes import symbol
+from compiled_grad.ir.sizes import symbol, symbols
 from compiled_grad.ir.types import DTYPES, Type, bool_, float32, int64
 from compiled_grad.passes.autodiff import differentiate
 from compiled_grad.passes.pipeline import stages
@@ -18,22 +19,25 @@ HERE = Location("line\nbreak é.py", 1)
 N = symbol("n")
 
 
-def structure(item):
+def structure(item, indices=()):
     """All of a graph but its locations, in a form that tells -0.0 from 0.0 and lets NaN equal NaN."""
     match item:
         case Graph():
             number = {node: i for i, node in enumerate(item.inputs + item.nodes)}
-            nodes = [
-                (n.op, [number[a] for a in n.args], {k: structure(v) for k, v in n.attrs.items()}, n.type)
-                for n in number
-            ]
+            nodes = [(n.op, [number[a] for a in n.args], attributes(n, indices), n.type) for n in number]
             updates = [(number[target], number[value]) for target, value in item.updates.items()]
             return nodes, [number[node] for node in item.outputs], updates
         case np.ndarray():
             return item.dtype, item.shape, repr(item.tolist())
         case float() | bool():
             return repr(item)
-    return item
+    return specialize(item, {name: symbol(f"depth{i}") for i, name in enumerate(indices)})
+
+
+def attributes(node, indices):
+    """Printing renames the loops' indices, so each is known by its depth."""
+    indices = (*indices, *symbols([node.attrs.get("index", 0)]))
+    return {name: structure(value, indices) for name, value in node.attrs.items()}
 
 
 def assert_round_trip(graph):
