@@ -41,7 +41,9 @@ def _question(ask: Any) -> Callable[..., Any]:
         formulas = [_formula(x) for x in operands]
         state_of(operands[0].tensor).variable.storage.require_usable()
         key = ask, *(x.formula if type(x) is Number else repr(x) for x in operands)
-        return context.tracer.assume(lambda inputs: ask(*(formula(inputs) for formula in formulas)), key)
+        if len(formulas) == 1:  # every call asks again, so it must be quick
+            return context.tracer.assume(lambda inputs: ask(formulas[0](inputs)), key)
+        return context.tracer.assume(lambda inputs: ask(*[formula(inputs) for formula in formulas]), key)
 
     return answer
 

@@ -59,9 +59,11 @@ class Step:
         "type",
     )
 
-    def __init__(self, name: str, parents: Sequence[Step | None], type: Type) -> None:
+    def __init__(
+        self, name: str, parents: Sequence[Step | None], type: Type, location: Location | None = None
+    ) -> None:
         self.name, self.parents, self.type = name, parents, type
-        self.location, self.time = here(), next(_clock)
+        self.location, self.time = location or here(), next(_clock)
         self.owner: weakref.ref[Any] | None = None  # the tensor whose `.grad` this step feeds
         self.hooks: list[Callable[[Value], Value]] | None = None
         self.saved: dict[Any, Value] = {}
@@ -136,7 +138,8 @@ Rule = Callable[..., "Value"]
 
 
 def _parameters(rule: Rule) -> tuple[str, ...]:
-    return rule.__code__.co_varnames[1 : rule.__code__.co_argcount]
+    code = rule.__code__
+    return code.co_varnames[1 : code.co_argcount]
 
 
 class RuleStep(Step):
@@ -220,8 +223,8 @@ class OutputStep(Step):
 
     __slots__ = ("position", "total")
 
-    def __init__(self, joint: Step, position: int, type: Type) -> None:
-        super().__init__(joint.name, (joint,), type)
+    def __init__(self, joint: Step, position: int, type: Type, location: Location | None = None) -> None:
+        super().__init__(joint.name, (joint,), type, location)
         self.position = position
         # If other results are computed from this one, its whole gradient is known only behind the parent.
         self.total: Step | None = None

@@ -59,7 +59,7 @@ class Layout(NamedTuple):
         )
 
     def shift(self, by: Size) -> Layout:
-        return Layout(self.shape, self.strides, self.offset + by)
+        return self if by == 0 else Layout(self.shape, self.strides, self.offset + by)
 
     def permute(self, order: Iterable[int]) -> Layout:
         """Keep the axes in `order`. One that is left out stays at its first element."""
@@ -112,7 +112,7 @@ def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
 
 def dense(shape: Shape, order: Sequence[int]) -> Layout:
     """The layout without gaps whose axes lie in `order`, outermost first."""
-    return contiguous(tuple(shape[a] for a in order)).permute(inverse_order(order))
+    return _dense(shape, tuple(order))
 
 
 def merged_axes(layout: Layout) -> list[tuple[Size, Size]]:
@@ -152,6 +152,11 @@ def _expanded(shape: Shape, strides: Shape, wider: Shape) -> Shape:
 @_cached
 def _unexpanded(shape: Shape, strides: Shape) -> Shape:
     return tuple(1 if stride == 0 != size else size for size, stride in zip(shape, strides))
+
+
+@_cached
+def _dense(shape: Shape, order: tuple[int, ...]) -> Layout:
+    return contiguous(tuple(shape[a] for a in order)).permute(inverse_order(order))
 
 
 @_cached

@@ -1,6 +1,7 @@
 """Why a value has no gradient: a bounded summary of source lines, which holds no nodes and no data."""
 
 import enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from .context import Location, here
@@ -33,6 +34,11 @@ def merge(first: Trail, second: Trail) -> Trail:
         return first
     if not first:
         return second
+    return _merged(first, second)
+
+
+@lru_cache(maxsize=1 << 10)
+def _merged(first: Trail, second: Trail) -> Trail:
     notes = {entry[:3]: entry for entry in first}
     for entry in second:
         known = notes.setdefault(entry[:3], entry)

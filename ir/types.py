@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -31,7 +32,7 @@ class DType:
         self.is_half = self.is_floating_point and self.itemsize == 2
         DTYPES[name] = self
 
-    @property
+    @cached_property
     def limits(self) -> tuple[Scalar, Scalar]:
         """The least and the greatest value."""
         if self.is_floating_point:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -120,10 +121,8 @@ class Literal(Value):
     __slots__ = ("number",)
 
     def __init__(self, number: Scalar | Symbolic, dtype: DType) -> None:
-        if (
-            context.graph is None and isinstance(number, int | float) and number
-        ):  # -0.0 would be cached as 0.0
-            type, element = _element(number, dtype)
+        if context.graph is None and isinstance(number, int | float):
+            type, element = _element(number, dtype, number == 0 and math.copysign(1, number))
             storage = Storage(element.copy(), type)
         else:
             storage = full(number, dtype).storage
@@ -132,7 +131,8 @@ class Literal(Value):
 
 
 @lru_cache(maxsize=1 << 8, typed=True)
-def _element(number: Scalar, dtype: DType) -> tuple[Type, Array]:
+def _element(number: Scalar, dtype: DType, sign_of_zero: float) -> tuple[Type, Array]:
+    """The sign is only a key: -0.0 equals 0.0."""
     return Type((), dtype), full(number, dtype).data
 
 

@@ -118,7 +118,7 @@ def only_element(self: Tensor, *why: str) -> Any:
     array = array_of(self, *why)
     if array.size != 1:
         raise ProgramError(f"{why[0]} needs a tensor of one element, and this one has shape {array.shape}")
-    return float(array.item()) if self.dtype.is_half else array.item()
+    return float(array.item()) if array.dtype.kind == "V" else array.item()
 
 
 @method()

@@ -51,11 +51,24 @@ class Adam(Optimizer):
 
 
 def _stepped(param: Value, mean: Value, square: Value, *others: Value) -> list[Value]:
+    """Spelled with `*=` and its kin, which uncompiled work in place."""
     *peak, grad, mean_share, square_kept, square_share, kept, rate, correction, eps = others
-    mean = mean + (grad - mean) * mean_share
-    square = square * square_kept + square_share * grad * grad
+    change = grad - mean
+    change *= mean_share
+    mean += change
+    square *= square_kept
+    change = square_share * grad
+    change *= grad
+    square += change
     squares = [square, maximum(peak[0], square)] if peak else [square]
-    return [param * kept - rate * mean / (sqrt(squares[-1]) * correction + eps), mean, *squares]
+    deviation = sqrt(squares[-1])
+    deviation *= correction
+    deviation += eps
+    param *= kept
+    change = rate * mean
+    change /= deviation
+    param -= change
+    return [param, mean, *squares]
 
 
 class AdamW(Adam):

@@ -14,7 +14,10 @@ from ..tensors import Tensor, read, state_of, wrap
 
 
 def update(formula: Callable[..., Sequence[Value]], targets: Sequence[Tensor], *operands: Any) -> None:
-    """Under `no_grad`, set the targets to `formula(*targets, *operands)`, in the dtype of the first."""
+    """Under `no_grad`, set the targets to `formula(*targets, *operands)`, in the dtype of the first.
+
+    The formula may apply `+=` and its kin to a target, or to a result of its own that has the targets' shape.
+    """
     states = [state_of(target) for target in targets]
     for state in states:
         state.prepare_write()

@@ -44,7 +44,7 @@ class Arguments:
             self.leaves, self._structure = list(args), _positional(len(args))
         else:
             self.leaves, self._structure = tree.flatten((args, keywords))
-        kinds = list(map(self._take, range(len(self.leaves)), self.leaves))
+        kinds = [self._take(position, leaf) for position, leaf in enumerate(self.leaves)]
         repeats = len(self.states) > 1 and len(self.states) > len(set(self.states))
         self.key = (self._structure, repeats and tuple(map(self.states.index, self.states)), *kinds)
 

@@ -43,6 +43,9 @@ class Binding:
         self._copied = [buffer for buffer in captured if buffer in self._staged]
         self._written = {program.buffers[p].locate(states)[0] for p in program.writes}
         self._captured = states[program.fresh :]
+        # A forward alone neither reads nor sets a `.grad`, so `zero_grad` and `backward` leave it bound.
+        uses_grads = program.read_grads or any(kind == "state" for (kind, _), _ in program.exports.grads)
+        self._graded = list(filter(None, self._captured)) if uses_grads else []
         self._taken = self._written | set(self._captured)
         for state in filter(None, self._captured):
             state.watched = state.variable.watched = True
@@ -60,7 +63,7 @@ class Binding:
         self._stamp, self._grad_stamps = changes.gradients.now, self._current_grad_stamps()
 
     def _current_grad_stamps(self) -> list[object]:
-        return list(map(_GRAD_STAMP, filter(None, self._captured)))
+        return list(map(_GRAD_STAMP, self._graded))
 
     def accepts(self, arguments: list[State]) -> list[Any] | None:
         """The states of a call with these arguments, whose signatures are known to be right."""

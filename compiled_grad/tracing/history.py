@@ -237,18 +237,23 @@ class CompiledStep(Step):
 
     __slots__ = ("history", "outer_guards", "outputs", "positions", "program", "releases", "visiting")
 
-    def __init__(self, program: Program, outer: dict[Step, Step], locate: Locate, ends: Step) -> None:
-        """`outer` maps the ends of the trace's history to the steps outside; the results are added to it."""
+    def __init__(
+        self, program: Program, outer: dict[Step, Step], locate: Locate, ends: Step, results: dict[Step, Step]
+    ) -> None:
+        """`outer` maps the ends of the trace's history to the steps outside. `results` gets the results'."""
         history, concrete = program.history, program.concrete
         totals = {step: Step(step.name, (), concrete(step.type)) for step in history.inner}
         super().__init__(program.name, (), NOTHING)
-        self.parents, self.leaves = [*ends.parents, *totals.values()], ends.leaves
+        self.parents = [*ends.parents, *totals.values()] if totals else ends.parents
+        self.leaves = ends.leaves
         self.program, self.history, self.outputs, self.positions = program, history, {}, {}
         self.releases: list[tuple[frozenset[Step], Location]] = []
         self.visiting = frozenset[Step]()
         for step in history.results:
-            output = outer[step] = OutputStep(self, history.positions[step], concrete(step.type))
-            output.total, output.location = totals.get(step), step.location
+            output = results[step] = OutputStep(
+                self, history.positions[step], concrete(step.type), step.location
+            )
+            output.total = totals.get(step)
             self.outputs[output.position] = weakref.ref(output)
         for number, (memory, layout, inner) in enumerate(history.residuals):
             self.saved[number] = Value(
@@ -256,9 +261,9 @@ class CompiledStep(Step):
             )
             if inner in history.positions:
                 self.positions[number] = history.positions[inner]
-        self.outer_guards = {
-            g: Guard(*locate(memory, concrete(g.layout)), g.saved_at) for g, memory in history.guards.items()
-        }
+        self.outer_guards = {}
+        for guard, memory in history.guards.items():
+            self.outer_guards[guard] = Guard(*locate(memory, concrete(guard.layout)), guard.saved_at)
 
     def result_step(self, name: int) -> Step | None:
         if name not in self.positions:
@@ -289,8 +294,7 @@ class CompiledStep(Step):
         if self.visiting not in earlier:
             self.releases.append((self.visiting, location))
         kept = self.history.kept(self.visiting.union(*earlier) if earlier else self.visiting)
-        zeros = {dtype: full(0, dtype).storage for dtype in {x.dtype for x in self.saved.values()}}
-        for number, x in self.saved.items():
-            if number not in kept:
-                self.saved[number] = Value(zeros[x.dtype], contiguous(()).expand(x.shape))
+        types = {number: x.type for number, x in self.saved.items() if number not in kept}
+        zeros = {type: full(0, type.dtype).expand(type.shape) for type in set(types.values())}
+        self.saved.update((number, zeros[type]) for number, type in types.items())
         self.outer_guards = self.outer_guards if kept else {}

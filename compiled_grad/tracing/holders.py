@@ -75,7 +75,7 @@ class Watch:
     def items(self, collection: Any) -> None:
         is_dict = isinstance(collection, dict)
         views: Any = [dict.keys(collection), dict.values(collection)] if is_dict else [collection]
-        self._collections += views
+        self._collections += views if collection else ()
         self._items += chain.from_iterable(views)
         self._size(views[0])
 

@@ -112,7 +112,7 @@ class Outcome:
             ends = [steps[end] for end in history.ends_behind(inner)]
             steps[inner] = Released(culprit, ends, concrete(inner.type))
         if history.results:
-            CompiledStep(self._program, steps, self._locate, history.joined_ends(steps))
+            CompiledStep(self._program, steps, self._locate, history.joined_ends(steps), steps)
 
     def _make(self, number: int, spec: TensorSpec) -> None:
         memory, input, trail, is_tied = self._program.exports.variables[spec.variable]

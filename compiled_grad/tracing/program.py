@@ -90,6 +90,9 @@ class Program:
         for index, (source, _) in enumerate(self.sources, len(given)):
             if isinstance(source, int) and source in self.varying:
                 self.varying.add(index)
+        self._varying_buffers = {
+            buffer.position for buffer in self.buffers if any(x.index in self.varying for x in buffer.members)
+        }
         tracer.forget_states()
 
     def concrete(self, item: Any) -> Any:
@@ -97,7 +100,7 @@ class Program:
         return item
 
     def is_varying(self, buffer: Buffer) -> bool:
-        return any(member.index in self.varying for member in buffer.members)
+        return buffer.position in self._varying_buffers
 
     @cached_property
     def recycled(self) -> dict[int, int]:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from .. import tree
+from ..ir.history import Step
 from ..ir.layout import Layout
 from ..ir.storage import Storage
 from ..state import State
@@ -33,13 +34,15 @@ class Replay:
                 self._tensors.append((position, spec, exports.variables[spec.variable], grad))
 
     def __call__(self, states: Sequence[State], outputs: Mapping[int, Storage]) -> Any:
-        program, steps, leaves = self._program, self._steps, self._leaves.copy()
+        program, leaves = self._program, self._leaves.copy()
+        made: dict[Step, Step] = {}
         for n, storage in outputs.items():
             storage.owned, storage.device = True, program.exports.devices[n]
         if program.history.results:
-            CompiledStep(program, steps := steps.copy(), partial(self._locate, states, outputs), self._ends)
+            CompiledStep(program, self._steps, partial(self._locate, states, outputs), self._ends, made)
         for position, spec, (memory, _, trail, _), grad in self._tensors:
-            state = State.over(outputs[~memory], spec.layout, spec.step and steps[spec.step], trail)
+            step = spec.step and (made.get(spec.step) or self._steps[spec.step])
+            state = State.over(outputs[~memory], spec.layout, step, trail)
             state.route, state.grad = spec.route, grad
             leaves[position] = tensor_of(state, spec.cls)
         structure = program.result.structure

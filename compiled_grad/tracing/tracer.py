@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -179,9 +180,7 @@ class Tracer:
             first = self._shared.setdefault(state.variable.storage, entry).index
             kin = [member.index for member in buffer.members[:-1]]
             self._shared.setdefault(state.variable, entry)
-            self.assume(lambda states: (states[index].layout, states[index].variable.storage.type))
-            self.assume(lambda states: states[index].variable.storage is states[first].variable.storage)
-            self.assume(lambda states: [states[i].variable is states[index].variable for i in kin])
+            self.assume(partial(_placement, index, first, kin))
         return twin
 
     def _buffer(self, state: State) -> tuple[Buffer, Layout]:
@@ -314,3 +313,15 @@ def _form_of_grad(grad: State, owner: Layout) -> Form:
 
 def _is_whole(state: State) -> bool:
     return state.layout.covers(state.variable.storage.type.size)
+
+
+def _placement(index: int, first: int, kin: Sequence[int], states: Sequence[State]) -> Any:
+    """Where a pinned tensor lies, and with which others it shares its storage and its history."""
+    variable = states[index].variable
+    shares = variable.storage is states[first].variable.storage
+    return (
+        states[index].layout,
+        variable.storage.type,
+        shares,
+        kin and [states[i].variable is variable for i in kin],
+    )

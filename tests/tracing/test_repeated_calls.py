@@ -100,3 +100,15 @@ def test_each_call_saves_its_own_values_for_backward():
         return w.grad.tolist()
 
     assert gradient(cg) == pytest.approx(gradient(torch), rel=1e-5)
+
+
+def test_a_forward_stays_bound_while_its_parameters_are_trained(monkeypatch):
+    weight = cg.ones(2, requires_grad=True)
+    forward, optimizer = cg.compile(lambda: (weight * weight).sum()), cg.optim.SGD([weight], lr=0.25)
+    forward()
+    monkeypatch.setattr(type(forward), "_find", None)
+    for expected in (2, 0.5, 0.125, 0.03125):
+        optimizer.zero_grad()
+        (loss := forward()).backward()
+        optimizer.step()
+        assert loss.item() == expected

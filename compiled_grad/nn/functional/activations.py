@@ -154,9 +154,16 @@ def _gelu(x: Value) -> Value:
     )
 
 
+def _quadratic(x: Value, factor: float) -> Value:
+    result = x * x
+    result *= factor  # uncompiled, in place
+    result += _SLOPE
+    return result
+
+
 def _gate(x: Value) -> Value:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and keeps its digits in the left tail."""
-    return logistic(x * (_SLOPE + x * x * (_SLOPE * _CUBIC)))
+    return logistic(x * _quadratic(x, _SLOPE * _CUBIC))
 
 
 @blockwise
@@ -167,7 +174,10 @@ def _tanh_gated(x: Value) -> Value:
 @blockwise
 def _tanh_gated_rule(g: Value, x: Value) -> Value:
     gate = _gate(x)
-    return scale(g, gate + x * gate * (1 - gate) * (_SLOPE + x * x * (3 * _SLOPE * _CUBIC)))
+    slope = x * gate
+    slope *= 1 - gate
+    slope *= _quadratic(x, 3 * _SLOPE * _CUBIC)
+    return scale(g, gate + slope)
 
 
 def _gelu_tanh(x: Value) -> Value:
