@@ -18,9 +18,8 @@ from .ir.layout import Layout, compose, contiguous, dense, invert
 from .ir.primitives.elementwise import where
 from .ir.primitives.memory import copy, iota
 from .ir.storage import Storage
-from .ir.text.limits import MAX_RANK, check_shape
 from .ir.trail import Kind, Trail, cuts, merge, note
-from .ir.types import Type
+from .ir.types import MAX_RANK, Type, too_many_axes
 from .ir.value import Value
 from .passes.autodiff.variable import Variable
 
@@ -65,7 +64,7 @@ class State:
 
     def __init__(self, variable: Variable, layout: Layout, step: Step | None = None) -> None:
         if len(layout.shape) > MAX_RANK:
-            check_shape(layout.shape)
+            raise too_many_axes(layout.shape)
         self.variable, self.layout = variable, layout
         self.base: State | None = None
         self.cut: list[Trail] = []  # shared by a view made under no_grad and its views, until one is written

@@ -10,6 +10,7 @@ from .primitives.reductions import amax
 from .types import bool_, int64
 from .value import Value, full
 
+FIRST_CHECKED = {"gather": 1, "write": 2, "update": 2, "div": 1, "rem": 1}  # among the operands
 _LOWEST = -(2**63)
 
 
@@ -37,6 +38,6 @@ def checked(index: Value, size: Any, what: str, wrap_negative: bool = True) -> V
 
 def operands_to_check(node: Node) -> range:
     """The positions of the node's indices, or of its integer divisor."""
-    if node.op in ("div", "rem"):
-        return range(1, 1 if node.type.dtype.is_floating_point else 2)
-    return range({"gather": 1, "write": 2, "update": 2}.get(node.op, len(node.args)), len(node.args))
+    if node.op not in FIRST_CHECKED or (node.is_elementwise and node.type.dtype.is_floating_point):
+        return range(0)
+    return range(FIRST_CHECKED[node.op], len(node.args))

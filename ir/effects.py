@@ -1,9 +1,9 @@
-"""What the nodes of a trace write, loops included."""
+"""What nodes and graphs write, loops included."""
 
 from typing import NamedTuple
 
 from .context import Location
-from .graph import Node
+from .graph import Graph, Node
 from .layout import Layout, contiguous
 from .sizes import Size, at_most, loop_indices, slope, substitute
 
@@ -15,7 +15,33 @@ class Write(NamedTuple):
     is_certain: bool  # that it changes each element of the layout, not just some
 
 
+def written_operands(node: Node) -> list[Node]:
+    if node.op in ("loop", "kernel"):
+        body = node.attrs["body"]
+        changed = written_inputs(body) | body.updates.keys()
+        return [operand for operand, inner in zip(node.args, body.inputs) if inner in changed]
+    return [node.args[0]] if node.op == "write" else []
+
+
+def written_inputs(graph: Graph) -> set[Node]:
+    storages = {target.view_chain()[0] for node in graph.nodes for target in written_operands(node)}
+    return storages.intersection(graph.inputs)
+
+
+def updates(graph: Graph) -> list[Write]:
+    """The regions of its inputs that a functional graph may change."""
+    found = []
+    for start, node in graph.updates.items():
+        while node.op == "update":
+            found.append(Write(start, node.attrs["layout"], node.location, len(node.args) == 2))
+            node = node.args[0]
+        if node is not start:
+            found.append(Write(start, contiguous(start.type.shape), node.location, False))
+    return found
+
+
 def writes(node: Node) -> list[Write]:
+    """The regions that a node of a trace changes. A trace has no views of views."""
     if node.op == "write":
         return [Write(*node.args[0].as_view(), node.location, len(node.args) == 2)]
     if node.op != "loop":

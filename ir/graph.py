@@ -7,13 +7,13 @@ is *functional*: there, a node stands for one value.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
 from .context import Location, here
-from .layout import Layout, contiguous
+from .layout import Layout, compose, contiguous
 from .types import NOTHING, Type
 
 
@@ -53,6 +53,21 @@ class Node:
             (self.args[0], self.attrs["layout"]) if self.op == "view" else (self, contiguous(self.type.shape))
         )
 
+    def as_composed_view(self) -> tuple[Node, Layout]:
+        """The same, through as many views of views as one layout can express."""
+        base, layout = self.as_view()
+        while base.op == "view" and (composed := compose(layout, base.attrs["layout"])):
+            base, layout = base.args[0], composed
+        return base, layout
+
+    def view_chain(self) -> tuple[Node, list[Node]]:
+        """The node whose storage this one has, and the views that lead from there to it."""
+        node, views = self, []
+        while node.op == "view":
+            views.append(node)
+            node = node.args[0]
+        return node, views[::-1]
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.type} at {self.location}>"
 
@@ -86,6 +101,13 @@ class Graph:
         self.outputs = [new[node] for node in like.outputs]
         self.updates |= {target: new[value] for target, value in like.updates.items()}
         return self
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Those of its bodies too, each body right after the node that holds it."""
+        for node in self.nodes:
+            yield node
+            if "body" in node.attrs:
+                yield from node.attrs["body"].all_nodes()
 
     def without_dead_nodes(self) -> Graph:
         effects = [node for node in self.nodes if node.is_effect]

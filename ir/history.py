@@ -32,9 +32,8 @@ class Guard(Borrow):
     def __init__(self, storage: Storage, layout: Layout, saved_at: Location) -> None:
         super().__init__(storage, layout)
         self.saved_at = saved_at
-        self.writes: list[
-            tuple[Location, Value | None]
-        ] = []  # with the elements hit, if known only at run time
+        # Each with the elements that it hit, if those are known only at run time.
+        self.writes: list[tuple[Location, Value | None]] = []
 
     def leave(self, copies: dict[Layout, Storage], writer: Location | None, touched: Any) -> None:
         if writer is not None and all(hit is not None for _, hit in self.writes[-1:]):

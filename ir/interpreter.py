@@ -1,55 +1,14 @@
 """Run a graph of any stage with NumPy: the reference that compiled code is tested against."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .context import setting
-from .errors import ProgramError
 from .graph import PRIMITIVES, Graph, Node
-from .layout import Layout, compose
-from .sizes import Size, Symbolic, loop_index, substitute, symbol, symbols
+from .specialize import bind_symbols, specialize
 from .types import Array, Type, dtype_of
-
-
-def bind_symbols(expected: Sequence[Type], given: Sequence[Type]) -> dict[str, int]:
-    """Read the symbols' values off the arguments, and check that all sizes and dtypes agree."""
-    sizes: dict[str, int] = {}
-    for want, have in zip(expected, given):
-        for size, actual in zip(want.shape, have.shape):
-            for name in symbols([size]):
-                if size == symbol(name):
-                    sizes.setdefault(name, int(actual))
-    known = set(symbols(size for type in expected for size in type.shape)) <= set(sizes)
-    if not known or [specialize(type, sizes) for type in expected] != list(given):
-        wanted, got = (", ".join(map(str, types)) for types in (expected, given))
-        raise ProgramError(f"the graph takes ({wanted}), and was given ({got})")
-    return sizes
-
-
-def specialize(item: Any, sizes: Mapping[str, Size]) -> Any:
-    """A type or an attribute, with values for its symbols."""
-    match item:
-        case Symbolic():
-            return substitute(item, sizes)
-        case Layout():
-            return item.substitute(sizes)
-        case Type():
-            return Type(tuple(substitute(size, sizes) for size in item.shape), item.dtype)
-        case Graph():
-            graph = Graph()
-            new = {node: graph.input(specialize(node.type, sizes), node.location) for node in item.inputs}
-            for node in item.nodes:
-                inner = dict(sizes) if "index" in node.attrs else {}
-                for index in symbols([node.attrs.get("index", 0)]):  # its range may change with the sizes
-                    inner[index] = loop_index(substitute(node.attrs["times"], sizes))
-                attrs = {name: specialize(value, inner or sizes) for name, value in node.attrs.items()}
-                new[node] = graph.add(node.op, map(new.__getitem__, node.args), attrs, node.location)
-            graph.outputs = [new[node] for node in item.outputs]
-            graph.updates = {new[target]: new[value] for target, value in item.updates.items()}
-            return graph
-    return item
 
 
 def interpret(graph: Graph, *arguments: Array) -> list[Array]:
@@ -66,9 +25,7 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
     def store(target: Node, array: Array) -> None:
         """Write back through views that NumPy had to copy."""
         while target.op == "view":
-            target, layout = target.as_view()
-            while target.op == "view" and (composed := compose(layout, target.attrs["layout"])):
-                target, layout = target.args[0], composed
+            target, layout = target.as_composed_view()
             base = np.array(read(target), order="C")
             PRIMITIVES["view"].evaluate(base, layout=layout)[...] = array
             array = base

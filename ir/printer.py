@@ -11,9 +11,9 @@ import numpy as np
 from .checks import operands_to_check
 from .context import printable
 from .graph import Graph, Node
-from .interpreter import specialize
 from .layout import Layout
 from .sizes import Shape, Symbolic, loop_index, symbols
+from .specialize import specialize
 from .text.subscripts import to_subscript
 from .types import Array, DType, Scalar, Type, dtype_of
 

@@ -167,14 +167,11 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     if isinstance(size, int) and isinstance(divisor, int):
         return divmod(size, divisor)
     names, factor = max(terms(divisor), key=lambda term: len(term[0]))
-    parts = (
-        (
-            tuple((Counter(m) - Counter(names)).elements()),
-            -(-c // factor) if c < 0 and _moves(m) else c // factor,
-        )
-        for m, c in terms(size)
-        if Counter(names) <= Counter(m)
-    )
+    parts = []
+    for monomial, count in terms(size):
+        if Counter(names) <= Counter(monomial):
+            rest = tuple((Counter(monomial) - Counter(names)).elements())
+            parts.append((rest, -(-count // factor) if count < 0 and _moves(monomial) else count // factor))
     quotient = _from_terms(parts, type(size) if isinstance(size, Symbolic) else Symbolic)
     return quotient, size - quotient * divisor
 

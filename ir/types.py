@@ -16,6 +16,7 @@ from .sizes import Shape, Size, product
 Array: TypeAlias = npt.NDArray[Any]
 Scalar: TypeAlias = bool | int | float
 
+MAX_RANK = 64  # NumPy's
 DTYPES: dict[str, DType] = {}
 
 
@@ -82,6 +83,10 @@ class Type(NamedTuple):
 
 
 NOTHING = Type((0,), bool_)  # the type of a node that is there for its effect
+
+
+def too_many_axes(shape: Shape) -> ProgramError:
+    return ProgramError(f"a tensor has at most {MAX_RANK} axes, and this one has {len(shape)}")
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

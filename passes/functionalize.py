@@ -1,7 +1,6 @@
 """Replace each write by an `update` that yields a new value, so that no later pass knows of aliasing."""
 
 from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.layout import compose
 from compiled_grad.ir.sizes import at_most
 
 from .loops.checks import add_loop
@@ -56,7 +55,7 @@ class Functionalizer:
 
     def read(self, node: Node) -> Node:
         """What `node` shows now."""
-        storage, views = _peel(node)
+        storage, views = node.view_chain()
         value = self._current[storage]
         for view in views:
             value = self.result.add("view", [value], view.attrs, view.location)
@@ -69,9 +68,7 @@ class Functionalizer:
         """Write into a view, and that into its base, until a storage is reached."""
         attrs = write.attrs if write.op == "write" else {}
         while True:
-            base, layout = target.as_view()
-            while base.op == "view" and (composed := compose(layout, base.attrs["layout"])):
-                base, layout = base.args[0], composed
+            base, layout = target.as_composed_view()
             operands = [
                 self.result.add(
                     "update", [self.read(base), *operands], {"layout": layout} | attrs, write.location
@@ -98,12 +95,3 @@ class Functionalizer:
 
     def _loop(self, node: Node, body: Graph) -> Node:
         return add_loop(self.result, [self.read(arg) for arg in node.args], body, node)
-
-
-def _peel(node: Node) -> tuple[Node, list[Node]]:
-    """The storage behind a node, and the views from there to it."""
-    views = []
-    while node.op == "view":
-        views.append(node)
-        node = node.args[0]
-    return node, views[::-1]

@@ -10,10 +10,10 @@ import numpy as np
 from compiled_grad.ir.alias import overlaps_itself
 from compiled_grad.ir.context import here, setting
 from compiled_grad.ir.graph import Graph
-from compiled_grad.ir.interpreter import specialize
 from compiled_grad.ir.layout import Layout, contiguous, dense
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import at_most, estimate, loop_index, product, symbol, symbols
+from compiled_grad.ir.specialize import specialize
 from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import DTYPES, Type, float64, int64
 from compiled_grad.ir.value import apply, full

@@ -15,7 +15,7 @@ from ..ir import parse, parse_file
 from ..ir.context import setting
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.graph import Graph
-from ..ir.interpreter import bind_symbols, specialize
+from ..ir.specialize import bind_symbols, specialize
 from ..ir.text.limits import MAX_LENGTH
 from ..ir.types import Type, dtype_of
 from ..passes.autodiff import differentiate

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ..ir.alias import may_overlap
+from ..ir.effects import updates
 from ..ir.errors import Place, render
 from ..ir.graph import Graph, Node
 from ..ir.primitives.control import failure
 from ..ir.sizes import Size
 from ..ir.types import Array
-from ..passes.autodiff.split import Region, split, written_regions
+from ..passes.autodiff.split import Region, split
 from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
 from . import nesting
@@ -132,7 +133,8 @@ def pair(
 def find_spoilers(functions: Sequence[Function]) -> None:
     """Tell each backward which calls overwrite what it borrows."""
     for function in functions:
-        writes = [(function.inputs[write.input], write) for write in written_regions(function.graph)]
+        feeds = dict(zip(function.graph.inputs, function.inputs))
+        writes = [(feeds[write.storage], write) for write in updates(function.graph)]
         for backward in functions:
             hits = (
                 (slot, guard, write)

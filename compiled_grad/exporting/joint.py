@@ -7,9 +7,9 @@ from .. import tree
 from ..autograd.engine import grad
 from ..autograd.modes import enable_grad
 from ..ir.effects import writes
-from ..ir.interpreter import specialize
 from ..ir.layout import contiguous
 from ..ir.sizes import Size, symbol
+from ..ir.specialize import specialize
 from ..ops.creation import zeros
 from ..state import State
 from ..tensors import Tensor, tensor_for

@@ -8,8 +8,8 @@ import numpy as np
 from .. import tree
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..ir.graph import Node
-from ..ir.interpreter import specialize
 from ..ir.layout import Layout
+from ..ir.specialize import specialize
 from ..ir.types import Type
 from ..ops.creation import as_tensor
 from ..state import State

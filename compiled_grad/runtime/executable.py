@@ -10,8 +10,8 @@ import numpy as np
 from compiled_grad.ir.context import here
 from compiled_grad.ir.errors import Error, UnsupportedError
 from compiled_grad.ir.graph import Graph
-from compiled_grad.ir.interpreter import bind_symbols, specialize
 from compiled_grad.ir.primitives.control import failure
+from compiled_grad.ir.specialize import bind_symbols, specialize
 from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import Array, Type, dtype_of, int64
 from compiled_grad.passes.functionalize import functionalize
@@ -113,7 +113,7 @@ class Executable:
 
 def _refusal(graph: Graph, target: str, error: RuntimeError) -> UnsupportedError:
     """A device need compute only in 32 bits, and IREE does not say which other width it lacks."""
-    dtypes = {node.type.dtype for node in (*graph.inputs, *graph.nodes) if not node.is_effect}
+    dtypes = {node.type.dtype for node in (*graph.inputs, *graph.all_nodes()) if not node.is_effect}
     optional = ", ".join(sorted(dtype.name for dtype in dtypes if dtype.itemsize != 4))
     needs = f", which needs {optional}" if optional else ""
     return UnsupportedError(

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,12 +20,6 @@ from .targets import backend
 _RUNS, _SHOWN = 10, 20
 
 
-def _kernels(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        if node.op in ("kernel", "loop"):
-            yield from [node] if node.op == "kernel" else _kernels(node.attrs["body"])
-
-
 def _describe(kernel: Node) -> str:
     body = kernel.attrs["body"]
     ops = dict.fromkeys(node.op for node in body.nodes if node.op not in ("view", "full", "iota", "write"))
@@ -35,7 +29,8 @@ def _describe(kernel: Node) -> str:
 def profile_graph(graph: Graph, target: str, arguments: Sequence[Array]) -> str:
     """A report of the slowest kernels. The graph runs on copies of the arguments."""
     executable = Executable(graph, target, stepwise=True)
-    kernels, memory = list(_kernels(lower(graph, backend(target).machine))), executable.memory
+    lowered, memory = lower(graph, backend(target).machine), executable.memory
+    kernels = [node for node in lowered.all_nodes() if node.op == "kernel"]
     storages = [memory.allocate(type) for type in (*executable.input_types, *executable.output_types)]
     kept = executable.keep(storages)
     seconds = np.zeros((_RUNS, len(kernels) + 1))  # the last step runs nothing, and shows the call's own cost

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NoReturn
 
+from ..ir.context import Location
 from ..ir.errors import ProgramError
 from ..ir.graph import Graph
 from ..ir.sizes import (
@@ -241,10 +242,10 @@ class DynamicSize(Symbolic):
 
 def require_elements(graph: Graph) -> None:
     """The type rules take a symbolic size to be 1 or more."""
-    for node in graph.nodes:
-        if node.op == "loop":
-            require_elements(node.attrs["body"])
-    first_uses = {size: node.location for node in reversed(graph.nodes) for size in node.type.shape}
+    first_uses: dict[Size, Location] = {}
+    for node in graph.all_nodes():
+        for size in node.type.shape:
+            first_uses.setdefault(size, node.location)
     for size, location in first_uses.items():
         if isinstance(size, Symbolic) and not at_most(1, size):
             raise ProgramError(

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, cast
 from .. import tree
 from ..changes import Watched
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, RangeError
-from ..ir.interpreter import specialize
 from ..ir.layout import Layout, contiguous
 from ..ir.sizes import Size, is_symbol_name, symbol
+from ..ir.specialize import specialize
 from ..ir.types import Type
 from ..state import State
 from ..tensors import Tensor

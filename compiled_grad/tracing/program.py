@@ -157,7 +157,8 @@ class Program:
     @cached_property
     def types(self) -> dict[Type, Node]:
         """Each type that the graph takes or makes, with a node that has it."""
-        return {node.type: node for node in (*self.graph.nodes, *self.graph.inputs) if node.op != "view"}
+        nodes = (*self.graph.all_nodes(), *self.graph.inputs)
+        return {node.type: node for node in nodes if node.op != "view"}
 
     @property
     def executable(self) -> Executable:

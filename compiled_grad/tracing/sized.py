@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..ir.errors import UnsupportedError
-from ..ir.interpreter import specialize
 from ..ir.layout import Layout
+from ..ir.specialize import specialize
 from ..ir.storage import Storage
 from ..passes.emit.module import MAX_ELEMENTS
 from ..runtime.executable import Executable

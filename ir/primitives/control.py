@@ -8,6 +8,7 @@ from ..context import Location, here
 from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
 from ..graph import Graph
 from ..sizes import Size, symbols
+from ..specialize import specialize
 from ..types import NOTHING, Array, Type, bool_, int64
 from .define import define, require
 
@@ -83,7 +84,7 @@ def _turns(
 
 
 def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **how: bool) -> tuple[()]:
-    from ..interpreter import interpret, specialize
+    from ..interpreter import interpret
 
     for turn in _turns(operands, times, **how):
         interpret(specialize(body, dict.fromkeys(symbols([index]), turn)) if index else body, *operands)

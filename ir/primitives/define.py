@@ -1,3 +1,5 @@
+"""How a primitive is registered, and how its type rule refuses."""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -85,7 +85,7 @@ def _share(g: Value, x: Value, y: Value) -> Value:
     return where(x < y, 0, where(eq(x, y), g * 0.5, g))
 
 
-# `g * factor`, but zero where g is zero, even if the factor is infinite or NaN: rule 7, "zero stays zero".
+# `g * factor`, but zero where g is zero, even if the factor is infinite or NaN.
 scale: Op = _elementwise("scale", 2, FLOATS, _scale, lambda g, y: scale(g, y), lambda g, x: scale(g, x))
 
 add = _elementwise("add", 2, NUMBERS, np.add, lambda g: g, lambda g: g)

@@ -75,7 +75,7 @@ def _prod_rule(g: Value, x: Value, axes: Axes) -> Value:
     return scale(g, prod(nonzero, axes=axes) / nonzero * rest)
 
 
-sum_ = _reduction("sum", _sum, lambda g, types: g.expand(types[0].shape))
+_reduction("sum", _sum, lambda g, types: g.expand(types[0].shape))
 prod = _reduction("prod", lambda x, *, axes: x.prod(axes, x.dtype, keepdims=True), _prod_rule)
 amax = _reduction("amax", partial(_extreme, np.maximum, 0), _extreme_rule)
 amin = _reduction("amin", partial(_extreme, np.minimum, 1), _extreme_rule)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..checks import operands_to_check
+from ..checks import FIRST_CHECKED, operands_to_check
 from ..context import Location
 from ..errors import ProgramError
 from ..graph import PRIMITIVES, Graph, Node
 from ..layout import Layout
 from ..sizes import WORDS, Bounded, symbol
 from ..types import Type
-from .effects import check_effects, check_tensors
 from .limits import check_layout, check_shape
 from .literals import Literals, unknown
+from .rules import check_node, check_tensors
 from .safeguards import safeguard
 from .signatures import signature_of
 from .source import Fault, abridged, blaming
@@ -72,13 +72,7 @@ class _Builder:
         operands = [child for child in arguments.children if rule(child) != "attribute"]
         attributes = [child.children for child in arguments.children if rule(child) == "attribute"]
         signature = signature_of(op)
-        if len(operands) < signature.operands or (
-            len(operands) > signature.operands and not signature.variadic
-        ):
-            count = "at least " * signature.variadic + f"{signature.operands} operand"
-            message = f"`{op}` needs {count}{'s' * (signature.operands != 1)}, and got {len(operands)}"
-            raise Fault(message, (span(op), ""), kind=ProgramError)
-
+        _check_count(op, len(operands))
         attrs: dict[str, Any] = {}
         if "layout" in signature.attributes and rule(operands[0]) == "operand":
             # The subscript in `view %x[0]` is this node's layout, not a view of its own.
@@ -102,11 +96,9 @@ class _Builder:
 
         if node.is_effect and name:
             raise Fault(f"`{op}` has no result to name", (span(name), ""))
-        if not node.is_effect:
-            if not name:
-                raise Fault(
-                    f"the result of `{op}` needs a name", (span(op), ""), help=f"write `%y = {op} ...`"
-                )
+        if not node.is_effect and not name:
+            raise Fault(f"the result of `{op}` needs a name", (span(op), ""), help=f"write `%y = {op} ...`")
+        if name:
             self._define(name, node)
 
     def _operands(self, op: str, operands: list[Syntax]) -> list[Node]:
@@ -140,7 +132,7 @@ class _Builder:
         with blaming(span(syntax)):
             node = self._graph.add(op, args, attrs, self._location(syntax))
             check_shape(node.type.shape)
-            check_effects(node)
+            check_node(node)
         return node
 
     def _store(self, syntax: Syntax) -> None:
@@ -182,12 +174,20 @@ class _Builder:
         return Location(self._path, span(syntax).line)
 
 
+def _check_count(op: Syntax, given: int) -> None:
+    needed, variadic, *_ = signature_of(op)
+    if given < needed or (given > needed and not variadic):
+        count = f"{'at least ' if variadic else ''}{needed} {'operand' if needed == 1 else 'operands'}"
+        raise Fault(f"`{op}` needs {count}, and got {given}", (span(op), ""), kind=ProgramError)
+
+
 def _attributes(
     op: Syntax, pairs: list[Syntax], implied: dict[str, Any], literals: Literals
 ) -> dict[str, Any]:
     signature = signature_of(op)
     known = [name for name in signature.attributes if name != "body"]
-    known += ["unchecked"] * (op in ("gather", "write", "update", "div", "rem"))
+    if op in FIRST_CHECKED:
+        known.append("unchecked")
     given: dict[str, Syntax] = {}
     for name, literal in pairs:
         if name not in known:

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from ..errors import ProgramError
 from ..layout import Layout
 from ..sizes import Shape, Size, at_most, loop_indices, terms
+from ..types import MAX_RANK, too_many_axes
 
 MAX_LENGTH = 10_000_000  # characters of a text, or bytes of a file
 MAX_NESTING = 32
 MAX_VIEW_DEPTH = 200
-MAX_RANK = 64  # NumPy's
 MAX_ELEMENTS = 2**48
 MAX_TERMS = 256
 INTEGERS = range(-(2**63), 2**63)
@@ -26,7 +26,7 @@ def check_size(size: Size) -> Size:
 
 def check_shape(shape: Shape) -> Shape:
     if len(shape) > MAX_RANK:
-        raise ProgramError(f"a tensor has at most {MAX_RANK} axes, and this one has {len(shape)}")
+        raise too_many_axes(shape)
     _check_terms(shape)
     _check_fixed(shape)
     for size in shape:

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..layout import Layout
 from ..sizes import WORDS, Shape, Size, Symbolic, loop_index
-from ..types import DTYPES, Array, DType, Scalar, Type, bool_
-from .limits import MAX_RANK, check_layout, check_shape, check_size
+from ..types import DTYPES, MAX_RANK, Array, DType, Scalar, Type, bool_
+from .limits import check_layout, check_shape, check_size
 from .source import Fault, abridged, blaming
 from .subscripts import Entry, Slice
 from .syntax import Syntax, rule, span

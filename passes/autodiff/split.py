@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from compiled_grad.ir.alias import may_overlap
 from compiled_grad.ir.context import Location
+from compiled_grad.ir.effects import updates
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node, ancestors
 from compiled_grad.ir.layout import Layout, compose, contiguous
@@ -34,19 +35,6 @@ class Pair(NamedTuple):
     guards: list[Region]
 
 
-def written_regions(graph: Graph) -> list[Region]:
-    """The parts of its inputs that a functional graph may change."""
-    regions = []
-    for position, start in enumerate(graph.inputs):
-        node = graph.updates.get(start, start)
-        while node.op == "update":
-            regions.append(Region(position, node.attrs["layout"], node.location))
-            node = node.args[0]
-        if node is not start:
-            regions.append(Region(position, contiguous(start.type.shape), node.location))
-    return regions
-
-
 def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] = ()) -> Pair:
     """The last inputs of `joint` are cotangents, and its outputs after the results are gradients.
 
@@ -68,13 +56,13 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
     early_checks = [node for node in checks if node not in late]
     early = ancestors([*inputs, *joint.outputs[:results], *joint.updates.values(), *early_checks])
     early |= {node for node in joint.nodes if node.op == "carried" and node.args[0] in early}
-    positions, written = {node: i for i, node in enumerate(inputs)}, written_regions(joint)
+    positions, written = {node: i for i, node in enumerate(inputs)}, updates(joint)
 
     def borrowable(node: Node, reader: Node) -> Region | None:
         base, layout = region_of(node)
         if base not in positions or positions[base] not in lenders:
             return None
-        if any(w.input == positions[base] and may_overlap(w.layout, layout) for w in written):
+        if any(w.storage is base and may_overlap(w.layout, layout) for w in written):
             return None
         return Region(positions[base], layout, reader.location)
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from compiled_grad.ir import interpret, parse, parse_file
 from compiled_grad.ir.errors import RangeError
 from compiled_grad.ir.graph import PRIMITIVES
-from compiled_grad.ir.interpreter import specialize
+from compiled_grad.ir.specialize import specialize
 from compiled_grad.ir.text.signatures import signature_of
 from compiled_grad.passes.autodiff import differentiate
 from compiled_grad.passes.pipeline import lower

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from compiled_grad.ir import ParseError, parse, parse_file, verify
-from compiled_grad.ir.errors import Error
+from compiled_grad.ir.errors import Error, ProgramError
 from compiled_grad.ir.graph import PRIMITIVES
 from compiled_grad.ir.printer import format_graph
 from compiled_grad.passes.pipeline import stages
@@ -219,4 +219,4 @@ def test_a_mutated_file_gives_a_valid_graph_or_a_diagnostic():
                 if node.op == "kernel":
                     node.op, node.attrs = "loop", node.attrs | {"times": 1}
             verify(graph, "parsing")
-    assert len(refusals) >= 3
+    assert refusals >= {ParseError, ProgramError}  # some get past the syntax

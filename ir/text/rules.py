@@ -3,22 +3,22 @@
 from collections import Counter
 
 from ..alias import overlaps_itself
+from ..effects import written_inputs, written_operands
 from ..errors import ProgramError
-from ..graph import Graph, Node
-from ..layout import compose
+from ..graph import Node
 from .limits import MAX_VIEW_DEPTH
 
 
-def check_effects(node: Node) -> None:
+def check_node(node: Node) -> None:
     if node.op == "carried":
         _check_carried(node)
     else:
         check_tensors(*node.args)
-    if node.op == "view" and len(_chain(node)) > MAX_VIEW_DEPTH + 1:
+    if node.op == "view" and len(node.view_chain()[1]) > MAX_VIEW_DEPTH:
         raise ProgramError(f"views of views nest at most {MAX_VIEW_DEPTH} deep")
-    if node.op == "iterate" and not _written(node.attrs["body"]).isdisjoint(node.attrs["body"].inputs):
+    if node.op == "iterate" and written_inputs(node.attrs["body"]):
         raise ProgramError("the body of `iterate` cannot write to its inputs", help="use `store`, or `loop`")
-    targets = _targets(node)
+    targets = written_operands(node)
     for target in targets:
         _check_writable(target)
     if node.op in ("loop", "kernel"):
@@ -42,10 +42,7 @@ def _check_carried(node: Node) -> None:
 
 def _check_writable(target: Node) -> None:
     while target.op == "view":
-        target, layout = target.as_view()
-        # One row of a broadcast is writable, though the broadcast is not.
-        while target.op == "view" and (composed := compose(layout, target.attrs["layout"])):
-            target, layout = target.args[0], composed
+        target, layout = target.as_composed_view()  # one row of a broadcast is writable, though all is not
         if overlaps_itself(layout):
             raise ProgramError(
                 "cannot write through a view whose elements overlap", help="write to a `copy` of it"
@@ -54,30 +51,10 @@ def _check_writable(target: Node) -> None:
 
 def _check_apart(region: Node, targets: list[Node]) -> None:
     """A body takes its inputs for separate storages."""
-    uses = Counter(_chain(operand)[-1] for operand in region.args)
-    if len(set(region.args)) < len(region.args) or any(uses[_chain(target)[-1]] > 1 for target in targets):
+    storages = {operand: operand.view_chain()[0] for operand in region.args}
+    uses = Counter(storages.values())
+    if len(storages) < len(region.args) or any(uses[storages[target]] > 1 for target in targets):
         raise ProgramError(
             f"two operands of `{region.op}` share their storage",
             help="pass it once, and take the views inside the body",
         )
-
-
-def _targets(node: Node) -> list[Node]:
-    """The operands that the node changes."""
-    if node.op in ("loop", "kernel"):
-        body = node.attrs["body"]
-        changed = _written(body) | body.updates.keys()
-        return [operand for operand, inner in zip(node.args, body.inputs) if inner in changed]
-    return [node.args[0]] if node.op == "write" else []
-
-
-def _written(graph: Graph) -> set[Node]:
-    return {_chain(target)[-1] for node in graph.nodes for target in _targets(node)}
-
-
-def _chain(node: Node) -> list[Node]:
-    """The node, its base, and so on to their storage."""
-    chain = [node]
-    while chain[-1].op == "view":
-        chain.append(chain[-1].args[0])
-    return chain
