@@ -60,9 +60,8 @@ def _signature(item: Any) -> str:
     """Without annotations, which mostly say `Tensor` or `Any`."""
     if isinstance(item, property):
         return ""
-    signature = vars(item).get("_signature") or inspect.signature(
-        item
-    )  # a layer made from a function has one
+    # A layer that was made from a function keeps that function's.
+    signature = vars(item).get("_signature") or inspect.signature(item)
     parameters = [x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"]
     text = str(signature.replace(parameters=parameters, return_annotation=signature.empty))
     return re.sub(r"<(?:function )?([\w.]+)(?: object)?(?: at 0x\w+|: \w+)>", r"\1", text)

@@ -88,17 +88,13 @@ def propagate(
     """Without targets, the gradients that someone can read."""
     if context.tracer:
         return context.tracer.propagate(seeds, targets, retain, create_graph)  # type: ignore[no-any-return]
-    return backpropagate(
-        seeds, targets and set(targets), is_read if targets is None else _never, retain, create_graph
-    )
+    if targets is None:
+        return backpropagate(seeds, None, is_read, retain, create_graph)
+    return backpropagate(seeds, set(targets), retain=retain, create_graph=create_graph)
 
 
 def is_read(step: Step) -> bool:
     return reader(step) is not None
-
-
-def _never(step: Step) -> bool:
-    return False
 
 
 def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
@@ -162,14 +158,16 @@ def grad(
     """Return the gradients of `outputs` with respect to `inputs`, and change no `.grad`."""
     outputs, inputs = _listed(outputs), _listed(inputs)
     seeds, targets = _seeds(outputs, grad_outputs), _targets(inputs)
-    gradients = propagate(
-        seeds, targets, create_graph if retain_graph is None else retain_graph, create_graph
-    )
+    retain = create_graph if retain_graph is None else retain_graph
+    gradients = propagate(seeds, targets, retain, create_graph)
     results: list[Tensor | None] = []
     for tensor, target in zip(inputs, targets):
-        if target not in gradients and not (allow_unused or materialize_grads):
+        if target in gradients:
+            results.append(wrap(gradients[target], None, state_of(tensor).device))
+        elif materialize_grads:
+            results.append(tensor.new_zeros(tensor.shape, requires_grad=create_graph))
+        elif allow_unused:
+            results.append(None)
+        else:
             raise unreached(state_of(outputs[0]), state_of(tensor))
-        unused = tensor.new_zeros(tensor.shape, requires_grad=create_graph) if materialize_grads else None
-        device = state_of(tensor).device
-        results.append(wrap(gradients[target], None, device) if target in gradients else unused)
     return tuple(results)

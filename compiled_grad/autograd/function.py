@@ -12,6 +12,7 @@ from ..ir.alias import may_overlap
 from ..ir.context import Location, context, setting
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.history import OutputStep, Step
+from ..ir.sizes import Shape
 from ..ir.types import NOTHING, Type
 from ..ir.value import Value, full, trail_of
 from ..passes.autodiff.variable import Variable
@@ -112,12 +113,7 @@ class FunctionStep(Step):
     def _checked(self, gradient: Any, position: int) -> Value:
         expected: Type = self.parents[position].type  # type: ignore[union-attr]
         value = read(gradient) if isinstance(gradient, Tensor) else None
-        extra = len(value.shape) - len(expected.shape) if value else -1
-        if (
-            value is None
-            or extra < 0
-            or any(n not in (m, 1) for n, m in zip(expected.shape, value.shape[extra:]))
-        ):
+        if value is None or not _is_broadcast_of(value.shape, expected.shape):
             found = value.type if value else type(gradient).__name__
             raise self._fault(f"returned {found} as the gradient of input {position}, which is {expected}")
         if context.transposing and value.step is None:
@@ -136,6 +132,11 @@ class FunctionStep(Step):
             *([(Location(code.co_filename, code.co_firstlineno), "its backward")] if code else []),
             help="return one gradient for each argument of apply, and None for those that need none",
         )
+
+
+def _is_broadcast_of(wide: Shape, narrow: Shape) -> bool:
+    extra = len(wide) - len(narrow)
+    return extra >= 0 and all(n in (m, 1) for n, m in zip(narrow, wide[extra:]))
 
 
 def _types(items: Sequence[Any]) -> list[Type | None]:
@@ -174,10 +175,7 @@ class Function:
         """Call `forward`, and record `backward` as its derivative."""
         separate = cls.setup_context is not Function.setup_context
         if separate or keywords:
-            bound = inspect.signature(cls.forward).bind(*[None] * (not separate), *args, **keywords)
-            if separate:
-                bound.apply_defaults()
-            args, keywords = bound.args[not separate :], bound.kwargs
+            args, keywords = _by_position(cls.forward, args, keywords, takes_ctx=not separate)
         inputs = [state_of(x) if isinstance(x, Tensor) else None for x in args]
         values = [x.read() for x in inputs if x]
         trail = trail_of(cls.__name__, values, next((x.step for x in values if x.step), None))
@@ -213,6 +211,18 @@ class Function:
                 outputs[i] = _output(state_of(output), step, i if i in differentiable else None, inputs)
                 outputs[i]._state.variable.trail = trail
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def _by_position(
+    forward: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], takes_ctx: bool
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Backward returns gradients by position. As in PyTorch, `setup_context` sees the defaults too."""
+    if takes_ctx:
+        bound = inspect.signature(forward).bind(None, *args, **keywords)
+        return bound.args[1:], bound.kwargs
+    bound = inspect.signature(forward).bind(*args, **keywords)
+    bound.apply_defaults()
+    return bound.args, bound.kwargs
 
 
 def _among(tensor: Any, others: Sequence[Any]) -> bool:

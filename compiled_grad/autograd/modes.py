@@ -14,18 +14,21 @@ class Mode:
     """Sets some attributes of `context`, in a `with` block or around a function."""
 
     _modes: dict[str, Any]
+    _entered: list[setting]
 
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
         if len(args) == 1 and callable(args[0]):  # a decorator without parentheses
             return cls()(args[0])
-        return super().__new__(cls)
+        mode = super().__new__(cls)
+        mode._entered = []
+        return mode
 
     def __enter__(self) -> None:
-        vars(self).setdefault("_entered", []).append(block := setting(**self._modes))
+        self._entered.append(block := setting(**self._modes))
         block.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        vars(self)["_entered"].pop().__exit__(None, None, None)
+        self._entered.pop().__exit__()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **keywords: Any) -> Any:
@@ -33,14 +36,18 @@ class Mode:
                 return function(*args, **keywords)
 
         def generate(*args: Any, **keywords: Any) -> Generator[Any, Any, Any]:
-            generator, reply = function(*args, **keywords), None
+            generator = function(*args, **keywords)
+            resume, reply = generator.send, None
             while True:
                 with setting(**self._modes):
                     try:
-                        item = generator.send(reply)
+                        item = resume(reply)
                     except StopIteration as stop:
                         return stop.value
-                reply = yield item
+                try:
+                    resume, reply = generator.send, (yield item)
+                except BaseException as error:  # from `throw` or `close`
+                    resume, reply = generator.throw, error
 
         return functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
 

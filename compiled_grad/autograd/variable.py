@@ -1,4 +1,4 @@
-"""The wrapper that tensors needed before they had histories of their own."""
+"""`Variable`, which older PyTorch code wraps its tensors in."""
 
 from ..options import refuse
 from ..tensors import Tensor, state_of, tensor_of
@@ -10,9 +10,8 @@ class _EveryTensor(type):
 
     def __call__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Tensor:
         refuse(volatile=volatile)
-        return tensor_of(state_of(data).detached("a Variable starts a new history")).requires_grad_(
-            requires_grad
-        )
+        detached = state_of(data).detached("a Variable starts a new history")
+        return tensor_of(detached).requires_grad_(requires_grad)
 
 
 class Variable(metaclass=_EveryTensor):

@@ -1,7 +1,7 @@
 """The `compiled-grad` command. Each command imports its work when it runs, so that help answers at once."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import typer
 
@@ -24,7 +24,8 @@ _SOURCE = "A .cg file, - for standard input, or model.py:function"
 _INPUT = (
     "An argument: a literal such as '2x2xf32=1 2 3 4', or a .npy, .npz or .safetensors file. Repeat for each."
 )
-_TARGETS = ("cpu", "vulkan", "cuda")
+TargetName = Literal["cpu", "vulkan", "cuda"]
+_TARGETS = get_args(TargetName)
 
 Source = Annotated[str, typer.Argument(help=f"{_SOURCE}.", metavar="SOURCE")]
 Runnable = Annotated[str, typer.Argument(help=f"{_SOURCE}; or a .vmfb module.", metavar="SOURCE")]
@@ -36,9 +37,7 @@ Wrt = Annotated[
         metavar="NAME",
     ),
 ]
-Target = Annotated[
-    Literal["cpu", "vulkan", "cuda"] | None, typer.Option(help="[default: cpu, or a module's first]")
-]
+Target = Annotated[TargetName | None, typer.Option(help="[default: cpu, or a module's first]")]
 FunctionName = Annotated[str | None, typer.Option(help="Which of a module's functions.", metavar="NAME")]
 StateFile = Annotated[Path | None, typer.Option(help="A safetensors file with the state to start from.")]
 TextFile = Annotated[Path | None, typer.Option("--output", "-o", help="Write to a file instead of stdout.")]

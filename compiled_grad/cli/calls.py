@@ -51,13 +51,10 @@ class Call:
             for number in signature["written"]:
                 given[number] = _own_copy(given[number], signature["arguments"][number]["dtype"])
             tensors = iter(given)
-            result = getattr(self.module, name)(
-                *(nesting.fill(x, tensors) for x in signature["takes"].values())
-            )
-            prefix = "grad_" * bool(signature["forward"])
-            for spec, value in zip(
-                signature["results"], nesting.take(signature["returns"], result, "result")
-            ):
+            args = [nesting.fill(shape, tensors) for shape in signature["takes"].values()]
+            results = nesting.take(signature["returns"], getattr(self.module, name)(*args), "result")
+            prefix = "grad_" if signature["forward"] else ""
+            for spec, value in zip(signature["results"], results):
                 found[unique(prefix + spec["name"], taken)] = value
             for number in signature["written"]:
                 found[unique(signature["arguments"][number]["name"], taken)] = given[number]

@@ -30,7 +30,7 @@ def describe_module(path: Path, as_json: bool) -> str:
     lines += [f"  {target}: {', '.join(variants)}" for target, variants in manifest["targets"].items()]
     lines.append("functions:")
     for name, signature in manifest["functions"].items():
-        notes = [f", after {signature['forward']}"] * bool(signature["forward"])
+        notes = [f", after {signature['forward']}"] if signature["forward"] else []
         notes += [f", writes {signature['arguments'][number]['name']}" for number in signature["written"]]
         arguments, results = _listed(signature["arguments"]), _listed(signature["results"])
         lines.append(f"  {name}({arguments}) -> ({results}){''.join(notes)}")
@@ -51,5 +51,6 @@ def describe_target(target: str) -> str:
     try:
         (total,) = Executable(parse(_TRIAL), target)(np.array([1, 2, 4], np.float32))
     except Error as error:
-        return f"cannot run: {error.message.splitlines()[0]}" + f" ({error.help})" * bool(error.help)
+        reason = error.message.splitlines()[0]
+        return f"cannot run: {reason} ({error.help})" if error.help else f"cannot run: {reason}"
     return "runs" if total[0] == 7 else f"cannot run: it sums 1, 2 and 4 to {total[0]}"

@@ -9,11 +9,13 @@ import typer
 
 from ..files import write_whole
 from ..ir.context import printable
+from ..ir.effects import written_operands
 from ..ir.errors import ProgramError
 from ..ir.graph import Graph, Node
 from ..ir.printer import format_index
 
 _STYLES = {"input": "fillcolor=lightblue", "view": 'style="dashed"', "write": "fillcolor=orange"}
+_CHANGES, _SHARES = "dir=back, color=orange, penwidth=2", "style=dashed"
 
 
 def draw(graph: Graph, path: Path) -> None:
@@ -38,9 +40,9 @@ def _dot(graph: Graph) -> str:
     lines = ["digraph {", 'node [shape=box, style=filled, fillcolor=white, fontname="sans-serif"]']
     for node, name in names.items():
         lines.append(f"{name} [label={_label(node)} {_STYLES.get(node.op, '')}]")
-        for position, arg in enumerate(node.args):
-            changes = node.op == "write" and position == 0
-            style = "dir=back, color=orange, penwidth=2" if changes else "style=dashed" * (node.op == "view")
+        changed = written_operands(node)
+        for arg in node.args:
+            style = _CHANGES if arg in changed else _SHARES if node.op == "view" else ""
             lines.append(f"{names[arg]} -> {name} [{style}]")
     for target, value in graph.updates.items():
         lines.append(f"{names[value]} -> {names[target]} [color=orange, penwidth=2, constraint=false]")

@@ -15,7 +15,7 @@ from .. import tensor_file
 from ..exporting.hal import element_type
 from ..files import write_whole
 from ..ir.errors import ArgumentError
-from ..ir.types import DTYPES, Array, DType, bfloat16, dtype_of
+from ..ir.types import DTYPES, Array, DType, bfloat16, bool_, dtype_of
 
 _DTYPES = {element_type(dtype): dtype for dtype in DTYPES.values()}
 _DTYPES |= {f"s{name}": _DTYPES[name] for name in ("i8", "i16", "i32", "i64")}
@@ -94,9 +94,12 @@ def _elements(text: str, dtype: DType) -> Array:
         return np.frombuffer(bytearray(Path(text[1:]).read_bytes()), dtype.numpy)
     words = re.findall(r"[^\s,\[\]]+", text)
     if dtype.is_floating_point:
-        return np.array(list(map(float, words))).astype(dtype.numpy)
-    numbers, (low, high) = list(map(int, words)), dtype.limits
-    if not all(low <= number <= high for number in numbers):
+        numbers = list(map(float, words))
+        fits = all(math.isinf(dtype.round(number)) == math.isinf(number) for number in numbers)
+    else:
+        numbers, (low, high) = list(map(int, words)), dtype.limits
+        fits = all(low <= number <= high for number in numbers)
+    if not fits:
         raise ValueError(f"an element is out of the range of {dtype.name}")
     return np.array(numbers, dtype.numpy)
 
@@ -104,9 +107,7 @@ def _elements(text: str, dtype: DType) -> Array:
 def format_literal(array: Array) -> str:
     """With the fewest digits that read back the same."""
     dtype = dtype_of(array.dtype)
-    shown = array.astype(
-        np.float32 if dtype is bfloat16 else np.uint8 if dtype.name == "bool" else array.dtype
-    )
+    shown = array.astype({bfloat16: np.float32, bool_: np.uint8}.get(dtype, array.dtype))
 
     def rows(part: Array) -> str:
         if part.ndim <= 1:

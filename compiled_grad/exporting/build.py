@@ -7,11 +7,11 @@ from pathlib import Path
 
 from .. import tensor_file
 from ..files import PathLike, write_whole
-from ..ir import parse
 from ..ir.errors import ArgumentError
 from ..ir.types import Type, dtype_of
 from ..runtime.compiler import run_compiler
 from ..runtime.executable import WORTH_SHARING
+from ..runtime.self_test import long_loop
 from . import manifest
 from .bundle import Bundle, Function
 from .host import Host, ports
@@ -22,18 +22,6 @@ from .variants import variants
 
 MAX_EMBEDDED = 1 << 30  # bytes: IREE's compiler is given them as text
 _RESERVED = {*dir(ExportedModule), "get_state", "set_state", "set_learning_rate_with_state"}
-
-# Old versions of Mesa's software driver end a thread's loops after 65,535 iterations, without a word.
-_LONG_LOOP = """version 1
-graph() {
-  %total = full value=0, type=int64[1]
-  %counted = iota size=70001
-  %indices = div %counted, 70001
-  write %total, 1, %indices, accumulate=true
-  %count = view %total[0]
-  %ok = eq %count, 70001
-  check %ok, %count, kind="runtime", message="this Vulkan driver cuts loops short", help="install a newer one"
-}"""
 
 
 def is_free_name(name: str) -> bool:
@@ -71,9 +59,7 @@ def write_module(
     self_tests = {}
     for number, variant in enumerate(chosen):
         if variant.backend.name == "vulkan":
-            test = self_tests[number] = Function.of(
-                "_test", parse(_LONG_LOOP, "<self-test>"), [], {}, ["tuple", []]
-            )
+            test = self_tests[number] = Function.of("_test", long_loop(), [], {}, ["tuple", []])
             pieces[test] = [compile_piece(test.graph, variant.backend, test.name, number)]
     host = Host(bundle, chosen, pieces, self_tests, embed=weights is None)
     code = run_compiler(host.text, ["--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"])

@@ -33,6 +33,10 @@ def _saved(value: Saved) -> str:
     return reference(f"_saved.{value.forward}.{value.number}")
 
 
+def _guard(forward: str | None) -> str:
+    return reference(f"_guard.{forward}")
+
+
 class Host:
     """`pieces` has the code of each function for each variant.
 
@@ -59,7 +63,7 @@ class Host:
         self._get_state()
         self._set_state()
         # A backward comes last, when every write that can trip its guard is known.
-        for function in sorted(bundle.functions, key=self._backwards.__contains__):
+        for function in sorted(bundle.functions, key=lambda function: function in self._backwards):
             self._function(function)
             if bundle.state and not function.forward:
                 self._with_state(function)
@@ -216,11 +220,7 @@ class Host:
 
     def _trip(self, backward: Function, text: str) -> None:
         """Make `backward` fail until its forward runs again. The first cause is the one reported."""
-        writer, name, number = (
-            self._writer,
-            reference(f"_guard.{backward.forward}"),
-            self._failure("runtime", text),
-        )
+        writer, name, number = self._writer, _guard(backward.forward), self._failure("runtime", text)
         self._verdicts[backward][number] = None
         old = writer.load(name, "i32")
         first = writer.effect(f"arith.select {writer.equals(old, 0)}, {writer.number(number)}, {old} : i32")
@@ -230,7 +230,7 @@ class Host:
         writer = self._writer
         with self._public(function.name, *ports(function)) as arguments:
             if function.forward:
-                verdict = writer.load(reference(f"_guard.{function.forward}"), "i32")
+                verdict = writer.load(_guard(function.forward), "i32")
                 for number in self._verdicts[function]:
                     self._fail_if(writer.equals(verdict, number), number)
             outputs = self._run(function, arguments)
@@ -241,7 +241,7 @@ class Host:
             for number in range(function.saves):
                 writer.store(_saved(Saved(function.name, number)), outputs.pop(count), VIEW)
             if any(backward.forward == function.name for backward in self._backwards):
-                writer.store(reference(f"_guard.{function.name}"), writer.number(0), "i32")
+                writer.store(_guard(function.name), writer.number(0), "i32")
             writer.finish(outputs)
 
     def _with_state(self, function: Function) -> None:
@@ -269,11 +269,10 @@ class Host:
                 constants = [writer.load(f"{piece.main}.constant{n}") for n in range(len(piece.constants))]
                 writer.extend(kept, len(buffers), [*constants, self._scratch(piece)])
                 sizes = [
-                    f"arith.index_cast {writer.symbols[x]} : index to i64" for x in piece.emitted.symbols
+                    (writer.pure(f"arith.index_cast {writer.symbols[name]} : index to i64"), "i64")
+                    for name in piece.emitted.symbols
                 ]
-                writer.call(
-                    piece.main, [(kept, LIST), (nothing, LIST), *((writer.pure(x), "i64") for x in sizes)]
-                )
+                writer.call(piece.main, [(kept, LIST), (nothing, LIST), *sizes])
         for buffer in status:
             failed, detail = (
                 writer.effect(f"hal.buffer.load<{buffer} : {BUFFER}>[{writer.index(at)}] : i64")
@@ -302,8 +301,7 @@ class Host:
         """The memory for temporaries, which all functions share, grown if need be."""
         writer, needed = self._writer, piece.emitted.scratch_size(self._writer)
         length = writer.effect(f"hal.buffer.length<{writer.load('@_scratch')} : {BUFFER}> : index")
-        with writer.block(
-            f"scf.if {writer.effect(f'arith.cmpi ult, {length}, {writer.index(needed)} : index')}"
-        ):
+        too_short = writer.effect(f"arith.cmpi ult, {length}, {writer.index(needed)} : index")
+        with writer.block(f"scf.if {too_short}"):
             writer.store("@_scratch", writer.allocate(needed))
         return writer.load("@_scratch")

@@ -47,9 +47,10 @@ def load_module(
             f"{os.fspath(path)} has no code for {target!r}, only for {', '.join(manifest['targets'])}",
             help="name that target when exporting",
         )
-    beside = manifest["weights"]
-    module = ExportedModule(code, manifest, target, beside and (weights or Path(path).parent / beside))
-    if weights and not beside:
+    if beside := manifest["weights"]:
+        return ExportedModule(code, manifest, target, weights or Path(path).parent / beside)
+    module = ExportedModule(code, manifest, target, None)
+    if weights:
         module.load_state(weights)
     return module
 
@@ -170,9 +171,8 @@ class ExportedModule:
         if number := found.get_variant(0):
             kind, text = self._manifest["failures"][number - 1]
             return FAILURES[kind](with_detail(text, str(found.get_variant(1))))
-        return (ArgumentError if isinstance(error, ValueError) else ProgramError)(
-            f"`{name}`: {_reason(error)}"
-        )
+        message = f"`{name}`: {_reason(error)}"
+        return ArgumentError(message) if isinstance(error, ValueError) else ProgramError(message)
 
 
 def _require_version(manifest: Manifest, path: str) -> None:
@@ -193,7 +193,7 @@ def _reason(error: Exception) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    return f"`{names[0]}`" + f" and {len(names) - 1} more" * (len(names) > 1)
+    return f"`{names[0]}` and {len(names) - 1} more" if len(names) > 1 else f"`{names[0]}`"
 
 
 def _as_array(value: Any, spec: Tensor, owner: str) -> Array:

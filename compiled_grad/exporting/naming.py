@@ -16,6 +16,8 @@ from ..tracing.reach import Reach
 from ..tracing.signature import Signature
 from .manifest import Role
 
+_ESCAPED = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')  # IREE finds no weights whose names JSON escapes
+
 
 class Label(NamedTuple):
     name: str
@@ -24,6 +26,13 @@ class Label(NamedTuple):
 
 def _own_role(state: State) -> Role:
     return "parameter" if state.leaf and state.history() is state.leaf else "buffer"
+
+
+def _option_role(key: str, given: Any, mirror: Tensor) -> Role | None:
+    """An optimizer's option that was given as a number is a constant, unless it is the learning rate."""
+    if key == "lr" and mirror is not given:
+        return "learning rate"
+    return "optimizer" if _tensors(given) else None
 
 
 class Labels:
@@ -62,10 +71,7 @@ class Labels:
     def _add(self, state: State, name: str, role: Role | None = "buffer") -> Label:
         if state not in self._labels:
             role = _own_role(state) if role == "buffer" else role
-            plain = re.sub(
-                r'["\\\x00-\x1f\ud800-\udfff]', "_", name
-            )  # IREE finds no weights whose names JSON escapes
-            self._labels[state] = Label(unique(plain, self._taken), role)
+            self._labels[state] = Label(unique(_ESCAPED.sub("_", name), self._taken), role)
         return self._labels[state]
 
     def _variable(self, item: object) -> str:
@@ -82,9 +88,7 @@ class Labels:
             self._add(state_of(steps), f"{prefix}.{number}.steps", "optimizer")
             for key in sorted(group.keys() - {"params"}):
                 for mirror in _tensors(group.shadow(key)):
-                    is_rate = key == "lr" and mirror is not dict.get(group, key)
-                    is_setting = not _tensors(dict.get(group, key))
-                    role: Role | None = "learning rate" if is_rate else None if is_setting else "optimizer"
+                    role = _option_role(key, dict.get(group, key), mirror)
                     self._add(state_of(mirror), f"{prefix}.{number}.{key}", role)
             for param in group["params"]:
                 owner = self._add(state_of(param), variables.get(state_of(param), "parameter")).name

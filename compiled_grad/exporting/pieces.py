@@ -49,6 +49,5 @@ def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Pi
         return line.replace("util.func public @", "util.func private @", 1)
 
     text = "\n".join(map(adapt, lines[1:-1]))
-    return Piece(
-        variant, text, f"@{prefix}main", initializers, [n.attrs["value"] for n in constants(kernels)], emitted
-    )
+    values = [node.attrs["value"] for node in constants(kernels)]
+    return Piece(variant, text, f"@{prefix}main", initializers, values, emitted)

@@ -1,6 +1,6 @@
 """What a compiled call does in Python after its graph has run. A module cannot, so these are refused."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..ir.errors import Place, UnsupportedError
@@ -17,50 +17,47 @@ def refuse(trace: Trace, reason: str, help: str, *places: Place) -> UnsupportedE
 
 def require_repeatable(traces: Sequence[Trace], labels: Labels) -> None:
     for trace in traces:
-        for error in (
-            *_effects(trace, labels),
-            *_pinned_floats(trace, labels),
-            *_carried(trace, traces, labels),
-        ):
-            raise error
+        _require_no_effects(trace, labels)
+        _require_free_floats(trace, labels)
+        _require_no_carried_grad(trace, traces, labels)
 
 
 def _name(trace: Trace, index: int, labels: Labels) -> str:
     return f"`{trace.arguments[index] if index < trace.program.fresh else labels[trace.states[index]].name}`"
 
 
-def _effects(trace: Trace, labels: Labels) -> Iterator[UnsupportedError]:
+def _require_no_effects(trace: Trace, labels: Labels) -> None:
     program, exports = trace.program, trace.program.exports
     for edit in (edit for edit in program.edits if not _changes_nothing(edit, trace)):
         if edit.key == "training":
-            yield refuse(
+            raise refuse(
                 trace, "leaves a module in another mode", "call train() or eval() again before returning"
             )
         what = f"assigns `{edit.key}`" if isinstance(edit.key, str) else "changes a list or a dict"
-        yield refuse(trace, what, "write into an existing tensor with copy_(), or return the value")
+        raise refuse(trace, what, "write into an existing tensor with copy_(), or return the value")
     if program.finishers:
-        yield refuse(trace, "trains a DistributedDataParallel model", "export a copy.deepcopy of its .module")
+        raise refuse(trace, "trains a DistributedDataParallel model", "export a copy.deepcopy of its .module")
     if program.prints:
-        yield refuse(trace, "calls compiled_grad.print", "return the value")
+        raise refuse(trace, "calls compiled_grad.print", "return the value")
     for location in [x.location for x, _ in program.crossings] + [x.location for x in program.hazards]:
         reason = "differentiates through a tensor that was computed outside it"
-        yield refuse(trace, reason, "compute that tensor inside, or detach() it", (location, ""))
+        raise refuse(trace, reason, "compute that tensor inside, or detach() it", (location, ""))
     for index in exports.moved:
         reason = f"gives {_name(trace, index, labels)} other memory or another shape"
-        yield refuse(trace, reason, "write into it with copy_()")
+        raise refuse(trace, reason, "write into it with copy_()")
     for index, _ in exports.flags:
-        yield refuse(
+        raise refuse(
             trace, f"changes requires_grad of {_name(trace, index, labels)}", "set it before exporting"
         )
     for index, step in exports.rewritten:
         if step and index >= program.fresh and exports.grads:
             reason = f"leaves history on {_name(trace, index, labels)}, which a later backward would follow"
-            yield refuse(
+            raise refuse(
                 trace, reason, "write a detach()ed value, or write under no_grad", (step.location, "")
             )
     for index, grad in _gradients_set(trace):
         if index < program.fresh and not _is_none(grad) and grad.leaves[0] not in program.result.leaves:
-            yield refuse(
+            raise refuse(
                 trace, f"sets the .grad of its argument {_name(trace, index, labels)}", "return that .grad"
             )
 
@@ -85,19 +82,17 @@ class _Watched(list[Any]):
         return super().__getitem__(index)
 
 
-def _pinned_floats(trace: Trace, labels: Labels) -> Iterator[UnsupportedError]:
+def _require_free_floats(trace: Trace, labels: Labels) -> None:
     """The other conditions concern memory and an optimizer's settings, which are fixed in a module."""
     states = _Watched(trace.states)
     for condition in trace.program.conditions:
         condition(states)
     for index in sorted(states.asked):
-        if state := trace.states[index]:
-            is_argument = index < trace.program.fresh
-            if state in trace.floats if is_argument else labels[state].role == "learning rate":
-                reason = f"needs the value of the float {_name(trace, index, labels)} in Python"
-                yield refuse(
-                    trace, reason, "use it only in arithmetic, or make it a constant of the function"
-                )
+        state = trace.states[index]
+        is_rate = state and index >= trace.program.fresh and labels[state].role == "learning rate"
+        if is_rate or state in trace.floats:
+            reason = f"needs the value of the float {_name(trace, index, labels)} in Python"
+            raise refuse(trace, reason, "use it only in arithmetic, or make it a constant of the function")
 
 
 def _gradients_set(trace: Trace) -> list[tuple[int, Template]]:
@@ -108,7 +103,7 @@ def _is_none(grad: Template) -> bool:
     return grad.leaves == [("constant", None)]
 
 
-def _carried(trace: Trace, traces: Sequence[Trace], labels: Labels) -> Iterator[UnsupportedError]:
+def _require_no_carried_grad(trace: Trace, traces: Sequence[Trace], labels: Labels) -> None:
     """A module keeps no `.grad`. That cannot be seen unless a call would read one that another has set."""
     found = {
         trace.states[source]: expected
@@ -122,4 +117,4 @@ def _carried(trace: Trace, traces: Sequence[Trace], labels: Labels) -> Iterator[
                 reason = (
                     f"reads the .grad of `{labels[state].name}` that a call of `{setter.name}` leaves behind"
                 )
-                yield refuse(trace, reason, "call zero_grad() before backward(), or accumulate into a buffer")
+                raise refuse(trace, reason, "call zero_grad() before backward(), or accumulate into a buffer")

@@ -63,11 +63,10 @@ class _Writer:
         graph = function.graph
         constants = [node for node in graph.nodes if node.op == "constant"]
         nodes = [node for node in graph.nodes if node.op != "constant"]
+        bare = Graph(graph.inputs + constants, nodes, graph.outputs, graph.updates)
         names = symbols(size for node in graph.inputs for size in node.type.shape)
         return {key: getattr(function, key) for key in _PLAIN} | {
-            "graph": format_graph(
-                Graph(graph.inputs + constants, nodes, graph.outputs, graph.updates), False
-            ),
+            "graph": format_graph(bare, locations=False),
             "constants": [self.array(node.attrs["value"]) for node in constants],
             "inputs": [self._numbers[x] if isinstance(x, Slot) else x for x in function.inputs],
             "bounds": [[name, name.least, name.most] for name in names if isinstance(name, Bounded)],
@@ -91,11 +90,8 @@ def read_source(path: PathLike) -> Bundle:
 
 
 def _array(entry: dict[str, Any], file: memoryview) -> Array:
-    return (
-        np.frombuffer(file[slice(*entry["span"])], DTYPES[entry["dtype"]].numpy)
-        .reshape(entry["shape"])
-        .copy()
-    )
+    elements = np.frombuffer(file[slice(*entry["span"])], DTYPES[entry["dtype"]].numpy)
+    return elements.reshape(entry["shape"]).copy()
 
 
 def _function(entry: dict[str, Any], slots: list[Slot], file: memoryview) -> Function:

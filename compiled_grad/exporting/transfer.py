@@ -7,8 +7,11 @@ import numpy as np
 
 from ..ir.types import Array, DType, dtype_of
 
-_USAGE = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING
-_HOST = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+_HOST = (
+    iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
+    iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING,
+)
+_DEVICE = (iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT)
 _BYTES = np.dtype(np.uint8)
 
 
@@ -21,8 +24,8 @@ class Transfer:
     def __init__(self, device: Any, is_host: bool) -> None:
         self._device, self._is_host = device, is_host
 
-    def _allocate(self, memory: Any, count: int) -> Any:
-        return self._device.allocator.allocate_buffer(memory, _USAGE, max(count, 1))
+    def _allocate(self, kind: tuple[Any, Any], count: int) -> Any:
+        return self._device.allocator.allocate_buffer(*kind, max(count, 1))
 
     def _copy(self, source: Any, target: Any) -> None:
         done = self._device.create_semaphore(0)
@@ -33,8 +36,7 @@ class Transfer:
         buffer = self._allocate(_HOST, array.nbytes)
         _elements(buffer, array.nbytes).view(array.dtype).reshape(array.shape)[...] = array
         if not self._is_host:
-            staged, allocate = buffer, self._device.allocator.allocate_buffer
-            buffer = allocate(iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, max(array.nbytes, 1))
+            staged, buffer = buffer, self._allocate(_DEVICE, array.nbytes)
             self._copy(staged, buffer)
         return iree.HalBufferView(buffer, array.shape, _element_type(dtype_of(array.dtype)))
 

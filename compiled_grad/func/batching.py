@@ -78,7 +78,7 @@ def _map(
             return read(number)
 
         examples = [x if a is None else tensor_of(call.stand_in(x._state, a)) for x, a in zip(args, axes)]
-        with setting(examples=context.examples + (example,) * (randomness != "same")):
+        with setting(examples=context.examples if randomness == "same" else (*context.examples, example)):
             leaves, structure = tree.flatten(func(*examples))
         out_axes = _for_each_leaf(out_dims, structure, "out_dims")
         for leaf, axis in zip(leaves, out_axes):

@@ -49,7 +49,7 @@ class Call(Nested):
 
     def input(self, outer: Value, is_mapped: bool) -> Value:
         """What `outer` is inside: if mapped, one of the examples along its first axis."""
-        graph, type = self.body.graph, Type(outer.shape[is_mapped:], outer.dtype)
+        graph, type = self.body.graph, Type(outer.shape[1:] if is_mapped else outer.shape, outer.dtype)
         position, step = len(graph.inputs), None
         self._given[position] = outer
         if is_mapped:
@@ -200,7 +200,8 @@ class CallStep(Step):
         body, call = self.body, Call(self.body, self.saved)
         is_batched = body.batch_size is not None
         targets = {i: body.steps[i] for i, want in zip(self.saved, wanted) if want}
-        with call.entered(), setting(examples=context.examples + (_refuse_draw,) * is_batched):
+        examples = (*context.examples, _refuse_draw) if is_batched else context.examples
+        with call.entered(), setting(examples=examples):
             seeds = [
                 (root, call.input(g, is_batched)) for i, g in gradient.items() if (root := self.roots[i])
             ]

@@ -26,6 +26,8 @@ def functional_call(
     With `tie_weights`, a tensor that the module has under several names is replaced under all of them.
     With `strict`, the names must be exactly the module's.
     """
+    if not isinstance(args, tuple):
+        args = () if args is None else (args,)
     own: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
     own |= module.named_buffers(remove_duplicate=False)
     given = _merged(parameter_and_buffer_dicts)
@@ -43,7 +45,7 @@ def functional_call(
     for swap in swaps:
         swap.put(swap.given)
     try:
-        return module(*(() if args is None else args if isinstance(args, tuple) else (args,)), **kwargs or {})
+        return module(*args, **(kwargs or {}))
     finally:
         if isinstance(dicts := parameter_and_buffer_dicts, dict):  # it gets what the module assigned anew
             dicts |= {s.name: s.current for s in swaps if s.name in dicts and s.current is not s.given}

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiled_grad.ir.graph import Graph
-from compiled_grad.ir.sizes import Bounded, LoopIndex
-from compiled_grad.ir.types import Array, Type
-from compiled_grad.passes.emit.module import Module, constants, emit
-from compiled_grad.passes.pipeline import lower
-
+from ..ir.graph import Graph
+from ..ir.sizes import Bounded, LoopIndex
+from ..ir.types import Array, Type
+from ..passes.emit.module import Module, constants, emit
+from ..passes.pipeline import lower
 from . import disk_cache
 from .compiler import compile_mlir, settings
 from .targets import Backend
@@ -67,7 +66,8 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> Any:
             if isinstance(item, Bounded):
-                symbols.extend([item] * (item not in symbols))
+                if item not in symbols:
+                    symbols.append(item)
                 name = "" if isinstance(item, LoopIndex) else str(item)  # an index's name is of no account
                 return symbols.index(item), name, item.least, item.most
             return _outline(item) if isinstance(item, Graph) else None

@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from compiled_grad.ir.context import Location, here
-from compiled_grad.ir.errors import CompilerError
-
+from ..ir.context import Location, here
+from ..ir.errors import CompilerError
 from . import disk_cache
 from .targets import Backend
 
@@ -34,9 +33,8 @@ def _program() -> tuple[Path, str]:
     spec = importlib.util.find_spec("iree.compiler")
     if spec is None or spec.origin is None:
         raise CompilerError("IREE's compiler is not installed", help="pip install iree-base-compiler")
-    return Path(spec.origin).parent / "_mlir_libs" / "iree-compile", importlib.metadata.version(
-        "iree-base-compiler"
-    )
+    path = Path(spec.origin).parent / "_mlir_libs" / "iree-compile"
+    return path, importlib.metadata.version("iree-base-compiler")
 
 
 def settings(backend: Backend) -> tuple[str, ...]:
@@ -77,11 +75,8 @@ def _failure(mlir: str, status: int, log: str) -> CompilerError:
     reported = re.search(r"^(.+):(\d+):\d+: error: (.*)", log, re.MULTILINE)
     ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     reason = reported[3] if reported else next(iter(log.splitlines()), str(ending))
-    places = []
-    if reported and reported[1] != "<stdin>":
-        places = [(Location(reported[1], int(reported[2])), "in the code for this line")]
-    elif reported and (found := _enclosing_location(mlir, int(reported[2]))):
-        places = [(found, "in the code for this line")]
+    location = _source_location(mlir, reported[1], int(reported[2])) if reported else None
+    places = [(location, "in the code for this line")] if location else []
     return CompilerError(
         f"IREE {'crashed on' if status < 0 else 'refused'} the module: {reason[:500]}",
         *places,
@@ -89,8 +84,10 @@ def _failure(mlir: str, status: int, log: str) -> CompilerError:
     )
 
 
-def _enclosing_location(mlir: str, line: int) -> Location | None:
-    """A kernel's source line follows its last op."""
+def _source_location(mlir: str, file: str, line: int) -> Location | None:
+    """IREE names the user's line, or one of the MLIR. There, a kernel's source line follows its last op."""
+    if file != "<stdin>":
+        return Location(file, line)
     found = re.search(r'loc\("([^"]*)":(\d+):0\)', "\n".join(mlir.splitlines()[line - 1 :]))
     if found is None:
         return None

@@ -12,11 +12,11 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
-from compiled_grad.ir.errors import ProgramError
-from compiled_grad.ir.locks import new_lock
-from compiled_grad.ir.storage import Storage
-from compiled_grad.ir.types import Array, Type
-from compiled_grad.passes.emit.scratch import padded_size
+from ..ir.errors import ProgramError
+from ..ir.locks import new_lock
+from ..ir.storage import Storage
+from ..ir.types import Array, Type
+from ..passes.emit.scratch import padded_size
 
 _MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
 _USAGE = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING

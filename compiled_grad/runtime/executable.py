@@ -5,20 +5,18 @@ from functools import cache
 from typing import Any
 
 import iree.runtime as iree
-import numpy as np
 
-from compiled_grad.ir.context import here
-from compiled_grad.ir.errors import Error, UnsupportedError
-from compiled_grad.ir.graph import Graph
-from compiled_grad.ir.primitives.control import failure
-from compiled_grad.ir.specialize import bind_symbols, specialize
-from compiled_grad.ir.storage import Storage
-from compiled_grad.ir.types import Array, Type, dtype_of, int64
-from compiled_grad.passes.functionalize import functionalize
-from compiled_grad.passes.hoist_checks import checks
-
+from ..ir.errors import Error, ProgramError, UnsupportedError
+from ..ir.graph import Graph
+from ..ir.primitives.control import failure
+from ..ir.specialize import bind_symbols, specialize
+from ..ir.storage import Storage
+from ..ir.types import Array, Type, dtype_of
+from ..passes.functionalize import functionalize
+from ..passes.hoist_checks import checks
 from .building import build
 from .device import device, instance, memory, usable_driver
+from .self_test import long_loop
 from .targets import backend
 from .turns import Turns
 
@@ -31,11 +29,8 @@ class Executable:
     def __init__(
         self, graph: Graph, target: str, fresh: Collection[int] = (), stepwise: bool = False
     ) -> None:
-        if target == "vulkan":
+        if target == "vulkan" and graph is not long_loop():
             _require_long_loops()
-        self._load(graph, target, fresh, stepwise)
-
-    def _load(self, graph: Graph, target: str, fresh: Collection[int], stepwise: bool = False) -> None:
         graph = functionalize(graph)
         self.memory = memory(target)
         self.input_types, self.output_types = (
@@ -124,16 +119,8 @@ def _refusal(graph: Graph, target: str, error: RuntimeError) -> UnsupportedError
 
 @cache
 def _require_long_loops() -> None:
-    """Old versions of Mesa's software driver end a thread's loops after 65,535 iterations, without a word."""
-    graph, count = Graph(), 70_001
-    total, indices = graph.input(Type((1,), int64)), graph.input(Type((count,), int64))
-    one = graph.add("full", (), {"value": 1, "type": total.type}, here())
-    graph.add("write", (total, one, indices), {"accumulate": True}, here())  # one thread adds them all
-    probe, result = Executable.__new__(Executable), np.zeros(1, np.int64)
-    probe._load(graph, "vulkan", ())
-    probe(result, np.zeros(count, np.int64))
-    if result[0] != count:
-        raise UnsupportedError(
-            f"this Vulkan driver stops a loop after {result[0]:,} iterations, and would give wrong results",
-            help='install a newer driver (Mesa 26 is known to work), or use target="cpu"',
-        )
+    test = Executable(long_loop(), "vulkan")
+    try:
+        test()
+    except ProgramError as error:
+        raise UnsupportedError(error.message, help='use Mesa 26 or later, or target="cpu"') from None

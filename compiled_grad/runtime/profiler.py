@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from compiled_grad.ir.context import Location
-from compiled_grad.ir.errors import render
-from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.types import Array
-from compiled_grad.passes.emit.module import STEP
-from compiled_grad.passes.emit.nest import Nest
-from compiled_grad.passes.pipeline import lower
-
+from ..ir.context import Location
+from ..ir.errors import render
+from ..ir.graph import Graph, Node
+from ..ir.types import Array
+from ..passes.emit.module import STEP
+from ..passes.emit.nest import Nest
+from ..passes.pipeline import lower
 from .executable import Executable
 from .targets import backend
 

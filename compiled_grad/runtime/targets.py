@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__ as cpu_features  # type: ignore[import-not-found]
 
-from compiled_grad.ir.errors import ArgumentError
-from compiled_grad.passes import target as machines
-from compiled_grad.passes.target import Target
+from ..ir.errors import ArgumentError
+from ..passes import target as machines
+from ..passes.target import Target
 
 
 class Backend(NamedTuple):

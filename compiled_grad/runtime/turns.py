@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import Any
 
-from compiled_grad.ir.locks import new_lock
+from ..ir.locks import new_lock
 
 _SHUTDOWN = 1  # seconds; a thread that outlives them is still wanted, by another exit handler
 _is_exiting = False

@@ -195,6 +195,7 @@ def test_literals(text, expected):
         ("check m.py:loss -i 1", 2, "missing a required argument: 'power'"),
         ("check m.py:loss -i 2xf32=1,2,3", 2, "it needs 2 elements, and has 3"),
         ("check m.py:loss -i 2xi8=300", 2, "out of the range of int8"),
+        ("check m.py:loss -i 2xf16=1e10", 2, "out of the range of float16"),
         ("check m.py:loss -i 2xq8", 2, "the element types are"),
         ("check m.py:loss -i w.safetensors:v", 1, "has no tensor 'v'"),
         ("grad g.cg --wrt y", 2, "no floating-point argument (x, w)"),

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from building import build, build_pure, whole
 
+from compiled_grad.ir import parse
 from compiled_grad.ir.context import context, here
 from compiled_grad.ir.errors import ProgramError, RangeError, UnsupportedError
 from compiled_grad.ir.sizes import symbol
 from compiled_grad.ir.types import Type, float32, int64
 from compiled_grad.ir.value import apply, full
-from compiled_grad.runtime import executable
+from compiled_grad.runtime import executable, self_test
 from compiled_grad.runtime.executable import Executable
 
 
@@ -113,13 +114,8 @@ def test_a_forked_process_can_call_a_function_that_used_threads():
 
 @pytest.mark.parametrize("target", ["vulkan"], indirect=True)
 def test_a_vulkan_driver_that_cuts_loops_short_is_refused(target, monkeypatch):
-    call = Executable.__call__
-
-    def cut_short(self, total, indices):
-        call(self, total, indices)
-        np.minimum(total, 65535, out=total)
-
-    monkeypatch.setattr(Executable, "__call__", cut_short)
+    short = parse(self_test._TEXT.replace("iota size=70001", "iota size=65535"))
+    monkeypatch.setattr(executable, "long_loop", lambda: short)
     executable._require_long_loops.cache_clear()
-    with pytest.raises(UnsupportedError, match="stops a loop after 65,535 iterations"):
+    with pytest.raises(UnsupportedError, match="cuts loops short"):
         Executable(build_pure(lambda x: [-x], Type((3,), float32)), target)

@@ -102,6 +102,19 @@ def test_grad_modes_nest_and_decorate(mode):
     assert cg.is_grad_enabled() and not double().requires_grad and not cg.compile(double)().requires_grad
 
 
+def test_a_decorated_generator_handles_what_is_thrown_into_it_in_its_own_mode():
+    @cg.no_grad()
+    def generate():
+        try:
+            yield
+        except KeyError:
+            yield cg.is_grad_enabled()
+
+    next(generator := generate())
+    assert generator.throw(KeyError()) is False and cg.is_grad_enabled()
+    generator.close()
+
+
 @every_mode
 def test_a_discarded_infinity_does_not_poison_the_gradient(mode):
     x = cg.tensor([4.0, 0.0, -1.0], requires_grad=True)
