@@ -4,7 +4,7 @@ from unittest import mock
 
 from compiled_grad.ir import interpret
 from compiled_grad.ir.errors import ProgramError
-from compiled_grad.ir.interpreter import specialize
+from compiled_grad.ir.specialize import specialize
 from compiled_grad.passes.emit.module import emit
 from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.pipeline import lower

@@ -6,10 +6,10 @@ from random_graphs import KINDS, random_graph
 
 from compiled_grad.ir import Graph, parse
 from compiled_grad.ir.context import Location
-from compiled_grad.ir.interpreter import specialize
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.printer import format_graph, format_index
 from compiled_grad.ir.sizes import symbol, symbols
+from compiled_grad.ir.specialize import specialize
 from compiled_grad.ir.types import DTYPES, Type, bool_, float32, int64
 from compiled_grad.passes.autodiff import differentiate
 from compiled_grad.passes.pipeline import stages
