@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -33,19 +33,6 @@ class DType:
         self.is_half = self.is_floating_point and self.itemsize == 2
         DTYPES[name] = self
 
-    @cached_property
-    def limits(self) -> tuple[Scalar, Scalar]:
-        """The least and the greatest value."""
-        if self.is_floating_point:
-            return -np.inf, np.inf
-        return (False, True) if self is bool_ else (np.iinfo(self.name).min, np.iinfo(self.name).max)
-
-    def round(self, value: Scalar) -> Scalar:
-        """`value` as an element of this type would hold it."""
-        with np.errstate(all="ignore"):
-            element = np.asarray(value).astype(self.numpy)
-        return float(element) if self.is_floating_point else element.item()
-
     def __repr__(self) -> str:
         return f"compiled_grad.{self.name}"
 
@@ -64,6 +51,21 @@ def dtype_of(numpy: np.dtype[Any]) -> DType:
     if numpy not in _BY_NUMPY:
         raise UnsupportedError(f"there are no tensors of {numpy}", help=f"use one of {', '.join(DTYPES)}")
     return _BY_NUMPY[numpy]
+
+
+@cache
+def limits_of(dtype: DType) -> tuple[Scalar, Scalar]:
+    """The least and the greatest value."""
+    if dtype.is_floating_point:
+        return -np.inf, np.inf
+    return (False, True) if dtype is bool_ else (np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+
+
+def as_element(value: Scalar, dtype: DType) -> Scalar:
+    """`value` as an element of this type would hold it."""
+    with np.errstate(all="ignore"):
+        element = np.asarray(value).astype(dtype.numpy)
+    return float(element) if dtype.is_floating_point else element.item()
 
 
 class Type(NamedTuple):

@@ -15,7 +15,7 @@ from .placement import HOST, result_device
 from .sizes import Shape, Size, Symbolic
 from .storage import Borrow, Storage, run
 from .trail import Kind, Trail, cuts, merge, note
-from .types import NOTHING, Array, DType, Scalar, Type, bool_
+from .types import NOTHING, Array, DType, Scalar, Type, as_element, bool_
 
 Operand: TypeAlias = "Value | Scalar | Symbolic"
 
@@ -111,7 +111,9 @@ class Value(Borrow):
 
 def full(value: Scalar | Symbolic, dtype: DType, shape: Shape = ()) -> Value:
     return apply(
-        "full", value=value if isinstance(value, Symbolic) else dtype.round(value), type=Type(shape, dtype)
+        "full",
+        value=value if isinstance(value, Symbolic) else as_element(value, dtype),
+        type=Type(shape, dtype),
     )
 
 

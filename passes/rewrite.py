@@ -7,7 +7,7 @@ from compiled_grad.ir.context import Location
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import Layout, compose, contiguous
 from compiled_grad.ir.sizes import Shape, Symbolic
-from compiled_grad.ir.types import Scalar, Type
+from compiled_grad.ir.types import Scalar, Type, as_element
 
 _NOWHERE = Location("", 0)
 
@@ -23,7 +23,7 @@ class Rewriter:
 
     def full(self, value: Scalar | Symbolic, type: Type) -> Node:
         return self.add(
-            "full", value=value if isinstance(value, Symbolic) else type.dtype.round(value), type=type
+            "full", value=value if isinstance(value, Symbolic) else as_element(value, type.dtype), type=type
         )
 
     def view(self, node: Node, layout: Layout) -> Node:

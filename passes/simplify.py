@@ -14,7 +14,7 @@ from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
 from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Symbolic, at_most, product
-from compiled_grad.ir.types import Scalar, Type, broadcast_shapes
+from compiled_grad.ir.types import Scalar, Type, broadcast_shapes, limits_of
 
 from .rewrite import Rewriter, layout_of
 
@@ -28,7 +28,7 @@ def simplify(graph: Graph) -> Graph:
 
 def identity(op: str, type: Type) -> Scalar:
     """What a reduction gives for no elements."""
-    return {"prod": 1, "amax": type.dtype.limits[0], "amin": type.dtype.limits[1]}.get(op, 0)
+    return {"prod": 1, "amax": limits_of(type.dtype)[0], "amin": limits_of(type.dtype)[1]}.get(op, 0)
 
 
 def _number(node: Node) -> Scalar | None:

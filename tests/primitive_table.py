@@ -10,7 +10,16 @@ import torch
 from compiled_grad.ir.context import here
 from compiled_grad.ir.graph import Graph
 from compiled_grad.ir.layout import Layout
-from compiled_grad.ir.types import DTYPES, Type, bool_, dtype_of, float32, float64, int64
+from compiled_grad.ir.types import (
+    DTYPES,
+    Type,
+    bool_,
+    dtype_of,
+    float32,
+    float64,
+    int64,
+    limits_of,
+)
 
 ALL = list(DTYPES.values())
 FLOATS = [dtype for dtype in ALL if dtype.is_floating_point]
@@ -45,7 +54,7 @@ def special(dtype):
     if dtype.is_floating_point:
         values = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2, -2.5, 3, -3, 1e-3, 300, -6e4, np.inf, -np.inf, np.nan]
     else:
-        values = [0, 1, -1, 2, -7, 7, 8, 31, 64, 100, *dtype.limits]
+        values = [0, 1, -1, 2, -7, 7, 8, 31, 64, 100, *limits_of(dtype)]
     return np.array(values).astype(dtype.numpy)
 
 
@@ -241,7 +250,9 @@ TABLE = {
     "full": Entry(
         lambda value, type: torch.full(type.shape, value, dtype=torch_dtype(type.dtype)),
         ALL,
-        lambda dtype: [Sample([], {"value": value, "type": Type((2, 3), dtype)}) for value in dtype.limits],
+        lambda dtype: [
+            Sample([], {"value": value, "type": Type((2, 3), dtype)}) for value in limits_of(dtype)
+        ],
     ),
     "empty": Entry(
         lambda type: torch.empty(type.shape),

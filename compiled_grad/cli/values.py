@@ -15,7 +15,7 @@ from .. import tensor_file
 from ..exporting.hal import element_type
 from ..files import write_whole
 from ..ir.errors import ArgumentError
-from ..ir.types import DTYPES, Array, DType, bfloat16, bool_, dtype_of
+from ..ir.types import DTYPES, Array, DType, as_element, bfloat16, bool_, dtype_of, limits_of
 
 _DTYPES = {element_type(dtype): dtype for dtype in DTYPES.values()}
 _DTYPES |= {f"s{name}": _DTYPES[name] for name in ("i8", "i16", "i32", "i64")}
@@ -95,9 +95,9 @@ def _elements(text: str, dtype: DType) -> Array:
     words = re.findall(r"[^\s,\[\]]+", text)
     if dtype.is_floating_point:
         numbers = list(map(float, words))
-        fits = all(math.isinf(dtype.round(number)) == math.isinf(number) for number in numbers)
+        fits = all(math.isinf(as_element(number, dtype)) == math.isinf(number) for number in numbers)
     else:
-        numbers, (low, high) = list(map(int, words)), dtype.limits
+        numbers, (low, high) = list(map(int, words)), limits_of(dtype)
         fits = all(low <= number <= high for number in numbers)
     if not fits:
         raise ValueError(f"an element is out of the range of {dtype.name}")

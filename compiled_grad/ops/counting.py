@@ -10,7 +10,7 @@ from ..ir.primitives.elementwise import eq, minimum, where
 from ..ir.primitives.memory import gather, iota
 from ..ir.primitives.reductions import amax, amin, cumsum
 from ..ir.sizes import product
-from ..ir.types import bool_, float32, float64, int64
+from ..ir.types import bool_, float32, float64, int64, limits_of
 from ..ir.value import Value, full
 from ..passes.autodiff.variable import Variable
 from ..tensors import Tensor, read, wrap
@@ -43,7 +43,7 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
     if known.shape == (0,):
         return wrap(full(invert, bool_, x.shape))
     ordered = gather(known, sorting_order(known, 0))
-    searchable = where(is_nan(ordered), dtype.limits[1], ordered)
+    searchable = where(is_nan(ordered), limits_of(dtype)[1], ordered)
     found = eq(gather(ordered, insertion_points(searchable, x, right=False)), x)
     return wrap(~found if invert else found)
 

@@ -6,7 +6,7 @@ import ml_dtypes
 
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
-from ..ir.types import DType, bool_
+from ..ir.types import DType, bool_, limits_of
 from ..ir.value import Value, full
 from ..tensors import Tensor
 from .pointwise import Compute, binary, differentiated, pointwise, unary
@@ -38,7 +38,7 @@ class iinfo:
         if type.is_floating_point or type is bool_:
             raise ArgumentTypeError(f"iinfo needs an integer dtype, not {type.name}", help="use finfo")
         self.dtype, self.bits = type.name, 8 * type.itemsize
-        self.min, self.max = map(int, type.limits)
+        self.min, self.max = map(int, limits_of(type))
 
     def __repr__(self) -> str:
         return f"iinfo(min={self.min}, max={self.max}, dtype={self.dtype})"

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.sizes import Symbolic
-from ..ir.types import DType, bool_, float32, int8, int16, int64, uint8
+from ..ir.types import DType, as_element, bool_, float32, int8, int16, int64, limits_of, uint8
 from ..ir.value import Literal, Value
 from ..number import Number
 from ..tensors import Tensor, read, state_of
@@ -87,9 +87,9 @@ def value_of(operand: Any, dtype: DType) -> Value:
 
 def require_range(low: Any, high: Any, dtype: DType) -> None:
     """Refuse numbers that `dtype` would wrap or make infinite. As in PyTorch, -1 may stand for 255."""
-    least, greatest = dtype.limits
+    least, greatest = limits_of(dtype)
     if dtype.is_floating_point:
-        fits = all(math.isfinite(dtype.round(x)) or not math.isfinite(x) for x in (low, high))
+        fits = all(math.isfinite(as_element(x, dtype)) or not math.isfinite(x) for x in (low, high))
     else:
         fits = dtype is bool_ or ((least or -greatest) <= low and high <= greatest)
     if not fits:

@@ -10,7 +10,7 @@ from ..ir.layout import contiguous
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import memory, reductions
 from ..ir.sizes import product
-from ..ir.types import DType, bool_, int64, uint8
+from ..ir.types import DType, bool_, int64, limits_of, uint8
 from ..ir.value import Value, with_derivative
 from ..tensors import Tensor, read, wrap
 from .arguments import axes_of, shape_of
@@ -177,7 +177,7 @@ def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
     def compute(x: Value, axes: Axes) -> Value:
         return EXTREMES[name](not_empty(x, axes), axes=axes)
 
-    return reduce(compute, _filled(input, dim, input.dtype.limits[name == "amin"]), dim, keepdim)
+    return reduce(compute, _filled(input, dim, limits_of(input.dtype)[name == "amin"]), dim, keepdim)
 
 
 def not_empty(x: Value, axes: Axes) -> Value:

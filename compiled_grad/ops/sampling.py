@@ -7,7 +7,7 @@ from ..ir.checks import require_none
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.sizes import Shape
-from ..ir.types import DType, broadcast_shapes, float32
+from ..ir.types import DType, broadcast_shapes, float32, limits_of
 from ..ir.value import Value
 from ..tensors import Tensor, wrap
 from .arguments import shape_of
@@ -108,7 +108,9 @@ def random_(self: Tensor, *bounds: Any, to: int | None = None, generator: Any = 
     given: tuple[Any, ...] = bounds if bounds and to is None else (*bounds, to)
     low, high = [0, *given][-2:]
     if high is None:
-        high = int(2 / finfo(self.dtype).eps if self.dtype.is_floating_point else self.dtype.limits[1]) + 1
+        high = (
+            int(2 / finfo(self.dtype).eps if self.dtype.is_floating_point else limits_of(self.dtype)[1]) + 1
+        )
     return copy_(self, wrap(uniform_integers(self.shape, self.dtype, low, high, generator)))
 
 

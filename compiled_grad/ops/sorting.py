@@ -8,7 +8,7 @@ from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.placement import common_device
 from ..ir.primitives import reductions
 from ..ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, round_even, where
-from ..ir.types import bool_, int32, int64, uint8
+from ..ir.types import bool_, int32, int64, limits_of, uint8
 from ..ir.value import Value, full
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of, integer
@@ -98,7 +98,7 @@ def _median(input: Tensor, dim: int | None, keepdim: bool, skip_nan: bool) -> An
     if dim is None:  # as for `max`, ties share the gradient
         middle = pick(x, index, axis)
         tied = eq(x, middle) | (is_nan(x) & is_nan(middle))
-        return wrap(reductions.amax(where(tied, x, x.dtype.limits[0]), axes=(0,)).reshape(()))
+        return wrap(reductions.amax(where(tied, x, limits_of(x.dtype)[0]), axes=(0,)).reshape(()))
     return _selection(input, axis, index, keepdim)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..history import Rule
 from ..layout import inverse_order
 from ..sizes import Shape
-from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64
+from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64, limits_of
 from ..value import Value
 from .define import Op, define, require
 from .elementwise import eq, ne, scale, where
@@ -56,7 +56,7 @@ def _sum_rows(x: Array) -> Array:
 
 
 def _extreme(ufunc: np.ufunc, limit: int, x: Array, *, axes: Axes) -> Any:
-    return ufunc.reduce(x, axes, keepdims=True, initial=dtype_of(x.dtype).limits[limit])
+    return ufunc.reduce(x, axes, keepdims=True, initial=limits_of(dtype_of(x.dtype))[limit])
 
 
 def _extreme_rule(g: Value, x: Value, out: Value, axes: Axes) -> Value:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..layout import Layout
 from ..sizes import WORDS, Shape, Size, Symbolic, loop_index
-from ..types import DTYPES, MAX_RANK, Array, DType, Scalar, Type, bool_
+from ..types import DTYPES, MAX_RANK, Array, DType, Scalar, Type, as_element, bool_, limits_of
 from .limits import check_layout, check_shape, check_size
 from .source import Fault, abridged, blaming
 from .subscripts import Entry, Slice
@@ -103,7 +103,7 @@ class Literals:
         value = self._unrounded(syntax, dtype)
         if isinstance(value, Symbolic):
             return value
-        if math.isinf(rounded := dtype.round(value)) and not math.isinf(value):
+        if math.isinf(rounded := as_element(value, dtype)) and not math.isinf(value):
             raise _too_large(syntax, dtype)
         return rounded
 
@@ -120,7 +120,7 @@ class Literals:
         if rule(atom) not in ("NUMBER", "NAME", "sum", "product") or atom in ("true", "false"):
             raise _expected(f"a number of type {dtype.name}", syntax)
         value = self.size(syntax)
-        if isinstance(value, int) and not dtype.limits[0] <= value <= dtype.limits[1]:
+        if isinstance(value, int) and not limits_of(dtype)[0] <= value <= limits_of(dtype)[1]:
             raise _too_large(syntax, dtype)
         return value
 

@@ -10,7 +10,7 @@ from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.printer import format_graph, format_index
 from compiled_grad.ir.sizes import symbol, symbols
 from compiled_grad.ir.specialize import specialize
-from compiled_grad.ir.types import DTYPES, Type, bool_, float32, int64
+from compiled_grad.ir.types import DTYPES, Type, as_element, bool_, float32, int64, limits_of
 from compiled_grad.passes.autodiff import differentiate
 from compiled_grad.passes.pipeline import stages
 from compiled_grad.passes.target import AVX2, GPU
@@ -56,7 +56,7 @@ def test_every_stage_of_a_random_graph(kind, seed):
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 def test_constants_keep_their_values(dtype):
-    special = [*dtype.limits, 0, *[np.nan, -0.0, 0.1, 7.038531e-26] * dtype.is_floating_point]
+    special = [*limits_of(dtype), 0, *[np.nan, -0.0, 0.1, 7.038531e-26] * dtype.is_floating_point]
     bits = np.random.default_rng(0).integers(0, 2 if dtype is bool_ else 256, 300 * dtype.itemsize, np.uint8)
     graph = Graph()
     for array in (np.array(special, dtype.numpy), bits.view(dtype.numpy).reshape(3, 100).T):
@@ -64,7 +64,7 @@ def test_constants_keep_their_values(dtype):
     for shape in ((), (0, 2)):
         graph.add("constant", [], {"value": np.ones(shape, dtype.numpy)}, HERE)
     for value in special:
-        graph.add("full", [], {"value": dtype.round(value), "type": Type((2,), dtype)}, HERE)
+        graph.add("full", [], {"value": as_element(value, dtype), "type": Type((2,), dtype)}, HERE)
     assert_round_trip(graph)
 
 

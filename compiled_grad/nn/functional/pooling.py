@@ -11,7 +11,7 @@ from ...ir.primitives.elementwise import eq, ne, where
 from ...ir.primitives.memory import constant, gather, iota
 from ...ir.primitives.reductions import amax, amin
 from ...ir.sizes import product
-from ...ir.types import Array, int32
+from ...ir.types import Array, int32, limits_of
 from ...ir.value import Value, with_derivative
 from ...ops.arguments import repeated
 from ...ops.formats import image_order
@@ -55,7 +55,7 @@ def _first_largest(g: Value, x: Value, out: Value, axes: Axes) -> Value:
 
 def _largest(input: Tensor, rank: int, patches_of: Patches, return_indices: bool) -> Any:
     x, axes = _batch(input, rank), _window_axes(rank)
-    patches = patches_of(x, x.dtype.limits[0])
+    patches = patches_of(x, limits_of(x.dtype)[0])
     largest = amax(patches.with_step(None), axes=axes)
     result = _result(with_derivative("max_pool", largest, [patches], _first_largest, axes=axes), input, rank)
     if not return_indices:
