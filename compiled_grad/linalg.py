@@ -16,9 +16,10 @@ from .names import unknown_name
 from .ops import blas, factorizations, reductions, views
 from .ops.arguments import axes_of, integer
 from .ops.convert import clone
-from .ops.factorizations import diagonal_of, eliminate, identity, solve_lower, solve_upper, transposed
+from .ops.creation import identity
+from .ops.diagonals import diagonal_numbers, diagonal_of
+from .ops.factorizations import eliminate, solve_lower, solve_upper, transposed
 from .ops.floats import sign
-from .ops.joining import diagonal_numbers
 from .ops.pointwise import differentiated
 from .ops.products import matmul, matrix_product, same_dtype
 from .ops.registry import op, with_common_keywords
@@ -108,7 +109,8 @@ def norm(
 def _matrices(A: Tensor, name: str, square: bool = True) -> Value:
     a = read(A)
     if len(a.shape) < 2 or (square and a.shape[-1] != a.shape[-2]):
-        raise ProgramError(f"{name} needs {'square ' * square}matrices, and the shape is {a.shape}")
+        kind = "square matrices" if square else "matrices"
+        raise ProgramError(f"{name} needs {kind}, and the shape is {a.shape}")
     if not a.dtype.is_floating_point or a.dtype.is_half:
         raise ProgramError(f"{name} needs float32 or float64, and got {a.dtype.name}")
     return a

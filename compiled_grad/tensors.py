@@ -170,16 +170,21 @@ def tensor_for(state: State) -> Tensor:
     return tensor_of(state) if tensor is None else tensor
 
 
+def not_a_tensor(given: object) -> ArgumentTypeError:
+    kind = type(given)
+    if not hasattr(given, "__dlpack__"):
+        return ArgumentTypeError(f"expected a tensor, and got {kind.__name__}")
+    return ArgumentTypeError(
+        f"expected a tensor, and got {kind.__module__}.{kind.__name__}", help="convert it with as_tensor()"
+    )
+
+
 def state_of(tensor: Tensor) -> State:
     """The tensor's state or, while tracing, what stands in for it there."""
     try:
         state = tensor._state
     except AttributeError:
-        kind, is_array = type(tensor), hasattr(tensor, "__dlpack__")
-        raise ArgumentTypeError(
-            f"expected a tensor, and got {f'{kind.__module__}.' * is_array}{kind.__name__}",
-            help="convert it with as_tensor()" * is_array,
-        ) from None
+        raise not_a_tensor(tensor) from None
     if context.tracer is None or state.variable.storage.graph is context.graph:
         return state
     return context.tracer.twin(state)  # type: ignore[no-any-return]

@@ -11,16 +11,12 @@ Structure = Any  # None for a leaf, or the container's type, keys and children
 
 def containers(tree: Any) -> list[Any]:
     """The lists and dicts in it, in a fixed order."""
-    children = (
-        list(tree.values())
-        if type(tree) in (dict, OrderedDict)
-        else tree
-        if type(tree) in (tuple, list)
-        else ()
-    )
-    return [tree] * (type(tree) in (dict, OrderedDict, list)) + [
-        x for child in children for x in containers(child)
-    ]
+    if type(tree) not in (tuple, list, dict, OrderedDict):
+        return []
+    found = [] if type(tree) is tuple else [tree]
+    for child in tree.values() if isinstance(tree, dict) else tree:
+        found += containers(child)
+    return found
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:

@@ -147,3 +147,10 @@ def test_a_resumed_run_continues_bit_for_bit(path, wrap):
     cg.set_rng_state(checkpoint["random"])
     epoch()
     assert_same([part.state_dict() for part in second], [part.state_dict() for part in first], 0)
+
+
+def test_a_loaded_array_can_be_written(tmp_path):
+    cg.save([np.ones(2)] * 2, tmp_path / "arrays")
+    first, second = cg.load(tmp_path / "arrays")
+    first[0] = 5
+    assert second.tolist() == [5, 1]

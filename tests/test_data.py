@@ -96,3 +96,8 @@ def test_refusals():
         data.DataLoader(range(3), shuffle=True, sampler=[0])
     with pytest.raises(RuntimeError, match=r"different lengths: \[1, 2\]"):
         data.default_collate([[1], [1, 2]])
+
+
+def test_a_split_is_by_whole_counts_or_by_fractions():
+    with pytest.raises(ValueError, match="no counts"):
+        data.random_split(range(10), [2.5, 8.5])

@@ -84,3 +84,10 @@ def test_invalid_arguments_raise_also_when_compiled():
     assert Normal(0, -1, validate_args=False).entropy().isnan()
     with pytest.raises(ValueError, match="classes from 0 to 1"):
         Categorical(cg.ones(2)).log_prob(cg.tensor(2))
+
+
+def test_a_multivariate_normal_refuses_what_it_would_misread():
+    with pytest.raises(ValueError, match="symmetric"):
+        cg.distributions.MultivariateNormal(cg.zeros(2), cg.tensor([[1, 0.9], [0, 1]]))
+    with pytest.raises(ValueError, match="event"):
+        cg.distributions.MultivariateNormal(cg.zeros(2), cg.eye(2)).log_prob(cg.zeros(1))

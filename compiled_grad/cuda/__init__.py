@@ -4,8 +4,6 @@ from typing import Any
 
 from ..devices import check_device, does_nothing, is_present
 from ..names import unknown_name
-from ..ops.registry import method
-from ..tensors import Tensor
 from . import amp
 
 __all__ = [
@@ -67,12 +65,6 @@ max_memory_allocated = memory_reserved = memory_allocated
 def get_rng_state_all() -> list[Any]:
     """An empty list: all devices draw from the one default generator."""
     return []
-
-
-@method()
-def pin_memory(self: Tensor) -> Tensor:
-    """The tensor itself: no memory is pinned."""
-    return self
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,5 @@
 """The older spellings of `amp`'s names, with the device filled in."""
 
-from functools import partial
 from typing import Any
 
 from .. import amp
@@ -8,10 +7,16 @@ from ..ir.types import DType, float16
 
 __all__ = ["GradScaler", "autocast"]
 
-GradScaler = partial(amp.GradScaler, "cuda")
-GradScaler.__doc__ = '`amp.GradScaler` for "cuda".'
+
+class GradScaler(amp.GradScaler):
+    """`amp.GradScaler` for "cuda"."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__("cuda", *args, **keywords)
 
 
-def autocast(enabled: bool = True, dtype: DType = float16, cache_enabled: bool = True) -> Any:
+class autocast(amp.autocast):
     """`amp.autocast` for "cuda"."""
-    return amp.autocast("cuda", dtype, enabled, cache_enabled)
+
+    def __init__(self, enabled: bool = True, dtype: DType = float16, cache_enabled: bool = True) -> None:
+        super().__init__("cuda", dtype, enabled, cache_enabled)

@@ -29,6 +29,7 @@ class MultivariateNormal(Distribution):
             )
         super().__init__(broadcast_shapes(loc.shape[:-1], given[0].shape[:-2]), loc.shape[-1:], validate_args)
         if scale_tril is None:
+            self._require(given[0].isclose(given[0].mT, atol=1e-6), "a matrix that is symmetric")
             scale_tril = cholesky(given[0] if precision_matrix is None else inv(precision_matrix))
         self._require(scale_tril == scale_tril.tril(), "a scale_tril that is lower triangular")
         self._require(scale_tril.diagonal(0, -2, -1) > 0, "a scale_tril with a positive diagonal")
@@ -54,16 +55,17 @@ class MultivariateNormal(Distribution):
 
     def entropy(self) -> Any:
         """The entropy of each distribution of the batch, in nats."""
-        return (
-            self.scale_tril.diagonal(0, -2, -1).log().sum(-1)
-            + self.event_shape[0] * (1 + math.log(math.tau)) / 2
-        )
+        half_log_determinant = self.scale_tril.diagonal(0, -2, -1).log().sum(-1)
+        return half_log_determinant + self.event_shape[0] * (1 + math.log(math.tau)) / 2
 
     def log_prob(self, value: Tensor) -> Any:
         """The logarithm of the density or the mass at `value`."""
-        return (
-            self.event_shape[0] - self._whitened_square((value - self.loc)[..., None])
-        ) / 2 - self.entropy()
+        if self._validate_args and value.shape[-1:] != self.event_shape:
+            raise ArgumentError(
+                f"values of shape {tuple(value.shape)} do not end in the event's, {tuple(self.event_shape)}"
+            )
+        distance = self._whitened_square((value - self.loc)[..., None])
+        return (self.event_shape[0] - distance) / 2 - self.entropy()
 
     def _divergence_from(self, other: "MultivariateNormal") -> Any:
         return other._whitened_square(self.scale_tril) / 2 - other.log_prob(self.loc) - self.entropy()

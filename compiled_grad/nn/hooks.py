@@ -37,7 +37,8 @@ class Hooked:
         args = watch.inputs(args)
         result = self.forward(*args, **keywords)
         for hook in self._hooks_for("after"):
-            changed = hook.function(self, args, *[keywords] * hook.with_kwargs, result)
+            given = (args, keywords) if hook.with_kwargs else (args,)
+            changed = hook.function(self, *given, result)
             result = result if changed is None else changed
         return watch.outputs(result)
 
@@ -91,7 +92,8 @@ def _tapped(items: tuple[Any, ...], callback: Callable[[tuple[Any, ...]], Any]) 
     live = [i for i, item in enumerate(items) if isinstance(item, Tensor) and item.requires_grad]
 
     def relay(gradients: tuple[Any, ...]) -> list[Any]:
-        changed = callback(tuple(map(dict(zip(live, gradients)).get, range(len(items)))))
+        by_position = dict(zip(live, gradients))
+        changed = callback(tuple(by_position.get(i) for i in range(len(items))))
         return [changed[i] for i in live]
 
     copies = dict(zip(live, _Tap.apply(relay, *(items[i] for i in live)))) if live else {}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd.modes import no_grad
-from ..ir.errors import ArgumentError
+from ..ir.errors import ArgumentError, UnsupportedError
 from ..names import unknown_name
 from ..ops.creation import eye, zeros
 from ..options import require_one_of
@@ -29,6 +29,7 @@ __all__ = [
 ]
 
 _LINEAR = ("linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
+_FAR_TAIL = 7  # beyond so many deviations, float64 cannot tell the distribution function from 1
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
@@ -98,6 +99,8 @@ def trunc_normal_(
     generator: Any = None,
 ) -> Tensor:
     """Normal values between a and b, by inverting the distribution function."""
+    if max(a - mean, mean - b) > _FAR_TAIL * std:
+        raise UnsupportedError(f"the range from {a} to {b} lies over {_FAR_TAIL} deviations from the mean")
     low, high = (math.erf((bound - mean) / (std * math.sqrt(2))) for bound in (a, b))
     drawn = uniform_(zeros(tensor.shape).double(), low, high, generator)
     return _fill(tensor, (drawn.erfinv() * (std * math.sqrt(2)) + mean).clamp(a, b))
@@ -123,7 +126,8 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> 
 
 def _kaiming_std(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
     require_one_of("mode", mode, ("fan_in", "fan_out"))
-    fan = _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
+    fan_in, fan_out = _calculate_fan_in_and_fan_out(tensor)
+    fan = fan_in if mode == "fan_in" else fan_out
     return calculate_gain(nonlinearity, slope) / math.sqrt(fan or 1)
 
 

@@ -48,6 +48,8 @@ class Module(changes.Watched, Hooked):
                 f"cannot assign a {type(value).__name__} to the parameter {name!r}",
                 help="wrap it in nn.Parameter, or copy_() it into the parameter under no_grad",
             )
+        if name in self._buffer_names and not isinstance(value, Tensor | Module | None):
+            raise ArgumentTypeError(f"cannot assign a {type(value).__name__} to the buffer {name!r}")
         if old is None and isinstance(value, Parameter | Module):
             del vars(self)[name]  # it is listed from now, not from when its placeholder was set
         if isinstance(value, Buffer):
@@ -63,7 +65,8 @@ class Module(changes.Watched, Hooked):
 
     def _mark(self, name: str, is_buffer: bool, persistent: bool = True) -> None:
         def with_name(names: tuple[str, ...], included: bool) -> tuple[str, ...]:
-            return tuple(other for other in names if other != name) + (name,) * included
+            others = tuple(other for other in names if other != name)
+            return (*others, name) if included else others
 
         self._buffer_names = with_name(self._buffer_names, is_buffer)
         self._unsaved_names = with_name(self._unsaved_names, not persistent)
@@ -128,11 +131,8 @@ class Module(changes.Watched, Hooked):
     def _named_tensors(
         self, own: Callable[[Module], Mapping[str, Any]], prefix: str, recurse: bool, remove_duplicate: bool
     ) -> Iterator[tuple[str, Any]]:
-        modules = (
-            self.named_modules(prefix=prefix, remove_duplicate=remove_duplicate)
-            if recurse
-            else [(prefix, self)]
-        )
+        modules = self.named_modules(prefix=prefix, remove_duplicate=remove_duplicate)
+        modules = modules if recurse else iter([(prefix, self)])
         named = ((_join(path, name), item) for path, module in modules for name, item in own(module).items())
         return _distinct(named) if remove_duplicate else named
 
@@ -214,14 +214,11 @@ class Module(changes.Watched, Hooked):
             raise ArgumentTypeError("a module can be converted only to a floating-point dtype")
         for tensor in (*self.parameters(), *self.buffers()):
             if tensor.dtype.is_floating_point:
-                format = (
-                    memory_format
-                    if CHANNELS_LAST_RANKS.get(memory_format, tensor.ndim) == tensor.ndim
-                    else None
-                )
-                _replace_data(tensor, tensor.data.to(*where, memory_format=format, **keywords))
-            else:
-                _replace_data(tensor, tensor.to(zeros(0, device=tensor.device).to(*where, **keywords).device))
+                fits = CHANNELS_LAST_RANKS.get(memory_format, tensor.ndim) == tensor.ndim
+                data = tensor.data.to(*where, memory_format=memory_format if fits else None, **keywords)
+            else:  # it moves, and keeps its dtype
+                data = tensor.to(zeros(0, device=tensor.device).to(*where, **keywords).device)
+            _replace_data(tensor, data)
         return self
 
     def cpu(self) -> Self:

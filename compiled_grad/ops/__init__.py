@@ -19,6 +19,7 @@ from . import (  # noqa: F401
     pickling,
     printing,
     products,
+    properties,
     random,
     rearranging,
     reductions,

@@ -13,7 +13,7 @@ from ..tensors import Tensor, read, wrap
 from .indexing import nonzero
 from .masked import Masked, through_masks
 from .pointwise import Compute, binary, differentiated, install_operator, pointwise, result_order, unary
-from .promotion import require_range, result_type, value_of
+from .promotion import element_of, require_range, result_type, value_of
 from .registry import function, op
 
 
@@ -127,9 +127,9 @@ fmod = op(inplace=True, doc="The remainder with the sign of the dividend.")(
 )
 maximum = op(doc="The larger of each pair. A NaN wins.")(binary(prim.maximum, "maximum"))
 minimum = op(doc="The smaller of each pair. A NaN wins.")(binary(prim.minimum, "minimum"))
-neg = op("negative", inplace=True, doc="`-input`.")(unary(prim.neg, "neg", to_float=False))
-absolute = op("absolute", inplace=True, doc="The magnitude.")(unary(prim.absolute, "abs", to_float=False))
-bitwise_not = op(inplace=True, doc="`~input`, for integers and booleans.")(
+op("negative", "__neg__", inplace=True, doc="`-input`.")(unary(prim.neg, "neg", to_float=False))
+op("absolute", "__abs__", inplace=True, doc="The magnitude.")(unary(prim.absolute, "abs", to_float=False))
+op("__invert__", inplace=True, doc="`~input`, for integers and booleans.")(
     unary(operator.invert, "bitwise_not", to_float=False)
 )
 
@@ -152,8 +152,6 @@ def positive(input: Tensor) -> Tensor:
     return input
 
 
-for _name, _unary in {"neg": neg, "abs": absolute, "invert": bitwise_not}.items():
-    setattr(Tensor, f"__{_name}__", _unary)
 _OPERATORS: dict[str, Callable[[Any, Any], Tensor]] = {
     "add": add,
     "sub": sub,
@@ -181,7 +179,8 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     if any(isinstance(x, Masked) for x in operands):
         return through_masks(where, *operands)
     dtype = result_type(input, other)
-    result = prim.where(read(condition), value_of(input, dtype), value_of(other, dtype))
+    convert = value_of if dtype.is_floating_point else element_of  # a float may overflow to infinity
+    result = prim.where(read(condition), convert(input, dtype), convert(other, dtype))
     return wrap(result, result_order(result.shape, operands))
 
 

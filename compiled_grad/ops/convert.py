@@ -1,18 +1,16 @@
 """Copies, and changes of dtype and of device."""
 
-from functools import partial
 from typing import Any
 
-from ..devices import DEVICES, check_device
+from ..devices import check_device
 from ..ir import types
-from ..ir.errors import ArgumentTypeError
 from ..ir.placement import HOST
 from ..ir.primitives import memory
 from ..ir.types import DType
 from ..tensors import Tensor, read, state_of, wrap
 from . import formats, promotion
 from .masked import Masked
-from .registry import PYTHON_DTYPES, function, method, op
+from .registry import function, method, op
 
 
 def _copy(
@@ -45,21 +43,16 @@ def to(
     Takes a dtype, a device, both, or a tensor to match, and after those `non_blocking` and `copy`.
     """
     flags = [item for item in targets if isinstance(item, bool)]
-    place = check_device(device)
+    place, dtype = check_device(device), promotion.as_dtype(dtype)
     for item in targets:
         if isinstance(item, Tensor):
             dtype, place = item.dtype, device_name(item)
-        elif isinstance(item, DType):
-            dtype = item
-        elif isinstance(item, type) and item in PYTHON_DTYPES:
-            dtype = PYTHON_DTYPES[item]
+        elif isinstance(item, DType | type):
+            dtype = promotion.as_dtype(item)
         elif not isinstance(item, bool):
             place = check_device(item) or place
-    if not isinstance(dtype, DType | None):
-        raise ArgumentTypeError(f"expected a dtype such as compiled_grad.float32, and got {dtype!r}")
-    placed = memory_format in (None, formats.PRESERVE) or memory_format is formats.format_of(
-        state_of(self).layout
-    )
+    keeps_format = memory_format in (None, formats.PRESERVE)
+    placed = keeps_format or memory_format is formats.format_of(state_of(self).layout)
     stays = place is None or place == device_name(self)
     unchanged = placed and stays and dtype in (None, self.dtype) and not (copy or any(flags[1:]))
     return self if unchanged else _copy(self, dtype or self.dtype, memory_format, place)
@@ -93,24 +86,6 @@ def real(input: Tensor) -> Tensor:
     return input
 
 
-@op()
-def is_complex(input: Tensor) -> bool:
-    """Always False."""
-    return False
-
-
-@method()
-def get_device(self: Tensor) -> int:
-    """The index of the tensor's device, or -1 for the CPU."""
-    return -1 if device_name(self) == HOST else 0
-
-
-@method()
-def element_size(self: Tensor) -> int:
-    """The bytes of one element."""
-    return self.dtype.itemsize
-
-
 @function()
 def result_type(tensor1: Any, tensor2: Any) -> DType:
     """The dtype that arithmetic on these tensors or numbers would give."""
@@ -119,22 +94,6 @@ def result_type(tensor1: Any, tensor2: Any) -> DType:
 
 function()(promotion.promote_types)
 function()(promotion.can_cast)
-
-
-@op()
-def is_floating_point(input: Tensor) -> bool:
-    """Whether the dtype is one of the four kinds of float."""
-    return input.dtype.is_floating_point
-
-
-@function()
-def is_tensor(obj: Any) -> bool:
-    """Whether this is one of this library's tensors."""
-    return isinstance(obj, Tensor)
-
-
-def _is_on(device: str, input: Tensor) -> bool:
-    return device_name(input) == device
 
 
 DTYPE_ALIASES = {
@@ -161,13 +120,12 @@ def _cast_to(name: str, dtype: types.DType) -> None:
 
 for _name, _dtype in CASTS.items():
     _cast_to(_name, _dtype)
-for _name, _attribute in {
-    "device": property(lambda self: DEVICES[device_name(self)], doc="Where the tensor lives."),
-    "layout": formats.layout.strided,
-    **{f"is_{name}": property(partial(_is_on, name), doc=f"Whether it is on {name}.") for name in DEVICES},
-    "is_sparse": False,
-    "real": property(real),
-    "itemsize": property(element_size),
-    "nbytes": property(lambda self: self.numel() * self.dtype.itemsize, doc="The bytes of its elements."),
-}.items():
-    setattr(Tensor, _name, _attribute)
+
+
+@method()
+def pin_memory(self: Tensor) -> Tensor:
+    """The tensor itself: no memory is pinned."""
+    return self
+
+
+Tensor.real = property(real)  # type: ignore[attr-defined]

@@ -22,7 +22,7 @@ from .arguments import extent, shape_of
 from .convert import to
 from .exchange import foreign_array, from_numpy, is_foreign
 from .joining import stack
-from .promotion import default, element_of, number_dtype, require_range, result_type, value_of
+from .promotion import as_dtype, default, element_of, number_dtype, require_range, result_type, value_of
 from .registry import function, method
 
 
@@ -56,12 +56,12 @@ def _holds_tensors(data: Any) -> bool:
 @function()
 def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor, without history."""
+    dtype = as_dtype(dtype)
     if isinstance(data, Tensor | Number | Symbolic):
         copy = new(value_of(data, dtype or result_type(data)), **options)
         if isinstance(data, Tensor) and data.requires_grad and not copy.requires_grad:
-            state_of(copy).variable.trail = (
-                state_of(data).detached("`tensor` copies no history").variable.trail
-            )
+            detached = state_of(data).detached("`tensor` copies no history")
+            state_of(copy).variable.trail = detached.variable.trail
         return copy
     if is_foreign(data):
         data = foreign_array(data)
@@ -79,14 +79,12 @@ def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
     if dtype is None:
         untyped = array.dtype == np.float64 and not _holds_doubles(data)
         dtype = default.dtype if untyped else dtype_of(array.dtype.newbyteorder("="))
-    if array.size and array.dtype.kind == "i" and not (dtype.is_floating_point or hasattr(data, "dtype")):
+    if array.size and array.dtype.kind in "if" and not (dtype.is_floating_point or hasattr(data, "dtype")):
         require_range(array.min(), array.max(), dtype)
     with np.errstate(all="ignore"):
         array = np.array(array, dtype.numpy, order="C")
-    return new(
-        value_of(array.item(), dtype) if array.ndim == 0 and not dtype.is_half else constant(value=array),
-        **options,
-    )
+    is_number = array.ndim == 0 and not dtype.is_half
+    return new(value_of(array.item(), dtype) if is_number else constant(value=array), **options)
 
 
 def _holds_doubles(data: Any) -> bool:
@@ -106,11 +104,9 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
 
 def legacy_tensor(*data_or_size: Any, dtype: DType | None = None) -> Tensor:
     """`Tensor(2, 3)` takes a shape, and `Tensor([2, 3])` data."""
-    if all(isinstance(size, int | np.integer | Symbolic) for size in data_or_size) or isinstance(
-        data_or_size[0], Size
-    ):
-        return zeros(*data_or_size or (0,), dtype=dtype)
-    (data,) = data_or_size
+    data, *others = data_or_size or (0,)
+    if others or isinstance(data, int | np.integer | Symbolic | Size):
+        return zeros(data, *others, dtype=dtype)
     return tensor(data, dtype or default.dtype)
 
 
@@ -150,7 +146,7 @@ def full(size: Any, fill_value: Any, *, dtype: DType | None = None, **options: A
 
 def _filled(name: str, fill_value: int) -> Callable[..., Tensor]:
     def make(*sizes: Any, size: Any = None, dtype: DType | None = None, **options: Any) -> Tensor:
-        return full(shape_of(sizes or [size]), fill_value, dtype=dtype or default.dtype, **options)
+        return full(shape_of(sizes or [size]), fill_value, dtype=as_dtype(dtype) or default.dtype, **options)
 
     make.__name__, make.__doc__ = name, f"A tensor of the given sizes, with {fill_value} throughout."
     return _with_new(with_like(make))
@@ -168,9 +164,10 @@ def arange(
     given = (0, start, step) if end is None else (start, end, step)
     numbers = [x.item() if isinstance(x, Tensor) else x for x in given]
     whole = dtype is int64 or not any(number_dtype(x).is_floating_point for x in numbers)
-    start, end, step = (
-        x if whole and isinstance(x, Symbolic) else int(x) if whole else float(x) for x in numbers
-    )
+    if whole:
+        start, end, step = (x if isinstance(x, Symbolic) else int(x) for x in numbers)
+    else:
+        start, end, step = map(float, numbers)
     if step == 0 or (end - start) * step < 0 or not (whole or math.isfinite(end - start)):
         raise ProgramError(f"arange cannot go from {start} to {end} in steps of {step}")
     count = extent(-((start - end) // step)) if whole else math.ceil((end - start) / step)
@@ -219,13 +216,15 @@ def scalar_tensor(s: Any, *, dtype: DType | None = None, **options: Any) -> Tens
     return full((), s, dtype=dtype or default.dtype, **options)
 
 
+def identity(rows: int, columns: int, dtype: DType) -> Value:
+    return eq(iota(size=rows).reshape((rows, 1)), iota(size=columns)).cast(dtype)
+
+
 @function()
 def eye(n: int, m: int | None = None, *, dtype: DType | None = None, **options: Any) -> Tensor:
     """A matrix with ones on its diagonal, and zeros elsewhere."""
     rows, columns = shape_of([n, n if m is None else m])
-    return new(
-        eq(iota(size=rows).reshape((rows, 1)), iota(size=columns)).cast(dtype or default.dtype), **options
-    )
+    return new(identity(rows, columns, dtype or default.dtype), **options)
 
 
 @function()

@@ -5,7 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..ir.errors import ProgramError
+from ..ir.primitives.elementwise import eq, where
+from ..ir.primitives.memory import iota
 from ..ir.types import DType, int64
+from ..ir.value import Value
 from ..tensors import Tensor, read, wrap
 from .arguments import axes_of, shape_of
 from .creation import tensor, zeros
@@ -59,3 +62,30 @@ def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise ProgramError(f"trace needs a matrix, and the shape is {tuple(input.shape)}")
     return sum(diagonal(input))
+
+
+def diagonal_numbers(x: Value) -> Value:
+    """For each element of a matrix, how far above the main diagonal it lies."""
+    if len(x.shape) < 2:
+        raise ProgramError(f"a matrix has at least 2 dimensions, and the shape is {x.shape}")
+    rows, columns = x.shape[-2:]
+    return iota(size=columns) - iota(size=rows).reshape((rows, 1))
+
+
+@op(inplace=True)
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with zeros above the given diagonal."""
+    x = read(input)
+    return wrap(where(diagonal_numbers(x) <= diagonal, x, 0))
+
+
+@op(inplace=True)
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix with zeros below the given diagonal."""
+    x = read(input)
+    return wrap(where(diagonal_numbers(x) >= diagonal, x, 0))
+
+
+def diagonal_of(x: Value) -> Value:
+    """As a column."""
+    return where(eq(diagonal_numbers(x), 0), x, 0).sum([len(x.shape) - 1])

@@ -114,10 +114,10 @@ def tolist(self: Tensor) -> Any:
     return (array.astype(np.float32) if self.dtype.is_half else array).tolist()
 
 
-def only_element(self: Tensor, *why: str) -> Any:
-    array = array_of(self, *why)
+def only_element(self: Tensor, reader: str, instead: str) -> Any:
+    array = array_of(self, reader, instead)
     if array.size != 1:
-        raise ProgramError(f"{why[0]} needs a tensor of one element, and this one has shape {array.shape}")
+        raise ProgramError(f"{reader} needs a tensor of one element, and this one has shape {array.shape}")
     return float(array.item()) if array.dtype.kind == "V" else array.item()
 
 
@@ -131,11 +131,8 @@ def item(self: Tensor) -> Any:
 
 @method()
 def __bool__(self: Tensor) -> bool:
-    return bool(
-        only_element(
-            self, "a condition", "choose with where(condition, a, b), or decide outside the function"
-        )
-    )
+    instead = "choose with where(condition, a, b), or decide outside the function"
+    return bool(only_element(self, "a condition", instead))
 
 
 @method()

@@ -37,7 +37,8 @@ def _with_index(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Sel
     extreme = with_derivative(name[1:], extreme, [x], rule, index=index, axis=axis)
     index.trail = trail_of(f"arg{name[1:]}", [x], None)
     kept = tuple(1 if dim is None or a == axis else size for a, size in enumerate(input.shape))
-    shape = kept if keepdim else () if dim is None else kept[:axis] + kept[axis + 1 :]
+    dropped = () if dim is None else kept[:axis] + kept[axis + 1 :]
+    shape = kept if keepdim else dropped
     return Selection(wrap(extreme.reshape(shape)), wrap(index.reshape(shape)))
 
 

@@ -6,12 +6,13 @@ Each step works on the whole matrix under a mask, so n columns trace to O(n) nod
 from ..ir.primitives.elementwise import absolute, eq, ne, sqrt, where
 from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, flip
-from ..ir.types import DType
 from ..ir.value import Value, full
+from .creation import identity
+from .diagonals import diagonal_numbers
 from .extremes import first_equal
 from .floats import negated_where
 from .gathering import pick
-from .joining import concatenate, diagonal_numbers
+from .joining import concatenate
 from .pointwise import differentiated
 from .products import matrix_product
 
@@ -36,15 +37,6 @@ def _row_numbers(x: Value) -> Value:
 def transposed(x: Value) -> Value:
     rows, columns = _axes(x)
     return x.permute([*range(rows), columns, rows])
-
-
-def identity(rows: int, columns: int, dtype: DType) -> Value:
-    return eq(iota(size=rows).reshape((rows, 1)), iota(size=columns)).cast(dtype)
-
-
-def diagonal_of(x: Value) -> Value:
-    """As a column."""
-    return where(eq(diagonal_numbers(x), 0), x, 0).sum([_axes(x)[1]])
 
 
 def eliminate(a: Value, b: Value) -> tuple[Value, Value, Value]:

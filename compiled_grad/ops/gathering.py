@@ -15,6 +15,11 @@ from .indexing import along, at_least_1d, leading
 from .registry import op
 
 
+def _positions(shape: Sequence[Any]) -> list[Value]:
+    """For each axis its positions, shaped to broadcast against the others'."""
+    return [memory.iota(size=n).reshape((n,) + (1,) * (len(shape) - a - 1)) for a, n in enumerate(shape)]
+
+
 def coordinates_along(index: Tensor, shape: Sequence[Any], dim: int, name: str) -> list[Value]:
     """One index for each axis: `index` on `dim`, and each element's own position on the others."""
     axis, shape, own = axis_of(dim, len(shape)), tuple(shape) or (1,), tuple(index.shape) or (1,)
@@ -22,7 +27,7 @@ def coordinates_along(index: Tensor, shape: Sequence[Any], dim: int, name: str) 
         raise ProgramError(
             f"{name}'s index of shape {own} does not fit a tensor of shape {shape} along {dim}"
         )
-    indices = [memory.iota(size=n).reshape((n,) + (1,) * (len(own) - a - 1)) for a, n in enumerate(own)]
+    indices = _positions(own)
     indices[axis] = at_least_1d(along(index, shape, axis))
     return indices
 
@@ -40,8 +45,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
 
 def pick(x: Value, index: Value, axis: int) -> Value:
     """The elements at `index`, which is not checked, along one axis. The other axes broadcast."""
-    rank = len(x.shape)
-    indices = [memory.iota(size=n).reshape((n,) + (1,) * (rank - a - 1)) for a, n in enumerate(x.shape)]
+    indices = _positions(x.shape)
     indices[axis] = index
     return memory.gather(x, *indices)
 
@@ -80,10 +84,15 @@ def vector_index(index: Tensor, shape: Sequence[Any], axis: int, wrap_negative: 
     return at_least_1d(along(index, shape, axis, wrap_negative))
 
 
+def slices_at(x: Value, index: Value, axis: int) -> Value:
+    """The slices along one axis at a vector of positions, which is not checked."""
+    order = leading(axis, len(x.shape))
+    return memory.gather(x.permute(order), index).permute(inverse_order(order))
+
+
 @op()
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along `dim` at a vector of indices."""
     x, axis = at_least_1d(read(input)), axis_of(dim, input.ndim)
-    order = leading(axis, len(x.shape))
-    result = memory.gather(x.permute(order), vector_index(index, x.shape, axis)).permute(inverse_order(order))
+    result = slices_at(x, vector_index(index, x.shape, axis), axis)
     return wrap(result if input.ndim else result.reshape(()))

@@ -1,4 +1,4 @@
-"""Ops that join tensors, or fill part of the result with a constant."""
+"""Joining and padding."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -6,8 +6,6 @@ from typing import Any
 
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.layout import contiguous
-from ..ir.primitives.elementwise import where
-from ..ir.primitives.memory import iota
 from ..ir.sizes import Size
 from ..ir.types import Type
 from ..ir.value import Value, apply, trail_of
@@ -15,8 +13,8 @@ from ..passes.autodiff.variable import Variable
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of
 from .formats import CONTIGUOUS, format_of, order_for
-from .promotion import promote_types, value_of
-from .registry import function, op
+from .promotion import element_of, promote_types
+from .registry import function
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
@@ -39,7 +37,7 @@ def padded(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
     if not any(map(any, widths)):
         return x
     shape = tuple(size + sum(width) for size, width in zip(x.shape, widths))
-    result = Variable.holding(value_of(fill, x.dtype).expand(shape))
+    result = Variable.holding(element_of(fill, x.dtype).expand(shape))
     whole = contiguous(shape)
     result.write(whole._replace(shape=x.shape).shift(sum(w[0] * s for w, s in zip(widths, whole.strides))), x)
     result.trail = x.trail
@@ -47,7 +45,7 @@ def padded(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
 
 
 def _parts(tensors: Sequence[Tensor], name: str) -> list[Value]:
-    if isinstance(tensors, Tensor) or not len(tensors):
+    if not isinstance(tensors, Sequence) or not tensors:
         raise ArgumentError(f"{name} needs a list or tuple of tensors that is not empty")
     values = [read(x) for x in tensors]
     dtype = reduce(promote_types, (x.dtype for x in values))
@@ -81,25 +79,3 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise ProgramError(f"stack needs tensors of one shape, and got {shape} and {others[0]}")
     axis = axis_of(dim, len(shape) + 1)
     return wrap(concatenate([part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts], axis))
-
-
-def diagonal_numbers(x: Value) -> Value:
-    """For each element of a matrix, how far above the main diagonal it lies."""
-    if len(x.shape) < 2:
-        raise ProgramError(f"a matrix has at least 2 dimensions, and the shape is {x.shape}")
-    rows, columns = x.shape[-2:]
-    return iota(size=columns) - iota(size=rows).reshape((rows, 1))
-
-
-@op(inplace=True)
-def tril(input: Tensor, diagonal: int = 0) -> Tensor:
-    """Each matrix with zeros above the given diagonal."""
-    x = read(input)
-    return wrap(where(diagonal_numbers(x) <= diagonal, x, 0))
-
-
-@op(inplace=True)
-def triu(input: Tensor, diagonal: int = 0) -> Tensor:
-    """Each matrix with zeros below the given diagonal."""
-    x = read(input)
-    return wrap(where(diagonal_numbers(x) >= diagonal, x, 0))

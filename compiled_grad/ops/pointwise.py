@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.errors import ArgumentTypeError
 from ..ir.history import Rule
 from ..ir.sizes import Symbolic
 from ..ir.types import DType
@@ -59,8 +58,6 @@ def differentiated(*rules: Rule) -> Callable[[Compute], Compute]:
 
 def unary(compute: Compute, name: str = "", to_float: bool = True) -> Callable[[Tensor], Tensor]:
     def apply(input: Tensor) -> Tensor:
-        if not isinstance(input, Tensor):
-            raise ArgumentTypeError(f"{apply.__name__}() needs a tensor, and got {type(input).__name__}")
         return pointwise(compute, input, to_float=to_float)
 
     apply.__name__, apply.__doc__ = name or compute.__name__, compute.__doc__

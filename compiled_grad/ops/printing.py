@@ -64,11 +64,9 @@ def _notation(shown: Array) -> tuple[Callable[[Any], str], int]:
 def _edges(count: int, abridged: bool) -> list[int | None]:
     """The positions to show, with None for those left out."""
     edge = _options.edgeitems
-    return (
-        [*range(edge), None, *range(count - edge, count)]
-        if abridged and count > 2 * edge
-        else [*range(count)]
-    )
+    if abridged and count > 2 * edge:
+        return [*range(edge), None, *range(count - edge, count)]
+    return [*range(count)]
 
 
 def _elements(array: Array) -> str:
@@ -118,8 +116,6 @@ def __repr__(self: Tensor) -> str:
 
 @method()
 def __format__(self: Tensor, spec: str) -> str:
-    return (
-        format(only_element(self, "formatting", _INSTEAD), spec)
-        if self.ndim == 0
-        else object.__format__(self, spec)
-    )
+    if self.ndim == 0:
+        return format(only_element(self, "formatting", _INSTEAD), spec)
+    return object.__format__(self, spec)

@@ -57,7 +57,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 install_operator("matmul", lambda x, y: matmul(as_tensor(x), as_tensor(y)))
-del Tensor.__imatmul__  # type: ignore[attr-defined]
+del Tensor.__imatmul__  # type: ignore[attr-defined]  # as in PyTorch, `x @= y` binds a new tensor
 
 
 def _of_ranks(name: str, input: Tensor, other: Tensor, *ranks: int) -> Tensor:
@@ -99,13 +99,14 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input[:, None] * vec2
 
 
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+
+
 def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[Any]], list[Any]]:
     """The labels of each operand's axes and of the result's. Those under an ellipsis are negative numbers."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    if len(terms) != len(ranks) or not all(
-        re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", t) for t in (*terms, right)
-    ):
+    if len(terms) != len(ranks) or not all(map(_TERM.fullmatch, (*terms, right))):
         raise ProgramError(f"{equation!r} is not an einsum equation for {len(ranks)} operands")
 
     def labels(term: str, hidden: int) -> list[Any]:
@@ -115,9 +116,8 @@ def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[Any]], l
     hidden = [rank - len(term.replace("...", "")) if "..." in term else 0 for term, rank in zip(terms, ranks)]
     inputs = [labels(term, count) for term, count in zip(terms, hidden)]
     if not arrow:
-        right = "..." + "".join(
-            sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
-        )
+        once = [letter for letter in left if letter.isalpha() and left.count(letter) == 1]
+        right = "..." + "".join(sorted(once))
     output = labels(right, max(hidden))
     if (
         list(map(len, inputs)) != list(ranks)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.sizes import Symbolic
-from ..ir.types import DType, as_element, bool_, float32, int8, int16, int64, limits_of, uint8
+from ..ir.types import DType, as_element, bool_, float32, float64, int8, int16, int64, limits_of, uint8
 from ..ir.value import Literal, Value
 from ..number import Number
 from ..tensors import Tensor, read, state_of
@@ -19,6 +19,15 @@ class _Default:
 
 
 default = _Default()
+_PYTHON_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
+
+
+def as_dtype(given: Any) -> DType | None:
+    """A user's argument, for which Python's number types may stand. None stays None."""
+    dtype = _PYTHON_DTYPES.get(given, given) if isinstance(given, type) else given
+    if not isinstance(dtype, DType | None):
+        raise ArgumentTypeError(f"expected a dtype such as compiled_grad.float32, and got {given!r}")
+    return dtype
 
 
 def _category(dtype: DType) -> int:
@@ -93,7 +102,7 @@ def require_range(low: Any, high: Any, dtype: DType) -> None:
     else:
         fits = dtype is bool_ or ((least or -greatest) <= low and high <= greatest)
     if not fits:
-        numbers = low if low is high else f"the numbers from {low} to {high}"
+        numbers = low if low is high or low == high else f"the numbers from {low} to {high}"
         raise ProgramError(f"{numbers} cannot be converted to {dtype.name} without overflow")
 
 

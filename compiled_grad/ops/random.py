@@ -13,7 +13,7 @@ import numpy as np
 from ..devices import check_device
 from ..ir.checks import require_none
 from ..ir.context import context, setting
-from ..ir.errors import ProgramError
+from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
 from ..ir.primitives.memory import iota
@@ -23,7 +23,7 @@ from ..ir.value import Value
 from ..tensors import Tensor, read, state_of, wrap
 from .arguments import shape_of
 from .convert import clone
-from .creation import new, tensor, with_like
+from .creation import as_tensor, new, tensor, with_like
 from .extremes import argmin
 from .floats import finfo
 from .promotion import default, require_range, working
@@ -39,7 +39,8 @@ _GOLDEN = _signed(0x9E3779B97F4A7C15)
 
 
 def _shifted(x: Value, count: int) -> Value:
-    return x >> count & (1 << 64 - count) - 1
+    """A right shift that fills with zeros."""
+    return (x >> count) & ((1 << (64 - count)) - 1)
 
 
 def _mix(x: Value) -> Value:
@@ -74,6 +75,8 @@ class Generator:
 
     def set_state(self, new_state: Tensor) -> "Generator":
         """Go back to where `get_state` was called."""
+        if (given := state_of(as_tensor(new_state)).type) != ((2,), int64):
+            raise ArgumentTypeError(f"a generator's state is the int64[2] that get_state gives, not {given}")
         self._seed_and_counter.copy_(new_state)
         return self
 
@@ -184,6 +187,8 @@ def randint(
 ) -> Tensor:
     """`randint(high, size)` or `randint(low, high, size)`."""
     given = [*bounds_and_size, *(x for x in (high, size) if x is not None)]
+    if len(given) not in (2, 3):
+        raise ArgumentTypeError("randint takes (high, size) or (low, high, size)")
     low, high, size = [low, *given][-3:]
     return new(uniform_integers(shape_of([size]), dtype or int64, low, high, generator), **options)
 

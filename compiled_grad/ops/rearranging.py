@@ -4,17 +4,16 @@ from typing import Any
 
 from ..ir.checks import require_none
 from ..ir.errors import ProgramError
-from ..ir.layout import inverse_order
 from ..ir.primitives import reductions
 from ..ir.primitives.elementwise import ne
-from ..ir.primitives.memory import copy, gather, iota
+from ..ir.primitives.memory import copy, iota
 from ..ir.types import int64
 from ..ir.value import Value
 from ..tensors import Tensor, read, state_of, wrap
-from .arguments import axes_of, axis_of, integers, shape_of
+from .arguments import axes_of, axis_of, integer, integers, shape_of
 from .creation import arange
 from .exchange import array_of
-from .indexing import leading
+from .gathering import slices_at
 from .joining import concatenate
 from .registry import method, op
 from .sorting import insertion_points
@@ -89,9 +88,8 @@ def repeat(self: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
         )
     pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape))
     x = read(self).reshape(n for _, size in pairs for n in (1, size))
-    return wrap(
-        copy(x.expand(n for pair in pairs for n in pair)).reshape(count * size for count, size in pairs)
-    )
+    copies = copy(x.expand(n for pair in pairs for n in pair))
+    return wrap(copies.reshape(count * size for count, size in pairs))
 
 
 @op()
@@ -125,11 +123,8 @@ def repeat_interleave(
     axis = axis_of(dim or 0, len(x.shape))
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if isinstance(repeats, Tensor):
-        order = leading(axis, len(x.shape))
-        return wrap(
-            gather(x.permute(order), _sources(repeats, size, output_size)).permute(inverse_order(order))
-        )
-    (count,) = shape_of([repeats])
+        return wrap(slices_at(x, _sources(repeats, size, output_size), axis))
+    (count,) = shape_of([integer(repeats)])
     if output_size not in (None, size * count):
         raise ProgramError(f"{count} repeats of {size} elements do not add up to output_size, {output_size}")
     x = x.reshape((*before, size, 1, *after)).expand((*before, size, count, *after))

@@ -18,7 +18,7 @@ from .arithmetic import clamp
 from .convert import to
 from .floats import is_nan, sign
 from .masked import Masked
-from .promotion import floating, value_of, working
+from .promotion import as_dtype, floating, value_of, working
 from .registry import method, op
 
 Axes = tuple[int, ...]
@@ -33,7 +33,7 @@ def reduce(
     dtype: DType | None = None,
 ) -> Tensor:
     """`compute` gets the value, in float32 if it is of a half type, and keeps the reduced axes."""
-    dtype = dtype or input.dtype
+    dtype = as_dtype(dtype) or input.dtype
     axes = tuple(sorted(range(input.ndim) if dim is None or dim in ((), []) else axes_of(dim, input.ndim)))
     result = compute(read(input).cast(dtype).cast(working(dtype)), axes)
     result = result.cast(dtype) if result.dtype.is_floating_point else result
@@ -177,7 +177,8 @@ def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
     def compute(x: Value, axes: Axes) -> Value:
         return EXTREMES[name](not_empty(x, axes), axes=axes)
 
-    return reduce(compute, _filled(input, dim, limits_of(input.dtype)[name == "amin"]), dim, keepdim)
+    least, greatest = limits_of(input.dtype)
+    return reduce(compute, _filled(input, dim, least if name == "amax" else greatest), dim, keepdim)
 
 
 def not_empty(x: Value, axes: Axes) -> Value:
@@ -224,7 +225,7 @@ def all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 def finite_peak(x: Value, axes: Axes) -> Value:
     """What to subtract before `exp`. It cancels, so it needs no gradient."""
-    peak = reductions.amax(Value(x.storage, x.layout), axes=axes)
+    peak = reductions.amax(x.with_step(None), axes=axes)
     return prim.where(prim.absolute(peak) < math.inf, peak, 0)
 
 

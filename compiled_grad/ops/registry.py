@@ -8,15 +8,14 @@ from ..casting import autocasting, without_autocast
 from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
-from ..ir.types import DType, bool_, float64, int64
-from ..tensors import Tensor, state_of
+from ..tensors import Tensor, not_a_tensor, state_of
 from .masked import Masked
-from .promotion import can_cast
+from .promotion import as_dtype, can_cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-PYTHON_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
+
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -33,11 +32,13 @@ def op(
         compute = autocasting(compute)
         public = with_common_keywords(compute)
         for name in (compute.__name__, *aliases):
-            special = name.startswith("__")
-            if function and not special:
+            if name.startswith("__"):
+                setattr(Tensor, name, compute)
+                continue
+            if function:
                 FUNCTIONS[name] = public
             if method:
-                setattr(Tensor, name, compute if special else public)
+                setattr(Tensor, name, public)
             if inplace:
                 setattr(Tensor, f"{name}_", in_place(without_autocast(public)))
         return compute
@@ -55,13 +56,16 @@ def function(*aliases: str) -> Callable[[F], F]:
 
 def with_common_keywords(compute: F) -> F:
     """`out`, NumPy's `axis` and `keepdims`, and Python's types as dtypes."""
+    takes_tensor = compute.__annotations__.get("input") is Tensor
 
     @functools.wraps(compute)
     def public(*args: Any, out: Any = None, **keywords: Any) -> Any:
+        if takes_tensor and args and not isinstance(args[0], Tensor):
+            raise not_a_tensor(args[0])
         if keywords:
             keywords = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
-            if isinstance(dtype := keywords.get("dtype"), type):
-                keywords["dtype"] = PYTHON_DTYPES.get(dtype, dtype)
+            if "dtype" in keywords:
+                keywords["dtype"] = as_dtype(keywords["dtype"])
         if out is None:
             return compute(*args, **keywords)
         result = without_autocast(compute)(*args, **keywords)

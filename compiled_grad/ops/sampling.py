@@ -60,9 +60,8 @@ def uniform_(self: Tensor, start: float = 0, /, to: float = 1, *, generator: Any
     _require(start <= to, "uniform_", "its lower bound first")
     fraction = uniform(self.shape, self.dtype, generator)
     low, high = (value_of(x, self.dtype) for x in (start, to))
-    drawn = (fraction * value_of(to - start, fraction.dtype) + value_of(start, fraction.dtype)).cast(
-        self.dtype
-    )
+    width, origin = (value_of(x, fraction.dtype) for x in (to - start, start))
+    drawn = (fraction * width + origin).cast(self.dtype)
     return copy_(self, wrap(prim.where(drawn < high, drawn, low)))  # rounding can reach the open end
 
 
@@ -108,9 +107,8 @@ def random_(self: Tensor, *bounds: Any, to: int | None = None, generator: Any = 
     given: tuple[Any, ...] = bounds if bounds and to is None else (*bounds, to)
     low, high = [0, *given][-2:]
     if high is None:
-        high = (
-            int(2 / finfo(self.dtype).eps if self.dtype.is_floating_point else limits_of(self.dtype)[1]) + 1
-        )
+        largest = 2 / finfo(self.dtype).eps if self.dtype.is_floating_point else limits_of(self.dtype)[1]
+        high = int(largest) + 1
     return copy_(self, wrap(uniform_integers(self.shape, self.dtype, low, high, generator)))
 
 

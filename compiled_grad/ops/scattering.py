@@ -31,10 +31,8 @@ def _layout(self: Tensor) -> Layout:
 
 def _write_along(self: Tensor, dim: int, index: Tensor, source: Value, accumulate: bool = False) -> Tensor:
     layout, axis = _layout(self), axis_of(dim, self.ndim)
-    order, positions = (
-        leading(axis, len(layout.shape)),
-        vector_index(index, layout.shape, axis, not source.shape),
-    )
+    order = leading(axis, len(layout.shape))
+    positions = vector_index(index, layout.shape, axis, wrap_negative=not source.shape)
     expected = layout.shape[:axis] + positions.shape + layout.shape[axis + 1 :]
     if source.shape not in ((), expected):
         raise ProgramError(
@@ -74,9 +72,8 @@ def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
         raise ProgramError(
             f"put's index of shape {tuple(index.shape)} does not fit its source, {tuple(source.shape)}"
         )
-    flat = checked(read(index), self.numel(), f"a tensor of {self.numel()} elements").reshape(
-        (index.numel(),)
-    )
+    size = self.numel()
+    flat = checked(read(index), size, f"a tensor of {size} elements").reshape((index.numel(),))
     region = Region(_layout(self), unravel(flat, _layout(self).shape))
     state_of(self).write(source_for(source, self).reshape(flat.shape), region, accumulate)
     return self
@@ -88,9 +85,7 @@ def _scattered(self: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Value, 
     if not isinstance(src, Tensor):
         return element_of(src, self.dtype), indices
     value, shape = source_for(src, self), index.shape or (1,)
-    if len(value.shape) != len(shape) or any(
-        not at_most(need, have) for need, have in zip(shape, value.shape)
-    ):
+    if len(value.shape) != len(shape) or not all(map(at_most, shape, value.shape)):
         raise ProgramError(f"scatter's index of shape {tuple(shape)} does not fit its source, {value.shape}")
     for axis, size in enumerate(shape):
         value = value.slice(axis, 0, size)
@@ -127,9 +122,10 @@ def _extremes(
 ) -> Value:
     """The last write to a place wins, so the values are written in order. Ties share the gradient."""
     with setting(recording=False):
-        order = sorting_order(
-            values if largest else -values if values.dtype.is_floating_point else ~values, axis
-        )
+        keys = values
+        if not largest:
+            keys = -values if values.dtype.is_floating_point else ~values  # the least integer has no negative
+        order = sorting_order(keys, axis)
         in_order = [pick(index, order, axis) if a == axis else index for a, index in enumerate(indices)]
         best = _written(base, pick(values, order, axis), in_order, accumulate=False)
         best = (maximum if largest else minimum)(best, base) if include else best
@@ -145,7 +141,7 @@ def _extremes(
 def scatter_reduce_(
     self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    """Like `scatter_`, but values combine by "sum", "prod", "mean", "amax" or "amin"."""
+    """Like `scatter_`, but values combine by "sum", "mean", "amax" or "amin"."""
     if reduce not in ("sum", "mean", "amax", "amin"):
         raise UnsupportedError(f'scatter_reduce has "sum", "mean", "amax" and "amin", but no {reduce!r}')
     if not index.numel():

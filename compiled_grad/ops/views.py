@@ -11,11 +11,10 @@ from ..ir.layout import Layout
 from ..ir.layout import contiguous as row_major
 from ..ir.sizes import Symbolic, at_most, divide, product
 from ..ir.types import DType
-from ..tensors import Size, Tensor, read, state_of, tensor_of, wrap
+from ..tensors import Tensor, read, state_of, tensor_of, wrap
 from ..tracing.dimensions import refuse
 from ..tracing.visibility import assume_not, copied
 from .arguments import axes_of, axis_of, extent, integer, integers, shape_of
-from .exchange import array_of
 from .formats import CHANNELS_LAST_RANKS, CONTIGUOUS, order_for
 from .masked import Masked
 from .moving import window
@@ -233,7 +232,7 @@ def _narrowed(x: Layout, dim: int, axis: int, start: Any, length: Any) -> Layout
     size, start, length = x.shape[axis], integer(start), integer(length)
     if not -size <= start <= size:
         raise RangeError(f"start {start} is out of range for dimension {dim} of shape {x.shape}")
-    start += size * (start < 0)
+    start = start + size if start < 0 else start
     if not 0 <= length <= size - start:
         raise ProgramError(f"start {start} and length {length} do not fit dimension {dim} of shape {x.shape}")
     return x.slice(axis, start, extent(length))
@@ -242,7 +241,7 @@ def _narrowed(x: Layout, dim: int, axis: int, start: Any, length: Any) -> Layout
 def position(index: int, size: Any, dim: int) -> Any:
     if not -size <= index < size:
         raise RangeError(f"index {index} is out of bounds for dimension {dim} with size {size}")
-    return index + size * (index < 0)
+    return index + size if index < 0 else index
 
 
 @op()
@@ -348,49 +347,7 @@ def _lies_as(memory_format: Any, layout: Layout) -> bool:
     return fits and layout.permute(order_for(memory_format, layout)).is_contiguous
 
 
-def _one_or_all(values: Any, dim: int | None) -> Any:
-    if dim is not None and not values:
-        raise RangeError(f"dimension {dim} was given, but the tensor has no dimensions")
-    return values if dim is None else values[axis_of(dim, len(values))]
-
-
-@method()
-def size(self: Tensor, dim: int | None = None) -> Any:
-    """The shape, or the size of one dimension."""
-    return _one_or_all(Size(self.shape), dim)
-
-
-@method()
-def stride(self: Tensor, dim: int | None = None) -> Any:
-    """How many elements of the storage lie between neighbours, for each dimension or for one."""
-    return _one_or_all(state_of(self).layout.strides, dim)
-
-
 @method()
 def storage_offset(self: Tensor) -> Any:
     """Where the first element lies in the storage, counted in elements."""
     return _whole_storage(self, "storage_offset").layout.offset
-
-
-@method("ndimension")
-def dim(self: Tensor) -> int:
-    """The number of dimensions."""
-    return self.ndim
-
-
-@op()
-def numel(input: Tensor) -> Any:
-    """The number of elements."""
-    return state_of(input).layout.size
-
-
-@method()
-def nelement(self: Tensor) -> Any:
-    """The number of elements."""
-    return numel(self)
-
-
-@method()
-def data_ptr(self: Tensor) -> int:
-    """The address of the first element."""
-    return int(array_of(self, "data_ptr()").ctypes.data)

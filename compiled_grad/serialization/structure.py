@@ -92,6 +92,7 @@ def decode(structure: Any, arrays: dict[str, Array]) -> Any:
             case "tensor" | "parameter":
                 return leaf(kind, content, node.get("requires_grad", False))
             case "array":
+                arrays[content] = np.require(arrays[content], requirements="W")  # not the file's bytes
                 return arrays[content]
             case "dict" | "ordered_dict":
                 return (dict if kind == "dict" else OrderedDict)(build(content))

@@ -219,3 +219,17 @@ def test_common_layers_print_as_pytorchs_do():
         return nn.ModuleList([*images, *words, *others])
 
     assert repr(layers(cg.nn)) == repr(layers(torch.nn))
+
+
+def test_a_refused_insertion_leaves_the_list_whole():
+    first, second = cg.nn.ReLU(), cg.nn.Tanh()
+    layers = cg.nn.ModuleList([first])
+    with pytest.raises(TypeError):
+        layers.insert(0, cg.nn.Tanh)
+    assert list(layers.insert(-1, second)) == [second, first]
+
+
+def test_a_truncation_too_far_out_to_be_sampled_is_refused():
+    assert 6.1 < cg.nn.init.trunc_normal_(cg.empty(500), a=6, b=7).mean() < 6.2  # about 6 + 1 / 6
+    with pytest.raises(NotImplementedError, match="deviations"):
+        cg.nn.init.trunc_normal_(cg.empty(3), a=10, b=11)

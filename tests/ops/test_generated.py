@@ -29,6 +29,7 @@ SUBJECTS = {
     "Sorting and counting": "sorting counting",
     "Products and matrices": "products blas diagonals linalg",
     "Views": "views splitting",
+    "Properties": "properties",
     "Joining and rearranging": "joining stacking rearranging",
     "Indexing and writes": "indexing gathering scattering writes",
     "Dtypes and exchange": "convert promotion exchange printing",

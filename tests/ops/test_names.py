@@ -61,6 +61,8 @@ def test_limits(dtype):
         "t.ones(2).type('torch.DoubleTensor')",
         "t.ones(2).type(t.int8)",
         "t.ones(2).to(int)",
+        "t.ones(2).softmax(0, float)",
+        "t.nn.PReLU(dtype=float).weight",
         "t.nn.PReLU().type(t.DoubleTensor).weight",
         "t.linalg.norm(t.ones(2, 4), axis=1, keepdims=True)",
         "t.ones(2).add_(-0.5, t.arange(2.0)).addcmul_(3, t.ones(2), t.ones(2)).sub(2, t.ones(2))",
@@ -102,6 +104,9 @@ def test_spellings_that_the_operator_database_lacks(expression):
     "expression",
     [
         "t.tensor([1, 300], dtype=t.uint8)",
+        "t.tensor([300.0], dtype=t.uint8)",
+        "t.where(t.tensor(False), t.ones(2).byte(), 300)",
+        "t.nn.functional.pad(t.ones(2).byte(), (1, 0), value=300)",
         "t.full((2,), 1e6, dtype=t.half)",
         "t.ones(2).byte().fill_(300)",
         "t.ones(2).byte().clamp(max=300)",
@@ -113,3 +118,31 @@ def test_spellings_that_the_operator_database_lacks(expression):
 def test_a_number_that_would_change_is_refused(expression, library):
     with pytest.raises(RuntimeError):
         eval(expression, {"t": library})
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "t.zeros(2, dtype=np.float32)",
+        "t.tensor([1], dtype='float32')",
+        "t.ones(2).sum(dtype=np.float32)",
+        "t.ones(2).to(np.float32)",
+        "t.nn.Linear(1, 1, dtype=np.float32)",
+        "t.sum([1, 2])",
+        "t.mean(np.ones(2))",
+        "t.exp(1.0)",
+        "t.nn.functional.relu(np.ones(2))",
+        "t.nn.functional.cross_entropy(t.ones(1, 2), [0])",
+        "t.nn.functional.conv1d(t.ones(1, 4), t.ones(1, 1, 1), stride=1.5)",
+        "t.randint(5)",
+        "t.randint(1, 2, 3, (2,))",
+        "t.set_rng_state(t.tensor(5))",
+        "t.ones(2).repeat_interleave([1, 2])",
+        "setattr(t.nn.BatchNorm1d(1), 'running_mean', 0)",
+    ],
+)
+@pytest.mark.parametrize("library", [cg, torch])
+def test_an_argument_of_the_wrong_kind_is_refused(expression, library):
+    with pytest.raises(TypeError) as caught:
+        eval(expression, {"t": library, "np": np})
+    assert library is torch or isinstance(caught.value, cg.Error)

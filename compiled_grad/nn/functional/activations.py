@@ -13,12 +13,13 @@ from ...ir.types import DType
 from ...ir.value import Operand, Value, with_derivative
 from ...ops import reductions
 from ...ops.floats import is_nan
+from ...ops.math import relu as rectified
 from ...ops.math import sigmoid as logistic
 from ...ops.pointwise import Compute, pointwise
 from ...ops.random import uniform
 from ...ops.registry import in_place
 from ...ops.views import detach
-from ...tensors import Tensor, wrap
+from ...tensors import Tensor, not_a_tensor, wrap
 
 _SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -26,6 +27,8 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 def activate(compute: Compute, input: Tensor, *options: Any, inplace: bool = False) -> Tensor:
     """`compute` gets the input and the options as values of the input's dtype."""
+    if not isinstance(input, Tensor):
+        raise not_a_tensor(input)
     if not input.dtype.is_floating_point and any(option % 1 for option in options):
         raise ProgramError(
             f"this needs floating-point numbers, and got {input.dtype.name}", help="use .float()"
@@ -39,8 +42,7 @@ def _apply(input: Tensor, compute: Compute, *options: Any) -> Tensor:
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """`max(x, 0)`."""
-    result: Tensor = input.relu_() if inplace else input.relu()
-    return result
+    return activate(rectified, input, inplace=inplace)
 
 
 def sigmoid(input: Tensor) -> Tensor:

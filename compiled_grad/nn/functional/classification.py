@@ -11,7 +11,7 @@ from ...ops.convert import to
 from ...ops.promotion import value_of, working
 from ...ops.reductions import log_softmax_of, positions_along
 from ...options import require_probability
-from ...tensors import Tensor, read, wrap
+from ...tensors import Tensor, read, state_of, wrap
 from .losses import loss, reduced
 
 
@@ -38,12 +38,12 @@ def _negative_log_likelihood(
     smoothing: float,
 ) -> Tensor:
     classes, shape = scores.shape[axis], scores.shape[:axis] + scores.shape[axis + 1 :]
+    given = state_of(target).type
     if not shape and target.shape == (1,):
         target = target[0]
     if target.shape != shape or target.dtype.is_floating_point:
         raise ArgumentError(
-            f"an input of shape {scores.shape} needs integer targets of shape {shape}, "
-            f"not {read(target).type}"
+            f"an input of shape {scores.shape} needs integer targets of shape {shape}, not {given}"
         )
     labels = read(target).cast(int64).reshape((*shape[:axis], 1, *shape[axis:]))
     counted = ne(labels, ignore_index)
@@ -91,7 +91,7 @@ def cross_entropy(
     require_probability("label_smoothing", label_smoothing)
     axis = _class_axis(input)
     scores = log_softmax_of(value_of(input, working(input.dtype)), (axis,))
-    if target.dtype.is_floating_point and target.shape == input.shape:
+    if state_of(target).type.dtype.is_floating_point and target.shape == input.shape:
         if ignore_index >= 0:
             raise ProgramError("ignore_index needs targets that are classes, and these are probabilities")
         chances = target * (1 - label_smoothing) + label_smoothing / input.shape[axis]

@@ -55,9 +55,14 @@ def multi_head_attention_forward(
         )
     batched = query.ndim == 3
     batch_axis = 1 if batched and not batch_first else 0
-    batches = query.shape[batch_axis : batch_axis + batched], key.shape[batch_axis : batch_axis + batched]
-    fits = query.ndim == key.ndim in (2, 3) and key.shape[:-1] == value.shape[:-1]
-    if not fits or batches[0] != batches[1] or query.shape[-1] != embed_dim_to_check:
+    fits = (
+        query.ndim in (2, 3)
+        and key.ndim == query.ndim
+        and key.shape[:-1] == value.shape[:-1]
+        and (not batched or query.shape[batch_axis] == key.shape[batch_axis])
+        and query.shape[-1] == embed_dim_to_check
+    )
+    if not fits:
         shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
         raise ProgramError(
             f"the query, key and value do not fit each other and a width of {embed_dim_to_check}: {shapes}"

@@ -20,9 +20,8 @@ from ...ops.reductions import Axes
 from ...tensors import Tensor, read, wrap
 from .windows import Window, channels_first, for_each_rank, is_batch, sliding, windows_of
 
-Patches = Callable[
-    [Value, Any], Value
-]  # from an input and a fill, to its windows as `windows_of` lays them out
+# From an input and a fill, to its windows as `windows_of` lays them out.
+Patches = Callable[[Value, Any], Value]
 
 
 def _batch(input: Tensor, rank: int) -> Value:
@@ -89,7 +88,8 @@ def _pooling_windows(
 def _rounded_up(window: Window, length: int) -> Window:
     """Pad further for a last, partial window, if that starts inside the input."""
     count = window._replace(after=window.after + window.stride - 1).positions(length)
-    count -= (count - 1) * window.stride >= length + window.before
+    if (count - 1) * window.stride >= length + window.before:
+        count -= 1
     return window._replace(after=window.after + window.span(count) - length)
 
 
@@ -130,11 +130,10 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         if divisor_override == 0:
             raise ProgramError("divisor_override must not be zero")
         windows = _pooling_windows(input, rank, kernel_size, stride, padding, 1, ceil_mode)
-        counts = (
-            [np.array([divisor_override])]
-            if divisor_override
-            else list(map(count, windows, input.shape[-rank:]))
-        )
+        if divisor_override:
+            counts = [np.array([divisor_override])]
+        else:
+            counts = list(map(count, windows, input.shape[-rank:]))
         return _mean(input, rank, lambda x, fill: windows_of(x, windows, fill), counts)
 
     return avg_pool

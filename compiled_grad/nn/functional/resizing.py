@@ -7,13 +7,12 @@ import numpy as np
 
 from ...casting import widened_on_gpu
 from ...ir.errors import ArgumentError, ProgramError
-from ...ir.layout import inverse_order
-from ...ir.primitives.memory import constant, copy, gather
+from ...ir.primitives.memory import constant, copy
 from ...ir.types import Array
 from ...ir.value import Value
 from ...ops.arguments import integers, repeated
 from ...ops.formats import image_order
-from ...ops.indexing import leading
+from ...ops.gathering import slices_at
 from ...ops.promotion import working
 from ...options import refuse, require_one_of
 from ...tensors import Tensor, read, wrap
@@ -58,20 +57,18 @@ def interpolate(
         if mode in _RANKS:
             x = _blend(x.cast(working(x.dtype)), axis, count, step, mode == "bicubic", bool(align_corners))
         else:
-            x = _nearest(x, axis, count, step, 0.5 * (mode == "nearest-exact"))
+            x = _nearest(x, axis, count, step, 0.5 if mode == "nearest-exact" else 0)
     return wrap(copy(x).cast(input.dtype), image_order(input))
 
 
 def _take(x: Value, axis: int, positions: Array) -> Value:
-    order, index = leading(axis, len(x.shape)), positions.astype(np.int64).clip(0, int(x.shape[axis]) - 1)
-    return gather(x.permute(order), constant(value=index)).permute(inverse_order(order))
+    return slices_at(x, constant(value=positions.astype(np.int64).clip(0, int(x.shape[axis]) - 1)), axis)
 
 
 def _nearest(x: Value, axis: int, count: int, step: float, offset: float) -> Value:
     before, length, after = x.shape[:axis], int(x.shape[axis]), x.shape[axis + 1 :]
-    if count % length == 0 and math.isclose(
-        step * count, length
-    ):  # a broadcast, whose gradient needs no scatter
+    if count % length == 0 and math.isclose(step * count, length):
+        # A broadcast, whose gradient needs no scatter.
         copies = x.reshape((*before, length, 1, *after)).expand((*before, length, count // length, *after))
         return copies.reshape((*before, count, *after))
     # In float32 for every dtype, so that a position on a boundary falls on the side that it does in PyTorch.

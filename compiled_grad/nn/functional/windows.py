@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from ...ir.errors import ProgramError
 from ...ir.layout import Layout, contiguous
 from ...ir.value import Value
-from ...ops.arguments import repeated
+from ...ops.arguments import integers, repeated
 from ...ops.joining import padded
 from ...tensors import Tensor
 
@@ -56,14 +56,14 @@ def channels_first(x: Value, rank: int) -> Value:
 
 def sliding(sizes: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Window]:
     rank = len(sizes)
-    strides, dilations = repeated(stride, rank), repeated(dilation, rank)
+    sizes, strides, dilations = (integers(repeated(x, rank)) for x in (sizes, stride, dilation))
     if padding == "same" and set(strides) == {1}:
         totals = [(size - 1) * gap for size, gap in zip(sizes, dilations)]
         widths = [(total // 2, total - total // 2) for total in totals]
     elif isinstance(padding, str) and padding != "valid":
         raise ProgramError(f'padding must be numbers, "valid", or "same" with stride 1, not {padding!r}')
     else:
-        widths = [(width, width) for width in repeated(0 if padding == "valid" else padding, rank)]
+        widths = [(width, width) for width in integers(repeated(0 if padding == "valid" else padding, rank))]
     if min(*sizes, *strides, *dilations) < 1 or min(min(widths)) < 0:
         raise ProgramError(
             f"size {tuple(sizes)}, stride {stride} and dilation {dilation} must be positive, "

@@ -73,7 +73,8 @@ class _List(_Container):
 
     def insert(self, index: int, module: Any) -> Self:
         """Add a member before a position. Those after it are numbered again."""
-        self._renumber([*list(self)[:index], module, *list(self)[index:]])
+        *items, member = self.append(module)  # first, so that a refusal leaves the list whole
+        self._renumber([*items[:index], member, *items[index:]])
         return self
 
     def append(self, module: Any) -> Self:

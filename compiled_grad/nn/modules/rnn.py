@@ -48,9 +48,9 @@ class _Recurrent(Layer):
         return [self._linear(hidden, f"hr{suffix}") if self.proj_size else hidden, *rest]
 
     def _first_state(self, hx: Any, input: Tensor, leading: tuple[int, ...]) -> State:
-        shapes = [(*leading, self.proj_size or self.hidden_size)] + [
-            (*leading, self.hidden_size)
-        ] * self._has_cell_state
+        shapes = [(*leading, self.proj_size or self.hidden_size)]
+        if self._has_cell_state:
+            shapes.append((*leading, self.hidden_size))
         if hx is None:
             return [input.new_zeros(shape) for shape in shapes]
         state = [hx] if isinstance(hx, Tensor) else list(hx)

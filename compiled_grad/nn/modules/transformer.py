@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from ...ir.types import DType
 from ...ops.creation import full
-from ...ops.joining import triu
+from ...ops.diagonals import triu
 from ...options import require_one_of
 from ...tensors import Tensor
 from .. import functional as F

@@ -29,9 +29,8 @@ def clip_grad_norm_(
     if not gradients:
         return zeros(())
     with no_grad():
-        total: Tensor = stack(
-            [gradient.norm(p, dtype=working(gradient.dtype)) for gradient in gradients]
-        ).norm(p)
+        norms = [gradient.norm(p, dtype=working(gradient.dtype)) for gradient in gradients]
+        total: Tensor = stack(norms).norm(p)
         if error_if_nonfinite:
             require_none(
                 read(~total.isfinite()), "the gradients' norm is not finite, so it cannot be clipped"

@@ -50,7 +50,7 @@ def _set_bounded(name: str, dim: int, iterations: int, eps: float, module: Modul
     weight, u, v = (getattr(module, f"{name}_{part}") for part in ("orig", "u", "v"))
     matrix = _as_matrix(weight, dim)
     with no_grad():
-        for _ in range(iterations * module.training):
+        for _ in range(iterations if module.training else 0):
             v.copy_(normalize(matrix.T.mv(u), dim=0, eps=eps))
             u.copy_(normalize(matrix.mv(v), dim=0, eps=eps))
     setattr(module, name, weight / u.dot(matrix.mv(v)))

@@ -98,8 +98,7 @@ class DataLoader:
         fetch = (lambda sample: sample) if _is_stream(self.dataset) else self.dataset.__getitem__
         if self.batch_sampler is None:
             return (self.collate_fn(fetch(index)) for index in self.sampler)
-        if self.collate_fn is default_collate and _holds_only_tensors(
-            self.dataset
-        ):  # one gather for all rows
+        if self.collate_fn is default_collate and _holds_only_tensors(self.dataset):
+            # One gather for all rows.
             return (default_convert(fetch(list(map(int, batch)))) for batch in self.batch_sampler)
         return (self.collate_fn(list(map(fetch, batch))) for batch in self.batch_sampler)

@@ -54,9 +54,9 @@ class Subset(Dataset[Any]):
         self.dataset, self.indices = dataset, indices
 
     def __getitem__(self, index: Any) -> Any:
-        return self.dataset[
-            [self.indices[i] for i in index] if isinstance(index, list) else self.indices[index]
-        ]
+        if isinstance(index, list):
+            return self.dataset[[self.indices[i] for i in index]]
+        return self.dataset[self.indices[index]]
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -87,6 +87,8 @@ def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | 
         counts = [math.floor(total * share) for share in lengths]
         for leftover in range(total - sum(counts)):
             counts[leftover % len(counts)] += 1
+    elif counts != list(lengths):
+        raise ArgumentError(f"the lengths {list(lengths)} are no counts, and do not add up to 1")
     if sum(counts) != total or min(counts) < 0:
         raise ArgumentError(f"a dataset of {total} cannot be split into {list(lengths)}")
     return [Subset(dataset, part.tolist()) for part in randperm(total, generator=generator).split(counts)]

@@ -27,13 +27,8 @@ class DistributedSampler(Sampler[int]):
         self.rank = get_rank() if rank is None else rank
         if self.rank not in range(self.num_replicas):
             raise ArgumentError(f"there is no rank {self.rank} among {self.num_replicas}")
-        self.dataset, self.shuffle, self.seed, self.drop_last, self.epoch = (
-            dataset,
-            shuffle,
-            seed,
-            drop_last,
-            0,
-        )
+        self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
+        self.seed, self.epoch = seed, 0
 
     def set_epoch(self, epoch: int) -> None:
         """Call it before each pass: the order depends only on the seed and the epoch."""

@@ -1,7 +1,6 @@
 """The orders in which samples are taken."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +9,7 @@ from typing import Any, Generic, TypeVar
 from ...ir.errors import ArgumentError, UnsupportedError
 from ...ir.types import float64
 from ...ops.creation import tensor
-from ...ops.random import Generator, multinomial, randint, randperm, uniform
-from ...tensors import wrap
+from ...ops.random import Generator, multinomial, randint, randperm
 
 T = TypeVar("T", covariant=True)
 
@@ -82,13 +80,9 @@ class WeightedRandomSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         weights = tensor(self.weights, float64)
-        if not self.replacement:
-            return map(int, multinomial(weights, len(self), generator=self.generator).tolist())
-        if weights.ndim != 1 or not (weights.min() >= 0 and 0 < weights.sum() < math.inf):
-            raise ArgumentError("the weights must be a list of finite numbers, not negative and not all zero")
-        # A search, because `multinomial` would compare every draw with every weight.
-        ends, drawn = weights.cumsum(0).numpy(), wrap(uniform((len(self),), float64, self.generator)).numpy()
-        return map(int, ends.searchsorted(drawn * ends[-1], "right").tolist())
+        if weights.ndim != 1:
+            raise ArgumentError(f"the weights must be a vector, and have shape {tuple(weights.shape)}")
+        return map(int, multinomial(weights, len(self), self.replacement, generator=self.generator).tolist())
 
     def __len__(self) -> int:
         return self.num_samples

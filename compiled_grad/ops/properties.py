@@ -1,0 +1,101 @@
+"""What a tensor tells of its shape, its dtype and its place."""
+
+from functools import partial
+from typing import Any
+
+from ..devices import DEVICES
+from ..ir.errors import RangeError
+from ..ir.placement import HOST
+from ..tensors import Tensor, state_of
+from . import formats
+from .arguments import axis_of
+from .convert import device_name
+from .exchange import array_of
+from .registry import function, method, op
+
+
+def _one_or_all(values: Any, dim: int | None) -> Any:
+    if dim is not None and not values:
+        raise RangeError(f"dimension {dim} was given, but the tensor has no dimensions")
+    return values if dim is None else values[axis_of(dim, len(values))]
+
+
+@method()
+def size(self: Tensor, dim: int | None = None) -> Any:
+    """The shape, or the size of one dimension."""
+    return _one_or_all(self.shape, dim)
+
+
+@method()
+def stride(self: Tensor, dim: int | None = None) -> Any:
+    """How many elements of the storage lie between neighbours, for each dimension or for one."""
+    return _one_or_all(state_of(self).layout.strides, dim)
+
+
+@method("ndimension")
+def dim(self: Tensor) -> int:
+    """The number of dimensions."""
+    return self.ndim
+
+
+@op()
+def numel(input: Tensor) -> Any:
+    """The number of elements."""
+    return state_of(input).layout.size
+
+
+@method()
+def nelement(self: Tensor) -> Any:
+    """The number of elements."""
+    return numel(self)
+
+
+@method()
+def data_ptr(self: Tensor) -> int:
+    """The address of the first element."""
+    return int(array_of(self, "data_ptr()").ctypes.data)
+
+
+@op()
+def is_complex(input: Tensor) -> bool:
+    """Always False."""
+    return False
+
+
+@method()
+def get_device(self: Tensor) -> int:
+    """The index of the tensor's device, or -1 for the CPU."""
+    return -1 if device_name(self) == HOST else 0
+
+
+@method()
+def element_size(self: Tensor) -> int:
+    """The bytes of one element."""
+    return self.dtype.itemsize
+
+
+@op()
+def is_floating_point(input: Tensor) -> bool:
+    """Whether the dtype is one of the four kinds of float."""
+    return input.dtype.is_floating_point
+
+
+@function()
+def is_tensor(obj: Any) -> bool:
+    """Whether this is one of this library's tensors."""
+    return isinstance(obj, Tensor)
+
+
+def _is_on(device: str, input: Tensor) -> bool:
+    return device_name(input) == device
+
+
+for _name, _attribute in {
+    "device": property(lambda self: DEVICES[device_name(self)], doc="Where the tensor lives."),
+    "layout": formats.layout.strided,
+    **{f"is_{name}": property(partial(_is_on, name), doc=f"Whether it is on {name}.") for name in DEVICES},
+    "is_sparse": False,
+    "itemsize": property(element_size),
+    "nbytes": property(lambda self: self.numel() * self.dtype.itemsize, doc="The bytes of its elements."),
+}.items():
+    setattr(Tensor, _name, _attribute)
