@@ -16,4 +16,4 @@ __all__ = ["LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", 
 
 
 def __getattr__(name: str) -> Any:
-    raise unknown_name("compiled_grad.optim", name, __all__)
+    raise unknown_name(__name__, name, __all__)

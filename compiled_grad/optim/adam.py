@@ -28,14 +28,14 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         **tuning: Any,
     ) -> None:
-        if not all(0 <= beta < 1 for beta in betas):
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ArgumentError(f"invalid betas: {betas}")
         rates = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, rates | flags, **tuning)
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
-        return ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group["amsgrad"])
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"]
 
     def _coefficients(self, group: ParamGroup, steps: Tensor) -> list[Tensor]:
         first, second = (1 - beta ** steps.double() for beta in group["betas"])

@@ -1,7 +1,7 @@
 """A parameter group, whose floats a compiled step reads at run time."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -64,11 +64,9 @@ class ParamGroup(dict[str, Any]):
             return convert(self._mirrors[name, position]) if _is_live(name, item) and self._mirrors else item
 
         value = super().__getitem__(name)
-        return (
-            tuple(map(mirrored, range(len(value)), value))
-            if isinstance(value, tuple)
-            else mirrored(None, value)
-        )
+        if isinstance(value, tuple):
+            return tuple(mirrored(position, item) for position, item in enumerate(value))
+        return mirrored(None, value)
 
     def __iter__(self) -> Iterator[str]:
         return super().__iter__()  # defined only so that `**group` goes through `__getitem__`
@@ -90,6 +88,10 @@ class ParamGroup(dict[str, Any]):
     def update(self, *others: Any, **entries: Any) -> None:
         for name, value in dict(*others, **entries).items():
             self[name] = value
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[misc,override]
+        self.update(other)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ParamGroup, (dict(self),)

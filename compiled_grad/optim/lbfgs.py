@@ -64,10 +64,8 @@ class LBFGS(Optimizer):
         for iteration in range(1, group["max_iter"] + 1):
             if _largest(gradient) <= group["tolerance_grad"]:
                 break
-            direction, origin = (
-                _direction(state, gradient, group["history_size"]),
-                parameters_to_vector(params),
-            )
+            origin = parameters_to_vector(params)
+            direction = _direction(state, gradient, group["history_size"])
             start = Trial(0, loss, gradient, float(gradient.dot(direction)))
             length = float(group["lr"]) / (max(1, float(gradient.abs().sum())) if state["n_iter"] == 1 else 1)
             state.update(d=direction, t=length, prev_flat_grad=gradient, prev_loss=loss)

@@ -50,11 +50,8 @@ def strong_wolfe(
         if trial.slope >= 0:
             break
         least = trial.length + 0.01 * (trial.length - previous.length)
-        previous, trial, used = (
-            trial,
-            attempt(_cubic_minimum(previous, trial, least, 10 * trial.length)),
-            used + 1,
-        )
+        previous, trial = trial, attempt(_cubic_minimum(previous, trial, least, 10 * trial.length))
+        used += 1
 
     # Narrow that interval.
     best, other = sorted((start if used == budget else previous, trial), key=lambda trial: trial.loss)

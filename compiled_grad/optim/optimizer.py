@@ -39,9 +39,10 @@ class Optimizer(changes.Watched):
     ) -> None:
         """`foreach`, `fused` and `capturable` choose among PyTorch's kernels, and change nothing here."""
         refuse(differentiable=differentiable)
-        if isinstance(params, Tensor | set):
+        if isinstance(params, Tensor | set) or not isinstance(params, Iterable):
             raise ArgumentTypeError(
-                f"an optimizer takes a list of tensors or of dicts, not a {type(params).__name__}"
+                f"an optimizer takes a list of tensors or of dicts, not a {type(params).__name__}",
+                help="pass model.parameters()",
             )
         params = list(params)
         if not params:
@@ -56,9 +57,12 @@ class Optimizer(changes.Watched):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with options of their own, as a dict with the key "params"."""
         given = param_group["params"]
-        params = (
-            [given] if isinstance(given, Tensor) else [p[1] if isinstance(p, tuple) else p for p in given]
-        )
+        if isinstance(given, set):
+            raise ArgumentTypeError(
+                "a set has another order in each run", help="give the parameters as a list"
+            )
+        given = [given] if isinstance(given, Tensor) else given
+        params = [p[1] if isinstance(p, tuple) else p for p in given]  # as from named_parameters()
         known = set(map(id, self._params()))
         for param in params:
             _require_leaf(param)
@@ -66,6 +70,8 @@ class Optimizer(changes.Watched):
                 raise ArgumentError("some parameters appear in more than one parameter group")
         group = ParamGroup(self.defaults | param_group | {"params": list(dict.fromkeys(params))})
         for name, value in group.items():
+            if name == "lr" and isinstance(value, str):  # as YAML reads 1e-3
+                raise ArgumentTypeError(f"lr must be a number, not the string {value!r}")
             if isinstance(value, int | float) and not value >= 0:
                 raise ArgumentError(f"invalid {name}: {value}")
         self.param_groups.append(group)
@@ -85,13 +91,14 @@ class Optimizer(changes.Watched):
             loss = closure and closure()
         self._warn_of_missing_gradients()
         with no_grad():
-            for group, steps in zip(self.param_groups, self._steps):
+            self._make_state(lambda param: param.grad is not None)
+            for group, steps in zip(self.param_groups, step_counts(self)):
                 reached = [param.grad is not None for param in group["params"]]
                 steps += 1 if all(reached) else tensor(reached)
                 vectors = self._coefficients(group, steps)
                 rows = zip(group["params"], *(x if context.graph else x.tolist() for x in vectors))
                 for param, *coefficients in itertools.compress(rows, reached):
-                    self._update(param, self._state_of(param, group), group, *coefficients)
+                    self._update(param, self.state.get(param, {}), group, *coefficients)
         return loss
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
@@ -109,31 +116,32 @@ class Optimizer(changes.Watched):
         """Change one parameter in place, given its element of each coefficient: a number, if uncompiled."""
         raise UnsupportedError(f"{type(self).__name__} has no step method")
 
-    def _state_of(self, param: Tensor, group: ParamGroup) -> dict[str, Any]:
-        for name in self._initial_state(param, group):
-            if name not in self.state[param]:
-                self.state[param][name] = param.new_full(param.shape, self._initial_value())
-        return self.state.get(param, {})
+    def _make_state(self, wanted: Callable[[Tensor], bool]) -> None:
+        """A parameter whose state was cleared, or that took another's place, counts its updates anew."""
+        for number, group in enumerate(self.param_groups):
+            for position, param in enumerate(group["params"]):
+                for name in self._initial_state(param, group) if wanted(param) else ():
+                    state = self.state[param]
+                    if not state:
+                        step_counts(self)[number][position] = 0
+                    if name not in state:
+                        state[name] = param.new_full(param.shape, self._initial_value())
 
     def __before_trace__(self) -> None:
         """Make the state outside the graph, so that the first step is like the rest."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.requires_grad:
-                    self._state_of(param, group)
+        self._make_state(lambda param: param.requires_grad)
 
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's layout, where a parameter is its position. The tensors are not copied."""
         state: dict[int, dict[str, Any]] = {}
         groups, positions = [], itertools.count()
-        for group, steps in zip(self.param_groups, self._steps):
+        for group, steps in zip(self.param_groups, step_counts(self)):
             groups.append(dict(group) | {"params": [next(positions) for _ in group["params"]]})
             for position, param, count in zip(groups[-1]["params"], group["params"], steps.tolist()):
                 unused = not count and self._initial_state(param, group)  # made ahead for a compiled step
                 if self.state.get(param) and (self._saves_unused or not unused):
-                    state[position] = (
-                        {"step": tensor(float(count))} if self._saves_step else {}
-                    ) | self.state[param]
+                    step = {"step": tensor(float(count))} if self._saves_step else {}
+                    state[position] = step | self.state[param]
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -155,8 +163,9 @@ class Optimizer(changes.Watched):
                 [int(entry.pop("step", 0)) if self._saves_step else len(entry) > 0 for entry in entries]
             )
             state.update({p: _copied_for(p, entry) for p, entry in zip(group["params"], entries) if entry})
+        vectors = step_counts(self)
         self.state = state
-        for group, new, steps, count in zip(self.param_groups, groups, self._steps, counts):
+        for group, new, steps, count in zip(self.param_groups, groups, vectors, counts):
             group.update({name: value for name, value in new.items() if name != "params"})
             steps.copy_(tensor(count))
 
@@ -195,6 +204,11 @@ class Optimizer(changes.Watched):
 
 def step_counts(optimizer: Optimizer) -> list[Tensor]:
     """For each group, how often each parameter has been updated."""
+    if [len(group["params"]) for group in optimizer.param_groups] != list(map(len, optimizer._steps)):
+        raise UnsupportedError(
+            "parameters or groups were added to param_groups, or taken out, behind the optimizer's back",
+            help="add them with add_param_group(), or make a new optimizer",
+        )
     return optimizer._steps
 
 

@@ -28,11 +28,8 @@ class RMSprop(Optimizer):
         super().__init__(params, rates | {"centered": centered, "maximize": maximize}, **tuning)
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
-        return (
-            ["square_avg"]
-            + ["momentum_buffer"] * bool(group["momentum"])
-            + ["grad_avg"] * bool(group["centered"])
-        )
+        kept = {"square_avg": True, "momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
+        return [name for name, needed in kept.items() if needed]
 
     def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Any) -> None:
         grad, alpha = descent_gradient(param, group, group["weight_decay"]), group["alpha"]

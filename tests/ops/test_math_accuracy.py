@@ -73,7 +73,8 @@ def test_lgamma_keeps_its_relative_accuracy_at_its_zeros():
 @pytest.mark.parametrize("name, theirs", [("lgamma", special.gammaln), ("digamma", special.psi)])
 def test_gamma_functions_in_float64(name, theirs):
     x = sweep(np.float64)
-    x = x[(x > 0) | ((x > -1e6) & (abs(x - x.round()) > 0.01))]
+    with np.errstate(invalid="ignore"):  # an infinity is no distance from an integer
+        x = x[(x > 0) | ((x > -1e6) & (abs(x - x.round()) > 0.01))]
     np.testing.assert_allclose(getattr(cg, name)(cg.tensor(x)).numpy(), theirs(x), rtol=2e-14, atol=2e-14)
 
 

@@ -191,3 +191,53 @@ def test_refusals():
         cg.optim.RMSprop([weight], lr=-1)
     with pytest.raises(RuntimeError, match="compile only its closure"):
         cg.compile(lambda: cg.optim.LBFGS([weight]).step(weight.sum))()
+
+
+def clear_the_state(optimizer):
+    optimizer.state.clear()
+
+
+def merge_in_a_rate(optimizer):
+    optimizer.param_groups[0] |= {"lr": 0.2}
+
+
+def switch_momentum_on(optimizer):
+    optimizer.param_groups[0]["momentum"] = 0.9
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, cg.compile], ids=["uncompiled", "compiled"])
+@pytest.mark.parametrize(
+    "name, options, edit",
+    [
+        ("Adam", {}, clear_the_state),
+        ("SGD", {"dampening": 0.5}, merge_in_a_rate),
+        ("SGD", {"dampening": 0.5}, switch_momentum_on),
+    ],
+)
+def test_an_edit_between_steps(name, options, edit, wrap):
+    def train(library, wrap):
+        param = library.ones(2, requires_grad=True)
+        optimizer = getattr(library.optim, name)([param], 0.1, **options)
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            param.square().sum().backward()
+            optimizer.step()
+
+        for turn in range(5):
+            if turn == 3:
+                edit(optimizer)
+            step()
+        return param.tolist()
+
+    assert train(cg, wrap) == pytest.approx(train(torch, lambda step: step), rel=1e-5)
+
+
+def test_a_parameter_that_is_slipped_into_a_group_is_not_skipped_in_silence():
+    first, second = (cg.ones(1, requires_grad=True) for _ in range(2))
+    optimizer = cg.optim.SGD([first], 0.1)
+    optimizer.param_groups[0]["params"].append(second)
+    (first + second).backward()
+    with pytest.raises(NotImplementedError, match="add_param_group"):
+        optimizer.step()

@@ -66,13 +66,13 @@ class _WithMomentum(LRScheduler):
     def step(self, epoch: Any = None) -> None:
         super().step(epoch)
         if self.cycle_momentum:
-            for group, most, least in zip(
-                self.optimizer.param_groups, self.max_momentums, self.base_momentums
-            ):
+            groups = self.optimizer.param_groups
+            for group, most, least in zip(groups, self.max_momentums, self.base_momentums):
                 momentum = _between(most, least, self._height())
-                group.update(
-                    {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
-                )
+                if "betas" in group:
+                    group["betas"] = momentum, group["betas"][1]
+                else:
+                    group["momentum"] = momentum
 
 
 class CyclicLR(_WithMomentum):
@@ -147,7 +147,7 @@ class OneCycleLR(_WithMomentum):
         self._cycle_momentum(optimizer, cycle_momentum, base_momentum, max_momentum)
         top = pct_start * self.total_steps - 1
         # Each corner of the curve: its step, and the entry of a parameter group that holds its rate.
-        back = [(2 * top, "initial_lr")] * three_phase
+        back = [(2 * top, "initial_lr")] if three_phase else []
         self.corners = [(0, "initial_lr"), (top, "max_lr"), *back, (self.total_steps - 1, "min_lr")]
         self.anneal_strategy = anneal_strategy
         if last_epoch == -1:
