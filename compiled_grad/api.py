@@ -53,9 +53,9 @@ from .ops.random import Generator
 from .profiling import profile
 from .serialization import load, save
 from .tensors import Size, Tensor
-from .tracing.compiled import compile
+from .tracing.compiled import compile, trace
+from .tracing.explain import explain
 from .tracing.printing import print as print  # not in __all__, where it would hide Python's
-from .tracing.reports import explain, trace
 
 __all__ = [
     "Error",

@@ -135,12 +135,10 @@ class Tensor:
         return (self[i] for i in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
-        if (
-            not name.startswith("_")
-            and importlib.import_module(".api", __package__)
-            and hasattr(Tensor, name)
-        ):
-            return getattr(self, name)  # the package loads lazily, and had not yet added this method
+        if not name.startswith("_"):
+            importlib.import_module(".api", __package__)  # the package adds the methods when it is first used
+            if hasattr(Tensor, name):
+                return getattr(self, name)
         raise unknown_name("a tensor", name, dir(type(self)))
 
     __hash__ = object.__hash__

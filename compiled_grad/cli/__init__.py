@@ -85,7 +85,7 @@ def explain(
     ] = None,
 ) -> None:
     """Report saved values, aliases, copies and guards."""
-    from .findings import as_json, as_text
+    from .findings import as_json
     from .pictures import draw
     from .sources import load
 
@@ -93,7 +93,7 @@ def explain(
     findings = program.findings()
     if picture:
         draw(program.graph, picture)
-    _show(as_json(findings) if json else as_text(findings))
+    _show(as_json(findings) if json else str(findings))
 
 
 @app.command(epilog="Example: compiled-grad opt model.cg --pass expand --pass simplify")

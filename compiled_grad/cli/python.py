@@ -30,11 +30,12 @@ from ..ops.creation import tensor
 from ..passes.autodiff.split import split
 from ..profiling import profile
 from ..tensors import Tensor
-from ..tracing import reports
 from ..tracing.compiled import compile
+from ..tracing.compiled import trace as graph_of
 from ..tracing.dynamic import parameters_of
+from ..tracing.explain import examine
+from ..tracing.findings import Findings
 from ..tracing.reach import Reach
-from .findings import Findings, of_sections
 from .sources import differentiable
 from .stages import NamedPair
 from .values import read_inputs
@@ -93,7 +94,7 @@ class PythonProgram:
     @functools.cached_property
     def graph(self) -> Graph:
         with self._user_code():
-            graph: Graph = reports.trace(self._function, *self._args)
+            graph: Graph = graph_of(self._function, *self._args)
         return graph
 
     def signature(self) -> str:
@@ -126,7 +127,7 @@ class PythonProgram:
 
     def findings(self) -> Findings:
         with self._user_code():
-            return of_sections(reports.sections(self._function, *self._args))
+            return examine(self._function, *self._args)
 
     def profile(self, target: str) -> str:
         with self._user_code():

@@ -21,7 +21,8 @@ from ..ir.types import Type, dtype_of
 from ..passes.autodiff import differentiate
 from ..passes.autodiff.split import split
 from ..runtime.profiler import profile_graph
-from .findings import Findings, of_pair
+from ..tracing.findings import Findings
+from .findings import of_pair
 from .stages import NamedPair
 from .values import read_inputs
 

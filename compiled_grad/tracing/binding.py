@@ -102,7 +102,8 @@ class Binding:
             state = states[member.index]
             outside = _view(state.variable.storage.data, layout=state.layout.unexpand())
             inside = _view(self._staged[buffer].data, layout=member.layout.unexpand())
-            (inside if inward else outside)[...] = outside if inward else inside
+            source, target = (outside, inside) if inward else (inside, outside)
+            target[...] = source
 
     def __call__(self, states: list[Any], containers: Sequence[Any] = ()) -> Any:
         program = self.program

@@ -20,13 +20,14 @@ from ..nn.module import Module
 from ..ops.promotion import default
 from ..runtime.targets import backend
 from ..state import State
+from ..tensors import Tensor
 from .arguments import Arguments
 from .binding import Binding
-from .bounded import Bounded
 from .dimensions import NO_SIZES, Sizes
 from .dynamic import Axes, DynamicAxes, DynamicCall, Symbols
 from .edits import Snapshot
 from .history import Runner
+from .limited import LimitedDict
 from .program import Program
 from .programs import Programs
 from .reach import Reach
@@ -47,7 +48,7 @@ class _PerThread(threading.local):
     """A binding has buffers of its own, which two calls at once must not share."""
 
     def __init__(self) -> None:
-        self.entries = Bounded[Hashable, _Entry](_ENTRIES)
+        self.entries = LimitedDict[Hashable, _Entry](_ENTRIES)
 
 
 class Compiled:
@@ -115,7 +116,7 @@ class Compiled:
         reach = reach or self._reach(arguments)
         given, key = arguments.states + reach.states, (dynamic or arguments).key
 
-        def trace(pinned: Collection[State]) -> Program:
+        def new_program(pinned: Collection[State]) -> Program:
             snapshot = Snapshot(reach)
 
             def call() -> Any:
@@ -142,7 +143,9 @@ class Compiled:
         sizes, modes = dynamic.sizes if dynamic else NO_SIZES, dict(vars(context))
         try:
             with self._lock:
-                program, states = self._programs.find((self._modes(), key, reach.key), given, trace, sizes)
+                program, states = self._programs.find(
+                    (self._modes(), key, reach.key), given, new_program, sizes
+                )
         except KeyboardInterrupt:  # it may have struck just as a block of the trace was to restore a mode
             vars(context).clear()
             vars(context).update(modes)
@@ -179,7 +182,7 @@ def _runner(target: str) -> Runner:
     def run(
         key: Any, function: Callable[[], Any], given: Sequence[State], symbols: Symbols | None, sizes: Sizes
     ) -> Any:
-        def trace(pinned: Collection[State]) -> Program:
+        def new_program(pinned: Collection[State]) -> Program:
             pinned = pinned if symbols else [*given, *pinned]
             with setting(strict=False, hidden=None):
                 return Program(
@@ -187,7 +190,7 @@ def _runner(target: str) -> Runner:
                 )
 
         kinds = (signature(x).over(symbols.forms[x].layout) if symbols else signature(x) for x in given)
-        program, states = programs.find((key, context.autocast, *kinds), given, trace, sizes)
+        program, states = programs.find((key, context.autocast, *kinds), given, new_program, sizes)
         return Binding(program, states)(states)
 
     return run
@@ -240,16 +243,15 @@ def compile(
     strict = None if on_overwrite is None else is_strict(on_overwrite)
     if disable:
         return model
-    return (_compile_module if isinstance(model, Module) else Compiled)(model, target, strict, dynamic)
+    if isinstance(model, Module):
+        return _compile_module(model, target, strict, dynamic)
+    return Compiled(model, target, strict, dynamic)
 
 
 def _untraced(function: Any) -> Compiled:
     """A compiled function with no traces yet, which does what `function` does."""
-    function = (
-        function.__traced__()
-        if isinstance(function, Module) and hasattr(type(function), "__traced__")
-        else function
-    )
+    if isinstance(function, Module) and hasattr(type(function), "__traced__"):
+        function = function.__traced__()
     return copy.copy(function) if isinstance(function, Compiled) else Compiled(function)
 
 
@@ -265,3 +267,14 @@ def trace_afresh(
     compiled = _untraced(function)
     reach = compiled._reach(arguments)
     return *compiled._find(arguments, reach, dynamic), reach
+
+
+def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """The graph of `function(*args)`, with views and writes as nodes. `str` gives its text form.
+
+    Given a matrix, this is PyTorch's `trace`: the sum of the diagonal.
+    """
+    if isinstance(function, Tensor):
+        return function.trace()
+    axes, arguments = dynamic_axes(function), Arguments(args, keywords)
+    return trace_afresh(function, arguments, axes.read(args, keywords, arguments) if axes else None)[0].graph

@@ -1,11 +1,15 @@
 """The mutable things that Python code keeps values in, behind one interface."""
 
+import gc
 import operator
-from collections import deque
+import threading
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from itertools import chain
-from types import CellType
+from types import CellType, MappingProxyType
 from typing import Any
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
@@ -27,8 +31,12 @@ def contents(holder: Any) -> dict[Any, Any]:
     return in_slots | dict(_attributes(holder))
 
 
+def has_dict(holder: Any) -> bool:
+    return bool(type(holder).__dictoffset__) or isinstance(holder, threading.local)
+
+
 def _attributes(holder: Any) -> Any:
-    return vars(holder) if type(holder).__dictoffset__ else {}
+    return vars(holder) if has_dict(holder) else {}
 
 
 def _is_slot(kind: type, item: Any) -> bool:
@@ -42,17 +50,59 @@ def _cell_value(cell: CellType) -> Any:
         return MISSING
 
 
+def _dict_views(example: dict[Any, Any]) -> list[type]:
+    return [type(example.keys()), type(example.values()), type(example.items())]
+
+
+def _mapping(view: Any) -> Any:
+    (mapping,) = gc.get_referents(view)  # Python has no other way to it
+    return mapping
+
+
+def _referent(proxy: Any) -> Any:
+    try:
+        return proxy.__getattribute__.__self__
+    except (ReferenceError, AttributeError):  # it has died, or is a class
+        return MISSING
+
+
+def _setting(variable: ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+# Objects that show another one, each with the function that finds it.
+WINDOWS: dict[type, Callable[[Any], Any]] = {
+    **dict.fromkeys([MappingProxyType, *_dict_views({}), *_dict_views(OrderedDict())], _mapping),
+    weakref.ref: operator.call,
+    **dict.fromkeys(weakref.ProxyTypes, _referent),
+    ContextVar: _setting,
+}
+
+
 def put(holder: Any, key: Any, value: Any) -> None:
-    """`MISSING` removes the entry; from a sequence, all that follow it too."""
-    if isinstance(holder, list | deque):
-        while value is MISSING and len(holder) > key:
-            holder.pop()
-        if value is not MISSING:
-            holder.__setitem__(key, value) if key < len(holder) else holder.append(value)
-    elif isinstance(holder, dict):
-        holder.pop(key, None) if value is MISSING else holder.__setitem__(key, value)
+    """Past the end of a sequence, this appends."""
+    if value is MISSING:
+        _remove(holder, key)
+    elif isinstance(holder, list | deque) and key >= len(holder):
+        holder.append(value)
+    elif isinstance(holder, list | deque | dict):
+        holder[key] = value
     elif not isinstance(holder, set):
-        delattr(holder, key) if value is MISSING else setattr(holder, key, value)
+        setattr(holder, key, value)
+
+
+def _remove(holder: Any, key: Any) -> None:
+    """From a sequence, all that follows the entry goes too."""
+    if isinstance(holder, list | deque):
+        while len(holder) > key:
+            holder.pop()
+    elif isinstance(holder, dict):
+        holder.pop(key, None)
+    elif not isinstance(holder, set):
+        delattr(holder, key)
 
 
 def differences(before: dict[Any, Any], after: dict[Any, Any]) -> list[tuple[Any, Any, Any]]:

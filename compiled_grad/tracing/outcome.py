@@ -55,7 +55,10 @@ class Outcome:
         else:
             self._connect()
         for index, step in exports.rewritten:
-            rewrite_history(states[index], self.steps[step]) if step else states[index].cut.clear()
+            if step:
+                rewrite_history(states[index], self.steps[step])
+            else:
+                states[index].cut.clear()
         tensors, grads = (
             (enumerate(exports.tensors), exports.grads) if self._lasting is None else program.unrecycled
         )
@@ -64,10 +67,8 @@ class Outcome:
         for tensor in self.tensors.values():
             tensor._state.head = tensor._state.variable.head
         for (kind, index), template in grads:
-            state, grad = (
-                states[index] if kind == "state" else self.tensors[index]._state,
-                self._fill(template),
-            )
+            state = states[index] if kind == "state" else self.tensors[index]._state
+            grad = self._fill(template)
             self.is_settled &= kind != "state" or index not in program.read_grads or grad is state.grad
             set_grad(state, grad)
         for (crossing, template), steps in zip(program.crossings, crossed):
@@ -118,10 +119,11 @@ class Outcome:
         memory, input, trail, is_tied = self._program.exports.variables[spec.variable]
         storage, layout = self._locate(memory, spec.layout)
         step = spec.step and self.steps[spec.step]
-        if input is not None and spec.input is not None and self._states[input] is self._states[spec.input]:
-            return self._states[input].move(layout)  # type: ignore[no-any-return]
-        if input is None and spec.input is not None and spec.is_leaf:
-            return self._states[spec.input].rebind(storage, layout)  # type: ignore[no-any-return]
+        replaced: State | None = None if spec.input is None else self._states[spec.input]
+        if replaced and input is not None and self._states[input] is replaced:
+            return replaced.move(layout)
+        if replaced and input is None and spec.is_leaf:
+            return replaced.rebind(storage, layout)
         if input is not None:
             variable, base = self._states[input].variable, self._states[input].base or self._states[input]
         else:
@@ -131,8 +133,8 @@ class Outcome:
                 place(variable, layout, step)
             variable.is_leaf |= spec.is_leaf
             variable.links = _UNTRACKABLE if is_tied else ()
-        if spec.input is not None:
-            return self._states[spec.input].restart(variable, layout, step)  # type: ignore[no-any-return]
+        if replaced:
+            return replaced.restart(variable, layout, step)
         state = State(variable, layout, step)
         state.base, state.cut, state.leaf = base, list(spec.cut), step if isinstance(step, Leaf) else None
         state.route = spec.route

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from ..state import State
-from .bounded import Bounded
 from .dimensions import Sizes
+from .limited import LimitedDict
 from .program import Program
 from .sized import SizedProgram
 
@@ -18,8 +18,8 @@ class Programs:
     LIMIT = 256
 
     def __init__(self) -> None:
-        self._by_key = Bounded[Hashable, list[Program]](self.LIMIT)
-        self._sized = Bounded[Hashable, Program | None](_SIZES_KEPT)
+        self._by_key = LimitedDict[Hashable, list[Program]](self.LIMIT)
+        self._sized = LimitedDict[Hashable, Program | None](_SIZES_KEPT)
 
     def find(
         self,

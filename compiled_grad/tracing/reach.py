@@ -7,6 +7,7 @@ numbers and the same kinds of tensors in the same places, and quick checks that 
 
 from __future__ import annotations
 
+import array
 import enum
 import functools
 import hashlib
@@ -121,10 +122,13 @@ class Reach:
 
     def _visit(self, name: str, item: Any, owned: bool) -> Hashable:
         kind = type(item)
-        if kind in PLAIN or isinstance(item, np.generic | Symbolic):
+        if kind in PLAIN or issubclass(kind, np.generic | Symbolic):
             if kind is str:
                 self._mention({item: False})
             return repr(item)
+        if kind in holders.WINDOWS:
+            self._watch.result(show := functools.partial(holders.WINDOWS[kind], item), shown := show())
+            return Identity(item), self._include(name, [shown], owned)
         if id(item) in self.index:
             return "the same as", self.index[id(item)]
         self._register(item)
@@ -136,6 +140,8 @@ class Reach:
             return self._tensor(name, item._state)
         if isinstance(item, np.ndarray):
             return self._array(item)
+        if isinstance(item, bytearray | memoryview | array.array):
+            return self._bytes(item)
         if kind in _WRAPPERS:
             return self._include(name, [getattr(item, part) for part in _WRAPPERS[kind]], owned)
         if kind is types.FunctionType:
@@ -169,10 +175,15 @@ class Reach:
         hooks = state.leaf.hooks if state.leaf else None
         return signature(state), self._include(f"a hook on {name}", hooks or (), False)
 
-    def _array(self, array: np.ndarray[Any, Any]) -> Hashable:
-        shape, data = array.shape, array.tobytes()
-        self._watch.result(lambda: array.shape == shape and array.tobytes() == data, True)
-        return Identity(array), shape, array.dtype, hashlib.blake2b(data, digest_size=16).hexdigest()
+    def _array(self, item: np.ndarray[Any, Any]) -> Hashable:
+        shape, data = item.shape, item.tobytes()
+        self._watch.result(lambda: item.shape == shape and item.tobytes() == data, True)
+        return Identity(item), shape, item.dtype, _digest(data)
+
+    def _bytes(self, buffer: Any) -> Hashable:
+        data = bytes(buffer)
+        self._watch.result(lambda: bytes(buffer) == data, True)
+        return Identity(buffer), _digest(data)
 
     def _function(self, function: types.FunctionType) -> Hashable:
         code = function.__code__
@@ -186,13 +197,8 @@ class Reach:
             if counts and name != "__class__":
                 self._follow(cell, "cell_contents", value, False, name)
         if origin != "foreign":
-            self._mention(
-                {
-                    name: called
-                    for name, called in used.attributes.items()
-                    if origin == "user" or name not in _ANY_ATTRIBUTE
-                }
-            )
+            ignored = _ANY_ATTRIBUTE if origin == "ours" else ()
+            self._mention({name: called for name, called in used.attributes.items() if name not in ignored})
         if origin == "user":
             self.lines |= used.lines
             self.attributes.update(used.attributes)
@@ -230,7 +236,7 @@ class Reach:
         if hasattr(kind, "__before_trace__"):
             item.__before_trace__()
         entries = holders.contents(item)
-        if isinstance(item, enum.Enum) or not (entries or origin != "foreign"):
+        if isinstance(item, enum.Enum) or (origin == "foreign" and not (entries or holders.has_dict(item))):
             return Identity(item)
         watched = isinstance(item, changes.Watched)
         if not watched:
@@ -267,7 +273,7 @@ class Reach:
 
     def _mention(self, names: dict[str, bool]) -> None:
         for name, called in names.items():
-            if name not in self._names or self._names[name] > called:
+            if name not in self._names or (self._names[name] and not called):
                 self._names[name] = called
                 for woken in list(self._waiting) if name in _ANY_ATTRIBUTE else [name]:
                     for holder, value, owned in self._waiting.pop(woken, ()):
@@ -281,6 +287,10 @@ class Reach:
                 self.holders.setdefault(index, owned)
                 self._watch.entry(holder, key, value)
             self._queue.append((name, value, owned))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
 
 
 def _is_ours(holder: Any) -> bool:

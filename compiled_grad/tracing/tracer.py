@@ -24,7 +24,7 @@ from ..passes.autodiff.backward import backpropagate, upstream
 from ..passes.autodiff.variable import Variable
 from ..passes.functionalize import Functionalizer
 from ..state import State, place
-from ..tensors import Tensor, peek_grad, state_of, tensor_of
+from ..tensors import Tensor, peek_grad, state_of, tensor_of, wrap
 from .dynamic import Form, Symbols
 from .signature import Signature, signature
 
@@ -104,7 +104,7 @@ class Tracer:
         shared = {
             variable for variable, count in Counter(state.variable for state in pinned).items() if count > 1
         }
-        self._pins = {state.variable.storage for state in pinned}.__contains__
+        self._pinned = {state.variable.storage for state in pinned}
         self._at_once = [state for state in pinned if state.variable in shared]
         self._shared: dict[Storage | Variable, Input] = {}  # the first twin of each pinned one
         self._index: dict[State, int] = {}
@@ -185,7 +185,7 @@ class Tracer:
 
     def _buffer(self, state: State) -> tuple[Buffer, Layout]:
         storage, layout = state.variable.storage, state.layout
-        if state in self._forms and self._pins(storage):
+        if state in self._forms and storage in self._pinned:
             raise UnsupportedError(
                 "a tensor of dynamic size shares memory with another, and one of them is written",
                 help="pass a clone(), or pass the base and take the slices inside",
@@ -193,10 +193,10 @@ class Tracer:
         if storage in self._shared:
             return self.buffers[self._shared[storage].buffer], layout
         type = storage.type
-        if not self._pins(storage):
+        if storage not in self._pinned:
             type, layout = self._forms.get(state) or Form.spanning(layout, type)
         stand_in = Storage(self.graph.input(type), type, self.graph, storage.device)
-        self.buffers.append(Buffer(len(self.buffers), stand_in, self._pins(storage)))
+        self.buffers.append(Buffer(len(self.buffers), stand_in, storage in self._pinned))
         self.by_storage[stand_in], stand_in.owned = self.buffers[-1], True
         return self.buffers[-1], layout
 
@@ -243,23 +243,16 @@ class Tracer:
         entries = {entry.step: entry.index for entry in self.inputs.values() if entry.step}
         computed = {step: index for step, index in entries.items() if not isinstance(step, Leaf)}
         if targets is not None:
-            behind = (
-                tuple(computed[step] for step in upstream(step for step, _ in seeds) if step in computed)
-                if computed
-                else ()
-            )
-            self.hazards += [
-                Hazard(entries[step], behind, here()) for step in targets if behind and step in entries
-            ]
+            reached = upstream(step for step, _ in seeds) if computed else ()
+            if behind := tuple(computed[step] for step in reached if step in computed):
+                self.hazards += [Hazard(entries[step], behind, here()) for step in targets if step in entries]
             return backpropagate(seeds, set(targets), retain=retain, create_graph=create_graph)
         gradients = backpropagate(
             seeds, None, lambda step: step in computed or is_read(step), retain, create_graph
         )
-        if crossed := {
-            index: tensor_of(State.holding(gradients[step]))
-            for step, index in computed.items()
-            if step in gradients
-        }:
+        arrived = {index: gradients[step] for step, index in computed.items() if step in gradients}
+        if arrived:
+            crossed = {index: wrap(gradient) for index, gradient in arrived.items()}
             self.crossings.append(Crossing(crossed, retain, create_graph, here()))
         return gradients
 
@@ -289,7 +282,7 @@ class Tracer:
     def forget_states(self) -> None:
         """What is kept of a trace must not keep the first call's tensors alive."""
         self.states, self.twins, self._index, self._shared, self._at_once = [], {}, {}, {}, []
-        self._pins, self.arrays, self._forms = set().__contains__, [], {}
+        self._pinned, self.arrays, self._forms = set(), [], {}
         for entry in self.inputs.values():
             entry.grad = entry.twin.grad = None
 

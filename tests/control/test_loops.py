@@ -264,6 +264,15 @@ def test_a_loop_may_not_write_what_is_a_view_at_some_sizes(written):
         total(cg.ones(3, 2))
 
 
+def test_a_tensor_in_a_body_is_held_to_the_limit_on_elements():
+    @cg.compile(dynamic={"x": {0: "n"}})
+    def program(x):
+        return cg.fori_loop(0, 2, lambda t, total: (x[:, None] * total * x).exp().sum(), cg.ones(()))
+
+    with pytest.raises(cg.Error, match=r"at most 2,147,483,647 elements, and this is float32\[50000, 50000"):
+        program(cg.zeros(50_000))
+
+
 def test_a_dynamic_size_passes_for_an_int():
     @cg.compile(dynamic={"x": {0: "n"}})
     def kinds(x):

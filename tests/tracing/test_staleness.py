@@ -1,9 +1,12 @@
 """Rule 10: a compiled function is never stale, and is traced no more often than it must be."""
 
+import contextvars
 import functools
 import itertools
 import random
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -76,6 +79,37 @@ def test_numbers_are_read_afresh_wherever_they_are_kept(monkeypatch):
         assert compiled(x).tolist() == numbers()
     cell = 7
     assert compiled(x).tolist() == numbers()
+
+
+def test_numbers_are_read_afresh_through_objects_that_only_show_them():
+    class Settings:
+        number = 1
+
+    tables, owners, raw = [{"a": 1}, {"a": 1}], [Settings(), Settings()], bytearray([1])
+    frozen, values = types.MappingProxyType(tables[0]), tables[1].values()
+    weak, proxy = weakref.ref(owners[0]), weakref.proxy(owners[1])
+    variable, local, empty = (
+        contextvars.ContextVar("v", default=1),
+        threading.local(),
+        types.SimpleNamespace(),
+    )
+    local.number = 1
+
+    def numbers():
+        shown = [frozen["a"], *values, weak().number, proxy.number, variable.get()]
+        return [*shown, raw[0], local.number, getattr(empty, "number", 1)]
+
+    compiled, x = cg.compile(lambda x: x * cg.tensor(numbers())), cg.ones(())
+    changes = [
+        lambda: None,
+        *(functools.partial(table.update, a=5) for table in tables),
+        *(functools.partial(setattr, owner, "number", 5) for owner in (*owners, local, empty)),
+        lambda: variable.set(5),
+        lambda: raw.insert(0, 5),
+    ]
+    for change in changes:
+        change()
+        assert compiled(x).tolist() == numbers()
 
 
 def test_captured_tensors_are_read_afresh_without_a_new_trace():

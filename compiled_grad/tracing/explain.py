@@ -1,37 +1,26 @@
-"""Look at what a function would do, without running it."""
+"""`explain`: watch a trace save values and write near them."""
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..autograd.missing import Report
 from ..ir.alias import Alias, alias
 from ..ir.context import Location, context, setting
-from ..ir.errors import Place, render
 from ..ir.graph import Graph
 from ..ir.history import Step
 from ..ir.layout import Layout, coordinates
+from ..ir.sizes import Size
 from ..ir.storage import Storage
-from ..ir.types import Type
+from ..ir.text.subscripts import Slice
 from ..ir.value import Value
 from ..passes.autodiff.tape import Tape
-from ..tensors import Tensor
 from .arguments import Arguments
-from .compiled import dynamic_axes, trace_afresh
+from .compiled import trace_afresh
+from .findings import Finding, Findings
 from .program import Program
-
-
-def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    """The graph of `function(*args)`, with views and writes as nodes. `str` gives its text form.
-
-    Given a matrix, this is PyTorch's `trace`: the sum of the diagonal.
-    """
-    if isinstance(function, Tensor):
-        return function.trace()
-    axes, arguments = dynamic_axes(function), Arguments(args, keywords)
-    return trace_afresh(function, arguments, axes.read(args, keywords, arguments) if axes else None)[0].graph
 
 
 @dataclass
@@ -44,9 +33,13 @@ class _Saved:
     writes: list[tuple[Location, Layout, Alias]] = field(default_factory=list)
     is_in_loop: bool = False
 
+    @property
+    def nbytes(self) -> Size:
+        return self.layout.unexpand().size * self.storage.type.dtype.itemsize
+
     def __str__(self) -> str:
-        type = Type(self.layout.unexpand().shape, self.storage.type.dtype)
-        return f"{_region(self.storage, self.layout)}, {type.nbytes} bytes" + " a turn" * self.is_in_loop
+        text = f"{_region(self.storage, self.layout)}, {self.nbytes} bytes"
+        return f"{text} a turn" if self.is_in_loop else text
 
 
 def _region(storage: Storage, layout: Layout) -> str:
@@ -67,9 +60,7 @@ def _region(storage: Storage, layout: Layout) -> str:
 def _subscript(span: range, size: Any) -> str:
     if len(span) == size:
         return ":"
-    return (
-        str(span.start) if len(span) == 1 else f"{span.start}:{span.stop}" + f":{span.step}" * (span.step > 1)
-    )
+    return str(span.start if len(span) == 1 else Slice(span.start, span.stop, span.step))
 
 
 class _Observer:
@@ -106,57 +97,35 @@ class _Observer:
                 )
 
 
-def _sections(saved: list[_Saved], program: Program) -> Iterator[tuple[str, list[Place]]]:
-    yield "saved for backward", [(x.location, f"`{x.op}` saves {x}") for x in saved]
-    writes = [(x, *write) for x in saved for write in x.writes]
-    yield (
-        "aliases",
-        [
-            (
-                writer,
-                f"writes {_region(x.storage, layout)}; "
-                f"line {x.location.line} saved {_region(x.storage, x.layout)}: {verdict.value}",
-            )
-            for x, writer, layout, verdict in writes
-        ],
-    )
-    yield (
-        "copies",
-        [
-            (writer, f"first copies {x}, which line {x.location.line} saved")
-            for x, writer, _, verdict in writes
-            if verdict is not Alias.DISJOINT
-        ],
-    )
-    borrowed = {(memory, layout) for memory, layout, _ in program.history.residuals}
-    lent = {
-        position: buffer.storage for position, buffer in enumerate(program.buffers)
-    } | program.exports.visible()
-    regions = {(lent[memory], layout) for memory, layout in borrowed if memory in lent}
-    yield (
-        "guards for a backward after the call",
-        [(x.location, f"borrows {x}") for x in saved if (x.storage, x.layout) in regions],
-    )
+def _findings(saved: list[_Saved], program: Program) -> Findings:
+    lent = dict(enumerate(buffer.storage for buffer in program.buffers)) | program.exports.visible()
+    borrowed = {(lent[memory], layout) for memory, layout, _ in program.history.residuals if memory in lent}
+    found = Findings([], [], [], [])
+    for x in saved:
+        line, region = f"line {x.location.line}", _region(x.storage, x.layout)
+        found.saved.append(Finding(x.location, f"`{x.op}` saves {x}", x.nbytes))
+        for writer, layout, verdict in x.writes:
+            text = f"writes {_region(x.storage, layout)}; {line} saved {region}: {verdict.value}"
+            found.aliases.append(Finding(writer, text))
+            if verdict is not Alias.DISJOINT:
+                found.copies.append(Finding(writer, f"first copies {x}, which {line} saved", x.nbytes))
+        if (x.storage, x.layout) in borrowed:
+            found.guards.append(Finding(x.location, f"borrows {x}", x.nbytes))
+    return found
 
 
-def sections(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> list[tuple[str, list[Place]]]:
-    """What `explain` finds, under each title."""
+def examine(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Findings:
     with setting(observer=(observer := _Observer())):
         program, _, _ = trace_afresh(function, Arguments(args, keywords))
     saved = [
-        x
-        for entries in observer.saved.values()
-        for x in entries
-        if observer.is_part(x.storage.graph, program.traced)
+        entry
+        for storage, entries in observer.saved.items()
+        if observer.is_part(storage.graph, program.traced)
+        for entry in entries
     ]
-    return list(_sections(sorted(saved, key=lambda x: x.location), program))
+    return _findings(sorted(saved, key=lambda entry: entry.location), program)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Report:
     """Report the values that `function(*args)` saves, the writes near them, and the copies and guards."""
-    found = sections(function, *args, **keywords)
-    return Report(
-        "\n\n".join(
-            render(f"{title}:" + " none" * (not places), dict.fromkeys(places)) for title, places in found
-        )
-    )
+    return Report(examine(function, *args, **keywords))

@@ -6,7 +6,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Bounded(dict[K, V]):
+class LimitedDict(dict[K, V]):
     """Once it is full, a new key drives out the oldest."""
 
     def __init__(self, limit: int) -> None:
