@@ -89,6 +89,16 @@ def loop_indices(sizes: Iterable[Size]) -> list[LoopIndex]:
     return [name for name in symbols(sizes) if isinstance(name, LoopIndex)]
 
 
+def given_a_turn(size: Size) -> dict[str, Size]:
+    """What follows from a size's being in use: if it has an index below `n - 1`, then `n` is 2 or more."""
+    found: dict[str, Size] = {}
+    for index in loop_indices([size]):
+        for name in symbols([index.times]):
+            if isinstance(skipped := symbol(name) - index.times, int) and skipped >= _limits(name)[0]:
+                found[name] = symbol(f"turns of {index}") + skipped
+    return found
+
+
 def slope(size: Size, name: str) -> Size | None:
     """How much the size grows with each step of a symbol, if that is always the same."""
     if any(names.count(name) > 1 for names, _ in terms(size)):

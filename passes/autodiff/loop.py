@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from compiled_grad.ir.storage import run
 from compiled_grad.ir.types import NOTHING
 from compiled_grad.ir.value import Value, full
 
-from .backward import backpropagate, influences, plan, unanchored
+from .backward import backpropagate, influences, plan, unanchored, upstream
 from .saved import SavedValues
 from .scope import Scope, Turns
 from .tape import Tape
@@ -88,6 +88,9 @@ class LoopStep(Step):
         self.ends: list[Any] = [*(scope.starts[outer] for outer in carried), *scope.ends.values()]
         self.roots = [*(x.step for x in results), *(scope.variables[outer].head for outer in carried)]
         self.carried = dict(enumerate(self.ends[: len(carried)], len(results)))  # by the result's position
+        if scope.turns.is_certain:  # then a start that the body ignores does not matter
+            used = set(upstream(filter(None, self.roots)))
+            self.parents = [parent if end in used else None for end, parent in zip(self.ends, self.parents)]
         self.positions: dict[int, int] = {}  # of each saved value that is a result
         self.shared: set[int] = set()  # the saved values that have no axis for the turns
         numbers: dict[Any, int] = {}
@@ -168,8 +171,14 @@ class LoopStep(Step):
         saved = {name: self.recall(name) for name in self.saved}
         limit = Variable(copy(saved.pop(_LIMIT)).storage) if _LIMIT in saved else None
         turns = Turns(self.turns.index, limit, not self.turns.reverse)
-        repeat(self.kind, self.name, turns, lambda scope: self._turn(scope, gradient, saved, totals, targets))
-        return [totals[end].finish() if end in totals else None for end in self.ends]
+        reached = set() if turns.is_certain else set(totals)  # no turn: passed straight on
+
+        def turn(scope: Scope) -> Sequence[Value]:
+            reached.update(self._turn(scope, gradient, saved, totals, targets))
+            return ()
+
+        repeat(self.kind, self.name, turns, turn)
+        return [totals[end].finish() if end in reached else None for end in self.ends]
 
     def _turn(
         self,
@@ -178,7 +187,9 @@ class LoopStep(Step):
         saved: dict[int, Value],
         totals: dict[Step, Variable],
         targets: list[Step],
-    ) -> Sequence[Value]:
+    ) -> Iterable[Step]:
+        """Returns the targets that a gradient reaches."""
+
         def row(stacked: Value) -> Value:
             inner, index = scope.value(stacked), scope.turns.index
             step = inner.step and ViewStep(inner.step, contiguous(inner.shape).select(0, index))
@@ -204,7 +215,7 @@ class LoopStep(Step):
                 with scope.outside():
                     totals[end] = Variable.holding(full(0, end.type.dtype, end.type.shape))
                 totals[end].storage.device, scope.is_stale = part.storage.device, True
-        return ()
+        return found
 
 
 def _view_outside(step: Step | None, outer_steps: dict[Step, Step]) -> Step | None:

@@ -127,7 +127,9 @@ class Repeats:
             for first, move in (self.sources(stretch, place, i) for i in range(len(node.args))):
                 is_recent = move == stretch.period and first >= stretch.start - _FARTHEST * move
                 earlier = self.stretch_at(first)
-                if move and not (move % earlier.period == 0 if earlier else is_recent):
+                if move and not (
+                    _walks(earlier, first + move * (stretch.turns - 1), move) if earlier else is_recent
+                ):
                     return False
         return True
 
@@ -143,6 +145,11 @@ class Repeats:
         """By its last use. A slice of a buffer does not call for all of the buffer in each turn."""
         reader = self.nodes[min(self.last_use[node], len(self.nodes) - 1)]
         return estimate((reader if (node.op, reader.op) == ("update", "view") else node).type.size)
+
+
+def _walks(stretch: Stretch, last: int, move: int) -> bool:
+    """Whether an operand that starts in the stretch keeps to one of its columns."""
+    return move % stretch.period == 0 and stretch.start <= last < stretch.stop
 
 
 def _periodic(nodes: list[Node]) -> list[Stretch]:

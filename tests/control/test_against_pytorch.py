@@ -60,7 +60,7 @@ def test_transforms(name):
 
 
 # Between them these have every kind of loop, index and check. A GPU's kernels take long to compile.
-ON_A_GPU = ["reversed_scan", "run_time_indices", "halving", "branches"]
+ON_A_GPU = ["run_time_indices", "halving", "guarded_logarithm"]
 
 
 def gradients(names):

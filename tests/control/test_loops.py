@@ -286,6 +286,24 @@ def test_a_dynamic_size_passes_for_an_int():
     cg.trace(kinds, cg.ones(2))
 
 
+@every_mode
+@interpreted()
+def test_a_start_that_no_turn_reads_keeps_no_gradient(mode):
+    start, w = leaf(), leaf()
+    run(mode, lambda: cg.fori_loop(0, 2, lambda t, h: w * t, start))
+    assert (start.grad, w.grad.item()) == (None, 1)
+
+
+@interpreted()
+def test_a_window_fits_whenever_its_loop_has_a_turn():
+    @cg.compile(dynamic={"x": {1: "n"}})
+    def pairs(x):
+        cg.fori_loop(0, x.shape[1] - 1, lambda t: x[:, t : t + 2].add_(1))
+        return x
+
+    assert [pairs(cg.zeros(2, n))[1].tolist() for n in (3, 1)] == [[1, 2, 1], [0]]
+
+
 def test_explain_looks_into_loops():
     def program(x, distance):
         y = x * 1

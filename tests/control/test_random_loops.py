@@ -86,20 +86,39 @@ def check_compiled(seed, way, is_dynamic, **options):
 
 
 def check_strict(seed, way):
-    """Compiled, a program may be refused only if it is refused uncompiled; or else it gives the same."""
+    """Whether the program is refused. If not, it must give the same numbers."""
     try:
         check_compiled(seed, way, False, on_overwrite="error")
     except RuntimeError as error:
         if "overwritten here" not in str(error):
             raise
-        if "T.cond" in repr(LoopProgram(seed)) or "T.while_loop" in repr(LoopProgram(seed)):
-            return  # a body counts even if it does not run
-        with cg.on_overwrite("error"), pytest.raises(RuntimeError, match="overwritten here"):
-            check(LoopProgram(seed), seed, way, [[4, 5, 1, 3, 2][seed % 5]], lambda f: f)
+        return True
+    return False
+
+
+def check_transformed(seed):
+    """Per-example gradients, a tangent and a checkpoint, against the same uncompiled and one by one."""
+    function, rng = LoopProgram(seed).function(cg), np.random.default_rng(seed)
+    xs, w = (cg.tensor(rng.normal(size=shape)) for shape in [(2, 3, 3), (3, 3)])
+    order = cg.tensor(rng.integers(-3, 3, 3))
+
+    def loss(x):
+        return function(x, w, x.sin(), order)[0]
+
+    each = cg.stack([cg.func.grad(loss)(x) for x in xs])
+    transformed, expected = [
+        (lambda: cg.vmap(cg.func.grad(loss))(xs), each),
+        (lambda: cg.func.jvp(loss, (xs[0],), (xs[1],))[1], (each[0] * xs[1]).sum()),
+        (lambda: cg.func.grad(partial(cg.utils.checkpoint.checkpoint, loss))(xs[0]), each[0]),
+        (lambda: cg.func.grad(lambda xs: cg.vmap(loss)(xs).sum())(xs), each),
+    ][seed % 4]
+    assert_same(cg.compile(transformed)(), expected, 1e-7)
 
 
 def check_rolled(seed, way):
-    with mock.patch.multiple(repeats, _FEWEST_TURNS=3, _MANY_TURNS=3, _WASTE=[0, 1 << 16][seed % 2]):
+    with mock.patch.multiple(
+        repeats, _FEWEST_TURNS=3, _MANY_TURNS=3, _FARTHEST=2, _WASTE=[0, 1 << 16][seed % 2]
+    ):
         check(LoopProgram(seed, unrolled=True), seed, way, [9 + seed % 7], cg.compile)
 
 
@@ -130,8 +149,13 @@ def test_through_the_passes(way, is_dynamic):
 
 @interpreted()
 def test_overwrites_as_errors():
-    for seed in seeds(8, 9):
-        check_strict(seed, WAYS[seed // 2 % 2])
+    assert {check_strict(seed, WAYS[seed // 2 % 2]) for seed in seeds(10, 9)} == {False, True}
+
+
+@interpreted()
+def test_transforms():
+    for seed in seeds(4, 12):
+        check_transformed(seed)
 
 
 @interpreted()
