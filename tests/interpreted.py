@@ -16,7 +16,7 @@ from compiled_grad.runtime.targets import backend
 
 
 class _Interpreted(Executable):
-    def _load(self, graph, target, fresh, stepwise=False):
+    def __init__(self, graph, target, fresh):
         self._graph = graph = functionalize(graph)
         self.memory, self._fresh, self._lowered = memory(target), frozenset(fresh), lower(graph, AVX2)
         self.input_types, self.output_types = ([x.type for x in xs] for xs in (graph.inputs, graph.outputs))
