@@ -13,6 +13,7 @@ from .types import Array, Type, dtype_of
 
 def interpret(graph: Graph, *arguments: Array) -> list[Array]:
     """Return the graph's outputs. Arguments that it writes or updates are changed in place."""
+    arguments = tuple(map(np.asarray, arguments))
     given = [Type(argument.shape, dtype_of(argument.dtype)) for argument in arguments]
     if sizes := bind_symbols([node.type for node in graph.inputs], given):
         graph = specialize(graph, sizes)

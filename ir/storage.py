@@ -35,7 +35,7 @@ def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> 
         if len(context.graph.nodes) >= MAX_NODES:
             raise ProgramError(
                 f"a trace has at most {MAX_NODES:,} nodes",
-                help="compile the body of the loop that makes them",
+                help="write the loop that makes them with scan or fori_loop, or compile only its body",
             )
         return context.graph.add(op, operands, attrs, here())
     try:

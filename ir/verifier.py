@@ -11,13 +11,14 @@ from .sizes import nearest, symbols
 MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is kept for the checks' status
 
 
-def verify(graph: Graph, after: str) -> None:
+def verify(graph: Graph, after: str = "") -> None:
     """Raise unless operands precede their users, types follow the rules, and no kernel races with itself."""
     defined = set(graph.inputs)
 
     def expect(holds: bool, node: Node, problem: str) -> None:
         if not holds:
-            raise CompilerError(f"after {after}, `{node.op}` {problem}", (node.location, ""))
+            message = f"`{node.op}` {problem}"
+            raise CompilerError(f"after {after}, {message}" if after else message, (node.location, ""))
 
     for node in graph.nodes:
         expect(defined.issuperset(node.args), node, "uses a value that is not defined before it")

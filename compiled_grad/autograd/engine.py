@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..ir.context import context, here, setting
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.history import Step
@@ -35,7 +37,8 @@ class Finisher:
 
 
 def _listed(tensors: Any) -> list[Any]:
-    return list(tensors) if isinstance(tensors, Iterable) and not isinstance(tensors, Tensor) else [tensors]
+    is_one = isinstance(tensors, Tensor | np.ndarray) or not isinstance(tensors, Iterable)
+    return [tensors] if is_one else list(tensors)
 
 
 def _seeds(outputs: Any, gradients: Any) -> Seeds:

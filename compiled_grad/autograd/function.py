@@ -207,7 +207,9 @@ class Function:
                 if state_of(output).variable.is_leaf:
                     raise write_to_leaf(state_of(output))
                 rewrite_history(state_of(output), OutputStep(step, i, state_of(output).type))
-            elif isinstance(output, Tensor) and not _among(output, dirty):
+            elif not isinstance(output, Tensor):
+                outputs[i] = _without_history(output, cls.__name__)
+            elif not _among(output, dirty):
                 outputs[i] = _output(state_of(output), step, i if i in differentiable else None, inputs)
                 outputs[i]._state.variable.trail = trail
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
@@ -232,6 +234,16 @@ def _among(tensor: Any, others: Sequence[Any]) -> bool:
 def _differentiable(outputs: Sequence[Any], ctx: FunctionCtx) -> dict[int, Tensor]:
     tensors = {i: x for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.dtype.is_floating_point}
     return {i: x for i, x in tensors.items() if not _among(x, ctx._non_differentiable)}
+
+
+def _without_history(output: Any, name: str) -> Any:
+    """A tensor inside a list or a dict is no output, and its hidden history would pass `backward` by."""
+    leaves, structure = tree.flatten(output)
+    if not any(isinstance(leaf, Tensor) for leaf in leaves):
+        return output
+    how = f"{name}.forward returned it inside a container, and only a tuple's tensors get a gradient"
+    leaves = [tensor_of(state_of(x).detached(how)) if isinstance(x, Tensor) else x for x in leaves]
+    return tree.unflatten(structure, leaves)
 
 
 def _output(made: State, step: FunctionStep, position: int | None, inputs: Sequence[State | None]) -> Tensor:
@@ -279,7 +291,7 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
         with setting(recording=False):
             results = backward(ctx, *gradients)
         sources = [x for x in tree.flatten((gradients, vars(ctx)))[0] if isinstance(x, Tensor)]
-        return _Final.apply(results, *sources)
+        return _Final.apply(tuple(results) if isinstance(results, list) else results, *sources)
 
     return refusing
 

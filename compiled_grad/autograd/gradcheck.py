@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.alias import overlaps_itself
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.types import Array
 from ..ops.creation import tensor
-from ..tensors import Tensor
+from ..tensors import Tensor, state_of
 from .engine import grad
 
 
@@ -72,6 +73,8 @@ def gradcheck(
     inputs = _as_tuple(inputs)
     if not _differentiable(inputs):
         raise ArgumentError("gradcheck needs at least one input that requires grad")
+    if any(overlaps_itself(state_of(x).layout) for x in _differentiable(inputs)):
+        raise ProgramError("gradcheck cannot vary one element of an expanded input alone", help="clone() it")
     outputs = _float_outputs(func(*inputs))
     # Outputs without history count only if all are: then the function has lost its gradient.
     kept = [i for i, x in enumerate(outputs) if x.requires_grad] or range(len(outputs))

@@ -131,7 +131,7 @@ def item(self: Tensor) -> Any:
 
 @method()
 def __bool__(self: Tensor) -> bool:
-    instead = "choose with where(condition, a, b), or decide outside the function"
+    instead = "choose with where(condition, a, b) or cond, or decide outside the function"
     return bool(only_element(self, "a condition", instead))
 
 

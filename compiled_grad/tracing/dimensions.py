@@ -113,7 +113,7 @@ def dimensions_of(sizes: Iterable[Size]) -> Dimensions | None:
 def refuse(needed: str) -> NoReturn:
     raise ProgramError(
         f"a dynamic size is known only at run time, and this line needs to know {needed}",
-        help="use the size in shapes, slices and tensor arithmetic, or leave that axis out of `dynamic`",
+        help="use the size in shapes, slices, arithmetic and fori_loop, or leave that axis out of `dynamic`",
     )
 
 

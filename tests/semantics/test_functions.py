@@ -164,3 +164,29 @@ def test_a_gradient_of_the_wrong_shape_is_blamed_on_the_function(mode):
 
     with pytest.raises(RuntimeError, match=r"Wrong.backward returned float32\[2\] .* which is float32\[3\]"):
         run(mode, lambda x: Wrong.apply(x).sum(), leaf(3))
+
+
+@every_mode
+def test_no_gradient_passes_backward_by_inside_a_container(mode):
+    class Both(cg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2, {"nested": [x * 3]}
+
+        @staticmethod
+        def backward(ctx, gradient, _):
+            return gradient * 7
+
+    def program(x):
+        output, extras = Both.apply(x)
+        return (output + extras["nested"][0]).sum()
+
+    run(mode, program, x := leaf(2))
+    assert_close(x.grad, [7, 7])
+    with pytest.raises(RuntimeError, match="inside a container"):
+        Both.apply(x)[1]["nested"][0].sum().backward()
+
+
+def test_gradcheck_refuses_an_expanded_input():
+    with pytest.raises(RuntimeError, match="expanded input"):
+        cg.autograd.gradcheck(cg.sum, cg.ones(1, dtype=cg.float64, requires_grad=True).expand(3))
