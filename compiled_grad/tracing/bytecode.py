@@ -32,6 +32,9 @@ def uses(code: CodeType, file: str) -> Uses:
         stack += (constant for constant in code.co_consts if isinstance(constant, CodeType))
         instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
         for position, this in enumerate(instructions[:-1]):
+            if this.opname == "MATCH_CLASS":  # the attributes of the pattern are the constant before it
+                names = ("__match_args__", *instructions[position - 1].argval)
+                found.attributes.update(dict.fromkeys(names, False))
             if isinstance(name := this.argval, str):
                 line = Location(file, (this.positions and this.positions.lineno) or code.co_firstlineno)
                 if this.opname.startswith("STORE") or name not in found.lines:

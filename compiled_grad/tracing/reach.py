@@ -152,6 +152,8 @@ class Reach:
             return self._container(name, item, owned)
         if isinstance(item, type | types.ModuleType):
             origin = _origin(item.__module__ if isinstance(item, type) else item.__name__)
+            if origin == "user":
+                self._watch.attribute_count(item)
             if origin == "user" or (origin == "ours" and isinstance(item, type)):
                 self._attributes(item, dict(vars(item)), False)
                 self._include(name, getattr(item, "__bases__", ()), False)
@@ -220,6 +222,8 @@ class Reach:
             self._watch.items(container)
         if _origin(type(container).__module__) == "user":
             self._include(name, [type(container)], False)
+            if holders.has_dict(container):
+                self._include(name, [vars(container)], False)
         keys = list(entries) if isinstance(container, dict) else []
         if PLAIN.issuperset(map(type, (*keys, *entries.values()))):
             self._mention({text: False for text in (*keys, *entries.values()) if type(text) is str})

@@ -112,6 +112,31 @@ def test_numbers_are_read_afresh_through_objects_that_only_show_them():
         assert compiled(x).tolist() == numbers()
 
 
+def test_attributes_that_are_added_matched_or_kept_on_a_container_are_read_afresh():
+    class Base:
+        inherited = 1
+
+    class Point(Base):
+        __match_args__ = ("first",)
+
+    class Options(dict):
+        pass
+
+    point, options = Point(), Options()
+    point.first = point.second = options.depth = 1
+
+    def numbers():
+        match point:
+            case Point(a, second=b):
+                return [a, b, point.inherited, options.depth]
+
+    compiled, x = cg.compile(lambda x: x * cg.tensor(numbers())), cg.ones(())
+    compiled(x)
+    for owner, name in [(point, "first"), (point, "second"), (Point, "inherited"), (options, "depth")]:
+        setattr(owner, name, 5)
+        assert compiled(x).tolist() == numbers()
+
+
 def test_captured_tensors_are_read_afresh_without_a_new_trace():
     box = {"w": cg.ones(2)}
     counted = Counted(lambda: box["w"] * 2)
