@@ -11,8 +11,8 @@ _TEXT = """version 1
 graph() {
   %total = full value=0, type=int64[1]
   %counted = iota size=70001
-  %zeros = div %counted, 70001
-  write %total, 1, %zeros, accumulate=true  # one thread adds them all
+  %zeros = div %counted, 70001, unchecked=true
+  write %total, 1, %zeros, accumulate=true, unchecked=true  # one thread adds them all
   %ok = eq %total[0], 70001
   check %ok, %total[0], kind="runtime", message="this Vulkan driver cuts loops short", help="use a newer one"
 }"""
