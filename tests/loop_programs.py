@@ -279,3 +279,14 @@ def checkpoints(T, x, w):
 
     call = cg.utils.checkpoint.checkpoint if T is cg else lambda function, *args: function(*args)
     return T.fori_loop(0, 2, lambda t, h: call(rest, h, t), x[0]).sum()
+
+
+@program
+def forward_substitution(T, x, w):
+    y = x.T * 1
+
+    def row(i):
+        y[i] = T.fori_loop(0, i, lambda j, total: total - w[i, j] * kept(T, y[j]), y[i]) / w[i, i].exp()
+
+    T.fori_loop(0, 3, row)
+    return (y * y).sum()

@@ -16,6 +16,7 @@ def program(T, x, w, z, order):
 """
 _ROWS = ["a[{}]", "a[{}]", "z[{}]", "b[0, {}]", "b[:, {}][1]", "c[:, {}]", "c.T[{}]", "a.select(0, {})"]
 _SMALL = ["d[{}]", "d[:, {}]"]
+_SCOPED = ("indices", "small", "windows", "counters", "vectors", "places")
 
 
 class LoopProgram:
@@ -25,6 +26,7 @@ class LoopProgram:
         self.random, self.unrolled = random.Random(seed), unrolled
         self.lines, self.depth, self.names = [], 1, 0
         self.indices, self.small, self.windows = ["0", "-1"], ["0", "2"], []  # in range: of n, of 3, of n - 1
+        self.counters = []  # of the loops around, where they are in range of n
         self.vectors, self.places = ["w[1]"], ["s", "last", "d.diagonal()"]  # of shape [3]
         for _ in range(self.random.randint(1, 2)):
             self.statements(0, 1)
@@ -57,7 +59,7 @@ class LoopProgram:
 
     @contextmanager
     def block(self, header, **added):
-        before = {key: getattr(self, key) for key in ("indices", "small", "windows", "vectors", "places")}
+        before = {key: getattr(self, key) for key in _SCOPED}
         vars(self).update({key: old + added.get(key, []) for key, old in before.items()})
         self.say(header)
         self.depth += 1
@@ -133,6 +135,12 @@ class LoopProgram:
             ("0, n - 1", {"indices": [*anywhere, f"{t} + 1", f"{t} + 1"], "windows": [t]}),
             (self.pick(["0, 3", "0, 2", "1, 2"]), {"small": [f"2 - {t}", t], "indices": [f"{t} % n"]}),
         ]
+        if self.counters and not self.unrolled:
+            outer = self.pick(self.counters)
+            ends = self.pick([f"0, {outer}", f"{outer} + 1, n", f"{outer}, {outer} + 1"])
+            ranges += [(ends, {"indices": anywhere})] * 3
+        for _, added in ranges[:3]:
+            added["counters"] = [t]
         return t, *self.pick(ranges if self.depth == 1 or not self.unrolled else ranges[-1:])
 
     def python_loop(self):

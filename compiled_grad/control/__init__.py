@@ -16,6 +16,7 @@ from ..ops.arguments import axis_of, integer
 from ..ops.creation import as_tensor
 from ..tensors import Tensor, read
 from .carry import Carry, Form, tensors_of
+from .positions import highest
 from .turns import run_turns
 
 __all__ = ["cond", "fori_loop", "scan", "while_loop"]
@@ -30,7 +31,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[..., Any], init_val: An
     carry = Carry("fori_loop", None if init_val is _NOTHING else init_val)
     first, stop = _bound(lower), _bound(upper)
     count = stop - first
-    times, limit = (UNBOUNDED, count) if isinstance(count, Tensor) else (count, None)
+    times, limit = (_most(count), count) if isinstance(count, Tensor) else (count, None)
 
     def turn(index: Tensor) -> None:
         if init_val is _NOTHING:
@@ -47,6 +48,13 @@ def _bound(given: Any) -> Any:
     if not isinstance(given, Tensor) or given.is_floating_point() or not context.graph:
         return integer(given)
     return given.reshape(()).to(int64, copy=True)
+
+
+def _most(count: Tensor) -> Any:
+    """A bound on the turns, if their count follows from the indices of the loops around."""
+    known = context.tracer.position(count)
+    most = None if known is None else highest(known)
+    return UNBOUNDED if most is None else most
 
 
 def scan(

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ..ir.graph import Node
-from ..ir.sizes import Size
+from ..ir.sizes import Size, at_most, loop_indices, slope, substitute, symbols
 from ..ir.types import int64
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
@@ -25,3 +25,14 @@ def position_of(
     if any(operand is None for operand in operands):
         return None
     return operands[0] if node.op == "view" else _ARITHMETIC[node.op](*operands)  # type: ignore[operator]
+
+
+def highest(size: Size) -> Size | None:
+    """A bound over all turns that is never negative, if the size moves one way with each index."""
+    while indices := loop_indices([size]):
+        index, step = indices[0], slope(size, indices[0])
+        if step is None or not (at_most(0, step) or at_most(step, 0)):
+            return None
+        size = substitute(size, {index: index.times - 1 if at_most(0, step) else 0})
+    least = substitute(size, dict.fromkeys(symbols([size]), 1))
+    return bound if at_most(0, bound := size - min(int(least), 0)) else None
