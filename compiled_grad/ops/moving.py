@@ -40,7 +40,7 @@ def moving(item: slice | Tensor, size: Size) -> Moving | None:
 def window(x: State, axis: int, start: Tensor, length: Any) -> Tensor:
     """`narrow`, from a start that has no value while tracing."""
     shape = x.layout.shape
-    if not 0 <= length <= (size := shape[axis]):
+    if at_most((size := shape[axis]) + 1, length) or length < 0:  # a dynamic size is checked at run time
         raise ProgramError(f"length {length} does not fit dimension {axis} of shape {shape}")
     if (known := _position(start, size, size - length)) is not None:
         return tensor_of(x.view(lambda layout: layout.slice(axis, known, length)))
