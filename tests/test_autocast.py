@@ -136,6 +136,8 @@ def test_recurrent_layers(kind):
     mine.load_state_dict(theirs.state_dict())
     with cg.autocast("cpu"):
         got = mine(ours(x))[0].float()
+        if kind == "RNN":  # whose step, unlike the gated ones', ends in the half type
+            assert_same(cg.compile(mine)(ours(x))[0].float(), theirs(x)[0], 2e-2)
     assert_same(got, theirs(x)[0], 2e-2)  # PyTorch's own autocast needs a recent processor for an LSTM
     assert not got.equal(mine(ours(x))[0])
 

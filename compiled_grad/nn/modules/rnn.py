@@ -196,7 +196,8 @@ class RNNBase(_Recurrent):
 
         def advance(state: State, step: Tensor) -> tuple[State, Tensor]:
             moved = self._step(step, state, suffix)
-            return moved, moved[0]
+            # Autocast may narrow a step's result, and a loop's carry must keep its dtype.
+            return [new.to(old.dtype) for new, old in zip(moved, state)], moved[0]
 
         if not sizes:
             state, outputs = scan(advance, list(state), from_input, reverse=reverse)
