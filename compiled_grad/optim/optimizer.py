@@ -51,6 +51,7 @@ class Optimizer(changes.Watched):
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self.param_groups: list[ParamGroup] = []
         self._steps: list[Tensor] = []  # for each group, how often each parameter has been updated
+        self._counted: list[list[Tensor]] = []  # the parameters that those counts are of
         for group in params if isinstance(params[0], dict) else [{"params": params}]:
             self.add_param_group(group)
 
@@ -75,6 +76,7 @@ class Optimizer(changes.Watched):
             if isinstance(value, int | float) and not value >= 0:
                 raise ArgumentError(f"invalid {name}: {value}")
         self.param_groups.append(group)
+        self._counted.append(list(group["params"]))
         self._steps.append(zeros(len(group["params"]), dtype=int64))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -204,9 +206,10 @@ class Optimizer(changes.Watched):
 
 def step_counts(optimizer: Optimizer) -> list[Tensor]:
     """For each group, how often each parameter has been updated."""
-    if [len(group["params"]) for group in optimizer.param_groups] != list(map(len, optimizer._steps)):
+    now = [list(map(id, group["params"])) for group in optimizer.param_groups]
+    if now != [list(map(id, params)) for params in optimizer._counted]:
         raise UnsupportedError(
-            "parameters or groups were added to param_groups, or taken out, behind the optimizer's back",
+            "parameters or groups in param_groups were added, moved or taken out behind the optimizer's back",
             help="add them with add_param_group(), or make a new optimizer",
         )
     return optimizer._steps

@@ -281,3 +281,9 @@ def test_a_loss_takes_its_older_flags_by_position():
         )
 
     assert_same(losses(cg), losses(torch), 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "low"), [(cg.int8, -300), (cg.uint8, -1)])
+def test_an_activation_refuses_a_bound_that_would_wrap(dtype, low):
+    with pytest.raises(RuntimeError, match=str(low)):
+        cg.nn.functional.hardtanh(cg.ones(2, dtype=dtype), low, 3)

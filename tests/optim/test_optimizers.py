@@ -234,6 +234,14 @@ def test_an_edit_between_steps(name, options, edit, wrap):
     assert train(cg, wrap) == pytest.approx(train(torch, lambda step: step), rel=1e-5)
 
 
+def test_groups_that_change_places_do_not_swap_their_step_counts():
+    optimizer = cg.optim.Adam([{"params": [cg.ones(1, requires_grad=True)]} for _ in range(2)])
+    sum(group["params"][0] for group in optimizer.param_groups).backward()
+    optimizer.param_groups.reverse()
+    with pytest.raises(NotImplementedError, match="moved"):
+        optimizer.step()
+
+
 def test_a_parameter_that_is_slipped_into_a_group_is_not_skipped_in_silence():
     first, second = (cg.ones(1, requires_grad=True) for _ in range(2))
     optimizer = cg.optim.SGD([first], 0.1)

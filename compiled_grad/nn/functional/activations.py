@@ -9,13 +9,14 @@ from ...ir.blocks import blockwise
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives import elementwise as prim
 from ...ir.primitives.elementwise import erf, exp, expm1, log1p, scale, where
-from ...ir.types import DType
+from ...ir.types import DType, limits_of
 from ...ir.value import Operand, Value, with_derivative
 from ...ops import reductions
 from ...ops.floats import is_nan
 from ...ops.math import relu as rectified
 from ...ops.math import sigmoid as logistic
 from ...ops.pointwise import Compute, pointwise
+from ...ops.promotion import require_range
 from ...ops.random import uniform
 from ...ops.registry import in_place
 from ...ops.views import detach
@@ -33,6 +34,10 @@ def activate(compute: Compute, input: Tensor, *options: Any, inplace: bool = Fal
         raise ProgramError(
             f"this needs floating-point numbers, and got {input.dtype.name}", help="use .float()"
         )
+    if options and not input.dtype.is_floating_point:
+        require_range(min(options), max(options), input.dtype)
+        if min(options) < limits_of(input.dtype)[0]:
+            raise ProgramError(f"{min(options)} is negative, and the tensor is {input.dtype.name}")
     return (in_place(_apply) if inplace else _apply)(input, compute, *options)
 
 
