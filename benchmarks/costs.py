@@ -1,6 +1,6 @@
 """Measure what `compare.py` does not, each as a ratio to a peer in the same run.
 
-    python costs.py [products] [call] [memory] [cached] [uncompiled] [passes] [scaling]
+    python costs.py [products] [call] [memory] [cached] [uncompiled] [passes] [scaling] [loops]
 
 Every figure comes from a process of its own, so that no thread pool or allocator disturbs another.
 """
@@ -166,14 +166,27 @@ def scaling() -> None:
         print(f"our passes on {nodes:,} nodes: {seconds:.2f} s  {seconds / nodes * 1e6:.0f} us a node")
 
 
+def loop_costs(name: str, steps: int) -> tuple[float, float, float]:
+    """The first call with nothing cached, a later one, and how far they raise the peak resident memory."""
+    compare.WORKLOADS[name] = partial(getattr(workloads, name), steps)
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["COMPILED_GRAD_CACHE"] = empty
+        run, before = compare.tensor_step(name, "ours"), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        first = compare.seconds(run)
+    return first, best_seconds(run), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def loops() -> None:
+    for name in ("chain", "wave"):
+        for steps in (250, 1000):
+            first, later, megabytes = alone(loop_costs, name, steps)
+            print(
+                f"{name}, {steps} steps: first call {first:.1f} s  then {later * 1e3:.1f} ms  {megabytes:.0f} MB"
+            )
+
+
+MEASURES = {f.__name__: f for f in (products, call, memory, cached, uncompiled, passes, scaling, loops)}
+
 if __name__ == "__main__":
-    for measure in sys.argv[1:] or [
-        "products",
-        "call",
-        "memory",
-        "cached",
-        "uncompiled",
-        "passes",
-        "scaling",
-    ]:
-        globals()[measure]()
+    for name in sys.argv[1:] or MEASURES:
+        MEASURES[name]()

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from ..autograd.engine import Seeds, is_read
-from ..ir.context import setting
+from ..ir.context import Location, setting
 from ..ir.effects import writes
 from ..ir.errors import UnsupportedError
 from ..ir.graph import Node
@@ -28,6 +28,8 @@ from ..tracing.tracer import Tracer
 from .positions import position_of
 
 _UNREAD: Any = object()  # a twin's `.grad`, until the body asks for it
+_DETACH = "detach() what comes from there, or call backward() after the loop"
+_OUTSIDE = "do that outside, or to a detach() of it"
 
 
 class TensorScope(Scope, Nested):
@@ -42,6 +44,7 @@ class TensorScope(Scope, Nested):
         self._regraded: set[State] = earlier._regraded if earlier else set()
         self._changing: set[Storage] = earlier._changing if earlier else set()
         self._assumed: dict[Storage, Size | None] = {}  # integers from outside that indices were made of
+        self._written: dict[Node, Location] = {}
 
     def inside(self) -> AbstractContextManager[None]:
         return setting(graph=self.graph, tracer=self)
@@ -162,11 +165,8 @@ class TensorScope(Scope, Nested):
             self._refuse("register a hook on a tensor outside it", "do that outside, or to a clone() of it")
         for twin, outer in self._outer.items():
             variable = self.variables[outer.variable]
-            if (twin.variable, twin.layout, variable.is_leaf) != (
-                variable,
-                outer.layout,
-                outer.variable.is_leaf,
-            ):
+            moved = (twin.variable, twin.layout) != (variable, outer.layout)
+            if moved or variable.is_leaf != outer.variable.is_leaf:
                 self._refuse("change the shape, memory or `requires_grad` of a tensor outside it", _OUTSIDE)
             if not twin.cut:
                 outer.cut.clear()
@@ -183,7 +183,3 @@ class TensorScope(Scope, Nested):
 
     def provide(self, key: State, value: Value) -> None:
         self.twins[key] = State.over(value.storage, value.layout, value.step)
-
-
-_DETACH = "detach() what comes from there, or call backward() after the loop"
-_OUTSIDE = "do that outside, or to a detach() of it"

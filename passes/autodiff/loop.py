@@ -57,9 +57,8 @@ def repeat(kind: type[S], name: str, turns: Turns, body: Callable[[S], Sequence[
 def _attributes(scope: Scope) -> dict[str, Any]:
     turns = scope.turns
     flags = {"limited": turns.limit is not None, "reverse": turns.reverse}
-    return {"body": scope.graph, "times": turns.times, "index": turns.index} | {
-        k: True for k in flags if flags[k]
-    }
+    attrs = {"body": scope.graph, "times": turns.times, "index": turns.index}
+    return attrs | {name: True for name, is_set in flags.items() if is_set}
 
 
 def _evict(scope: Scope) -> None:
