@@ -180,9 +180,8 @@ def loops() -> None:
     for name in ("chain", "wave"):
         for steps in (250, 1000):
             first, later, megabytes = alone(loop_costs, name, steps)
-            print(
-                f"{name}, {steps} steps: first call {first:.1f} s  then {later * 1e3:.1f} ms  {megabytes:.0f} MB"
-            )
+            times = f"first call {first:.1f} s  then {later * 1e3:.1f} ms"
+            print(f"{name}, {steps} steps: {times}  {megabytes:.0f} MB")
 
 
 MEASURES = {f.__name__: f for f in (products, call, memory, cached, uncompiled, passes, scaling, loops)}

@@ -60,6 +60,7 @@ def test_the_list_of_pytorchs_names_is_current():
         f"compiled_grad.{path}": reduce(getattr, path.split("."), torch) for path in SUBMODULES.split()
     }
     names = {owner: names_of(x) for owner, x in owners.items()}
+    names["a module"].discard("smart_apply")  # `transformers` adds it, if an earlier test has built a model
     names["compiled_grad"] = {name for name in names["compiled_grad"] if name.islower()}  # not its internals
     for owner in ("compiled_grad", "compiled_grad.autograd", "compiled_grad.distributions"):
         names[owner] |= {module.name for module in pkgutil.iter_modules(owners[owner].__path__)}
