@@ -102,6 +102,11 @@ class Graph:
         self.updates |= {target: new[value] for target, value in like.updates.items()}
         return self
 
+    @property
+    def has_loops(self) -> bool:
+        """Of a functional graph."""
+        return any(node.op == "iterate" for node in self.nodes)
+
     def all_nodes(self) -> Iterator[Node]:
         """Those of its bodies too, each body right after the node that holds it."""
         for node in self.nodes:

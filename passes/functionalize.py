@@ -53,6 +53,11 @@ class Functionalizer:
                 )
         self._done = len(self.source.nodes)
 
+    def current(self, node: Node) -> Node:
+        """What `node` shows at the source's present end."""
+        self.catch_up()
+        return self.read(node)
+
     def read(self, node: Node) -> Node:
         """What `node` shows now."""
         storage, views = node.view_chain()

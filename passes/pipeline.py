@@ -64,7 +64,7 @@ def _bodies_first(run: Pass) -> Pass:
     """The same pass, for the body of each loop and then for the graph."""
 
     def run_all(graph: Graph) -> Graph:
-        if not any(node.op == "iterate" for node in graph.nodes):
+        if not graph.has_loops:
             return run(graph)
         rewriter = Rewriter()
 

@@ -74,7 +74,7 @@ class Pullback:
         return self._plan().keys() >= set(self._roots)
 
     def _plan(self) -> Plan:
-        return plan(filter(None, self._roots), set(self._targets), lambda step: False)
+        return plan(filter(None, self._roots), set(self._targets))
 
     def _copy_history(self, create_graph: bool) -> dict[Step, Step]:
         """The steps between the roots and the targets, with their saved values as inputs of this trace."""

@@ -162,7 +162,7 @@ class History:
                 context.tracer.twin(given[-1])
             for state, number in self._saved.captured.items():
                 context.tracer.twins[state] = context.tracer.twin(given[number])
-            visited = plan(roots, set(targets), lambda step: False)
+            visited = plan(roots, set(targets))
             self._saved.substitute(visited, lambda number: read(tensor_of(given[number])))
             cotangents = [
                 (root, read(tensor_of(state))) for root, state in zip(roots, given[len(self.residuals) :])
@@ -224,9 +224,7 @@ def _released(ends: Sequence[Step]) -> dict[Step, Step]:
 
 
 def _visit(roots: Iterable[Step], targets: Iterable[Step]) -> Visit:
-    steps = {
-        step: wanted for step, wanted in plan(roots, set(targets), lambda step: False).items() if any(wanted)
-    }
+    steps = {step: wanted for step, wanted in plan(roots, set(targets)).items() if any(wanted)}
     needs = {step: list(step.needs(wanted)) for step, wanted in steps.items()}
     guards = [x for step, names in needs.items() for name, x in (step.guards or {}).items() if name in names]
     return Visit(frozenset(steps), [step for step, names in needs.items() if names], guards)

@@ -266,8 +266,7 @@ class Tracer:
 
     def current(self, node: Node) -> Node:
         """What the node holds now, in functional form."""
-        self._functionalizer.catch_up()
-        return self._functionalizer.read(node)
+        return self._functionalizer.current(node)
 
     def identify(self, value: Value) -> int:
         """A number that two values share if they are computed in the same way from the same contents."""

@@ -66,7 +66,11 @@ def influences(result: Step) -> set[Step]:
     return found
 
 
-def plan(roots: Iterable[Step], targets: Collection[Step] | None, observed: Callable[[Step], bool]) -> Plan:
+def plan(
+    roots: Iterable[Step],
+    targets: Collection[Step] | None,
+    observed: Callable[[Step], bool] = lambda step: False,
+) -> Plan:
     """The steps between the roots and the targets; without targets, whatever is observed or hooked."""
     steps: Plan = {}
     for step in upstream(roots):

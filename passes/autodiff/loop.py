@@ -204,7 +204,7 @@ class LoopStep(Step):
         del seeds  # or the sums could not grow in place
         for key, number in self.inner.captured.items():
             scope.provide(key, value(number))
-        self.inner.substitute(plan((root for root, _ in roots), set(targets), lambda step: False), value)
+        self.inner.substitute(plan((root for root, _ in roots), set(targets)), value)
         found = backpropagate(roots, set(targets), retain=True, create_graph=context.recording)
         for end in targets:
             part = unanchored(found[end]) if end in found else None

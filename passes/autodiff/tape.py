@@ -77,7 +77,7 @@ class Tape:
         """New memory, with rows that are each contiguous, and where they lie."""
         scope, shape = self._scope, (rows(self._scope.turns.times), *value.shape)
         with scope.inside():
-            node = self._functional(value)
+            node = self._functionalizer.current(value.data)
         with setting(recording=False):
             if self._is_invariant(node):
                 once = Variable.holding(self._computed_outside(node)).finish()
@@ -88,11 +88,6 @@ class Tape:
                 scope.variable(memory).store(memory.whole.select(0, self._index), value)
             memory.storage.owned = False
             return memory.storage, memory.whole
-
-    def _functional(self, value: Value) -> Node:
-        node = value.data
-        self._functionalizer.catch_up()
-        return self._functionalizer.read(node)
 
     @cached_property
     def _varying(self) -> set[Node]:

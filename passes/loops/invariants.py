@@ -12,7 +12,7 @@ _FREE = ("view", "full", "empty", "iota")  # these need no kernel
 
 
 def hoist_invariants(graph: Graph) -> Graph:
-    if not any(node.op == "iterate" for node in graph.nodes):
+    if not graph.has_loops:
         return graph
     rewriter = Rewriter()
 

@@ -58,9 +58,8 @@ class _Loop:
         self.operands: list[Node] = []
         self.made: list[Node] = []  # the body's node for each place
         self.given: dict[Node, Node] = {}  # the inputs that do not change, by their operands
-        self.delayed: dict[
-            tuple[int, int], Node
-        ] = {}  # the inputs that hold a place's node, so many turns ago
+        # The inputs that hold a place's node, so many turns ago.
+        self.delayed: dict[tuple[int, int], Node] = {}
 
     def _node(self, turn: int, place: int) -> Node:
         return self.repeats.nodes[self.stretch.start + turn * self.stretch.period + place]

@@ -8,7 +8,7 @@ from ..rewrite import Rewriter
 
 
 def trim_loops(graph: Graph) -> Graph:
-    if not any(node.op == "iterate" for node in graph.nodes):
+    if not graph.has_loops:
         return graph
     live = {*graph.outputs, *graph.updates.values(), *(node for node in graph.nodes if node.is_effect)}
     read: dict[Node, set[int]] = defaultdict(set)  # the positions of each loop's results that are used
