@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from .. import changes, tree
@@ -120,12 +121,14 @@ class Optimizer(changes.Watched):
 
     def _make_state(self, wanted: Callable[[Tensor], bool]) -> None:
         """A parameter whose state was cleared, or that took another's place, counts its updates anew."""
+        counts: list[Tensor] = []
         for number, group in enumerate(self.param_groups):
             for position, param in enumerate(group["params"]):
                 for name in self._initial_state(param, group) if wanted(param) else ():
                     state = self.state[param]
                     if not state:
-                        step_counts(self)[number][position] = 0
+                        counts = counts or step_counts(self)
+                        counts[number][position] = 0
                     if name not in state:
                         state[name] = param.new_full(param.shape, self._initial_value())
 
@@ -206,8 +209,10 @@ class Optimizer(changes.Watched):
 
 def step_counts(optimizer: Optimizer) -> list[Tensor]:
     """For each group, how often each parameter has been updated."""
-    now = [list(map(id, group["params"])) for group in optimizer.param_groups]
-    if now != [list(map(id, params)) for params in optimizer._counted]:
+    now, before = [group["params"] for group in optimizer.param_groups], optimizer._counted
+    counted = set(map(id, chain(*before)))
+    has_moved = any(new is not old and id(new) in counted for new, old in zip(chain(*now), chain(*before)))
+    if has_moved or list(map(len, now)) != list(map(len, before)):
         raise UnsupportedError(
             "parameters or groups in param_groups were added, moved or taken out behind the optimizer's back",
             help="add them with add_param_group(), or make a new optimizer",

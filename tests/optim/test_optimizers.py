@@ -242,6 +242,20 @@ def test_groups_that_change_places_do_not_swap_their_step_counts():
         optimizer.step()
 
 
+def test_a_parameter_may_take_the_place_of_another():
+    def trained(T):
+        first, second = (T.ones(1, requires_grad=True) for _ in range(2))
+        optimizer = T.optim.Adam([first], 0.1)
+        for param in (first, second, second):
+            optimizer.param_groups[0]["params"][0] = param
+            optimizer.zero_grad()
+            (param * param).backward()
+            optimizer.step()
+        return second.item()
+
+    assert trained(cg) == pytest.approx(trained(torch))
+
+
 def test_a_parameter_that_is_slipped_into_a_group_is_not_skipped_in_silence():
     first, second = (cg.ones(1, requires_grad=True) for _ in range(2))
     optimizer = cg.optim.SGD([first], 0.1)
