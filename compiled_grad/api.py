@@ -34,6 +34,7 @@ from .control import cond, fori_loop, scan, while_loop
 from .devices import (
     device,
     get_default_device,
+    get_num_threads,
     set_default_device,
     set_float32_matmul_precision,
     set_num_interop_threads,
@@ -82,6 +83,7 @@ __all__ = [
     "func",
     "get_autocast_dtype",
     "get_default_device",
+    "get_num_threads",
     "inference_mode",
     "is_autocast_enabled",
     "is_grad_enabled",

@@ -1,6 +1,7 @@
 """Device names, and which of them this machine has."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from .ir.errors import ProgramError, UnsupportedError
@@ -76,6 +77,22 @@ def get_default_device() -> device:
     return DEVICES[HOST]
 
 
+def set_num_threads(count: int) -> None:
+    """How many threads share compiled code on the CPU, up to 32. The results do not depend on it."""
+    from .runtime import team
+
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+        raise ProgramError(f"set_num_threads needs a positive integer, and got {count!r}")
+    team.resize(int(count))
+
+
+def get_num_threads() -> int:
+    """At first `OMP_NUM_THREADS`, or else the number of cores that the process may use."""
+    from .runtime import team
+
+    return team.size()
+
+
 def never(*args: Any, **keywords: Any) -> bool:
     """The answer to whether one of PyTorch's devices or libraries is there."""
     return False
@@ -85,5 +102,4 @@ def does_nothing(*args: Any, **keywords: Any) -> None:
     """Stands in for a function that tunes PyTorch's devices or kernels."""
 
 
-set_float32_matmul_precision = set_num_threads = set_num_interop_threads = does_nothing
-use_deterministic_algorithms = does_nothing
+set_float32_matmul_precision = set_num_interop_threads = use_deterministic_algorithms = does_nothing

@@ -17,6 +17,12 @@ def temporary_cache():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def two_threads():
+    """`scripts/test` gives other libraries one each, but our kernels must be tested shared."""
+    cg.set_num_threads(2)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     """A test draws the same numbers whichever tests ran before it."""

@@ -10,7 +10,6 @@ from ..files import PathLike, write_whole
 from ..ir.errors import ArgumentError
 from ..ir.types import Type, dtype_of
 from ..runtime.compiler import run_compiler
-from ..runtime.executable import WORTH_SHARING
 from ..runtime.self_test import long_loop
 from . import manifest
 from .bundle import Bundle, Function
@@ -21,6 +20,7 @@ from .source import with_source
 from .variants import variants
 
 MAX_EMBEDDED = 1 << 30  # bytes: IREE's compiler is given them as text
+_WORTH_SHARING = 200_000  # cycles: below this, waking IREE's pool costs more than it saves
 _RESERVED = {*dir(ExportedModule), "get_state", "set_state", "set_learning_rate_with_state"}
 
 
@@ -70,7 +70,7 @@ def write_module(
         targets={
             v.backend.name: [x.name for x in chosen if x.backend.name == v.backend.name] for v in chosen
         },
-        parallel=any(pieces[function][0].emitted.parallel_cycles > WORTH_SHARING for function in pieces),
+        parallel=any(pieces[function][0].emitted.parallel_cycles > _WORTH_SHARING for function in pieces),
         functions={function.name: _signature(function) for function in bundle.functions},
         state=[
             {**_tensor(slot.name, Type(slot.value.shape, dtype_of(slot.value.dtype))), "role": slot.role}

@@ -24,6 +24,7 @@ from ..ir.errors import (
 )
 from ..ir.primitives.control import FAILURES
 from ..ir.types import DTYPES, Array, uint8
+from ..runtime import team
 from ..runtime.device import device, instance, usable_driver
 from ..runtime.turns import Turns
 from . import nesting
@@ -61,7 +62,7 @@ class ExportedModule:
     def __init__(self, code: memoryview, manifest: Manifest, target: str, weights: PathLike | None) -> None:
         self._manifest, self._turns, self._process = manifest, Turns(), os.getpid()
         self._tensors = {tensor["name"]: tensor for tensor in manifest["state"]}
-        cpu_driver = "local-task" if manifest["parallel"] else "local-sync"
+        cpu_driver = "local-task" if manifest["parallel"] and team.size() > 1 else "local-sync"
         self._driver = usable_driver(cpu_driver if target == "cpu" else target)
         self._transfer = Transfer(device(self._driver), target == "cpu")
         modules = [iree.create_hal_module(instance(), device(self._driver))]

@@ -17,7 +17,7 @@ from ..ir.sizes import Bounded, LoopIndex
 from ..ir.types import Array, Type
 from ..passes.emit.module import Module, constants, emit
 from ..passes.pipeline import lower
-from . import disk_cache
+from . import disk_cache, team
 from .compiler import compile_mlir, settings
 from .targets import Backend
 
@@ -44,14 +44,14 @@ def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool
     with _collector_paused():
         request = _dump((graph, sorted(fresh), stepwise, backend), symbols)
         key = disk_cache.key(
-            hashlib.sha256(request).hexdigest(), _SOURCES, np.__version__, *settings(backend)
+            hashlib.sha256(request).hexdigest(), _SOURCES, team.CODE, np.__version__, *settings(backend)
         )
         if entry := disk_cache.load(key):
             return _load(entry, symbols)
         kernels = lower(graph, backend.machine)
         module = emit(kernels, backend.machine, backend.device, fresh, stepwise)
     result = Build(
-        compile_mlir(module.text, backend),
+        compile_mlir(module.text, backend, module.shared if team.IS_AVAILABLE else ()),
         replace(module, text=""),
         [node.type for node in kernels.outputs[len(graph.outputs) :]],
         [(node.attrs["value"], node.type) for node in constants(kernels)],

@@ -8,13 +8,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 
 from ..ir.context import Location, here
 from ..ir.errors import CompilerError
-from . import disk_cache
+from . import disk_cache, team
 from .targets import Backend
 
 _FLAGS = (
@@ -42,23 +42,31 @@ def settings(backend: Backend) -> tuple[str, ...]:
     return _program()[1], backend.identity, *_FLAGS, *backend.flags
 
 
-def compile_mlir(mlir: str, backend: Backend) -> bytes:
+def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = ()) -> bytes:
+    """The kernels named in `shared` will run on the team of threads."""
     # Source lines only label errors, so moving code around in a file costs no compile.
-    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), *settings(backend))
+    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), team.CODE * bool(shared), *settings(backend))
     if module := disk_cache.load(key):
         return module
-    module = run_compiler(mlir, (*_FLAGS, *backend.flags))
+    module = run_compiler(mlir, (*_FLAGS, *backend.flags), shared)
     disk_cache.save(key, module)
     return module
 
 
-def run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
+def run_compiler(mlir: str, flags: Sequence[str], shared: Collection[str] = ()) -> bytes:
     notice = threading.Timer(_PATIENCE, _say_working, [here()])
     notice.start()
     try:
-        done = subprocess.run([_program()[0], "-", *flags], input=mlir.encode(), capture_output=True)
+        if not shared:
+            return _run(mlir, *flags)
+        translated = _run(mlir, *flags, "--compile-to=executable-targets").decode()
+        return _run(team.share_kernels(translated, shared), *flags, "--compile-from=executable-targets")
     finally:
         notice.cancel()
+
+
+def _run(mlir: str, *flags: str) -> bytes:
+    done = subprocess.run([_program()[0], "-", *flags], input=mlir.encode(), capture_output=True)
     if done.returncode:
         raise _failure(mlir, done.returncode, done.stderr.decode(errors="replace"))
     return done.stdout

@@ -14,13 +14,12 @@ from ..ir.storage import Storage
 from ..ir.types import Array, Type, dtype_of
 from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
+from . import team
 from .building import build
 from .device import device, instance, memory, usable_driver
 from .self_test import long_loop
 from .targets import backend
 from .turns import Turns
-
-WORTH_SHARING = 200_000  # cycles: below this, waking other cores costs more than they save
 
 
 class Executable:
@@ -40,28 +39,22 @@ class Executable:
         self._fresh = frozenset(fresh)
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
         built = build(graph, backend(target), self._fresh, stepwise)
-        self._module, self._code = built.module, iree.VmModule.copy_buffer(instance(), built.code)
-        cpu_driver = "local-task" if self._module.parallel_cycles > WORTH_SHARING else "local-sync"
-        self._driver = cpu_driver if target == "cpu" else target
-        self._contexts: dict[str, Any] = {}
+        self._module, self._driver = built.module, "local-sync" if target == "cpu" else target
+        code = iree.VmModule.copy_buffer(instance(), team.link(built.code))
         try:
-            self._context()
+            hal = iree.create_hal_module(instance(), device(usable_driver(self._driver)))
+            self._context = iree.VmContext(instance(), [hal, code])
         except RuntimeError as error:
             if isinstance(error, Error) or target == "cpu":
                 raise
             raise _refusal(graph, target, error) from None
-        self._main = self._code.lookup_function("main")
+        if self._module.shared:
+            team.admit(self._context)
+        self._main = code.lookup_function("main")
         self._status = list(map(self.memory.allocate, built.status))
         self._constants = [self.memory.copy_of(*constant) for constant in built.constants]
         self._results = iree.VmVariantList(0)
         self._turns = Turns()
-
-    def _context(self) -> Any:
-        driver = usable_driver(self._driver)
-        if driver not in self._contexts:
-            hal = iree.create_hal_module(instance(), device(driver))
-            self._contexts[driver] = iree.VmContext(instance(), [hal, self._code])
-        return self._contexts[driver]
 
     def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Any:
         """Prepare the buffers that are not fresh, for any number of calls on this thread."""
@@ -75,8 +68,9 @@ class Executable:
         arguments.push_list(self.memory.buffer_list(fresh))
         for name in self._module.symbols:
             arguments.push_int(sizes[name])
+        usable_driver(self._driver)
         with self._turns.lock:
-            self._turns.invoke(self._context(), self._main, arguments, self._results)
+            self._turns.invoke(self._context, self._main, arguments, self._results)
             if self._checks and self._status[0].data.item(0):
                 number, detail = self._status[0].data.tolist()
                 attrs, location = self._checks[number - 1]

@@ -21,8 +21,8 @@ from .products import Product, choose_product
 from .sweeps import choose_vectors, kept_rows, sweep
 from .tiles import Transpose, choose_transpose
 
-_GRAIN = 12_000  # cycles of work that make a workgroup worth waking a core for
-_MOST_GROUPS = 32
+_GRAIN = 6_000  # cycles of work that are worth handing to another core
+MOST_WORKGROUPS = 32  # on the CPU, where a word has a bit for each
 
 
 class Code(NamedTuple):
@@ -85,7 +85,7 @@ def emit_kernel(
             if target.is_gpu:
                 workgroups = share_on_gpu(frame, loops, point)
             else:
-                wanted = min(_MOST_GROUPS, 1 << max(0, (cycles // _GRAIN).bit_length() - 1))
+                wanted = min(MOST_WORKGROUPS, 1 << max(0, (cycles // _GRAIN).bit_length() - 1))
                 workgroups = share_on_cpu(frame, loops, wanted, point)
         writer.line("return")
     return Code("\n".join(writer.lines), workgroups, cycles)

@@ -41,7 +41,8 @@ _SUBMISSION = 100_000  # cycles that it takes to hand one to other cores
 class Module:
     text: str
     symbols: list[str]
-    parallel_cycles: int  # a rough estimate of what several cores can share, less what that costs
+    shared: set[str]  # the kernels that a CPU's cores can share
+    parallel_cycles: int  # a rough estimate of their work, less what IREE's pool takes to share it
     _scratch_end: Size
     _padded: dict[str, Size]  # see `Scratch`
 
@@ -87,7 +88,9 @@ def emit(
         "}",
         "",
     ]
-    return Module("\n".join(lines), host.symbols, host.parallel_cycles, host.scratch.end, host.scratch.padded)
+    shared = {f"k{number}" for number, code in kernels if code.workgroups > 1 and not target.is_gpu}
+    scratch = host.scratch
+    return Module("\n".join(lines), host.symbols, shared, host.parallel_cycles, scratch.end, scratch.padded)
 
 
 def _export(name: str, workgroups: int) -> str:

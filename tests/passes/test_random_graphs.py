@@ -69,7 +69,7 @@ def compare_compiled(kind, seed, target):
     config = backend(target)
     if target == "cpu":  # code for any vector width runs on any machine
         config = config._replace(machine=(config.machine, AVX2, AVX512, NEON)[seed % 4])
-    with mock.patch.multiple(executable, backend=lambda _: config, WORTH_SHARING=0):
+    with mock.patch.object(executable, "backend", lambda _: config):
         compiled = executable.Executable(graph, target, fresh=range(seed % 3, len(arguments), 2))
     results, after = outcome(compiled, arguments)
     if isinstance(expected, Exception):

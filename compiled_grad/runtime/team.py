@@ -1,0 +1,137 @@
+"""The threads that run a kernel on the CPU: its caller, and helpers that stay awake between kernels.
+
+IREE's own pool leaves the caller idle and falls asleep at barriers, and each waking costs tens of
+microseconds. So IREE runs a module on the calling thread, and its kernels hand their workgroups to the code
+in `team.mlir`. The caller waits only for workgroups that a helper has begun, never for a helper to come.
+"""
+
+import ctypes
+import os
+import platform
+import re
+import struct
+from collections.abc import Container
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from ..passes.emit.kernel import MOST_WORKGROUPS
+
+_PLACEHOLDER = b"the team's address is put here on loading"
+_LIBC = (
+    "pthread_create",
+    "pthread_mutex_lock",
+    "pthread_mutex_unlock",
+    "pthread_cond_wait",
+    "pthread_cond_broadcast",
+    "sched_yield",
+)
+_STAND_IN = """llvm.func @{0}(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) -> i32 {{
+  %kernel = llvm.mlir.addressof @{0}_workgroup : !llvm.ptr
+  llvm.call @share(%kernel, %environment, %dispatch, %workgroup)
+    : (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> ()
+  %success = llvm.mlir.constant(0 : i32) : i32
+  llvm.return %success : i32
+}}
+llvm.func internal @{0}_workgroup("""
+_LINE_BYTES = 64
+_Word = ctypes.c_uint64
+
+
+class _Team(ctypes.Structure):
+    """What every claim touches fills one cache line."""
+
+    _fields_ = (
+        ("unclaimed", _Word),  # a bit for each workgroup
+        ("unfinished", _Word),
+        ("workgroups", _Word),
+        ("kernel", _Word),
+        ("kernel_environment", _Word),
+        ("kernel_dispatch", _Word),
+        ("threads", _Word),
+        ("needs_rousing", _Word),
+        ("mutex", _Word * 16),
+        ("condition", _Word * 16),
+        ("busy", _Word),
+        ("helpers", _Word),  # that have been started
+        ("helper_code", _Word),
+        *((name, ctypes.c_void_p) for name in _LIBC),
+    )
+
+
+def _immortal(item: Any) -> Any:
+    """Helpers outlive the interpreter."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+    return item
+
+
+_memory = _immortal(ctypes.create_string_buffer(ctypes.sizeof(_Team) + _LINE_BYTES))
+_team = _Team.from_buffer(_memory, -ctypes.addressof(_memory) % _LINE_BYTES)
+
+
+def size() -> int:
+    return int(_team.threads)
+
+
+def resize(threads: int) -> None:
+    _team.threads, _team.needs_rousing = min(threads, MOST_WORKGROUPS), 1
+
+
+def _default_size() -> int:
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    if wanted.isdecimal() and int(wanted):
+        return int(wanted)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _reset() -> None:
+    """At the start, and in a forked process, which has none of its parent's helpers."""
+    libc = ctypes.CDLL(None)
+    for name in _LIBC:
+        setattr(_team, name, ctypes.cast(libc[name], ctypes.c_void_p))
+    libc.pthread_mutex_init(_team.mutex, None)
+    libc.pthread_cond_init(_team.condition, None)
+    _team.unclaimed = _team.busy = _team.helpers = 0
+    _team.needs_rousing = 1
+
+
+def _code() -> str:
+    lines = [f"%{n} = llvm.mlir.constant({n} : i64) : i64" for n in (0, 1, 64)]
+    lines += ["%holder = llvm.mlir.addressof @address : !llvm.ptr"]
+    lines += ["%team = llvm.load volatile %holder : !llvm.ptr -> !llvm.ptr"]
+    for name, *_ in _Team._fields_:
+        address = f"llvm.getelementptr %team[{getattr(_Team, name).offset}] : (!llvm.ptr) -> !llvm.ptr, i8"
+        if name in _LIBC:
+            lines += [f"%{name}_ = {address}", f"%{name} = llvm.load %{name}_ : !llvm.ptr -> !llvm.ptr"]
+        else:
+            lines += [f"%{name} = {address}"]
+    return Template(Path(__file__).with_suffix(".mlir").read_text()).substitute(
+        prologue="\n".join(lines),
+        placeholder=_PLACEHOLDER.decode(),
+        relax='llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()' * (platform.machine() == "x86_64"),
+    )
+
+
+CODE = _code()
+IS_AVAILABLE = os.name == "posix"
+resize(_default_size() if IS_AVAILABLE else 1)
+if IS_AVAILABLE:
+    _reset()
+    os.register_at_fork(after_in_child=_reset)
+
+
+def share_kernels(mlir: str, kernels: Container[str]) -> str:
+    """Takes kernels that are in the LLVM dialect already: IREE refuses to translate an indirect call."""
+    entry, executable = r"(?m)^ *llvm\.func @(\w+)\(", r"(?m)^ *builtin\.module .*\{$"
+    mlir = re.sub(entry, lambda found: _STAND_IN.format(found[1]) if found[1] in kernels else found[0], mlir)
+    return re.sub(executable, lambda found: f"{found[0]}\n{CODE}", mlir)
+
+
+def link(code: bytes) -> bytes:
+    return code.replace(_PLACEHOLDER, struct.pack("P", ctypes.addressof(_team)).ljust(len(_PLACEHOLDER)))
+
+
+def admit(context: Any) -> None:
+    """Helpers live in the code of the first module that shares a kernel, so that must stay loaded."""
+    if not _team.helper_code:
+        _immortal(context)

@@ -1,0 +1,123 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import compiled_grad as cg
+from compiled_grad.ir.errors import CompilerError
+from compiled_grad.passes.emit.module import emit
+from compiled_grad.passes.pipeline import lower
+from compiled_grad.runtime.compiler import compile_mlir
+from compiled_grad.runtime.targets import backend
+
+
+@pytest.fixture(autouse=True)
+def same_threads_afterwards():
+    before = cg.get_num_threads()
+    yield
+    cg.set_num_threads(before)
+
+
+@cg.compile
+def stirred(x):
+    """Each kernel reads what all the workgroups of the last one wrote."""
+    for _ in range(6):
+        x = x.flip(0) + x.sum(0) % 7
+    return x
+
+
+def stirred_by_numpy(x):
+    for _ in range(6):
+        x = x[::-1] + x.sum(0) % 7
+    return x
+
+
+def check_stirring(seed, calls):
+    start = np.random.default_rng(seed).integers(0, 9, (509, 131))
+    x, expected = cg.tensor(start), stirred_by_numpy(start)
+    for _ in range(calls):
+        assert np.array_equal(stirred(x).numpy(), expected)
+
+
+def test_any_number_of_threads_gives_the_same_result():
+    for threads in (1, 2, 7, 3, 32, 1, 2):
+        cg.set_num_threads(threads)
+        assert cg.get_num_threads() == threads
+        check_stirring(threads, 20)
+
+
+def test_callers_at_once_do_not_mix_their_kernels():
+    other = cg.compile(lambda x: x @ x)
+    square = np.random.default_rng(0).integers(0, 9, (200, 200)).astype(np.float32)
+
+    def check_products():
+        for _ in range(100):
+            assert np.array_equal(other(square).numpy(), square @ square)
+
+    with ThreadPoolExecutor(2) as pool:
+        for job in [pool.submit(check_stirring, 0, 100), pool.submit(check_products)]:
+            job.result()
+
+
+def test_every_thread_treats_denormals_alike():
+    shrink, x = cg.compile(lambda x: x * 1e-10), cg.full((1 << 20,), 1e-30)
+    results = [shrink(x).numpy() for _ in range(20)]
+    assert len(np.unique(np.concatenate(results).view(np.int32))) == 1
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "2", True])
+def test_a_count_must_be_a_positive_integer(count):
+    with pytest.raises(RuntimeError, match="needs a positive integer"):
+        cg.set_num_threads(count)
+
+
+LIFE = """
+import gc, os, time
+import compiled_grad as cg
+
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+def is_asleep(thread):
+    return open(f"/proc/self/task/{thread}/stat").read().split()[2] == "S"
+
+def run(function):
+    before = threads()
+    total = cg.compile(function)(cg.ones(1 << 20)).sum().item()
+    time.sleep(0.1)  # for the compiler's timer to end
+    return total, threads() - before
+
+cg.compile(cg.neg)(cg.ones(1))  # IREE has threads of its own
+total, helpers = run(lambda x: x + 1)
+print(total / (1 << 20), len(helpers))
+while not all(map(is_asleep, helpers)):
+    time.sleep(0.01)
+gc.collect()  # of the function in whose code they started
+cg.set_num_threads(4)
+total, helpers = run(lambda x: x + 2)
+print(total / (1 << 20), len(helpers))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_helpers_start_when_needed_fall_asleep_and_outlive_their_first_function():
+    environment = os.environ | {"OMP_NUM_THREADS": "3"}
+    done = subprocess.run(
+        [sys.executable, "-c", LIFE], capture_output=True, text=True, env=environment, timeout=120
+    )
+    assert (done.stdout, done.returncode) == ("2.0 2\n3.0 1\n", 0), done.stderr
+
+
+def test_iree_refuses_to_translate_an_indirect_call():
+    """If it stops, a kernel can call the team itself, and one run of the compiler will do."""
+    cpu = backend("cpu")
+    text = emit(lower(cg.trace(cg.neg, cg.ones(4)), cpu.machine), cpu.machine, cpu.device).text
+    call = "%function = llvm.mlir.undef : !llvm.ptr\n{}\n    return\n"
+    assert compile_mlir(text.replace("    return\n", call.format("")), cpu)
+    with pytest.raises(CompilerError, match="failed to run translation"):
+        compile_mlir(
+            text.replace("    return\n", call.format("llvm.call %function() : !llvm.ptr, () -> ()")), cpu
+        )
