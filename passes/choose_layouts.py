@@ -33,6 +33,7 @@ from .target import Target
 # Rough costs, in cycles.
 _TRANSPOSE = 1.5  # an element
 _HORIZONTAL_SUM = 8
+_UNTILED = 3  # times the multiplications, if each loads a vector of its own
 _BLOCK_ROWS = 192  # that share a panel which a product has transposed
 _SHORT, _CACHED = 16, 1 << 16  # elements
 
@@ -43,18 +44,22 @@ class _Form(NamedTuple):
     cycles: float
     side: int
     axis: int
-    is_dots: bool = False  # the result has its vectors there, but the operands along the depth
+    # "dots": the result has its vectors there, but the operands along the depth.
+    # "sum": both operands have them there, and there is no register tile.
+    kind: str = "tiles"
 
 
-def choose_layouts(graph: Graph, target: Target) -> Graph:
-    chooser = _Chooser(target, _main_regions(graph))
+def choose_layouts(graph: Graph, target: Target, is_repeated: bool = False) -> Graph:
+    """In a repeated graph, to copy an input that it leaves alone is free: that moves out of the loop."""
+    fixed = {node for node in graph.inputs if is_repeated and node not in graph.updates}
+    chooser = _Chooser(target, _main_regions(graph), fixed)
     return chooser.run(graph, chooser.replace)
 
 
 class _Chooser(Rewriter):
-    def __init__(self, target: Target, main_regions: dict[Node, Layout]) -> None:
+    def __init__(self, target: Target, main_regions: dict[Node, Layout], fixed: set[Node]) -> None:
         super().__init__()
-        self.target, self.main_regions = target, main_regions
+        self.target, self.main_regions, self.fixed = target, main_regions, fixed
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.op == "contract":
@@ -105,11 +110,14 @@ class _Chooser(Rewriter):
     def _contraction(self, args: list[Node], axes: tuple[int, ...]) -> Node:
         shape = broadcast_shapes(*(arg.type.shape for arg in args))
         layouts = [layout_of(arg).expand(shape).canonical() for arg in args]
-        form = min(_forms(layouts, axes, self.target.lanes(args[0].type.dtype)), default=None)
+        is_fixed = [base in self.fixed and isinstance(x.offset, int) for base, x in map(Node.as_view, args)]
+        form = min(_forms(layouts, axes, self.target.lanes(args[0].type.dtype), is_fixed), default=None)
         if form is None or form.axis in axes or any(arg.op == "full" for arg in args):
             args = [self.expand(arg, shape) for arg in args]
             order = _common_order(args)
             return self._in_order(order, "sum", [self._in_order(order, "mul", args, {})], {"axes": axes})
+        if form.kind == "sum":
+            return self._sum_of_vectors([self.expand(arg, shape) for arg in args], axes, form.axis)
         vectors, scalars = layouts[form.side], layouts[1 - form.side]
         free = [a for a in range(len(shape)) if a not in axes and a != form.axis]
         order = (
@@ -119,17 +127,27 @@ class _Chooser(Rewriter):
         )
         left, right = (self.permute(args[side], order) for side in (1 - form.side, form.side))
         axes = tuple(sorted(map(order.index, axes)))
-        if form.is_dots:
+        if form.kind == "dots":
             if layout_of(right).strides[axes[-1]] != 1:
                 right = self._copy(right, (*range(axes[0]), len(shape) - 1, *axes))
         elif not self.target.is_gpu:
-            if vectors.strides[form.axis] != 1 and not _turns(
-                vectors.permute(order), scalars.permute(order), axes
-            ):
+            turns = not is_fixed[form.side] and _turns(vectors.permute(order), scalars.permute(order), axes)
+            if vectors.strides[form.axis] != 1 and not turns:
                 right = self._pack(right)
             if _crowds_the_cache(layout_of(left), axes, estimate(shape[form.axis])):
                 left = self._copy(left, tuple(range(len(shape))))
         return self.permute(self.add("contract", left, right, axes=axes), inverse_order(order))
+
+    def _sum_of_vectors(self, args: list[Node], axes: tuple[int, ...], axis: int) -> Node:
+        """As for a depthwise convolution, whose channels both operands have."""
+        order = (
+            *sorted((a for a in range(len(args[0].type.shape)) if a != axis), key=axes.__contains__),
+            axis,
+        )
+        args = [self.permute(arg, order) for arg in args]
+        product = self.add("mul", *(x if layout_of(x).strides[-1] == 1 else self._pack(x) for x in args))
+        total = self.add("sum", product, axes=tuple(sorted(map(order.index, axes))))
+        return self.permute(total, inverse_order(order))
 
     def _pack(self, operand: Node) -> Node:
         """A copy whose last axis is contiguous. Overlapping windows stay windows, of a transposed base."""
@@ -176,7 +194,7 @@ def _crowds_the_cache(scalars: Layout, axes: tuple[int, ...], columns: int) -> b
     return min(depth, pitch, columns) >= 512 and pitch % 512 == 0 and not overlaps_itself(scalars.unexpand())
 
 
-def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Form]:
+def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int, is_fixed: list[bool]) -> list[_Form]:
     shape = [estimate(size) for size in layouts[0].shape]
     free = [a for a, size in enumerate(shape) if a not in axes and size != 1]
     work, outputs = math.prod(shape), math.prod(shape[a] for a in free)
@@ -184,27 +202,37 @@ def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int) -> list[_Fo
     def multiply_adds(axis: int) -> float:
         return work / shape[axis] * math.ceil(shape[axis] / lanes) / 2
 
+    def packing(side: int, axis: int) -> float:
+        return (
+            _TRANSPOSE * _distinct(layouts[side]) * (layouts[side].strides[axis] != 1 and not is_fixed[side])
+        )
+
+    def unpacking(axis: int) -> float:
+        return _TRANSPOSE * outputs * (axis != free[-1])
+
     forms = []
     for side, (vectors, scalars) in enumerate([layouts, layouts[::-1]]):
+        has_rows = lanes == 1 or any(vectors.strides[a] == 0 for a in free)
         for axis in (a for a in free if vectors.strides[a] != 0 and scalars.strides[a] == 0):
-            cycles = multiply_adds(axis)
+            cycles = multiply_adds(axis) * (1 if has_rows else _UNTILED)
             cycles *= 1.3 if shape[axis] <= lanes else 1  # a narrow tile waits on loads
             cycles *= 1.3 if abs(estimate(vectors.strides[axis])) in _other_strides(vectors, axis) else 1
-            if vectors.strides[axis] != 1 and lanes > 1 and _turns(vectors, scalars, axes):
+            if packing(side, axis) and lanes > 1 and _turns(vectors, scalars, axes):
                 turned = max(estimate(vectors.unexpand().size), work / _BLOCK_ROWS)
                 cycles += turned / lanes * lanes.bit_length()  # a shuffle for each bit, and a store
-            elif vectors.strides[axis] != 1:
-                cycles += _TRANSPOSE * _distinct(vectors)
-            forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis))
+            else:
+                cycles += packing(side, axis)
+            forms.append(_Form(cycles + unpacking(axis), side, axis))
             if _suits_dots(vectors, scalars, axes, axis, lanes):
                 along = next(a for a in axes if scalars.strides[a] == 1)
-                cycles = 1.2 * work / lanes / 2 + _TRANSPOSE * _distinct(vectors) * (
-                    vectors.strides[along] != 1
-                )
-                forms.append(_Form(cycles + _TRANSPOSE * outputs * (axis != free[-1]), side, axis, True))
-    for axis in axes:  # dot products, with no register tile
-        if lanes > 1 and all(layout.strides[axis] in (0, 1) for layout in layouts):
-            forms.append(_Form(4 * multiply_adds(axis) + _HORIZONTAL_SUM * outputs, 0, axis))
+                cycles = 1.2 * work / lanes / 2 + packing(side, along)
+                forms.append(_Form(cycles + unpacking(axis), side, axis, "dots"))
+    for axis in range(len(shape)) if lanes > 1 else ():
+        if axis in axes and all(layout.strides[axis] in (0, 1) for layout in layouts):
+            forms.append(_Form(4 * multiply_adds(axis) + _HORIZONTAL_SUM * outputs, 0, axis, "sum"))
+        elif axis in free and all(layout.strides[axis] != 0 for layout in layouts):
+            cycles = _UNTILED * multiply_adds(axis) + packing(0, axis) + packing(1, axis)
+            forms.append(_Form(cycles + unpacking(axis), 0, axis, "sum"))
     return forms
 
 

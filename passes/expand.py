@@ -1,15 +1,16 @@
 """Rewrite what the emitter has no code for in terms of what it has."""
 
+import math
 from collections.abc import Callable
 
 from compiled_grad.ir.context import setting
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
-from compiled_grad.ir.primitives.elementwise import eq, minimum, ne, where
+from compiled_grad.ir.primitives.elementwise import eq, ne, where
 from compiled_grad.ir.primitives.memory import copy, gather, iota
 from compiled_grad.ir.sizes import product
 from compiled_grad.ir.storage import Storage
-from compiled_grad.ir.types import float32, int64
+from compiled_grad.ir.types import float32, int32, int64, limits_of
 from compiled_grad.ir.value import Value, apply, full
 
 from .autodiff.variable import Variable
@@ -17,7 +18,7 @@ from .functionalize import functionalize
 from .rewrite import Rewriter
 
 _MOVES = ("cast", "where", "view", "copy", "gather", "iterate", "carried")  # these work on the bits of a half
-_SHORT_SORT = 64
+_LONGEST_RUN = 256  # that is sorted by counting
 
 
 def expand(graph: Graph) -> Graph:
@@ -68,7 +69,7 @@ def _argsort(x: Value, *, axis: int) -> Value:
     x = x.permute(order)
     size = int(x.shape[-1])
     keys = x.reshape((product(x.shape[:-1]), size))
-    result = (_sort_by_counting if size <= _SHORT_SORT else _sort_by_merging)(keys)
+    result = (_sort_by_counting if size <= _LONGEST_RUN else _sort_by_merging)(keys)
     return result.reshape(x.shape).permute(order.index(a) for a in range(len(order)))
 
 
@@ -79,31 +80,36 @@ def _precedes(a: Value, b: Value, on_tie: Value) -> Value:
 
 def _sort_by_counting(keys: Value) -> Value:
     rows, size = keys.shape
-    i, j = iota(size=size).reshape((size, 1)), iota(size=size)
+    j = iota(size=size).cast(int32)
+    i = j.reshape((size, 1))
     ranks = (
-        _precedes(keys.reshape((rows, 1, size)), keys.reshape((rows, size, 1)), j < i).cast(int64).sum([2])
+        _precedes(keys.reshape((rows, size, 1)), keys.reshape((rows, 1, size)), i < j).cast(int32).sum([1])
     )
-    return where(eq(ranks, j), i, 0).sum([1]).reshape((rows, size))
+    return where(eq(ranks.reshape((rows, size, 1)), j), i, 0).sum([1]).reshape((rows, size)).cast(int64)
 
 
 def _sort_by_merging(keys: Value) -> Value:
-    """Merge runs of doubling length. Each element finds its place by a binary search of the other run."""
-    rows, size = keys.shape
-    row, position = iota(size=rows).reshape((rows, 1)), iota(size=size)
-    order = position.expand(keys.shape)
-    for level in range((int(size) - 1).bit_length()):
-        run = 1 << level
-        other = (position & -run) ^ run
-        length = minimum(size - other, run)
-        before = full(0, int64, keys.shape)
-        for step in (run >> shift for shift in range(level + 1)):
+    """Sort short runs, then merge pairs of them. Each element finds its place by a search of the other run."""
+    rows, count = keys.shape[0], int(keys.shape[1])
+    levels = ((count - 1) // _LONGEST_RUN).bit_length()
+    run = math.ceil(count / (1 << levels))
+    size, last = run << levels, math.nan if keys.dtype.is_floating_point else limits_of(keys.dtype)[1]
+    padded = Variable.holding(full(last, keys.dtype, (rows, size)))
+    padded.store(padded.whole.slice(1, 0, count), keys)
+    keys, row, position = padded.finish(), iota(size=rows).reshape((rows, 1)), iota(size=size)
+    order = _sort_by_counting(keys.reshape((rows * (1 << levels), run))).reshape(keys.shape)
+    order = order + position / run * run
+    keys = gather(keys, row, order)
+    for length in (run << level for level in range(levels)):
+        number, before = position / length, full(0, int64, keys.shape)
+        other = (number ^ 1) * length
+        for step in (1 << bit for bit in reversed(range(length.bit_length()))):
             probe = gather(keys, row, other + before + (step - 1))
-            before = where(
-                (before + step <= length) & _precedes(probe, keys, other < position), before + step, before
-            )
-        place = (position & -2 * run) + (position & run - 1) + before
+            goes_on = (before + step <= length) & _precedes(probe, keys, other < position)
+            before = where(goes_on, before + step, before)
+        place = position - (number & 1) * length + before
         keys, order = (_scatter(x, row, place) for x in (keys, order))
-    return order
+    return order.slice(1, 0, count)
 
 
 def _scatter(x: Value, *indices: Value) -> Value:

@@ -14,6 +14,7 @@ from .hoist_checks import hoist_checks
 from .kernels import form_kernels
 from .loops.invariants import hoist_invariants
 from .loops.roll import roll_loops
+from .loops.sums import defer_sums
 from .loops.trim import trim_loops
 from .narrow_products import narrow_products
 from .read_paddings import read_paddings
@@ -26,16 +27,18 @@ Pass = Callable[[Graph], Graph]
 
 
 def passes(target: Target) -> list[tuple[str, Pass]]:
+    layouts = partial(choose_layouts, target=target)
     return [
         ("functionalize", functionalize),
         ("hoist-checks", hoist_checks),
         ("roll-loops", _bodies_first(roll_loops)),
         ("expand", _bodies_first(expand)),
         ("simplify", _bodies_first(simplify)),
+        ("defer-sums", _bodies_first(defer_sums)),
         ("trim-loops", trim_loops),
         ("dead-writes", _bodies_first(drop_dead_writes)),
         ("narrow-products", _bodies_first(narrow_products)),
-        ("layouts", _bodies_first(partial(choose_layouts, target=target))),
+        ("layouts", _bodies_first(layouts, partial(layouts, is_repeated=True))),
         ("split-reductions", _bodies_first(partial(split_reductions, target=target))),
         ("hoist-invariants", _bodies_first(hoist_invariants)),
         ("simplify", _bodies_first(simplify)),
@@ -60,18 +63,22 @@ def lower(graph: Graph, target: Target) -> Graph:
     return graph
 
 
-def _bodies_first(run: Pass) -> Pass:
-    """The same pass, for the body of each loop and then for the graph."""
+def _bodies_first(run: Pass, run_repeated: Pass | None = None) -> Pass:
+    """A pass for the body of each loop and then for the graph. Bodies that repeat may have another."""
 
-    def run_all(graph: Graph) -> Graph:
+    def run_all(graph: Graph, run_here: Pass = run) -> Graph:
         if not graph.has_loops:
-            return run(graph)
+            return run_here(graph)
         rewriter = Rewriter()
 
         def replace(node: Node, args: list[Node]) -> Node | None:
-            body = node.attrs.get("body")
-            return body and rewriter.add(node.op, *args, **node.attrs | {"body": run_all(body)})
+            if node.op != "iterate":
+                return None
+            body = run_all(
+                node.attrs["body"], run_repeated if run_repeated and node.attrs["times"] != 1 else run
+            )
+            return rewriter.add(node.op, *args, **node.attrs | {"body": body})
 
-        return run(rewriter.run(graph, replace))
+        return run_here(rewriter.run(graph, replace))
 
     return run_all

@@ -5,9 +5,12 @@ from typing import Any
 
 from ..ir.checks import require_none
 from ..ir.errors import ArgumentError, ProgramError, RangeError
+from ..ir.layout import inverse_order
 from ..ir.placement import common_device
 from ..ir.primitives import reductions
 from ..ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, round_even, where
+from ..ir.primitives.memory import gather, iota
+from ..ir.sizes import product
 from ..ir.types import bool_, int32, int64, limits_of, uint8
 from ..ir.value import Value, full
 from ..tensors import Tensor, read, state_of, wrap
@@ -16,9 +19,12 @@ from .extremes import Selection
 from .floats import is_nan
 from .gathering import pick
 from .indexing import along, at_least_1d
+from .joining import concatenate
 from .promotion import result_type, value_of
 from .reductions import require_float
 from .registry import function, op
+
+_SHORT_ROW = 32
 
 
 def sorting_order(x: Value, axis: int, descending: bool = False) -> Value:
@@ -28,6 +34,29 @@ def sorting_order(x: Value, axis: int, descending: bool = False) -> Value:
         return reductions.argsort(x, axis=axis)
     backwards = reductions.argsort(reductions.flip(x, axis), axis=axis)
     return (x.shape[axis] - 1) - reductions.flip(backwards, axis)
+
+
+def _first_in_order(x: Value, count: int, descending: bool) -> Value:
+    """The start of each row's `sorting_order`. It lies in the `count` stretches whose best come first."""
+    rows, size = x.shape
+    if not isinstance(size, int) or not 0 < 16 * count <= size or size <= _SHORT_ROW:
+        return sorting_order(x, 1, descending).slice(1, 0, count)
+    length = 1 << (size // count).bit_length() // 2
+    low, high = limits_of(x.dtype)
+    worst = low if descending else math.nan if x.dtype.is_floating_point else high
+    if size % length:
+        x = concatenate([x, full(worst, x.dtype, (rows, -size % length))], 1)
+    stretches = x.reshape((rows, math.ceil(size / length), length))
+    if descending:
+        best = reductions.amax(stretches, axes=(2,))
+    else:
+        best = reductions.amin(where(is_nan(stretches), high, stretches), axes=(2,))
+        best = where(reductions.amin(is_nan(stretches), axes=(2,)), worst, best)
+    chosen = _first_in_order(best.reshape(best.shape[:2]), count, descending)
+    chosen = pick(chosen, sorting_order(chosen, 1), 1)  # so that equal elements keep their order
+    candidates = gather(stretches, iota(size=rows).reshape((rows, 1)), chosen)
+    places = _first_in_order(candidates.reshape((rows, count * length)), count, descending)
+    return pick(chosen, places / length, 1) * length + (places & length - 1)
 
 
 def _operand(input: Tensor, dim: int) -> tuple[Value, int]:
@@ -67,7 +96,12 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     x, axis = _operand(input, dim)
     if not 0 <= integer(k) <= x.shape[axis]:
         raise ProgramError(f"cannot take {k} elements from dimension {dim} of shape {tuple(input.shape)}")
-    return _selection(input, axis, sorting_order(x, axis, largest).slice(axis, 0, integer(k)))
+    order = [*(a for a in range(len(x.shape)) if a != axis), axis]
+    keys = (x.cast(uint8) if x.dtype is bool_ else x).with_step(None).permute(order)
+    index = _first_in_order(keys.reshape((product(keys.shape[:-1]), keys.shape[-1])), integer(k), largest)
+    return _selection(
+        input, axis, index.reshape((*keys.shape[:-1], integer(k))).permute(inverse_order(order))
+    )
 
 
 @op()

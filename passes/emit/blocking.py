@@ -13,7 +13,6 @@ from compiled_grad.ir.sizes import Size, estimate
 from ..target import Target
 from .loops import Loop
 from .nest import Nest
-from .prefetch import LINE_BYTES
 
 _BLOCK_BYTES = 256  # of a block's row
 _PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
@@ -57,7 +56,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
 
     is_static = all(isinstance(nest.shape[a], int) for a in nest.serial)
     # Vectors that straddle cache lines are worth copying sooner.
-    is_aligned = estimate(vectors[nest.serial[-1]]) * itemsize % LINE_BYTES == 0
+    is_aligned = estimate(vectors[nest.serial[-1]]) * itemsize % target.vector_bytes == 0
     is_reused = height > (_FEW_ROWS if is_aligned else _FEW_ROWS // 2)
     streams = not is_reused and vectors[-1] == 1 and is_static and estimate(width) > 2 * columns
     if streams:

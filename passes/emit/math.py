@@ -10,11 +10,14 @@ from functools import cache
 
 import numpy as np
 
+from compiled_grad.ir.sizes import Size, symbol
 from compiled_grad.ir.types import float32, float64, int32, int64
 
 from .mlir import Operand, Register, select
 
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06  # the first has only 15 bits
+_HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21  # 33 bits each, and the rest
+_NEAR_ANGLE = 1e6  # its quarter turns fit in the other 20 bits
 
 
 def _pick(x: Register, single: float, double: float) -> int:
@@ -23,6 +26,14 @@ def _pick(x: Register, single: float, double: float) -> int:
 
 def _bits(x: Register) -> Register:
     return x.convert("bitcast", int32 if x.dtype is float32 else int64)
+
+
+def _largest(x: Register) -> Size:
+    """Of the lanes of an int32, as the count of a loop."""
+    name = (
+        x.name if x.lanes == 1 else x.writer.pure(f"vector.reduction <maxsi>, {x.name} : {x.type} into i32")
+    )
+    return symbol(x.writer.pure(f"arith.index_cast {name} : i32 to index"))
 
 
 def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
@@ -231,17 +242,33 @@ def _quarter_turns(x: Register) -> tuple[Register, Register]:
     return turns.convert("fptosi", int64), sum(columns[1:], columns[0] - turns)
 
 
+def _less_turns(x: Register, turns: Register, like: Register) -> Register:
+    """x - turns * pi / 2, in float64. The first pieces are so short that their products are exact."""
+    for piece in _HALF_PI[: _pick(like, 2, 3)]:
+        x = turns.multiply_add(-piece, x)
+    return x
+
+
 def _sine(x: Register, quarter_turns: int) -> Register:
-    """Of abs(x)."""
-    finite = abs(x) < math.inf
-    turns, rest = _quarter_turns(select(finite, abs(x), 0))
-    turns, angle = turns + quarter_turns, rest * (math.pi / 2)
-    count = _pick(x, 6, 9)
-    sine = angle * _polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(count)])
-    cosine = _polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k) for k in range(count)])
-    result = select((turns & 1).equals(0), sine, cosine)
-    result = select((turns & 2).equals(0), result, -result)
-    return select(finite, result if x.dtype is float64 else result.convert("truncf", float32), math.nan)
+    """Of abs(x). The long reduction runs only if some lane needs it."""
+    is_far = (abs(x) > _NEAR_ANGLE) & (abs(x) < math.inf)
+    near = select(abs(x) <= _NEAR_ANGLE, abs(x), 0)
+    wide = near if x.dtype is float64 else near.convert("extf", float64)
+    whole = floor(wide.multiply_add(2 / math.pi, 0.5))
+
+    def reduce_far(_: object, known: list[Register]) -> list[Register]:
+        turns, rest = _quarter_turns(select(is_far, abs(x), 0))
+        far = turns.convert("trunci", int32), rest * (math.pi / 2)
+        return [select(is_far, new, old) for new, old in zip(far, known)]
+
+    reduced = [whole.convert("fptosi", int32), _less_turns(wide, whole, x)]
+    turns, angle = x.writer.loop(0, _largest(is_far.convert("extui", int32)), 1, reduced, reduce_far)
+    turns, angle = turns + quarter_turns, angle if x.dtype is float64 else angle.convert("truncf", float32)
+    square, terms = angle * angle, range(1, _pick(x, 6, 9))
+    sine = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
+    cosine = _polynomial(square, [1, *((-1) ** k / math.factorial(2 * k) for k in terms)])
+    result = select((turns & 1).equals(0), (square * angle).multiply_add(sine, angle), cosine)
+    return select(abs(x) < math.inf, select((turns & 2).equals(0), result, -result), math.nan)
 
 
 def sin(x: Register) -> Register:
@@ -291,7 +318,9 @@ def remainder(x: Register, y: Register) -> Register:
         left = (dividend - quotient * high) - quotient * (scaled - high)
         return [select(rest < divisor, rest, select(left < 0, left + scaled, left) * back)]
 
-    (rest,) = x.writer.loop(0, _pick(x, 256, 2048) // (bits - 2) + 2, 1, [abs(x)], reduce)
+    distance = maximum(_exponent(abs(x)) - _exponent(divisor), 0)
+    longest = _largest(distance if x.dtype is float32 else distance.convert("trunci", int32))
+    (rest,) = x.writer.loop(0, x.writer.index_op("divui", longest, bits - 2) + 2, 1, [abs(x)], reduce)
     return select((abs(x) < math.inf) & (divisor > 0), copysign(rest, x), math.nan)
 
 
