@@ -1,9 +1,7 @@
 """IREE's devices and buffers. Buffers are mapped, so NumPy and compiled code share one copy of a tensor."""
 
 import ctypes
-import mmap
 import os
-import sys
 import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -18,10 +16,10 @@ from ..ir.storage import Storage
 from ..ir.types import Array, Type
 from ..passes.emit.scratch import padded_size
 
-_MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
-_USAGE = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING
+_MEMORY = int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE)
+_USAGE = int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING)
 _BYTES = np.dtype(np.uint8)
-_HUGE_BYTES = 4 << 20
+_LARGE_BYTES, _ALIGNMENT = 64 << 10, 64
 _SIGNS_OF_MPI = ("MPIEXEC_HOSTNAME", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _creating = new_lock()
 _started_in: dict[str, int] = {}  # the process that made each driver's device
@@ -82,11 +80,11 @@ def _padded_bytes(type: Type) -> int:
     return padded_size(int(type.nbytes))
 
 
-def _ask_for_huge_pages(buffer: Any) -> None:
-    """As NumPy does. A product that goes down a column would otherwise look up a page for each row."""
-    data = np.frombuffer(buffer.map(), _BYTES)
-    start = data.ctypes.data - data.ctypes.data % mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.size), mmap.MADV_HUGEPAGE)
+def _uninitialized(count: int) -> Array:
+    """IREE's allocator would fill it with zeros, on one core. NumPy's also asks for huge pages."""
+    memory = np.empty(count + _ALIGNMENT, _BYTES)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _ALIGNMENT
+    return memory[start : start + count]
 
 
 class Memory:
@@ -99,12 +97,11 @@ class Memory:
 
     def allocate_bytes(self, count: int) -> Any:
         try:
-            buffer = self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
-        except RuntimeError:
+            if self._is_host and count >= _LARGE_BYTES:
+                return self._allocator.import_host_allocation(_uninitialized(count), _MEMORY, _USAGE)
+            return self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
+        except (RuntimeError, MemoryError):
             raise ProgramError(f"out of memory: could not allocate {count:,} bytes") from None
-        if count >= _HUGE_BYTES and self._is_host and sys.platform == "linux":
-            _ask_for_huge_pages(buffer)
-        return buffer
 
     def allocate(self, type: Type) -> Storage:
         """Uninitialized."""
