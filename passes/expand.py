@@ -89,7 +89,7 @@ def _sort_by_counting(keys: Value) -> Value:
 
 
 def _sort_by_merging(keys: Value) -> Value:
-    """Sort short runs, then merge pairs of them. Each element finds its place by a search of the other run."""
+    """Sort short runs, then merge pairs of them. Each element finds its place by searching the other run."""
     rows, count = keys.shape[0], int(keys.shape[1])
     levels = ((count - 1) // _LONGEST_RUN).bit_length()
     run = math.ceil(count / (1 << levels))

@@ -10,6 +10,7 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
+from .. import changes
 from ..ir.errors import ProgramError
 from ..ir.locks import new_lock
 from ..ir.storage import Storage
@@ -127,6 +128,8 @@ class Memory:
     def _move_in(self, storage: Storage) -> None:
         with _creating:
             if storage.buffer is None or storage.buffer[0] is not self:
+                if storage.buffer is not None:
+                    changes.structure.renew()  # it leaves the buffer that other bindings hold
                 moved = self.copy_of(storage.data, storage.type)
                 storage.data, storage.buffer = moved.data, moved.buffer
 

@@ -68,7 +68,8 @@ class Executable:
         arguments.push_list(self.memory.buffer_list(fresh))
         for name in self._module.symbols:
             arguments.push_int(sizes[name])
-        usable_driver(self._driver)
+        if self._driver != "local-sync":
+            usable_driver(self._driver)  # or it raises
         with self._turns.lock:
             self._turns.invoke(self._context, self._main, arguments, self._results)
             if self._checks and self._status[0].data.item(0):

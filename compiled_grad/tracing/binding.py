@@ -28,6 +28,7 @@ class Binding:
         self._executable, self._memory = program.executable, program.executable.memory
         self._staged: dict[Buffer, Storage] = {}
         self._varying = [buffer for buffer in program.buffers if program.is_varying(buffer)]
+        self._arguments = [buffer.members[0].index for buffer in self._varying]
         captured = [buffer for buffer in program.buffers if not program.is_varying(buffer)]
         self._recycled = {
             n: self._memory.allocate(program.concrete(program.graph.outputs[n].type))
@@ -54,6 +55,7 @@ class Binding:
         )
         self._lasting: Steps | None = None
         self._replay: Replay | None = None
+        self.can_repeat = False
         for source, expected in program.sources:
             if isinstance(source, int) and expected:
                 states[source].touch_grad()  # this call reads it, and may hand it out
@@ -90,8 +92,6 @@ class Binding:
         in_place = home.buffer is not None and home.buffer[0] is self._memory
         whole = shift == 0 and (home.type == type or home.type.size == type.size)
         if whole and (in_place or not home.shared):
-            if home.buffer is not None and not in_place:
-                changes.structure.renew()  # it leaves the buffer that other bindings hold
             return home
         if buffer not in self._staged:
             self._staged[buffer] = self._memory.allocate(type)
@@ -116,12 +116,8 @@ class Binding:
                 copied = [*copied, buffer]
         for buffer in copied:
             self._copy(buffer, states, inward=True)
-        outputs = {}
-        for n, type in self._fresh_outputs:
-            outputs[n] = storage = self._memory.allocate(type)
-            fresh.append(storage)
-        if any(map(_BORROWS, self._written)):
-            self._evict(states)
+        outputs = self._prepare(states, fresh)
+        self.can_repeat = bool(self._replay) and not (copied or program.hazards)
         if self._replay:  # all that changes does so in the native call, which Ctrl-C cannot enter
             self._invoke(fresh)
             return self._replay(states, outputs)
@@ -140,6 +136,24 @@ class Binding:
         for finisher in program.finishers:
             finisher.finish()
         return result
+
+    def repeat(self, states: list[Any]) -> Any:
+        """A call after one that set `can_repeat`, with arguments that lie in memory as its did."""
+        assert self._replay
+        fresh = [states[index].variable.storage for index in self._arguments]
+        outputs = self._prepare(states, fresh)
+        self._invoke(fresh)
+        return self._replay(states, outputs)
+
+    def _prepare(self, states: Sequence[State], fresh: list[Storage]) -> dict[int, Storage]:
+        """Save what is borrowed and will be written. Return the new outputs, and add them to `fresh`."""
+        outputs = {}
+        for n, type in self._fresh_outputs:
+            outputs[n] = storage = self._memory.allocate(type)
+            fresh.append(storage)
+        if any(map(_BORROWS, self._written)):
+            self._evict(states)
+        return outputs
 
     def _invoke(self, fresh: list[Storage]) -> None:
         try:

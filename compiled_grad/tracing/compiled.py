@@ -31,6 +31,7 @@ from .limited import LimitedDict
 from .program import Program
 from .programs import Programs
 from .reach import Reach
+from .shortcut import Shortcut
 from .signature import signature
 
 _WARN_AT = 8  # traces
@@ -49,6 +50,7 @@ class _PerThread(threading.local):
 
     def __init__(self) -> None:
         self.entries = LimitedDict[Hashable, _Entry](_ENTRIES)
+        self.shortcut: Shortcut | None = None
 
 
 class Compiled:
@@ -86,9 +88,13 @@ class Compiled:
         if context.graph is not None:
             with setting(strict=self._is_strict()):
                 return self._function(*args, **keywords)
+        shortcut, modes = self._local.shortcut, self._modes()
+        if shortcut and not keywords and (states := shortcut.accepts(args, modes)) is not None:
+            return shortcut.binding.repeat(states)
+        self._local.shortcut = None
         arguments = Arguments(args, keywords)
         call = self._dynamic.read(args, keywords, arguments) if self._dynamic else None
-        key = (self._modes(), (call or arguments).key, *map(id, arguments.objects))
+        key = (modes, (call or arguments).key, *map(id, arguments.objects))
         entry = self._local.entries.get(key)
         if entry is None or not entry.reach.is_current():
             entry = self._local.entries[key] = _Entry(self._reach(arguments))
@@ -98,7 +104,11 @@ class Compiled:
         if states is None or entry.binding is None:
             program, states = self._find(arguments, entry.reach, call)
             entry.binding = Binding(program, states, entry.reach.objects)
-        return entry.binding(states, tree.containers((args, keywords)) if entry.binding.program.edits else ())
+        binding = entry.binding
+        result = binding(states, tree.containers((args, keywords)) if binding.program.edits else ())
+        if binding.can_repeat and not (keywords or call):
+            self._local.shortcut = Shortcut(args, modes, entry.reach, binding)
+        return result
 
     def _is_strict(self) -> bool:
         return context.strict if self._strict is None else self._strict

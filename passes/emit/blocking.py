@@ -17,6 +17,7 @@ from .nest import Nest
 _BLOCK_BYTES = 256  # of a block's row
 _PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
 _CACHED_BYTES = 128 << 10
+_CROWDING = 512  # bytes: lines that lie a multiple of it apart share too few sets of a cache
 _DEEPEST_SLAB = 512  # longer sums lose accuracy
 _OPEN_ROWS = 400  # that a block writes, each on a page whose address should stay cached
 _FEWEST_TASKS, _LOWEST_SHARE = 8, 64  # for the cores; the rows of a block that is cut for their sake
@@ -35,6 +36,7 @@ class Blocking(NamedTuple):
     streams: bool  # whether the vectors are used too little to be worth a cache's room
     is_transposed: bool  # whether a tile's scalars for one step lie side by side
     fetches_vectors: bool  # ahead of their use; not if they stay cached from block to block
+    packs_scalars: bool  # whether a tile's are copied to a *strip* on the stack, for the tiles beside it
     fetches_scalars: bool  # not if the rows are windows that slide along, which a core follows by itself
 
     @property
@@ -75,7 +77,10 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     depths = [estimate(loop.size) for loop in slab]
     fetches_vectors = batches * math.prod(depths) * estimate(width) * itemsize > _CACHED_BYTES
     fetches_scalars = not row_axes or estimate(scalars[row_axes[-1]]) >= depths[-1]
-    choices = packs, streams, is_transposed, fetches_vectors, fetches_scalars
+    is_crowded = is_transposed and estimate(scalars[nest.serial[-1]]) * itemsize % _CROWDING == 0
+    is_one_run = len(row_axes) == 1 and isinstance(nest.shape[row_axes[0]], int)
+    packs_scalars = is_crowded and is_one_run and rows > 1 and block_columns >= 3 * columns
+    choices = packs, streams, is_transposed, fetches_vectors, packs_scalars, fetches_scalars
     blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, *choices)
     most_tiles = math.ceil(_OPEN_ROWS / len(nest.writes) / rows)
     if blocking.is_deep:

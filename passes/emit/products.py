@@ -5,7 +5,7 @@ For each slab of a block, the panel is packed and then every tile passes over it
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -50,6 +50,8 @@ class Product:
         self.height, self.width = product(nest.shape[a] for a in plan.row_axes), nest.shape[-1]
         self.sticks_out = not isinstance(self.width, int) or self.width < plan.block_columns
         self.panel = frame.allocate(plan.slab_depth * plan.block_columns, self.dtype) if plan.packs else None
+        strip = plan.slab_depth * plan.tile_rows
+        self.strip = frame.allocate(strip, self.dtype) if plan.packs_scalars else None
         kept_rows = plan.block_rows if plan.is_deep else plan.tile_rows
         self.sums = frame.allocate(kept_rows * plan.block_columns + self.epilogue.lanes, self.dtype)
 
@@ -93,6 +95,9 @@ class Product:
         frame, writer, plan = self.frame, self.frame.writer, self.plan
         rows = Rows.starting_at(frame, plan.row_axes, plan.tile_rows, slab.top + offset)
         place = offset * plan.block_columns if plan.is_deep else 0
+
+        if self.strip:
+            self._pack_scalars(slab.start, rows.at(slab.start, 0), self.strip)
 
         def tile(numbers: range, column: Size) -> None:
             hints = partial(self._prefetch, slab, offset, column)
@@ -140,12 +145,9 @@ class Product:
     def _multiply(
         self, slab: _Slab, rows: Sequence[Index], column: Size, hints: Callable[[Size], None]
     ) -> Carried:
-        frame, plan, memory = self.frame, self.plan, self.frame.memories[self.scalars.args[0]]
+        frame, plan = self.frame, self.plan
         columns = [column + lane for lane in range(0, plan.tile_columns, frame.lanes)]
-        pitch, is_hinted = (
-            frame.nest.strides[self.scalars][plan.slab[-1].axis],
-            plan.slab_depth >= _WORTH_HINTS,
-        )
+        is_hinted = plan.slab_depth >= _WORTH_HINTS
 
         def step(depth: Index, totals: Carried) -> Carried:
             vectors = [
@@ -154,17 +156,26 @@ class Product:
                 else self._read(slab.start | depth, column)
                 for column in columns
             ]
-            if is_hinted and plan.is_transposed and estimate(pitch) * self.dtype.itemsize > 2 * LINE_BYTES:
-                # Each step takes a new line, and a core does not look far enough ahead by itself.
-                prefetch(frame, self.scalars, rows[-1] | depth, _STEPS_AHEAD * pitch, level=1)
-                prefetch(frame, self.scalars, rows[0] | depth, _ROWS_AHEAD)
-            addresses = (frame.address(self.scalars, row | depth) for row in rows)
-            scalars = (frame.load(memory, address, self.dtype, stride=0) for address in addresses)
-            old = iter(totals)
+            old, scalars = iter(totals), self._scalars(slab, rows, depth)
             return [scalar.multiply_add(vector, next(old)) for scalar in scalars for vector in vectors]
 
         zeros = [frame.writer.constant(0, self.dtype, frame.lanes)] * (len(rows) * len(columns))
         return self._descend(slab.start, zeros, step, hints if is_hinted and not plan.streams else None)
+
+    def _scalars(self, slab: _Slab, rows: Sequence[Index], depth: Index) -> Iterator[Register]:
+        """For one step of a tile's last rows. Each is loaded just before its use, to spare registers."""
+        frame, plan, memory = self.frame, self.plan, self.frame.memories[self.scalars.args[0]]
+        if self.strip:
+            end = (self._in_slab(depth, slab.start) + 1) * plan.tile_rows
+            return (frame.load(self.strip, end + n, self.dtype, stride=0) for n in range(-len(rows), 0))
+        pitch = frame.nest.strides[self.scalars][plan.slab[-1].axis]
+        is_far = estimate(pitch) * self.dtype.itemsize > 2 * LINE_BYTES
+        if plan.is_transposed and is_far and plan.slab_depth >= _WORTH_HINTS:
+            # Each step takes a new line, and a core does not look far enough ahead by itself.
+            prefetch(frame, self.scalars, rows[-1] | depth, _STEPS_AHEAD * pitch, level=1)
+            prefetch(frame, self.scalars, rows[0] | depth, _ROWS_AHEAD)
+        addresses = (frame.address(self.scalars, row | depth) for row in rows)
+        return (frame.load(memory, address, self.dtype, stride=0) for address in addresses)
 
     def _descend(
         self, start: Index, carried: Carried, step: Step, hints: Callable[[Size], None] | None = None
@@ -260,11 +271,28 @@ class Product:
             0, columns, frame.lanes, lambda at: writer.repeat(0, extent, frame.lanes, partial(square, at))
         )
 
+    def _pack_scalars(self, start: Index, top: Index, strip: Memory) -> None:
+        frame, memory = (
+            replace(self.frame, lanes=self.plan.tile_rows),
+            self.frame.memories[self.scalars.args[0]],
+        )
+
+        def copy(depth: Index, _: Carried) -> Carried:
+            prefetch(frame, self.scalars, top | depth, _ROWS_AHEAD)
+            x = frame.load(memory, frame.address(self.scalars, top | depth), self.dtype)
+            frame.store(strip, self._in_slab(depth, start) * frame.lanes, x)
+            return ()
+
+        self._descend(start, (), copy)
+
     def _in_panel(self, depth: Index, start: Index) -> Size:
+        return self._in_slab(depth, start) * self.plan.block_columns
+
+    def _in_slab(self, depth: Index, start: Index) -> Size:
         position: Size = 0
         for axis, _, extent in self.plan.slab:
             position = position * extent + depth[axis] - start[axis]
-        return position * self.plan.block_columns
+        return position
 
     def _read(self, index: Index, column: Size) -> Register:
         """From the vectors' operand itself, `column` columns after a point."""
