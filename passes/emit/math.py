@@ -262,7 +262,8 @@ def _sine(x: Register, quarter_turns: int) -> Register:
         return [select(is_far, new, old) for new, old in zip(far, known)]
 
     reduced = [whole.convert("fptosi", int32), _less_turns(wide, whole, x)]
-    turns, angle = x.writer.loop(0, _largest(is_far.convert("extui", int32)), 1, reduced, reduce_far)
+    stop = _largest(select(is_far, reduced[0].like(2), 0))  # 1 would become a cast that SPIR-V lacks
+    turns, angle = x.writer.loop(0, stop, 2, reduced, reduce_far)
     turns, angle = turns + quarter_turns, angle if x.dtype is float64 else angle.convert("truncf", float32)
     square, terms = angle * angle, range(1, _pick(x, 6, 9))
     sine = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])

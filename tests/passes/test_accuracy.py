@@ -46,6 +46,7 @@ def sweep(dtype, seed):
         data.uniform(-1.1, 1.1, COUNT) * np.log(info.max),
         signs * (1 + data.choice([-1, 1], COUNT) * np.exp2(data.uniform(-info.nmant, 0, COUNT))),
         np.arange(COUNT) * (np.pi / 2),
+        data.integers(1, 1_300_000, COUNT) * (np.pi / 2),  # on both sides of the short reduction's limit
         np.arange(-50, 50) / 2,
     ]
     return np.concatenate(parts).astype(dtype)

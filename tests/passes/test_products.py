@@ -17,7 +17,7 @@ from compiled_grad.runtime.targets import backend
 SHAPES = [
     *[(127, 131, 509), (64, 256, 512), (50, 700, 260), (200, 40, 7), (16, 2100, 20)],
     *[(1, 128, 256), (3, 77, 1301), (23, 90, 2304), (401, 289, 83), (512, 513, 515)],
-    *[(131, 528, 11), (5, 272, 301), (70, 4112, 21)],
+    *[(131, 528, 11), (5, 272, 301), (70, 4112, 21), (128, 150, 100), (256, 300, 67)],
 ]
 
 
@@ -94,6 +94,19 @@ def test_a_convolution_with_few_outputs(outputs):
     assert_compiled_like_pytorch(
         lambda T, x, w: [T.nn.functional.conv2d(x.permute(0, 3, 1, 2), w).relu()], *arrays
     )
+
+
+@pytest.mark.parametrize("stride, dilation", [(1, 1), (2, 1), (1, 2)])
+def test_a_depthwise_convolution_keeps_its_channels_in_vectors(stride, dilation):
+    def program(T, x, w):
+        y = T.nn.functional.conv2d(x.permute(0, 3, 1, 2), w, None, stride, 1, dilation, groups=43).tanh()
+        return y, *T.autograd.grad((y * y).sum(), (x, w))
+
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((3, 9, 11, 43)), draw((43, 1, 3, 3)) / 3
+    assert_compiled_like_pytorch(program, *arrays)
+    graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
+    assert "contract" not in [node.op for node in dict(stages(graph, machines.AVX2))["layouts"].nodes]
 
 
 def test_only_the_part_of_a_product_that_is_read_is_computed():

@@ -112,3 +112,70 @@ def test_a_forward_stays_bound_while_its_parameters_are_trained(monkeypatch):
         (loss := forward()).backward()
         optimizer.step()
         assert loss.item() == expected
+
+
+def same_tensor(x, y):
+    return x, x
+
+
+def transposed(x, y):
+    return x.T, y
+
+
+def other_rows_of_a_base(x, y):
+    return cg.cat([y, x])[2:], y
+
+
+def other_dtype(x, y):
+    return x.double(), y
+
+
+def written_through_numpy(x, y):
+    array = x.numpy()
+    array += 1
+    return cg.from_numpy(array), y
+
+
+def with_history(x, y):
+    x += cg.ones(2, 2, requires_grad=True)
+    return x, y
+
+
+def leaf_that_requires_grad(x, y):
+    return x.requires_grad_(), y
+
+
+def rebound(x, y):
+    x.data = cg.full((2, 2), 5.0)
+    return x, y
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(same_tensor, transposed, other_rows_of_a_base, other_dtype),
+        *(written_through_numpy, with_history, leaf_that_requires_grad, rebound),
+    ],
+)
+def test_a_run_of_like_calls_notices_an_argument_that_is_not(change):
+    def function(x, y):
+        return x * y + (x is y)
+
+    compiled, x, y = cg.compile(function), cg.arange(4.0).view(2, 2), cg.full((2, 2), 3.0)
+    for _ in range(4):
+        compiled(x, y)
+    assert compiled._local.shortcut.accepts((x, y), compiled._modes())
+    x, y = change(x, y)
+    found, expected = compiled(x, y), function(x, y)
+    assert found.tolist() == expected.tolist()
+    assert (found.dtype, found.requires_grad) == (expected.dtype, expected.requires_grad)
+
+
+def test_a_run_of_like_calls_notices_modes_and_captured_values():
+    w, factor = cg.ones(2, requires_grad=True), [2]
+    compiled, x = cg.compile(lambda x: x * w * factor[0]), cg.ones(2)
+    assert all(compiled(x).requires_grad for _ in range(4))
+    with cg.no_grad():
+        assert not any(compiled(x).requires_grad for _ in range(4))
+        factor[0] = 3
+        assert compiled(x).tolist() == [3, 3]
