@@ -3,9 +3,12 @@
     python costs.py [products] [call] [memory] [cached] [uncompiled] [passes] [scaling] [loops]
 
 Every figure comes from a process of its own, so that no thread pool or allocator disturbs another.
+Where times are compared, the two libraries take turns.
 """
 
 import gc
+import itertools
+import math
 import os
 import random
 import resource
@@ -30,36 +33,46 @@ def best_seconds(run: Callable) -> float:
     return min(compare.median_seconds(run, 0.1) for _ in range(compare.ROUNDS))
 
 
-def product_rates(lib: str) -> list[float]:
-    T, rates = library(lib), []
-    for rows, depth, columns in PRODUCTS:
-        for left, right in FORMS.values():
-            a = T.randn(depth, rows).T if left else T.randn(rows, depth)
-            b = T.randn(columns, depth).T if right else T.randn(depth, columns)
-            multiply = T.compile(T.matmul) if lib == "ours" else T.matmul
-            rates.append(2e-9 * rows * depth * columns / best_seconds(partial(multiply, a, b)))
-    return rates
+def side_by_side(make: Callable, peer: str, *args) -> tuple[float, float]:
+    """Our seconds and the peer's, from many short turns."""
+    ours, theirs = compare.take_turns([partial(make, lib, *args) for lib in ("ours", peer)], 15, 0.1)
+    return ours.best, theirs.best
+
+
+def product(lib: str, rows: int, depth: int, columns: int, left: bool, right: bool) -> Callable:
+    T = library(lib)
+    a = T.randn(depth, rows).T if left else T.randn(rows, depth)
+    b = T.randn(columns, depth).T if right else T.randn(depth, columns)
+    multiply = T.compile(T.matmul) if lib == "ours" else T.matmul
+
+    def run() -> None:
+        multiply(a, b)
+
+    return run
 
 
 def products() -> None:
-    names = [f"{'x'.join(map(str, shape)):15}{form:8}" for shape in PRODUCTS for form in FORMS]
-    for name, ours, torch in zip(names, alone(product_rates, "ours"), alone(product_rates, "torch")):
+    for shape, form in itertools.product(PRODUCTS, FORMS):
+        times = side_by_side(product, "torch", *shape, *FORMS[form])
+        ours, torch = (2e-9 * math.prod(shape) / seconds for seconds in times)
+        name = f"{'x'.join(map(str, shape)):15}{form:8}"
         print(f"{name} ours {ours:5.0f} GFLOP/s  torch {torch:5.0f}  {ours / torch:.2f}x")
 
 
-def call_seconds(lib: str) -> float:
+def small_call(lib: str) -> Callable:
     T = library(lib)
     make = T.tensor if lib == "ours" else T.numpy.asarray
     params, x = [make(np.ones(4, np.float32)) for _ in range(100)], make(np.ones(4, np.float32))
-    if lib == "ours":
-        run = T.compile(lambda x: sum(params, x))
-        return best_seconds(lambda: run(x))
-    run = T.jit(lambda params, x: sum(params, x))
-    return best_seconds(lambda: run(params, x).block_until_ready())
+    add = T.compile(lambda x: sum(params, x)) if lib == "ours" else T.jit(lambda params, x: sum(params, x))
+
+    def run() -> None:
+        add(x) if lib == "ours" else add(params, x).block_until_ready()
+
+    return run
 
 
 def call() -> None:
-    ours, jax = alone(call_seconds, "ours"), alone(call_seconds, "jax")
+    ours, jax = side_by_side(small_call, "jax")
     print(f"a call with 100 parameters: ours {ours * 1e6:.0f} us  jax {jax * 1e6:.0f} us  {jax / ours:.2f}x")
 
 
@@ -91,14 +104,14 @@ def cached() -> None:
         print(f"first call of {name} in a new process, cached: {alone(first_seconds, name):.2f} s")
 
 
-def uncompiled_seconds(name: str, lib: str) -> float:
+def uncompiled_step(lib: str, name: str) -> Callable:
     library(lib).compile = lambda function: function
-    return best_seconds(compare.tensor_step(name, lib))
+    return compare.tensor_step(name, lib)
 
 
 def uncompiled() -> None:
     for name in ("mlp", "gpt"):
-        ours, torch = (alone(uncompiled_seconds, name, lib) for lib in ("ours", "torch"))
+        ours, torch = side_by_side(uncompiled_step, "torch", name)
         print(f"{name} uncompiled: ours {ours * 1e3:.1f} ms  torch {torch * 1e3:.1f} ms  {torch / ours:.2f}x")
 
 

@@ -111,11 +111,11 @@ def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
 
 
 def _from_terms(parts: Iterable[tuple[Monomial, int]], kind: type[Symbolic] = Symbolic) -> Size:
-    total: Counter[Monomial] = Counter()
+    total: dict[Monomial, int] = {}
     for monomial, factor in parts:
-        total[monomial] += factor
-    kept = tuple(sorted(item for item in total.items() if item[1]))
-    return kind(kept) if any(monomial for monomial, _ in kept) else total[()]
+        total[monomial] = total.get(monomial, 0) + factor
+    kept = tuple(sorted([item for item in total.items() if item[1]]))
+    return kind(kept) if kept and kept[-1][0] else total.get((), 0)  # a constant sorts first
 
 
 def symbols(sizes: Iterable[Size]) -> list[str]:

@@ -7,6 +7,7 @@ from .errors import CompilerError
 from .graph import PRIMITIVES, Graph, Node, type_of
 from .layout import Layout
 from .sizes import nearest, symbols
+from .types import NOTHING
 
 MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is kept for the checks' status
 
@@ -15,36 +16,33 @@ def verify(graph: Graph, after: str = "") -> None:
     """Raise unless operands precede their users, types follow the rules, and no kernel races with itself."""
     defined = set(graph.inputs)
 
-    def expect(holds: bool, node: Node, problem: str) -> None:
-        if not holds:
-            message = f"`{node.op}` {problem}"
-            raise CompilerError(f"after {after}, {message}" if after else message, (node.location, ""))
+    def fault(node: Node, problem: str) -> CompilerError:
+        message = f"`{node.op}` {problem}"
+        return CompilerError(f"after {after}, {message}" if after else message, (node.location, ""))
 
     for node in graph.nodes:
-        expect(defined.issuperset(node.args), node, "uses a value that is not defined before it")
-        expect(node not in defined, node, "is defined twice")
-        type = PRIMITIVES[node.op].infer(*map(type_of, node.args), **node.attrs)
-        expect(type == node.type, node, "has the wrong type")
+        if not defined.issuperset(node.args):
+            raise fault(node, "uses a value that is not defined before it")
+        if node in defined:
+            raise fault(node, "is defined twice")
+        if PRIMITIVES[node.op].infer(*map(type_of, node.args), **node.attrs) != node.type:
+            raise fault(node, "has the wrong type")
         if "body" in node.attrs:
-            expect(
-                len(set(node.args)) == len(node.args) or node.op == "iterate", node, "is given a buffer twice"
-            )
+            if len(set(node.args)) < len(node.args) and node.op != "iterate":
+                raise fault(node, "is given a buffer twice")
             verify(node.attrs["body"], after)
-        if node.op == "kernel":
-            expect(len(node.args) <= MAX_KERNEL_BUFFERS, node, "has too many buffers")
-            expect(
-                not _races(node.attrs["body"]), node, "reads or writes what another of its iterations writes"
-            )
-        if not node.is_effect:
+            if node.op == "kernel" and len(node.args) > MAX_KERNEL_BUFFERS:
+                raise fault(node, "has too many buffers")
+            if node.op == "kernel" and _races(node.attrs["body"]):
+                raise fault(node, "reads or writes what another of its iterations writes")
+        if node.type is not NOTHING:
             defined.add(node)
     for node in [*graph.outputs, *graph.updates.values()]:
-        expect(node in defined, node, "is a result but is not defined")
+        if node not in defined:
+            raise fault(node, "is a result but is not defined")
     for target, value in graph.updates.items():
-        expect(
-            target.op == "input" and target.type == value.type,
-            value,
-            "does not fit the input that it updates",
-        )
+        if target.op != "input" or target.type != value.type:
+            raise fault(value, "does not fit the input that it updates")
 
 
 def _races(kernel: Graph) -> bool:

@@ -109,9 +109,11 @@ class _Chooser(Rewriter):
 
     def _contraction(self, args: list[Node], axes: tuple[int, ...]) -> Node:
         shape = broadcast_shapes(*(arg.type.shape for arg in args))
-        layouts = [layout_of(arg).expand(shape).canonical() for arg in args]
-        is_fixed = [base in self.fixed and isinstance(x.offset, int) for base, x in map(Node.as_view, args)]
-        form = min(_forms(layouts, axes, self.target.lanes(args[0].type.dtype), is_fixed), default=None)
+        layouts = tuple(layout_of(arg).expand(shape).canonical()._replace(offset=0) for arg in args)
+        is_fixed = tuple(
+            base in self.fixed and isinstance(x.offset, int) for base, x in map(Node.as_view, args)
+        )
+        form = _best_form(layouts, axes, self.target.lanes(args[0].type.dtype), is_fixed)
         if form is None or form.axis in axes or any(arg.op == "full" for arg in args):
             args = [self.expand(arg, shape) for arg in args]
             order = _common_order(args)
@@ -194,7 +196,10 @@ def _crowds_the_cache(scalars: Layout, axes: tuple[int, ...], columns: int) -> b
     return min(depth, pitch, columns) >= 512 and pitch % 512 == 0 and not overlaps_itself(scalars.unexpand())
 
 
-def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int, is_fixed: list[bool]) -> list[_Form]:
+@lru_cache(maxsize=1 << 10)
+def _best_form(
+    layouts: tuple[Layout, ...], axes: tuple[int, ...], lanes: int, is_fixed: tuple[bool, ...]
+) -> _Form | None:
     shape = [estimate(size) for size in layouts[0].shape]
     free = [a for a, size in enumerate(shape) if a not in axes and size != 1]
     work, outputs = math.prod(shape), math.prod(shape[a] for a in free)
@@ -233,7 +238,7 @@ def _forms(layouts: list[Layout], axes: tuple[int, ...], lanes: int, is_fixed: l
         elif axis in free and all(layout.strides[axis] != 0 for layout in layouts):
             cycles = _UNTILED * multiply_adds(axis) + packing(0, axis) + packing(1, axis)
             forms.append(_Form(cycles + unpacking(axis), 0, axis, "sum"))
-    return forms
+    return min(forms, default=None)
 
 
 def _distinct(layout: Layout) -> int:

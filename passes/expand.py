@@ -22,9 +22,8 @@ _LONGEST_RUN = 256  # that is sorted by counting
 
 
 def expand(graph: Graph) -> Graph:
-    nested = (node.op == node.args[0].op == "view" for node in graph.nodes if node.args)
-    if not any(map(_lacks_code, graph.nodes)) and not any(nested):  # a rewrite joins nested views too
-        return graph.without_dead_nodes()
+    if not any(map(_lacks_code, graph.nodes)):
+        return graph
     rewriter = Rewriter()
 
     def replace(node: Node, args: list[Node]) -> Node | None:
