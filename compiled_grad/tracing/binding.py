@@ -13,6 +13,7 @@ from ..ir.errors import Error, ProgramError
 from ..ir.graph import PRIMITIVES
 from ..ir.storage import Storage
 from ..passes.autodiff.backward import upstream
+from ..runtime.spares import Spares
 from ..state import State
 from .outcome import Outcome, Steps
 from .program import Program
@@ -34,11 +35,8 @@ class Binding:
             n: self._memory.allocate(program.concrete(program.graph.outputs[n].type))
             for n in sorted(program.recycled)
         }
-        self._fresh_outputs = [
-            (n, program.concrete(node.type))
-            for n, node in enumerate(program.graph.outputs)
-            if n not in self._recycled
-        ]
+        fresh = ((n, node) for n, node in enumerate(program.graph.outputs) if n not in self._recycled)
+        self._spares = Spares(self._memory, {n: program.concrete(node.type) for n, node in fresh})
         storages = [self._storage(buffer, states) for buffer in captured]
         self._kept = self._executable.keep([*storages, *self._recycled.values()], program.sizes)
         self._copied = [buffer for buffer in captured if buffer in self._staged]
@@ -147,10 +145,8 @@ class Binding:
 
     def _prepare(self, states: Sequence[State], fresh: list[Storage]) -> dict[int, Storage]:
         """Save what is borrowed and will be written. Return the new outputs, and add them to `fresh`."""
-        outputs = {}
-        for n, type in self._fresh_outputs:
-            outputs[n] = storage = self._memory.allocate(type)
-            fresh.append(storage)
+        outputs = self._spares.allocate()
+        fresh += outputs.values()
         if any(map(_BORROWS, self._written)):
             self._evict(states)
         return outputs

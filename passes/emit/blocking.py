@@ -17,6 +17,8 @@ from .nest import Nest
 _BLOCK_BYTES = 256  # of a block's row
 _PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
 _CACHED_BYTES = 128 << 10
+_SMALL_BYTES = 640 << 10  # of a whole product, which is then likely to lie in the cores' caches
+_WORTH_HINTS = 32  # steps of a tile's loop
 _CROWDING = 512  # bytes: lines that lie a multiple of it apart share too few sets of a cache
 _DEEPEST_SLAB = 512  # longer sums lose accuracy
 _OPEN_ROWS = 400  # that a block writes, each on a page whose address should stay cached
@@ -35,8 +37,9 @@ class Blocking(NamedTuple):
     packs: bool  # whether a panel is copied to the stack
     streams: bool  # whether the vectors are used too little to be worth a cache's room
     is_transposed: bool  # whether a tile's scalars for one step lie side by side
-    fetches_vectors: bool  # ahead of their use; not if they stay cached from block to block
     packs_scalars: bool  # whether a tile's are copied to a *strip* on the stack, for the tiles beside it
+    is_hinted: bool  # whether any memory is fetched ahead of its use
+    fetches_vectors: bool  # not if they stay cached from block to block
     fetches_scalars: bool  # not if the rows are windows that slide along, which a core follows by itself
 
     @property
@@ -55,6 +58,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     height, itemsize = math.prod(heights), product.type.dtype.itemsize
     rows, columns = _best_tile(heights, estimate(width), target.lanes(product.type.dtype), target)
     batches = math.prod(estimate(nest.shape[a]) for a in nest.parallel[:-1] if a not in row_axes)
+    depth = math.prod(estimate(nest.shape[a]) for a in nest.serial)
 
     is_static = all(isinstance(nest.shape[a], int) for a in nest.serial)
     # Vectors that straddle cache lines are worth copying sooner.
@@ -65,7 +69,9 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
         most = min(_STREAM_BYTES, _SUMS_BYTES // (height + -height % rows)) // itemsize
         block_columns = _block_columns(width, columns, most, math.ceil(4 / batches))
     else:
-        block_columns = _block_columns(width, columns, _BLOCK_BYTES // itemsize, 1)
+        # If the scalars stay cached, reading them twice as often is cheaper than a full-sized panel.
+        is_narrow = height * depth * itemsize <= _CACHED_BYTES and depth * _BLOCK_BYTES > _PANEL_BYTES // 2
+        block_columns = _block_columns(width, columns, _BLOCK_BYTES // itemsize // (1 + is_narrow), 1)
     row_bytes = block_columns * itemsize
     # Transposed scalars take a line for each step, beside the panel's.
     is_transposed = bool(row_axes) and scalars[row_axes[-1]] == 1 != scalars[nest.serial[-1]]
@@ -74,13 +80,14 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     is_panel = width == block_columns == vectors[nest.serial[-1]]
     packs = vectors[-1] != 1 or (is_reused and not is_panel)
 
-    depths = [estimate(loop.size) for loop in slab]
-    fetches_vectors = batches * math.prod(depths) * estimate(width) * itemsize > _CACHED_BYTES
-    fetches_scalars = not row_axes or estimate(scalars[row_axes[-1]]) >= depths[-1]
+    footprint = batches * (depth * (height + estimate(width)) + height * estimate(width)) * itemsize
+    is_hinted = math.prod(loop.step for loop in slab) >= _WORTH_HINTS and footprint > _SMALL_BYTES
+    fetches_vectors = batches * depth * estimate(width) * itemsize > _CACHED_BYTES
+    fetches_scalars = not row_axes or estimate(scalars[row_axes[-1]]) >= estimate(slab[-1].size)
     is_crowded = is_transposed and estimate(scalars[nest.serial[-1]]) * itemsize % _CROWDING == 0
     is_one_run = len(row_axes) == 1 and isinstance(nest.shape[row_axes[0]], int)
     packs_scalars = is_crowded and is_one_run and rows > 1 and block_columns >= 3 * columns
-    choices = packs, streams, is_transposed, fetches_vectors, packs_scalars, fetches_scalars
+    choices = packs, streams, is_transposed, packs_scalars, is_hinted, fetches_vectors, fetches_scalars
     blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, *choices)
     most_tiles = math.ceil(_OPEN_ROWS / len(nest.writes) / rows)
     if blocking.is_deep:

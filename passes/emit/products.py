@@ -22,7 +22,6 @@ from .prefetch import LINE_BYTES, prefetch, prefetch_box
 from .tiles import ROWS, Rows, finish, transposed
 
 _WORTH_CODE = 250_000  # multiplications
-_WORTH_HINTS = 32  # steps of a tile's loop
 _STEPS_AHEAD, _ROWS_AHEAD = 6, 32  # of the hints for transposed scalars
 Step = Callable[[Index, Carried], Carried]
 
@@ -147,7 +146,6 @@ class Product:
     ) -> Carried:
         frame, plan = self.frame, self.plan
         columns = [column + lane for lane in range(0, plan.tile_columns, frame.lanes)]
-        is_hinted = plan.slab_depth >= _WORTH_HINTS
 
         def step(depth: Index, totals: Carried) -> Carried:
             vectors = [
@@ -160,7 +158,7 @@ class Product:
             return [scalar.multiply_add(vector, next(old)) for scalar in scalars for vector in vectors]
 
         zeros = [frame.writer.constant(0, self.dtype, frame.lanes)] * (len(rows) * len(columns))
-        return self._descend(slab.start, zeros, step, hints if is_hinted and not plan.streams else None)
+        return self._descend(slab.start, zeros, step, hints if plan.is_hinted and not plan.streams else None)
 
     def _scalars(self, slab: _Slab, rows: Sequence[Index], depth: Index) -> Iterator[Register]:
         """For one step of a tile's last rows. Each is loaded just before its use, to spare registers."""
@@ -170,7 +168,7 @@ class Product:
             return (frame.load(self.strip, end + n, self.dtype, stride=0) for n in range(-len(rows), 0))
         pitch = frame.nest.strides[self.scalars][plan.slab[-1].axis]
         is_far = estimate(pitch) * self.dtype.itemsize > 2 * LINE_BYTES
-        if plan.is_transposed and is_far and plan.slab_depth >= _WORTH_HINTS:
+        if plan.is_transposed and is_far and plan.is_hinted:
             # Each step takes a new line, and a core does not look far enough ahead by itself.
             prefetch(frame, self.scalars, rows[-1] | depth, _STEPS_AHEAD * pitch, level=1)
             prefetch(frame, self.scalars, rows[0] | depth, _ROWS_AHEAD)

@@ -179,3 +179,29 @@ def test_a_run_of_like_calls_notices_modes_and_captured_values():
         assert not any(compiled(x).requires_grad for _ in range(4))
         factor[0] = 3
         assert compiled(x).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("size", [4, 50_000])
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda y: y,
+        lambda y: y[1:].detach(),
+        lambda y: y.numpy()[::2],
+        lambda y: memoryview(y.numpy()),
+        lambda y: torch.from_dlpack(y),
+    ],
+)
+def test_a_results_memory_is_used_again_only_when_nothing_can_reach_it(keep, size):
+    double, places = cg.compile(lambda x: x * 2), set()
+    kept = [keep(double(cg.full((size,), float(n)))) for n in range(6)]
+    for _ in range(6):
+        y = double(cg.full((size,), -1.0))
+        places.add(id(y._state.variable.storage.buffer))
+    assert [float(x[1]) for x in kept] == [0, 2, 4, 6, 8, 10] and len(places) == 2
+
+
+def test_a_result_that_only_a_pending_backward_needs_is_not_overwritten():
+    double, w = cg.compile(lambda x: x * 2), cg.ones(3, requires_grad=True)
+    sum((double(cg.full((3,), float(n))) * w).sum() for n in range(6)).backward()
+    assert w.grad.tolist() == [30] * 3
