@@ -148,11 +148,13 @@ llvm.func internal @help(%me: i64) attributes {sym_visibility = "private"} {
   llvm.br ^poll(%more : i64)
 ^rest:
   %_0 = llvm.call %pthread_mutex_lock(%mutex) : !llvm.ptr, (!llvm.ptr) -> i32
-  %wanted = llvm.zext %is_member : i1 to i64
+  %new_size = llvm.load %threads atomic monotonic <alignment = 8> : !llvm.ptr -> i64
+  %is_wanted = llvm.icmp "ult" %me, %new_size : i64
+  %wanted = llvm.zext %is_wanted : i1 to i64
   %_1 = llvm.atomicrmw _or %needs_rousing, %wanted seq_cst : !llvm.ptr, i64
   %open = llvm.load %unclaimed atomic seq_cst <alignment = 8> : !llvm.ptr -> i64
   %has_work = llvm.icmp "ne" %open, %0 : i64
-  %stays_up = llvm.and %is_member, %has_work : i1
+  %stays_up = llvm.and %is_wanted, %has_work : i1
   llvm.cond_br %stays_up, ^rise, ^sleep
 ^sleep:
   %_2 = llvm.call %pthread_cond_wait(%condition, %mutex) : !llvm.ptr, (!llvm.ptr, !llvm.ptr) -> i32

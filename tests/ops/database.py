@@ -9,13 +9,18 @@ from itertools import islice
 
 import numpy as np
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, OpInfo, UnaryUfuncInfo
 
 import compiled_grad as cg
 from compiled_grad.tensors import state_of
 
 from .differences import Relaxed, relaxations
+
+# For each list of samples PyTorch searches the stack for a `unittest` case, which takes longer than the test.
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 DIFFERENTIATED = (torch.float32, torch.float64)
 DTYPES = (*DIFFERENTIATED, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool)
