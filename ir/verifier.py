@@ -7,7 +7,6 @@ from .errors import CompilerError
 from .graph import PRIMITIVES, Graph, Node, type_of
 from .layout import Layout
 from .sizes import nearest, symbols
-from .types import NOTHING
 
 MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is kept for the checks' status
 
@@ -35,7 +34,7 @@ def verify(graph: Graph, after: str = "") -> None:
                 raise fault(node, "has too many buffers")
             if node.op == "kernel" and _races(node.attrs["body"]):
                 raise fault(node, "reads or writes what another of its iterations writes")
-        if node.type is not NOTHING:
+        if not node.is_effect:
             defined.add(node)
     for node in [*graph.outputs, *graph.updates.values()]:
         if node not in defined:

@@ -15,12 +15,13 @@ from ..ir.errors import ProgramError
 from ..ir.locks import new_lock
 from ..ir.storage import Storage
 from ..ir.types import Array, Type
+from ..passes.emit.prefetch import LINE_BYTES
 from ..passes.emit.scratch import padded_size
 
 _MEMORY = int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE)
 _USAGE = int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING)
 _BYTES = np.dtype(np.uint8)
-_LARGE_BYTES, _ALIGNMENT = 64 << 10, 64
+_LARGE_BYTES = 64 << 10
 _SIGNS_OF_MPI = ("MPIEXEC_HOSTNAME", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _creating = new_lock()
 _started_in: dict[str, int] = {}  # the process that made each driver's device
@@ -83,8 +84,8 @@ def _padded_bytes(type: Type) -> int:
 
 def _uninitialized(count: int) -> Array:
     """IREE's allocator would fill it with zeros, on one core. NumPy's also asks for huge pages."""
-    memory = np.empty(count + _ALIGNMENT, _BYTES)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _ALIGNMENT
+    memory = np.empty(count + LINE_BYTES, _BYTES)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % LINE_BYTES
     return memory[start : start + count]
 
 

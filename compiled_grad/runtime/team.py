@@ -16,6 +16,7 @@ from string import Template
 from typing import Any
 
 from ..passes.emit.kernel import MOST_WORKGROUPS
+from ..passes.emit.prefetch import LINE_BYTES
 
 _PLACEHOLDER = b"the team's address is put here on loading"
 _LIBC = (
@@ -34,7 +35,6 @@ _STAND_IN = """llvm.func @{0}(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %wo
   llvm.return %success : i32
 }}
 llvm.func internal @{0}_workgroup("""
-_LINE_BYTES = 64
 _Word = ctypes.c_uint64
 
 
@@ -65,8 +65,8 @@ def _immortal(item: Any) -> Any:
     return item
 
 
-_memory = _immortal(ctypes.create_string_buffer(ctypes.sizeof(_Team) + _LINE_BYTES))
-_team = _Team.from_buffer(_memory, -ctypes.addressof(_memory) % _LINE_BYTES)
+_memory = _immortal(ctypes.create_string_buffer(ctypes.sizeof(_Team) + LINE_BYTES))
+_team = _Team.from_buffer(_memory, -ctypes.addressof(_memory) % LINE_BYTES)
 
 
 def size() -> int:

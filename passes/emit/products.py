@@ -270,10 +270,8 @@ class Product:
         )
 
     def _pack_scalars(self, start: Index, top: Index, strip: Memory) -> None:
-        frame, memory = (
-            replace(self.frame, lanes=self.plan.tile_rows),
-            self.frame.memories[self.scalars.args[0]],
-        )
+        frame = replace(self.frame, lanes=self.plan.tile_rows)
+        memory = frame.memories[self.scalars.args[0]]
 
         def copy(depth: Index, _: Carried) -> Carried:
             prefetch(frame, self.scalars, top | depth, _ROWS_AHEAD)

@@ -45,9 +45,8 @@ class _Loop:
         self.uses = Counter([*(arg for node in old.nodes for arg in node.args), *old.updates.values()])
         rows = (node.attrs["layout"] for node in old.nodes if "layout" in node.attrs and self._moves(node))
         self.room = sum(estimate(row.unexpand().size) for row in rows)  # for new rows, in elements a turn
-        self.tapes: dict[
-            Node, Node
-        ] = {}  # for a value, the input that ends up with a row of it for each turn
+        # For a value, the input that ends up with a row of it for each turn.
+        self.tapes: dict[Node, Node] = {}
         self.fills: dict[Node, Node] = {}  # for an addition to a row that is still as it was filled, the fill
 
     def add(self) -> tuple[Node, dict[int, Node]]:
