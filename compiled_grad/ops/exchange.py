@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import changes
+from .. import capsules, changes
 from ..ir.context import context, setting
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout, contiguous
@@ -160,8 +160,10 @@ def __index__(self: Tensor) -> int:
 def __dlpack__(self: Tensor, **options: Any) -> Any:
     array = numpy(self)
     if min(array.strides, default=0) < 0:  # PyTorch, for one, cannot take a negative stride
+        if options.get("copy") is False:
+            raise BufferError("a tensor with a negative stride passes through DLPack only as a copy")
         array = array.copy()
-    return array.__dlpack__(**options)
+    return capsules.capsule_of(array, **options)
 
 
 @method()
@@ -176,7 +178,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
         raise ArgumentTypeError(
             f"from_dlpack needs an array with __dlpack__, and got {type(ext_tensor).__name__}"
         )
-    return from_numpy(foreign_array(ext_tensor) if is_foreign(ext_tensor) else np.from_dlpack(ext_tensor))
+    return from_numpy((foreign_array if is_foreign(ext_tensor) else capsules.array_from)(ext_tensor))
 
 
 def is_foreign(data: Any) -> bool:

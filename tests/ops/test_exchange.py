@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -21,6 +22,16 @@ def test_dlpack_shares_memory_both_ways():
     assert theirs.tolist() == [[0, 0, 0], [0, 3, 0]]
 
 
+@pytest.mark.parametrize("options", [{}, {"max_version": (1, 0)}], ids=["unversioned", "versioned"])
+def test_bfloat16_passes_through_dlpack(options):
+    ours = cg.tensor([[1.5, -2.0]], dtype=cg.bfloat16)
+    theirs = torch.from_dlpack(ours.T.__dlpack__(**options))
+    assert (theirs.dtype, theirs.tolist()) == (torch.bfloat16, [[1.5], [-2]])
+    back = cg.from_dlpack(types.SimpleNamespace(__dlpack__=theirs.__dlpack__))
+    back[0] = 7
+    assert (back.dtype, ours.tolist()) == (cg.bfloat16, [[7, -2]])
+
+
 def test_a_write_through_dlpack_does_not_reach_a_pending_backward():
     w, x = cg.ones(2, requires_grad=True), cg.tensor([3.0, 4.0])
     loss = (w * x).sum()
@@ -32,6 +43,8 @@ def test_a_write_through_dlpack_does_not_reach_a_pending_backward():
 def test_dlpack_of_reversed_and_read_only_arrays():
     array = np.arange(3.0)
     assert torch.from_dlpack(cg.from_numpy(array[::-1])).tolist() == [2, 1, 0]
+    with pytest.raises(BufferError, match="only as a copy"):
+        np.from_dlpack(cg.from_numpy(array[::-1]), copy=False)
     array.flags.writeable = False
     assert cg.from_dlpack(array).add_(1).tolist() == [1, 2, 3]
     assert array.tolist() == [0, 1, 2]
