@@ -5,26 +5,36 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
 
 from .files import PathLike
 from .ir.errors import ArgumentError, UnsupportedError
-from .ir.types import DTYPES, Array, DType, dtype_of
+from .ir.types import DTYPES, Array
 
 METADATA = "__metadata__"
+STRUCTURE = "compiled_grad.structure"  # in the metadata: see `serialization.structure`
 _LENGTH_BYTES = 8
 _MAX_HEADER = 100_000_000  # bytes, as in the format's own library
 
 
-def _code(dtype: DType) -> str:
-    special = {"bool": "BOOL", "bfloat16": "BF16"}
-    return special.get(dtype.name, f"{dtype.name[0].upper()}{8 * dtype.itemsize}")
+_CODES = {
+    dtype: {"bool": "BOOL", "bfloat16": "BF16"}.get(
+        dtype.name, f"{dtype.name[0].upper()}{8 * dtype.itemsize}"
+    )
+    for dtype in [*(x.numpy for x in DTYPES.values()), *map(np.dtype, ["uint16", "uint32", "uint64"])]
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-_DTYPES = {_code(dtype): dtype.numpy for dtype in DTYPES.values()}
+def _code(dtype: np.dtype[Any]) -> str:
+    if dtype not in _CODES:
+        raise UnsupportedError(
+            f"a file holds no arrays of {dtype}", help=f"use one of {', '.join(map(str, _CODES))}"
+        )
+    return _CODES[dtype]
 
 
 def arrange(tensors: Mapping[str, Array], metadata: Mapping[str, str] = {}) -> tuple[bytes, dict[str, int]]:
@@ -33,7 +43,7 @@ def arrange(tensors: Mapping[str, Array], metadata: Mapping[str, str] = {}) -> t
     starts = dict(zip(names, itertools.accumulate((tensors[name].nbytes for name in names), initial=0)))
     entries: dict[str, Any] = {
         name: {
-            "dtype": _code(dtype_of(tensors[name].dtype)),
+            "dtype": _code(tensors[name].dtype),
             "shape": tensors[name].shape,
             "data_offsets": [start, start + tensors[name].nbytes],
         }
@@ -85,6 +95,8 @@ def decode_with_metadata(data: Array) -> tuple[dict[str, Array], dict[str, str]]
         if entry["data_offsets"] != [start, stop] or stop > len(body):
             raise ValueError(f"the bytes of {name} are not where its header says")
         tensors[name] = body[start:stop].view(dtype).reshape(entry["shape"])
+    if stop != len(body):
+        raise ValueError("it has bytes that belong to no tensor")
     return tensors, metadata
 
 
@@ -93,10 +105,40 @@ def decode(data: Array) -> dict[str, Array]:
 
 
 def read(path: PathLike) -> dict[str, Array]:
-    """The tensors are mapped, so looking at their types reads none of their elements."""
+    return read_with_ties(path)[0]
+
+
+def read_with_ties(path: PathLike) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The stored tensors, and by their further names those that `save` met again and stored only once.
+
+    They are mapped, so looking at their types reads none of their elements.
+    """
     try:
-        return decode(np.asarray(np.memmap(path, np.uint8, "r")))
-    except (ValueError, KeyError, TypeError, AttributeError, UnsupportedError):
+        tensors, metadata = decode_with_metadata(np.asarray(np.memmap(path, np.uint8, "r")))
+        tied, seen = {}, set()
+        for place, name in _references(json.loads(metadata.get(STRUCTURE, "null")), ""):
+            if name in seen and place not in tensors:
+                tied[place] = tensors[name]
+            seen.add(name)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, UnsupportedError):
         raise ArgumentError(
             f"{os.fspath(path)} is not a whole safetensors file of supported dtypes"
         ) from None
+    return tensors, tied
+
+
+def join(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _references(node: Any, path: str) -> Iterator[tuple[str, str]]:
+    """The path of each tensor in a saved structure, with the name that it is stored under."""
+    match node:
+        case {"tensor": name} | {"parameter": name} | {"array": name}:
+            yield path, name
+        case {"dict": pairs} | {"ordered_dict": pairs}:
+            for key, item in pairs:
+                yield from _references(item, join(path, key))
+        case {"tuple": items} | {"set": items} | [*items]:
+            for position, item in enumerate(items):
+                yield from _references(item, join(path, position))

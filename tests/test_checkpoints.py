@@ -106,7 +106,11 @@ def test_an_interrupted_save_leaves_the_old_file(path, monkeypatch):
 def test_a_damaged_or_newer_file_is_refused(path):
     cg.save({"x": cg.ones(3)}, path)
     whole = path.read_bytes()
-    for damaged in [*(whole[:length] for length in range(len(whole))), whole.replace(b"[3]", b"[9]")]:
+    for damaged in [
+        *(whole[:length] for length in range(len(whole))),
+        whole.replace(b"[3]", b"[9]"),
+        2 * whole,
+    ]:
         with pytest.raises(RuntimeError, match="damaged"):
             cg.load(io.BytesIO(damaged))
     with pytest.raises(RuntimeError, match="format version 2"):
@@ -154,3 +158,55 @@ def test_a_loaded_array_can_be_written(tmp_path):
     first, second = cg.load(tmp_path / "arrays")
     first[0] = 5
     assert second.tolist() == [5, 1]
+
+
+def test_numpys_random_states():
+    legacy, modern = np.random.RandomState(1), np.random.Philox(2)
+    states = round_trip([legacy.get_state(), modern.state])
+    expected = legacy.rand(), modern.random_raw()
+    legacy.set_state(states[0])
+    modern.state = states[1]
+    assert (legacy.rand(), modern.random_raw()) == expected
+
+
+@pytest.mark.parametrize("array", [np.ma.array([1, 2], mask=[0, 1]), np.array(["text"])])
+def test_an_array_that_would_come_back_as_another_is_refused(array):
+    with pytest.raises(cg.Error, match=r"MaskedArray|no arrays of <U4"):
+        round_trip(array)
+
+
+def test_a_tensor_that_another_tool_added_is_not_dropped(path):
+    def extended(item):
+        cg.save(item, path)
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata()
+        safetensors.torch.save_file({"0": torch.ones(1), "extra": torch.zeros(1)}, path, metadata)
+        return cg.load(path)
+
+    assert {key: x.item() for key, x in extended({0: cg.ones(1)}).items()} == {0: 1, "extra": 0}
+    with pytest.raises(RuntimeError, match=r"`extra`.*no place"):
+        extended([cg.ones(1)])
+
+
+def test_map_location_keeps_ties_and_may_be_a_function(path, target):
+    cg.save([weight := nn.Parameter(cg.ones(1)), weight.detach()], path)
+    for where in (target, {"cpu": target}, lambda storage, location: storage.to(target)):
+        first, second = cg.load(path, where)
+        second.fill_(2)
+        assert (first.device.type, first.item()) == (target, 2)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_keeps_the_permissions_of_a_file(path, mode):
+    cg.save("old", path)
+    path.chmod(mode)
+    cg.save("new", path)
+    assert (path.stat().st_mode & 0o777, cg.load(path)) == (mode, "new")
+
+
+def test_a_file_that_may_not_be_written_is_not_replaced(path, monkeypatch):
+    cg.save("old", path)
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write any file
+    with pytest.raises(PermissionError, match=path.name):
+        cg.save("new", path)
+    assert cg.load(path) == "old"

@@ -116,10 +116,12 @@ class ExportedModule:
 
     def load_state(self, source: PathLike | Mapping[str, Any], *, strict: bool = True) -> None:
         """Restore the state from a safetensors file or a dict. Unless `strict`, tensors may be left out."""
-        given = source if isinstance(source, Mapping) else tensor_file.read(source)
-        new = self._require_state(
-            given, "the dict" if isinstance(source, Mapping) else os.fspath(source), strict
-        )
+        if isinstance(source, Mapping):
+            new = self._require_state(source, "the dict", strict)
+        else:
+            given, tied = tensor_file.read_with_ties(source)
+            given |= {name: value for name, value in tied.items() if name in self._tensors}
+            new = self._require_state(given, os.fspath(source), strict)
         with self._turns.lock:
             whole = new if len(new) == len(self._tensors) else self.state() | new
             self._invoke("set_state", [np.frombuffer(tensor_file.encode(whole), np.uint8)])

@@ -3,21 +3,23 @@
 import contextlib
 import json
 import os
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
 
-from .. import tensor_file, tree
+from .. import tensor_file
 from ..devices import check_device
 from ..files import replacing
 from ..ir.errors import ProgramError
+from ..tensor_file import STRUCTURE
 from ..tensors import Tensor
 from .structure import Encoder, decode
 
 __all__ = ["load", "save"]
 
 _VERSION = "1"
-_VERSION_KEY, _STRUCTURE_KEY = "compiled_grad.version", "compiled_grad.structure"
+_VERSION_KEY = "compiled_grad.version"
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -29,23 +31,20 @@ def save(obj: Any, f: File) -> None:
     """
     encoder = Encoder()
     # PyTorch's libraries ask for "format" before they read a file's tensors.
-    metadata = {"format": "pt", _VERSION_KEY: _VERSION, _STRUCTURE_KEY: json.dumps(encoder.encode(obj, ""))}
+    metadata = {"format": "pt", _VERSION_KEY: _VERSION, STRUCTURE: json.dumps(encoder.encode(obj, ""))}
     with replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
         tensor_file.write(file, encoder.arrays, metadata)
 
 
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
     """What `save` was given or, from any other safetensors file, a dict of its tensors."""
-    place = map_location.get("cpu") if isinstance(map_location, dict) else map_location
-    place = None if callable(place) else check_device(place)
-    loaded = _read(f)
-    for leaf in tree.flatten(loaded)[0] if place else ():
-        if isinstance(leaf, Tensor):
-            leaf.data = leaf.data.to(place)
-    return loaded
+    if not callable(map_location):
+        device = check_device(map_location.get("cpu") if isinstance(map_location, dict) else map_location)
+        return _read(f, lambda tensor: tensor.to(device))
+    return _read(f, lambda tensor: tensor if (moved := map_location(tensor, "cpu")) is None else moved)
 
 
-def _read(f: File) -> Any:
+def _read(f: File, place: Callable[[Tensor], Tensor]) -> Any:
     with open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
         name = getattr(file, "name", "the file")
         opening = file.read(9)
@@ -63,9 +62,6 @@ def _read(f: File) -> Any:
                     f"{name} has format version {version}, and this release reads version {_VERSION}",
                     help="upgrade compiled_grad",
                 )
-            flat = {"dict": [[key, {"tensor": key}] for key in arrays]}
-            return decode(
-                json.loads(metadata[_STRUCTURE_KEY]) if _STRUCTURE_KEY in metadata else flat, arrays
-            )
+            return decode(json.loads(metadata.get(STRUCTURE, '{"dict": []}')), arrays, place)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ProgramError(f"{name} is damaged, or is no safetensors file: {error}") from None

@@ -4,18 +4,18 @@ None, bools, numbers, strings and lists are themselves. All else is an object wh
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..devices import device
-from ..ir.errors import ArgumentTypeError
-from ..ir.types import DTYPES, Array, DType, dtype_of
+from ..ir.errors import ArgumentTypeError, ProgramError
+from ..ir.types import DTYPES, Array, DType
 from ..nn import Parameter
 from ..ops.creation import tensor
 from ..ops.exchange import array_of, foreign_array, is_foreign
-from ..tensor_file import METADATA
+from ..tensor_file import METADATA, join
 from ..tensors import Size, Tensor, state_of
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "size": Size, "set": set, "bytes": bytes}
@@ -35,15 +35,14 @@ class Encoder:
         if item is None or type(item) in (bool, int, float, str):
             return item
         if type(item) is list or type(item) in _KINDS:
-            parts = [self.encode(part, _join(path, i)) for i, part in enumerate(item)]
+            parts = [self.encode(part, join(path, i)) for i, part in enumerate(item)]
             return parts if type(item) is list else {_KINDS[type(item)]: parts}
         if isinstance(item, Mapping):
-            pairs = [[self.encode(key, path), self.encode(x, _join(path, key))] for key, x in item.items()]
+            pairs = [[self.encode(key, path), self.encode(x, join(path, key))] for key, x in item.items()]
             return {"ordered_dict" if isinstance(item, OrderedDict) else "dict": pairs}
         if isinstance(item, DType | device):
             return {"dtype": item.name} if isinstance(item, DType) else {"device": str(item)}
-        if isinstance(item, np.ndarray):
-            dtype_of(item.dtype)
+        if isinstance(item, np.ndarray) and not np.ma.isMaskedArray(item):
             return {"array": self._store(item, id(item), path)}
         if isinstance(item, Tensor):
             state = state_of(item)
@@ -70,17 +69,15 @@ class Encoder:
         return self._names[identity]
 
 
-def _join(path: str, key: Any) -> str:
-    return f"{path}.{key}" if path else str(key)
-
-
-def decode(structure: Any, arrays: dict[str, Array]) -> Any:
+def decode(structure: Any, arrays: dict[str, Array], place: Callable[[Tensor], Tensor]) -> Any:
+    """Arrays that the structure does not mention, which another tool added, join its outermost dict."""
+    own_arrays: dict[str, Array] = {}
     tensors: dict[str, Tensor] = {}
     leaves: dict[tuple[str, str, bool], Tensor] = {}
 
     def leaf(kind: str, name: str, requires_grad: bool) -> Tensor:
         if name not in tensors:
-            tensors[name] = tensor(arrays.pop(name))
+            tensors[name] = place(tensor(arrays.pop(name)))
         alias = Parameter(tensors[name], False) if kind == "parameter" else tensors[name].detach()
         return leaves.setdefault((kind, name, requires_grad), alias.requires_grad_(requires_grad))
 
@@ -92,8 +89,9 @@ def decode(structure: Any, arrays: dict[str, Array]) -> Any:
             case "tensor" | "parameter":
                 return leaf(kind, content, node.get("requires_grad", False))
             case "array":
-                arrays[content] = np.require(arrays[content], requirements="W")  # not the file's bytes
-                return arrays[content]
+                if content not in own_arrays:
+                    own_arrays[content] = arrays.pop(content).copy()
+                return own_arrays[content]
             case "dict" | "ordered_dict":
                 return (dict if kind == "dict" else OrderedDict)(build(content))
             case "dtype":
@@ -102,4 +100,12 @@ def decode(structure: Any, arrays: dict[str, Array]) -> Any:
                 return device(content)
         return _SEQUENCES[kind](build(content))
 
-    return build(structure)
+    loaded = build(structure)
+    for name in list(arrays):
+        if not isinstance(loaded, dict) or name in loaded:
+            raise ProgramError(
+                f"the file holds a tensor `{name}`, for which the saved object has no place",
+                help="the safetensors library reads all of its tensors by name",
+            )
+        loaded[name] = leaf("tensor", name, False)
+    return loaded

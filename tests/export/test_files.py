@@ -148,3 +148,11 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space.*file'"):
         write_whole(tmp_path / "file", b"new")
     assert [(x.name, x.read_bytes()) for x in tmp_path.iterdir()] == [("file", b"old")]
+
+
+def test_a_checkpoint_restores_each_of_its_tied_tensors(export, tmp_path):
+    first, second = cg.zeros(1), cg.zeros(1)
+    module = cg.load_module(export({"total": (lambda: first + second, ())}))
+    cg.save(dict.fromkeys(["first", "second"], cg.ones(1)), tmp_path / "tied")
+    module.load_state(tmp_path / "tied", strict=False)
+    assert module.total() == 2
