@@ -15,11 +15,12 @@ from .. import tensor_file
 from ..exporting.hal import element_type
 from ..files import write_whole
 from ..ir.errors import ArgumentError
-from ..ir.types import DTYPES, Array, DType, as_element, bfloat16, bool_, dtype_of, limits_of
+from ..ir.types import DTYPES, Array, DType, as_element, bfloat16, bool_, dtype_of, float64, limits_of
 
 _DTYPES = {element_type(dtype): dtype for dtype in DTYPES.values()}
 _DTYPES |= {f"s{name}": _DTYPES[name] for name in ("i8", "i16", "i32", "i64")}
 _LITERAL = re.compile(r"((?:\d+x)*)([a-z]+\d+)(?:=(.*))?", re.DOTALL)
+_WORD = re.compile(r"[^\s,\[\]]+")
 _FILE = re.compile(r"@?(.+\.(?:npy|npz|safetensors))(?::(.+))?", re.DOTALL)
 
 
@@ -50,7 +51,8 @@ def read_inputs(specs: Sequence[str], names: Sequence[str]) -> list[Any]:
 def _read_file(path: str, key: str | None) -> dict[str, Array]:
     try:
         if path.endswith(".safetensors"):
-            tensors = {name: value.copy() for name, value in tensor_file.read(path).items()}
+            stored, tied = tensor_file.read_with_ties(path)
+            tensors = {name: value.copy() for name, value in (stored | tied).items()}
         elif isinstance(loaded := np.load(path), np.ndarray):
             tensors = {"": loaded}
         else:
@@ -70,11 +72,14 @@ def _parse_literal(spec: str) -> Any:
         if literal[2] not in _DTYPES:
             raise ValueError(f"the element types are {', '.join(_DTYPES)}")
         shape, dtype = tuple(map(int, literal[1].split("x")[:-1])), _DTYPES[literal[2]]
-        elements = _elements(literal[3] or "0", dtype)
-        if len(elements) == 1 and not (literal[3] or "").startswith("@"):
+        text = "0" if literal[3] is None else literal[3].strip()
+        elements = _elements(text, dtype)
+        if _WORD.fullmatch(text) and not text.startswith("@"):
             return np.full(shape, elements[0], dtype.numpy)
         if len(elements) != math.prod(shape):
             raise ValueError(f"it needs {math.prod(shape)} elements, and has {len(elements)}")
+        if not text.startswith("@"):
+            _require_rows(text, shape)
         return elements.reshape(shape)
     except (ValueError, OverflowError) as error:
         raise typer.BadParameter(f"{spec!r}: {error}", param_hint="--input") from None
@@ -82,20 +87,49 @@ def _parse_literal(spec: str) -> Any:
 
 def _bare_float(text: str) -> float:
     try:
-        return float(text)
+        number = float(text)
     except ValueError:
         raise ValueError(
             "write a number, a literal such as '2xf32=1 2', or a .npy, .npz or .safetensors file"
         ) from None
+    if not _fits(text, float64):
+        raise ValueError("it is out of the range of float64")
+    return number
+
+
+def _fits(word: str, dtype: DType) -> bool:
+    return "inf" in word.lower() or not math.isinf(as_element(float(word), dtype))
+
+
+def _require_rows(text: str, shape: tuple[int, ...]) -> None:
+    """Each pair of brackets must hold a whole row, or a whole block of rows. So must the lines of a table."""
+    lengths = [length for line in text.splitlines() if (length := len(_WORD.findall(line)))]
+    is_table = "[" not in text and len(shape) > 1 and len(set(lengths)) == 1 and lengths[0] > 1
+    rows, opened, count = [(0, lengths[0])] if is_table else [], [], 0
+    for token in re.findall(rf"[\[\]]|{_WORD.pattern}", text):
+        if token == "[":
+            opened.append(count)
+        elif token != "]":
+            count += 1
+        elif opened:
+            rows.append((start := opened.pop(), count - start))
+        else:
+            raise ValueError("a ] has no [")
+    if opened:
+        raise ValueError("a [ has no ]")
+    blocks = {math.prod(shape[axis:]) for axis in range(len(shape) or 1)}
+    for start, length in rows:
+        if length not in blocks or (length and start % length):
+            raise ValueError(f"the row of {length} from element {start + 1} does not fit the shape {shape}")
 
 
 def _elements(text: str, dtype: DType) -> Array:
     if text.startswith("@"):
         return np.frombuffer(bytearray(Path(text[1:]).read_bytes()), dtype.numpy)
-    words = re.findall(r"[^\s,\[\]]+", text)
+    words = _WORD.findall(text)
     if dtype.is_floating_point:
         numbers = list(map(float, words))
-        fits = all(math.isinf(as_element(number, dtype)) == math.isinf(number) for number in numbers)
+        fits = all(_fits(word, dtype) for word in words)
     else:
         numbers, (low, high) = list(map(int, words)), limits_of(dtype)
         fits = all(low <= number <= high for number in numbers)

@@ -184,6 +184,47 @@ def test_literals(text, expected):
 
 
 @pytest.mark.parametrize(
+    "text", ["[[1, 2, 3],\n [4, 5, 6]]", "[1 2 3 4 5 6]", "1,2,3\r\n\r\n4,5,6\r\n", "1\n2\n3\n4\n5\n6"]
+)
+def test_rows_as_people_type_them(text):
+    assert read_inputs([f"2x3xi8={text}"], [])[0].tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_a_table_of_another_shape_is_refused():
+    assert "the row of 2" in cli("check", "m.py:loss", "-i", "2x3xf32=1 2\n3 4\n5 6", status=2)
+
+
+def test_tied_tensors_reach_each_of_their_arguments():
+    cg.save({"b": (tied := cg.ones(1)), "c": tied, "a": cg.zeros(1)}, "t.safetensors")
+    values = read_inputs(["t.safetensors", "t.safetensors:c"], ["a", "b", "c", "d"])
+    assert [value.item() for value in values] == [0, 1, 1, 1]
+
+
+def test_weights_of_other_dtypes_or_sizes_are_refused():
+    cli(
+        "compile",
+        "m.py:loss",
+        "-i",
+        "2xf32",
+        "-i",
+        "1",
+        "-o",
+        "m.vmfb",
+        "--cpu",
+        "host",
+        "--weights",
+        "w.safetensors",
+    )
+    for wrong in (W.view(np.int32), W.astype(np.float64), W.reshape(1, 2), W[:1], np.tile(W, 2)):
+        safetensors.numpy.save_file({"weight": wrong}, "w.safetensors")
+        for command in ("run", "bench"):
+            assert "must be float32[2]" in cli(command, "m.vmfb", "-i", "2xf32", status=1)
+        assert "no `weight` that fits" in cli("compile", "m.vmfb", "-o", "new.vmfb", status=1)
+    run = "run", "m.py:loss", "-i", "2xf32", "-i", "1"
+    assert "must be float32[2]" in cli(*run, "--state", "w.safetensors", status=1)
+
+
+@pytest.mark.parametrize(
     ("command", "status", "message"),
     [
         ("check none.cg", 1, "error: none.cg: No such file or directory\n"),
@@ -196,6 +237,14 @@ def test_literals(text, expected):
         ("check m.py:loss -i 2xf32=1,2,3", 2, "it needs 2 elements, and has 3"),
         ("check m.py:loss -i 2xi8=300", 2, "out of the range of int8"),
         ("check m.py:loss -i 2xf16=1e10", 2, "out of the range of float16"),
+        ("check m.py:loss -i 2xf64=1e999", 2, "out of the range of float64"),
+        ("check m.py:loss -i 1e999", 2, "out of the range of float64"),
+        ("check m.py:loss -i 2xf32=", 2, "it needs 2 elements, and has 0"),
+        ("check m.py:loss -i 3xf32=,1,", 2, "it needs 3 elements, and has 1"),
+        ("check m.py:loss -i 2x3xf32=[1,2][3,4][5,6]", 2, "the row of 2 from element 1"),
+        ("check m.py:loss -i 2x2xf32=1[2,3]4", 2, "the row of 2 from element 2"),
+        ("check m.py:loss -i 2xf32=[1,2", 2, "a [ has no ]"),
+        ("check m.py:loss -i 2xf32=1,2]", 2, "a ] has no ["),
         ("check m.py:loss -i 2xq8", 2, "the element types are"),
         ("check m.py:loss -i w.safetensors:v", 1, "has no tensor 'v'"),
         ("grad g.cg --wrt y", 2, "no floating-point argument (x, w)"),
