@@ -1,6 +1,6 @@
 """Our loader gives the batches that PyTorch's gives."""
 
-from collections import Counter, namedtuple
+from collections import Counter, OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -26,6 +26,19 @@ def records(library):
     return list(map(record, range(5)))
 
 
+def rows_by_tensor(library):
+    square = library.utils.data.TensorDataset(library.arange(16).reshape(4, 4))
+    return library.utils.data.Subset(square, library.tensor([3, 1, -4]))
+
+
+def fetched_together(library):
+    class Tens(list):
+        def __getitems__(self, indices):
+            return [10 * index for index in indices]
+
+    return library.utils.data.Subset(Tens(range(4)), [3, 1, 2])
+
+
 def stream(library):
     class Stream(library.utils.data.IterableDataset):
         def __iter__(self):
@@ -49,7 +62,15 @@ def stream(library):
         (lambda library: library.utils.data.Subset(table(library), [5, 1, 2]), {"batch_size": 2}),
         (lambda library: table(library) + table(library), {"batch_size": 5}),
         (lambda library: table(torch), {"batch_size": 5}),
+        (rows_by_tensor, {"batch_size": 1}),
+        (rows_by_tensor, {"batch_size": 2}),
+        (lambda library: rows_by_tensor(library) + rows_by_tensor(library), {"batch_size": 4}),
+        (table, {"batch_size": 2, "sampler": [[4], [0], [1]]}),
+        (fetched_together, {"batch_size": 2}),
+        (lambda library: [OrderedDict(x=1), OrderedDict(x=2.5)], {"batch_size": 2}),
+        (lambda library: [(np.str_("a"), np.ones(1))], {"batch_size": None}),
         (records, {"batch_size": 2}),
+        (records, {"batch_size": 2, "num_workers": 2}),
         (stream, {"batch_size": 2}),
         (stream, {"batch_size": 2, "drop_last": True}),
     ],
@@ -62,13 +83,14 @@ def test_batches(make, options):
 
 
 def test_shuffling_is_seeded_and_new_on_each_pass():
-    def passes():
-        loader = data.DataLoader(range(50), 50, True, generator=cg.Generator().manual_seed(1), num_workers=2)
+    def passes(workers):
+        cg.manual_seed(1)
+        loader = data.DataLoader(range(50), 50, True, num_workers=workers)
         return [batch.tolist() for _ in range(2) for batch in loader]
 
-    first, second = passes()
+    first, second = passes(0)
     assert sorted(first) == sorted(second) == list(range(50))
-    assert first != second and passes() == [first, second]
+    assert first != second and passes(2) == [first, second]
 
 
 @pytest.mark.parametrize("lengths", [[3, 8], [0.3, 0.3, 0.4]])
@@ -94,6 +116,10 @@ def test_refusals():
         data.TensorDataset(cg.ones(2), cg.ones(3))
     with pytest.raises(ValueError, match="exclude each other"):
         data.DataLoader(range(3), shuffle=True, sampler=[0])
+    with pytest.raises(ValueError, match="batch_size cannot be changed"):
+        data.DataLoader(range(3)).batch_size = 2
+    with pytest.raises(ValueError, match="only a worker"):
+        data.DataLoader(range(3), timeout=1)
     with pytest.raises(RuntimeError, match=r"different lengths: \[1, 2\]"):
         data.default_collate([[1], [1, 2]])
 
@@ -101,3 +127,22 @@ def test_refusals():
 def test_a_split_is_by_whole_counts_or_by_fractions():
     with pytest.raises(ValueError, match="no counts"):
         data.random_split(range(10), [2.5, 8.5])
+
+
+def test_a_subset_by_tensor_takes_a_list_of_rows():
+    assert rows_by_tensor(cg)[[1, 2]][0].tolist() == [[4, 5, 6, 7], [0, 1, 2, 3]]
+
+
+def test_a_subclass_of_subset_is_asked_for_each_sample():
+    class Negated(data.Subset):
+        def __getitem__(self, index):
+            return -super().__getitem__(index)
+
+    assert [batch.tolist() for batch in data.DataLoader(Negated(range(5), [4, 2]), 2)] == [[-4, -2]]
+
+
+def test_a_loaders_generator_decides_its_order():
+    def order():
+        return next(iter(data.DataLoader(range(50), 50, True, generator=cg.Generator().manual_seed(1))))
+
+    assert order().tolist() == order().tolist() != list(range(50))

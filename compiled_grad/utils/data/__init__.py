@@ -3,7 +3,8 @@
 from typing import Any
 
 from ...names import unknown_name
-from .dataloader import DataLoader, default_collate, get_worker_info
+from .collate import default_collate
+from .dataloader import DataLoader
 from .dataset import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, random_split
 from .distributed import DistributedSampler
 from .sampler import (
@@ -14,6 +15,7 @@ from .sampler import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+from .workers import get_worker_info
 
 __all__ = [
     "BatchSampler",

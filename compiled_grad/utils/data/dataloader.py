@@ -1,53 +1,32 @@
-"""Samples, gathered into batches."""
+"""A dataset's batches, pass after pass."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ...ir.errors import ArgumentError, ArgumentTypeError, ProgramError
-from ...ops.creation import as_tensor, tensor
-from ...ops.joining import stack
-from ...ops.random import Generator
-from ...options import refuse
-from ...tensors import Tensor
-from .dataset import Subset, TensorDataset
+from ...ir.errors import ArgumentError
+from ...ops.random import Generator, default_generator, randint
+from .collate import default_collate, default_convert
+from .dataset import Subset, TensorDataset, plain_index, samples
 from .sampler import BatchSampler, RandomSampler, SequentialSampler
+from .workers import Job, Workers
+
+_FIXED = ("dataset", "sampler", "batch_size", "drop_last")  # the order of the batches is built from these
 
 
-def default_collate(batch: Sequence[Any]) -> Any:
-    """Samples of one structure as that structure, with a tensor of them all in each place."""
-    first = batch[0]
-    if isinstance(first, str | bytes):
-        return batch
-    if isinstance(first, int | float | np.generic):
-        return tensor(np.array(batch))
-    if hasattr(first, "shape"):
-        return stack([x if isinstance(x, Tensor) else tensor(x) for x in batch])
-    if isinstance(first, Mapping):
-        return {key: default_collate([sample[key] for sample in batch]) for key in first}
-    if not isinstance(first, Sequence):
-        raise ArgumentTypeError(f"a batch cannot be made of {type(first).__name__}", help="pass a collate_fn")
-    if len(lengths := set(map(len, batch))) > 1:
-        raise ProgramError(f"the samples of a batch have different lengths: {sorted(lengths)}")
-    return getattr(first, "_make", list)(map(default_collate, zip(*batch)))
+def _fetch_one(dataset: Any, collate: Callable[[Any], Any], index: Any) -> Any:
+    return collate(dataset[index])
 
 
-def default_convert(sample: Any) -> Any:
-    """One sample, with tensors in place of its arrays."""
-    if isinstance(sample, Mapping):
-        return {key: default_convert(item) for key, item in sample.items()}
-    if isinstance(sample, tuple | list):
-        return getattr(sample, "_make", list)(map(default_convert, sample))
-    return as_tensor(sample) if hasattr(sample, "shape") else sample
-
-
-def get_worker_info() -> None:
-    """Always None: samples are loaded in the calling process."""
-
-
-def _holds_only_tensors(dataset: Any) -> bool:
-    return _holds_only_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
+def _fetch_batch(dataset: Any, collate: Callable[[Any], Any], indices: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    if collate is default_collate and type(dataset) is TensorDataset:
+        rows = list(map(plain_index, indices))
+        if all(type(row) is int for row in rows):
+            return default_convert(dataset[rows])  # one gather for all of them
+    return collate(samples(dataset, indices))
 
 
 def _is_stream(dataset: Any) -> bool:
@@ -56,7 +35,7 @@ def _is_stream(dataset: Any) -> bool:
 
 
 class DataLoader:
-    """Batches of a dataset. They are loaded in the calling process, whatever `num_workers` says."""
+    """Batches of a dataset. With `num_workers`, that many processes load them ahead."""
 
     def __init__(
         self,
@@ -76,8 +55,18 @@ class DataLoader:
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        in_order: bool = True,
     ) -> None:
-        refuse(timeout=timeout)
+        if (
+            num_workers < 0
+            or timeout < 0
+            or (num_workers and prefetch_factor is not None and prefetch_factor < 1)
+        ):
+            raise ArgumentError(
+                "num_workers and timeout must not be negative, and prefetch_factor must be positive"
+            )
+        if timeout and not num_workers:
+            raise ArgumentError("only a worker can time out", help="pass num_workers, or leave out timeout")
         if bool(shuffle) + (sampler is not None) + (batch_sampler is not None) + _is_stream(dataset) > 1:
             raise ArgumentError("shuffle, sampler, batch_sampler and an IterableDataset exclude each other")
         if batch_sampler is not None and (batch_size != 1 or drop_last):
@@ -90,15 +79,59 @@ class DataLoader:
             batch_sampler = BatchSampler(self.sampler, self.batch_size, drop_last)
         self.batch_sampler, self.num_workers, self.generator = batch_sampler, num_workers, generator
         self.collate_fn = collate_fn or (default_convert if batch_sampler is None else default_collate)
+        self.timeout, self.worker_init_fn = timeout, worker_init_fn
+        self.multiprocessing_context, self.prefetch_factor = multiprocessing_context, prefetch_factor
+        self.persistent_workers = persistent_workers
+        self._workers: Workers | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_workers" in vars(self) and value is not getattr(self, name):
+            raise ArgumentError(f"a DataLoader's {name} cannot be changed", help="make a new DataLoader")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_workers": None}
+
+    @property
+    def _order(self) -> Any:
+        """Indices or, of an IterableDataset, samples: in lists, if there are batches."""
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def __len__(self) -> int:
-        return len(self.sampler if self.batch_sampler is None else self.batch_sampler)
+        return len(self._order)
 
     def __iter__(self) -> Iterator[Any]:
-        fetch = (lambda sample: sample) if _is_stream(self.dataset) else self.dataset.__getitem__
-        if self.batch_sampler is None:
-            return (self.collate_fn(fetch(index)) for index in self.sampler)
-        if self.collate_fn is default_collate and _holds_only_tensors(self.dataset):
-            # One gather for all rows.
-            return (default_convert(fetch(list(map(int, batch)))) for batch in self.batch_sampler)
-        return (self.collate_fn(list(map(fetch, batch))) for batch in self.batch_sampler)
+        if _is_stream(self.dataset):
+            fetch, stream = self.collate_fn, self._order
+        else:
+            fetcher = _fetch_one if self.batch_sampler is None else _fetch_batch
+            fetch, stream = partial(fetcher, self.dataset, self.collate_fn), None
+        if not self.num_workers:
+            return map(fetch, self._order)
+        return self._in_workers(Job(self.dataset, fetch, stream, self.worker_init_fn))
+
+    def _in_workers(self, job: Job) -> Workers:
+        generator = self.generator or default_generator
+        before, workers = generator.get_state(), self._workers
+        if workers is None or not workers.close.alive:
+            # Drawn from a copy, so that a shuffled order is the same for any number of workers.
+            seed = _draw_seed(Generator().set_state(before))
+            workers = Workers(
+                job,
+                self.num_workers,
+                seed,
+                self.multiprocessing_context,
+                self.timeout,
+                self.persistent_workers,
+            )
+        self._workers = workers if self.persistent_workers else None
+        workers.start(
+            self._order if job.stream is None else itertools.repeat(None), self.prefetch_factor or 2
+        )
+        if generator.get_state().equal(before):  # the sampler drew nothing, and the next seed must differ
+            _draw_seed(generator)
+        return workers
+
+
+def _draw_seed(generator: Generator) -> int:
+    return int(randint(2**62, (), generator=generator))

@@ -47,6 +47,17 @@ class TensorDataset(Dataset[tuple[Any, ...]]):
         return len(self.tensors[0])
 
 
+def plain_index(index: Any) -> Any:
+    """A number in place of a 0-d tensor, since a short list of tensors indexes as a tuple does."""
+    return index.item() if getattr(index, "ndim", None) == 0 else index
+
+
+def samples(dataset: Any, indices: Any) -> Any:
+    """All at once, if the dataset has a method for that."""
+    several = getattr(dataset, "__getitems__", None)
+    return several(indices) if several else [dataset[index] for index in indices]
+
+
 class Subset(Dataset[Any]):
     """The samples of a dataset at the given indices."""
 
@@ -55,8 +66,13 @@ class Subset(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, list):
-            return self.dataset[[self.indices[i] for i in index]]
+            return self.dataset[[plain_index(self.indices[i]) for i in index]]
         return self.dataset[self.indices[index]]
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        if type(self).__getitem__ is not Subset.__getitem__:
+            return [self[index] for index in indices]
+        return samples(self.dataset, [self.indices[index] for index in indices])
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -72,7 +88,7 @@ class ConcatDataset(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         if not -len(self) <= index < len(self):
             raise RangeError(f"index {index} is out of range for a dataset of {len(self)}")
-        index %= len(self)
+        index = plain_index(index) % len(self)
         part = bisect.bisect_right(self.cumulative_sizes, index)
         return self.datasets[part][index - (self.cumulative_sizes[part - 1] if part else 0)]
 
