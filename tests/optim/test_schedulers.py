@@ -1,5 +1,6 @@
 """Each schedule gives PyTorch's rates, also when it is resumed, and costs a compiled step no new trace."""
 
+import functools
 import io
 import math
 
@@ -7,6 +8,28 @@ import pytest
 import torch
 
 import compiled_grad as cg
+
+
+class Fading:
+    """A schedule with a memory."""
+
+    factor = 1.0
+
+    def __call__(self, epoch):
+        self.factor *= 0.9
+        return self.factor
+
+
+def subclassed(s, o):
+    class Halving(s.LRScheduler):
+        def get_lr(self):
+            return [group["lr"] / 2 for group in o.param_groups]
+
+        def _get_closed_form_lr(self):
+            return [0.7, 0.9]
+
+    return s.SequentialLR(o, [Halving(o), s.ConstantLR(o), Halving(o)], [3, 6])
+
 
 SCHEDULES = {
     "lambda": lambda s, o: s.LambdaLR(o, [lambda e: 1 / (e + 1), lambda e: e / 4]),
@@ -27,6 +50,18 @@ SCHEDULES = {
     "three phases": lambda s, o: s.OneCycleLR(o, 0.1, None, 3, 7, 0.25, "linear", three_phase=True),
     "chained": lambda s, o: s.ChainedScheduler([s.LinearLR(o), s.CosineAnnealingLR(o, 15)]),
     "sequential": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.ConstantLR(o), s.StepLR(o, 2)], [4, 11]),
+    "no warm-up": lambda s, o: s.SequentialLR(o, [s.LinearLR(o, 0.1, 1, 0), s.CosineAnnealingLR(o, 30)], [0]),
+    "then multiplied": lambda s, o: s.SequentialLR(
+        o, [s.ConstantLR(o), s.MultiplicativeLR(o, lambda e: 0.9)], [2]
+    ),
+    "then cyclic": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.CyclicLR(o, 0.01, 0.1, 2)], [3]),
+    "chain first": lambda s, o: s.SequentialLR(
+        o, [s.ChainedScheduler([s.LinearLR(o), s.StepLR(o, 2)]), s.StepLR(o, 3)], [5]
+    ),
+    "constant for good": lambda s, o: s.ConstantLR(o, 0.5, 0),
+    "object": lambda s, o: s.LambdaLR(o, Fading()),
+    "cyclic object": lambda s, o: s.CyclicLR(o, 0.01, 0.1, 2, scale_fn=functools.partial(pow, 0.5)),
+    "subclassed": subclassed,
     "plateau": lambda s, o: s.ReduceLROnPlateau(o, patience=1, cooldown=2, min_lr=[0, 0.002]),
     "rising plateau": lambda s, o: s.ReduceLROnPlateau(o, "max", 0.5, 2, 0.3, "abs"),
 }
@@ -80,6 +115,7 @@ def test_rates_across_a_checkpoint(name, kind):
         ("MultiplicativeLR", [lambda e: 0.5]),
         ("LambdaLR", [math.sqrt]),
         ("CosineAnnealingWarmRestarts", [7]),
+        ("CyclicLR", [0.1, 2.0, 3]),
     ],
 )
 def test_resuming_from_last_epoch(kind, arguments, last_epoch):
@@ -91,7 +127,36 @@ def test_resuming_from_last_epoch(kind, arguments, last_epoch):
     assert rates(cg) == pytest.approx(rates(torch))
 
 
-@pytest.mark.parametrize("name, epoch", [("step", 7), ("cosine", 4), ("linear", 5), ("restarts", 10.5)])
+@pytest.mark.parametrize("name", ["plateau", "step", "lambda"])
+def test_a_group_that_is_added_later_is_scheduled_or_refused(name):
+    def rates(library):
+        optimizer, scheduler = make(library, name)
+        if name == "plateau":
+            scheduler = library.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        optimizer.add_param_group({"params": [library.ones(1)]})
+        try:
+            for epoch in range(4):
+                advance(scheduler, name, epoch)
+        except ValueError:
+            return []
+        return settings(optimizer, scheduler)
+
+    assert rates(cg) == pytest.approx(rates(torch))
+
+
+def test_one_cycle_resumes_with_the_momenta_of_its_groups():
+    def resumed(library):
+        optimizer, _ = make(library, "one cycle")
+        optimizer.param_groups[0]["max_momentum"] = 0.99
+        return settings(optimizer, library.optim.lr_scheduler.OneCycleLR(optimizer, 1, 21, last_epoch=2))
+
+    assert resumed(cg) == pytest.approx(resumed(torch))
+
+
+@pytest.mark.parametrize(
+    "name, epoch",
+    [("multiplicative", 5), ("constant", 6), ("step", 7), ("cosine", 4), ("linear", 5), ("restarts", 10.5)],
+)
 def test_a_jump_to_an_epoch(name, epoch):
     mine, theirs = make(cg, name), make(torch, name)
     mine[1].step(epoch)

@@ -1,5 +1,6 @@
 """What all schedules share."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,12 +42,21 @@ class LRScheduler:
     def step(self, epoch: Any = None) -> None:
         """Move on by one step, and set the learning rates. Call it outside `compile`."""
         self._require_settable()
-        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._step_count += 1
-        self._set_rates(self.get_lr() if epoch is None else self._rates_after_jump())
+        self._move(epoch)
 
-    def _rates_after_jump(self) -> list[float]:
+    def _move(self, epoch: Any) -> None:
+        """To the next epoch, or by a jump to the given one."""
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
+
+    def _get_closed_form_lr(self) -> list[float]:
+        """The rates after a jump. Subclasses written for PyTorch define it under this name."""
         return self.get_lr()
+
+    def _repeat_first_step(self) -> None:
+        self.last_epoch, self._step_count = self.last_epoch - 1, 0
+        self.step()
 
     def _require_settable(self) -> None:
         for group in self.optimizer.param_groups:
@@ -56,7 +66,8 @@ class LRScheduler:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def _set_rates(self, rates: Sequence[float]) -> None:
-        for group, rate in zip(self.optimizer.param_groups, rates):
+        groups = self.optimizer.param_groups
+        for group, rate in zip(groups, per_group("the schedule", list(rates), self.optimizer)):
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(rate)
             else:
@@ -64,14 +75,37 @@ class LRScheduler:
         self._last_lr = self._rates()
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything but the optimizer and the functions, which the resuming program makes again."""
-        return {name: value for name, value in vars(self).items() if not _is_made_again(value)}
+        """Everything but the optimizer and plain functions, which the resuming program makes again."""
+        return {name: _saved(value) for name, value in vars(self).items() if name != "optimizer"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
-        vars(self).update(
-            {name: x for name, x in state_dict.items() if not _is_made_again(vars(self).get(name))}
-        )
+        for name, saved in state_dict.items():
+            setattr(self, name, _restored(vars(self).get(name), saved))
+
+
+def _saved(value: Any) -> Any:
+    if not _is_made_again(value):
+        return value
+    if isinstance(value, list):
+        return list(map(_saved, value))
+    if isinstance(value, LRScheduler):
+        return value.state_dict()
+    if inspect.isroutine(value) or isinstance(value, type | Optimizer):
+        return None
+    return {name: x for name, x in getattr(value, "__dict__", {}).items() if not _is_made_again(x)}
+
+
+def _restored(value: Any, saved: Any) -> Any:
+    if not _is_made_again(value):
+        return saved
+    if isinstance(value, list):
+        return [_restored(*pair) for pair in zip(value, saved, strict=True)]
+    if isinstance(value, LRScheduler) and saved:
+        value.load_state_dict(saved)
+    elif saved:
+        vars(value).update(saved)
+    return value
 
 
 def _is_made_again(value: Any) -> bool:

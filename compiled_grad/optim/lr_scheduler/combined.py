@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import Any
 
 from ...ir.errors import ArgumentError
 from ...options import refuse
@@ -20,25 +19,25 @@ class _Combined(LRScheduler):
             raise ArgumentError("the schedulers must all belong to one optimizer")
         self._schedulers = list(schedulers)
 
+    def step(self, epoch: int | None = None) -> None:
+        self._require_settable()
+        self._move(epoch)
+
     def get_last_lr(self) -> list[float]:
         return self._rates()
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"_schedulers": [part.state_dict() for part in self._schedulers]}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        for part, state in zip(self._schedulers, state_dict["_schedulers"], strict=True):
-            part.load_state_dict(state)
 
 
 class ChainedScheduler(_Combined):
     """Steps all of its schedulers each time."""
 
-    def step(self, epoch: int | None = None) -> None:
+    def _move(self, epoch: int | None) -> None:
         refuse(epoch=epoch is not None)
         for part in self._schedulers:
             part.step()
+
+    def _repeat_first_step(self) -> None:
+        for part in self._schedulers:
+            part._repeat_first_step()
 
 
 class SequentialLR(_Combined):
@@ -56,14 +55,17 @@ class SequentialLR(_Combined):
             raise ArgumentError(f"{len(schedulers)} schedulers need {len(schedulers) - 1} milestones")
         super().__init__(schedulers, optimizer)
         self._milestones, self.last_epoch = list(milestones), 0
-        schedulers[0].step(0)
+        self._set_rates([group["initial_lr"] for group in optimizer.param_groups])
+        self._repeat_first_step()
 
-    def step(self, epoch: int | None = None) -> None:
-        self._require_settable()
+    def _repeat_first_step(self) -> None:
+        self._schedulers[bisect.bisect_right(self._milestones, 0)]._repeat_first_step()
+
+    def _move(self, epoch: int | None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         phase = bisect.bisect_right(self._milestones, self.last_epoch)
         elapsed = self.last_epoch - [0, *self._milestones][phase]
         if elapsed and epoch is None:
             self._schedulers[phase].step()
         else:
-            self._schedulers[phase].step(elapsed)
+            self._schedulers[phase]._move(elapsed)

@@ -50,7 +50,9 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 class _WithMomentum(LRScheduler):
     """Moves the momentum, or Adam's first beta, against the rate."""
 
-    def _cycle_momentum(self, optimizer: Optimizer, enabled: bool, least: Any, most: Any) -> None:
+    def _cycle_momentum(
+        self, optimizer: Optimizer, enabled: bool, least: Any, most: Any, is_new: bool
+    ) -> None:
         if enabled and not {"momentum", "betas"}.intersection(optimizer.defaults):
             raise ArgumentError(
                 f"{type(optimizer).__name__} has no momentum", help="pass cycle_momentum=False"
@@ -58,19 +60,25 @@ class _WithMomentum(LRScheduler):
         self.cycle_momentum = enabled
         self.base_momentums = per_group("base_momentum", least, optimizer)
         self.max_momentums = per_group("max_momentum", most, optimizer)
+        if enabled and is_new:
+            for group, least, most in zip(optimizer.param_groups, self.base_momentums, self.max_momentums):
+                group.update(max_momentum=most, base_momentum=least)
+
+    def _momentum_range(self, group: dict[str, Any], most: float, least: float) -> tuple[float, float]:
+        return most, least
 
     def _height(self) -> float:
         """1 where the rate is highest, and 0 where the momentum is."""
         raise NotImplementedError
 
-    def step(self, epoch: Any = None) -> None:
-        super().step(epoch)
+    def _move(self, epoch: Any) -> None:
+        super()._move(epoch)
         if self.cycle_momentum:
             groups = self.optimizer.param_groups
             for group, most, least in zip(groups, self.max_momentums, self.base_momentums):
-                momentum = _between(most, least, self._height())
+                momentum = _between(*self._momentum_range(group, most, least), self._height())
                 if "betas" in group:
-                    group["betas"] = momentum, group["betas"][1]
+                    group["betas"] = momentum, *group["betas"][1:]
                 else:
                     group["momentum"] = momentum
 
@@ -96,15 +104,17 @@ class CyclicLR(_WithMomentum):
     ) -> None:
         require_one_of("mode", mode, ("triangular", "triangular2", "exp_range"))
         require_one_of("scale_mode", scale_mode, ("cycle", "iterations"))
-        self._cycle_momentum(optimizer, cycle_momentum, base_momentum, max_momentum)
+        self._cycle_momentum(optimizer, cycle_momentum, base_momentum, max_momentum, last_epoch == -1)
         self.max_lrs = per_group("max_lr", max_lr, optimizer)
         self.total_size = step_size_up + (step_size_up if step_size_down is None else step_size_down)
         self.step_ratio = step_size_up / self.total_size
         self.mode, self.gamma, self.scale_fn, self.scale_mode = mode, gamma, scale_fn, scale_mode
+        self._attach(optimizer)
+        base_lrs = per_group("base_lr", base_lr, optimizer)
         if last_epoch == -1:
-            for group, rate in zip(optimizer.param_groups, per_group("base_lr", base_lr, optimizer)):
-                group["initial_lr"] = rate
+            self._set_rates(base_lrs)
         super().__init__(optimizer, last_epoch)
+        self.base_lrs = base_lrs
 
     def _height(self) -> float:
         cycles, share = divmod(self.last_epoch / self.total_size, 1)
@@ -144,7 +154,7 @@ class OneCycleLR(_WithMomentum):
         self.total_steps = (epochs or 0) * (steps_per_epoch or 0) if total_steps is None else total_steps
         if self.total_steps < 1:
             raise ArgumentError("OneCycleLR needs a positive total_steps, or epochs and steps_per_epoch")
-        self._cycle_momentum(optimizer, cycle_momentum, base_momentum, max_momentum)
+        self._cycle_momentum(optimizer, cycle_momentum, base_momentum, max_momentum, last_epoch == -1)
         top = pct_start * self.total_steps - 1
         # Each corner of the curve: its step, and the entry of a parameter group that holds its rate.
         back = [(2 * top, "initial_lr")] if three_phase else []
@@ -156,6 +166,9 @@ class OneCycleLR(_WithMomentum):
                     initial_lr=peak / div_factor, max_lr=peak, min_lr=peak / div_factor / final_div_factor
                 )
         super().__init__(optimizer, last_epoch)
+
+    def _momentum_range(self, group: dict[str, Any], most: float, least: float) -> tuple[float, float]:
+        return group.get("max_momentum", most), group.get("base_momentum", least)
 
     def _follow(self, value_at: Callable[[str], float]) -> float:
         if self.last_epoch > self.total_steps:

@@ -24,7 +24,7 @@ class _Relative(LRScheduler):
             return self._rates()
         return [self._next_rate(rate, self.last_epoch, group) for group, rate in enumerate(self._rates())]
 
-    def _rates_after_jump(self) -> list[float]:
+    def _get_closed_form_lr(self) -> list[float]:
         if not isinstance(self.last_epoch, int):
             raise ArgumentError(f"{type(self).__name__} steps by whole epochs, not to {self.last_epoch}")
         rates = self.base_lrs
@@ -42,6 +42,11 @@ class MultiplicativeLR(_Relative):
 
     def _next_rate(self, rate: float, epoch: int, group: int) -> float:
         return rate * float(self.lr_lambdas[group](epoch)) if epoch else rate
+
+    def _get_closed_form_lr(self) -> list[float]:
+        """It has none, so a jump multiplies the present rate."""
+        factors = (float(factor(self.last_epoch)) for factor in self.lr_lambdas)
+        return [rate * factor for rate, factor in zip(self._rates(), factors)]
 
 
 class ExponentialLR(_Relative):
@@ -99,7 +104,7 @@ class _Ramp(_Relative):
         return rate * self._factor(epoch) / (self._factor(epoch - 1) if epoch else 1)
 
 
-class ConstantLR(_Ramp):
+class ConstantLR(_Relative):
     """Holds the rate at `factor` times itself for the first `total_iters` steps."""
 
     _steps_on_resume = True
@@ -111,11 +116,13 @@ class ConstantLR(_Ramp):
         self.factor, self.total_iters = factor, total_iters
         super().__init__(optimizer, last_epoch)
 
-    def _factor(self, epoch: int) -> float:
-        return self.factor if epoch < self.total_iters else 1
-
     def _next_rate(self, rate: float, epoch: int, group: int) -> float:
-        return super()._next_rate(rate, epoch, group) if epoch in (0, self.total_iters) else rate
+        if not epoch:
+            return rate * self.factor
+        return rate / self.factor if epoch == self.total_iters else rate
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [base * (self.factor if self.last_epoch < self.total_iters else 1) for base in self.base_lrs]
 
 
 class LinearLR(_Ramp):
