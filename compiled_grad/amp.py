@@ -1,9 +1,12 @@
 """Mixed precision, as in `torch.amp`."""
 
+import operator
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from . import changes
+from . import changes, tree
 from .autograd.modes import Mode, no_grad
 from .devices import device as _device
 from .devices import is_present
@@ -16,6 +19,7 @@ from .ops.arithmetic import where
 from .ops.creation import tensor
 from .ops.joining import stack
 from .optim.optimizer import Optimizer, written_tensors
+from .options import refuse
 from .tensors import Tensor
 
 __all__ = ["GradScaler", "autocast"]
@@ -115,26 +119,33 @@ class GradScaler(changes.Watched):
     def _unscale(self, optimizer: Optimizer) -> _Unscaled:
         if self._record(optimizer):
             raise ProgramError("this optimizer's gradients have been unscaled since the last update()")
+        grads = [x.grad for group in optimizer.param_groups for x in group["params"] if x.grad is not None]
+        if any(grad.dtype is float16 for grad in grads):
+            raise ArgumentError(
+                "float16 gradients cannot be unscaled, since small ones would vanish",
+                help="keep the parameters in float32, and run the model under autocast",
+            )
         finite = tensor(True)
         with no_grad():
-            for group in optimizer.param_groups:
-                for grad in (param.grad for param in group["params"] if param.grad is not None):
-                    finite = finite & grad.isfinite().all()
-                    grad.mul_(1 / self._scale)
+            for grad in grads:
+                finite = finite & grad.isfinite().all()
+                grad.mul_(1 / self._scale)
         self._unscaled += (_Unscaled(optimizer, finite),)
         return self._unscaled[-1]
 
-    def step(self, optimizer: Optimizer) -> Any:
+    def step(self, optimizer: Optimizer, *args: Any, **keywords: Any) -> Any:
         """Unscale the gradients and update, unless one of them is not finite."""
+        step = partial(optimizer.step, *args, **keywords)
         if not self._enabled:
-            return optimizer.step()
+            return step()
+        refuse(closure=keywords.get("closure") or any(map(callable, args)))  # its gradients would stay scaled
         record = self._record(optimizer) or self._unscale(optimizer)
         if record.stepped:
             raise ProgramError("this optimizer has stepped since the last update()")
         self._unscaled += (record._replace(stepped=True),)
         if context.graph is not None:
-            return _step_or_undo(optimizer, record.finite)
-        return optimizer.step() if record.finite else None
+            return _step_or_undo(optimizer, step, record.finite)
+        return step() if record.finite else None
 
     def update(self, new_scale: Any = None) -> None:
         """Shrink the factor after a skipped step, and grow it after enough good ones."""
@@ -162,6 +173,8 @@ class GradScaler(changes.Watched):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
         if self._enabled:
+            if not state_dict:
+                raise ProgramError("this state_dict is empty, as that of a scaler that is switched off is")
             scale, growth, backoff, interval, finite_steps = (state_dict[key] for key in _KEYS)
             self._rules = growth, backoff, interval
             self._scale.fill_(scale)
@@ -171,15 +184,19 @@ class GradScaler(changes.Watched):
 _KEYS = "scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker"
 
 
-def _step_or_undo(optimizer: Optimizer, keep: Tensor) -> Any:
+def _held(optimizer: Optimizer) -> list[Any]:
+    return tree.flatten([vars(optimizer), list(optimizer.state.values())])[0]
+
+
+def _step_or_undo(optimizer: Optimizer, step: Callable[[], Any], keep: Tensor) -> Any:
     """A graph cannot branch, so it takes the step and then chooses between old and new values."""
     with no_grad():
         before = [(written, written.clone()) for written in written_tensors(optimizer)]
-        result = optimizer.step()
-        if len(written_tensors(optimizer)) != len(before):
+        held, result = _held(optimizer), step()
+        if len(now := _held(optimizer)) != len(held) or not all(map(operator.is_, now, held)):
             raise UnsupportedError(
-                f"{type(optimizer).__name__} makes its state during a step, which then cannot be skipped",
-                help="take the first step outside the compiled function",
+                f"{type(optimizer).__name__} makes new state in a step, which then cannot be skipped",
+                help="keep its state in tensors that it writes in place, and take the first step uncompiled",
             )
         for written, old in before:
             written.copy_(where(keep, written, old))

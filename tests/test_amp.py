@@ -63,3 +63,28 @@ def test_a_scaled_step_in_float16_on_a_device(target):
     assert (weight.item(), scaler.get_scale()) == (1, 2**15)
     step(x, cg.tensor(2.0**-26))
     assert (weight.item(), scaler.get_scale()) == (0.75, 2**15)
+
+
+def test_what_a_scaler_would_get_wrong_is_refused():
+    weight = cg.ones(1, dtype=cg.float16, requires_grad=True)
+    optimizer, scaler = cg.optim.SGD([weight]), cg.amp.GradScaler("cpu")
+    weight.grad = cg.ones_like(weight)
+    with pytest.raises(ValueError, match="float16 gradients"):
+        scaler.step(optimizer)
+    with pytest.raises(NotImplementedError, match="closure"):
+        scaler.step(optimizer, closure=weight.sum)
+    with pytest.raises(RuntimeError, match="switched off"):
+        scaler.load_state_dict(cg.amp.GradScaler(enabled=False).state_dict())
+
+
+def test_a_compiled_step_that_cannot_be_undone_is_refused():
+    class Summing(cg.optim.Optimizer):
+        def step(self):
+            self.state[weight]["sum"] = self.state[weight].get("sum", 0) + weight.grad
+
+    weight = cg.ones(1, requires_grad=True)
+    weight.grad = cg.ones(1)
+    optimizer, scaler = Summing([weight], {}), cg.amp.GradScaler("cpu")
+    optimizer.step()
+    with pytest.raises(NotImplementedError, match="cannot be skipped"):
+        cg.compile(lambda: (scaler.step(optimizer), scaler.update()))()
