@@ -107,3 +107,11 @@ def test_tensorboard_takes_tensors(tmp_path):
     with SummaryWriter(str(tmp_path)) as writer:
         writer.add_scalar("loss", torch.tensor(0.3, requires_grad=True) * 2, 1)
     assert struct.pack("<f", 0.6) in next(tmp_path.iterdir()).read_bytes()
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_seeding_the_gpu_counts_only_where_there_is_one(has_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    torch.manual_seed(1)
+    torch.cuda.manual_seed_all(2)
+    assert torch.initial_seed() == (2 if has_gpu else 1)

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..devices import check_device, does_nothing, is_present
 from ..names import unknown_name
+from ..ops.random import default_generator
 from . import amp
 
 __all__ = [
@@ -26,8 +27,7 @@ __all__ = [
     "synchronize",
 ]
 
-manual_seed = manual_seed_all = set_rng_state_all = synchronize = empty_cache = does_nothing
-reset_peak_memory_stats = does_nothing
+set_rng_state_all = synchronize = empty_cache = reset_peak_memory_stats = does_nothing
 
 
 def is_available() -> bool:
@@ -36,6 +36,15 @@ def is_available() -> bool:
 
 
 is_initialized = is_bf16_supported = is_available
+
+
+def manual_seed(seed: int) -> None:
+    """If there is a GPU, seed the default generator, from which all devices draw."""
+    if is_available():
+        default_generator.manual_seed(seed)
+
+
+manual_seed_all = manual_seed
 
 
 def device_count() -> int:

@@ -287,3 +287,12 @@ def test_a_loss_takes_its_older_flags_by_position():
 def test_an_activation_refuses_a_bound_that_would_wrap(dtype, low):
     with pytest.raises(RuntimeError, match=str(low)):
         cg.nn.functional.hardtanh(cg.ones(2, dtype=dtype), low, 3)
+
+
+def test_a_packed_sequence_works_out_how_to_undo_its_order():
+    def unpacked(library):
+        rnn = library.nn.utils.rnn
+        packed = rnn.pack_padded_sequence(library.arange(9.0).view(3, 3), [2, 1.5, 3], enforce_sorted=False)
+        return rnn.pad_packed_sequence(rnn.PackedSequence(*packed[:3]))
+
+    assert_same(unpacked(cg), unpacked(torch))

@@ -1,7 +1,7 @@
 """Batches of sequences whose lengths differ."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,13 +17,28 @@ from ..functional import pad
 __all__ = ["PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence"]
 
 
-class PackedSequence(NamedTuple):
-    """The first steps of all sequences, longest first, then the second steps, and so on."""
-
+class _Packed(NamedTuple):
     data: Tensor
     batch_sizes: Tensor
-    sorted_indices: Tensor | None = None
-    unsorted_indices: Tensor | None = None
+    sorted_indices: Tensor | None
+    unsorted_indices: Tensor | None
+
+
+class PackedSequence(_Packed):
+    """The first steps of all sequences, longest first, then the second steps, and so on."""
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        data: Tensor,
+        batch_sizes: Tensor,
+        sorted_indices: Tensor | None = None,
+        unsorted_indices: Tensor | None = None,
+    ) -> Self:
+        if unsorted_indices is None and sorted_indices is not None:
+            unsorted_indices = sorted_indices.argsort()
+        return super().__new__(cls, data, batch_sizes, sorted_indices, unsorted_indices)
 
 
 def step_sizes(sequence: PackedSequence) -> Array:
@@ -51,7 +66,7 @@ def pack_padded_sequence(
     input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
     """Leave out the padding, so that a recurrent layer stops at each sequence's end."""
-    x, lengths = input.transpose(0, int(batch_first)), np.array(lengths)
+    x, lengths = input.transpose(0, int(batch_first)), np.array(lengths).astype(np.int64)
     if lengths.shape != x.shape[1:2] or not 0 < lengths.min() <= lengths.max() <= len(x):
         raise ProgramError(
             f"the lengths {lengths.tolist()} do not fit an input of shape {tuple(input.shape)}"
@@ -61,8 +76,9 @@ def pack_padded_sequence(
         raise ProgramError("the lengths must not increase", help="pass enforce_sorted=False")
     running = np.arange(lengths.max())[:, None] < lengths[order]
     times, ranks = running.nonzero()
-    orders = () if enforce_sorted else (tensor(order), tensor(order.argsort()))
-    return PackedSequence(x[times, order[ranks]], tensor(running.sum(1)), *orders)
+    return PackedSequence(
+        x[times, order[ranks]], tensor(running.sum(1)), None if enforce_sorted else tensor(order)
+    )
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
