@@ -185,11 +185,11 @@ def _send(pipe: Connection, answers: queue.SimpleQueue[bytes]) -> None:
 def _portable(error: Exception, worker: int) -> Exception:
     text = f"in DataLoader worker {worker}:\n{''.join(traceback.format_exception(error))}"
     try:
-        error = pickle.loads(pickle.dumps(error))
+        copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:
         return ProgramError(text)
-    error.add_note(text)
-    return error
+    copy.add_note(text)
+    return copy
 
 
 class _Pickler(pickle.Pickler):
