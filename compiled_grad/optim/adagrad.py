@@ -9,7 +9,7 @@ from .optimizer import Optimizer, descent_gradient
 class Adagrad(Optimizer):
     """Steps divided by the root of the sum of all the gradient's squares so far."""
 
-    _saves_step = _saves_unused = True
+    _saves_step = True
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Adagrad(Optimizer):
         rates = {"lr": lr, "lr_decay": lr_decay, "eps": eps, "weight_decay": weight_decay}
         others = {"initial_accumulator_value": initial_accumulator_value, "maximize": maximize}
         super().__init__(params, rates | others, **tuning)
-        self.__before_trace__()
+        self._prepare(lambda param: True)
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
         return ["sum"]

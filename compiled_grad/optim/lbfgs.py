@@ -7,6 +7,7 @@ from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..nn.utils import parameters_to_vector, vector_to_parameters
 from ..options import require_one_of
 from ..tensors import Tensor
+from .group import ParamGroup, options_of
 from .line_search import Trial, strong_wolfe
 from .optimizer import Optimizer
 
@@ -25,13 +26,18 @@ class LBFGS(Optimizer):
         history_size: int = 100,
         line_search_fn: str | None = None,
     ) -> None:
-        require_one_of("line_search_fn", line_search_fn, (None, "strong_wolfe"))
         limits = {"max_iter": max_iter, "max_eval": max_iter * 5 // 4 if max_eval is None else max_eval}
         tolerances = {"tolerance_grad": tolerance_grad, "tolerance_change": tolerance_change}
         method = {"history_size": history_size, "line_search_fn": line_search_fn}
         super().__init__(params, {"lr": lr, **limits, **tolerances, **method})
+        self._options()
+
+    def _options(self) -> ParamGroup:
         if len(self.param_groups) > 1:
             raise ArgumentError("LBFGS takes only one parameter group")
+        options = options_of(self.param_groups[0], self.defaults)
+        require_one_of("line_search_fn", options["line_search_fn"], (None, "strong_wolfe"))
+        return options
 
     def __traced__(self) -> Any:
         """A closure calls `zero_grad`, and must not depend on the history, which changes all the time."""
@@ -49,10 +55,11 @@ class LBFGS(Optimizer):
             return self._minimize(enable_grad()(closure))
 
     def _minimize(self, closure: Callable[[], Any]) -> Any:
-        (group,) = self.param_groups
-        params, change = group["params"], group["tolerance_change"]
+        group = self._options()
+        params, change = self._params(), group["tolerance_change"]
         state, first_loss, evaluations = self.state[params[0]], closure(), 1
         loss, gradient = float(first_loss), _flat_gradient(params)
+        state.setdefault("n_iter", 0)
 
         def attempt(length: float) -> Trial:
             nonlocal evaluations
@@ -97,7 +104,7 @@ def _largest(vector: Tensor) -> float:
 
 def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> Any:
     """Learn from the last step, then apply the inverse Hessian's estimate by the two-loop recursion."""
-    state["n_iter"] = state.get("n_iter", 0) + 1
+    state["n_iter"] += 1
     if state["n_iter"] == 1:
         state.update(old_dirs=[], old_stps=[], ro=[], H_diag=1)
         return -gradient

@@ -1,32 +1,38 @@
 """The base class of optimizers."""
 
+import copy
+import inspect
 import itertools
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from typing import Any
 
-from .. import changes, tree
+import numpy as np
+
+from .. import tree
 from ..autograd.modes import enable_grad, no_grad
 from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError, render
-from ..ir.types import int64
 from ..nn.parameter import clear_gradient
-from ..ops.creation import tensor, zeros
+from ..ops.creation import tensor
+from ..ops.exchange import is_foreign
 from ..options import refuse
 from ..tensors import Tensor, state_of
-from .group import ParamGroup
+from .counts import advance, lies_in, new_count, pack
+from .group import ParamGroup, complete, is_live, options_of
 
 _warned = weakref.WeakSet[Any]()  # not an attribute, since a trace watches those for changes
+# Off in a state_dict that is older than they are.
+_SWITCHES = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
 
 
-class Optimizer(changes.Watched):
+class Optimizer:
     """A subclass defines `step`, as in PyTorch, or else `_initial_state` and `_update`."""
 
     _saves_step = False  # whether PyTorch's state for a parameter holds its count of updates
-    _saves_unused = False  # whether it has a state before its first update
+    _ahead: frozenset[Tensor] = frozenset()  # the parameters whose state was made for a compiled step
 
     def __init__(
         self,
@@ -49,36 +55,19 @@ class Optimizer(changes.Watched):
         if not params:
             raise ArgumentError("optimizer got an empty parameter list")
         self.defaults = defaults
-        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.state: dict[Any, Any] = defaultdict(dict)
         self.param_groups: list[ParamGroup] = []
-        self._steps: list[Tensor] = []  # for each group, how often each parameter has been updated
-        self._counted: list[list[Tensor]] = []  # the parameters that those counts are of
+        self._hidden: dict[Tensor, dict[str, Any]] = {}  # holds each "step" that `state` does not
+        self._vectors: dict[int, Tensor | None] = {}  # by group: see `counts`
         for group in params if isinstance(params[0], dict) else [{"params": params}]:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with options of their own, as a dict with the key "params"."""
-        given = param_group["params"]
-        if isinstance(given, set):
-            raise ArgumentTypeError(
-                "a set has another order in each run", help="give the parameters as a list"
-            )
-        given = [given] if isinstance(given, Tensor) else given
-        params = [p[1] if isinstance(p, tuple) else p for p in given]  # as from named_parameters()
-        known = set(map(id, self._params()))
-        for param in params:
-            _require_leaf(param)
-            if id(param) in known:
-                raise ArgumentError("some parameters appear in more than one parameter group")
-        group = ParamGroup(self.defaults | param_group | {"params": list(dict.fromkeys(params))})
-        for name, value in group.items():
-            if name == "lr" and isinstance(value, str):  # as YAML reads 1e-3
-                raise ArgumentTypeError(f"lr must be a number, not the string {value!r}")
-            if isinstance(value, int | float) and not value >= 0:
-                raise ArgumentError(f"invalid {name}: {value}")
-        self.param_groups.append(group)
-        self._counted.append(list(group["params"]))
-        self._steps.append(zeros(len(group["params"]), dtype=int64))
+        if not isinstance(param_group, dict):
+            raise ArgumentTypeError(f"a parameter group is a dict, not a {type(param_group).__name__}")
+        complete(param_group, self.defaults, self._params())
+        self.param_groups.append(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set each parameter's `.grad` to None, or fill it with zeros."""
@@ -94,15 +83,19 @@ class Optimizer(changes.Watched):
             loss = closure and closure()
         self._warn_of_missing_gradients()
         with no_grad():
-            self._make_state(lambda param: param.grad is not None)
-            for group, steps in zip(self.param_groups, step_counts(self)):
-                reached = [param.grad is not None for param in group["params"]]
-                steps += 1 if all(reached) else tensor(reached)
-                vectors = self._coefficients(group, steps)
-                rows = zip(group["params"], *(x if context.graph else x.tolist() for x in vectors))
-                for param, *coefficients in itertools.compress(rows, reached):
-                    self._update(param, self.state.get(param, {}), group, *coefficients)
+            options = [options_of(group, self.defaults) for group in self.param_groups]
+            self._prepare(lambda param: param.grad is not None)
+            for number, group in enumerate(self.param_groups):
+                self._step_group(group["params"], options[number], self._vectors.get(number))
         return loss
+
+    def _step_group(self, params: list[Tensor], options: ParamGroup, vector: Tensor | None) -> None:
+        counts = [None if param.grad is None else self._count(param) for param in params]
+        if any(reached := [count is not None for count in counts]):
+            vectors = self._coefficients(options, advance(counts, vector))
+            rows = zip(params, *(x if context.graph else x.tolist() for x in vectors))
+            for param, *coefficients in itertools.compress(rows, reached):
+                self._update(param, self.state.get(param, {}), options, *coefficients)
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
         """The names of the tensors, each like the parameter, that `_update` keeps."""
@@ -119,40 +112,78 @@ class Optimizer(changes.Watched):
         """Change one parameter in place, given its element of each coefficient: a number, if uncompiled."""
         raise UnsupportedError(f"{type(self).__name__} has no step method")
 
-    def _make_state(self, wanted: Callable[[Tensor], bool]) -> None:
-        """A parameter whose state was cleared, or that took another's place, counts its updates anew."""
-        counts: list[Tensor] = []
+    def _count(self, param: Tensor) -> Tensor | None:
+        count = (self.state if self._saves_step else self._hidden).get(param, {}).get("step")
+        return count if isinstance(count, Tensor) else None
+
+    def _prepare(self, wanted: Callable[[Tensor], bool]) -> None:
+        """Take the groups and the state as the caller left them, and add what these parameters lack."""
         for number, group in enumerate(self.param_groups):
-            for position, param in enumerate(group["params"]):
-                for name in self._initial_state(param, group) if wanted(param) else ():
-                    state = self.state[param]
-                    if not state:
-                        counts = counts or step_counts(self)
-                        counts[number][position] = 0
-                    if name not in state:
-                        state[name] = param.new_full(param.shape, self._initial_value())
+            for param in filter(wanted, group["params"]):
+                if not context.graph and self._is_outdated(param, group):
+                    del self.state[param]
+                self._make_state(param, group)
+            if not context.graph:
+                self._vectors[number] = pack(
+                    list(map(self._count, group["params"])), self._vectors.get(number)
+                )
+        for param in self._hidden.keys() - set(self._params()):
+            del self._hidden[param]
+
+    def _make_state(self, param: Tensor, group: ParamGroup) -> None:
+        counter = self.state[param] if self._saves_step else self._hidden.setdefault(param, {})
+        if not isinstance(count := counter.get("step", 0), Tensor):
+            counter["step"] = new_count(count)
+        for name in self._initial_state(param, group):
+            if self.state[param].get(name) is None:
+                self.state[param][name] = param.new_full(param.shape, self._initial_value())
+
+    def _made_ahead(self, param: Any) -> list[Any]:
+        """A parameter's state, the count aside, if it was made for a compiled step and is still unused."""
+        if param not in self._ahead or (count := self._count(param)) is None or count.item():
+            return []
+        entries = [entry for name, entry in self.state.get(param, {}).items() if name != "step"]
+        is_untouched = all(isinstance(x, Tensor) and x.eq(self._initial_value()).all() for x in entries)
+        return entries if is_untouched else []
+
+    def _is_outdated(self, param: Tensor, group: ParamGroup) -> bool:
+        """Whether state was made ahead for other options, or before the parameter was converted."""
+        if param not in self._ahead:
+            return False
+        found = [
+            x for name, x in self.state.get(param, {}).items() if name != "step" and isinstance(x, Tensor)
+        ]
+        needed = [_kind(param) for _ in self._initial_state(param, group)]
+        return list(map(_kind, found)) != needed and bool(self._made_ahead(param))
 
     def __before_trace__(self) -> None:
         """Make the state outside the graph, so that the first step is like the rest."""
-        self._make_state(lambda param: param.requires_grad)
+        if _reaches_our_step(type(self)):
+            lacking = [param for param in self._params() if not self.state.get(param)]
+            self._prepare(lambda param: param.requires_grad)
+            if made := {param for param in lacking if self.state.get(param)}:
+                self._ahead = self._ahead.intersection(self._params()) | made
+
+    def __live_entries__(self) -> Iterable[tuple[ParamGroup, str]]:
+        """The options that a compiled step reads at run time."""
+        groups = self.param_groups
+        return [(group, name) for group in groups for name, value in group.items() if is_live(name, value)]
 
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's layout, where a parameter is its position. The tensors are not copied."""
-        state: dict[int, dict[str, Any]] = {}
-        groups, positions = [], itertools.count()
-        for group, steps in zip(self.param_groups, step_counts(self)):
-            groups.append(dict(group) | {"params": [next(positions) for _ in group["params"]]})
-            for position, param, count in zip(groups[-1]["params"], group["params"], steps.tolist()):
-                unused = not count and self._initial_state(param, group)  # made ahead for a compiled step
-                if self.state.get(param) and (self._saves_unused or not unused):
-                    step = {"step": tensor(float(count))} if self._saves_step else {}
-                    state[position] = step | self.state[param]
+        positions = {param: position for position, param in enumerate(self._params())}
+        state = {
+            positions.get(key, key): entry
+            for key, entry in self.state.items()
+            if not isinstance(key, Tensor) or (key in positions and not self._made_ahead(key))
+        }
+        groups = [{**group, "params": [positions[x] for x in group["params"]]} for group in self.param_groups]
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load everything, or list every mismatch and load nothing."""
-        groups, saved = state_dict["param_groups"], state_dict["state"]
-        given, needed = ([len(group["params"]) for group in side] for side in (groups, self.param_groups))
+        """Put copies in place of the groups and the state, or list every mismatch and load nothing."""
+        groups, saved, old = state_dict["param_groups"], state_dict["state"], self.param_groups
+        given, needed = ([len(group["params"]) for group in side] for side in (groups, old))
         if given != needed:
             raise ArgumentError(
                 f"the state_dict has groups of {given} parameters, and the optimizer {needed}"
@@ -161,28 +192,48 @@ class Optimizer(changes.Watched):
             raise ArgumentError(
                 "\n  ".join([f"this state_dict does not fit this {type(self).__name__}:", *faults])
             )
-        state, counts = defaultdict[Tensor, dict[str, Any]](dict), []
-        for group, new in zip(self.param_groups, groups):
-            entries = [dict(saved.get(position, {})) for position in new["params"]]
-            counts.append(
-                [int(entry.pop("step", 0)) if self._saves_step else len(entry) > 0 for entry in entries]
+        params = dict(zip((position for group in groups for position in group["params"]), self._params()))
+        state = defaultdict[Any, Any](dict)
+        for key, entry in saved.items():
+            state[params.get(key, key)] = (
+                self._entry_for(params[key], entry) if key in params else _copied(entry)
             )
-            state.update({p: _copied_for(p, entry) for p, entry in zip(group["params"], entries) if entry})
-        vectors = step_counts(self)
-        self.state = state
-        for group, new, steps, count in zip(self.param_groups, groups, vectors, counts):
-            group.update({name: value for name, value in new.items() if name != "params"})
-            steps.copy_(tensor(count))
+        groups = [{**_copied(dict(new)), "params": group["params"]} for group, new in zip(old, groups)]
+        self.__setstate__({"state": state, "param_groups": groups})
+        for group, new in zip(old, groups):
+            new.update({x: group[x] for x in (*self.defaults, "param_names") if x in group and x not in new})
+
+    def _entry_for(self, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
+        entry = {name: _copied(value, None if name == "step" else param) for name, value in saved.items()}
+        if self._saves_step and "step" in entry:
+            entry["step"] = new_count(entry["step"])
+        return entry
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """After unpickling and, as in PyTorch, after `load_state_dict`."""
+        vars(self).update({"_hidden": {}, "_vectors": {}, "_ahead": frozenset(), **state})
+        for group in self.param_groups:
+            group.update({name: False for name in _SWITCHES if name in self.defaults and name not in group})
+        # The first release pickled the counts apart from the state.
+        for params, counts in zip(vars(self).pop("_counted", ()), vars(self).pop("_steps", ())):
+            for param, count in zip(params, counts.tolist()):
+                if self._saves_step and self.state.get(param):
+                    self.state[param] = {"step": new_count(count)} | self.state[param]
 
     def _mismatches(self, groups: list[dict[str, Any]], saved: dict[int, dict[str, Any]]) -> Iterator[str]:
         for group, new in zip(self.param_groups, groups):
-            settings = ParamGroup(dict(group) | new)
+            refuse(differentiable=new.get("differentiable"))
+            settings = {**group, **dict.fromkeys(_SWITCHES, False), **new}
             for param, position in zip(group["params"], new["params"]):
-                for name in self._initial_state(param, settings) if saved.get(position) else ():
-                    shape = getattr(saved[position].get(name), "shape", None)
-                    if shape is None or tuple(shape) != param.shape:
-                        found = "missing" if shape is None else f"of shape {tuple(shape)}"
-                        yield f"{name} is {found} for parameter {position}, of shape {tuple(param.shape)}"
+                if not (entry := saved.get(position)):
+                    continue
+                if self._saves_step and "step" not in entry:
+                    yield f"step is missing for parameter {position}"
+                for name in self._initial_state(param, settings):
+                    if name not in entry:
+                        yield f"{name} is missing for parameter {position}"
+                    elif (shape := tuple(getattr(entry[name], "shape", param.shape))) != param.shape:
+                        yield f"{name} is of shape {shape} for parameter {position}, not {tuple(param.shape)}"
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
@@ -207,24 +258,33 @@ class Optimizer(changes.Watched):
             warnings.warn_explicit(text, UserWarning, *here())
 
 
-def step_counts(optimizer: Optimizer) -> list[Tensor]:
-    """For each group, how often each parameter has been updated."""
-    now, before = [group["params"] for group in optimizer.param_groups], optimizer._counted
-    counted = set(map(id, chain(*before)))
-    has_moved = any(new is not old and id(new) in counted for new, old in zip(chain(*now), chain(*before)))
-    if has_moved or list(map(len, now)) != list(map(len, before)):
-        raise UnsupportedError(
-            "parameters or groups in param_groups were added, moved or taken out behind the optimizer's back",
-            help="add them with add_param_group(), or make a new optimizer",
-        )
-    return optimizer._steps
+def _reaches_our_step(kind: Any) -> bool:
+    """A `step` that calls no other makes its own state, and must find none made ahead."""
+    steps = (
+        vars(base)["step"] for base in kind.__mro__[: kind.__mro__.index(Optimizer)] if "step" in vars(base)
+    )
+    codes = (getattr(inspect.unwrap(step), "__code__", None) for step in steps)
+    return kind._update is not Optimizer._update and all(code and "step" in code.co_names for code in codes)
+
+
+def _kind(tensor: Tensor) -> Any:
+    return state_of(tensor).type, state_of(tensor).device
+
+
+def step_counts(optimizer: Optimizer) -> list[Tensor | None]:
+    """For each group, the vector that holds its counts of updates, if there is one."""
+    return [optimizer._vectors.get(number) for number in range(len(optimizer.param_groups))]
 
 
 def written_tensors(optimizer: Optimizer) -> list[Tensor]:
     """Everything that a step may change."""
     optimizer.__before_trace__()
-    state = [leaf for leaf in tree.flatten(list(optimizer.state.values()))[0] if isinstance(leaf, Tensor)]
-    return [param for param in optimizer._params() if param.grad is not None] + state + optimizer._steps
+    params, vectors = optimizer._params(), [x for x in step_counts(optimizer) if x is not None]
+    options = [group.get(name) for group in optimizer.param_groups for name in optimizer.defaults]
+    leaves = tree.flatten([list(optimizer.state.values()), list(map(optimizer._count, params)), options])[0]
+    tensors = dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Tensor))
+    apart = [x for x in tensors if not any(lies_in(x, vector) for vector in vectors)]
+    return [param for param in params if param.grad is not None] + apart + vectors
 
 
 def descent_gradient(param: Tensor, group: ParamGroup, weight_decay: float) -> Tensor:
@@ -234,24 +294,16 @@ def descent_gradient(param: Tensor, group: ParamGroup, weight_decay: float) -> T
     return signed + weight_decay * param if weight_decay else signed
 
 
-def _copied_for(param: Tensor, entry: dict[str, Any]) -> Any:
+def _copied(value: Any, like: Tensor | None = None) -> Any:
+    """With our tensors in place of arrays, on the device of `like` and, if floating, in its dtype."""
+
     def copied(leaf: Any) -> Any:
-        if not hasattr(leaf, "shape"):
-            return leaf
-        copy = tensor(leaf)
-        return copy.to(param) if copy.dtype.is_floating_point and copy.ndim == param.ndim else copy
+        if not (isinstance(leaf, Tensor | np.ndarray) or is_foreign(leaf)):
+            return copy.deepcopy(leaf)
+        result = tensor(leaf)
+        if like is None:
+            return result
+        return result.to(like if result.dtype.is_floating_point else like.device)
 
-    leaves, structure = tree.flatten(entry)
+    leaves, structure = tree.flatten(value)
     return tree.unflatten(structure, map(copied, leaves))
-
-
-def _require_leaf(param: Any) -> None:
-    if not isinstance(param, Tensor):
-        raise ArgumentTypeError(f"an optimizer can only optimize tensors, and got {type(param).__name__}")
-    if param.grad_fn is not None:
-        raise ArgumentError(
-            "can't optimize a non-leaf tensor",
-            (param.grad_fn.location, "it was computed here, from a tensor that requires grad"),
-            (here(), "and given to an optimizer here"),
-            help="compute the initial value first, then call requires_grad_() on it",
-        )

@@ -6,6 +6,7 @@ from ..ir.value import Value
 from ..ops.arithmetic import where
 from ..ops.creation import as_tensor
 from ..tensors import Tensor
+from .counts import new_count
 from .group import ParamGroup
 from .optimizer import Optimizer, descent_gradient
 from .updating import update
@@ -33,6 +34,15 @@ class SGD(Optimizer):
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
         return ["momentum_buffer"] if group["momentum"] else []
+
+    def _make_state(self, param: Tensor, group: ParamGroup) -> None:
+        """Counts the buffer's updates, whose first is not damped. One that the caller gives has had that."""
+        given = self.state.get(param, {}).get("momentum_buffer")
+        super()._make_state(param, group)
+        if group["momentum"] and self._hidden[param].get("buffer") is not (
+            buffer := self.state[param]["momentum_buffer"]
+        ):
+            self._hidden[param] = {"step": new_count(given is not None), "buffer": buffer}
 
     def _update(self, param: Tensor, state: dict[str, Any], group: ParamGroup, *coefficients: Any) -> None:
         (step,) = coefficients

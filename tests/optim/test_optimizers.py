@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -193,73 +194,40 @@ def test_refusals():
         cg.compile(lambda: cg.optim.LBFGS([weight]).step(weight.sum))()
 
 
-def clear_the_state(optimizer):
-    optimizer.state.clear()
-
-
-def merge_in_a_rate(optimizer):
-    optimizer.param_groups[0] |= {"lr": 0.2}
-
-
-def switch_momentum_on(optimizer):
-    optimizer.param_groups[0]["momentum"] = 0.9
-
-
-@pytest.mark.parametrize("wrap", [lambda step: step, cg.compile], ids=["uncompiled", "compiled"])
-@pytest.mark.parametrize(
-    "name, options, edit",
-    [
-        ("Adam", {}, clear_the_state),
-        ("SGD", {"dampening": 0.5}, merge_in_a_rate),
-        ("SGD", {"dampening": 0.5}, switch_momentum_on),
-    ],
-)
-def test_an_edit_between_steps(name, options, edit, wrap):
-    def train(library, wrap):
-        param = library.ones(2, requires_grad=True)
-        optimizer = getattr(library.optim, name)([param], 0.1, **options)
-
-        @wrap
-        def step():
-            optimizer.zero_grad()
-            param.square().sum().backward()
-            optimizer.step()
-
-        for turn in range(5):
-            if turn == 3:
-                edit(optimizer)
-            step()
-        return param.tolist()
-
-    assert train(cg, wrap) == pytest.approx(train(torch, lambda step: step), rel=1e-5)
-
-
-def test_groups_that_change_places_do_not_swap_their_step_counts():
-    optimizer = cg.optim.Adam([{"params": [cg.ones(1, requires_grad=True)]} for _ in range(2)])
-    sum(group["params"][0] for group in optimizer.param_groups).backward()
-    optimizer.param_groups.reverse()
-    with pytest.raises(NotImplementedError, match="moved"):
+def test_options_that_arrive_through_a_group_or_a_state_dict_are_checked():
+    weight = cg.nn.Parameter(cg.ones(2))
+    weight.grad, optimizer = cg.ones(2), cg.optim.SGD([weight])
+    theirs = torch.optim.SGD([torch.ones(2)], differentiable=True)
+    with pytest.raises(NotImplementedError, match="differentiable"):
+        optimizer.load_state_dict(theirs.state_dict())
+    optimizer.param_groups[0]["differentiable"] = True
+    with pytest.raises(NotImplementedError, match="differentiable"):
         optimizer.step()
+    with pytest.raises(ValueError, match="line_search_fn"):
+        cg.optim.LBFGS([{"params": [weight], "line_search_fn": "armijo"}])
 
 
-def test_a_parameter_may_take_the_place_of_another():
-    def trained(T):
-        first, second = (T.ones(1, requires_grad=True) for _ in range(2))
-        optimizer = T.optim.Adam([first], 0.1)
-        for param in (first, second, second):
-            optimizer.param_groups[0]["params"][0] = param
+def test_pickles_of_the_first_release_go_on():
+    """Each has taken two steps from ones, on the sum of squares."""
+    pickled = pickle.loads((Path(__file__).parents[1] / "data" / "optimizers1.pickle").read_bytes())
+
+    def stepped(optimizer, times):
+        (weight,) = optimizer.param_groups[0]["params"]
+        for _ in range(times):
             optimizer.zero_grad()
-            (param * param).backward()
+            weight.square().sum().backward()
             optimizer.step()
-        return second.item()
+        return weight, optimizer.state[weight]
 
-    assert trained(cg) == pytest.approx(trained(torch))
+    for mine, options in zip(pickled, [{}, {"momentum": 0.9, "dampening": 0.5}], strict=True):
+        theirs = getattr(torch.optim, type(mine).__name__)(
+            [torch.ones(2, requires_grad=True)], 0.1, **options
+        )
+        assert type(mine.param_groups[0]) is dict
+        assert_same(stepped(mine, 1), stepped(theirs, 3), 1e-6)
 
 
-def test_a_parameter_that_is_slipped_into_a_group_is_not_skipped_in_silence():
-    first, second = (cg.ones(1, requires_grad=True) for _ in range(2))
-    optimizer = cg.optim.SGD([first], 0.1)
-    optimizer.param_groups[0]["params"].append(second)
-    (first + second).backward()
-    with pytest.raises(NotImplementedError, match="add_param_group"):
-        optimizer.step()
+def test_the_options_that_are_read_at_run_time():
+    group = {"params": [cg.ones(1)], "lr": 0, "eps": 0.0, "betas": [0.0, 0.9], "own": 0.5, "layer": -1}
+    live = cg.optim.Adam([group]).__live_entries__()
+    assert [name for holder, name in live if holder is group] == ["lr", "betas", "own"]

@@ -186,10 +186,3 @@ def test_a_compiled_step_follows_without_a_new_trace(name, kind):
 
     assert train(cg, cg.compile) == pytest.approx(train(torch, lambda step: step), rel=1e-5)
     assert traces.count(cg) == 1
-
-
-def test_stepping_inside_a_compiled_function_is_refused():
-    _, scheduler = make(cg, "step")
-    with pytest.raises(RuntimeError, match="step the scheduler, outside"):
-        cg.compile(lambda: scheduler.step())()
-    assert scheduler.last_epoch == 0

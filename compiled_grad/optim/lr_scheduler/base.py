@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ...tensors import Tensor
 from ..optimizer import Optimizer
@@ -20,7 +22,7 @@ class LRScheduler:
                     "resuming from last_epoch needs 'initial_lr' in each parameter group",
                     help="load the optimizer's state_dict first",
                 )
-            group.setdefault("initial_lr", float(group["lr"]))
+            group.setdefault("initial_lr", _as_float(group["lr"]))
         self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
         self.last_epoch, self._step_count = last_epoch, 0
         self.step()
@@ -40,8 +42,7 @@ class LRScheduler:
         return self._last_lr
 
     def step(self, epoch: Any = None) -> None:
-        """Move on by one step, and set the learning rates. Call it outside `compile`."""
-        self._require_settable()
+        """Move on by one step, and set the learning rates."""
         self._step_count += 1
         self._move(epoch)
 
@@ -58,12 +59,8 @@ class LRScheduler:
         self.last_epoch, self._step_count = self.last_epoch - 1, 0
         self.step()
 
-    def _require_settable(self) -> None:
-        for group in self.optimizer.param_groups:
-            group.require_settable("lr")
-
     def _rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        return [_as_float(group["lr"]) for group in self.optimizer.param_groups]
 
     def _set_rates(self, rates: Sequence[float]) -> None:
         groups = self.optimizer.param_groups
@@ -71,7 +68,7 @@ class LRScheduler:
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(rate)
             else:
-                group["lr"] = float(rate)
+                group["lr"] = _as_float(rate)
         self._last_lr = self._rates()
 
     def state_dict(self) -> dict[str, Any]:
@@ -82,6 +79,11 @@ class LRScheduler:
         """Restore what `state_dict` returned."""
         for name, saved in state_dict.items():
             setattr(self, name, _restored(vars(self).get(name), saved))
+
+
+def _as_float(rate: Any) -> float:
+    """`float` would tie a trace to the present value of a rate that is read at run time."""
+    return rate if isinstance(rate, float) and not isinstance(rate, np.generic) else float(rate)
 
 
 def _saved(value: Any) -> Any:

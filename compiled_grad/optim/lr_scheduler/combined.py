@@ -20,7 +20,6 @@ class _Combined(LRScheduler):
         self._schedulers = list(schedulers)
 
     def step(self, epoch: int | None = None) -> None:
-        self._require_settable()
         self._move(epoch)
 
     def get_last_lr(self) -> list[float]:

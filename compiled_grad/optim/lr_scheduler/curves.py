@@ -184,4 +184,4 @@ class OneCycleLR(_WithMomentum):
         return self._follow(lambda corner: corner == "max_lr")
 
     def get_lr(self) -> list[float]:
-        return [self._follow(group.get) for group in self.optimizer.param_groups]
+        return [self._follow(group.__getitem__) for group in self.optimizer.param_groups]

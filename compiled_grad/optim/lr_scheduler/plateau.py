@@ -41,7 +41,6 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: Any, epoch: Any = None) -> None:  # type: ignore[override]
         """Note this value of the metric, and lower the rates if it has stopped improving."""
-        self._require_settable()
         metric, rates = float(metrics), self._rates()
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self.num_bad_epochs += 1
