@@ -121,6 +121,13 @@ class ExportedModule:
         else:
             given, tied = tensor_file.read_with_ties(source)
             given |= {name: value for name, value in tied.items() if name in self._tensors}
+            for (
+                name,
+                spec,
+            ) in self._tensors.items():  # the first release counted an optimizer's steps in int64
+                is_count = spec["role"] == "optimizer" and name.endswith(".steps") and name in given
+                if is_count and given[name].dtype == np.int64:
+                    given[name] = given[name].astype(spec["dtype"])
             new = self._require_state(given, os.fspath(source), strict)
         with self._turns.lock:
             whole = new if len(new) == len(self._tensors) else self.state() | new

@@ -175,3 +175,19 @@ def test_weights_beside_the_module(export, stock, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-4])
     with pytest.raises(ValueError, match="not a whole safetensors file"):
         cg.load_module(path)
+
+
+def test_a_state_file_of_the_first_release_has_its_counts_in_int64(export, tmp_path):
+    weight = cg.ones(1, requires_grad=True)
+    optimizer = cg.optim.Adam([weight])
+
+    def step():
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+
+    module = cg.load_module(export({"step": (step, ())}))
+    safetensors.numpy.save_file(module.state() | {"optimizer.0.steps": np.int64([7])}, tmp_path / "state")
+    module.load_state(tmp_path / "state")
+    module.step()
+    assert module.state()["optimizer.0.steps"].tolist() == [8]
