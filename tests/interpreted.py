@@ -16,9 +16,11 @@ from compiled_grad.runtime.targets import backend
 
 
 class _Interpreted(Executable):
+    _lower = staticmethod(lambda graph: lower(graph, AVX2))
+
     def __init__(self, graph, target, fresh):
         self._graph = graph = functionalize(graph)
-        self.memory, self._fresh, self._lowered = memory(target), frozenset(fresh), lower(graph, AVX2)
+        self.memory, self._fresh, self._lowered = memory(target), frozenset(fresh), self._lower(graph)
         self.input_types, self.output_types = ([x.type for x in xs] for xs in (graph.inputs, graph.outputs))
         self._module = mock.Mock(symbols=True)
 
@@ -41,9 +43,13 @@ class _Interpreted(Executable):
             output[...] = result
 
 
-def interpreted():
-    """Compiled calls without IREE: the graph goes through every pass, and NumPy runs the kernels."""
-    return mock.patch("compiled_grad.tracing.program.Executable", _Interpreted)
+class _Unlowered(_Interpreted):
+    _lower = staticmethod(lambda graph: graph)
+
+
+def interpreted(passes=True):
+    """Compiled calls without IREE: the graph goes through every pass, or none, and NumPy runs the kernels."""
+    return mock.patch("compiled_grad.tracing.program.Executable", _Interpreted if passes else _Unlowered)
 
 
 def compile_for_cuda(graph):
