@@ -15,6 +15,7 @@ nav:
   - gradients.md
   - from-pytorch.md
   - compiling.md
+  - python-state.md
   - loops.md
   - training.md
   - distributed.md

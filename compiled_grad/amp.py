@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import changes, tree
+from . import tree
 from .autograd.modes import Mode, no_grad
 from .devices import device as _device
 from .devices import is_present
@@ -72,7 +72,7 @@ class _Unscaled(NamedTuple):
     stepped: bool = False
 
 
-class GradScaler(changes.Watched):
+class GradScaler:
     """Scales the loss so that small gradients survive float16, and skips each step that overflows."""
 
     def __init__(

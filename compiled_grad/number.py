@@ -1,4 +1,4 @@
-"""A float that reaches a compiled function at run time, such as an argument or a learning rate."""
+"""A number that reaches a compiled function at run time: a float argument, a learning rate or a counter."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .state import State
 from .tensors import Tensor, state_of
 
 Formula = Callable[[Sequence[State]], Any]  # from a call's inputs
+EXACT = 2**53  # integers from here on are not computed with at run time
 
 
 def _formula(x: Any) -> Formula:
@@ -25,9 +26,22 @@ def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
     def combine(x: Any, y: Any) -> Any:
         if not all(isinstance(z, int | float) for z in (x, y)):
             return NotImplemented if isinstance(y, Tensor | Symbolic) else compute(*map(_pinned, (x, y)))
+        is_integer = isinstance(x, int) and isinstance(y, int) and compute is not operator.truediv
+        if is_integer and compute in (operator.floordiv, operator.mod):
+            y = _pinned(y)
         left, right = _formula(x), _formula(y)
-        tensor = compute(*(z.tensor if type(z) is Number else z for z in (x, y)))
-        return Number(tensor, lambda inputs: compute(left(inputs), right(inputs)))
+
+        def formula(inputs: Sequence[State]) -> Any:
+            return compute(left(inputs), right(inputs))
+
+        def is_exact(inputs: Sequence[State]) -> bool:
+            return type(result := formula(inputs)) is int and abs(result) < EXACT
+
+        if is_integer and (compute is operator.pow or not context.tracer.assume(is_exact)):
+            return compute(_pinned(x), _pinned(y))
+        operands = [z.tensor if is_integer else z.tensor.double() for z in (x, y) if type(z) is Number]
+        tensor = compute(*(operands.pop(0) if type(z) is Number else z for z in (x, y)))
+        return Number(tensor, formula) if isinstance(tensor, Tensor) else tensor
 
     return combine, lambda y, x: combine(x, y)
 
@@ -49,17 +63,30 @@ def _question(ask: Any) -> Callable[..., Any]:
 
 
 def _pinned(x: Any) -> Any:
-    return float(x) if type(x) is Number else x
+    return x.__pinned__() if type(x) is Number else x
+
+
+def _pinning(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def combine(x: Any, y: Any) -> Any:
+        return NotImplemented if isinstance(y, Tensor) else compute(_pinned(x), _pinned(y))
+
+    return combine, lambda y, x: combine(x, y)
 
 
 class Number:
-    """Passes for a float without being one, so that no C function can read it unseen."""
+    """Passes for a float or an int without being one, so that no C function can read it unseen."""
 
     __slots__ = ("formula", "tensor")
-    __class__ = float  # type: ignore[assignment]
 
     def __init__(self, tensor: Tensor, formula: Formula) -> None:
         self.tensor, self.formula = tensor, formula
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float if self.tensor._state.type.dtype.is_floating_point else int
+
+    def __traced__(self) -> Tensor:
+        return self.tensor
 
     __add__, __radd__ = _arithmetic(operator.add)
     __sub__, __rsub__ = _arithmetic(operator.sub)
@@ -72,10 +99,17 @@ class Number:
     __eq__, __ne__, __hash__ = map(_question, (operator.eq, operator.ne, hash))
     __bool__, __float__, __int__, __round__ = map(_question, (bool, float, int, round))
     __floor__, __ceil__, __trunc__ = map(_question, (math.floor, math.ceil, math.trunc))
-    __repr__, __format__ = map(_question, (repr, format))
+    __repr__, __format__, __index__ = map(_question, (repr, format, operator.index))
+    __pinned__ = _question(operator.pos)
+    __divmod__, __rdivmod__ = _pinning(divmod)
+    __and__, __rand__ = _pinning(operator.and_)
+    __or__, __ror__ = _pinning(operator.or_)
+    __xor__, __rxor__ = _pinning(operator.xor)
+    __lshift__, __rlshift__ = _pinning(operator.lshift)
+    __rshift__, __rrshift__ = _pinning(operator.rshift)
 
     def __neg__(self) -> Any:
-        return self * -1.0
+        return self * -1
 
     def __pos__(self) -> Number:
         return self
@@ -84,8 +118,8 @@ class Number:
         return -self if self < 0 else self
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(float(self), dtype)
+        return np.array(_pinned(self), dtype)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(0.0, name)
-        return getattr(float(self), name)
+        getattr(self.__class__(), name)
+        return getattr(_pinned(self), name)

@@ -3,25 +3,16 @@
 import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Structure = Any  # None for a leaf, or the container's type, keys and children
 
 
-def containers(tree: Any) -> list[Any]:
-    """The lists and dicts in it, in a fixed order."""
-    if type(tree) not in (tuple, list, dict, OrderedDict):
-        return []
-    found = [] if type(tree) is tuple else [tree]
-    for child in tree.values() if isinstance(tree, dict) else tree:
-        found += containers(child)
-    return found
-
-
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    """`is_leaf` is asked of each container."""
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves)
+    return leaves, _flatten(tree, leaves, is_leaf)
 
 
 @functools.lru_cache(maxsize=1 << 10)
@@ -32,15 +23,15 @@ def _role(kind: type) -> str:
     return "mapping" if kind in (dict, OrderedDict) or is_record else "leaf"
 
 
-def _flatten(tree: Any, leaves: list[Any]) -> Structure:
+def _flatten(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | None) -> Structure:
     kind: Any = type(tree)
-    if (role := _role(kind)) == "sequence":
-        return kind, None, tuple([_flatten(item, leaves) for item in tree])
-    if role == "mapping":
-        items = tree if isinstance(tree, dict) else vars(tree)
-        return kind, tuple(items), tuple([_flatten(item, leaves) for item in items.values()])
-    leaves.append(tree)
-    return None
+    if (role := _role(kind)) == "leaf" or (is_leaf and is_leaf(tree)):
+        leaves.append(tree)
+        return None
+    if role == "sequence":
+        return kind, None, tuple([_flatten(item, leaves, is_leaf) for item in tree])
+    items = tree if isinstance(tree, dict) else vars(tree)
+    return kind, tuple(items), tuple([_flatten(item, leaves, is_leaf) for item in items.values()])
 
 
 def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
@@ -59,3 +50,7 @@ def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     result = object.__new__(kind)
     vars(result).update(zip(keys, items))
     return result
+
+
+def count_leaves(structure: Structure) -> int:
+    return 1 if structure is None else sum(map(count_leaves, structure[2]))

@@ -36,3 +36,25 @@ def assert_close(actual, expected, tolerance=1e-5):
     expected = array(expected) if hasattr(expected, "requires_grad") else np.asarray(expected)
     assert tuple(actual.shape) == expected.shape
     np.testing.assert_allclose(array(actual), expected, rtol=tolerance, atol=tolerance)
+
+
+class Counted:
+    """Compiles a function, and counts its traces."""
+
+    def __init__(self, function, **options):
+        self.traces = traces = []
+
+        def logged(*args, **keywords):
+            traces.append(None)
+            return function(*args, **keywords)
+
+        self.call = cg.compile(logged, **options)
+
+
+def alike(program):
+    """A test of a program that takes a stand-in for `compile`, and returns what it saw: Python is the oracle."""
+
+    def test():
+        assert program(cg.compile) == program(lambda function: function)
+
+    return test

@@ -1,13 +1,13 @@
 """Functions that see, or replace, a tensor's gradient during backward."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.value import Value
 from ..ops.registry import method
-from ..state import receiver
+from ..state import State, receiver
 from ..tensors import Tensor, read, state_of, wrap
 
 
@@ -27,7 +27,13 @@ class RemovableHandle:
 @dataclass(eq=False)
 class Hook:
     function: Callable[[Tensor], Tensor | None]
-    too_late: bool  # to change what flows on, because a compiled backward has already used the gradient
+    too_late: bool = (
+        False  # to change what flows on, because a compiled backward has already used the gradient
+    )
+    neighbours: list[Any] = field(default_factory=list)  # the hooks of its tensor, itself among them
+
+    def remove(self) -> None:
+        self.neighbours[:] = [other for other in self.neighbours if other is not self]
 
     def __call__(self, gradient: Value) -> Value:
         given = wrap(gradient)
@@ -48,20 +54,18 @@ class Hook:
 @method()
 def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call `hook` with this tensor's gradient in each backward. It may return a replacement."""
-    state = state_of(self)
+    return RemovableHandle(attach(state_of(self), Hook(hook)).remove)
+
+
+def attach(state: State, hook: Hook) -> Hook:
     if (step := state.history()) is None:
         raise ProgramError("cannot register a hook on a tensor that doesn't require gradient")
     target = receiver(step)
-    entry = Hook(hook, too_late=target is not step)
-    hooks = target.hooks = target.hooks or []
-    hooks.append(entry)
+    target.hooks = target.hooks or []
+    hook.too_late, hook.neighbours = target is not step, target.hooks
+    target.hooks.append(hook)
     state.changed()
-
-    def remove() -> None:
-        hooks[:] = [other for other in hooks if other is not entry]
-        state.changed()
-
-    return RemovableHandle(remove)
+    return hook
 
 
 @method()

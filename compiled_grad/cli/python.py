@@ -22,6 +22,7 @@ from ..exporting.naming import Labels
 from ..exporting.refusals import require_repeatable
 from ..exporting.slots import Slots
 from ..exporting.traces import name_arguments, trace
+from ..guards.reach import tensors_of, walk
 from ..ir.context import Location, is_library_file
 from ..ir.errors import ArgumentError, Error, ProgramError
 from ..ir.graph import Graph
@@ -35,7 +36,6 @@ from ..tracing.compiled import trace as graph_of
 from ..tracing.dynamic import parameters_of
 from ..tracing.explain import examine
 from ..tracing.findings import Findings
-from ..tracing.reach import Reach
 from .sources import differentiable
 from .stages import NamedPair
 from .values import read_inputs
@@ -54,7 +54,7 @@ class PythonProgram:
             raise typer.BadParameter(f"`{name}`: {error}", param_hint="--input") from None
         self._args = [tensor(x) if isinstance(x, np.ndarray) else x for x in self._values]
         self._examples = name_arguments(self._function, self._args)
-        has_parameters = any(state.history() for state in Reach([(name, self._function)]).states)
+        has_parameters = any(found.item.requires_grad for found in tensors_of(walk(self._function)))
         if wrt or (wrt is not None and not has_parameters):
             floats = [isinstance(x, Tensor) and x.dtype.is_floating_point for x in self._args]
             for position in differentiable(list(self._examples), floats, wrt):

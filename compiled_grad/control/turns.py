@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..guards.reach import walk
+from ..guards.snapshot import Snapshot
 from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.primitives.control import UNBOUNDED
@@ -13,8 +15,6 @@ from ..ops.joining import stack
 from ..passes.autodiff.loop import repeat
 from ..passes.autodiff.scope import Turns
 from ..tensors import Tensor, state_of, wrap
-from ..tracing.edits import Snapshot
-from ..tracing.reach import Reach
 from .scope import TensorScope
 
 Turn = Callable[[Tensor], Sequence[Value] | None]  # from the index to a row of each output
@@ -36,14 +36,13 @@ def run_turns(
 
     def body(scope: TensorScope) -> Sequence[Value]:
         with scope.outside():  # where an optimizer that is reached makes its state
-            snapshot = Snapshot(Reach([("operands", code)], assigned=True))
-        try:
+            snapshot = Snapshot(walk(code, "operands"))
+        with snapshot:
             rows = turn(wrap(full(turns.index, int64))) or ()
-            changes = list(snapshot.changes())
-        finally:
-            snapshot.restore()
-        snapshot.require_repeatable()
-        for what, location in [*changes, *((edit.key, None) for edit in snapshot.edits)]:
+        changes = [(edit.name, edit.line) for edit in snapshot.edits if not edit.is_incidental]
+        changes += ((log.name, log.line) for log, _ in snapshot.logged if not scope.is_log(log.item))
+        for what, location in changes:
+            snapshot.discard()
             raise ProgramError(
                 f"the body of {name} changes `{what}`, but its Python runs only while tracing",
                 (location or here(), ""),

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .. import tree
+from ..guards.reach import Reach, tensors_of
+from ..guards.walk import Walk
 from ..nn.module import Module
 from ..ops.random import default_state
 from ..optim.optimizer import Optimizer, step_counts
 from ..state import State
 from ..tensors import Tensor, state_of
-from ..tracing import holders
-from ..tracing.reach import Reach
-from ..tracing.signature import Signature
 from .manifest import Role
 
 _ESCAPED = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')  # IREE finds no weights whose names JSON escapes
@@ -28,22 +27,20 @@ def _own_role(state: State) -> Role:
     return "parameter" if state.leaf and state.history() is state.leaf else "buffer"
 
 
-def _option_role(key: str, given: Any, mirror: Tensor) -> Role | None:
-    """An optimizer's option that was given as a number is a constant, unless it is the learning rate."""
-    if key == "lr" and mirror is not given:
-        return "learning rate"
-    return "optimizer" if _tensors(given) else None
-
-
 class Labels:
     """A lone model's tensors are named as in its `state_dict`; any other by the variable that holds it."""
 
     def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
-        self._reach = reach = Reach(("model", function) for function in functions)
+        self._walk = walk = Walk()
+        for function in functions:
+            walk.call(walk.find(function, "model"), ())
+        walk.run()
+        self._live = Reach(walk).live  # while these last, each trace has the same tensors for its numbers
+        objects = [found.item for found in walk.found]
         self._labels: dict[State, Label] = {}
         self._taken: set[str] = set()
         self._add(state_of(default_state()), "random_state")
-        modules = [item for item in reach.objects if isinstance(item, Module)]
+        modules = [item for item in objects if isinstance(item, Module)]
         # A compiled module is a second object with the same attributes, so those tell modules apart.
         children = {id(vars(child)) for module in modules for child in module.children()}
         roots = {id(vars(m)): m for m in modules if id(vars(m)) not in children and m.state_dict()}
@@ -51,9 +48,8 @@ class Labels:
             prefix = self._variable(root) if len(roots) > 1 else ""
             for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix)):
                 self._add(state_of(tensor), name)
-        tensors = (name for name, key in reach.found if isinstance(key, tuple) and type(key[0]) is Signature)
-        variables = {x: re.sub(r"\['?(.*?)'?]", r".\1", name) for x, name in zip(reach.states, tensors)}
-        optimizers = [item for item in reach.objects if isinstance(item, Optimizer)]
+        variables = {state_of(x.item): re.sub(r"\['?(.*?)'?]", r".\1", x.name) for x in tensors_of(walk)}
+        optimizers = [item for item in objects if isinstance(item, Optimizer)]
         for optimizer in optimizers:
             prefix = self._variable(optimizer) if len(optimizers) > 1 else "optimizer"
             self._add_optimizer(optimizer, prefix, variables)
@@ -75,21 +71,22 @@ class Labels:
         return self._labels[state]
 
     def _variable(self, item: object) -> str:
-        reach = self._reach
         names = (
-            name
-            for (holder, key), name in reach.read.items()
-            if getattr(holders.contents(reach.objects[holder]).get(key), "__dict__", None) is vars(item)
+            x.name for x in self._walk.found if x.parent and getattr(x.item, "__dict__", None) is vars(item)
         )
         return next(names, type(item).__name__.lower())
 
     def _add_optimizer(self, optimizer: Optimizer, prefix: str, variables: dict[State, str]) -> None:
         for number, (group, steps) in enumerate(zip(optimizer.param_groups, step_counts(optimizer))):
-            self._add(state_of(steps), f"{prefix}.{number}.steps", "optimizer")
+            if steps is not None:
+                self._add(state_of(steps), f"{prefix}.{number}.steps", "optimizer")
             for key in sorted(group.keys() - {"params"}):
-                for mirror in _tensors(group.shadow(key)):
-                    role = _option_role(key, dict.get(group, key), mirror)
-                    self._add(state_of(mirror), f"{prefix}.{number}.{key}", role)
+                # An option that was given as a number is a constant, unless it is the learning rate.
+                live = self._live.get((self._walk.index.get(id(group), -1), key))
+                for state in live.states if live else ():
+                    self._add(state, f"{prefix}.{number}.{key}", "learning rate" if key == "lr" else None)
+                for tensor in _tensors(group[key]):
+                    self._add(state_of(tensor), f"{prefix}.{number}.{key}", "optimizer")
             for param in group["params"]:
                 owner = self._add(state_of(param), variables.get(state_of(param), "parameter")).name
                 for key, entry in optimizer.state.get(param, {}).items():

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..guards.snapshot import Edit
 from ..ir.errors import Place, UnsupportedError
-from ..nn.module import Module
-from ..tracing.edits import Edit
 from ..tracing.exports import Template
 from .naming import Labels
 from .traces import Trace
@@ -28,13 +27,19 @@ def _name(trace: Trace, index: int, labels: Labels) -> str:
 
 def _require_no_effects(trace: Trace, labels: Labels) -> None:
     program, exports = trace.program, trace.program.exports
-    for edit in (edit for edit in program.edits if not _changes_nothing(edit, trace)):
-        if edit.key == "training":
-            raise refuse(
-                trace, "leaves a module in another mode", "call train() or eval() again before returning"
-            )
-        what = f"assigns `{edit.key}`" if isinstance(edit.key, str) else "changes a list or a dict"
-        raise refuse(trace, what, "write into an existing tensor with copy_(), or return the value")
+    for edit in (edit for edit in program.edits if not _changes_nothing(edit)):
+        places = [(edit.line, "")] if edit.line else []
+        if edit.name == "training":
+            help = "call train() or eval() again before returning"
+            raise refuse(trace, "leaves a module in another mode", help, *places)
+        what = (
+            f"assigns `{edit.name}`"
+            if edit.name.isidentifier()
+            else f"changes a list or a dict, `{edit.name}`"
+        )
+        raise refuse(trace, what, "write into an existing tensor with copy_(), or return the value", *places)
+    if program.hooks:
+        raise refuse(trace, "leaves a hook on a tensor outside it", "register the hook before exporting")
     if program.finishers:
         raise refuse(trace, "trains a DistributedDataParallel model", "export a copy.deepcopy of its .module")
     if program.prints:
@@ -62,12 +67,9 @@ def _require_no_effects(trace: Trace, labels: Labels) -> None:
             )
 
 
-def _changes_nothing(edit: Edit, trace: Trace) -> bool:
-    """As `train()` does in a module that is training."""
-    if edit.holder >= len(trace.objects) or not isinstance(holder := trace.objects[edit.holder], Module):
-        return False
-    now = getattr(holder, edit.key, edit)
-    return isinstance(now, bool | None) and edit.value == Template(None, [("constant", now)])
+def _changes_nothing(edit: Edit) -> bool:
+    """A grad mode that a function leaves behind concerns only Python."""
+    return edit.is_incidental or edit.name == "a mode"
 
 
 class _Watched(list[Any]):

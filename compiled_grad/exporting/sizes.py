@@ -23,7 +23,7 @@ def named_sizes(
         return None
     _, args = stand_ins(name, examples)
     arguments = Arguments(args, {})
-    if not (call := axes.read(args, {}, arguments)):
+    if not (call := axes.read(arguments)):
         raise ArgumentError(f"the dynamic arguments of `{name}` need examples that are tensors with elements")
     return NamedSizes([call.layouts.get(i, x.layout) for i, x in enumerate(arguments.states)], call.sizes)
 

@@ -36,7 +36,6 @@ class Trace(NamedTuple):
     states: list[Any]
     takes: dict[str, Any]
     floats: set[State]  # the arguments that were Python's floats
-    objects: Sequence[Any]  # that the function can reach
     types: list[Type]  # of the arguments
 
     @property
@@ -88,7 +87,7 @@ def trace(
     floats = set(arguments.states) - {state_of(x) for x in arguments.leaves if isinstance(x, Tensor)}
     types = [state.type for state in arguments.states]
     call = named and DynamicCall(arguments.key, named.examples, dict(enumerate(named.layouts)))
-    program, states, reach = trace_afresh(function, arguments, call)
+    program, states, _ = trace_afresh(function, arguments, call)
     if named:
         if not isinstance(program, SizedProgram) or not program.dimensions:
             raise ArgumentError(
@@ -97,7 +96,7 @@ def trace(
             )
         shapes = (specialize(layout, program.dimensions.symbols).shape for layout in named.layouts)
         program, types = program.general, [Type(shape, type.dtype) for shape, type in zip(shapes, types)]
-    return Trace(name, program, states, takes, floats, reach.objects, types)
+    return Trace(name, program, states, takes, floats, types)
 
 
 def stand_ins(name: str, examples: dict[str, Any]) -> tuple[dict[str, Any], tuple[Any, ...]]:

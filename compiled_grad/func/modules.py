@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import changes
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..nn.module import Module
 from ..nn.parameter import Parameter
@@ -69,7 +68,6 @@ class _Swap:
         self._attributes[self._key] = item
         if item is _ABSENT:
             del self._attributes[self._key]
-        changes.structure.renew()
 
 
 def _merged(dicts: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, TypeVar
 
-from .. import changes
 from ..autograd.modes import no_grad
 from ..ir import types
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
@@ -30,16 +29,20 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module(changes.Watched, Hooked):
+class Module(Hooked):
     """Its parameters, buffers and submodules are ordinary attributes."""
 
     training = True
-    # Tuples, because a compiled call looks into every list and dict that it can reach.
     _buffer_names: tuple[str, ...] = ()
     _unsaved_names: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         raise unknown_name(type(self).__name__, name, dir(self), like="a module")
+
+    def __parts__(self) -> list[str]:
+        """The attributes that this library reads without naming them, so that a compiled call guards them."""
+        members = (name for name, item in vars(self).items() if isinstance(item, Module | Parameter))
+        return [*members, *self._buffer_names, "_buffer_names", "_unsaved_names", "_hooks", "training"]
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name, self)

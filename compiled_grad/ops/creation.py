@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import changes
 from ..devices import check_device
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
 from ..ir.primitives.elementwise import eq, power, trunc, where
@@ -20,7 +19,7 @@ from ..tensors import Size, Tensor, state_of, wrap
 from . import formats
 from .arguments import extent, shape_of
 from .convert import to
-from .exchange import foreign_array, from_numpy, is_foreign
+from .exchange import foreign_array, from_numpy, is_foreign, is_traced_array
 from .joining import stack
 from .promotion import as_dtype, default, element_of, number_dtype, require_range, result_type, value_of
 from .registry import function, method
@@ -50,13 +49,13 @@ def new(
 def _holds_tensors(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return any(_holds_tensors(item) for item in data if type(item) not in (int, float))
-    return isinstance(data, Tensor | Number | Symbolic) or is_foreign(data)
+    return isinstance(data, Tensor | Number | Symbolic) or is_foreign(data) or is_traced_array(data)
 
 
 @function()
 def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor, without history."""
-    dtype = as_dtype(dtype)
+    dtype, data = as_dtype(dtype), from_numpy(data) if is_traced_array(data) else data
     if isinstance(data, Tensor | Number | Symbolic):
         copy = new(value_of(data, dtype or result_type(data)), **options)
         if isinstance(data, Tensor) and data.requires_grad and not copy.requires_grad:
@@ -239,4 +238,3 @@ def set_default_dtype(dtype: DType) -> None:
     if not dtype.is_floating_point:
         raise ArgumentTypeError(f"the default dtype must be floating-point, not {dtype.name}")
     default.dtype = dtype
-    changes.structure.renew()

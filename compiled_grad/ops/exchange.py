@@ -50,9 +50,16 @@ def _allocation(array: Array) -> Array:
     return np.lib.stride_tricks.as_strided(first.reshape(1).view(np.uint8), (high - low,), (1,))
 
 
+def is_traced_array(data: Any) -> bool:
+    """Whether this stands for an array that was given to a compiled function."""
+    return isinstance(data, np.ndarray) and hasattr(type(data), "__traced__")
+
+
 @function()
 def from_numpy(ndarray: Array) -> Tensor:
     """A tensor in the array's own memory, or in a copy if that is read-only or oddly aligned."""
+    if is_traced_array(ndarray):
+        return ndarray.__traced__()  # type: ignore[attr-defined,no-any-return]
     if not isinstance(ndarray, np.ndarray):
         raise ArgumentTypeError(f"from_numpy needs an array, and got {type(ndarray).__name__}")
     dtype, trail = dtype_of(ndarray.dtype.newbyteorder("=")), note(Kind.MADE, "made here, from an array")

@@ -24,6 +24,9 @@ class Masked(Tensor):
             raise self.refusal("this line needs its shape")
         return super().__getattr__(name)
 
+    def __traced__(self) -> tuple[Tensor, Tensor]:
+        return self.whole, self.mask
+
     @property
     def dtype(self) -> DType:
         return self.whole.dtype

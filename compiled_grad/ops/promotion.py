@@ -13,9 +13,9 @@ from ..ir.value import Literal, Value
 from ..number import Number
 from ..tensors import Tensor, read, state_of
 
-
 class _Default:
-    dtype = float32
+    def __init__(self) -> None:
+        self.dtype = float32
 
 
 default = _Default()

@@ -55,7 +55,10 @@ class Generator:
 
     def __init__(self, device: Any = None) -> None:
         check_device(device)
-        self._seed_and_counter = tensor([secrets.randbits(63), 0])
+        if context.graph is None:
+            self._seed_and_counter = tensor([secrets.randbits(63), 0])
+        else:  # a seed that is chosen now would be the same on each call
+            self._seed_and_counter = wrap(_seeds._bits((2,))) * tensor([1, 0])
 
     def manual_seed(self, seed: int) -> "Generator":
         """Begin the stream of this seed."""
@@ -91,7 +94,7 @@ class Generator:
         return _mix(stream + iota(size=product(shape)).reshape(shape) * _GOLDEN)
 
 
-default_generator = Generator()
+default_generator, _seeds = Generator(), Generator()
 
 
 def default_state() -> Tensor:

@@ -24,8 +24,8 @@ _BORROWS, _GRAD_STAMP = attrgetter("borrows"), attrgetter("grad_stamp")
 
 
 class Binding:
-    def __init__(self, program: Program, states: list[Any], objects: Sequence[Any] = ()) -> None:
-        self.program, self._objects = program, objects
+    def __init__(self, program: Program, states: list[Any]) -> None:
+        self.program = program
         self._executable, self._memory = program.executable, program.executable.memory
         self._staged: dict[Buffer, Storage] = {}
         self._varying = [buffer for buffer in program.buffers if program.is_varying(buffer)]
@@ -103,7 +103,8 @@ class Binding:
             source, target = (outside, inside) if inward else (inside, outside)
             target[...] = source
 
-    def __call__(self, states: list[Any], containers: Sequence[Any] = ()) -> Any:
+    def __call__(self, states: list[Any], objects: Sequence[Any] = ()) -> Any:
+        """`objects` are as for `Outcome.finish`."""
         program = self.program
         if program.hazards:
             _require_no_hazard(program, states)
@@ -115,7 +116,7 @@ class Binding:
         for buffer in copied:
             self._copy(buffer, states, inward=True)
         outputs = self._prepare(states, fresh)
-        self.can_repeat = bool(self._replay) and not (copied or program.hazards)
+        self.can_repeat = bool(self._replay) and not (copied or program.hazards or program.assumed)
         if self._replay:  # all that changes does so in the native call, which Ctrl-C cannot enter
             self._invoke(fresh)
             return self._replay(states, outputs)
@@ -124,7 +125,7 @@ class Binding:
             for buffer in (written := [buffer for buffer in copied if buffer.position in program.writes]):
                 self._copy(buffer, states, inward=False)
             outcome = Outcome(program, states, outputs | self._recycled, self._lasting)
-            result = outcome.finish([*self._objects, *containers] if containers else self._objects)
+            result = outcome.finish(objects)
             if self._lasting is None:
                 self._lasting = outcome.lasting()
             elif program.only_returns_tensors and not written:

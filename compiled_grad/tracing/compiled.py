@@ -4,53 +4,29 @@ from __future__ import annotations
 
 import copy
 import functools
-import threading
+import os
 import types
-import warnings
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from .. import tree
 from ..autograd.modes import is_strict
-from ..ir.context import context, here, setting
-from ..ir.errors import ArgumentTypeError, UnsupportedError, render
-from ..ir.locks import new_lock
+from ..guards.reach import Reach
+from ..guards.snapshot import Snapshot
+from ..guards.walk import Walk
+from ..ir.context import context, setting
+from ..ir.errors import ArgumentTypeError, UnsupportedError
 from ..nn.module import Module
 from ..ops.promotion import default
 from ..runtime.targets import backend
-from ..state import State
 from ..tensors import Tensor
 from .arguments import Arguments
+from .arrays import ArrayRefusal
 from .binding import Binding
-from .dimensions import NO_SIZES, Sizes
-from .dynamic import Axes, DynamicAxes, DynamicCall, Symbols
-from .edits import Snapshot
-from .history import Runner
-from .limited import LimitedDict
-from .program import Program
-from .programs import Programs
-from .reach import Reach
+from .dynamic import Axes, DynamicAxes, DynamicCall
+from .program import Options
+from .programs import Call, Match, Programs, global_holders
+from .recent import Entry, PerThread, Recent
 from .shortcut import Shortcut
-from .signature import signature
-
-_WARN_AT = 8  # traces
-_ENTRIES = 64
-
-
-@dataclass(slots=True)
-class _Entry:
-    reach: Reach
-    binding: Binding | None = None
-    sizes: Sizes | None = None  # those of the binding, if they are dynamic
-
-
-class _PerThread(threading.local):
-    """A binding has buffers of its own, which two calls at once must not share."""
-
-    def __init__(self) -> None:
-        self.entries = LimitedDict[Hashable, _Entry](_ENTRIES)
-        self.shortcut: Shortcut | None = None
 
 
 class Compiled:
@@ -62,6 +38,7 @@ class Compiled:
         target: str | None = None,
         strict: bool | None = None,
         dynamic: Axes | None = None,
+        check: bool = False,
     ) -> None:
         if not callable(function):
             raise ArgumentTypeError(
@@ -69,11 +46,11 @@ class Compiled:
             )
         functools.update_wrapper(self, function, updated=())
         self._function, self._strict = function, strict
-        self._target = None if target is None else backend(target).name
         self._dynamic = None if dynamic is None else DynamicAxes(function, dynamic)
-        self._name = getattr(function, "__name__", type(function).__name__)
-        self._programs, self._lock, self._local = Programs(), new_lock(), _PerThread()
-        self._traces, self._last = 0, dict[Any, Any]()
+        name = getattr(function, "__name__", type(function).__name__)
+        check = check or os.environ.get("COMPILED_GRAD_CHECK", "0") not in ("", "0")
+        self._programs = Programs(Options(name, target and backend(target).name, check))
+        self._local = PerThread()
 
     def __traced__(self) -> Any:
         return self._function, self._strict
@@ -82,33 +59,50 @@ class Compiled:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return Compiled, (self._function, self._target, self._strict, self._dynamic and self._dynamic.axes)
+        options, axes = self._programs.options, self._dynamic and self._dynamic.axes
+        return Compiled, (self._function, options.target, self._strict, axes, options.is_checked)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if context.graph is not None:
             with setting(strict=self._is_strict()):
                 return self._function(*args, **keywords)
-        shortcut, modes = self._local.shortcut, self._modes()
+        recent, modes = self._local.recent, self._modes()
+        shortcut = recent.shortcut
         if shortcut and not keywords and (states := shortcut.accepts(args, modes)) is not None:
             return shortcut.binding.repeat(states)
-        self._local.shortcut = None
-        arguments = Arguments(args, keywords)
-        call = self._dynamic.read(args, keywords, arguments) if self._dynamic else None
-        key = (modes, (call or arguments).key, *map(id, arguments.objects))
-        entry = self._local.entries.get(key)
-        if entry is None or not entry.reach.is_current():
-            entry = self._local.entries[key] = _Entry(self._reach(arguments))
-        if call and call.sizes != entry.sizes:
-            entry.binding, entry.sizes = None, call.sizes
-        states = entry.binding.accepts(arguments.states) if entry.binding else None
-        if states is None or entry.binding is None:
-            program, states = self._find(arguments, entry.reach, call)
-            entry.binding = Binding(program, states, entry.reach.objects)
-        binding = entry.binding
-        result = binding(states, tree.containers((args, keywords)) if binding.program.edits else ())
-        if binding.can_repeat and not (keywords or call):
-            self._local.shortcut = Shortcut(args, modes, entry.reach, binding)
+        recent.shortcut = None
+        arguments, dynamic, entry = self._enter(recent, Arguments(args, keywords), modes)
+        binding, objects = entry.binding, entry.reach.objects(arguments.objects)
+        states = binding.accepts(arguments.states) if binding else None
+        if states is None or binding is None or not binding.program.holds(objects, states):
+            program, states, entry.reach = self._find(arguments, dynamic, entry.reach)
+            binding, objects = Binding(program, states), entry.reach.objects(arguments.objects)
+            entry.binding = None if self._programs.options.is_checked else binding
+        if binding.program.needs_objects:
+            objects = [*objects, *global_holders(), *arguments.holders()]
+        result = binding(states, objects)
+        if binding.can_repeat and not (keywords or dynamic or arguments.objects):
+            recent.shortcut = Shortcut(args, modes, entry.reach, binding)
         return result
+
+    def _enter(
+        self, recent: Recent, arguments: Arguments, modes: Hashable
+    ) -> tuple[Arguments, DynamicCall | None, Entry]:
+        """A current entry for the call. A container that the function reaches in another way is not copied."""
+        dynamic = self._dynamic.read(arguments) if self._dynamic else None
+        key = (modes, (dynamic or arguments).key, *map(id, arguments.objects))
+        entry = recent.entries.get(key)
+        if entry and not entry.reach.is_current():
+            entry.binding = None
+            entry = entry if entry.reach.catch_up() else None
+        if entry is None:
+            recent.entries.pop(key, None)
+            entry = recent.add(key, self._programs.reach(self._call(arguments, dynamic)), arguments.objects)
+        if arguments.containers and (shared := arguments.containers.keys() & entry.reach.index.keys()):
+            return self._enter(recent, arguments.sharing(shared), modes)
+        if dynamic and dynamic.sizes != entry.sizes:
+            entry.binding, entry.sizes = None, dynamic.sizes
+        return arguments, dynamic, entry
 
     def _is_strict(self) -> bool:
         return context.strict if self._strict is None else self._strict
@@ -116,108 +110,44 @@ class Compiled:
     def _modes(self) -> Hashable:
         return context.recording, context.hidden is None, self._is_strict(), default.dtype, context.autocast
 
-    def _reach(self, arguments: Arguments) -> Reach:
-        return Reach([(self._name, self._function), *(("an argument", x) for x in arguments.objects)])
-
-    def _find(
-        self, arguments: Arguments, reach: Reach | None = None, dynamic: DynamicCall | None = None
-    ) -> tuple[Program, list[Any]]:
-        """The program for these arguments, traced now if need be, and the states of the call."""
-        reach = reach or self._reach(arguments)
-        given, key = arguments.states + reach.states, (dynamic or arguments).key
-
-        def new_program(pinned: Collection[State]) -> Program:
-            snapshot = Snapshot(reach)
-
-            def call() -> Any:
-                args, keywords = arguments.for_tracing()
-                snapshot.add_arguments(tree.containers((args, keywords)))
-                return self._function(*args, **keywords)
-
-            if not pinned:
-                self._count_trace(key, reach)
+    def _call(self, arguments: Arguments, dynamic: DynamicCall | None) -> Call:
+        def run(as_arrays: bool, snapshot: Snapshot, walked: Walk) -> Any:
+            refusals: list[ArrayRefusal] = []
+            (args, keywords), holders = arguments.for_tracing(
+                refusals if as_arrays else None, walked.asks_for_types
+            )
+            for holder in holders:
+                snapshot.add(holder, "an argument")
             hidden: Any = None if context.hidden is None else {}
             with setting(strict=self._is_strict(), hidden=hidden):
-                return Program(
-                    self._name,
-                    call,
-                    given,
-                    len(arguments.states),
-                    pinned,
-                    self._target,
-                    _runner,
-                    snapshot,
-                    dynamic.new_symbols(given) if dynamic else None,
-                )
+                result = self._function(*args, **keywords)
+            for refusal in refusals:
+                raise refusal
+            return result
 
-        sizes, modes = dynamic.sizes if dynamic else NO_SIZES, dict(vars(context))
-        try:
-            with self._lock:
-                program, states = self._programs.find(
-                    (self._modes(), key, reach.key), given, new_program, sizes
-                )
-        except KeyboardInterrupt:  # it may have struck just as a block of the trace was to restore a mode
-            vars(context).clear()
-            vars(context).update(modes)
-            raise
-        return self._find(arguments, reach) if program.is_exceptional else (program, states)
+        runs = [functools.partial(run, x) for x in ([True, False] if arguments.has_arrays else [False])]
+        key = self._modes(), *(dynamic or arguments).key
+        call = Call(key, arguments.states, self._function, arguments.objects, arguments.roots, runs)
+        return call._replace(sizes=dynamic.sizes, symbols=dynamic.new_symbols) if dynamic else call
 
-    def _count_trace(self, key: tuple[Any, ...], reach: Reach) -> None:
-        named = [
-            ("the grad mode", self._modes()),
-            *(("an argument", part) for part in key),
-            *reach.found,
-        ]
-        last, self._last, self._traces = self._last, dict(enumerate(named)), self._traces + 1
-        if self._traces == _WARN_AT:
-            changed = (
-                f"{name} was {last[i][1]}, and is now {now}"
-                for i, (name, now) in enumerate(named)
-                if last.get(i, named[i]) != named[i]
-            )
-            cause = next(
-                changed, "a float that it needs in Python, a `.grad`, or how its tensors overlap has changed"
-            )
-            message = f"`{self._name}` has been traced {_WARN_AT} times; this time because {cause[:300]}"
-            help = (
-                "pass what varies as a tensor or a float argument, and name the axes that vary in `dynamic`"
-            )
-            warnings.warn_explicit(render(message, [(here(), "called here")], help), UserWarning, *here())
+    def _find(self, arguments: Arguments, dynamic: DynamicCall | None, reach: Reach | None = None) -> Match:
+        match = self._programs.find(self._call(arguments, dynamic), reach)
+        return self._find(arguments, None, match.reach) if match.program.is_exceptional else match
 
 
-def _runner(target: str) -> Runner:
-    """Compiles and calls the backward functions of one program. All their tensors are arguments."""
-    programs = Programs()
-
-    def run(
-        key: Any, function: Callable[[], Any], given: Sequence[State], symbols: Symbols | None, sizes: Sizes
-    ) -> Any:
-        def new_program(pinned: Collection[State]) -> Program:
-            pinned = pinned if symbols else [*given, *pinned]
-            with setting(strict=False, hidden=None):
-                return Program(
-                    "backward", function, given, len(given), pinned, target, _runner, None, symbols
-                )
-
-        kinds = (signature(x).over(symbols.forms[x].layout) if symbols else signature(x) for x in given)
-        program, states = programs.find((key, context.autocast, *kinds), given, new_program, sizes)
-        return Binding(program, states)(states)
-
-    return run
-
-
-def _compile_module(module: Module, target: str | None, strict: bool | None, dynamic: Axes | None) -> Module:
+def _compile_module(module: Module, *options: Any) -> Module:
     """Another object with the very same attributes, so that modes, parameters and state stay shared."""
-    compiled, forward = (Compiled(x, target, strict, dynamic) for x in (module, module.forward))
-    methods = {
-        "__call__": lambda self, *args, **keywords: compiled(*args, **keywords),
-        "forward": lambda self, *args, **keywords: forward(*args, **keywords),
-        "__traced__": lambda self: compiled,
-        "_orig_mod": property(lambda self: module),
-        "__reduce_ex__": lambda self, protocol: (_compile_module, (module, target, strict, dynamic)),
+    members = {
+        "__slots__": ("_orig_mod", "__compiled_call__", "__compiled_forward__"),
+        "__call__": lambda self, *args, **keywords: self.__compiled_call__(*args, **keywords),
+        "forward": lambda self, *args, **keywords: self.__compiled_forward__(*args, **keywords),
+        "__traced__": lambda self: self.__compiled_call__,
+        "__reduce_ex__": lambda self, protocol: (_compile_module, (self._orig_mod, *options)),
     }
-    twin: Module = object.__new__(type(type(module).__name__, (type(module),), methods))
-    object.__setattr__(twin, "__dict__", vars(module))
+    twin: Module = object.__new__(type(type(module).__name__, (type(module),), members))
+    values = module, Compiled(module, *options), Compiled(module.forward, *options), vars(module)
+    for name, value in zip((*members["__slots__"], "__dict__"), values):  # type: ignore[misc]
+        object.__setattr__(twin, name, value)
     return twin
 
 
@@ -230,13 +160,15 @@ def compile(
     fullgraph: bool = True,
     mode: str | None = None,
     disable: bool = False,
+    check: bool = False,
     **unsupported: Any,
 ) -> Any:
     """Compile a function or a module for "cpu", "vulkan" or "cuda": by default, for its tensors' device.
 
     `on_overwrite` is "preserve" or "error", by default as at the call. `dynamic` names the axes whose size
-    varies, as in `{"x": {0: "batch"}}`. As in PyTorch, `disable` returns the function itself; `fullgraph` and
-    `mode` are accepted, since the graph is always whole and fully optimized.
+    varies, as in `{"x": {0: "batch"}}`. With `check`, each call traces again, and raises if the cached
+    program would have differed. As in PyTorch, `disable` returns the function itself; `fullgraph` and `mode`
+    are accepted, since the graph is always whole and fully optimized.
     """
     if dynamic is True:
         raise UnsupportedError(
@@ -248,21 +180,23 @@ def compile(
         raise UnsupportedError(f"compile does not support the argument `{refused[0]}`")
     if model is None:
         return functools.partial(
-            compile, target=target, on_overwrite=on_overwrite, dynamic=dynamic, disable=disable
+            compile, target=target, on_overwrite=on_overwrite, dynamic=dynamic, disable=disable, check=check
         )
     strict = None if on_overwrite is None else is_strict(on_overwrite)
     if disable:
         return model
     if isinstance(model, Module):
-        return _compile_module(model, target, strict, dynamic)
-    return Compiled(model, target, strict, dynamic)
+        return _compile_module(model, target, strict, dynamic, check)
+    return Compiled(model, target, strict, dynamic, check)
 
 
 def _untraced(function: Any) -> Compiled:
     """A compiled function with no traces yet, which does what `function` does."""
     if isinstance(function, Module) and hasattr(type(function), "__traced__"):
         function = function.__traced__()
-    return copy.copy(function) if isinstance(function, Compiled) else Compiled(function)
+    compiled = copy.copy(function) if isinstance(function, Compiled) else Compiled(function)
+    compiled._programs.options = compiled._programs.options._replace(is_checked=False, by_value=True)
+    return compiled
 
 
 def dynamic_axes(function: Any) -> DynamicAxes | None:
@@ -270,13 +204,9 @@ def dynamic_axes(function: Any) -> DynamicAxes | None:
     return _untraced(function)._dynamic
 
 
-def trace_afresh(
-    function: Any, arguments: Arguments, dynamic: DynamicCall | None = None
-) -> tuple[Program, list[Any], Reach]:
+def trace_afresh(function: Any, arguments: Arguments, dynamic: DynamicCall | None = None) -> Match:
     """A program that no call shares, the states of these arguments in it, and what the function can reach."""
-    compiled = _untraced(function)
-    reach = compiled._reach(arguments)
-    return *compiled._find(arguments, reach, dynamic), reach
+    return _untraced(function)._find(arguments, dynamic)
 
 
 def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
@@ -287,4 +217,4 @@ def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     if isinstance(function, Tensor):
         return function.trace()
     axes, arguments = dynamic_axes(function), Arguments(args, keywords)
-    return trace_afresh(function, arguments, axes.read(args, keywords, arguments) if axes else None)[0].graph
+    return trace_afresh(function, arguments, axes.read(arguments) if axes else None)[0].graph

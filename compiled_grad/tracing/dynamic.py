@@ -6,8 +6,6 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-from .. import tree
-from ..changes import Watched
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, RangeError
 from ..ir.layout import Layout, contiguous
 from ..ir.sizes import Size, is_symbol_name, symbol
@@ -67,8 +65,8 @@ class _Axis(NamedTuple):
 
 def parameters_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        # A watched function is a module. `nn` cannot be imported here, since its loops import tracing.
-        return inspect.signature(cast(Any, function).forward if isinstance(function, Watched) else function)
+        # What has parts is a module. `nn` cannot be imported here, since its loops import tracing.
+        return inspect.signature(cast(Any, function).forward if hasattr(function, "__parts__") else function)
     except ValueError:  # some built-in functions have none
         return inspect.signature(lambda *args: None)
 
@@ -89,27 +87,23 @@ class DynamicAxes:
         self._positional = [x.name for x in parameters.values() if x.kind <= x.VAR_POSITIONAL]
         self._rest = {x.kind: x.name for x in parameters.values()}.get(inspect.Parameter.VAR_POSITIONAL)
 
-    def _owners(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
-        """For each leaf of the arguments, the parameter that it is a part of."""
-        names = [*self._positional, *[self._rest] * len(args)]
-        given = [*zip(names, args), *keywords.items()]
-        return [name for name, value in given for _ in tree.flatten(value)[0]]
+    def _parameter(self, key: int | str) -> str | None:
+        if isinstance(key, str):
+            return key
+        return self._positional[key] if key < len(self._positional) else self._rest
 
-    def read(
-        self, args: tuple[Any, ...], keywords: dict[str, Any], arguments: Arguments
-    ) -> DynamicCall | None:
+    def read(self, arguments: Arguments) -> DynamicCall | None:
         """None if the call needs a trace for its own sizes: one is 0, or a layout has no general form."""
         if call := self._calls.get(arguments.key):
             return call
         if len(self._calls) >= _CALLS_KEPT:
             self._calls.clear()
-        call = self._calls[arguments.key] = _generalize(arguments, self._named(args, keywords, arguments))
+        call = self._calls[arguments.key] = _generalize(arguments, self._named(arguments))
         return call
 
-    def _named(
-        self, args: tuple[Any, ...], keywords: dict[str, Any], arguments: Arguments
-    ) -> Iterator[_Axis]:
-        for position, (argument, leaf) in enumerate(zip(self._owners(args, keywords), arguments.leaves)):
+    def _named(self, arguments: Arguments) -> Iterator[_Axis]:
+        owners = (self._parameter(key) or "" for key, _ in arguments.owners())
+        for position, (argument, leaf) in enumerate(zip(owners, arguments.leaves)):
             for axis, name in self.axes.get(argument, {}).items() if isinstance(leaf, Tensor) else ():
                 if not -leaf.ndim <= axis < leaf.ndim:
                     raise RangeError(

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import tree
+from ..autograd.hooks import Hook
+from ..guards.blueprint import Blueprint
+from ..guards.holders import is_atom
 from ..ir.history import Leaf, Step, ViewStep
 from ..ir.layout import Layout
 from ..ir.storage import Storage
@@ -16,6 +19,7 @@ from ..number import Formula, Number
 from ..passes.autodiff.variable import Variable
 from ..state import State
 from ..tensors import Tensor, state_of
+from .arrays import ArrayArgument
 from .tracer import Input, Tracer
 
 
@@ -49,15 +53,20 @@ class TensorSpec(NamedTuple):
 
 
 class Template(NamedTuple):
-    """A nested value. Each leaf is ("tensor", number), ("state", index), ("object", index), and so on."""
+    """A nested value. Each leaf is ("tensor", number), ("state", index), ("object", index), and so on.
+
+    ("made", number) is an object that the function constructed, of which each call gets its own.
+    """
 
     structure: Any
     leaves: list[tuple[str, Any]]
 
 
 class Exports:
-    def __init__(self, tracer: Tracer, objects: dict[int, int]) -> None:
-        self._tracer, self._objects = tracer, objects
+    def __init__(self, tracer: Tracer, objects: dict[int, int], by_value: bool) -> None:
+        """`objects` numbers those that are there before a call. `by_value` lets containers be copied."""
+        self._tracer, self._objects, self._by_value = tracer, objects, by_value
+        self.shared: set[int] = set()  # the ids of what a later backward holds too
         self._outputs: dict[Storage, int] = {}
         self._variables: dict[Variable, int] = {}
         self._tensors: dict[State, int] = {}
@@ -72,15 +81,37 @@ class Exports:
         self.devices: list[str] = []  # of each output
         self.uses: list[int] = []  # how many tensors and saved values lie in each output
 
-    def template(self, value: Any) -> Template:
-        leaves, structure = tree.flatten(value)
-        return Template(structure, list(map(self._leaf, leaves)))
+    def plan(self, values: Any) -> None:
+        """These are all the values that will be asked for, but for gradients."""
+        self.blueprint = Blueprint(values, self._is_leaf)
 
-    def _leaf(self, leaf: Any) -> tuple[str, Any]:
+    def _is_leaf(self, item: Any) -> bool:
+        if id(item) in self._objects or type(item) in (Number, ArrayArgument):
+            return True
+        return isinstance(item, Tensor) and (not vars(item) or state_of(item) in self._tracer.inputs)
+
+    def template(self, value: Any) -> Template:
+        leaves, structure = tree.flatten(value, None if self._by_value else self._has_identity)
+        return Template(structure, list(map(self.leaf, leaves)))
+
+    def _has_identity(self, container: Any) -> bool:
+        """Whether a copy of it would not do."""
+        if is_atom(container):
+            return False
+        if isinstance(container, dict) and not is_atom(tuple(container)):
+            return True
+        is_shared = self.blueprint.counts[id(container)] > 1 or id(container) in self.shared
+        return is_shared or id(container) in self._objects
+
+    def leaf(self, leaf: Any, as_it_is: bool = False) -> tuple[str, Any]:
+        """`as_it_is` is for the leaves of the blueprint."""
+        if id(leaf) in self.blueprint.numbers and not (as_it_is or is_atom(leaf)):
+            return "made", self.blueprint.numbers[id(leaf)]
+        if type(leaf) is ArrayArgument:
+            return "array", self.leaf(leaf.tensor)
         if type(leaf) is Number:
             formula: Formula = leaf.formula
-            if self._tracer.dimensions:
-                formula(self._tracer.states)  # one that needs a size is refused now, before any call has run
+            formula(self._tracer.states)  # if that fails, as one that needs a size does, then before any call
             return "number", formula
         if isinstance(leaf, Tensor):
             state = state_of(leaf)
@@ -151,6 +182,23 @@ class Exports:
             return None
         node = self._tracer.current(storage.data)
         return Filled(node.attrs["value"], state.type, state.device) if node.op == "full" else None
+
+    def new_hooks(self, arguments: int) -> list[tuple[int, Hook]]:
+        """Those that the function left on tensors from outside. They move there, unless each call has a new one."""
+        hooks: list[Any] = []
+        for entry in self._tracer.inputs.values():
+            if entry.step and entry.step.hooks:
+                new = [hook for hook in entry.step.hooks if hook not in entry.outer_hooks]
+                moves = entry.twin.uncut_history() is entry.step and not (
+                    self._by_value and entry.index < arguments
+                )
+                hooks += [(entry.index, hook) for hook in new if moves]
+                entry.step.hooks = [] if moves else new
+        return hooks
+
+    def forget(self) -> None:
+        self.blueprint.forget()
+        self._objects = {}
 
     def add_changes_to_inputs(self) -> None:
         done = 0

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..guards.reach import tensors_of, walk
 from ..ir.context import Location, context, here, setting
 from ..ir.errors import UnsupportedError
 from ..ir.graph import PRIMITIVES
@@ -35,18 +36,16 @@ from ..passes.autodiff.backward import (
 from ..passes.autodiff.saved import SavedValues
 from ..state import State
 from ..tensors import read, tensor_of, wrap
-from .dimensions import Dimensions, Sizes
+from .dimensions import Dimensions
 from .dynamic import Form, Symbols
 from .exports import Exports
-from .reach import Reach
 from .tracer import Tracer
 
 if TYPE_CHECKING:
     from .program import Program
+    from .programs import Programs
 
 Locate = Callable[[int, Layout], tuple[Storage, Layout]]  # a region of a graph's buffer, in a call's memory
-# Compiles once for a key, and calls.
-Runner = Callable[[Any, Callable[[], Any], Sequence[State], Symbols | None, Sizes], Any]
 
 
 class Residual(NamedTuple):
@@ -77,13 +76,11 @@ class Released(Step):
 class History:
     """A trace's own history, kept to be differentiated later."""
 
-    def __init__(self, tracer: Tracer, exports: Exports, run: Runner) -> None:
-        self._run, self._lock = run, new_lock()
+    def __init__(self, tracer: Tracer, exports: Exports, programs: Programs) -> None:
+        self._programs, self._lock = programs, new_lock()
         self.inputs: dict[Step, int] = {}  # where it ends, with the index of the state outside
         for entry in tracer.inputs.values():
             self.inputs |= {step: entry.index for step in (entry.step, entry.twin.leaf) if step}
-            if entry.step and entry.step.hooks:  # the tensor's own hooks will run outside
-                entry.step.hooks = [hook for hook in entry.step.hooks if hook not in entry.outer_hooks]
         leaves = (spec.step for spec in exports.tensors if isinstance(spec.step, Leaf))
         self.leaves = [leaf for leaf in leaves if leaf not in self.inputs]
         ends = [step for step in exports.steps() if step not in self.inputs]
@@ -95,7 +92,8 @@ class History:
         self._dimensions, self._buffers = tracer.dimensions, dict[int, Type]()
         self._saved = self._collect(exports)
         parents = {parent for step in self._saved.by_step for parent in step.parents}
-        self.inner = [step for step in self.results if step in parents]  # other results depend on these
+        # The whole gradient of these is known only inside: other results depend on them, or they have hooks.
+        self.inner = [step for step in self.results if step in parents or step.hooks]
         self.targets: list[Any] = [*self.inputs, *self.leaves, *self.inner]
         self._behind: dict[Step, list[Step]] = {}
         self._visits: dict[Any, Visit] = {}
@@ -173,7 +171,9 @@ class History:
 
         with self._lock, setting(location=None):
             sizes = {str(name): size for name, size in call.program.sizes.items()}
-            results = iter(backward() if context.graph else self._run(key, backward, given, symbols, sizes))
+            results = iter(
+                backward() if context.graph else self._programs.run(key, backward, given, symbols, sizes)
+            )
         found = [read(result) if want and (result := next(results)) is not None else None for want in wanted]
         for gradient in filter(None, found):
             gradient.storage.owned = False  # so that a `.grad` takes this very buffer, and no host copy of it
@@ -191,7 +191,7 @@ class History:
 def captured_by(step: Step) -> dict[Any, Value]:
     """The tensors of the graph being traced that the step's hooks or custom derivative can reach."""
     code = step.callbacks()
-    states = Reach(("", x) for x in code).states if code else ()
+    states = [found.item._state for found in tensors_of(walk(code))] if code else ()
     with setting(recording=True):
         own = [state for state in states if state.variable.storage.graph is context.graph]
         return {state: state.read() for state in own}

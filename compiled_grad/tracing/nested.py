@@ -28,6 +28,9 @@ class Nested:
     def captures(self, array: Any) -> bool:
         return self.outer_tracer is None or self.outer_tracer.captures(array)
 
+    def is_log(self, item: Any) -> bool:
+        return bool(self.outer_tracer and self.outer_tracer.is_log(item))
+
     def position(self, tensor: Tensor) -> Size | None:
         return None
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
-
-import numpy as np
 
 from .. import tree
 from ..autograd.engine import accumulate, propagate
+from ..autograd.hooks import attach
+from ..guards import holders
 from ..ir.context import setting
 from ..ir.errors import UnsupportedError
 from ..ir.history import Leaf, Step
@@ -20,7 +20,6 @@ from ..ir.value import full
 from ..passes.autodiff.variable import Variable
 from ..state import Region, State, place, rewrite_history
 from ..tensors import Tensor, read, set_grad, tensor_for, tensor_of, wrap
-from . import holders
 from .exports import Filled, Template, TensorSpec
 from .history import CompiledStep, Released
 from .program import Program
@@ -43,7 +42,7 @@ class Outcome:
         self.is_settled = not program.crossings  # whether every `.grad` that the call read is as it was
 
     def finish(self, objects: Sequence[Any]) -> Any:
-        """`objects` are those that the function could reach, then the arguments' containers."""
+        """`objects` are those that the function could reach, then the other holders of its snapshot."""
         program, exports, states, self._objects = self._program, self._program.exports, self._states, objects
         crossed = [
             {i: states[i].uncut_history() for i in crossing.gradients} for crossing, _ in program.crossings
@@ -77,8 +76,10 @@ class Outcome:
                 accumulate(
                     propagate(seeds, None, crossing.retain, crossing.create_graph), crossing.create_graph
                 )
-        for holder, key, template in program.edits:
-            holders.put(objects[holder], key, self._fill(template))
+        for index, template in program.hooks:
+            attach(states[index], self._fill(template))
+        for edit in program.edits:
+            holders.put(objects[edit.holder], self._fill(edit.key), self._fill(edit.value))
         for template in program.prints:
             args, keywords = self._fill(template)
             builtins.print(*args, **keywords)
@@ -156,7 +157,16 @@ class Outcome:
                 return which(self._states)
             case "filled":
                 return partial(_make_filled, which)
-        return which.copy() if isinstance(which, np.ndarray) else which
+            case "array":
+                return self._leaf(*which).numpy(force=True)
+            case "made":
+                return self._made[which]
+        return which
+
+    @cached_property
+    def _made(self) -> dict[int, Any]:
+        program = self._program
+        return program.exports.blueprint.build([self._leaf(*leaf) for leaf in program.parts.leaves])[1]
 
 
 def _make_filled(filled: Filled) -> Tensor:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..guards import holders
+from ..guards.signature import signature
+from ..guards.snapshot import Edit, Snapshot
 from ..ir.alias import apart
 from ..ir.context import Location, setting
 from ..ir.effects import writes
@@ -19,59 +22,53 @@ from ..ir.storage import Storage
 from ..ir.types import Type
 from ..runtime.executable import Executable
 from ..state import State
-from ..tensors import peek_grad
+from ..tensors import Tensor, peek_grad
 from .dimensions import NO_SIZES, require_elements
-from .dynamic import Symbols
-from .edits import Edit, Snapshot
-from .exports import Exports, TensorSpec
-from .history import History, Runner
-from .reach import PLAIN
-from .signature import signature
+from .exports import Exports, Template, TensorSpec
+from .history import History
 from .tracer import Buffer, Tracer
 from .visibility import require_unseen_copies
 
 
+class Options(NamedTuple):
+    """Those of a compiled function."""
+
+    name: str
+    target: str | None = None
+    is_checked: bool = False  # whether each call traces again, and compares
+    by_value: bool = False  # no Python will see the results, so they may be copies of lists and dicts
+
+
 class Program:
-    """The first `fresh` of the given states are arguments, which differ from call to call."""
+    """The first `fresh` of the tracer's states are arguments, which differ from call to call."""
 
     sizes = NO_SIZES  # of the symbols: see `SizedProgram`
     is_exceptional = False
 
     def __init__(
-        self,
-        name: str,
-        function: Callable[[], Any],
-        given: Sequence[State],
-        fresh: int,
-        pinned: Collection[State],
-        target: str | None,
-        runner: Callable[[str], Runner],
-        snapshot: Snapshot | None = None,
-        symbols: Symbols | None = None,
+        self, tracer: Tracer, result: Any, fresh: int, options: Options, runner: Callable[[Options], Any]
     ) -> None:
-        self.name, self.fresh, self._compiling = name, fresh, new_lock()
+        self.name, self.fresh, self._compiling = options.name, fresh, new_lock()
         self._executable: Executable | None = None
-        tracer = Tracer(given, pinned, symbols)
-        tracer.arrays = snapshot.arrays if snapshot else []
-        try:
-            result = tracer.run(function)
-        finally:
-            if snapshot:
-                snapshot.restore()
-        if snapshot:
-            snapshot.require_repeatable()
+        snapshot = tracer.snapshot
+        assert snapshot
         with setting(graph=tracer.graph, tracer=tracer):
-            exports = self.exports = Exports(tracer, snapshot.index if snapshot else {})
-            self.result, self.prints = exports.template(result), list(map(exports.template, tracer.prints))
-            edits = snapshot.edits if snapshot else []
-            self.edits = [Edit(holder, key, exports.template(value)) for holder, key, value in edits]
+            exports = self.exports = Exports(tracer, snapshot.index, options.by_value)
+            hooks = exports.new_hooks(fresh)
+            exports.plan([result, tracer.prints, hooks, [edit[1:3] for edit in snapshot.edits]])
+            self._describe(result, tracer.prints, hooks, snapshot.edits)
             self.crossings = [
                 (crossing, exports.template(crossing.gradients)) for crossing in tracer.crossings
             ]
             exports.add_changes_to_inputs()
             inputs = (buffer.storage.device for buffer in tracer.buffers)
-            self.target = target or common_device([*inputs, *exports.devices])
-            self.history = History(tracer, exports, runner(self.target))
+            self.target = options.target or common_device([*inputs, *exports.devices])
+            self.history = History(
+                tracer, exports, runner(Options("backward", self.target, options.is_checked))
+            )
+            if exports.shared:
+                self._describe(result, tracer.prints, hooks, snapshot.edits)
+        self.assumed = list(_assumed(snapshot, tracer.states[:fresh]))
         self.dimensions = tracer.dimensions
         if self.dimensions:
             visible = [storage.data for storage in exports.visible().values()]
@@ -87,13 +84,43 @@ class Program:
         self.read_grads = {source for source, _ in self.sources if isinstance(source, int)}
         self.writes = _writes(self.graph)
         self.varying = set(range(fresh))  # the arguments and their gradients
-        for index, (source, _) in enumerate(self.sources, len(given)):
+        for index, (source, _) in enumerate(self.sources, len(tracer.states) - len(self.sources)):
             if isinstance(source, int) and source in self.varying:
                 self.varying.add(index)
         self._varying_buffers = {
             buffer.position for buffer in self.buffers if any(x.index in self.varying for x in buffer.members)
         }
         tracer.forget_states()
+        exports.forget()
+
+    def _describe(self, result: Any, prints: list[Any], hooks: list[Any], edits: list[Edit]) -> None:
+        """What each call returns, and does in Python."""
+        exports, template = self.exports, self.exports.template
+        self.result, self.prints = template(result), list(map(template, prints))
+        self.result.leaves[:] = [x if kind == "array" else (kind, x) for kind, x in self.result.leaves]
+        self.hooks = [(index, template(hook)) for index, hook in hooks]
+        self.edits = [edit._replace(key=template(edit.key), value=template(edit.value)) for edit in edits]
+        templates = [self.result, *self.prints, *(x for _, x in self.hooks)]
+        templates += (x for edit in self.edits for x in (edit.key, edit.value))
+        makes = exports.shared or any(kind == "made" for x in templates for kind, _ in x.leaves)
+        # The leaves of the blueprint, if a call needs it.
+        self.parts = Template(
+            None, [exports.leaf(x, True) for x in exports.blueprint.leaves] if makes else []
+        )
+        self.makes_objects = bool(makes)
+        self.needs_objects = bool(makes or edits) or any(
+            kind == "object" for x in templates for kind, _ in x.leaves
+        )
+
+    def holds(self, objects: Sequence[Any], states: Sequence[State]) -> bool:
+        """An assignment of the value that was there left no mark in the trace, so that value must be there."""
+        for holder, key, kind, expected in self.assumed:
+            value = holders.get(objects[holder], key)
+            if kind == "state":
+                value, expected = getattr(value, "_state", None), states[expected]
+            if not holders.is_same(value, objects[expected] if kind == "object" else expected):
+                return False
+        return True
 
     def concrete(self, item: Any) -> Any:
         """A type or a layout of the trace, as it is in the call."""
@@ -142,12 +169,14 @@ class Program:
     def only_returns_tensors(self) -> bool:
         """Whether all that a repeated call leaves to do is to return new tensors that share no memory."""
         exports, (tensors, grads), leaves = self.exports, self.unrecycled, self.result.leaves
-        effects = exports.flags, exports.rewritten, exports.moved, self.crossings, self.edits, self.prints
+        effects = exports.flags, exports.rewritten, exports.moved, self.crossings, self.prints, self.hooks
         variables = [exports.variables[spec.variable] for _, spec in tensors]
         return (
-            not (self.history.leaves or self.varying_ends or any(effects))
+            not (self.history.leaves or self.varying_ends or self.needs_objects or any(effects))
             and all(owner == "tensor" and grad.leaves[0][0] == "filled" for (owner, _), grad in grads)
-            and all(kind == "tensor" or (kind == "constant" and type(x) in PLAIN) for kind, x in leaves)
+            and all(
+                kind == "tensor" or (kind == "constant" and type(x) in holders.PLAIN) for kind, x in leaves
+            )
             and sorted(x for kind, x in leaves if kind == "tensor") == [number for number, _ in tensors]
             and len({variable.memory for variable in variables}) == len(tensors)
             and all(variable.memory < 0 and not variable.is_tied for variable in variables)
@@ -177,7 +206,7 @@ class Program:
         states: list[Any] = list(given)
         for source, expected in self.sources:
             grad = peek_grad(states[source]) if isinstance(source, int) else None
-            state = source if isinstance(source, State) else None if grad is None else grad._state
+            state = (None if grad is None else grad._state) if isinstance(source, int) else source()
             if (state and signature(state)) != expected:
                 return None
             states.append(state)
@@ -196,6 +225,17 @@ class Program:
             if any(p != q and not apart(span, b.layout.bounds) for p, span in written for q, b in members):
                 found += [state for _, state in members]
         return found
+
+
+def _assumed(snapshot: Snapshot, arguments: Sequence[State]) -> Iterator[tuple[int, Any, str, Any]]:
+    """A value that the function cannot get hold of is not one that it assigned."""
+    for holder, key, value, *_ in snapshot.unchanged:
+        if holders.is_atom(value):
+            yield holder, key, "constant", value
+        elif id(value) in snapshot.index:
+            yield holder, key, "object", snapshot.index[id(value)]
+        elif type(value) is Tensor and value._state in arguments:
+            yield holder, key, "state", arguments.index(value._state)
 
 
 def _writes(graph: Graph) -> dict[int, dict[Layout, Location]]:

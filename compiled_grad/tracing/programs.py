@@ -1,15 +1,62 @@
 """The traces of one function, and the search for the one that fits a call."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from __future__ import annotations
 
+import warnings
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from ..guards.live import IsLive
+from ..guards.reach import Argument, Identity, Reach, walk
+from ..guards.signature import signature
+from ..guards.snapshot import Snapshot
+from ..guards.walk import Walk
+from ..ir.context import Location, context, here, setting
+from ..ir.errors import ProgramError, render
+from ..ir.locks import new_lock
+from ..ops.promotion import default
 from ..state import State
-from .dimensions import Sizes
+from ..tensors import Tensor
+from .arrays import ArrayRefusal
+from .binding import Binding
+from .comparison import difference
+from .dimensions import NO_SIZES, Sizes
+from .dynamic import Symbols
 from .limited import LimitedDict
-from .program import Program
+from .program import Options, Program
 from .sized import SizedProgram
+from .tracer import Tracer
 
 _SIZES_KEPT = 64
+_WARN_AT = 8  # traces
+_MODES = ("recording", "autocast")  # those that a function can change for good
+Run = Callable[[Snapshot, Walk], Any]
+
+
+class Call(NamedTuple):
+    """One call, for which a program is wanted."""
+
+    key: tuple[Any, ...]
+    states: list[State]
+    function: Any  # with the objects, all that can reach Python state
+    objects: list[Any]
+    roots: Callable[[], list[Argument]]
+    runs: Sequence[Run]  # ways to trace it, of which the first counts that raises no error but a refusal
+    sizes: Sizes = NO_SIZES
+    symbols: Callable[[Sequence[State]], Symbols] | None = None
+    pinned: Sequence[State] = ()
+    is_live: IsLive | None = None
+
+
+class Match(NamedTuple):
+    program: Program
+    states: list[Any]
+    reach: Reach
+
+
+def global_holders() -> list[dict[str, Any]]:
+    """The library's own settings. They follow the walk's objects, as holders that a function may change."""
+    return [vars(default), vars(context)]
 
 
 class Programs:
@@ -17,32 +64,157 @@ class Programs:
 
     LIMIT = 256
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
+        self.options, self._lock = options, new_lock()
         self._by_key = LimitedDict[Hashable, list[Program]](self.LIMIT)
+        self._needs: dict[Hashable, list[Identity]] = {}  # the objects without which a key cannot come again
         self._sized = LimitedDict[Hashable, Program | None](_SIZES_KEPT)
+        self._counters: set[str] = set()  # the numbers that the function changes, and reads at run time
+        self._constants: set[str] = set()  # those with which that has failed
+        self._carried: set[str] = set()  # the tensors that it replaces
+        self._traces, self._last = 0, list[Any]()
 
-    def find(
-        self,
-        key: Hashable,
-        given: Sequence[State],
-        trace: Callable[[Collection[State]], Program],
-        sizes: Sizes,
-    ) -> tuple[Program, list[Any]]:
-        for general in self._by_key.get(key, ()):
-            program = self._at(general, sizes)
+    def reach(self, call: Call) -> Reach:
+        with self._lock:
+            return self._look(call)[1]
+
+    def find(self, call: Call, reach: Reach | None = None) -> Match:
+        """The program for the call, traced now if need be. `reach` must be current."""
+        modes = dict(vars(context))
+        try:
+            with self._lock:
+                match = (reach and self._cached(call, reach)) or self._cached_or_new(call)
+                if self.options.is_checked:
+                    self._check(call, match)
+                return match
+        except KeyboardInterrupt:  # it may have struck just as a block of the trace was to restore a mode
+            vars(context).clear()
+            vars(context).update(modes)
+            raise
+
+    def run(self, key: Any, function: Any, given: list[State], symbols: Symbols | None, sizes: Sizes) -> Any:
+        def run(*_: Any) -> Any:
+            with setting(strict=False, hidden=None):
+                return function()
+
+        kinds = (signature(x).over(symbols.forms[x].layout) if symbols else signature(x) for x in given)
+        call = Call(
+            (context.autocast, key, *kinds),
+            given,
+            None,
+            [],
+            list,
+            [run],
+            sizes,
+            symbols and (lambda _: symbols),
+            () if symbols else given,
+        )
+        program, states, reach = self.find(call)
+        return Binding(program, states)(states, [*reach.objects([]), *global_holders()])
+
+    def _look(self, call: Call) -> tuple[Walk, Reach]:
+        names = self._counters - self._constants
+        prefixes = tuple(name for name in names if name.endswith("["))
+
+        def is_live(name: str, value: Any) -> bool:
+            if type(value[0] if type(value) is tuple and value else value) is Tensor:
+                return name in self._carried
+            is_counter = name in names or name.startswith(prefixes)
+            return is_counter or bool(call.is_live and call.is_live(name, value))
+
+        walked = walk(call.function, self.options.name, call.roots())
+        return walked, Reach(
+            walked, len(call.objects), is_live if names or self._carried or call.is_live else None
+        )
+
+    @staticmethod
+    def _key(call: Call, reach: Reach) -> Hashable:
+        captured = {state: index for index, state in enumerate(reach.states)} if call.states else {}
+        return call.key, reach.key, tuple(map(captured.get, call.states))
+
+    def _cached(self, call: Call, reach: Reach) -> Match | None:
+        given = call.states + reach.states
+        for general in self._by_key.get(self._key(call, reach), ()):
+            program = self._at(general, call.sizes)
             if program and (states := program.resolve(given)) is not None and not program.clashes(states):
-                return program, states
-        pinned: list[State] = []
+                if program.holds(reach.objects(call.objects), states):
+                    return Match(program, states, reach)
+        return None
+
+    def _cached_or_new(self, call: Call) -> Match:
+        """The first trace may show that the function counts, or fill a cache. Then there is a second."""
+        has_filled, constants = False, set(self._constants)
         while True:
-            general = trace(pinned)
-            states, general.traced_states = general.traced_states or [], None
-            program = self._at(general, sizes)
+            walked, reach = self._look(call)
+            if match := self._cached(call, reach):
+                return match
+            try:
+                general, snapshot = self._trace(call, walked, reach)
+            except Exception:
+                if self._counters <= self._constants:
+                    self._constants = constants
+                    raise
+                self._constants |= self._counters
+                continue
+            if snapshot.has_filled_caches and has_filled:
+                raise ProgramError(
+                    "the function changes what a `functools.lru_cache` holds on each call",
+                    help="give the cache more room, or clear it outside",
+                )
+            if snapshot.has_filled_caches or not snapshot.counters <= self._counters:
+                has_filled, self._counters = snapshot.has_filled_caches, self._counters | snapshot.counters
+                snapshot.discard()
+                continue
+            self._carried |= snapshot.carried
+            match = self._match(general, call, reach)
+            if source := snapshot.entropy:
+                self._require_determinism(call, match, source.line)
+            self._add(call, reach, general)
+            return match
+
+    def _trace(self, call: Call, walked: Walk, reach: Reach) -> tuple[Program, Snapshot]:
+        pinned = list(call.pinned)
+        while True:
+            general, snapshot = self._trace_once(call, walked, reach, pinned)
+            program = self._at(general, call.sizes)
             assert program, "a trace assumes only what holds for its own sizes"
-            if not (clashing := program.clashes(states)):
-                break
+            if not (clashing := program.clashes(general.traced_states or [])) or snapshot.has_filled_caches:
+                return general, snapshot
+            snapshot.discard()
             pinned += (state for state in clashing if state not in pinned)
-        self._by_key[key] = [general, *self._by_key.get(key, [])[: self.LIMIT]]
-        return program, states
+
+    def _trace_once(
+        self, call: Call, walked: Walk, reach: Reach, pinned: Collection[State]
+    ) -> tuple[Program, Snapshot]:
+        given = call.states + reach.states
+        for run in call.runs:
+            tracer = Tracer(given, pinned, call.symbols and call.symbols(given))
+            snapshot = tracer.snapshot = Snapshot(walked, reach.live)
+            try:
+                result = tracer.run(lambda: _watched(run, snapshot, walked))  # noqa: B023
+                return Program(tracer, result, len(call.states), self.options, Programs), snapshot
+            except Exception as error:
+                if run is call.runs[-1] or isinstance(error, ArrayRefusal):
+                    raise
+                snapshot.discard()
+        raise AssertionError("a call has a way to be traced")
+
+    def _match(self, general: Program, call: Call, reach: Reach) -> Match:
+        states, general.traced_states = general.traced_states or [], None
+        program = self._at(general, call.sizes)
+        assert program
+        program.traced_states = None
+        return Match(program, states, reach)
+
+    def _add(self, call: Call, reach: Reach, program: Program) -> None:
+        for key, identities in list(self._needs.items()):
+            if key not in self._by_key or any(identity.item() is None for identity in identities):
+                del self._needs[key]
+                self._by_key.pop(key, None)
+        key = self._key(call, reach)
+        self._by_key[key] = [program, *self._by_key.get(key, [])[: self.LIMIT]]
+        self._needs[key] = list(reach.identities.values())
+        self._count(call, reach)
 
     def _at(self, program: Program, sizes: Sizes) -> Program | None:
         """The program at these sizes, unless they are outside its bounds."""
@@ -52,3 +224,58 @@ class Programs:
             values = program.dimensions.bind(sizes)
             self._sized[key] = SizedProgram(program, values) if values else None
         return self._sized[key]
+
+    def _difference(self, call: Call, match: Match) -> tuple[str, Any] | None:
+        """Between a program and a new trace."""
+        walked, reach = self._look(call)
+        general, snapshot = self._trace(call, walked, reach)
+        snapshot.discard()
+        both = match, self._match(general, call, reach)
+        return difference(*((x.program, x.states, x.reach.objects(call.objects)) for x in both))
+
+    def _check(self, call: Call, match: Match) -> None:
+        if found := self._difference(call, match):
+            raise ProgramError(
+                f"`{self.options.name}` is stale: a new trace differs in {found[0]}",
+                *([(found[1], "from here on")] if found[1] else []),
+                (here(), "called here"),
+                help="it may read the clock, a file or an installed package's private state: pass that in",
+            )
+
+    def _require_determinism(self, call: Call, match: Match, line: Location | None) -> None:
+        if found := self._difference(call, match):
+            raise ProgramError(
+                "the function draws from a generator without a seed; compiled, it would draw only once",
+                (line or found[1] or here(), "Python runs only while tracing"),
+                help="use compiled_grad.rand and its kin, or draw outside and pass the result in",
+            )
+
+    def _count(self, call: Call, reach: Reach) -> None:
+        modes, *parts = call.key
+        named = [("the grad mode", modes), *(("an argument", part) for part in parts), *reach.key]
+        last, self._last, self._traces = self._last, named, self._traces + 1
+        if self._traces == _WARN_AT:
+            changed = (
+                f"{name} was {old}, and is now {now}"
+                if name == same
+                else f"it now reads {name}, and not {same}"
+                for (same, old), (name, now) in zip(last, named)
+                if (same, old) != (name, now) and not (name == same and isinstance(now, int))
+            )
+            cause = next(
+                changed, "a number that it needs in Python, a `.grad`, or how its tensors overlap has changed"
+            )
+            name = self.options.name
+            message = f"`{name}` has been traced {_WARN_AT} times; this time because {cause[:300]}"
+            help = (
+                "pass what varies as a tensor or a float argument, and name the axes that vary in `dynamic`"
+            )
+            warnings.warn_explicit(render(message, [(here(), "called here")], help), UserWarning, *here())
+
+
+def _watched(run: Run, snapshot: Snapshot, walked: Walk) -> Any:
+    vars(context).update({name: getattr(context, name) for name in _MODES})
+    with snapshot:
+        for holder, keys in zip(global_holders(), (("dtype",), _MODES)):
+            snapshot.add(holder, "a mode", keys)
+        return run(snapshot, walked)

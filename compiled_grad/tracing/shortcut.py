@@ -9,9 +9,9 @@ from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
+from ..guards.reach import Reach
 from ..tensors import Tensor
 from .binding import Binding
-from .reach import Reach
 
 _STATE = attrgetter("_state")
 _FORM = attrgetter("layout", "variable.storage.type", "variable.storage.device")
@@ -26,7 +26,9 @@ _ORDINARY: Any = (None, None, [], None, False, False, None, None)
 def _forms(args: Sequence[Any]) -> list[Any] | None:
     forms, seen = [], set()
     for arg in args:
-        if type(arg) is not Tensor or _ODDITIES(state := arg._state) != _ORDINARY or state in seen:
+        if type(arg) is not Tensor or arg.__dict__ or _ODDITIES(state := arg._state) != _ORDINARY:
+            return None
+        if state in seen:
             return None
         seen.add(state)
         forms.append(_FORM(state))

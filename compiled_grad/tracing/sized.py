@@ -39,6 +39,7 @@ class SizedProgram(Program):
         exports.grads = [(owner, self._template(grad)) for owner, grad in exports.grads]
         self.result, self.prints = self._template(general.result), list(map(self._template, general.prints))
         self.edits = [edit._replace(value=self._template(edit.value)) for edit in general.edits]
+        self.parts = self._template(general.parts)
 
     @property
     def executable(self) -> Executable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd.engine import Finisher, Seeds, is_read
+from ..guards.signature import Signature, signature
+from ..guards.snapshot import Snapshot
 from ..ir.context import Location, here, setting
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.graph import Graph, Node
@@ -20,14 +23,15 @@ from ..ir.storage import Storage
 from ..ir.types import Type
 from ..ir.value import Value
 from ..number import Formula, Number
+from ..ops.exchange import from_numpy
 from ..passes.autodiff.backward import backpropagate, upstream
 from ..passes.autodiff.variable import Variable
 from ..passes.functionalize import Functionalizer
 from ..state import State, place
 from ..tensors import Tensor, peek_grad, state_of, tensor_of, wrap
 from .dynamic import Form, Symbols
-from .signature import Signature, signature
 
+Stray = Callable[[], State]  # a tensor that the function got in a way that no walk follows
 _UNREAD: Any = object()  # a twin's `.grad`, until the trace depends on it
 
 
@@ -90,7 +94,7 @@ class Tracer:
         self.dimensions = symbols.dimensions if symbols else None
         self._forms = dict(symbols.forms) if symbols else {}
         self.states: list[Any] = list(given)
-        self.sources: list[tuple[int | State, Signature | None]] = []  # an index means that state's `.grad`
+        self.sources: list[tuple[int | Stray, Signature | None]] = []  # an index means that state's `.grad`
         self.conditions: list[Formula] = []
         self.inputs: dict[State, Input] = {}  # by twin
         self.buffers: list[Buffer] = []
@@ -99,7 +103,7 @@ class Tracer:
         self.hazards: list[Hazard] = []
         self.finishers: dict[Finisher, Location] = {}  # to run after the call, for the backward there
         self.prints: list[Any] = []
-        self.arrays: list[Any] = []  # those that the function captured
+        self.snapshot: Snapshot | None = None  # of the Python objects around the function
         self.twins: dict[State, State] = {}
         shared = {
             variable for variable, count in Counter(state.variable for state in pinned).items() if count > 1
@@ -120,7 +124,7 @@ class Tracer:
         if (first := self._index.setdefault(self.states[index], index)) != index:
             self.conditions.append(lambda states: states[index] is states[first])
 
-    def _add_source(self, source: int | State, state: State | None) -> None:
+    def _add_source(self, source: int | Stray, state: State | None) -> None:
         with setting(graph=None, tracer=None):
             expected = signature(state) if state else None
         form = self._forms.get(state) if state and isinstance(source, int) else None
@@ -151,7 +155,7 @@ class Tracer:
                 state.variable.storage.require_usable()
                 step = state.uncut_history()
             if state not in self._index:
-                self._add_source(state, state)
+                self._add_source(self._stray(state), state)
             self.twins[state] = self._stand_in(state, step)
         return self.twins[state]
 
@@ -202,7 +206,25 @@ class Tracer:
 
     def captures(self, array: Any) -> bool:
         """Whether the array's memory outlasts the trace."""
-        return any(np.may_share_memory(array, other) for other in self.arrays)
+        return self._captured_array(array) is not None
+
+    def _captured_array(self, array: Any) -> Any:
+        arrays = self.snapshot.arrays if self.snapshot else []
+        return next((other for other in arrays if np.may_share_memory(array, other)), None)
+
+    def _stray(self, state: State) -> Stray:
+        """A program must not keep a captured array alive, so a tensor in one is made again for each call."""
+        storage, layout = state.variable.storage, state.layout
+        array = self._captured_array(storage.data) if storage.shared else None
+        with setting(graph=None, tracer=None):
+            if array is None or from_numpy(array)._state.variable.storage is not storage:
+                return lambda: state
+        owner: Any = weakref.ref(array)
+        return lambda: State.over(from_numpy(owner())._state.variable.storage, layout)
+
+    def is_log(self, item: Any) -> bool:
+        """Whether the whole function does nothing with this list but append to it."""
+        return bool(self.snapshot and self.snapshot.is_log(item))
 
     def is_excerpt(self, storage: Storage) -> bool:
         """Whether this stands for only a part of a storage outside."""
@@ -281,9 +303,10 @@ class Tracer:
     def forget_states(self) -> None:
         """What is kept of a trace must not keep the first call's tensors alive."""
         self.states, self.twins, self._index, self._shared, self._at_once = [], {}, {}, {}, []
-        self._pinned, self.arrays, self._forms = set(), [], {}
+        self._pinned, self.snapshot, self._forms = set(), None, {}
         for entry in self.inputs.values():
             entry.grad = entry.twin.grad = None
+            entry.outer_hooks = ()
 
     def run(self, function: Callable[[], Any]) -> Any:
         with setting(graph=self.graph, tracer=self, location=None):

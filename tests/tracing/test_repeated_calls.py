@@ -164,7 +164,7 @@ def test_a_run_of_like_calls_notices_an_argument_that_is_not(change):
     compiled, x, y = cg.compile(function), cg.arange(4.0).view(2, 2), cg.full((2, 2), 3.0)
     for _ in range(4):
         compiled(x, y)
-    assert compiled._local.shortcut.accepts((x, y), compiled._modes())
+    assert compiled._local.recent.shortcut.accepts((x, y), compiled._modes())
     x, y = change(x, y)
     found, expected = compiled(x, y), function(x, y)
     assert found.tolist() == expected.tolist()

@@ -10,25 +10,12 @@ import weakref
 
 import numpy as np
 import pytest
-from modes import array, assert_close, leaf
+from modes import Counted, array, assert_close, leaf
 
 import compiled_grad as cg
 from compiled_grad import nn
 
 SCALE = 2
-
-
-class Counted:
-    """Compiles a function, and counts its traces."""
-
-    def __init__(self, function):
-        self.traces = traces = []
-
-        def logged(*args, **keywords):
-            traces.append(None)
-            return function(*args, **keywords)
-
-        self.call = cg.compile(logged)
 
 
 def test_numbers_are_read_afresh_wherever_they_are_kept(monkeypatch):
@@ -285,18 +272,6 @@ def test_random_numbers_are_fresh_and_the_same_as_uncompiled():
         runs.append([array(function()) for _ in range(2)])
     np.testing.assert_allclose(*runs, atol=1e-5)
     assert not np.allclose(*runs[0])
-
-
-def test_a_trace_that_changes_a_number_it_read_is_refused():
-    counts = {"calls": 0}
-
-    def counting(x):
-        counts["calls"] += 1
-        return x * counts["calls"]
-
-    with pytest.raises(cg.Error, match=r"changes the number `calls`"):
-        cg.compile(counting)(cg.ones(1))
-    assert counts == {"calls": 0}
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,9 @@ class Functional(Layer):
     def _defaults(self) -> dict[str, Any]:
         return {name: option.default for name, option in self._signature.parameters.items()}
 
+    def __parts__(self) -> list[str]:
+        return [*super().__parts__(), *self._options]
+
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         options = {name: getattr(self, name) for name in self._options}
         return type(self)._function(*inputs, **named_inputs, **options)

@@ -1,0 +1,46 @@
+"""What is known of code that the walk does not read: Python's own, and that of installed packages."""
+
+import operator
+import os
+import re
+from typing import Any
+
+from .origins import Origin, module_of, origin_of, package_of
+
+# They read attributes without naming them.
+REFLECTIVE = (
+    getattr,
+    hasattr,
+    setattr,
+    delattr,
+    vars,
+    dir,
+    eval,
+    exec,
+    operator.attrgetter,
+    operator.methodcaller,
+)
+REFLECTIVE_ATTRIBUTES = frozenset(
+    "__dict__ __getattribute__ __getstate__ __reduce__ __reduce_ex__ __setattr__ __delattr__ __globals__ "
+    "__closure__ __subclasses__ f_globals f_locals".split()
+)
+REFLECTIVE_FORMAT = re.compile(r"\{[\w\[\]]*\.[^\W\d]")  # as in "{0.rate}"
+# Of the objects that they are given, these use only special methods.
+_DISCREET = frozenset(
+    "abc argparse builtins cmath collections contextlib enum functools genericpath itertools logging math numbers "
+    "numpy operator os pathlib posix posixpath random re sys thread threading time types typing warnings weakref".split()
+)
+_SEEDED_BY_THE_SYSTEM = ("random", "secrets", "uuid", "numpy.random")
+
+
+def is_indiscreet(code: Any) -> bool:
+    """Whether a function or a class has installed code that may read any attribute of what it is given."""
+    owners = code.__mro__ if issubclass(type(code), type) else [code]
+    return any(origin_of(x) is Origin.FOREIGN and package_of(x).lstrip("_") not in _DISCREET for x in owners)
+
+
+def may_use_entropy(item: Any) -> bool:
+    """Whether calling it may draw from the operating system, as a generator made without a seed does."""
+    if callable(item) and module_of(item).startswith(_SEEDED_BY_THE_SYSTEM):
+        return origin_of(item) is Origin.FOREIGN
+    return item is os.urandom or (package_of(item), type(item).__name__) == ("random", "SystemRandom")

@@ -1,0 +1,60 @@
+"""Whose code something is."""
+
+import enum
+import functools
+import sys
+import sysconfig
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from ..ir.context import is_library_file
+
+_PACKAGE = __name__.partition(".")[0]
+_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()  # which includes an installed package that uses this library
+    LIBRARY = enum.auto()
+    FOREIGN = enum.auto()
+
+
+def module_of(item: Any) -> str:
+    """The name of the module that defines a function or a class, or else the item's class."""
+    kind = type(item)
+    if kind is FunctionType:
+        return str(item.__globals__.get("__name__"))
+    if issubclass(kind, ModuleType):
+        return str(vars(item).get("__name__"))
+    if issubclass(kind, type):
+        return str(item.__module__)
+    is_routine = kind is BuiltinFunctionType or "cython" in kind.__name__
+    return str((is_routine and item.__module__) or kind.__module__)
+
+
+def package_of(item: Any) -> str:
+    return module_of(item).partition(".")[0]
+
+
+def origin_of(item: Any) -> Origin:
+    if type(item) is FunctionType and is_library_file(item.__code__.co_filename):
+        return Origin.FOREIGN if package_of(item) != _PACKAGE else Origin.LIBRARY
+    return _origin(module_of(item))
+
+
+@functools.cache
+def _origin(name: str) -> Origin:
+    package, module = name.partition(".")[0], sys.modules.get(name)
+    if package == _PACKAGE:
+        return Origin.LIBRARY
+    if package in sys.stdlib_module_names and package != "__main__" and not _file(module):
+        return Origin.FOREIGN
+    home = sys.modules.get(package)  # an extension's module may have no file, or not be imported
+    if package == "__main__" or not (_file(module) or _file(home)).startswith(_FOLDERS):
+        return Origin.USER
+    uses_library = module and any(package_of(x) == _PACKAGE for x in list(vars(module).values()))
+    return Origin.USER if uses_library else Origin.FOREIGN
+
+
+def _file(module: ModuleType | None) -> str:
+    return (module and vars(module).get("__file__")) or ""

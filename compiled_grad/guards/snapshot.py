@@ -1,0 +1,217 @@
+"""What a trace changes in the Python objects around it. That is taken back, and each call then repeats it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from .. import tree
+from ..ir.context import Location, here, setting
+from ..ir.errors import ProgramError
+from ..tensors import Tensor
+from . import foreign, holders, native
+from .found import Found
+from .holders import MISSING
+from .kinds import Depth, Kind
+from .live import Live, form_of
+from .origins import Origin, origin_of
+from .walk import Walk
+
+APPEND = sys.maxsize  # as the key of an edit
+_ONCE = "compiled, it would do so only once"
+
+
+class Edit(NamedTuple):
+    holder: int  # among the objects that were found, followed by those that were added
+    key: Any
+    value: Any
+    name: str
+    line: Location | None
+    is_incidental: bool = False  # an installed package has worked something out, and keeps it for itself
+
+
+class Snapshot:
+    """The function runs within `with snapshot:`, inside its trace."""
+
+    def __init__(self, walk: Walk, live: Mapping[tuple[int, Any], Live] = {}) -> None:
+        self.found, self.index, self._live = list(walk.found), dict(walk.index), live
+        self._walked = len(walk.found)
+        self.arrays = [found.item for found in walk.found if isinstance(found.item, np.ndarray)]
+        self.edits: list[Edit] = []
+        self.unchanged: list[Edit] = []  # entries that it may have assigned the value that they had
+        self.counters: set[str] = set()  # names of numbers that it reads and changes, or how those begin
+        self.carried: set[str] = set()  # names of tensors that it reads and replaces
+        self.logged: list[tuple[Found, int]] = []  # lists that it only appended to, with their old lengths
+        self.has_filled_caches = False
+        shared = native.shared_generators() if walk.depth > Depth.NAMED else []
+        unseen = [Found(x, Kind(type(x)), "") for x in shared if id(x) not in walk.index]
+        self._hidden = [(found, state) for found in (*walk.found, *unseen) if (state := found.hidden_state())]
+        self._before: list[dict[Any, Any]] = []
+        self._replaced: list[tuple[Any, Any, Any]] = []
+        for found, state in self._hidden:
+            if state is native.UNKNOWN:
+                kind = f"{type(found.item).__module__}.{type(found.item).__qualname__}"
+                reason = (
+                    f"uses `{found.name}`, which is or holds a {kind}, and a change in that cannot be seen"
+                )
+                _refuse(found, reason, "use it outside, and pass the result in")
+
+    def __enter__(self) -> None:
+        for live in self._live.values():
+            self._replace(live.holder, live.key, live.stand_in())
+        for found in (found for found in self.found if found.kind.is_assignable):
+            for key in found.read:
+                if _is_users_cache(value := found.contents.get(key)):
+                    self._replace(found.item, key, _untraced(value))
+        self._before = [found.look() for found in self.found]
+
+    def _replace(self, holder: Any, key: Any, value: Any) -> None:
+        self._replaced.append((holder, key, holders.get(holder, key)))
+        holders.put(holder, key, value)
+
+    def add(self, holder: Any, name: str, keys: tuple[str, ...] = ()) -> None:
+        """One more object. The changes to its items count: all of them, or those of some keys."""
+        found = Found(holder, Kind(type(holder)), name, read=set(keys), is_whole=not keys, has_escaped=True)
+        self.index.setdefault(id(holder), len(self.found))
+        self.found.append(found)
+        self._before.append(found.look())
+
+    def __exit__(self, error: Any, *_: object) -> None:
+        try:
+            changed = [self._take_back(number) for number in range(len(self._before))]
+        finally:
+            for holder, key, value in self._replaced:
+                holders.put(holder, key, value)
+        unrepeatable = [*filter(None, changed), *self._changed_natives()]
+        if unrepeatable and not error:
+            _refuse_change(unrepeatable[0])
+
+    def _take_back(self, number: int) -> Found | None:
+        """Returns the object if that cannot be done."""
+        found, before = self.found[number], self._before[number]
+        after = found.look()
+        if found.is_log:
+            self._take_back_appends(number, list(after.values())[len(before) :])
+            return None
+        changes = [x for x in holders.differences(found.item, before, after) if _counts(found, x[0])]
+        if found.kind.is_native and not all(holders.is_field(key) for key, _ in changes):
+            return None if type(found.item) is native.Cache else found
+        for key, value in changes:
+            name, old = found.name_of(key), before.get(key, MISSING)
+            line = found.lines.get(key) or found.line
+            self.edits.append(Edit(number, key, value, name, line, _is_incidental(found, key, old)))
+            if key in found.read and number < self._walked:
+                self._note_live(name, old, value)
+        assigned = before.keys() if ... in found.assigned else found.assigned & before.keys()
+        for key in assigned - found.read - {key for key, _ in changes}:
+            self.unchanged.append(Edit(number, key, before[key], found.name_of(key), found.lines.get(key)))
+        for key, value in holders.differences(found.item, after, before) if changes else ():
+            if _counts(found, key):
+                holders.put(found.item, key, value)
+        return None
+
+    def _take_back_appends(self, number: int, items: list[Any]) -> None:
+        """Tensors that are appended to a module's list are outputs. Any other log is left as it is."""
+        found, length = self.found[number], len(self._before[number])
+        is_modules = any(x.kind.has_parts for x in found.ancestors())
+        if is_modules and any(isinstance(leaf, Tensor) for leaf in tree.flatten(items)[0]):
+            self.edits += (Edit(number, APPEND, item, found.name, found.line) for item in items)
+            del found.item[length:]
+        elif items:
+            self.logged.append((found, length))
+
+    def _note_live(self, name: str, old: Any, new: Any) -> None:
+        if type(old) in (int, float, np.float64) and isinstance(new, int | float) and form_of(old, False):
+            self.counters.add(name)
+        elif type(old) in (list, tuple) and type(new) is type(old) and len(new) == len(old):
+            self.counters.update([name, f"{name}["] if form_of(tuple(old), False) else [])
+        if isinstance(new, Tensor) or (type(new) is tuple and new and isinstance(new[0], Tensor)):
+            self.carried.add(name)
+
+    def _changed_natives(self) -> Iterator[Found]:
+        for found, state in self._hidden:
+            if found.hidden_state() == state:
+                continue
+            if type(found.item) is native.Cache:
+                self.has_filled_caches = True
+                continue
+            if type(found.item) is bytearray:
+                self.edits.append(Edit(self.index[id(found.item)], ..., bytes(found.item), found.name, found.line))
+                found.item[:] = state.data
+                continue
+            array = native.elements(found.item)
+            if array is not None and (array.shape, array.dtype) == state.form and array.dtype != object:
+                array[...] = np.frombuffer(state.data, array.dtype).reshape(array.shape)
+            yield found
+
+    def discard(self) -> None:
+        """The trace will be made again."""
+        for found, length in self.logged:
+            del found.item[length:]
+
+    def is_log(self, item: Any) -> bool:
+        return id(item) in self.index and self.found[self.index[id(item)]].is_log
+
+    @property
+    def entropy(self) -> Found | None:
+        """Something with which the function may draw from the operating system."""
+        return next((x for x in self.found if x.has_escaped and foreign.may_use_entropy(x.item)), None)
+
+
+def _counts(found: Found, key: Any) -> bool:
+    """Whether the function may have changed the entry. Any other change is another thread's, or Python's own."""
+    if found.is_whole or key in found.read or not found.assigned.isdisjoint([key, ...]):
+        return True
+    if found.is_open and found.is_namespace:
+        return origin_of((found.owner or found).item) is Origin.USER and not str(key).startswith("__")
+    return found.is_open
+
+
+def _is_incidental(found: Found, key: Any, old: Any) -> bool:
+    names = [found.name_of(key), *(x.name for x in found.ancestors())]
+    is_foreign = any(x.kind.bases and x.kind.origin is Origin.FOREIGN for x in found.ancestors())
+    is_private = any(name.startswith("_") for name in names)
+    return (old is None or old is MISSING) and is_private and is_foreign
+
+
+def _is_users_cache(item: Any) -> bool:
+    return type(item) is native.Cache and origin_of(item.__wrapped__) is Origin.USER
+
+
+def _untraced(cached: Any) -> Callable[..., Any]:
+    """What `lru_cache` keeps outlives the trace, so it is computed outside."""
+
+    @functools.wraps(cached)
+    def call(*args: Any, **keywords: Any) -> Any:
+        args = tuple(x.__pinned__() if hasattr(type(x), "__pinned__") else x for x in args)
+        with setting(graph=None, tracer=None):
+            return cached(*args, **keywords)
+
+    vars(call).update(cache_info=cached.cache_info, cache_clear=cached.cache_clear)
+    return call
+
+
+def _refuse_change(found: Found) -> NoReturn:
+    item = found.item
+    if native.is_generator(item):
+        help = "use compiled_grad.rand and its kin, or draw outside and pass the result in"
+        _refuse(found, f"draws from a generator of Python or of another library; {_ONCE}", help)
+    if isinstance(item, np.ndarray):
+        help = "pass the array as an argument, or keep it in a tensor"
+        _refuse(found, f"changes a NumPy array that it captured, `{found.name}`; {_ONCE}", help)
+    if hasattr(type(item), "__dlpack__"):
+        help = "build the model with compiled_grad, and copy the weights with load_state_dict"
+        _refuse(found, f"changes another library's tensor, `{found.name}`; {_ONCE}", help)
+    if any(hasattr(x.kind.type, "__next__") for x in found.ancestors()):
+        help = "take the next item outside, and pass it in"
+        _refuse(found, f"advances an iterator that it captured, `{found.name}`; {_ONCE}", help)
+    _refuse(found, f"changes `{found.name}`, a {type(item).__name__}; {_ONCE}", "do that outside")
+
+
+def _refuse(found: Found, reason: str, help: str) -> NoReturn:
+    place = found.line or here(), "Python runs only while tracing"
+    raise ProgramError(f"the function {reason}", place, help=help) from None

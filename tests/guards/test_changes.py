@@ -1,0 +1,351 @@
+"""Rule 10: what a function changes is changed on each call, and what it constructs is new, or it is refused."""
+
+import collections
+import contextvars
+import dataclasses
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from modes import Counted, alike
+
+import compiled_grad as cg
+from compiled_grad import nn
+
+ONE = cg.ones(())
+
+
+@alike
+def test_flags_are_changed_on_each_call(compile):
+    state = types.SimpleNamespace(first=True, phase="a", history=())
+
+    def step():
+        factor = 1 if state.first else 2
+        state.first, state.phase = False, "b" if state.phase == "a" else "a"
+        return ONE * factor
+
+    step, seen = compile(step), []
+    for _ in range(2):
+        state.first = True
+        seen += [(step().item(), state.first, state.phase) for _ in range(3)]
+    return seen
+
+
+@alike
+def test_an_assignment_of_the_value_that_was_there_is_repeated_too(compile):
+    class State:
+        pass
+
+    state, other, x = State(), State(), cg.ones(())
+    state.flag, state.partner, state.last = True, other, x
+
+    @compile
+    def step(x):
+        state.flag, state.partner, state.last = True, other, x
+
+    seen = []
+    for name in ("flag", "partner", "last", "flag"):
+        step(x)
+        setattr(state, name, None)
+        step(x)
+        seen.append((state.flag, state.partner is other, state.last is x))
+    step(y := cg.ones(()))
+    return seen, state.last is y
+
+
+@alike
+def test_methods_count_by_what_they_do_and_not_by_their_names(compile):
+    class Cache:
+        def __init__(self):
+            self.keys, self.rows = cg.zeros(0), cg.zeros(2)
+
+        def append(self, key):
+            self.keys = cg.cat([self.keys, key])
+
+    def store(cache, t, key):
+        cache.append(key)
+        cache.rows[t] = key[0]
+
+    store, caches = compile(store), [Cache(), Cache()]
+    for turn in range(4):
+        store(caches[turn % 2], cg.tensor(turn // 2), cg.tensor([turn + 1.0]))
+    return [(cache.keys.tolist(), cache.rows.tolist()) for cache in caches]
+
+
+@alike
+def test_containers_are_changed_whether_given_captured_or_both(compile):
+    @dataclasses.dataclass
+    class Average:
+        total: cg.Tensor
+
+    def change(table, items, average, x):
+        table.move_to_end(next(iter(table)))
+        shared["last"] = items.pop(0)
+        items.append(shared["last"] + x)
+        recent.appendleft(x * 2)
+        names.symmetric_difference_update("ab")
+        average.total, x.mark = average.total + len(shared), "seen"
+        return table, items is queue
+
+    change, seen, average = compile(change), [], Average(cg.zeros(()))
+    shared, queue = collections.OrderedDict(a=1, b=2), [cg.zeros(()), cg.ones(())]
+    recent, names = collections.deque(maxlen=2), {"a"}
+    for table, items in itertools.product([shared, collections.OrderedDict(c=1, d=2)], [queue, [ONE], queue]):
+        returned, is_same = change(table, items, average, x := cg.tensor(len(seen) + 1.0))
+        seen.append((returned is table, is_same, list(table), sorted(names), x.mark, average.total.item()))
+        seen.append([x.item() for x in (*items, *recent, shared["last"])])
+    return seen
+
+
+@alike
+def test_variables_slots_and_classes_are_changed(compile):
+    class Slotted:
+        __slots__ = ("extra", "value")
+        made = 0
+
+    item, turn = Slotted(), "left"
+
+    @compile
+    def step(x):
+        nonlocal turn
+        turn, Slotted.made, item.value = turn[::-1], Slotted.made + 1, x + 1
+        if hasattr(item, "extra"):
+            del item.extra
+        else:
+            item.extra = None
+
+    return [(step(ONE * n), turn, Slotted.made, item.value.item(), hasattr(item, "extra")) for n in range(4)]
+
+
+@alike
+def test_what_is_constructed_is_new_on_each_call(compile):
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        y: object
+
+    class Output(dict):
+        pass
+
+    owner = nn.Module()
+
+    @compile
+    def make(x):
+        y, shared = x * 2, []
+        y.note = shared
+        owner.kept = Slotted(shared)
+        made = Slotted(y), Output(y=y), collections.defaultdict(list, y=y), cg.distributions.Normal(y, 1.0)
+        return *made, lambda: y + x, shared, np.zeros(1)
+
+    seen = []
+    for value in (1.0, 2.0, 3.0):
+        slotted, output, table, normal, closure, shared, array = make(cg.tensor(value))
+        seen += [normal.mean.item(), closure().item(), list(shared), array.item(), table["other"]]
+        seen += [slotted.y is output["y"] is table["y"], shared is owner.kept.y is slotted.y.note]
+        shared.append(value)
+        array += 1
+    return seen
+
+
+def test_a_generator_cannot_be_returned():
+    with pytest.raises(cg.Error, match="cannot be made anew"):
+        cg.compile(lambda x: (x * n for n in range(2)))(ONE)
+
+
+def test_a_counter_is_read_at_run_time():
+    state, totals = types.SimpleNamespace(count=0, decay=1.0), []
+
+    def step(x):
+        state.count += 1
+        state.decay *= 0.5
+        return x * state.decay / state.count + (100 if state.count % 3 == 0 else 0) + state.count // 2
+
+    counted = Counted(step)
+    for count in range(1, 20):
+        totals.append(0.5**count / count + 100 * (count % 3 == 0) + count // 2)
+        assert counted.call(ONE).item() == pytest.approx(totals[-1])
+    assert (state.count, type(state.count), state.decay, len(counted.traces)) == (19, int, 0.5**19, 2)
+
+
+@alike
+def test_a_counter_is_still_pythons_integer(compile):
+    state, table = {"n": 1, "seed": 7}, cg.arange(8)
+
+    @compile
+    def step():
+        state["n"] += 1
+        n = state["n"]
+        state["seed"] = (state["seed"] * 6364136223846793005 + 1) % 2**64
+        values = table[n], table[:n].sum(), cg.arange(n).sum(), table * n, cg.tensor(n), ONE * 2**-n
+        return values, [n, -n // 2, n << 1, f"{n:02d}", isinstance(n, int), [0, 1][n & 1], state["seed"]]
+
+    return [([(x.tolist(), x.dtype) for x in values], rest) for values, rest in (step() for _ in range(4))]
+
+
+def test_a_carried_tensor_needs_no_new_walk(monkeypatch):
+    cell = nn.Module()
+    cell.state = cg.zeros(()), cg.ones(())
+
+    @cg.compile
+    def step():
+        cell.state = cell.state[1], cell.state[0] + cell.state[1]
+        return cell.state[0] * 1
+
+    assert [step().item() for _ in range(3)] == [1, 1, 2]
+    cell.state = cell.state[1] * 1, cell.state[1] * 1
+    with monkeypatch.context() as patch:
+        patch.setattr("compiled_grad.tracing.programs.walk", None)
+        assert [step().item() for _ in range(3)] == [3, 6, 9]
+    cell.state = ONE, ONE
+    assert [step().item() for _ in range(3)] == [1, 2, 3]
+
+
+@alike
+def test_modes_that_are_left_changed_are_changed_on_each_call(compile):
+    off, seen = compile(lambda: cg.set_grad_enabled(False) and None), []
+    for _ in range(3):
+        with cg.enable_grad():
+            off()
+            seen.append(cg.is_grad_enabled())
+    return seen
+
+
+@alike
+def test_a_hook_that_is_left_on_a_tensor_stays_there(compile):
+    layer = nn.Module()
+    layer.weight, layer.handle = nn.Parameter(cg.ones(())), None
+
+    @compile
+    def forward():
+        layer.handle = layer.handle or layer.weight.register_hook(lambda grad: grad * 3)
+        return layer.weight * 2
+
+    seen = []
+    for turn in range(4):
+        forward().backward()
+        seen.append(layer.weight.grad.item())
+        if turn == 2:
+            layer.handle.remove()
+    return seen
+
+
+def forever(items):
+    while True:
+        yield from items
+
+
+class Countdown:
+    def __init__(self):
+        self.left = 9
+
+    def __next__(self):
+        self.left -= 1
+        return self.left
+
+    def __iter__(self):
+        return self
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(itertools.cycle, itertools.chain, forever, enumerate, reversed, zip),
+        *(lambda x: itertools.islice(x, 9), lambda x: map(abs, x), lambda x: itertools.tee(x)[0]),
+        lambda x: open(__file__),  # noqa: SIM115
+    ],
+)
+def test_advancing_any_iterator_is_refused_at_its_line(make):
+    items = make([1, 2, 3, 4])
+    next(items)
+
+    def step():
+        next(items)
+
+    with pytest.raises(cg.Error, match="advances an iterator") as caught:
+        cg.compile(step)()
+    assert caught.value.places[0][0] == (__file__, step.__code__.co_firstlineno + 1)
+
+
+@alike
+def test_an_iterator_that_is_written_in_python_advances(compile):
+    items = map(abs, Countdown())
+    step = compile(lambda: ONE * next(items))
+    return [step().item() for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.rand(1).item(),
+        lambda: np.random.default_rng().random(),
+        lambda: random.Random().random(),
+        random.SystemRandom().random,
+    ],
+)
+def test_any_other_librarys_draw_is_refused(draw):
+    with pytest.raises(cg.Error, match="draws from a generator"):
+        cg.compile(lambda: ONE * draw())()
+
+
+def test_a_generator_that_is_made_inside_draws_as_it_would_uncompiled():
+    seeded = cg.compile(lambda: ONE * np.random.default_rng(3).random())
+    assert seeded().item() == pytest.approx(np.random.default_rng(3).random())
+    unseeded = cg.compile(lambda: cg.rand(4, generator=cg.Generator()))
+    assert unseeded().tolist() != unseeded().tolist()
+
+
+def test_training_a_pytorch_model_is_refused_and_leaves_its_weights():
+    model = torch.nn.Linear(1, 1)
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), model.bias.item()
+
+    def step():
+        model(torch.ones(1)).sum().backward()
+        optimizer.step()
+
+    with pytest.raises(cg.Error, match="another library's tensor"):
+        cg.compile(step)()
+    assert model.bias.item() == before
+
+
+def test_a_refused_change_loses_nothing():
+    counts, flags, variable = np.zeros(2), {"ready": False}, contextvars.ContextVar("v")
+
+    def count():
+        flags["ready"] = True
+        counts[0] += 1
+
+    with pytest.raises(cg.Error, match="changes a NumPy array that it captured, `counts`"):
+        cg.compile(count)()
+    assert counts.tolist() == [0, 0] and flags == {"ready": False}
+    with pytest.raises(cg.Error, match="changes `variable`, a ContextVar"):
+        cg.compile(lambda: variable.set(1) and None)()
+
+
+def test_an_object_whose_state_cannot_be_seen_is_refused():
+    reader = torch._C.FileCheck()
+    with pytest.raises(cg.Error, match="uses `reader`.* cannot be seen"):
+        cg.compile(lambda: ONE * len(str(reader)))()
+
+
+def test_a_loop_may_append_only_to_a_list_that_the_whole_function_never_reads():
+    def mean(x, seen):
+        return cg.fori_loop(0, 7, lambda t, total: seen.append(1) or total + x, x * 0) / len(seen)
+
+    with pytest.raises(cg.Error, match="changes `seen`"):
+        cg.compile(lambda x: mean(x, []))(ONE)
+    log = []
+    assert cg.compile(lambda x: cg.fori_loop(0, 7, lambda t, y: log.append(1) or y + x, x))(ONE).item() == 8
+
+
+def test_export_refuses_a_flag_at_its_line(tmp_path):
+    state = types.SimpleNamespace(first=True)
+
+    def step(x):
+        state.first = not state.first
+        return x + 1
+
+    with pytest.raises(cg.Error, match="assigns `first`") as caught:
+        cg.export(tmp_path / "m.vmfb", {"step": (step, (ONE,))})
+    assert caught.value.places[0][0].line == step.__code__.co_firstlineno + 1 and state.first
