@@ -1,4 +1,6 @@
+import ctypes
 import os
+import platform
 import tempfile
 
 import pytest
@@ -7,6 +9,15 @@ import compiled_grad as cg
 from compiled_grad.devices import is_present
 from compiled_grad.ir.errors import Error
 from compiled_grad.runtime.device import device
+
+_M_PERTURB, _POISON = -6, 165
+
+
+def pytest_configure():
+    """Freed memory is filled, here and in the processes that tests start, so that any use of it shows."""
+    if platform.libc_ver()[0] == "glibc":
+        os.environ["MALLOC_PERTURB_"] = str(_POISON)
+        ctypes.CDLL(None).mallopt(_M_PERTURB, _POISON)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -263,16 +263,17 @@ class Host:
         outputs = [writer.allocate(node.type.nbytes) for node in graph.outputs]
         status = [writer.load("@_status")] if function.checks else []
         buffers, variant = [*inputs, *outputs, *status], writer.load("@_variant", "i32")
-        kept, nothing = writer.list_of(buffers), writer.list_of([])
+        kept = writer.list_of(buffers)
         for piece in pieces:
             with writer.block(f"scf.if {writer.equals(variant, piece.variant)}"):
                 constants = [writer.load(f"{piece.main}.constant{n}") for n in range(len(piece.constants))]
-                writer.extend(kept, len(buffers), [*constants, self._scratch(piece)])
+                writer.extend(kept, len(buffers), constants)
+                fresh = writer.list_of([self._scratch(piece)])
                 sizes = [
                     (writer.pure(f"arith.index_cast {writer.symbols[name]} : index to i64"), "i64")
                     for name in piece.emitted.symbols
                 ]
-                writer.call(piece.main, [(kept, LIST), (nothing, LIST), *sizes])
+                writer.call(piece.main, [(kept, LIST), (fresh, LIST), *sizes])
         for buffer in status:
             failed, detail = (
                 writer.effect(f"hal.buffer.load<{buffer} : {BUFFER}>[{writer.index(at)}] : i64")

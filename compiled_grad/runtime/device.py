@@ -1,4 +1,7 @@
-"""IREE's devices and buffers. Buffers are mapped, so NumPy and compiled code share one copy of a tensor."""
+"""IREE's devices and buffers. Buffers are mapped, so NumPy and compiled code share one copy of a tensor.
+
+A buffer owns its memory, and IREE counts who holds the buffer: an array that maps it, a list, or a call.
+"""
 
 import ctypes
 import os
@@ -17,6 +20,7 @@ from ..ir.storage import Storage
 from ..ir.types import Array, Type
 from ..passes.emit.prefetch import LINE_BYTES
 from ..passes.emit.scratch import padded_size
+from .lifetimes import retain
 
 _MEMORY = int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE)
 _USAGE = int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING)
@@ -31,15 +35,16 @@ _started_in: dict[str, int] = {}  # the process that made each driver's device
 def instance() -> Any:
     # Tensors that are alive when Python exits are no leak, and the bindings would print a list of them.
     iree._binding.disable_leak_checker()
-    return iree.VmInstance()
+    return retain(iree.VmInstance())
 
 
 @cache
 def _device(driver: str) -> Any:
+    """Never freed: a buffer does not keep its device alive, and a forked process lacks the threads to end."""
     # Under mpirun, IREE would start an MPI of its own, and fail where it finds no `libmpi.so`.
     hidden = {name: os.environ.pop(name) for name in _SIGNS_OF_MPI if name in os.environ}
     try:
-        return iree.get_device(driver)
+        return retain(iree.get_device(driver))
     except (RuntimeError, ValueError) as error:
         raise ProgramError(
             f"there is no {driver} device: {str(error).split(';', 1)[-1].strip()}",
@@ -54,16 +59,6 @@ def device(driver: str) -> Any:
         found = _device(driver)
         _started_in.setdefault(driver, os.getpid())
         return found
-
-
-def _keep_inherited_devices() -> None:
-    """To free a device is to wait for its threads, which a forked process lacks. So it never frees them."""
-    for driver in _started_in:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_device(driver)))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_inherited_devices)
 
 
 def usable_driver(driver: str) -> str:
@@ -93,14 +88,16 @@ class Memory:
     """The buffers of one target."""
 
     def __init__(self, target: str) -> None:
-        self._allocator = device("local-sync" if target == "cpu" else target).allocator
+        self._device = device("local-sync" if target == "cpu" else target)
+        self._allocator = self._device.allocator
         self._scratch = threading.local()
         self._is_host = target == "cpu"
 
     def allocate_bytes(self, count: int) -> Any:
         try:
             if self._is_host and count >= _LARGE_BYTES:
-                return self._allocator.import_host_allocation(_uninitialized(count), _MEMORY, _USAGE)
+                # DLPack hands the array over. With `import_host_allocation`, only Python would keep it alive.
+                return self._device.from_dlpack_capsule(_uninitialized(count).__dlpack__()).get_buffer()
             return self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
         except (RuntimeError, MemoryError):
             raise ProgramError(f"out of memory: could not allocate {count:,} bytes") from None
@@ -119,7 +116,7 @@ class Memory:
 
     def buffer_list(self, storages: Sequence[Storage]) -> Any:
         """Their buffers, as IREE takes them. On first use a storage's contents move into one, for good."""
-        buffers = iree.VmVariantList(len(storages))
+        buffers = iree.VmVariantList(len(storages) + 1)  # with room for the scratch block
         for storage in storages:
             if storage.buffer is None or storage.buffer[0] is not self:
                 self._move_in(storage)
@@ -135,7 +132,7 @@ class Memory:
                 storage.data, storage.buffer = moved.data, moved.buffer
 
     def scratch(self, count: int) -> Any:
-        """Memory for temporaries, which all of a thread's calls share."""
+        """Memory for temporaries, which all of a thread's calls share. It is replaced when it must grow."""
         if getattr(self._scratch, "count", -1) < count:
             self._scratch.buffer, self._scratch.count = None, -1
             self._scratch.buffer, self._scratch.count = self.allocate_bytes(padded_size(count)), count

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import iree.runtime as iree
 
@@ -20,6 +20,11 @@ from .device import device, instance, memory, usable_driver
 from .self_test import long_loop
 from .targets import backend
 from .turns import Turns
+
+
+class Kept(NamedTuple):
+    buffers: Any  # IREE's list, which keeps their memory alive
+    scratch_bytes: int
 
 
 class Executable:
@@ -49,23 +54,23 @@ class Executable:
                 raise
             raise _refusal(graph, target, error) from None
         if self._module.shared:
-            team.admit(self._context)
+            team.admit(self._context, self)
         self._main = code.lookup_function("main")
         self._status = list(map(self.memory.allocate, built.status))
         self._constants = [self.memory.copy_of(*constant) for constant in built.constants]
         self._results = iree.VmVariantList(0)
         self._turns = Turns()
 
-    def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Any:
-        """Prepare the buffers that are not fresh, for any number of calls on this thread."""
-        kept = self.memory.buffer_list([*storages, *self._status, *self._constants])
-        kept.push_ref(self.memory.scratch(self._module.scratch_bytes(sizes)))
-        return kept
+    def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Kept:
+        """Prepare the buffers that are not fresh, for any number of calls."""
+        buffers = self.memory.buffer_list([*storages, *self._status, *self._constants])
+        return Kept(buffers, self._module.scratch_bytes(sizes))
 
-    def invoke(self, kept: Any, fresh: Sequence[Storage], sizes: Mapping[str, int] = {}) -> None:
-        arguments = iree.VmVariantList(2)
-        arguments.push_list(kept)
-        arguments.push_list(self.memory.buffer_list(fresh))
+    def invoke(self, kept: Kept, fresh: Sequence[Storage], sizes: Mapping[str, int] = {}) -> None:
+        buffers, arguments = self.memory.buffer_list(fresh), iree.VmVariantList(2)
+        buffers.push_ref(self.memory.scratch(kept.scratch_bytes))
+        arguments.push_list(kept.buffers)
+        arguments.push_list(buffers)
         for name in self._module.symbols:
             arguments.push_int(sizes[name])
         if self._driver != "local-sync":

@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import struct
+import weakref
 from collections.abc import Container
 from pathlib import Path
 from string import Template
@@ -17,6 +18,7 @@ from typing import Any
 
 from ..passes.emit.kernel import MOST_WORKGROUPS
 from ..passes.emit.prefetch import LINE_BYTES
+from .lifetimes import release, retain
 
 _PLACEHOLDER = b"the team's address is put here on loading"
 _LIBC = (
@@ -59,13 +61,8 @@ class _Team(ctypes.Structure):
     )
 
 
-def _immortal(item: Any) -> Any:
-    """Helpers outlive the interpreter."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
-    return item
-
-
-_memory = _immortal(ctypes.create_string_buffer(ctypes.sizeof(_Team) + LINE_BYTES))
+# Helpers outlive the interpreter.
+_memory = retain(ctypes.create_string_buffer(ctypes.sizeof(_Team) + LINE_BYTES))
 _team = _Team.from_buffer(_memory, -ctypes.addressof(_memory) % LINE_BYTES)
 
 
@@ -131,7 +128,12 @@ def link(code: bytes) -> bytes:
     return code.replace(_PLACEHOLDER, struct.pack("P", ctypes.addressof(_team)).ljust(len(_PLACEHOLDER)))
 
 
-def admit(context: Any) -> None:
-    """Helpers live in the code of the first module that shares a kernel, so that must stay loaded."""
+def admit(context: Any, owner: object) -> None:
+    """Helpers live in the code of the first module that starts one, so any that may be it stays loaded."""
     if not _team.helper_code:
-        _immortal(context)
+        weakref.finalize(owner, _dismiss, retain(context)).atexit = False
+
+
+def _dismiss(context: Any) -> None:
+    if not _team.helper_code:
+        release(context)

@@ -1,8 +1,8 @@
 """The module around the kernels: their executables, and the host function that dispatches them.
 
-`main(kept, fresh, *symbols)` takes two lists of buffers and returns nothing. Joined, they hold the graph's
-inputs, outputs and constants and then the scratch block, except that `fresh` has those that `emit` was told
-change from call to call. A caller builds `kept` once, so a call costs the same for any number of parameters.
+`main(kept, fresh, *symbols)` takes two lists of buffers and returns nothing. `kept` holds the graph's
+inputs, outputs and constants, except that `fresh` has those that `emit` was told change from call to call,
+and then the scratch block. A caller builds `kept` once, so a call costs the same for any number of parameters.
 """
 
 import itertools
@@ -138,7 +138,7 @@ class _Host:
                 # Vulkan refuses a binding of no bytes.
                 size = writer.index_op("maxsi", node.type.nbytes if node else self.scratch.end, 1)
                 self._commands.sizes[name] = size
-                source = "%fresh" if position in fresh else "%kept"
+                source = "%fresh" if position in fresh or not node else "%kept"
                 item = f"{source}[{writer.index(next(taken[source]))}]"
                 # Importing a `!hal.buffer` would check its size and kind again on every call.
                 writer.line(f"{name} = util.list.get {item} : !util.list<?> -> {RESOURCE}")
