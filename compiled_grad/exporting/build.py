@@ -15,7 +15,7 @@ from . import manifest
 from .bundle import Bundle, Function
 from .host import Host, ports
 from .loader import ExportedModule
-from .pieces import compile_piece
+from .pieces import Piece, compile_piece
 from .source import with_source
 from .variants import variants
 
@@ -71,7 +71,7 @@ def write_module(
             v.backend.name: [x.name for x in chosen if x.backend.name == v.backend.name] for v in chosen
         },
         parallel=any(pieces[function][0].emitted.parallel_cycles > _WORTH_SHARING for function in pieces),
-        functions={function.name: _signature(function) for function in bundle.functions},
+        functions={function.name: _signature(function, pieces[function]) for function in bundle.functions},
         state=[
             {**_tensor(slot.name, Type(slot.value.shape, dtype_of(slot.value.dtype))), "role": slot.role}
             for slot in bundle.slots
@@ -91,7 +91,7 @@ def _tensor(name: str, type: Type) -> manifest.Tensor:
     return {"name": name, "dtype": type.dtype.name, "shape": shape}
 
 
-def _signature(function: Function) -> manifest.Signature:
+def _signature(function: Function, pieces: Sequence[Piece]) -> manifest.Signature:
     arguments, results = ([_tensor(*port) for port in side] for side in ports(function))
     return {
         "arguments": arguments,
@@ -100,4 +100,5 @@ def _signature(function: Function) -> manifest.Signature:
         "takes": function.takes,
         "returns": function.returns,
         "forward": function.forward,
+        "stack": max(piece.emitted.stack_bytes for piece in pieces),
     }

@@ -26,10 +26,13 @@ from ..ir.primitives.control import FAILURES
 from ..ir.types import DTYPES, Array, uint8
 from ..runtime import team
 from ..runtime.device import device, instance, usable_driver
+from ..runtime.stack import require_stack
 from ..runtime.turns import Turns
 from . import nesting
 from .manifest import Manifest, Tensor, describe, unseal, with_detail
 from .transfer import Transfer
+
+_UNSTATED_STACK = 90 << 10  # bytes: the most that a kernel of the first release takes
 
 
 def load_module(
@@ -145,6 +148,7 @@ class ExportedModule:
 
     def _call(self, name: str, /, *args: Any, **keywords: Any) -> Any:
         signature = self._manifest["functions"][name]
+        require_stack(signature.get("stack", _UNSTATED_STACK))
         takes, specs, written = signature["takes"], signature["arguments"], signature["written"]
         given = dict(zip(takes, args)) | keywords
         if len(args) + len(keywords) != len(takes) or given.keys() != takes.keys():

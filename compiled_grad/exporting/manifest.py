@@ -7,7 +7,7 @@ it can be read, and damage found, before any of the module's code is loaded.
 import hashlib
 import json
 import os
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from ..files import PathLike
 from ..ir.errors import ArgumentError, UnsupportedError
@@ -37,6 +37,7 @@ class Signature(TypedDict):
     takes: dict[str, Any]  # how each Python parameter nests the arguments: see `nesting`
     returns: Any
     forward: str | None  # for a backward, the function that must run first
+    stack: NotRequired[int]  # the most bytes that one of its kernels allocates there
 
 
 class Manifest(TypedDict):

@@ -21,6 +21,7 @@ from ..ir.types import Array, Type
 from ..passes.emit.prefetch import LINE_BYTES
 from ..passes.emit.scratch import padded_size
 from .lifetimes import retain
+from .stack import require_stack
 
 _MEMORY = int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE)
 _USAGE = int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING)
@@ -55,6 +56,7 @@ def _device(driver: str) -> Any:
 
 
 def device(driver: str) -> Any:
+    require_stack()
     with _creating:
         found = _device(driver)
         _started_in.setdefault(driver, os.getpid())

@@ -18,6 +18,7 @@ from . import team
 from .building import build
 from .device import device, instance, memory, usable_driver
 from .self_test import long_loop
+from .stack import require_stack
 from .targets import backend
 from .turns import Turns
 
@@ -67,6 +68,7 @@ class Executable:
         return Kept(buffers, self._module.scratch_bytes(sizes))
 
     def invoke(self, kept: Kept, fresh: Sequence[Storage], sizes: Mapping[str, int] = {}) -> None:
+        require_stack(self._module.stack_bytes)
         buffers, arguments = self.memory.buffer_list(fresh), iree.VmVariantList(2)
         buffers.push_ref(self.memory.scratch(kept.scratch_bytes))
         arguments.push_list(kept.buffers)

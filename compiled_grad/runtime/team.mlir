@@ -123,7 +123,7 @@ llvm.func internal @rouse() attributes {no_inline, sym_visibility = "private"} {
   llvm.cond_br %is_missing, ^start, ^done
 ^start:  // if the system refuses a thread, the others take its share
   %argument = llvm.inttoptr %me : i64 to !llvm.ptr
-  %_4 = llvm.call %pthread_create(%handle, %null, %main, %argument) : !llvm.ptr, (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
+  %_4 = llvm.call %pthread_create(%handle, %attributes, %main, %argument) : !llvm.ptr, (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
   llvm.store %me, %helpers : i64, !llvm.ptr
   llvm.br ^count
 ^done:

@@ -37,6 +37,7 @@ _STAND_IN = """llvm.func @{0}(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %wo
   llvm.return %success : i32
 }}
 llvm.func internal @{0}_workgroup("""
+_STACK_BYTES = 2 << 20  # of a helper. The default follows `ulimit -s`, and may be too little for a kernel.
 _Word = ctypes.c_uint64
 
 
@@ -54,6 +55,7 @@ class _Team(ctypes.Structure):
         ("needs_rousing", _Word),
         ("mutex", _Word * 16),
         ("condition", _Word * 16),
+        ("attributes", _Word * 16),  # of a helper's thread
         ("busy", _Word),
         ("helpers", _Word),  # that have been started
         ("helper_code", _Word),
@@ -88,6 +90,8 @@ def _reset() -> None:
         setattr(_team, name, ctypes.cast(libc[name], ctypes.c_void_p))
     libc.pthread_mutex_init(_team.mutex, None)
     libc.pthread_cond_init(_team.condition, None)
+    libc.pthread_attr_init(_team.attributes)
+    libc.pthread_attr_setstacksize(_team.attributes, ctypes.c_size_t(_STACK_BYTES))
     _team.unclaimed = _team.busy = _team.helpers = 0
     _team.needs_rousing = 1
 

@@ -46,6 +46,7 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.symbols: dict[str, str] = {}  # the graph's own symbols
+        self.stack_bytes = 0
         self._numbers = itertools.count()
         self._scopes: list[dict[str, str]] = [{}]
 

@@ -2,7 +2,7 @@
 
 `main(kept, fresh, *symbols)` takes two lists of buffers and returns nothing. `kept` holds the graph's
 inputs, outputs and constants, except that `fresh` has those that `emit` was told change from call to call,
-and then the scratch block. A caller builds `kept` once, so a call costs the same for any number of parameters.
+then the scratch block. A caller builds `kept` once, so a call costs the same for any number of parameters.
 """
 
 import itertools
@@ -43,6 +43,7 @@ class Module:
     symbols: list[str]
     shared: set[str]  # the kernels that a CPU's cores can share
     parallel_cycles: int  # a rough estimate of their work, less what IREE's pool takes to share it
+    stack_bytes: int  # the most that a kernel allocates there
     _scratch_end: Size
     _padded: dict[str, Size]  # see `Scratch`
 
@@ -89,8 +90,9 @@ def emit(
         "",
     ]
     shared = {f"k{number}" for number, code in kernels if code.workgroups > 1 and not target.is_gpu}
-    scratch = host.scratch
-    return Module("\n".join(lines), host.symbols, shared, host.parallel_cycles, scratch.end, scratch.padded)
+    text, scratch = "\n".join(lines), host.scratch
+    stack_bytes = max((code.stack_bytes for _, code in kernels), default=0)
+    return Module(text, host.symbols, shared, host.parallel_cycles, stack_bytes, scratch.end, scratch.padded)
 
 
 def _export(name: str, workgroups: int) -> str:

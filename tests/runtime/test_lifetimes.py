@@ -22,7 +22,7 @@ LARGE = Type((1 << 15,), float32)
 
 @pytest.fixture
 def allocations(monkeypatch):
-    """A function that lists the sizes of the large blocks that were allocated in this test, and still live."""
+    """A function that lists the sizes of this test's large blocks that are still alive."""
     made, allocate = [], device._uninitialized
 
     def noted(count):

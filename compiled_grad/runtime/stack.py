@@ -1,0 +1,44 @@
+"""Refuse a call on a thread whose stack it would overflow. Kernels keep their tiles there."""
+
+import ctypes
+import math
+import sys
+import threading
+
+from ..ir.errors import ProgramError
+
+_RESERVE = 32 << 10  # for Python's frames, IREE's, and the registers that a kernel spills
+_Attributes = ctypes.c_uint64 * 16  # room for any system's `pthread_attr_t`
+
+
+def _size() -> float:
+    """Of this thread's stack, or infinity if the system does not say."""
+    if sys.platform not in ("linux", "darwin"):
+        return math.inf
+    libc, attributes, size = ctypes.CDLL(None), _Attributes(), ctypes.c_size_t()
+    thread = ctypes.c_void_p(threading.get_ident())
+    if hasattr(libc, "pthread_get_stacksize_np"):
+        libc.pthread_get_stacksize_np.restype = ctypes.c_size_t
+        return int(libc.pthread_get_stacksize_np(thread))
+    if libc.pthread_getattr_np(thread, attributes):
+        return math.inf
+    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    libc.pthread_attr_destroy(attributes)
+    return size.value
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.room = _size() - _RESERVE
+
+
+_stack = _Stack()
+
+
+def require_stack(kernel_bytes: int = 0) -> None:
+    if _stack.room <= kernel_bytes:
+        has, needs = (int(count + _RESERVE) >> 10 for count in (_stack.room, kernel_bytes))
+        raise ProgramError(
+            f"this thread's stack has {has} KiB, and the compiled code needs more than {needs} KiB",
+            help="call threading.stack_size(1 << 20) before starting the thread, or raise `ulimit -s`",
+        )
