@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from .ir.errors import ProgramError, UnsupportedError
+from . import changes
+from .ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
 from .ir.placement import HOST
 
 
@@ -91,6 +92,21 @@ def get_num_threads() -> int:
     from .runtime import team
 
     return team.size()
+
+
+def set_flush_denormal(mode: bool) -> bool:
+    """Whether compiled code on the CPU flushes denormals to zero, as it does at first. Returns True.
+
+    It holds for all threads, and for functions that are compiled already. An export keeps it for good.
+    """
+    from .runtime import denormals
+
+    if not isinstance(mode, bool):
+        raise ArgumentTypeError(f"set_flush_denormal needs True or False, and got {mode!r}")
+    if denormals.kept.value == mode:
+        denormals.kept.value = not mode
+        changes.structure.renew()  # a function that is bound again warns of what it now flushes
+    return True
 
 
 def never(*args: Any, **keywords: Any) -> bool:

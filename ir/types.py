@@ -62,9 +62,9 @@ def limits_of(dtype: DType) -> tuple[Scalar, Scalar]:
 
 
 def as_element(value: Scalar, dtype: DType) -> Scalar:
-    """`value` as an element of this type would hold it."""
+    """`value` as an element of this type would hold it. Like a cast, it reaches a half through float32."""
     with np.errstate(all="ignore"):
-        element = np.asarray(value).astype(dtype.numpy)
+        element = np.asarray(value, np.float32 if dtype.is_half else None).astype(dtype.numpy)
     return float(element) if dtype.is_floating_point else element.item()
 
 

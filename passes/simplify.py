@@ -19,6 +19,8 @@ from compiled_grad.ir.types import Scalar, Type, broadcast_shapes, limits_of
 from .rewrite import Rewriter, layout_of
 
 REDUCTIONS = ("sum", "prod", "amax", "amin")
+# NumPy rounds these otherwise than a kernel does, so a folded one would differ from the same one at run time.
+APPROXIMATE = frozenset(("pow", "exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "erf"))
 
 
 def simplify(graph: Graph) -> Graph:
@@ -126,7 +128,7 @@ class _Simplifier(Rewriter):
 
     def _elementwise(self, node: Node, args: list[Node]) -> Node:
         op, numbers = node.op, [_number(arg) for arg in args]
-        if None not in numbers:
+        if None not in numbers and op not in APPROXIMATE:
             with np.errstate(all="ignore"):
                 elements = (np.asarray(n, arg.type.dtype.numpy) for n, arg in zip(numbers, args))
                 return self.full(PRIMITIVES[op].evaluate(*elements, **node.attrs), node.type)

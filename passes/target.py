@@ -9,6 +9,8 @@ class Target(NamedTuple):
     vector_bytes: int  # 0 on a GPU, where a thread computes on scalars
     vector_registers: int = 16
     fast_math: bool = False  # whether the driver rewrites floats by the algebra of real numbers
+    has_fma: bool = True  # whether one instruction multiplies and adds
+    converts_halves: bool = True  # whether one rounds a float32 to a float16
 
     @property
     def is_gpu(self) -> bool:
@@ -19,5 +21,10 @@ class Target(NamedTuple):
         return max(1, self.vector_bytes // max(4, dtype.itemsize))
 
 
-AVX512, AVX2, NEON, SSE = Target(64, 32), Target(32), Target(16, 32), Target(16)
+AVX512, AVX2, NEON, SSE = (
+    Target(64, 32),
+    Target(32),
+    Target(16, 32),
+    Target(16, has_fma=False, converts_halves=False),
+)
 GPU, VULKAN = Target(0), Target(0, fast_math=True)

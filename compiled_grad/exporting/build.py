@@ -1,6 +1,7 @@
 """Compile a bundle into one file."""
 
 import importlib.metadata
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from .. import tensor_file
 from ..files import PathLike, write_whole
 from ..ir.errors import ArgumentError
 from ..ir.types import Type, dtype_of
+from ..runtime import denormals
 from ..runtime.compiler import run_compiler
 from ..runtime.self_test import long_loop
 from . import manifest
@@ -51,7 +53,10 @@ def write_module(
             f"a module holds at most {MAX_EMBEDDED:,} bytes of state, and this has {nbytes:,}",
             help="name a .safetensors file for the weights",
         )
-    chosen = variants(targets, cpu)
+    chosen = variants(targets, cpu, bundle.keeps_denormals)
+    for target, function in itertools.product(dict.fromkeys(targets), bundle.functions):
+        if denormals.may_flush(target, bundle.keeps_denormals):
+            denormals.warn(denormals.denormal_constants(function.graph), target)
     pieces = {
         function: [compile_piece(function.graph, v.backend, function.name, n) for n, v in enumerate(chosen)]
         for function in bundle.functions

@@ -98,6 +98,7 @@ class Function:
 class Bundle(NamedTuple):
     functions: list[Function]
     slots: list[Slot]
+    keeps_denormals: bool = False  # on the CPU
 
     @property
     def state(self) -> dict[str, Array]:

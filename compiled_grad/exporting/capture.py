@@ -9,6 +9,7 @@ from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..ir.graph import Graph, Node
 from ..ir.layout import Layout
 from ..ir.types import Type, dtype_of, float64
+from ..runtime import denormals
 from ..tracing.dynamic import Axes, parameters_of
 from . import nesting
 from .build import require_names, write_module
@@ -71,7 +72,7 @@ def capture(entries: Entries, grad: Collection[str] = (), dynamic: Axes | None =
     if rates := [slot for slot in slots.all if slot.role == "learning rate"]:
         functions.append(_set_learning_rate(rates))
     find_spoilers(functions)
-    return Bundle(functions, slots.all)
+    return Bundle(functions, slots.all, denormals.kept.value)
 
 
 def _require_entries(entries: Entries, grad: Collection[str]) -> None:

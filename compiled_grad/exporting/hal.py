@@ -157,8 +157,8 @@ class HalWriter(Writer):
         for position, buffer in enumerate(buffers, length):
             self.line(f"util.list.set {target}[{self.index(position)}], {buffer} : {BUFFER} -> {LIST}")
 
-    def query(self, device: str, category: str, key: str, if_unknown: bool) -> str:
+    def query(self, device: str, category: str, key: str) -> str:
         answer = self.fresh()
-        question = f"key({quoted(category)} :: {quoted(key)}) : i1, i1 = {str(if_unknown).lower()}"
+        question = f"key({quoted(category)} :: {quoted(key)}) : i1, i1 = false"
         self.line(f"{self.fresh()}, {answer} = hal.device.query<{device} : !hal.device> {question}")
         return answer

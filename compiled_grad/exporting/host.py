@@ -144,7 +144,7 @@ class Host:
     def _choose_variant(self) -> None:
         writer, variants = self._writer, self._variants
         device = writer.device()
-        formats = {v.format: writer.query(device, "hal.executable.format", v.format, False) for v in variants}
+        formats = {v.format: writer.query(device, "hal.executable.format", v.format) for v in variants}
         # IREE looks at the CPU only when it loads code. So load the plainest first, and then ask.
         plainest = {variant.format: number for number, variant in enumerate(variants)}
         for format, number in plainest.items():
@@ -153,10 +153,9 @@ class Host:
         chosen = writer.number(-1)
         for number, variant in reversed(list(enumerate(variants))):
             fits = formats[variant.format]
-            has_kernels = any("hal.executable.create" in piece.text for piece in self._pieces_of(number))
+            has_kernels = any(piece.emitted.has_kernels for piece in self._pieces_of(number))
             for feature in variant.features if has_kernels else ():
-                # IREE knows the vector extensions, and CPUs that have those have the rest.
-                present = writer.query(device, "hal.cpu", feature, if_unknown=True)
+                present = writer.query(device, "hal.cpu", feature)
                 fits = writer.effect(f"arith.andi {fits}, {present} : i1")
             chosen = writer.effect(f"arith.select {fits}, {writer.number(number)}, {chosen} : i32")
         names = ", ".join(variant.name for variant in variants)

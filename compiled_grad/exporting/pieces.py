@@ -12,8 +12,8 @@ from ..ir.graph import Graph
 from ..ir.types import Array
 from ..passes.emit.module import Module, constants, emit
 from ..passes.pipeline import lower
-from ..runtime.compiler import compile_mlir
-from ..runtime.targets import Backend
+from ..runtime.compiler import Backend, compile_mlir
+from ..runtime.editing import unexpected
 
 _STRING_OR_SYMBOL = re.compile(r'"[^"]*"|@([\w$.]+)')
 
@@ -31,7 +31,7 @@ def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Pi
     prefix = f"_{variant}.{name.encode().hex()}."
     kernels = lower(graph, backend.machine)
     emitted = emit(kernels, backend.machine, backend.device)
-    hal = compile_mlir(emitted.text, backend._replace(flags=(*backend.flags, "--compile-to=hal"))).decode()
+    hal = compile_mlir(emitted.text, backend, until="hal").decode()
     lines = hal.strip().splitlines()
     ours = {found[1] for line in lines if (found := re.match(r"  [\w.]+ (?:\w+ )+@([\w$.]+)", line))}
     initializers: list[str] = []
@@ -49,5 +49,7 @@ def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Pi
         return line.replace("util.func public @", "util.func private @", 1)
 
     text = "\n".join(map(adapt, lines[1:-1]))
+    if f"util.func private @{prefix}main(" not in text or (emitted.has_kernels and not initializers):
+        raise unexpected("lacks a main function or an initializer")
     values = [node.attrs["value"] for node in constants(kernels)]
     return Piece(variant, text, f"@{prefix}main", initializers, values, emitted)

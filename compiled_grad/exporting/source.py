@@ -33,7 +33,8 @@ def with_source(code: bytes, bundle: Bundle, embed: bool) -> tuple[bytes, Span]:
         {"name": slot.name, "role": slot.role, **writer.array(slot.value, embed or not slot.role)}
         for slot in bundle.slots
     ]
-    source = {"slots": slots, "functions": list(map(writer.function, bundle.functions))}
+    functions = list(map(writer.function, bundle.functions))
+    source = {"slots": slots, "functions": functions, "keeps_denormals": bundle.keeps_denormals}
     span = writer.append(zlib.compress(json.dumps(source).encode()))
     return bytes(writer.file), span
 
@@ -86,7 +87,8 @@ def read_source(path: PathLike) -> Bundle:
         if value is None or [value.dtype.name, list(value.shape)] != [entry["dtype"], entry["shape"]]:
             raise ArgumentError(f"{beside} has no `{entry['name']}` that fits {os.fspath(path)}")
         slots.append(Slot(entry["name"], value, entry["role"]))
-    return Bundle([_function(entry, slots, file) for entry in source["functions"]], slots)
+    functions = [_function(entry, slots, file) for entry in source["functions"]]
+    return Bundle(functions, slots, source.get("keeps_denormals", False))
 
 
 def _array(entry: dict[str, Any], file: memoryview) -> Array:

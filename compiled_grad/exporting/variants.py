@@ -1,14 +1,12 @@
 """The kinds of machine that a module carries code for."""
 
-import platform
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ir.errors import ArgumentError, CompilerError
-from ..passes import target as machines
-from ..runtime.compiler import compile_mlir
-from ..runtime.targets import Backend, backend
+from ..runtime.compiler import Backend
+from ..runtime.cpus import Cpu, find_cpu
+from ..runtime.targets import backend
 
 PORTABLE = ("x86_64:x86-64-v4", "x86_64:x86-64-v3", "x86_64:x86-64-v2", "aarch64:generic")
 _FORMATS = {
@@ -17,7 +15,15 @@ _FORMATS = {
     "vulkan": "vulkan-spirv-fb",
     "cuda": "cuda-nvptx-fb",
 }
-_VECTORS = {"avx512vl": machines.AVX512, "avx2": machines.AVX2}
+# The features that IREE's runtime can ask a CPU for. Code that used another could not be refused at load.
+CHECKED = {
+    "x86_64": "sse3 ssse3 sse4.1 sse4.2 sse4a avx fma fma4 xop f16c avx2 avx512f avx512cd avx512vl avx512dq "
+    "avx512bw avx512ifma avx512vbmi avx512vpopcntdq avx512vnni avx512vbmi2 avx512bitalg avx512bf16 "
+    "avx512fp16 amx-tile amx-int8 amx-bf16",
+    "aarch64": "lse fullfp16 fp16fml dotprod i8mm bf16 sve sve2",
+}
+_BASELINE = "64bit cmov cx8 fxsr mmx sse sse2 x87 fp-armv8 neon reserve-x18"
+_COMPANIONS = {"sse4.2": "crc32 cx16 popcnt sahf", "avx": "xsave", "avx2": "bmi bmi2 lzcnt movbe"}
 
 
 class Variant(NamedTuple):
@@ -27,49 +33,40 @@ class Variant(NamedTuple):
     features: Sequence[str] = ()  # that the CPU must have
 
 
-def variants(targets: Sequence[str], cpu: str) -> list[Variant]:
+def variants(targets: Sequence[str], cpu: str, keeps_denormals: bool) -> list[Variant]:
     """Best first."""
     if not targets:
         raise ArgumentError("a module needs at least one target", help='use "cpu", "vulkan" or "cuda"')
     found: list[Variant] = []
-    for target in map(backend, dict.fromkeys(targets)):
-        if target.name == "cpu":
-            found += map(_cpu, PORTABLE if cpu == "portable" else [cpu])
+    for target in dict.fromkeys(targets):
+        if target == "cpu":
+            found += (_cpu(name, keeps_denormals) for name in (PORTABLE if cpu == "portable" else [cpu]))
         else:
-            found.append(Variant(_FORMATS[target.name], target, _FORMATS[target.name]))
+            config = backend(target)
+            found.append(Variant(_FORMATS[target], config, _FORMATS[target]))
     return found
 
 
-def _cpu(name: str) -> Variant:
-    ours = platform.machine().lower().replace("amd64", "x86_64").replace("arm64", "aarch64")
+def _cpu(name: str, keeps_denormals: bool) -> Variant:
+    ours = backend("cpu").architecture
     architecture, _, model = name.rpartition(":")
     architecture = architecture or ours
     unknown = ArgumentError(
         f"there is no CPU {name!r}",
         help='use "portable", "host", or a name of LLVM\'s, such as "znver4" or "aarch64:neoverse-n1"',
     )
-    if architecture not in ("x86_64", "aarch64") or (model == "host" and architecture != ours):
+    if architecture not in CHECKED or (model == "host" and architecture != ours):
         raise unknown
-    host = backend("cpu")
-    flags = (
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-        f"--iree-llvmcpu-target-triple={architecture}-unknown-linux",
-        f"--iree-llvmcpu-target-cpu={model}",
-    )
-    config = host if model == "host" else host._replace(flags=flags, identity="")
     try:
-        features = _features(config)
+        cpu = find_cpu(model) if model == "host" else find_cpu(model, architecture)
     except CompilerError:
         raise unknown from None
-    narrow = machines.SSE if architecture == "x86_64" else machines.NEON
-    machine = next((machine for feature, machine in _VECTORS.items() if feature in features), narrow)
-    return Variant(
-        f"{architecture}:{model}", config._replace(machine=machine), _FORMATS[architecture], features
-    )
+    required = list(filter(cpu.has, CHECKED[architecture].split()))
+    config = _limited(cpu, required).backend._replace(denormals="kept" if keeps_denormals else "flushed")
+    return Variant(f"{architecture}:{model}", config, _FORMATS[architecture], required)
 
 
-def _features(config: Backend) -> list[str]:
-    """What the compiler takes this CPU to have."""
-    probe = f"module {{ util.global public @device = {config.device} : !hal.device }}"
-    resolved = compile_mlir(probe, config._replace(flags=(*config.flags, "--compile-to=executable-sources")))
-    return re.findall(r'[",]\+([\w.-]+)', resolved.decode())
+def _limited(cpu: Cpu, required: Sequence[str]) -> Cpu:
+    """To the features that any CPU with the `required` ones has."""
+    sure = " ".join([_BASELINE, *required, *(_COMPANIONS.get(feature, "") for feature in required)]).split()
+    return cpu._replace(features={name: cpu.has(name) and name in sure for name in cpu.features})

@@ -7,7 +7,6 @@ import io
 import pickle
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +17,7 @@ from ..ir.types import Array, Type
 from ..passes.emit.module import Module, constants, emit
 from ..passes.pipeline import lower
 from . import disk_cache, team
-from .compiler import compile_mlir, settings
-from .targets import Backend
+from .compiler import Backend, compile_mlir, settings
 
 
 class Build(NamedTuple):
@@ -29,13 +27,7 @@ class Build(NamedTuple):
     constants: list[tuple[Array, Type]]
 
 
-def _digest_of_sources() -> str:
-    package = Path(__file__).parents[1]
-    files = sorted(path for part in ("ir", "passes", "runtime") for path in (package / part).rglob("*.py"))
-    return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
-
-
-_SOURCES = _digest_of_sources()  # now, since the files may change under a running process
+_SOURCES = disk_cache.digest_of_sources("ir", "passes")
 
 
 def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool) -> Build:
@@ -44,7 +36,7 @@ def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool
     with _collector_paused():
         request = _dump((graph, sorted(fresh), stepwise, backend), symbols)
         key = disk_cache.key(
-            hashlib.sha256(request).hexdigest(), _SOURCES, team.CODE, np.__version__, *settings(backend)
+            hashlib.sha256(request).hexdigest(), _SOURCES, np.__version__, *settings(backend)
         )
         if entry := disk_cache.load(key):
             return _load(entry, symbols)

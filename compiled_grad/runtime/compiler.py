@@ -1,5 +1,6 @@
 """Run IREE's compiler, in a process of its own so that a crash there is an error here."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import re
@@ -8,23 +9,35 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ..ir.context import Location, here
 from ..ir.errors import CompilerError
+from ..passes.target import Target
 from . import disk_cache, team
-from .targets import Backend
+from .denormals import Mode, keep_denormals
+from .rounding import round_each_op
 
 _FLAGS = (
-    "--compile-from=stream",
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-llvmcpu-stack-allocation-limit=131072",  # a product keeps up to 90 KiB there
 )
 _PATIENCE = 5  # seconds, after which a person watching is told that a compile is under way
 _SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)
+_EDITS = disk_cache.digest_of_sources("runtime")  # which say what happens between the compiler's two runs
+
+
+class Backend(NamedTuple):
+    name: str
+    machine: Target
+    device: str  # an MLIR attribute
+    flags: tuple[str, ...]
+    architecture: str = ""  # of a CPU
+    denormals: Mode = "flushed"  # on a CPU
 
 
 @cache
@@ -37,30 +50,42 @@ def _program() -> tuple[Path, str]:
     return path, importlib.metadata.version("iree-base-compiler")
 
 
+def version() -> str:
+    return _program()[1]
+
+
 def settings(backend: Backend) -> tuple[str, ...]:
     """All that decides the compiler's output, besides its input."""
-    return _program()[1], backend.identity, *_FLAGS, *backend.flags
+    return version(), _EDITS, backend.denormals, *_FLAGS, *backend.flags
 
 
-def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = ()) -> bytes:
-    """The kernels named in `shared` will run on the team of threads."""
+def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), until: str = "end") -> bytes:
+    """The kernels named in `shared` will run on the team of threads. `until` is one of IREE's phases."""
     # Source lines only label errors, so moving code around in a file costs no compile.
-    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), team.CODE * bool(shared), *settings(backend))
+    key = disk_cache.key(_SOURCE_LINE.sub("", mlir), until, *sorted(shared), *settings(backend))
     if module := disk_cache.load(key):
         return module
-    module = run_compiler(mlir, (*_FLAGS, *backend.flags), shared)
+    flags = *_FLAGS, *backend.flags
+    with _patience():
+        mlir = _run(mlir, *flags, "--compile-from=stream", "--compile-to=executable-targets").decode()
+        mlir = round_each_op(mlir, backend.name)
+        mlir = team.share_kernels(keep_denormals(mlir, backend.architecture, backend.denormals), shared)
+        module = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")
     disk_cache.save(key, module)
     return module
 
 
-def run_compiler(mlir: str, flags: Sequence[str], shared: Collection[str] = ()) -> bytes:
+def run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
+    with _patience():
+        return _run(mlir, *flags)
+
+
+@contextlib.contextmanager
+def _patience() -> Iterator[None]:
     notice = threading.Timer(_PATIENCE, _say_working, [here()])
     notice.start()
     try:
-        if not shared:
-            return _run(mlir, *flags)
-        translated = _run(mlir, *flags, "--compile-to=executable-targets").decode()
-        return _run(team.share_kernels(translated, shared), *flags, "--compile-from=executable-targets")
+        yield
     finally:
         notice.cancel()
 

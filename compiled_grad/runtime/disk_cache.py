@@ -20,6 +20,13 @@ def key(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
+def digest_of_sources(*folders: str) -> str:
+    """Of this package. Take it on import, since the files may change under a running process."""
+    paths = (path for name in folders for path in (Path(__file__).parents[1] / name).rglob("*.*"))
+    files = sorted(path for path in paths if path.suffix in (".py", ".mlir"))
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
+
+
 def load(key: str) -> bytes | None:
     """None unless the entry is there and whole: IREE would run a module that is a little too short."""
     path = folder() / f"{key}.module"

@@ -14,7 +14,7 @@ from ..ir.storage import Storage
 from ..ir.types import Array, Type, dtype_of
 from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
-from . import team
+from . import denormals, team
 from .building import build
 from .device import device, instance, memory, usable_driver
 from .self_test import long_loop
@@ -42,11 +42,12 @@ class Executable:
             [node.type for node in nodes] for nodes in (graph.inputs, graph.outputs)
         )
         self._checks = [(node.attrs, node.location) for node in checks(graph) if not stepwise]
-        self._fresh = frozenset(fresh)
+        self._target, self._fresh = target, frozenset(fresh)
+        self._denormals = denormals.denormal_constants(graph)  # that no warning has named yet
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
         built = build(graph, backend(target), self._fresh, stepwise)
         self._module, self._driver = built.module, "local-sync" if target == "cpu" else target
-        code = iree.VmModule.copy_buffer(instance(), team.link(built.code))
+        code = iree.VmModule.copy_buffer(instance(), denormals.link(team.link(built.code)))
         try:
             hal = iree.create_hal_module(instance(), device(usable_driver(self._driver)))
             self._context = iree.VmContext(instance(), [hal, code])
@@ -64,6 +65,9 @@ class Executable:
 
     def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Kept:
         """Prepare the buffers that are not fresh, for any number of calls."""
+        if self._denormals and denormals.may_flush(self._target, denormals.kept.value):
+            denormals.warn(self._denormals, self._target)
+            self._denormals = {}
         buffers = self.memory.buffer_list([*storages, *self._status, *self._constants])
         return Kept(buffers, self._module.scratch_bytes(sizes))
 

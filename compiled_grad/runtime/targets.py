@@ -1,22 +1,11 @@
 """The targets: what IREE is told about each, and what our passes are."""
 
 from functools import cache
-from typing import NamedTuple
-
-from numpy._core._multiarray_umath import __cpu_features__ as cpu_features  # type: ignore[import-not-found]
 
 from ..ir.errors import ArgumentError
 from ..passes import target as machines
-from ..passes.target import Target
-
-
-class Backend(NamedTuple):
-    name: str
-    machine: Target
-    device: str  # an MLIR attribute
-    flags: tuple[str, ...]
-    identity: str = ""  # what else decides the code, for the cache
-
+from .compiler import Backend
+from .cpus import find_cpu
 
 # IREE's default Vulkan target lacks 8- and 16-bit storage, and gives wrong values for them without a word.
 _VULKAN = (
@@ -29,23 +18,10 @@ _VULKAN = (
 )
 
 
-def _host_machine() -> Target:
-    for feature, machine in (
-        ("AVX512_SKX", machines.AVX512),
-        ("AVX2", machines.AVX2),
-        ("ASIMD", machines.NEON),
-    ):
-        if cpu_features.get(feature):
-            return machine
-    return machines.SSE
-
-
 @cache
 def backend(name: str) -> Backend:
     if name == "cpu":
-        flags = ("--iree-hal-local-target-device-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host")
-        features = ",".join(sorted(feature for feature, present in cpu_features.items() if present))
-        return Backend(name, _host_machine(), '#hal.device.alias<"local">', flags, features)
+        return find_cpu("host").backend._replace(denormals="as set")
     if name == "vulkan":
         return Backend(name, machines.VULKAN, _VULKAN, ())
     if name == "cuda":  # IREE refuses sm_90 and later, whose drivers accept this PTX

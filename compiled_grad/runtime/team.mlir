@@ -102,7 +102,7 @@ llvm.func internal @run(%function: !llvm.ptr, %environment: !llvm.ptr, %dispatch
   llvm.return
 }
 
-// Wakes the helpers, and starts those that are missing. Started here, they flush denormals as their caller does.
+// Wakes the helpers, and starts those that are missing. Started here, they flush denormals as IREE's threads do.
 llvm.func internal @rouse() attributes {no_inline, sym_visibility = "private"} {
   $prologue
   %handle = llvm.alloca %1 x !llvm.ptr : (i64) -> !llvm.ptr

@@ -8,19 +8,18 @@ in `team.mlir`. The caller waits only for workgroups that a helper has begun, ne
 import ctypes
 import os
 import platform
-import re
-import struct
 import weakref
-from collections.abc import Container
+from collections.abc import Collection
 from pathlib import Path
 from string import Template
 from typing import Any
 
 from ..passes.emit.kernel import MOST_WORKGROUPS
 from ..passes.emit.prefetch import LINE_BYTES
+from .editing import fill, kernel_names, wrap_kernels
 from .lifetimes import release, retain
 
-_PLACEHOLDER = b"the team's address is put here on loading"
+_PLACEHOLDER = "the team's address is put here on loading"
 _LIBC = (
     "pthread_create",
     "pthread_mutex_lock",
@@ -29,14 +28,6 @@ _LIBC = (
     "pthread_cond_broadcast",
     "sched_yield",
 )
-_STAND_IN = """llvm.func @{0}(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) -> i32 {{
-  %kernel = llvm.mlir.addressof @{0}_workgroup : !llvm.ptr
-  llvm.call @share(%kernel, %environment, %dispatch, %workgroup)
-    : (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> ()
-  %success = llvm.mlir.constant(0 : i32) : i32
-  llvm.return %success : i32
-}}
-llvm.func internal @{0}_workgroup("""
 _STACK_BYTES = 2 << 20  # of a helper. The default follows `ulimit -s`, and may be too little for a kernel.
 _Word = ctypes.c_uint64
 
@@ -108,7 +99,7 @@ def _code() -> str:
             lines += [f"%{name} = {address}"]
     return Template(Path(__file__).with_suffix(".mlir").read_text()).substitute(
         prologue="\n".join(lines),
-        placeholder=_PLACEHOLDER.decode(),
+        placeholder=_PLACEHOLDER,
         relax='llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()' * (platform.machine() == "x86_64"),
     )
 
@@ -121,15 +112,12 @@ if IS_AVAILABLE:
     os.register_at_fork(after_in_child=_reset)
 
 
-def share_kernels(mlir: str, kernels: Container[str]) -> str:
-    """Takes kernels that are in the LLVM dialect already: IREE refuses to translate an indirect call."""
-    entry, executable = r"(?m)^ *llvm\.func @(\w+)\(", r"(?m)^ *builtin\.module .*\{$"
-    mlir = re.sub(entry, lambda found: _STAND_IN.format(found[1]) if found[1] in kernels else found[0], mlir)
-    return re.sub(executable, lambda found: f"{found[0]}\n{CODE}", mlir)
+def share_kernels(mlir: str, kernels: Collection[str]) -> str:
+    return wrap_kernels(mlir, [name for name in kernel_names(mlir) if name in kernels], "share", CODE)
 
 
 def link(code: bytes) -> bytes:
-    return code.replace(_PLACEHOLDER, struct.pack("P", ctypes.addressof(_team)).ljust(len(_PLACEHOLDER)))
+    return fill(code, _PLACEHOLDER, ctypes.addressof(_team))
 
 
 def admit(context: Any, owner: object) -> None:

@@ -168,6 +168,8 @@ def _cast(x: Array, *, dtype: DType) -> Array:
         # C leaves floats that do not fit undefined. Every target saturates them to int64, which then wraps.
         x = x.astype(np.float64)
         x = np.where(x >= 2.0**63, 2**63 - 1, np.nan_to_num(x).clip(-(2.0**63)).astype(np.int64))
+    if dtype.is_half:  # through float32, as in a kernel and in PyTorch
+        x = x.astype(np.float32, copy=False)
     return x.astype(dtype.numpy)
 
 

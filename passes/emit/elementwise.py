@@ -34,11 +34,20 @@ def _from_half(x: Register) -> Register:
     return Register(x.writer, x.writer.pure(f"arith.extf {name} : {half} to {single}"), float32, x.lanes)
 
 
+def _denormal_half(x: Register) -> Register:
+    """Its bits. The last place of 0.5 is the least float16, so the addition does the rounding."""
+    size, sign = (abs(x) + 0.5).convert("bitcast", int32), x.convert("bitcast", int32) >> 16 & 0x8000
+    return (size | sign).convert("trunci", int16)
+
+
 def _to_half(x: Register, dtype: DType) -> Register:
     if dtype is float16:
         half = vector_of("f16", x.lanes)
         name = x.writer.pure(f"arith.truncf {x.name} : {x.type} to {half}")
         name = x.writer.pure(f"arith.bitcast {name} : {half} to {vector_of('i16', x.lanes)}")
+        if not x.writer.target.converts_halves:  # IREE's own routine gives 0 for a denormal
+            small = _denormal_half(x)
+            name = select(abs(x) < 2.0**-14, small, small.named(name)).name
     else:
         bits = x.convert("bitcast", int32)
         name = (

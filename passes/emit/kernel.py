@@ -53,7 +53,7 @@ def emit_kernel(
     name: str, body: Graph, location: Location, symbols: Sequence[str], gated: bool, target: Target
 ) -> Code:
     """It takes the buffers, the status if `gated`, the offsets, the symbols, and for fast math a zero."""
-    writer, nest = Writer(), Nest(body)
+    writer, nest = Writer(target), Nest(body)
     bindings = [writer.fresh() for _ in range(len(body.inputs) + gated)]
     shifted = shifted_views(body)
     numbers = [writer.fresh() for _ in range(len(shifted) + len(symbols) + target.fast_math)]

@@ -1,7 +1,7 @@
 """Math functions from arithmetic alone, for float32 and float64.
 
 IREE's own are wrong at the edges (`pow` of a negative base, `sin` of a large number), differ between
-targets, or need a system linker. These give the same answers everywhere.
+targets, or need a system linker. These are right everywhere, whether or not denormals are flushed.
 """
 
 import math
@@ -97,8 +97,20 @@ def _power_of_two(n: Register, like: Register) -> Register:
     return ((n + _pick(like, 127, 1023)) << _pick(like, 23, 52)).convert("bitcast", like.dtype)
 
 
+def _times_power_of_two(x: Register, n: Register) -> Register:
+    """In two steps, so that the result may overflow or be denormal."""
+    return x * _power_of_two(n >> 1, x) * _power_of_two(n - (n >> 1), x)
+
+
+def _normalized(x: Register) -> tuple[Register, Register]:
+    """A positive x times 2**shift, which is no denormal, and the shift. Where they flush, it is then 0."""
+    is_small = x < 2.0 ** -_pick(x, 126, 1022)
+    return select(is_small, x * 2.0**64, x), select(is_small, _bits(x).like(64), 0)
+
+
 def _exponent(x: Register) -> Register:
-    return (_bits(x) >> _pick(x, 23, 52)) - _pick(x, 127, 1023)
+    normal, shift = _normalized(x)
+    return (_bits(normal) >> _pick(x, 23, 52)) - _pick(x, 127, 1023) - shift
 
 
 def _exp_parts(x: Register) -> tuple[Register, Register]:
@@ -112,11 +124,8 @@ def _exp_parts(x: Register) -> tuple[Register, Register]:
 
 
 def exp(x: Register) -> Register:
-    """Below the lower bound the result would be denormal, and so may be zero."""
-    low, high = (-87.33654, 88.72283) if x.dtype is float32 else (-708.3964185, 709.782712893384)
-    n, q = _exp_parts(x)
-    result = (_bits(q + 1) + (n << _pick(x, 23, 52))).convert("bitcast", x.dtype)
-    return select(x <= high, select(x < low, 0, result), x + math.inf)
+    n, q = _exp_parts(_clamp(x, _pick(x, -105, -746), _pick(x, 89, 710)))
+    return _times_power_of_two(q + 1, n)
 
 
 def _small_expm1(x: Register) -> Register:
@@ -143,15 +152,15 @@ def _small_log1p(f: Register) -> Register:
 
 def _split(x: Register) -> tuple[Register, Register]:
     """n and m, such that x = 2**n * m with m between sqrt(1/2) and sqrt(2), for a positive and finite x."""
-    shift = _pick(x, 23, 52)
-    n = (_bits(x) - _bits(x.like(math.sqrt(0.5)))) >> shift
-    return n.convert("sitofp", x.dtype), (_bits(x) - (n << shift)).convert("bitcast", x.dtype)
+    (normal, shift), digits = _normalized(x), _pick(x, 23, 52)
+    n = (_bits(normal) - _bits(x.like(math.sqrt(0.5)))) >> digits
+    return (n - shift).convert("sitofp", x.dtype), (_bits(normal) - (n << digits)).convert("bitcast", x.dtype)
 
 
 def log(x: Register) -> Register:
     n, mantissa = _split(x)
     result = n.multiply_add(_LN2_HIGH, n.multiply_add(_LN2_LOW, _small_log1p(mantissa - 1)))
-    result = select(x < 2.0 ** -_pick(x, 126, 1022), -math.inf, result)
+    result = select(_normalized(x)[0].equals(0), -math.inf, result)
     return select(x < 0, math.nan, select(x < math.inf, result, x))
 
 
@@ -187,8 +196,7 @@ def _positive_power(x: Register, y: Register, long: bool) -> Register:
     twos = head * n - whole
     small = twos * _LN2_LOW + (y - head) * (n * math.log(2) + linear + cubic) + y * rest
     scaled = exp(select(inside, twos * _LN2_HIGH + head * linear + head * cubic + small, product))
-    exponent = whole.convert("fptosi", int64)
-    return scaled * _power_of_two(exponent >> 1, x) * _power_of_two(exponent - (exponent >> 1), x)
+    return _times_power_of_two(scaled, whole.convert("fptosi", int64))
 
 
 def power(x: Register, y: Register) -> Register:
@@ -307,14 +315,15 @@ def remainder(x: Register, y: Register) -> Register:
     """C's fmod, exactly: long division, as many bits at a time as keep each product exact."""
     bits = _pick(x, 11, 25)
     divisor = abs(y)
+    normal, shift = _normalized(divisor)
 
     def reduce(_: object, carried: list[Register]) -> list[Register]:
         (rest,) = carried
-        gap = _exponent(rest) - _exponent(divisor) - (bits - 1)
-        scaled = (_bits(divisor) + (select(gap > 0, gap, 0) << _pick(x, 23, 52))).convert("bitcast", x.dtype)
+        gap = maximum(_exponent(rest) - _exponent(divisor) - (bits - 1), 0)
         # Work away from both ends of the range, where a part would flush to zero or overflow.
-        zoom, back = (select(scaled < 1, x.like(2.0**power), 2.0**-power) for power in (64, -64))
-        dividend, scaled = rest * zoom, scaled * zoom
+        zoom = select(_exponent(divisor) + gap < 0, gap.like(64), -64)
+        scaled = (_bits(normal) + (gap + zoom - shift << _pick(x, 23, 52))).convert("bitcast", x.dtype)
+        dividend, back = rest * _power_of_two(zoom, x), _power_of_two(-zoom, x)
         high, quotient = _head(scaled, _pick(x, 12, 27)), floor(dividend / scaled)
         left = (dividend - quotient * high) - quotient * (scaled - high)
         return [select(rest < divisor, rest, select(left < 0, left + scaled, left) * back)]
@@ -322,7 +331,7 @@ def remainder(x: Register, y: Register) -> Register:
     distance = maximum(_exponent(abs(x)) - _exponent(divisor), 0)
     longest = _largest(distance if x.dtype is float32 else distance.convert("trunci", int32))
     (rest,) = x.writer.loop(0, x.writer.index_op("divui", longest, bits - 2) + 2, 1, [abs(x)], reduce)
-    return select((abs(x) < math.inf) & (divisor > 0), copysign(rest, x), math.nan)
+    return select((abs(x) < math.inf) & (normal > 0), copysign(rest, x), math.nan)
 
 
 def maximum(x: Register, y: Operand) -> Register:

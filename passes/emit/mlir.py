@@ -15,6 +15,8 @@ from compiled_grad.ir.context import Location
 from compiled_grad.ir.sizes import Size, symbol, terms
 from compiled_grad.ir.types import DType, Scalar, bool_, uint8
 
+from ..target import SSE, Target
+
 Operand: TypeAlias = "Register | Scalar"
 
 
@@ -43,7 +45,8 @@ def vector_of(element: str, lanes: int) -> str:
 class Writer:
     """Index arithmetic is done on `Size` polynomials, whose symbols name SSA values."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target = SSE) -> None:
+        self.target = target
         self.lines: list[str] = []
         self.symbols: dict[str, str] = {}  # the graph's own symbols
         self.stack_bytes = 0
@@ -194,9 +197,9 @@ class Register:
     def like(self, value: Operand) -> Register:
         return value if isinstance(value, Register) else self.writer.constant(value, self.dtype, self.lanes)
 
-    def call(self, op: str, *others: Operand, flags: str = "") -> Register:
+    def call(self, op: str, *others: Operand) -> Register:
         operands = ", ".join(self.like(x).name for x in (self, *others))
-        return self.named(self.writer.pure(f"{op} {operands} {flags} : {self.type}"))
+        return self.named(self.writer.pure(f"{op} {operands} : {self.type}"))
 
     def convert(self, op: str, dtype: DType) -> Register:
         result = Register(self.writer, "", dtype, self.lanes)
@@ -213,11 +216,10 @@ class Register:
         return Register(self.writer, self.writer.pure(f"vector.shuffle {operands}"), self.dtype, len(lanes))
 
     def multiply_add(self, factor: Operand, addend: Operand) -> Register:
-        """Rounded once where the machine has such an instruction."""
-        if not self.dtype.is_floating_point:
-            return self * factor + addend
-        fused = "fastmath<contract>"
-        return self.call("arith.mulf", factor, flags=fused).call("arith.addf", addend, flags=fused)
+        """Rounded once where the machine has such an instruction. Nothing else is ever fused."""
+        if self.dtype.is_floating_point and self.writer.target.has_fma:
+            return self.call("math.fma", factor, addend)
+        return self * factor + addend
 
     __add__ = __radd__ = _binary("addf", "addi")
     __mul__ = __rmul__ = _binary("mulf", "muli")

@@ -41,6 +41,7 @@ _SUBMISSION = 100_000  # cycles that it takes to hand one to other cores
 class Module:
     text: str
     symbols: list[str]
+    has_kernels: bool
     shared: set[str]  # the kernels that a CPU's cores can share
     parallel_cycles: int  # a rough estimate of their work, less what IREE's pool takes to share it
     stack_bytes: int  # the most that a kernel allocates there
@@ -90,9 +91,16 @@ def emit(
         "",
     ]
     shared = {f"k{number}" for number, code in kernels if code.workgroups > 1 and not target.is_gpu}
-    text, scratch = "\n".join(lines), host.scratch
-    stack_bytes = max((code.stack_bytes for _, code in kernels), default=0)
-    return Module(text, host.symbols, shared, host.parallel_cycles, stack_bytes, scratch.end, scratch.padded)
+    return Module(
+        "\n".join(lines),
+        host.symbols,
+        bool(kernels),
+        shared,
+        host.parallel_cycles,
+        max((code.stack_bytes for _, code in kernels), default=0),
+        host.scratch.end,
+        host.scratch.padded,
+    )
 
 
 def _export(name: str, workgroups: int) -> str:

@@ -133,13 +133,18 @@ def _visit(
         prefetch_pages(frame, stream, index)
     for node, row in to_fill.items():
         frame.store(row, position, point[node])
-    values = [
-        point[n.args[0]] * point[n.args[1]] if n.op == "contract" else point[n.args[0]] for n in reductions
-    ]
-    if point.mask and frame.axis in frame.nest.serial:
-        values = [select(point.mask, x, identity(node.op, node.type)) for node, x in zip(reductions, values)]
+    totals = [_with_term(point, node, total) for node, total in zip(reductions, totals)]
     point.write(writes)
-    return _combine(reductions, totals, values)
+    return totals
+
+
+def _with_term(point: Point, node: Node, total: Register) -> Register:
+    operands = [point[arg] for arg in node.args]
+    if point.mask and point.frame.axis in point.frame.nest.serial:
+        operands = [select(point.mask, x, identity(node.op, node.type)) for x in operands]
+    if node.op == "contract":
+        return operands[0].multiply_add(operands[1], total)
+    return _COMBINE[node.op](operands[0], total)
 
 
 def _lone_stream(frame: Frame) -> Node | None:

@@ -12,12 +12,10 @@ from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import broadcast_shapes
 
-from ..simplify import REDUCTIONS
+from ..simplify import APPROXIMATE, REDUCTIONS
 from .schedule import Kernel, Schedule, Term
 
-COSTLY = frozenset(
-    ("div", "rem", "pow", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "erf")
-)
+COSTLY = APPROXIMATE | {"div", "rem", "sqrt"}
 _MOST_OPS, _MOST_LOADS = 96, 20  # in one statement
 _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 

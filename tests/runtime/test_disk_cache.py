@@ -1,6 +1,7 @@
 import errno
 import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,10 +100,10 @@ def test_graphs_that_differ_in_a_constant_do_not_share_an_entry(lowered):
 
 def test_an_edit_of_a_pass_runs_the_passes_again(lowered, compiles, monkeypatch):
     assert compiles()
-    read = building.Path.read_bytes
+    read = Path.read_bytes
     with monkeypatch.context() as patch:
-        patch.setattr(building.Path, "read_bytes", lambda path: read(path) + b"#" * (path.stem == "simplify"))
-        edited = building._digest_of_sources()
+        patch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.stem == "simplify"))
+        edited = disk_cache.digest_of_sources("ir", "passes")
     monkeypatch.setattr(building, "_SOURCES", edited)
     assert not compiles()  # the MLIR is the same
     assert len(lowered) == 2

@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import compiled_grad as cg
 from compiled_grad.ir.errors import CompilerError
 from compiled_grad.passes.emit.module import emit
 from compiled_grad.passes.pipeline import lower
+from compiled_grad.runtime import team
 from compiled_grad.runtime.compiler import compile_mlir
 from compiled_grad.runtime.targets import backend
 
@@ -109,6 +112,17 @@ def test_helpers_start_when_needed_fall_asleep_and_outlive_their_first_function(
         [sys.executable, "-c", LIFE], capture_output=True, text=True, env=environment, timeout=120
     )
     assert (done.stdout, done.returncode) == ("2.0 2\n3.0 1\n", 0), done.stderr
+
+
+@pytest.mark.parametrize("starts_helpers", [False, True])
+def test_code_is_unloaded_unless_helpers_may_live_in_it(starts_helpers, monkeypatch):
+    monkeypatch.setattr(team, "_team", SimpleNamespace(helper_code=0))
+    context, owner = set(), set()
+    alive = weakref.ref(context)
+    team.admit(context, owner)
+    team._team.helper_code = starts_helpers
+    del context, owner
+    assert (alive() is not None) == starts_helpers
 
 
 def test_iree_refuses_to_translate_an_indirect_call():

@@ -1,0 +1,69 @@
+"""What LLVM takes a CPU to be. The compiler is given that in full, so the cache's keys hold it too."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ..ir.errors import CompilerError
+from ..passes import target as machines
+from ..passes.target import Target
+from . import disk_cache
+from .compiler import Backend, run_compiler, version
+
+_DEVICE = '#hal.device.alias<"local">'
+_LLVM = "--iree-hal-local-target-device-backends=llvm-cpu"
+_LASTING = ("vendor_id", "cpu family", "model", "stepping", "flags", "Features", "CPU ")  # in /proc/cpuinfo
+
+
+class Cpu(NamedTuple):
+    architecture: str
+    name: str
+    features: dict[str, bool]  # those that the name implies and this CPU lacks are there too
+
+    def has(self, *features: str) -> bool:
+        return all(map(self.features.get, features))
+
+    @property
+    def machine(self) -> Target:
+        if self.architecture == "aarch64":
+            return machines.NEON
+        if self.has("avx512vl"):
+            return machines.AVX512
+        return machines.AVX2 if self.has("avx2", "fma", "f16c") else machines.SSE
+
+    @property
+    def backend(self) -> Backend:
+        features = ",".join("-+"[present] + feature for feature, present in self.features.items())
+        flags = *_flags(self.name, self.architecture), f"--iree-llvmcpu-target-cpu-features={features}"
+        return Backend("cpu", self.machine, _DEVICE, flags, self.architecture)
+
+
+def find_cpu(name: str, architecture: str = "") -> Cpu:
+    """By a name of LLVM's, or "host"."""
+    flags = _flags(name, architecture)
+    fingerprint = _fingerprint() if name == "host" else name
+    key = disk_cache.key(fingerprint, version(), *flags)
+    if not (answer := fingerprint and disk_cache.load(key)):
+        question = f"module {{ util.global public @device = {_DEVICE} : !hal.device }}"
+        answer = run_compiler(question, (*flags, "--compile-to=executable-sources"))
+        disk_cache.save(key, answer)
+    found = re.search(r'cpu = "(.*?)", cpu_features = "(.*?)".*target_triple = "(\w+)', answer.decode())
+    if found is None:
+        raise CompilerError(f"IREE did not say what the CPU {name!r} is: {answer.decode()[:500]}")
+    features = {feature[1:]: feature[0] == "+" for feature in found[2].split(",") if feature}  # the last wins
+    return Cpu(found[3].replace("arm64", "aarch64"), found[1], features)
+
+
+def _flags(name: str, architecture: str) -> tuple[str, ...]:
+    triple = [f"--iree-llvmcpu-target-triple={architecture}-unknown-linux"] if architecture else []
+    return _LLVM, *triple, f"--iree-llvmcpu-target-cpu={name}"
+
+
+def _fingerprint() -> str:
+    """Tells this CPU from any other, without starting the compiler. Empty if the system does not say."""
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            return "".join(line for line in itertools.takewhile(str.strip, file) if line.startswith(_LASTING))
+    except OSError:
+        return ""
