@@ -55,4 +55,4 @@ def interpreted(passes=True):
 def compile_for_cuda(graph):
     """The module's bytes. This needs no GPU."""
     cuda = backend("cuda")
-    return compile_mlir(emit(lower(graph, cuda.machine), cuda.machine, cuda.device).text, cuda)
+    return compile_mlir(emit(lower(graph, cuda.machine), cuda.machine, cuda.device).text, cuda).data

@@ -17,12 +17,13 @@ from . import manifest
 from .bundle import Bundle, Function
 from .host import Host, ports
 from .loader import ExportedModule
-from .pieces import Piece, compile_piece
+from .pieces import compile_piece
 from .source import with_source
 from .variants import variants
 
 MAX_EMBEDDED = 1 << 30  # bytes: IREE's compiler is given them as text
 _WORTH_SHARING = 200_000  # cycles: below this, waking IREE's pool costs more than it saves
+_POOL_STACK = 108 << 10  # bytes that a kernel may take of the 128 KiB that each of that pool's threads has
 _RESERVED = {*dir(ExportedModule), "get_state", "set_state", "set_learning_rate_with_state"}
 
 
@@ -67,7 +68,9 @@ def write_module(
             test = self_tests[number] = Function.of("_test", long_loop(), [], {}, ["tuple", []])
             pieces[test] = [compile_piece(test.graph, variant.backend, test.name, number)]
     host = Host(bundle, chosen, pieces, self_tests, embed=weights is None)
-    code = run_compiler(host.text, ["--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"])
+    code = run_compiler(host.text, ["--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"]).data
+    stacks = {function: max(piece.stack_bytes for piece in each) for function, each in pieces.items()}
+    cycles = max((each[0].emitted.parallel_cycles for each in pieces.values()), default=0)
     code, source = with_source(code, bundle, embed=weights is None)
     description = manifest.Manifest(
         format=manifest.FORMAT,
@@ -75,8 +78,8 @@ def write_module(
         targets={
             v.backend.name: [x.name for x in chosen if x.backend.name == v.backend.name] for v in chosen
         },
-        parallel=any(pieces[function][0].emitted.parallel_cycles > _WORTH_SHARING for function in pieces),
-        functions={function.name: _signature(function, pieces[function]) for function in bundle.functions},
+        parallel=cycles > _WORTH_SHARING and max(stacks.values()) <= _POOL_STACK,
+        functions={function.name: _signature(function, stacks[function]) for function in bundle.functions},
         state=[
             {**_tensor(slot.name, Type(slot.value.shape, dtype_of(slot.value.dtype))), "role": slot.role}
             for slot in bundle.slots
@@ -96,7 +99,7 @@ def _tensor(name: str, type: Type) -> manifest.Tensor:
     return {"name": name, "dtype": type.dtype.name, "shape": shape}
 
 
-def _signature(function: Function, pieces: Sequence[Piece]) -> manifest.Signature:
+def _signature(function: Function, stack: int) -> manifest.Signature:
     arguments, results = ([_tensor(*port) for port in side] for side in ports(function))
     return {
         "arguments": arguments,
@@ -105,5 +108,5 @@ def _signature(function: Function, pieces: Sequence[Piece]) -> manifest.Signatur
         "takes": function.takes,
         "returns": function.returns,
         "forward": function.forward,
-        "stack": max(piece.emitted.stack_bytes for piece in pieces),
+        "stack": stack,
     }

@@ -32,7 +32,7 @@ from . import nesting
 from .manifest import Manifest, Tensor, describe, unseal, with_detail
 from .transfer import Transfer
 
-_UNSTATED_STACK = 90 << 10  # bytes: the most that a kernel of the first release takes
+_UNSTATED_STACK = 92 << 10  # bytes, for a module that does not say: what the largest product takes
 
 
 def load_module(

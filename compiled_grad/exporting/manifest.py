@@ -37,7 +37,7 @@ class Signature(TypedDict):
     takes: dict[str, Any]  # how each Python parameter nests the arguments: see `nesting`
     returns: Any
     forward: str | None  # for a backward, the function that must run first
-    stack: NotRequired[int]  # the most bytes that one of its kernels allocates there
+    stack: NotRequired[int]  # the most bytes that one of its kernels takes there
 
 
 class Manifest(TypedDict):

@@ -25,14 +25,15 @@ class Piece(NamedTuple):
     initializers: list[str]
     constants: list[Array]
     emitted: Module
+    stack_bytes: int
 
 
 def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Piece:
     prefix = f"_{variant}.{name.encode().hex()}."
     kernels = lower(graph, backend.machine)
     emitted = emit(kernels, backend.machine, backend.device)
-    hal = compile_mlir(emitted.text, backend, until="hal").decode()
-    lines = hal.strip().splitlines()
+    hal, stack_bytes = compile_mlir(emitted.text, backend, until="hal")
+    lines = hal.decode().strip().splitlines()
     ours = {found[1] for line in lines if (found := re.match(r"  [\w.]+ (?:\w+ )+@([\w$.]+)", line))}
     initializers: list[str] = []
 
@@ -52,4 +53,4 @@ def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Pi
     if f"util.func private @{prefix}main(" not in text or (emitted.has_kernels and not initializers):
         raise unexpected("lacks a main function or an initializer")
     values = [node.attrs["value"] for node in constants(kernels)]
-    return Piece(variant, text, f"@{prefix}main", initializers, values, emitted)
+    return Piece(variant, text, f"@{prefix}main", initializers, values, emitted, stack_bytes)

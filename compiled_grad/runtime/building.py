@@ -22,6 +22,7 @@ from .compiler import Backend, compile_mlir, settings
 
 class Build(NamedTuple):
     code: bytes
+    stack_bytes: int
     module: Module  # without its text
     status: list[Type]  # the outputs that the passes added
     constants: list[tuple[Array, Type]]
@@ -43,7 +44,7 @@ def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool
         kernels = lower(graph, backend.machine)
         module = emit(kernels, backend.machine, backend.device, fresh, stepwise)
     result = Build(
-        compile_mlir(module.text, backend, module.shared if team.IS_AVAILABLE else ()),
+        *compile_mlir(module.text, backend, module.shared if team.IS_AVAILABLE else ()),
         replace(module, text=""),
         [node.type for node in kernels.outputs[len(graph.outputs) :]],
         [(node.attrs["value"], node.type) for node in constants(kernels)],

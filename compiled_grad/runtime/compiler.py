@@ -26,6 +26,7 @@ _FLAGS = (
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-llvmcpu-stack-allocation-limit=131072",  # a product keeps up to 90 KiB there
 )
+_FRAMES = "--pass-remarks-analysis=prolog"  # LLVM then reports the stack that each function takes
 _PATIENCE = 5  # seconds, after which a person watching is told that a compile is under way
 _SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)
 _EDITS = disk_cache.digest_of_sources("runtime")  # which say what happens between the compiler's two runs
@@ -38,6 +39,11 @@ class Backend(NamedTuple):
     flags: tuple[str, ...]
     architecture: str = ""  # of a CPU
     denormals: Mode = "flushed"  # on a CPU
+
+
+class Output(NamedTuple):
+    data: bytes
+    stack_bytes: int  # the largest frame of any code for a CPU
 
 
 @cache
@@ -59,23 +65,23 @@ def settings(backend: Backend) -> tuple[str, ...]:
     return version(), _EDITS, backend.denormals, *_FLAGS, *backend.flags
 
 
-def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), until: str = "end") -> bytes:
+def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), until: str = "end") -> Output:
     """The kernels named in `shared` will run on the team of threads. `until` is one of IREE's phases."""
     # Source lines only label errors, so moving code around in a file costs no compile.
     key = disk_cache.key(_SOURCE_LINE.sub("", mlir), until, *sorted(shared), *settings(backend))
-    if module := disk_cache.load(key):
-        return module
+    if entry := disk_cache.load(key):
+        return Output(entry[8:], int.from_bytes(entry[:8]))
     flags = *_FLAGS, *backend.flags
     with _patience():
-        mlir = _run(mlir, *flags, "--compile-from=stream", "--compile-to=executable-targets").decode()
+        mlir = _run(mlir, *flags, "--compile-from=stream", "--compile-to=executable-targets").data.decode()
         mlir = round_each_op(mlir, backend.name)
         mlir = team.share_kernels(keep_denormals(mlir, backend.architecture, backend.denormals), shared)
-        module = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")
-    disk_cache.save(key, module)
-    return module
+        output = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")
+    disk_cache.save(key, output.stack_bytes.to_bytes(8) + output.data)
+    return output
 
 
-def run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
+def run_compiler(mlir: str, flags: Sequence[str]) -> Output:
     with _patience():
         return _run(mlir, *flags)
 
@@ -90,11 +96,12 @@ def _patience() -> Iterator[None]:
         notice.cancel()
 
 
-def _run(mlir: str, *flags: str) -> bytes:
-    done = subprocess.run([_program()[0], "-", *flags], input=mlir.encode(), capture_output=True)
+def _run(mlir: str, *flags: str) -> Output:
+    done = subprocess.run([_program()[0], "-", _FRAMES, *flags], input=mlir.encode(), capture_output=True)
+    log = done.stderr.decode(errors="replace")
     if done.returncode:
-        raise _failure(mlir, done.returncode, done.stderr.decode(errors="replace"))
-    return done.stdout
+        raise _failure(mlir, done.returncode, re.sub(r"(?m)^remark: .*\n", "", log))
+    return Output(done.stdout, max(map(int, re.findall(r"(\d+) stack bytes", log)), default=0))
 
 
 def _say_working(call: Location) -> None:

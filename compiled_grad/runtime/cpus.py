@@ -46,7 +46,7 @@ def find_cpu(name: str, architecture: str = "") -> Cpu:
     key = disk_cache.key(fingerprint, version(), *flags)
     if not (answer := fingerprint and disk_cache.load(key)):
         question = f"module {{ util.global public @device = {_DEVICE} : !hal.device }}"
-        answer = run_compiler(question, (*flags, "--compile-to=executable-sources"))
+        answer = run_compiler(question, (*flags, "--compile-to=executable-sources")).data
         disk_cache.save(key, answer)
     found = re.search(r'cpu = "(.*?)", cpu_features = "(.*?)".*target_triple = "(\w+)', answer.decode())
     if found is None:

@@ -27,6 +27,7 @@ _MEMORY = int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE)
 _USAGE = int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING)
 _BYTES = np.dtype(np.uint8)
 _LARGE_BYTES = 64 << 10
+_DRIVER_STACK = 84 << 10  # bytes, to start IREE's pool or to load a shader
 _SIGNS_OF_MPI = ("MPIEXEC_HOSTNAME", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _creating = new_lock()
 _started_in: dict[str, int] = {}  # the process that made each driver's device
@@ -56,7 +57,7 @@ def _device(driver: str) -> Any:
 
 
 def device(driver: str) -> Any:
-    require_stack()
+    require_stack(0 if driver == "local-sync" else _DRIVER_STACK)
     with _creating:
         found = _device(driver)
         _started_in.setdefault(driver, os.getpid())

@@ -61,7 +61,7 @@ class Executable:
         self._status = list(map(self.memory.allocate, built.status))
         self._constants = [self.memory.copy_of(*constant) for constant in built.constants]
         self._results = iree.VmVariantList(0)
-        self._turns = Turns()
+        self._turns, self._stack_bytes = Turns(), built.stack_bytes
 
     def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Kept:
         """Prepare the buffers that are not fresh, for any number of calls."""
@@ -72,7 +72,7 @@ class Executable:
         return Kept(buffers, self._module.scratch_bytes(sizes))
 
     def invoke(self, kept: Kept, fresh: Sequence[Storage], sizes: Mapping[str, int] = {}) -> None:
-        require_stack(self._module.stack_bytes)
+        require_stack(self._stack_bytes)
         buffers, arguments = self.memory.buffer_list(fresh), iree.VmVariantList(2)
         buffers.push_ref(self.memory.scratch(kept.scratch_bytes))
         arguments.push_list(kept.buffers)

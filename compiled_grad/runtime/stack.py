@@ -1,4 +1,4 @@
-"""Refuse a call on a thread whose stack it would overflow. Kernels keep their tiles there."""
+"""Refuse a call on a thread whose stack it would overflow. Kernels keep tiles and spill registers there."""
 
 import ctypes
 import math
@@ -7,7 +7,7 @@ import threading
 
 from ..ir.errors import ProgramError
 
-_RESERVE = 32 << 10  # for Python's frames, IREE's, and the registers that a kernel spills
+_RESERVE = 32 << 10  # for Python's frames and IREE's
 _Attributes = ctypes.c_uint64 * 16  # room for any system's `pthread_attr_t`
 
 
@@ -35,9 +35,9 @@ class _Stack(threading.local):
 _stack = _Stack()
 
 
-def require_stack(kernel_bytes: int = 0) -> None:
-    if _stack.room <= kernel_bytes:
-        has, needs = (int(count + _RESERVE) >> 10 for count in (_stack.room, kernel_bytes))
+def require_stack(frame_bytes: int) -> None:
+    if _stack.room <= frame_bytes:
+        has, needs = (int(count + _RESERVE) >> 10 for count in (_stack.room, frame_bytes))
         raise ProgramError(
             f"this thread's stack has {has} KiB, and the compiled code needs more than {needs} KiB",
             help="call threading.stack_size(1 << 20) before starting the thread, or raise `ulimit -s`",

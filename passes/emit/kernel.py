@@ -29,7 +29,6 @@ class Code(NamedTuple):
     text: str
     workgroups: int
     cycles: int  # a rough estimate
-    stack_bytes: int
 
 
 def shifted_views(body: Graph) -> list[Node]:
@@ -89,7 +88,7 @@ def emit_kernel(
                 wanted = min(MOST_WORKGROUPS, 1 << max(0, (cycles // _GRAIN).bit_length() - 1))
                 workgroups = share_on_cpu(frame, loops, wanted, point)
         writer.line("return")
-    return Code("\n".join(writer.lines), workgroups, cycles, writer.stack_bytes)
+    return Code("\n".join(writer.lines), workgroups, cycles)
 
 
 def _choose_tiling(frame: Frame, target: Target) -> Dots | Product | Transpose | None:

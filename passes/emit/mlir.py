@@ -49,7 +49,6 @@ class Writer:
         self.target = target
         self.lines: list[str] = []
         self.symbols: dict[str, str] = {}  # the graph's own symbols
-        self.stack_bytes = 0
         self._numbers = itertools.count()
         self._scopes: list[dict[str, str]] = [{}]
 

@@ -44,7 +44,6 @@ class Module:
     has_kernels: bool
     shared: set[str]  # the kernels that a CPU's cores can share
     parallel_cycles: int  # a rough estimate of their work, less what IREE's pool takes to share it
-    stack_bytes: int  # the most that a kernel allocates there
     _scratch_end: Size
     _padded: dict[str, Size]  # see `Scratch`
 
@@ -91,15 +90,9 @@ def emit(
         "",
     ]
     shared = {f"k{number}" for number, code in kernels if code.workgroups > 1 and not target.is_gpu}
+    text, scratch = "\n".join(lines), host.scratch
     return Module(
-        "\n".join(lines),
-        host.symbols,
-        bool(kernels),
-        shared,
-        host.parallel_cycles,
-        max((code.stack_bytes for _, code in kernels), default=0),
-        host.scratch.end,
-        host.scratch.padded,
+        text, host.symbols, bool(kernels), shared, host.parallel_cycles, scratch.end, scratch.padded
     )
 
 

@@ -54,7 +54,6 @@ class Frame:
 
     def allocate(self, count: int, dtype: DType) -> Memory:
         """On the stack. Call it outside every loop."""
-        self.writer.stack_bytes += count * dtype.itemsize
         type = f"memref<{count}x{element_type(dtype, in_memory=True)}>"
         return Memory(self.writer.effect(f"memref.alloca() alignment = 64 : {type}"), type)
 

@@ -10,6 +10,7 @@ import compiled_grad as cg
 from compiled_grad.exporting.variants import CHECKED, variants
 from compiled_grad.passes import target as machines
 from compiled_grad.runtime import building, cpus
+from compiled_grad.runtime.compiler import Output
 
 ANSWER = '{{cpu = "{}", cpu_features = "{}", target_triple = "x86_64-unknown-unknown-eabi-elf"}}'
 
@@ -21,7 +22,7 @@ def find_host(monkeypatch, tmp_path):
 
     def find(fingerprint, *answer):
         monkeypatch.setattr(cpus, "_fingerprint", lambda: fingerprint)
-        monkeypatch.setattr(cpus, "run_compiler", lambda *_: ANSWER.format(*answer).encode())
+        monkeypatch.setattr(cpus, "run_compiler", lambda *_: Output(ANSWER.format(*answer).encode(), 0))
         return cpus.find_cpu("host")
 
     return find
@@ -33,7 +34,7 @@ def test_machines_that_share_a_cache_get_code_of_their_own(find_host, monkeypatc
     assert (find_host("AuthenticAMD"), find_host("GenuineIntel")) == (amd, intel)
     assert amd.machine == intel.machine == machines.AVX2
 
-    monkeypatch.setattr(building, "compile_mlir", lambda text, backend, shared: " ".join(backend.flags))
+    monkeypatch.setattr(building, "compile_mlir", lambda text, backend, shared: (" ".join(backend.flags), 0))
     graph = cg.trace(cg.neg, cg.ones(4))
     codes = [building.build(graph, cpu.backend, (), False).code for cpu in (amd, intel, amd)]
     assert [("=znver3" in code, "+sse4a" in code) for code in codes] == [

@@ -154,7 +154,7 @@ def test_an_edit_that_misses_is_an_error(name, old, new):
 
     config = backend(name)
     flags = (*config.flags, "--compile-from=stream", "--compile-to=executable-targets")
-    mlir = compiler.run_compiler(mlir_for(config), flags).decode()
+    mlir = compiler.run_compiler(mlir_for(config), flags).data.decode()
     assert edited(mlir) != mlir  # or IREE no longer has the fault
     with pytest.raises(CompilerError, match="IREE's output"):
         edited(mlir.replace(old, new))

@@ -13,8 +13,7 @@ import sys, threading
 import compiled_grad as cg
 
 x, count = cg.ones(600, 600), cg.zeros(())
-functions = {"add": (lambda x: x + 599, (x,)), "square": (lambda x: x @ x + count.add_(1) * 0, (x,))}
-add, square = (cg.compile(function) for function, _ in functions.values())
+add, square = lambda x: x + 599, lambda x: x @ x + count.add_(1) * 0
 """
 
 THREADS = """
@@ -32,11 +31,13 @@ def on_stacks(call):
         thread.join()
     print()
 
-cg.export(sys.argv[1], functions, cpu="host")
-on_stacks(lambda: add(x))
-on_stacks(lambda: square(x))
-on_stacks(lambda: cg.load_module(sys.argv[1]).add(x))
-on_stacks(lambda: cg.load_module(sys.argv[1]).square(x))
+for function in (add, square):
+    compiled = cg.compile(function)
+    on_stacks(lambda: compiled(x))
+    cg.export(sys.argv[1], {"f": (function, (x,))}, cpu="host")
+    on_stacks(lambda: cg.load_module(sys.argv[1]).f(x))
+cg.set_num_threads(2)  # so that the module starts IREE's pool
+on_stacks(lambda: cg.load_module(sys.argv[1]).f(x))
 print(count.item())
 """
 
@@ -48,7 +49,8 @@ libc.pthread_attr_init(attributes)
 libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(48 << 10))
 libc.pthread_setattr_default_np(attributes)  # as `ulimit -s` would, but for the main thread
 cg.set_num_threads(4)
-print({square(x).min().item() for _ in range(30)})
+compiled = cg.compile(square)
+print({compiled(x).min().item() for _ in range(30)})
 """
 
 
@@ -61,7 +63,7 @@ def output_of(program, *arguments):
 
 def test_a_thread_is_refused_only_what_its_stack_cannot_hold(tmp_path):
     light, heavy = ["refused", "600.0", "600.0"], ["refused", "refused", "600.0"]
-    assert output_of(THREADS, tmp_path / "model.vmfb") == [light, heavy, light, heavy, ["1.0"]]
+    assert output_of(THREADS, tmp_path / "model.vmfb") == [light, light, heavy, heavy, heavy, ["1.0"]]
 
 
 def test_helpers_have_stacks_of_their_own_size():

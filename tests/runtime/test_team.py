@@ -130,7 +130,7 @@ def test_iree_refuses_to_translate_an_indirect_call():
     cpu = backend("cpu")
     text = emit(lower(cg.trace(cg.neg, cg.ones(4)), cpu.machine), cpu.machine, cpu.device).text
     call = "%function = llvm.mlir.undef : !llvm.ptr\n{}\n    return\n"
-    assert compile_mlir(text.replace("    return\n", call.format("")), cpu)
+    assert compile_mlir(text.replace("    return\n", call.format("")), cpu).data
     with pytest.raises(CompilerError, match="failed to run translation"):
         compile_mlir(
             text.replace("    return\n", call.format("llvm.call %function() : !llvm.ptr, () -> ()")), cpu
