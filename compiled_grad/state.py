@@ -78,6 +78,8 @@ class State:
         self.head: Step | None = variable.head  # the variable's history when `step` was made
         if step:
             self._advance(step)
+        if context.watch:
+            context.watch.making(self)
 
     @classmethod
     def holding(cls, value: Value, order: Sequence[int] | None = None, device: str | None = None) -> State:
@@ -279,7 +281,7 @@ class State:
         with HeldInterrupts() if has_history else contextlib.nullcontext():
             variable.store(layout, value, indices, accumulate, here(), mask)
             if context.recording and not variable.is_leaf:
-                before = about_to_record(variable)
+                before = variable.head
                 _record(variable, Region(layout, indices), value, accumulate, derived)
                 if variable.head is not before:
                     self.changed()
@@ -292,7 +294,7 @@ _STALE: Any = object()  # a head that no variable has
 
 def tracking() -> bool:
     """Grad mode as the user sees it."""
-    return context.recording and context.hidden is None
+    return context.recording and not context.hidden
 
 
 def receiver(step: Step) -> Step:
@@ -303,13 +305,6 @@ def receiver(step: Step) -> Step:
 def holder(step: Step) -> State | None:
     owner = receiver(step).owner
     return owner() if owner else None
-
-
-def about_to_record(variable: Variable) -> Step | None:
-    """The variable's history. Inside `Function.forward` this also notes it, to be put back afterwards."""
-    if context.hidden is not None:
-        context.hidden.setdefault(variable, (variable.head, variable.trail))
-    return variable.head
 
 
 def place(variable: Variable, layout: Layout, step: Step) -> None:
@@ -375,7 +370,6 @@ def write_to_leaf(state: State) -> ProgramError:
 def rewrite_history(state: State, step: Step) -> None:
     """The tensor's elements were written by something that keeps its own account, `step`."""
     state.cut.clear()
-    about_to_record(state.variable)
     place(state.variable, state.layout, step)
     state.history()
     state.changed()

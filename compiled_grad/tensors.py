@@ -183,6 +183,8 @@ def state_of(tensor: Tensor) -> State:
         state = tensor._state
     except AttributeError:
         raise not_a_tensor(tensor) from None
+    if context.watch:
+        state = context.watch.using(tensor)
     if context.tracer is None or state.variable.storage.graph is context.graph:
         return state
     return context.tracer.twin(state)  # type: ignore[no-any-return]

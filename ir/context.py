@@ -38,7 +38,8 @@ class Context(threading.local):
     location: Location | None = None  # replaces the stack's line, as in a backward pass
     tracer: Any = None  # what stands in for the tensors that were made outside `graph`
     observer: Any = None  # is told of each saved value and each write, for `explain`
-    hidden: Any = None  # inside `Function.forward`, the histories to put back afterwards
+    watch: Any = None  # inside `Function.forward`, is told of each tensor that is made or used
+    hidden = False  # whether that forward runs again, with a history that its code must not notice
     examples: tuple[Any, ...] = ()  # from each `vmap` that keeps its draws apart: reads the example's number
     transposing = False  # whether `jvp` will differentiate this backward with respect to its cotangents
 

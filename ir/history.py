@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from .context import Location, context, here
@@ -92,8 +92,8 @@ class Step:
     def recall(self, name: Any) -> Value:
         """A saved value. One of this step's own results is saved without history, to avoid a cycle."""
         value = self.saved[name]
-        if context.recording and value.step is None and (step := self.result_step(name)):
-            return value.with_step(step)
+        if value.step is None and (context.recording or name in self.shown()):
+            return value.with_step(step) if (step := self.result_step(name)) else value
         return value
 
     def result_step(self, name: Any) -> Step | None:
@@ -103,6 +103,14 @@ class Step:
     def callbacks(self) -> list[Any]:
         """The user's code that backward will run here, and what that keeps."""
         return list(self.hooks or ())
+
+    def shown(self) -> Collection[Any]:
+        """The saved values that such code gets to see. They have their history in any backward."""
+        return ()
+
+    def parts(self) -> Sequence[Step]:
+        """Steps that only that code differentiates, and that are released with this one."""
+        return ()
 
     def sources(self, position: int) -> Sequence[Step | None]:
         """For a step with several results, the parents that one of them depends on."""

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ..names import unknown_name
+from .ctx import FunctionCtx
 from .engine import backward, grad
-from .function import Function, FunctionCtx, once_differentiable
+from .function import Function, once_differentiable
 from .gradcheck import GradcheckError, gradcheck, gradgradcheck
 from .hooks import RemovableHandle
 from .modes import enable_grad, inference_mode, no_grad, set_detect_anomaly, set_grad_enabled

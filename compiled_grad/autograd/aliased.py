@@ -9,7 +9,7 @@ from ..ir.history import OutputStep, Step
 from ..ir.primitives.elementwise import where
 from ..ir.primitives.memory import gather
 from ..passes.autodiff.variable import Variable
-from ..state import Region, State, about_to_record, link, place, write_to_leaf
+from ..state import Region, State, link, place, write_to_leaf
 
 
 def tie_to_input(output: State, input: State, step: Step, argument: int, position: int) -> None:
@@ -45,7 +45,6 @@ class _Alias:
         fresh = (self._reapplied() if written is self._source else written).read(layout)
         fresh = gather(fresh, *indices) if indices else fresh
         fresh = fresh if mask is None else where(mask, fresh, target.read(layout))
-        about_to_record(target)
         target.record(layout, fresh.step, indices)
         return region
 

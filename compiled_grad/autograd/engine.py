@@ -102,7 +102,7 @@ def is_read(step: Step) -> bool:
 
 def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
     finishers = {hook for step in gradients for hook in step.hooks or () if isinstance(hook, Finisher)}
-    with setting(recording=create_graph, hidden=None):
+    with setting(recording=create_graph, hidden=False):
         while gradients:
             step, gradient = gradients.popitem()
             if (state := reader(step)) is None:

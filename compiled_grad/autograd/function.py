@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,95 +14,51 @@ from ..ir.context import Location, context, setting
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.history import OutputStep, Step
 from ..ir.sizes import Shape
-from ..ir.types import NOTHING, Type
+from ..ir.trail import Kind, Trail, note
+from ..ir.types import Type
 from ..ir.value import Value, full, trail_of
-from ..passes.autodiff.variable import Variable
+from ..ops.random import default_state
 from ..state import State, rewrite_history, write_to_leaf
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
 from .aliased import tie_to_input
+from .ctx import FunctionCtx, showing
+from .kept import NO_OUTPUT, KeepingStep
+from .rerun import Forward
+from .watch import Watch
+
+_TWICE = "trying to differentiate twice a Function that is marked once_differentiable"
 
 
-class FunctionCtx:
-    """What `forward` leaves for `backward`. Any attribute may be set on it."""
+class FunctionStep(KeepingStep):
+    """One `apply`. Its parents are the arguments' histories, and its derivative is the user's `backward`."""
 
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
-        self.saved_tensors: tuple[Any, ...] = ()
-        self._saved_for_forward: tuple[Any, ...] = ()
-        self._dirty: Sequence[Tensor] = ()
-        self._non_differentiable: Sequence[Tensor] = ()
-        self._materialize = True
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        """Keep the tensors as they are now, for `saved_tensors`."""
-        self.saved_tensors = tensors
-
-    def save_for_forward(self, *tensors: Tensor | None) -> None:
-        """These are the `saved_tensors` that `jvp` sees."""
-        self._saved_for_forward = tensors
-
-    def mark_dirty(self, *tensors: Tensor) -> None:
-        """These inputs were changed in place. Each must be returned too."""
-        self._dirty = tensors
-
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        """These outputs get no history."""
-        self._non_differentiable = tensors
-
-    def set_materialize_grads(self, value: bool) -> None:
-        """Whether an output that no gradient reaches gets zeros, or None."""
-        self._materialize = value
-
-
-class FunctionStep(Step):
-    """Its saved values are the tensors on the context, by their place among its leaves."""
-
-    __slots__ = ("context", "function", "inputs", "outputs", "results", "structure")
+    __slots__ = ("inputs", "outputs")
 
     def __init__(
-        self,
-        function: type[Function],
-        parents: Sequence[Step | None],
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
+        self, forward: Forward, ctx: FunctionCtx, parents: Sequence[Step | None], outputs: Sequence[Any]
     ) -> None:
-        super().__init__(function.__name__, parents, NOTHING)
-        self.function, self.inputs, self.outputs = function, _types(inputs), _types(outputs)
-        self.results: dict[int, int] = {}  # which output each saved value is, if any
-
-    def keep(self, ctx: FunctionCtx, outputs: dict[int, Tensor]) -> None:
-        leaves, self.structure = tree.flatten(vars(ctx))
-        self.context = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        for name, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor):
-                position = next((i for i, output in outputs.items() if output is leaf), None)
-                if position is not None:
-                    self.results[name] = position
-                self.save(name, read(leaf) if position is None else read(leaf).with_step(None))
-
-    def callbacks(self) -> list[Any]:
-        return [*super().callbacks(), self.function, self.context]
-
-    def result_step(self, name: int) -> Step | None:
-        return OutputStep(self, self.results[name], self.saved[name].type) if name in self.results else None
+        super().__init__(forward.function, ctx, parents)
+        self.inputs, self.outputs = _types(forward.args), _types(outputs)
 
     def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
-        ctx = FunctionCtx(())
-        leaves = (
-            _lend(self.recall(name)) if name in self.saved else x for name, x in enumerate(self.context)
-        )
-        vars(ctx).update(tree.unflatten(self.structure, leaves))
+        if NO_OUTPUT in gradient:
+            raise ProgramError(_TWICE)
+        function, ctx = self.callback.function, self.callback.ctx
         given = [
             wrap(gradient.get(i) or full(0, type.dtype, type.shape))
             if type and (i in gradient or ctx._materialize)
             else None
             for i, type in enumerate(self.outputs)
         ]
-        with setting(location=None):
-            if context.transposing and self.function.jvp is not Function.jvp:
-                returned = _Transposed.apply(self, vars(ctx), *given)
-            else:
-                returned = self.function.backward(ctx, *given)
+        with showing(ctx, *self.lend()):
+            with setting(location=None):
+                if context.transposing and function.jvp is not Function.jvp:
+                    returned = _Transposed.apply(function, ctx, self.inputs, *given)
+                else:
+                    returned = function.backward(ctx, *given)
+            return self._gradients(returned, wanted)
+
+    def _gradients(self, returned: Any, wanted: Sequence[bool]) -> list[Value | None]:
         returned = returned if isinstance(returned, tuple | list) else (returned,)
         if len(returned) < len(self.parents) or any(x is not None for x in returned[len(self.parents) :]):
             raise self._fault(f"returned {len(returned)} gradients for {len(self.parents)} inputs")
@@ -125,7 +82,7 @@ class FunctionStep(Step):
         return value.cast(expected.dtype)
 
     def _fault(self, what: str) -> ProgramError:
-        code = getattr(self.function.backward, "__code__", None)
+        code = getattr(self.callback.function.backward, "__code__", None)
         return ProgramError(
             f"{self.name}.backward {what}",
             (self.location, "applied here"),
@@ -141,12 +98,6 @@ def _is_broadcast_of(wide: Shape, narrow: Shape) -> bool:
 
 def _types(items: Sequence[Any]) -> list[Type | None]:
     return [state_of(x).type if isinstance(x, Tensor) else None for x in items]
-
-
-def _lend(value: Value) -> Tensor:
-    """A saved value as a tensor, without a copy."""
-    value.storage.owned = True
-    return tensor_of(State.over(value.storage, value.layout, value.step if context.recording else None))
 
 
 class Function:
@@ -177,42 +128,44 @@ class Function:
         if separate or keywords:
             args, keywords = _by_position(cls.forward, args, keywords, takes_ctx=not separate)
         inputs = [state_of(x) if isinstance(x, Tensor) else None for x in args]
-        values = [x.read() for x in inputs if x]
-        trail = trail_of(cls.__name__, values, next((x.step for x in values if x.step), None))
-        del values  # or a write in forward would copy them
-        parents = [x.history() if x and context.recording else None for x in inputs]
-        ctx = FunctionCtx(tuple(bool(x and x.history()) for x in inputs))
-        # Forward keeps a hidden history, so that what it leaves on ctx can be differentiated.
-        written: dict[Variable, Any] = {}
-        try:
-            with setting(recording=any(parents), hidden=written, strict=False):
-                result = cls.forward(*args, **keywords) if separate else cls.forward(ctx, *args, **keywords)
-                cls.setup_context(ctx, args, result)
-            if not any(parents):
-                return result
-            outputs = list(result) if isinstance(result, tuple) else [result]
-            step = FunctionStep(cls, parents, args, outputs)
-            differentiable = _differentiable(outputs, ctx)
-            dirty, ctx._dirty, ctx._non_differentiable = ctx._dirty, (), ()
-            step.keep(
-                ctx, {i: x for i, x in differentiable.items() if _among(x, dirty) or not _among(x, args)}
-            )
-        finally:
-            for variable, (head, trail_before) in written.items():
-                variable.head, variable.trail = head, trail_before
-        if not all(_among(x, outputs) for x in dirty):
-            raise ProgramError(f"{cls.__name__}.forward must return each tensor that it marks dirty")
-        for i, output in enumerate(outputs):
-            if i in differentiable and _among(output, dirty):
-                if state_of(output).variable.is_leaf:
-                    raise write_to_leaf(state_of(output))
-                rewrite_history(state_of(output), OutputStep(step, i, state_of(output).type))
-            elif not isinstance(output, Tensor):
-                outputs[i] = _without_history(output, cls.__name__)
-            elif not _among(output, dirty):
-                outputs[i] = _output(state_of(output), step, i if i in differentiable else None, inputs)
-                outputs[i]._state.variable.trail = trail
-        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+        forward = Forward(cls, separate, args, keywords, tuple(bool(x and x.history()) for x in inputs))
+        if context.recording and any(forward.needs_input_grad):
+            return _record(forward, inputs)
+        with setting(recording=False, strict=False):
+            return forward.run()[1]
+
+
+def _record(forward: Forward, inputs: Sequence[State | None]) -> Any:
+    parents, name = [x.history() if x else None for x in inputs], forward.function.__name__
+    trail = trail_of(name, [x.read() for x in inputs if x], next(filter(None, parents)))
+    watch = Watch()
+    # A compiled function that forward calls would use the generator unseen.
+    for tensor in (*forward.args, None if context.graph else default_state()):
+        if isinstance(tensor, Tensor):
+            watch.using(tensor)
+    with setting(recording=False, strict=False, watch=watch):
+        ctx, outputs = forward.run()
+    is_tuple = isinstance(outputs, tuple)
+    outputs = list(outputs) if is_tuple else [outputs]
+    step, dirty = FunctionStep(forward, ctx, parents, outputs), ctx._dirty
+    if not all(_among(x, outputs) for x in dirty):
+        raise ProgramError(f"{name}.forward must return each tensor that it marks dirty")
+    differentiable = _differentiable(outputs, ctx)
+    ctx._dirty = ctx._non_differentiable = ()
+    memory = {state_of(outputs[i]).variable.storage for i in differentiable}
+    new = [i for i in differentiable if _among(outputs[i], dirty) or not _among(outputs[i], forward.args)]
+    positions = weakref.WeakKeyDictionary({outputs[i]._state: i for i in reversed(new)})
+    # Forward's own outputs go first, so that only what it left behind is still alive.
+    outputs = [
+        x if _among(x, dirty) else _output(x, step, i if i in differentiable else None, inputs, trail)
+        for i, x in enumerate(outputs)
+    ]
+    step.keep(forward, watch, positions, memory)
+    for i in (i for i in differentiable if _among(outputs[i], dirty)):
+        if (state := state_of(outputs[i])).variable.is_leaf:
+            raise write_to_leaf(state)
+        rewrite_history(state, OutputStep(step, i, state.type))
+    return tuple(outputs) if is_tuple else outputs[0]
 
 
 def _by_position(
@@ -231,26 +184,35 @@ def _among(tensor: Any, others: Sequence[Any]) -> bool:
     return any(tensor is other for other in others)
 
 
-def _differentiable(outputs: Sequence[Any], ctx: FunctionCtx) -> dict[int, Tensor]:
-    tensors = {i: x for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.dtype.is_floating_point}
-    return {i: x for i, x in tensors.items() if not _among(x, ctx._non_differentiable)}
+def _differentiable(outputs: Sequence[Any], ctx: FunctionCtx) -> list[int]:
+    floats = (i for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.dtype.is_floating_point)
+    return [i for i in floats if not _among(outputs[i], ctx._non_differentiable)]
 
 
 def _without_history(output: Any, name: str) -> Any:
-    """A tensor inside a list or a dict is no output, and its hidden history would pass `backward` by."""
+    """A tensor inside a list or a dict is no output, and a history of its own would pass `backward` by."""
     leaves, structure = tree.flatten(output)
     if not any(isinstance(leaf, Tensor) for leaf in leaves):
         return output
     how = f"{name}.forward returned it inside a container, and only a tuple's tensors get a gradient"
-    leaves = [tensor_of(state_of(x).detached(how)) if isinstance(x, Tensor) else x for x in leaves]
-    return tree.unflatten(structure, leaves)
+
+    def cut(tensor: Tensor) -> Tensor:
+        state = state_of(tensor)
+        return tensor_of(State.over(state.variable.storage, state.layout, None, note(Kind.CUT, how, -1)))
+
+    return tree.unflatten(structure, (cut(x) if isinstance(x, Tensor) else x for x in leaves))
 
 
-def _output(made: State, step: FunctionStep, position: int | None, inputs: Sequence[State | None]) -> Tensor:
+def _output(
+    returned: Any, step: FunctionStep, position: int | None, inputs: Sequence[State | None], trail: Trail
+) -> Any:
     """A tensor in the same memory, whose history is the Function."""
+    if not isinstance(returned, Tensor):
+        return _without_history(returned, step.name)
+    made = state_of(returned)
     storage = made.variable.storage
     output = State.over(
-        storage, made.layout, None if position is None else OutputStep(step, position, made.type)
+        storage, made.layout, None if position is None else OutputStep(step, position, made.type), trail
     )
     aliased = [
         i
@@ -267,18 +229,22 @@ class _Transposed(Function):
     """Forward mode differentiates a backward at zero. This stands for one whose derivative is `jvp`."""
 
     @staticmethod
-    def forward(ctx: Any, step: FunctionStep, attributes: dict[str, Any], *cotangents: Any) -> Any:
-        ctx.function, ctx.attributes = step.function, attributes
-        ctx.set_materialize_grads(attributes["_materialize"])
-        return tuple(type and wrap(full(0, type.dtype, type.shape)) for type in step.inputs)
+    def forward(ctx: Any, function: Any, original: FunctionCtx, types: Any, *cotangents: Any) -> Any:
+        ctx.function, ctx.original, ctx.made = function, original, original._made
+        ctx.named = [name for name, x in vars(original).items() if isinstance(x, Tensor)]
+        # What the other ctx shows now, it must show again.
+        named = (getattr(original, name) for name in ctx.named)
+        ctx.save_for_backward(*ctx.made, *named, *(original._saved_for_forward or original.saved_tensors))
+        ctx.set_materialize_grads(original._materialize)
+        return tuple(type and wrap(full(0, type.dtype, type.shape)) for type in types)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
-        original = FunctionCtx(())
-        vars(original).update(ctx.attributes)
-        original.saved_tensors = original._saved_for_forward or original.saved_tensors
-        results = ctx.function.jvp(original, *tangents)
-        return None, None, *(results if isinstance(results, tuple) else [results])
+        saved = iter(ctx.saved_tensors)
+        stand_ins, attributes = list(zip(ctx.made, saved)), dict(zip(ctx.named, saved))
+        with showing(ctx.original, attributes | {"_saved": tuple(saved)}, stand_ins):
+            results = ctx.function.jvp(ctx.original, *tangents)
+        return None, None, None, *(results if isinstance(results, tuple) else [results])
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -290,9 +256,11 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
             return backward(ctx, *gradients)
         with setting(recording=False):
             results = backward(ctx, *gradients)
-        sources = [x for x in tree.flatten((gradients, vars(ctx)))[0] if isinstance(x, Tensor)]
+        seen = (*gradients, *ctx.saved_tensors, *ctx._made, *vars(ctx).values())
+        sources = [x for x in seen if isinstance(x, Tensor)]
         return _Final.apply(tuple(results) if isinstance(results, list) else results, *sources)
 
+    refusing.once_differentiable = True  # type: ignore[attr-defined]
     return refusing
 
 
@@ -303,4 +271,4 @@ class _Final(Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        raise ProgramError("trying to differentiate twice a Function that is marked once_differentiable")
+        raise ProgramError(_TWICE)

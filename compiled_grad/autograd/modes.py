@@ -53,7 +53,7 @@ class Mode:
 
 
 def _grad_mode(enabled: bool) -> dict[str, Any]:
-    return {"recording": True, "hidden": None} if enabled else {"recording": False}
+    return {"recording": True, "hidden": False} if enabled else {"recording": False}
 
 
 class no_grad(Mode):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
+from ..autograd.effects import changeable, taken_back
 from ..autograd.engine import Seeds, is_read
 from ..ir.context import Location, setting
 from ..ir.effects import writes
-from ..ir.errors import UnsupportedError
+from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.graph import Node
 from ..ir.history import Leaf, Step
 from ..ir.primitives.memory import copy
@@ -20,7 +21,7 @@ from ..ops.selected import Selection
 from ..passes.autodiff.backward import backpropagate, upstream
 from ..passes.autodiff.scope import Scope, Turns
 from ..passes.autodiff.variable import Variable
-from ..state import State, about_to_record
+from ..state import State
 from ..tensors import Tensor, grad_of, read, set_grad, state_of, tensor_of, wrap
 from ..tracing.history import captured_by
 from ..tracing.nested import Nested
@@ -37,7 +38,9 @@ class TensorScope(Scope, Nested):
         self._tracer = Tracer((), ())
         super().__init__(name, turns, earlier, self._tracer.graph)
         self.identify = self._tracer.identify
+        self.code: list[Any] = []  # the user's part of the body
         self.twins: dict[State, State] = {}
+        self.provided = self._tracer.provided
         self._outer: dict[State, State] = {}  # by twin
         self._grads: dict[State, Tensor | None] = {}  # each twin's, as the body found it
         # The tensors outside that were given a `.grad` of their own, for the body's turns to pass on.
@@ -52,6 +55,8 @@ class TensorScope(Scope, Nested):
     def twin(self, state: State) -> State:
         if state.variable.storage.graph is self.graph:
             return state
+        if state in self.provided:
+            return self.provided[state]
         if state not in self.twins:
             with self.outside():
                 outer = state_of(tensor_of(state))
@@ -173,13 +178,31 @@ class TensorScope(Scope, Nested):
             if twin.grad is None and self.turns.is_certain:
                 set_grad(outer, None)
 
-    def give_history(self, outer: Variable, step: Step | None) -> None:
-        about_to_record(outer)
-        super().give_history(outer, step)
+    def outer_step(self, step: Step) -> Step | None:
+        return next((outer for outer, inner in self.ends.items() if inner is step), None)
+
+    def made_by_turn(self, callbacks: list[Any]) -> list[Any]:
+        if not callbacks:
+            return []
+        shared = set(map(id, changeable(self.code)))
+        return [holder for holder in changeable(callbacks) if id(holder) not in shared]
+
+    @contextmanager
+    def calling(self, callbacks: list[Any], own: list[Any]) -> Iterator[None]:
+        """The body is traced more than once, and each trace stands for any turn."""
+        self.code = callbacks
+        with taken_back(callbacks) as changed:
+            yield
+        if not set(map(id, changed)).issubset(map(id, own)):
+            raise ProgramError(
+                f"a backward or a hook in the body of {self.name} changes a Python object "
+                "that the turns share, but its Python runs only while tracing",
+                help="keep the value in a tensor, and write it with copy_()",
+            )
 
     def captured_by(self, step: Step) -> dict[Hashable, Value]:
         with self.inside():
             return captured_by(step)
 
     def provide(self, key: State, value: Value) -> None:
-        self.twins[key] = State.over(value.storage, value.layout, value.step)
+        self.provided[key] = State.over(value.storage, value.layout, value.step)

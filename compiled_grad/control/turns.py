@@ -35,6 +35,7 @@ def run_turns(
     turns = Turns(loop_index(times), None if limit is None else state_of(limit).variable, reverse)
 
     def body(scope: TensorScope) -> Sequence[Value]:
+        scope.code = [code]
         with scope.outside():  # where an optimizer that is reached makes its state
             snapshot = Snapshot(walk(code, "operands"))
         with snapshot:

@@ -6,7 +6,7 @@ of the same body, so `detach`, hooks and `Function.backward` count as ever, and 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -36,6 +36,7 @@ class Call(Nested):
         self.body, self.name, self.identify = body, body.name, body.identify
         self.outer_graph, self.outer_tracer = context.graph, context.tracer
         self.twins: dict[State, State] = {}
+        self.provided = body.provided
         self._given = dict(given)  # what each input is outside
         self._stand_ins: list[StandIn] = []
 
@@ -154,9 +155,15 @@ class Call(Nested):
     def twin(self, state: State) -> State:
         if state.variable.storage.graph is self.body.graph:
             return state
+        if state in self.provided:
+            return self.provided[state]
         if state not in self.twins:
             self.twins[state] = self.stand_in(state)
         return self.twins[state]
+
+    def outer_step(self, step: Step) -> Step | None:
+        shared = (i for i in self._given if i not in self.body.mapped)
+        return next((self._given[i].step for i in shared if self.body.steps.get(i) is step), None)
 
     def is_excerpt(self, storage: Storage) -> bool:
         return any(entry.variable.storage is storage for entry in self._stand_ins)
@@ -189,12 +196,18 @@ def _overlap(first: State, second: State) -> bool:
 class CallStep(Step):
     """Its saved values are the call's inputs, by position. `roots` are the results' histories in the body."""
 
-    __slots__ = ("body", "roots")
+    __slots__ = ("body", "inner", "roots")
 
     def __init__(self, body: Body, given: Mapping[int, Value], roots: Sequence[Step | None]) -> None:
         super().__init__(body.name, [value.step for value in given.values()], NOTHING)
-        self.body, self.roots = body, roots
+        self.body, self.roots, self.inner = body, roots, upstream(filter(None, roots))
         self.saved = dict(given)  # unguarded: which elements the backward reads is not known yet
+
+    def callbacks(self) -> list[Any]:
+        return [*super().callbacks(), *(code for step in self.inner for code in step.callbacks())]
+
+    def shown(self) -> Collection[int]:
+        return self.saved if any(step.shown() for step in self.inner) else ()
 
     def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         body, call = self.body, Call(self.body, self.saved)

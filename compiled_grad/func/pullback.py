@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 from ..ir.context import context, here, setting
 from ..ir.errors import UnsupportedError
-from ..ir.history import Leaf, RuleStep, Step, ViewStep
+from ..ir.history import Leaf, Step, ViewStep
 from ..ir.layout import contiguous
 from ..ir.types import Type
-from ..ir.value import Literal, Value, full
+from ..ir.value import Value, full
 from ..passes.autodiff.backward import Plan, backpropagate, plan, upstream
+from ..passes.autodiff.saved import renew_literals
 from ..passes.autodiff.variable import Variable
 from ..state import State
 from ..tensors import read, tensor_of
@@ -33,7 +34,7 @@ def differentiating(values: Sequence[Value]) -> Iterator[list[Step]]:
     """A new step for each value, so that only the uses made through it count, and grad mode for the block."""
     steps: list[Step] = [ViewStep(x.step, contiguous(x.shape)) if x.step else Primal(x.type) for x in values]
     try:
-        with setting(recording=True, hidden=None):
+        with setting(recording=True, hidden=False):
             yield steps
     finally:
         for step in steps:
@@ -86,12 +87,8 @@ class Pullback:
                 copy.hooks = step.hooks
                 for name in step.needs(wanted) if any(wanted) else ():
                     if step.saved[name] is not None:
-                        copy.saved[name] = _captured(step.recall(name))
-                if isinstance(copy, RuleStep):
-                    copy.attrs = {
-                        name: Literal(x.number, x.dtype) if isinstance(x, Literal) else x
-                        for name, x in copy.attrs.items()
-                    }
+                        copy.saved[name] = _captured(step.recall(name), name in step.shown())
+                renew_literals(copy)
         return copies
 
     def _require_nested(self) -> None:
@@ -108,6 +105,7 @@ class Pullback:
         )
 
 
-def _captured(value: Value) -> Value:
-    step = value.step if context.recording else None
-    return read(tensor_of(State(Variable(value.storage), value.layout, step)))
+def _captured(value: Value, is_shown: bool) -> Value:
+    with setting(recording=context.recording or is_shown):
+        step = value.step if context.recording else None
+        return read(tensor_of(State(Variable(value.storage), value.layout, step)))

@@ -63,7 +63,7 @@ class Compiled:
         return Compiled, (self._function, options.target, self._strict, axes, options.is_checked)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if context.graph is not None:
+        if context.graph is not None or (context.watch and context.watch.replaces):
             with setting(strict=self._is_strict()):
                 return self._function(*args, **keywords)
         recent, modes = self._local.recent, self._modes()
@@ -108,7 +108,7 @@ class Compiled:
         return context.strict if self._strict is None else self._strict
 
     def _modes(self) -> Hashable:
-        return context.recording, context.hidden is None, self._is_strict(), default.dtype, context.autocast
+        return context.recording, self._is_strict(), default.dtype, context.autocast
 
     def _call(self, arguments: Arguments, dynamic: DynamicCall | None) -> Call:
         def run(as_arrays: bool, snapshot: Snapshot, walked: Walk) -> Any:
@@ -118,8 +118,7 @@ class Compiled:
             )
             for holder in holders:
                 snapshot.add(holder, "an argument")
-            hidden: Any = None if context.hidden is None else {}
-            with setting(strict=self._is_strict(), hidden=hidden):
+            with setting(strict=self._is_strict(), watch=None):
                 result = self._function(*args, **keywords)
             for refusal in refusals:
                 raise refusal

@@ -91,6 +91,7 @@ class History:
         self.guards: dict[Guard, int] = {}  # those on memory that outlives the call
         self._dimensions, self._buffers = tracer.dimensions, dict[int, Type]()
         self._saved = self._collect(exports)
+        self.shown = self._saved.shown
         parents = {parent for step in self._saved.by_step for parent in step.parents}
         # The whole gradient of these is known only inside: other results depend on them, or they have hooks.
         self.inner = [step for step in self.results if step in parents or step.hooks]
@@ -124,13 +125,7 @@ class History:
     def kept(self, released: frozenset[Step]) -> set[int]:
         """The residuals that the other steps may still need."""
         if released not in self._kept:
-            saved = self._saved
-            others = (numbers for step, numbers in saved.by_step.items() if step not in released)
-            self._kept[released] = {
-                *(number for numbers in others for number in numbers.values()),
-                *saved.captured.values(),
-                *(number for hits in saved.hits.values() for number in hits if number is not None),
-            }
+            self._kept[released] = self._saved.needed_after(released)
         return self._kept[released]
 
     def differentiate(
@@ -150,7 +145,8 @@ class History:
         forms = self._forms(self._dimensions, roots) if self._dimensions else []
         if forms:
             values = _conform(values, [Form(*map(call.program.concrete, form)) for form in forms])
-        given = [State.over(x.storage, x.layout, x.step if context.recording else None) for x in values]
+        histories = (x.step if context.recording or i in self.shown else None for i, x in enumerate(values))
+        given = [State.over(x.storage, x.layout, step) for x, step in zip(values, histories)]
         symbols = Symbols(self._dimensions, dict(zip(given, forms))) if self._dimensions else None
         for state in given:
             state.variable.storage.owned = True
@@ -159,9 +155,10 @@ class History:
             if symbols:
                 context.tracer.twin(given[-1])
             for state, number in self._saved.captured.items():
-                context.tracer.twins[state] = context.tracer.twin(given[number])
+                context.tracer.provided[state] = context.tracer.twin(given[number])
             visited = plan(roots, set(targets))
-            self._saved.substitute(visited, lambda number: read(tensor_of(given[number])))
+            with setting(recording=True):
+                self._saved.substitute(visited, lambda number: read(tensor_of(given[number])))
             cotangents = [
                 (root, read(tensor_of(state))) for root, state in zip(roots, given[len(self.residuals) :])
             ]
@@ -193,8 +190,9 @@ def captured_by(step: Step) -> dict[Any, Value]:
     code = step.callbacks()
     states = [found.item._state for found in tensors_of(walk(code))] if code else ()
     with setting(recording=True):
-        own = [state for state in states if state.variable.storage.graph is context.graph]
-        return {state: state.read() for state in own}
+        own = {state: state for state in states if state.variable.storage.graph is context.graph}
+        own |= {state: context.tracer.provided[state] for state in states if state in context.tracer.provided}
+        return {state: twin.read() for state, twin in own.items()}
 
 
 def _conform(values: Sequence[Value], forms: Sequence[Form]) -> list[Value]:
@@ -268,6 +266,9 @@ class CompiledStep(Step):
             return None
         known = self.outputs.get(self.positions[name])
         return (known and known()) or OutputStep(self, self.positions[name], self.saved[name].type)
+
+    def shown(self) -> set[int]:
+        return self.history.shown
 
     def sources(self, position: int) -> Sequence[Step | None]:
         behind = influences(list(self.history.positions)[position])

@@ -1,6 +1,7 @@
 """What the tracers of all bodies share: those of transforms, and those of loops."""
 
 from collections.abc import Collection, Hashable
+from itertools import chain
 from typing import Any, NoReturn
 
 from ..ir.context import here, setting
@@ -9,7 +10,7 @@ from ..ir.graph import Graph
 from ..ir.history import Step
 from ..ir.sizes import Size
 from ..number import Formula
-from ..passes.autodiff.backward import upstream
+from ..passes.autodiff.backward import influences
 from ..tensors import Tensor
 
 
@@ -31,6 +32,14 @@ class Nested:
     def is_log(self, item: Any) -> bool:
         return bool(self.outer_tracer and self.outer_tracer.is_log(item))
 
+    def outer_step(self, step: Step) -> Step | None:
+        """The history outside that the step stands for, if any."""
+        raise NotImplementedError
+
+    def is_same_history(self, first: Step, second: Step) -> bool:
+        a, b = self.outer_step(first), self.outer_step(second)
+        return bool(a and b and (a is b or (self.outer_tracer and self.outer_tracer.is_same_history(a, b))))
+
     def position(self, tensor: Tensor) -> Size | None:
         return None
 
@@ -41,8 +50,8 @@ class Nested:
     @staticmethod
     def _lies_behind(wanted: Collection[Step], others: Collection[Step]) -> bool:
         """Of histories outside: whether one of the wanted gets a part of its gradient through another."""
-        behind = [parent for step in wanted for parent in step.parents if parent]
-        return bool(wanted) and not set(wanted).isdisjoint(upstream([*others, *behind]))
+        behind = chain(map(influences, others), (influences(step) - {step} for step in wanted))
+        return bool(wanted) and not all(steps.isdisjoint(wanted) for steps in behind)
 
     def _refuse(self, what: str, help: str) -> NoReturn:
         raise UnsupportedError(f"a function under {self.name} cannot {what}", (here(), ""), help=help)

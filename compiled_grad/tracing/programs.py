@@ -94,7 +94,7 @@ class Programs:
 
     def run(self, key: Any, function: Any, given: list[State], symbols: Symbols | None, sizes: Sizes) -> Any:
         def run(*_: Any) -> Any:
-            with setting(strict=False, hidden=None):
+            with setting(strict=False, hidden=False, watch=None):
                 return function()
 
         kinds = (signature(x).over(symbols.forms[x].layout) if symbols else signature(x) for x in given)

@@ -105,6 +105,7 @@ class Tracer:
         self.prints: list[Any] = []
         self.snapshot: Snapshot | None = None  # of the Python objects around the function
         self.twins: dict[State, State] = {}
+        self.provided: dict[State, State] = {}  # in a backward, the twins of its forward's traced tensors
         shared = {
             variable for variable, count in Counter(state.variable for state in pinned).items() if count > 1
         }
@@ -112,6 +113,7 @@ class Tracer:
         self._at_once = [state for state in pinned if state.variable in shared]
         self._shared: dict[Storage | Variable, Input] = {}  # the first twin of each pinned one
         self._index: dict[State, int] = {}
+        self._ends: dict[Step, int] = {}  # the state that each stands for the history of
         self._assumed: set[Hashable] = set()
         self._floats: dict[int, Number] = {}
         self._functionalizer = Functionalizer(self.graph)
@@ -150,6 +152,8 @@ class Tracer:
         return self._floats[index]
 
     def twin(self, state: State) -> State:
+        if state in self.provided:
+            return self.provided[state]
         if state not in self.twins:
             with setting(graph=None, tracer=None):
                 state.variable.storage.require_usable()
@@ -169,6 +173,7 @@ class Tracer:
         if step and outer:
             step.location, step.leaves = outer.location, outer.leaves
             place(variable, layout, step)
+            self._ends[step] = index
         twin = State(variable, layout, step)
         twin.cut, twin.grad = list(state.cut), _UNREAD
         entry = self.inputs[twin] = Input(
@@ -278,6 +283,15 @@ class Tracer:
             self.crossings.append(Crossing(crossed, retain, create_graph, here()))
         return gradients
 
+    def is_same_history(self, first: Step, second: Step) -> bool:
+        """Whether two steps stand for one outside."""
+        i, j = (self._ends.get(step) for step in (first, second))
+        if i is None or j is None:
+            return False
+        return bool(
+            self.assume(lambda states: states[i].uncut_history() is states[j].uncut_history(), (i, j))
+        )
+
     def position(self, tensor: Tensor) -> None:
         """Only in a loop can an index be known without being a number."""
 
@@ -303,7 +317,7 @@ class Tracer:
     def forget_states(self) -> None:
         """What is kept of a trace must not keep the first call's tensors alive."""
         self.states, self.twins, self._index, self._shared, self._at_once = [], {}, {}, {}, []
-        self._pinned, self.snapshot, self._forms = set(), None, {}
+        self._pinned, self.snapshot, self._forms, self.provided = set(), None, {}, {}
         for entry in self.inputs.values():
             entry.grad = entry.twin.grad = None
             entry.outer_hooks = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 from compiled_grad.ir.alias import Alias
@@ -78,7 +79,7 @@ class LoopStep(Step):
     Its parents are the carried variables as they were before, and then the histories that did not change.
     """
 
-    __slots__ = ("carried", "ends", "inner", "kind", "positions", "roots", "shared", "turns")
+    __slots__ = ("callback", "carried", "ends", "inner", "kind", "positions", "roots", "shared", "turns")
 
     def __init__(self, scope: Scope, tape: Tape, results: Sequence[Value]) -> None:
         carried = [outer for outer in scope.variables if outer in scope.carried]
@@ -87,9 +88,6 @@ class LoopStep(Step):
         self.ends: list[Any] = [*(scope.starts[outer] for outer in carried), *scope.ends.values()]
         self.roots = [*(x.step for x in results), *(scope.variables[outer].head for outer in carried)]
         self.carried = dict(enumerate(self.ends[: len(carried)], len(results)))  # by the result's position
-        if scope.turns.is_certain:  # then a start that the body ignores does not matter
-            used = set(upstream(filter(None, self.roots)))
-            self.parents = [parent if end in used else None for end, parent in zip(self.ends, self.parents)]
         self.positions: dict[int, int] = {}  # of each saved value that is a result
         self.shared: set[int] = set()  # the saved values that have no axis for the turns
         numbers: dict[Any, int] = {}
@@ -109,6 +107,10 @@ class LoopStep(Step):
 
         roots = [] if self.turns.times == UNBOUNDED else list(filter(None, self.roots))
         self.inner = SavedValues(roots, keep, scope.captured_by)
+        self.callback = scope.made_by_turn(self._inner_callbacks())
+        if scope.turns.is_certain:  # then a start that the body ignores does not matter
+            used = set(upstream(filter(None, self.roots)))
+            self.parents = [parent if end in used else None for end, parent in zip(self.ends, self.parents)]
         self._guard(scope, tape)
         if context.observer:
             context.observer.looping(self, scope.graph, tape)
@@ -132,12 +134,18 @@ class LoopStep(Step):
         carried = (outer for outer in scope.variables if outer in scope.carried)
         for outer, position in zip(carried, self.carried):
             has_history = self.roots[position] or (outer.head and not scope.turns.is_certain)
-            scope.give_history(outer, OutputStep(self, position, outer.storage.type) if has_history else None)
+            outer.head = OutputStep(self, position, outer.storage.type) if has_history else None
         if limit := scope.turns.limit:
             self.saved[_LIMIT] = Value(limit.storage, limit.whole)
 
     def callbacks(self) -> list[Any]:
-        return [*super().callbacks(), *(code for step in self.inner.by_step for code in step.callbacks())]
+        return [*super().callbacks(), *self._inner_callbacks(), *filter(None, [self.callback])]
+
+    def _inner_callbacks(self) -> list[Any]:
+        return [code for step in self.inner.by_step for code in step.callbacks()]
+
+    def shown(self) -> set[int]:
+        return self.inner.shown
 
     def sources(self, position: int) -> Sequence[Step | None]:
         found: set[Step | None] = {self.carried.get(position)}
@@ -173,7 +181,8 @@ class LoopStep(Step):
         reached = set() if turns.is_certain else set(totals)  # no turn: passed straight on
 
         def turn(scope: Scope) -> Sequence[Value]:
-            reached.update(self._turn(scope, gradient, saved, totals, targets))
+            with scope.calling(self._inner_callbacks(), self.callback):
+                reached.update(self._turn(scope, gradient, saved, totals, targets))
             return ()
 
         repeat(self.kind, self.name, turns, turn)
@@ -189,13 +198,19 @@ class LoopStep(Step):
     ) -> Iterable[Step]:
         """Returns the targets that a gradient reaches."""
 
-        def row(stacked: Value) -> Value:
+        def row(stacked: Value, is_shown: bool = False) -> Value:
             inner, index = scope.value(stacked), scope.turns.index
             step = inner.step and ViewStep(inner.step, contiguous(inner.shape).select(0, index))
-            return Value(inner.storage, inner.layout.select(0, index), step if context.recording else None)
+            step = step if context.recording or is_shown else None
+            return Value(inner.storage, inner.layout.select(0, index), step)
 
+        @cache  # one tensor has one history, however many steps saved it
         def value(number: int) -> Value:
-            return scope.value(saved[number]) if number in self.shared else row(saved[number])
+            return (
+                scope.value(saved[number])
+                if number in self.shared
+                else row(saved[number], number in self.shown())
+            )
 
         finals = {start: self.roots[position] for position, start in self.carried.items()}
         seeds = [(self.roots[i], row(part)) for i, part in gradient.items() if i not in self.carried]

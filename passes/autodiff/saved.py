@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 from compiled_grad.ir.history import Guard, RuleStep, Step
@@ -23,6 +23,8 @@ class SavedValues:
         self.by_step: dict[Step, dict[Any, int]] = {}
         self.hits: dict[Guard, list[int | None]] = {}  # for each of its writes: see `Guard.writes`
         self.captured: dict[Any, int] = {}
+        self.shown: set[int] = set()  # see `Step.shown`
+        self._captures: dict[Step, list[int]] = {}
         pending = list(roots)
 
         def number(value: Value, step: Step | None) -> int:
@@ -37,9 +39,23 @@ class SavedValues:
             self.by_step[step] = {
                 name: number(x, x.step or step.result_step(name)) for name, x in saved.items()
             }
-            self.captured |= {key: number(x, x.step) for key, x in captured_by(step).items()}
+            if captured := {key: number(x, x.step) for key, x in captured_by(step).items()}:
+                self.captured |= captured
+                self._captures[step] = list(captured.values())
+            self.shown.update(captured.values(), (self.by_step[step][x] for x in step.shown() if x in saved))
             for guard in (step.guards or {}).values():
                 self.hits[guard] = [keep(hit, None) if hit else None for _, hit in guard.writes]
+
+    def needed_after(self, released: Collection[Step]) -> set[int]:
+        """The numbers that a backward may still need once these steps have been released."""
+        gone = {*released, *(part for step in released for part in step.parts())}
+        numbers = {x for hits in self.hits.values() for x in hits if x is not None}
+        for step, saved in self.by_step.items():
+            if step not in gone:
+                numbers.update(saved.values())
+            if step not in gone or step.hooks or not step.saved:  # else its code cannot run again
+                numbers.update(self._captures.get(step, ()))
+        return numbers
 
     def substitute(self, steps: Plan, value: Callable[[int], Value]) -> None:
         """Point the steps that a backward will visit at the graph now being traced."""
@@ -50,8 +66,12 @@ class SavedValues:
                 if guard := step.guards and step.guards.get(name):
                     hits = (None if number is None else value(number) for number in self.hits[guard])
                     guard.writes = [(writer, hit) for (writer, _), hit in zip(guard.writes, hits)]
-            if isinstance(step, RuleStep):
-                step.attrs = {
-                    k: Literal(x.number, x.dtype) if isinstance(x, Literal) else x
-                    for k, x in step.attrs.items()
-                }
+            renew_literals(step)
+
+
+def renew_literals(step: Step) -> None:
+    """Make the step's numbers part of the graph now being traced."""
+    if isinstance(step, RuleStep):
+        step.attrs = {
+            k: Literal(x.number, x.dtype) if isinstance(x, Literal) else x for k, x in step.attrs.items()
+        }

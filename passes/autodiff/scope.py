@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -113,8 +113,13 @@ class Scope:
     def close(self) -> None:
         """Called outside, before the loop is added to the graph."""
 
-    def give_history(self, outer: Variable, step: Step | None) -> None:
-        outer.head = step
+    def made_by_turn(self, callbacks: list[Any]) -> list[Any]:
+        """Of the Python objects that this code of the user's can change, those that each turn makes anew."""
+        return []
+
+    def calling(self, callbacks: list[Any], own: list[Any]) -> AbstractContextManager[None]:
+        """In the backward's body, around that code. `own` are those objects."""
+        return nullcontext()
 
     def captured_by(self, step: Step) -> dict[Hashable, Value]:
         """The values of this body that the user's code will read when backward passes the step."""
