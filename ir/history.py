@@ -45,6 +45,7 @@ class Step:
 
     __slots__ = (
         "__weakref__",
+        "callback",
         "guards",
         "hooks",
         "leaves",
@@ -65,6 +66,7 @@ class Step:
         self.location, self.time = location or here(), next(_clock)
         self.owner: weakref.ref[Any] | None = None  # the tensor whose `.grad` this step feeds
         self.hooks: list[Callable[[Value], Value]] | None = None
+        self.callback: Any = None  # all other objects of the user's that its derivative needs
         self.saved: dict[Any, Value] = {}
         self.guards: dict[Any, Guard] | None = None
         self.released_at: Location | None = None
@@ -79,7 +81,7 @@ class Step:
         step = copy.copy(self)
         Step.__init__(step, self.name, parents, self.type)
         step.location, step.released_at = self.location, self.released_at
-        step.saved, step.guards = dict(self.saved), self.guards
+        step.saved, step.guards, step.callback = dict(self.saved), self.guards, self.callback
         return step
 
     def save(self, name: Any, value: Value) -> None:
@@ -100,9 +102,18 @@ class Step:
         """If the saved value is a result of this step, its history."""
         return None
 
+    def nested(self) -> Iterable[Step]:
+        """The steps of its body."""
+        return ()
+
+    def callers(self) -> list[Step]:
+        """Of itself and the steps within, those whose backward runs code of the user's."""
+        own = [self] if self.hooks or self.callback else []
+        return [*own, *(caller for step in self.nested() for caller in step.callers())]
+
     def callbacks(self) -> list[Any]:
-        """The user's code that backward will run here, and what that keeps."""
-        return list(self.hooks or ())
+        """That code, and what it keeps."""
+        return [code for step in self.callers() for code in (*(step.hooks or ()), step.callback) if code]
 
     def shown(self) -> Collection[Any]:
         """The saved values that such code gets to see. They have their history in any backward."""

@@ -41,7 +41,6 @@ class KeepingStep(Step):
 
     __slots__ = (
         "attributes",
-        "callback",
         "ends",
         "frozen",
         "inner",
@@ -54,7 +53,7 @@ class KeepingStep(Step):
 
     def __init__(self, function: Any, ctx: FunctionCtx, parents: Sequence[Step | None]) -> None:
         super().__init__(function.__name__, parents, NOTHING)
-        self.callback = Callback(function, ctx)
+        self.callback: Callback = Callback(function, ctx)
         self.lists: dict[str, list[int]] = {}  # the saved ones
         self.attributes: dict[str, int] = {}  # the differentiable inputs and outputs that `ctx` names
         self.frozen: set[int] = set()  # those whose values count as they were when forward ended
@@ -131,9 +130,6 @@ class KeepingStep(Step):
             self.callback, self.inner = Callback(self.callback.function, FunctionCtx(())), None
             self.roots, self.ends, self.saved = {}, {}, {"ctx": None}  # type: ignore[dict-item]
         super().release(location)
-
-    def callbacks(self) -> list[Any]:
-        return [*super().callbacks(), self.callback]
 
     def shown(self) -> Collection[Any]:
         return self.frozen

@@ -86,7 +86,7 @@ class _StandIns(Watch):
 class RerunStep(Step):
     """Its parents are a forward's sources, and its results the tensors that it made and left on `ctx`."""
 
-    __slots__ = ("callback", "is_derived", "modes")
+    __slots__ = ("is_derived", "modes")
 
     def __init__(
         self,
@@ -100,9 +100,6 @@ class RerunStep(Step):
         super().__init__(forward.function.__name__, [x.step for x in sources], NOTHING, location)
         self.callback, self.modes, self.is_derived = forward, modes, is_derived
         self.saved = dict(enumerate(sources)) | {len(sources) + i: x for i, x in made.items()}
-
-    def callbacks(self) -> list[Any]:
-        return [*super().callbacks(), self.callback]
 
     def release(self, location: Location) -> None:
         self.callback = replace(self.callback, args=(), keywords={}, sources=())

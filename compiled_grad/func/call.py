@@ -203,8 +203,8 @@ class CallStep(Step):
         self.body, self.roots, self.inner = body, roots, upstream(filter(None, roots))
         self.saved = dict(given)  # unguarded: which elements the backward reads is not known yet
 
-    def callbacks(self) -> list[Any]:
-        return [*super().callbacks(), *(code for step in self.inner for code in step.callbacks())]
+    def nested(self) -> list[Step]:
+        return self.inner
 
     def shown(self) -> Collection[int]:
         return self.saved if any(step.shown() for step in self.inner) else ()

@@ -140,7 +140,9 @@ class Snapshot:
                 self.has_filled_caches = True
                 continue
             if type(found.item) is bytearray:
-                self.edits.append(Edit(self.index[id(found.item)], ..., bytes(found.item), found.name, found.line))
+                self.edits.append(
+                    Edit(self.index[id(found.item)], ..., bytes(found.item), found.name, found.line)
+                )
                 found.item[:] = state.data
                 continue
             array = native.elements(found.item)

@@ -27,7 +27,7 @@ from .origins import Origin, module_of, origin_of
 
 Line = Location | None
 
-_CALLED_BY_OTHERS = ("forward", "backward", "setup_context", "jvp", "keys", "items", "values", "__wrapped__")
+_CALLED_BY_OTHERS = ("backward", "jvp", "keys", "items", "values", "__wrapped__")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _NEVER_CALLED = ("__init_subclass__", "__class_getitem__", "__del__")
 _OF_A_DATACLASS = ("repr", "eq", "lt", "le", "gt", "ge", "hash", "setattr", "delattr", "replace")

@@ -13,6 +13,7 @@ from ..ir.value import Literal, Value
 from ..number import Number
 from ..tensors import Tensor, read, state_of
 
+
 class _Default:
     def __init__(self) -> None:
         self.dtype = float32

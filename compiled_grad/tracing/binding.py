@@ -119,7 +119,7 @@ class Binding:
         self.can_repeat = bool(self._replay) and not (copied or program.hazards or program.assumed)
         if self._replay:  # all that changes does so in the native call, which Ctrl-C cannot enter
             self._invoke(fresh)
-            return self._replay(states, outputs)
+            return self._replay(states, outputs, objects)
         with HeldInterrupts():
             self._invoke(fresh)
             for buffer in (written := [buffer for buffer in copied if buffer.position in program.writes]):
@@ -136,13 +136,13 @@ class Binding:
             finisher.finish()
         return result
 
-    def repeat(self, states: list[Any]) -> Any:
+    def repeat(self, states: list[Any], objects: Sequence[Any]) -> Any:
         """A call after one that set `can_repeat`, with arguments that lie in memory as its did."""
         assert self._replay
         fresh = [states[index].variable.storage for index in self._arguments]
         outputs = self._prepare(states, fresh)
         self._invoke(fresh)
-        return self._replay(states, outputs)
+        return self._replay(states, outputs, objects)
 
     def _prepare(self, states: Sequence[State], fresh: list[Storage]) -> dict[int, Storage]:
         """Save what is borrowed and will be written. Return the new outputs, and add them to `fresh`."""

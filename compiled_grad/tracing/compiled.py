@@ -22,9 +22,10 @@ from ..tensors import Tensor
 from .arguments import Arguments
 from .arrays import ArrayRefusal
 from .binding import Binding
+from .calls import Call, global_holders
 from .dynamic import Axes, DynamicAxes, DynamicCall
 from .program import Options
-from .programs import Call, Match, Programs, global_holders
+from .programs import Match, Programs
 from .recent import Entry, PerThread, Recent
 from .shortcut import Shortcut
 
@@ -69,7 +70,7 @@ class Compiled:
         recent, modes = self._local.recent, self._modes()
         shortcut = recent.shortcut
         if shortcut and not keywords and (states := shortcut.accepts(args, modes)) is not None:
-            return shortcut.binding.repeat(states)
+            return shortcut.binding.repeat(states, shortcut.objects)
         recent.shortcut = None
         arguments, dynamic, entry = self._enter(recent, Arguments(args, keywords), modes)
         binding, objects = entry.binding, entry.reach.objects(arguments.objects)

@@ -16,9 +16,10 @@ from ..ir.storage import Storage
 from ..ir.trail import Trail
 from ..ir.types import Scalar, Type
 from ..number import Formula, Number
+from ..ops.masked import Masked
 from ..passes.autodiff.variable import Variable
 from ..state import State
-from ..tensors import Tensor, state_of
+from ..tensors import Tensor, state_of, tensor_of
 from .arrays import ArrayArgument
 from .tracer import Input, Tracer
 
@@ -122,6 +123,28 @@ class Exports:
             self.mentions[number] += 1
             return "tensor", number
         return ("object", self._objects[id(leaf)]) if id(leaf) in self._objects else ("constant", leaf)
+
+    def is_outside(self, item: Any) -> bool:
+        """Whether the caller has the object too, in which case a backward must not get one of its own."""
+        is_returned = id(item) in self.blueprint.numbers and not is_atom(item)
+        return is_returned or id(item) in self._objects or type(item) is ArrayArgument
+
+    def leaf_for_backward(self, leaf: Any) -> tuple[str, Any]:
+        """A traced tensor stays as it is, and the backward gives it its saved value."""
+        if id(leaf) in self._objects:
+            return ("constant", leaf) if isinstance(leaf, type) else ("object", self._objects[id(leaf)])
+        if isinstance(leaf, Tensor):
+            index = None if type(leaf) is Masked else self._tracer.index_of(leaf._state)
+            if index is None:
+                return "constant", leaf
+            return (
+                ("constant", tensor_of(state_of(leaf)))
+                if self._tracer.is_dynamic(leaf._state)
+                else ("state", index)
+            )
+        if id(leaf) in self.blueprint.numbers:
+            self.shared.add(id(leaf))
+        return self.leaf(leaf)
 
     def memory(self, storage: Storage) -> int:
         if storage.data.op == "input":

@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..guards.reach import tensors_of, walk
+from ..autograd.rerun import Forward
+from ..guards.reach import Reach, tensors_of, walk
+from ..guards.signature import signature
 from ..ir.context import Location, context, here, setting
 from ..ir.errors import UnsupportedError
 from ..ir.graph import PRIMITIVES
@@ -36,7 +39,9 @@ from ..passes.autodiff.backward import (
 from ..passes.autodiff.saved import SavedValues
 from ..state import State
 from ..tensors import read, tensor_of, wrap
-from .dimensions import Dimensions
+from .callbacks import Callbacks, Code
+from .calls import Call, global_holders
+from .dimensions import Dimensions, Sizes
 from .dynamic import Form, Symbols
 from .exports import Exports
 from .tracer import Tracer
@@ -96,8 +101,11 @@ class History:
         # The whole gradient of these is known only inside: other results depend on them, or they have hooks.
         self.inner = [step for step in self.results if step in parents or step.hooks]
         self.targets: list[Any] = [*self.inputs, *self.leaves, *self.inner]
+        callers = list(dict.fromkeys(x for step in self._saved.by_step for x in step.callers()))
+        self.callbacks = Callbacks(callers, exports) if callers else None
         self._behind: dict[Step, list[Step]] = {}
         self._visits: dict[Any, Visit] = {}
+        self._reaches: dict[bool, Reach] = {}  # as in `Code`, if there is none
         self._kept: dict[frozenset[Step], set[int]] = {}
 
     def _collect(self, exports: Exports) -> SavedValues:
@@ -152,6 +160,12 @@ class History:
             state.variable.storage.owned = True
 
         def backward() -> list[Any]:
+            with (
+                self.callbacks.installed(call.code.objects) if self.callbacks and call.code else nullcontext()
+            ):
+                return gradients()
+
+        def gradients() -> list[Any]:
             if symbols:
                 context.tracer.twin(given[-1])
             for state, number in self._saved.captured.items():
@@ -169,12 +183,44 @@ class History:
         with self._lock, setting(location=None):
             sizes = {str(name): size for name, size in call.program.sizes.items()}
             results = iter(
-                backward() if context.graph else self._programs.run(key, backward, given, symbols, sizes)
+                backward() if context.graph else self._run(call, key, backward, given, symbols, sizes)
             )
         found = [read(result) if want and (result := next(results)) is not None else None for want in wanted]
         for gradient in filter(None, found):
             gradient.storage.owned = False  # so that a `.grad` takes this very buffer, and no host copy of it
         return found
+
+    def _run(
+        self,
+        step: CompiledStep,
+        key: Any,
+        backward: Callable[[], Any],
+        given: list[State],
+        symbols: Symbols | None,
+        sizes: Sizes,
+    ) -> Any:
+        """Compile it if need be, and call it. All its saved values and cotangents are arguments."""
+
+        def run(*_: Any) -> Any:
+            with setting(strict=False, hidden=False, watch=None):
+                return backward()
+
+        kinds = (signature(x).over(symbols.forms[x].layout) if symbols else signature(x) for x in given)
+        code, keeps_history = step.code, context.recording
+        # Only a backward that keeps history can run a Function's forward again.
+        reached = code and [code.objects, Forward.run if keeps_history else None]
+        call = Call((context.autocast, key, *kinds), given, reached, [], list, [run], sizes)
+        call = call._replace(symbols=lambda _: symbols) if symbols else call._replace(pinned=given)
+        reaches = code.reaches if code else self._reaches
+        reach = reaches.get(keeps_history)
+        program, states, reaches[keeps_history] = self._programs.find(
+            call._replace(is_live=code.is_live) if code else call,
+            reach if reach and reach.is_current() else None,
+        )
+        objects = [*reaches[keeps_history].objects([]), *global_holders()]
+        if code and program.edits:
+            step.code = code.detached()
+        return self._programs.bind(program, states)(states, objects)
 
     def _forms(self, dimensions: Dimensions, roots: Sequence[Step]) -> list[Form]:
         """Of the saved values, of the cotangents, and of an empty tensor whose shape holds every symbol."""
@@ -192,7 +238,9 @@ def captured_by(step: Step) -> dict[Any, Value]:
     with setting(recording=True):
         own = {state: state for state in states if state.variable.storage.graph is context.graph}
         own |= {state: context.tracer.provided[state] for state in states if state in context.tracer.provided}
-        return {state: twin.read() for state, twin in own.items()}
+        return {
+            twin if context.tracer.is_dynamic(state) else state: twin.read() for state, twin in own.items()
+        }
 
 
 def _conform(values: Sequence[Value], forms: Sequence[Form]) -> list[Value]:
@@ -231,7 +279,7 @@ def _visit(roots: Iterable[Step], targets: Iterable[Step]) -> Visit:
 class CompiledStep(Step):
     """One call of a compiled function. It borrows its inputs and results, and copies none."""
 
-    __slots__ = ("history", "outer_guards", "outputs", "positions", "program", "releases", "visiting")
+    __slots__ = ("code", "history", "outer_guards", "outputs", "positions", "program", "releases", "visiting")
 
     def __init__(
         self, program: Program, outer: dict[Step, Step], locate: Locate, ends: Step, results: dict[Step, Step]
@@ -245,6 +293,7 @@ class CompiledStep(Step):
         self.program, self.history, self.outputs, self.positions = program, history, {}, {}
         self.releases: list[tuple[frozenset[Step], Location]] = []
         self.visiting = frozenset[Step]()
+        self.code: Code | None = None
         for step in history.results:
             output = results[step] = OutputStep(
                 self, history.positions[step], concrete(step.type), step.location
@@ -296,4 +345,5 @@ class CompiledStep(Step):
         types = {number: x.type for number, x in self.saved.items() if number not in kept}
         zeros = {type: full(0, type.dtype).expand(type.shape) for type in set(types.values())}
         self.saved.update((number, zeros[type]) for number, type in types.items())
-        self.outer_guards = self.outer_guards if kept else {}
+        if not kept:
+            self.outer_guards, self.code = {}, self.code and self.code.released()

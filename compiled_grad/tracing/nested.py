@@ -29,6 +29,9 @@ class Nested:
     def captures(self, array: Any) -> bool:
         return self.outer_tracer is None or self.outer_tracer.captures(array)
 
+    def is_dynamic(self, state: Any) -> bool:
+        return False
+
     def is_log(self, item: Any) -> bool:
         return bool(self.outer_tracer and self.outer_tracer.is_log(item))
 

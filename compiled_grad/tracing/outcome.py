@@ -20,6 +20,7 @@ from ..ir.value import full
 from ..passes.autodiff.variable import Variable
 from ..state import Region, State, place, rewrite_history
 from ..tensors import Tensor, read, set_grad, tensor_for, tensor_of, wrap
+from .callbacks import Code
 from .exports import Filled, Template, TensorSpec
 from .history import CompiledStep, Released
 from .program import Program
@@ -39,6 +40,7 @@ class Outcome:
         self.tensors: dict[int, Tensor] = {}
         # Where inputs lay during the call, if its effects will move them.
         self._homes = [buffer.locate(states) for buffer in program.buffers] if program.exports.moved else []
+        self.step: CompiledStep | None = None
         self.is_settled = not program.crossings  # whether every `.grad` that the call read is as it was
 
     def finish(self, objects: Sequence[Any]) -> Any:
@@ -76,6 +78,8 @@ class Outcome:
                 accumulate(
                     propagate(seeds, None, crossing.retain, crossing.create_graph), crossing.create_graph
                 )
+        if self.step and (callbacks := program.history.callbacks):
+            self.step.code = Code(callbacks, [self._leaf(*leaf) for leaf in callbacks.leaves])
         for index, template in program.hooks:
             attach(states[index], self._fill(template))
         for edit in program.edits:
@@ -114,7 +118,7 @@ class Outcome:
             ends = [steps[end] for end in history.ends_behind(inner)]
             steps[inner] = Released(culprit, ends, concrete(inner.type))
         if history.results:
-            CompiledStep(self._program, steps, self._locate, history.joined_ends(steps), steps)
+            self.step = CompiledStep(self._program, steps, self._locate, history.joined_ends(steps), steps)
 
     def _make(self, number: int, spec: TensorSpec) -> None:
         memory, input, trail, is_tied = self._program.exports.variables[spec.variable]
@@ -149,24 +153,30 @@ class Outcome:
         match kind:
             case "tensor":
                 return self.tensors[which]
-            case "state":
-                return tensor_for(self._states[which])
-            case "object":
-                return self._objects[which]
-            case "number":
-                return which(self._states)
             case "filled":
                 return partial(_make_filled, which)
             case "array":
                 return self._leaf(*which).numpy(force=True)
             case "made":
                 return self._made[which]
-        return which
+        return given_leaf(kind, which, self._states, self._objects)
 
     @cached_property
     def _made(self) -> dict[int, Any]:
         program = self._program
         return program.exports.blueprint.build([self._leaf(*leaf) for leaf in program.parts.leaves])[1]
+
+
+def given_leaf(kind: str, which: Any, states: Sequence[State], objects: Sequence[Any]) -> Any:
+    """One that does not depend on what the call computes."""
+    match kind:
+        case "state":
+            return tensor_for(states[which])
+        case "object":
+            return objects[which]
+        case "number":
+            return which(states)
+    return which
 
 
 def _make_filled(filled: Filled) -> Tensor:

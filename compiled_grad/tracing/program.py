@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -45,13 +45,13 @@ class Program:
     sizes = NO_SIZES  # of the symbols: see `SizedProgram`
     is_exceptional = False
 
-    def __init__(
-        self, tracer: Tracer, result: Any, fresh: int, options: Options, runner: Callable[[Options], Any]
-    ) -> None:
+    def __init__(self, tracer: Tracer, result: Any, fresh: int, options: Options, programs: Any) -> None:
         self.name, self.fresh, self._compiling = options.name, fresh, new_lock()
         self._executable: Executable | None = None
         snapshot = tracer.snapshot
         assert snapshot
+        # A later backward gets an argument of dynamic size as a saved value, which has that size's symbols.
+        tracer.provided |= {state: twin for state, twin in tracer.twins.items() if tracer.is_dynamic(state)}
         with setting(graph=tracer.graph, tracer=tracer):
             exports = self.exports = Exports(tracer, snapshot.index, options.by_value)
             hooks = exports.new_hooks(fresh)
@@ -63,11 +63,11 @@ class Program:
             exports.add_changes_to_inputs()
             inputs = (buffer.storage.device for buffer in tracer.buffers)
             self.target = options.target or common_device([*inputs, *exports.devices])
-            self.history = History(
-                tracer, exports, runner(Options("backward", self.target, options.is_checked))
-            )
+            self.history = History(tracer, exports, programs.for_backward(self.target))
             if exports.shared:
                 self._describe(result, tracer.prints, hooks, snapshot.edits)
+            callbacks = self.history.callbacks
+            self.needs_objects |= bool(callbacks and any(kind == "object" for kind, _ in callbacks.leaves))
         self.assumed = list(_assumed(snapshot, tracer.states[:fresh]))
         self.dimensions = tracer.dimensions
         if self.dimensions:
@@ -171,8 +171,10 @@ class Program:
         exports, (tensors, grads), leaves = self.exports, self.unrecycled, self.result.leaves
         effects = exports.flags, exports.rewritten, exports.moved, self.crossings, self.prints, self.hooks
         variables = [exports.variables[spec.variable] for _, spec in tensors]
+        for_backward = self.history.callbacks.leaves if self.history.callbacks else ()
         return (
-            not (self.history.leaves or self.varying_ends or self.needs_objects or any(effects))
+            not (self.history.leaves or self.varying_ends or self.edits or self.makes_objects or any(effects))
+            and not any(kind == "array" for kind, _ in for_backward)
             and all(owner == "tensor" and grad.leaves[0][0] == "filled" for (owner, _), grad in grads)
             and all(
                 kind == "tensor" or (kind == "constant" and type(x) in holders.PLAIN) for kind, x in leaves

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
-from ..guards.live import IsLive
-from ..guards.reach import Argument, Identity, Reach, walk
-from ..guards.signature import signature
+from ..guards.reach import Identity, Reach, walk
 from ..guards.snapshot import Snapshot
 from ..guards.walk import Walk
-from ..ir.context import Location, context, here, setting
+from ..ir.context import Location, context, here
 from ..ir.errors import ProgramError, render
 from ..ir.locks import new_lock
-from ..ops.promotion import default
 from ..state import State
 from ..tensors import Tensor
 from .arrays import ArrayRefusal
 from .binding import Binding
+from .calls import Call, Run, global_holders
 from .comparison import difference
-from .dimensions import NO_SIZES, Sizes
-from .dynamic import Symbols
+from .dimensions import Sizes
 from .limited import LimitedDict
 from .program import Options, Program
 from .sized import SizedProgram
@@ -30,33 +27,12 @@ from .tracer import Tracer
 _SIZES_KEPT = 64
 _WARN_AT = 8  # traces
 _MODES = ("recording", "autocast")  # those that a function can change for good
-Run = Callable[[Snapshot, Walk], Any]
-
-
-class Call(NamedTuple):
-    """One call, for which a program is wanted."""
-
-    key: tuple[Any, ...]
-    states: list[State]
-    function: Any  # with the objects, all that can reach Python state
-    objects: list[Any]
-    roots: Callable[[], list[Argument]]
-    runs: Sequence[Run]  # ways to trace it, of which the first counts that raises no error but a refusal
-    sizes: Sizes = NO_SIZES
-    symbols: Callable[[Sequence[State]], Symbols] | None = None
-    pinned: Sequence[State] = ()
-    is_live: IsLive | None = None
 
 
 class Match(NamedTuple):
     program: Program
     states: list[Any]
     reach: Reach
-
-
-def global_holders() -> list[dict[str, Any]]:
-    """The library's own settings. They follow the walk's objects, as holders that a function may change."""
-    return [vars(default), vars(context)]
 
 
 class Programs:
@@ -92,25 +68,13 @@ class Programs:
             vars(context).update(modes)
             raise
 
-    def run(self, key: Any, function: Any, given: list[State], symbols: Symbols | None, sizes: Sizes) -> Any:
-        def run(*_: Any) -> Any:
-            with setting(strict=False, hidden=False, watch=None):
-                return function()
+    bind = Binding
 
-        kinds = (signature(x).over(symbols.forms[x].layout) if symbols else signature(x) for x in given)
-        call = Call(
-            (context.autocast, key, *kinds),
-            given,
-            None,
-            [],
-            list,
-            [run],
-            sizes,
-            symbols and (lambda _: symbols),
-            () if symbols else given,
-        )
-        program, states, reach = self.find(call)
-        return Binding(program, states)(states, [*reach.objects([]), *global_holders()])
+    def for_backward(self, target: str) -> Programs:
+        """What a backward changes, its forward reaches too."""
+        programs = Programs(Options("backward", target, self.options.is_checked))
+        programs._counters, programs._carried = self._counters, self._carried
+        return programs
 
     def _look(self, call: Call) -> tuple[Walk, Reach]:
         names = self._counters - self._constants
@@ -162,7 +126,8 @@ class Programs:
                     help="give the cache more room, or clear it outside",
                 )
             if snapshot.has_filled_caches or not snapshot.counters <= self._counters:
-                has_filled, self._counters = snapshot.has_filled_caches, self._counters | snapshot.counters
+                has_filled = snapshot.has_filled_caches
+                self._counters |= snapshot.counters
                 snapshot.discard()
                 continue
             self._carried |= snapshot.carried
@@ -192,7 +157,7 @@ class Programs:
             snapshot = tracer.snapshot = Snapshot(walked, reach.live)
             try:
                 result = tracer.run(lambda: _watched(run, snapshot, walked))  # noqa: B023
-                return Program(tracer, result, len(call.states), self.options, Programs), snapshot
+                return Program(tracer, result, len(call.states), self.options, self), snapshot
             except Exception as error:
                 if run is call.runs[-1] or isinstance(error, ArrayRefusal):
                     raise

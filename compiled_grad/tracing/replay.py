@@ -5,6 +5,7 @@ The steps of training and inference are such calls, once their binding has set t
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,8 +16,9 @@ from ..ir.layout import Layout
 from ..ir.storage import Storage
 from ..state import State
 from ..tensors import tensor_of
+from .callbacks import Code
 from .history import CompiledStep
-from .outcome import Outcome
+from .outcome import Outcome, given_leaf
 from .program import Program
 
 
@@ -27,19 +29,28 @@ class Replay:
         self._program, self._leaves = program, [which for _, which in leaves]
         self._steps = {inner: outer for inner, outer in last.steps.items() if inner not in history.results}
         self._ends = history.joined_ends(self._steps)
+        self._code = last.step and last.step.code
         self._tensors = []
         for position, (kind, number) in enumerate(leaves):
             if kind == "tensor":
                 spec, grad = exports.tensors[number], last.tensors[number]._state.grad
                 self._tensors.append((position, spec, exports.variables[spec.variable], grad))
 
-    def __call__(self, states: Sequence[State], outputs: Mapping[int, Storage]) -> Any:
+    def __call__(
+        self, states: Sequence[State], outputs: Mapping[int, Storage], objects: Sequence[Any]
+    ) -> Any:
         program, leaves = self._program, self._leaves.copy()
         made: dict[Step, Step] = {}
         for n, storage in outputs.items():
             storage.owned, storage.device = True, program.exports.devices[n]
         if program.history.results:
-            CompiledStep(program, self._steps, partial(self._locate, states, outputs), self._ends, made)
+            call = CompiledStep(
+                program, self._steps, partial(self._locate, states, outputs), self._ends, made
+            )
+            if (callbacks := program.history.callbacks) and self._code:
+                parts = [given_leaf(*leaf, states, objects) for leaf in callbacks.leaves]
+                is_same = all(map(operator.is_, parts, self._code.leaves))
+                call.code = self._code if is_same else Code(callbacks, parts)
         for position, spec, (memory, _, trail, _), grad in self._tensors:
             step = spec.step and (made.get(spec.step) or self._steps[spec.step])
             state = State.over(outputs[~memory], spec.layout, step, trail)

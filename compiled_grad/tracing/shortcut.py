@@ -38,6 +38,7 @@ def _forms(args: Sequence[Any]) -> list[Any] | None:
 class Shortcut:
     def __init__(self, args: Sequence[Any], modes: Hashable, reach: Reach, binding: Binding) -> None:
         self._forms, self._modes, self._reach, self.binding = _forms(args), modes, reach, binding
+        self.objects = reach.objects([])
 
     def accepts(self, args: Sequence[Any], modes: Hashable) -> list[Any] | None:
         """The states of the call, if the binding can repeat itself for them."""

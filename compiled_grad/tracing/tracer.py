@@ -135,6 +135,14 @@ class Tracer:
         if state:
             self._note(len(self.states) - 1)
 
+    def index_of(self, state: State) -> int | None:
+        """Its place among the states, if it is an argument or is captured."""
+        index = self._index.get(state)
+        return index if index is not None and index < len(self.states) - len(self.sources) else None
+
+    def is_dynamic(self, state: State) -> bool:
+        return state in self._forms
+
     def assume(self, formula: Formula, key: Hashable = None) -> Any:
         """The formula's value now. The trace holds for calls in which it is the same. `key` spots repeats."""
         answer = formula(self.states)

@@ -79,7 +79,7 @@ class LoopStep(Step):
     Its parents are the carried variables as they were before, and then the histories that did not change.
     """
 
-    __slots__ = ("callback", "carried", "ends", "inner", "kind", "positions", "roots", "shared", "turns")
+    __slots__ = ("carried", "ends", "inner", "kind", "positions", "roots", "shared", "turns")
 
     def __init__(self, scope: Scope, tape: Tape, results: Sequence[Value]) -> None:
         carried = [outer for outer in scope.variables if outer in scope.carried]
@@ -138,8 +138,8 @@ class LoopStep(Step):
         if limit := scope.turns.limit:
             self.saved[_LIMIT] = Value(limit.storage, limit.whole)
 
-    def callbacks(self) -> list[Any]:
-        return [*super().callbacks(), *self._inner_callbacks(), *filter(None, [self.callback])]
+    def nested(self) -> Iterable[Step]:
+        return self.inner.by_step
 
     def _inner_callbacks(self) -> list[Any]:
         return [code for step in self.inner.by_step for code in step.callbacks()]
