@@ -111,6 +111,10 @@ class Step:
         own = [self] if self.hooks or self.callback else []
         return [*own, *(caller for step in self.nested() for caller in step.callers())]
 
+    def pulls_with_code(self) -> bool:
+        """Whether its derivative runs code of the user's, which may do more than return gradients."""
+        return bool(self.callback) or any(step.callers() for step in self.nested())
+
     def callbacks(self) -> list[Any]:
         """That code, and what it keeps."""
         return [code for step in self.callers() for code in (*(step.hooks or ()), step.callback) if code]

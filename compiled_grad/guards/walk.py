@@ -289,7 +289,7 @@ class Walk:
             for use, line in used.locals.get(name, {}).items() if name != "__class__" else ():
                 self._read(self._link(found, cell, name), CELL, use, line)
         if origin is not Origin.LIBRARY and (attributes := self._attributes(found)):
-            self._open(attributes, (), Depth.NAMED)
+            self._open(attributes, (), self.depth)
         if origin is Origin.USER:
             self._users_function(found, used)
         elif origin is Origin.LIBRARY or foreign.is_indiscreet(function):

@@ -316,6 +316,9 @@ class CompiledStep(Step):
         known = self.outputs.get(self.positions[name])
         return (known and known()) or OutputStep(self, self.positions[name], self.saved[name].type)
 
+    def pulls_with_code(self) -> bool:
+        return self.code is not None
+
     def shown(self) -> set[int]:
         return self.history.shown
 

@@ -50,9 +50,9 @@ class Program:
         self._executable: Executable | None = None
         snapshot = tracer.snapshot
         assert snapshot
-        # A later backward gets an argument of dynamic size as a saved value, which has that size's symbols.
-        tracer.provided |= {state: twin for state, twin in tracer.twins.items() if tracer.is_dynamic(state)}
         with setting(graph=tracer.graph, tracer=tracer):
+            # A later backward gets an argument of dynamic size as a saved value, which has its symbols.
+            tracer.provided |= {x: tracer.twin(x) for x in tracer.states[:fresh] if tracer.is_dynamic(x)}
             exports = self.exports = Exports(tracer, snapshot.index, options.by_value)
             hooks = exports.new_hooks(fresh)
             exports.plan([result, tracer.prints, hooks, [edit[1:3] for edit in snapshot.edits]])

@@ -71,10 +71,12 @@ def plan(
     targets: Collection[Step] | None,
     observed: Callable[[Step], bool] = lambda step: False,
 ) -> Plan:
-    """The steps between the roots and the targets; without targets, whatever is observed or hooked."""
+    """The steps between the roots and the targets; without targets, whatever is observed or runs code."""
     steps: Plan = {}
     for step in upstream(roots):
         wanted = [parent in steps for parent in step.parents]
+        if targets is None and not any(wanted) and step.pulls_with_code():
+            wanted = [parent is not None for parent in step.parents]
         end = step.target if isinstance(step, Anchor) else step
         if any(wanted) or (end in targets if targets is not None else observed(end) or step.hooks):
             steps[step] = wanted
