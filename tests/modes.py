@@ -52,7 +52,7 @@ class Counted:
 
 
 def alike(program):
-    """A test of a program that takes a stand-in for `compile`, and returns what it saw: Python is the oracle."""
+    """A test of a program that takes `compile`, and returns what it saw. Uncompiled, it must see the same."""
 
     def test():
         assert program(cg.compile) == program(lambda function: function)

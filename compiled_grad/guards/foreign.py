@@ -8,28 +8,31 @@ from typing import Any
 from .origins import Origin, module_of, origin_of, package_of
 
 # They read attributes without naming them.
-REFLECTIVE = (
-    getattr,
-    hasattr,
-    setattr,
-    delattr,
-    vars,
-    dir,
-    eval,
-    exec,
-    operator.attrgetter,
-    operator.methodcaller,
-)
-REFLECTIVE_ATTRIBUTES = frozenset(
-    "__dict__ __getattribute__ __getstate__ __reduce__ __reduce_ex__ __setattr__ __delattr__ __globals__ "
-    "__closure__ __subclasses__ f_globals f_locals".split()
-)
+REFLECTIVE: tuple[Any, ...] = (getattr, hasattr, setattr, delattr, vars, dir, eval, exec)
+REFLECTIVE += (operator.attrgetter, operator.methodcaller)
+REFLECTIVE_ATTRIBUTES = {
+    *("__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "__setattr__"),
+    *("__delattr__", "__globals__", "__closure__", "__subclasses__", "f_globals", "f_locals"),
+}
 REFLECTIVE_FORMAT = re.compile(r"\{[\w\[\]]*\.[^\W\d]")  # as in "{0.rate}"
 # Of the objects that they are given, these use only special methods.
-_DISCREET = frozenset(
-    "abc argparse builtins cmath collections contextlib enum functools genericpath itertools logging math numbers "
-    "numpy operator os pathlib posix posixpath random re sys thread threading time types typing warnings weakref".split()
-)
+_DISCREET = {
+    *("abc", "argparse", "builtins", "cmath", "collections", "contextlib", "enum", "functools"),
+    *(
+        "genericpath",
+        "itertools",
+        "logging",
+        "math",
+        "numbers",
+        "numpy",
+        "operator",
+        "os",
+        "pathlib",
+        "posix",
+    ),
+    *("posixpath", "random", "re", "sys", "thread", "threading", "time", "types", "typing", "warnings"),
+    *("posix", "weakref"),
+}
 _SEEDED_BY_THE_SYSTEM = ("random", "secrets", "uuid", "numpy.random")
 
 

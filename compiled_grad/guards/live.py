@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def form_of(value: Any, as_floats: bool) -> Form:
 class Live:
     """Numbers that are read at run time, each through a tensor. Functions that reach it share those."""
 
-    _all: weakref.WeakValueDictionary[Any, Live] = weakref.WeakValueDictionary()
+    _all: ClassVar[weakref.WeakValueDictionary[Any, Live]] = weakref.WeakValueDictionary()
 
     def __init__(self, holder: Any, key: Any, form: Form, as_floats: bool) -> None:
         self.holder, self.key, self.form, self._as_floats = holder, key, form, as_floats

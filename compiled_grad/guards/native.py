@@ -23,7 +23,7 @@ import numpy as np
 
 from ..ops.exchange import foreign_array, is_foreign
 from .holders import MISSING, is_atom
-from .origins import module_of, package_of
+from .origins import is_built_in_function, module_of, package_of
 
 Cache: Any = type(functools.cache(id))
 _POINTER = struct.calcsize("P")
@@ -69,6 +69,10 @@ def window(item: Any) -> Callable[[], Any] | None:
     return item if issubclass(kind, weakref.ref) else None
 
 
+def _is_routine(item: Any) -> bool:
+    return inspect.isroutine(item) or is_built_in_function(item)
+
+
 def _behind(proxy: Any) -> Any:
     with contextlib.suppress(ReferenceError, AttributeError):  # it has died, or is a class
         return proxy.__getattribute__.__self__
@@ -89,7 +93,7 @@ def referents(item: Any) -> list[Any]:
         return list(item.flat) if item.dtype == object else []
     if kind is Cache:
         return _cached(item)
-    if not issubclass(kind, TRANSPARENT) and inspect.isroutine(item):
+    if not issubclass(kind, TRANSPARENT) and _is_routine(item):
         owner = getattr(item, "__self__", None)
         return [] if isinstance(owner, types.ModuleType | None) else [owner]
     if kind is types.GeneratorType:
@@ -137,7 +141,7 @@ def hidden_state(item: Any) -> Hidden | None:
             return Hidden(repr(base.__getnewargs__(item)))
     if kind is Cache:
         return Hidden(repr([x if is_atom(x) else id(x) for x in _cached(item)]))
-    if issubclass(kind, TRANSPARENT) or inspect.isroutine(item):
+    if issubclass(kind, TRANSPARENT) or _is_routine(item):
         return None
     if (array := elements(item)) is not None:
         return Hidden((array.shape, array.dtype), array.tobytes())

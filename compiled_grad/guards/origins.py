@@ -10,6 +10,7 @@ from typing import Any
 from ..ir.context import is_library_file
 
 _PACKAGE = __name__.partition(".")[0]
+_BINDERS = ("_cython", "nanobind", "pybind11")  # what extensions give as the module of their functions' class
 _FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -28,8 +29,11 @@ def module_of(item: Any) -> str:
         return str(vars(item).get("__name__"))
     if issubclass(kind, type):
         return str(item.__module__)
-    is_routine = kind is BuiltinFunctionType or "cython" in kind.__name__
-    return str((is_routine and item.__module__) or kind.__module__)
+    return str((is_built_in_function(item) and getattr(item, "__module__", None)) or kind.__module__)
+
+
+def is_built_in_function(item: Any) -> bool:
+    return type(item) is BuiltinFunctionType or str(type(item).__module__).startswith(_BINDERS)
 
 
 def package_of(item: Any) -> str:
@@ -47,14 +51,16 @@ def _origin(name: str) -> Origin:
     package, module = name.partition(".")[0], sys.modules.get(name)
     if package == _PACKAGE:
         return Origin.LIBRARY
-    if package in sys.stdlib_module_names and package != "__main__" and not _file(module):
+    is_built_in = package in sys.stdlib_module_names or package.startswith(_BINDERS)
+    if is_built_in and not _path(module):
         return Origin.FOREIGN
     home = sys.modules.get(package)  # an extension's module may have no file, or not be imported
-    if package == "__main__" or not (_file(module) or _file(home)).startswith(_FOLDERS):
+    if package == "__main__" or not (_path(module) or _path(home)).startswith(_FOLDERS):
         return Origin.USER
     uses_library = module and any(package_of(x) == _PACKAGE for x in list(vars(module).values()))
     return Origin.USER if uses_library else Origin.FOREIGN
 
 
-def _file(module: ModuleType | None) -> str:
-    return (module and vars(module).get("__file__")) or ""
+def _path(module: ModuleType | None) -> str:
+    variables = vars(module) if module else {}
+    return str(variables.get("__file__") or next(iter(variables.get("__path__", ())), ""))

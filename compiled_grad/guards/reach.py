@@ -123,7 +123,7 @@ class Reach:
         if not (self._carried and self._holds()):
             return False
         old = [part for carried in self._carried.values() for part in carried.parts]
-        if not all([carried.advance() for carried in self._carried.values()]):
+        if not all(map(Carried.advance, self._carried.values())):
             return False
         numbers = [self.index.pop(id(part)) for part in old]
         new = [part for carried in self._carried.values() for part in carried.parts]

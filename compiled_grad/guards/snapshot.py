@@ -31,7 +31,7 @@ class Edit(NamedTuple):
     value: Any
     name: str
     line: Location | None
-    is_incidental: bool = False  # an installed package has worked something out, and keeps it for itself
+    is_incidental: bool = False  # no reason to refuse a loop or an export
 
 
 class Snapshot:
@@ -103,7 +103,7 @@ class Snapshot:
         for key, value in changes:
             name, old = found.name_of(key), before.get(key, MISSING)
             line = found.lines.get(key) or found.line
-            self.edits.append(Edit(number, key, value, name, line, _is_incidental(found, key, old)))
+            self.edits.append(Edit(number, key, value, name, line, _is_incidental(found, key, old, value)))
             if key in found.read and number < self._walked:
                 self._note_live(name, old, value)
         assigned = before.keys() if ... in found.assigned else found.assigned & before.keys()
@@ -165,7 +165,7 @@ class Snapshot:
 
 
 def _counts(found: Found, key: Any) -> bool:
-    """Whether the function may have changed the entry. Any other change is another thread's, or Python's own."""
+    """Whether the function may have changed the entry. Any other change is Python's, or another thread's."""
     if found.is_whole or key in found.read or not found.assigned.isdisjoint([key, ...]):
         return True
     if found.is_open and found.is_namespace:
@@ -173,7 +173,11 @@ def _counts(found: Found, key: Any) -> bool:
     return found.is_open
 
 
-def _is_incidental(found: Found, key: Any, old: Any) -> bool:
+def _is_incidental(found: Found, key: Any, old: Any, new: Any) -> bool:
+    """An instance got its class's value, or an installed package worked something out for itself."""
+    inherited = getattr(found.owner.kind.type, str(key), MISSING) if found.owner else MISSING
+    if old is MISSING and holders.is_same(inherited, new):
+        return True
     names = [found.name_of(key), *(x.name for x in found.ancestors())]
     is_foreign = any(x.kind.bases and x.kind.origin is Origin.FOREIGN for x in found.ancestors())
     is_private = any(name.startswith("_") for name in names)

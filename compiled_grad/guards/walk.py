@@ -31,6 +31,7 @@ _CALLED_BY_OTHERS = ("backward", "jvp", "keys", "items", "values", "__wrapped__"
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _NEVER_CALLED = ("__init_subclass__", "__class_getitem__", "__del__")
 _OF_A_DATACLASS = ("repr", "eq", "lt", "le", "gt", "ge", "hash", "setattr", "delattr", "replace")
+_NOT_DATA = ("__class__", "__dict__", "__builtins__")
 _REFLECTIVE = set(map(id, foreign.REFLECTIVE))
 _ANY: dict[Use, Line] = {ESCAPE: None}
 _ASSIGN, _CALL = Use((), How.ASSIGNED), Use((), How.CALLED)
@@ -207,7 +208,7 @@ class Walk:
         if not found.is_whole:
             found.is_whole = True
             for key, value in found.contents.items():
-                if holders.is_field(key) and key.__name__ in ("__class__", "__dict__"):
+                if (key.__name__ if holders.is_field(key) else type(key) is str and key) in _NOT_DATA:
                     continue
                 if not (is_atom(key) or holders.is_field(key)):
                     self.use(self.find(key, found.name, found.line, found))
@@ -237,7 +238,7 @@ class Walk:
                         self._meet(found, key, use, line)
 
     def _meet(self, found: Found, key: Any, use: Use, line: Line) -> None:
-        """Only the user's own code, which has lines, leads into a package: or the walk would go through it all."""
+        """Only the user's code, which has lines, leads into a package, or the walk would see it all."""
         module = found.owner if found.owner and found.owner.kind.is_module else None
         if line or not module or origin_of(module.item) is Origin.USER:
             self._read(found, key, use, line)

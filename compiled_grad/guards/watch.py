@@ -1,4 +1,4 @@
-"""The check on each call that what a walk found is still there: a few loops of C, whatever the model's size."""
+"""The check on each call that what a walk found is still there: a few loops of C."""
 
 import functools
 import gc

@@ -15,6 +15,7 @@ from ..ir.types import bool_, uint8
 from ..tensors import Tensor
 from .arguments import extent, integer
 from .creation import as_tensor
+from .exchange import is_traced_array
 from .moving import Moving, moving
 from .views import position
 
@@ -73,7 +74,8 @@ def _items(key: Any) -> list[Any]:
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, list | tuple | range | np.ndarray):
-            if not (isinstance(item, list) and any(isinstance(part, Tensor) for part in item)):
+            parts = item if isinstance(item, list) else [item]
+            if not any(isinstance(part, Tensor) or is_traced_array(part) for part in parts):
                 array = np.asarray(item, None if np.size(item) else np.int64)
                 if array.dtype == bool and array.ndim:  # known while tracing, so its shape is too
                     items += [

@@ -41,7 +41,7 @@ def _float_state(number: float) -> State:
 
 
 class Arguments:
-    """A trace gets copies of their containers. One whose id is in `shared` is an object, and is not copied."""
+    """A trace gets copies of their containers. One whose id is in `shared` counts as an object instead."""
 
     __slots__ = (
         "_arrays",

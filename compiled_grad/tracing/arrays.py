@@ -103,7 +103,7 @@ def _untranslated() -> NoReturn:
 
 
 def _require_same_axes(key: Any) -> None:
-    """Where a slice parts a number from an array, NumPy moves the array's axes to the front, and we do not."""
+    """Where a slice parts a number from an array, only NumPy moves the array's axes to the front."""
     parts = _example(key) if isinstance(key, tuple) else ()
     kinds = "".join(":" if x is None or x is ... or type(x) is slice else "na"[np.ndim(x) > 0] for x in parts)
     if re.search("n.*:.*a|a.*:.*n", kinds):

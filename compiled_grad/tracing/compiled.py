@@ -89,7 +89,7 @@ class Compiled:
     def _enter(
         self, recent: Recent, arguments: Arguments, modes: Hashable
     ) -> tuple[Arguments, DynamicCall | None, Entry]:
-        """A current entry for the call. A container that the function reaches in another way is not copied."""
+        """A current entry for the call. A container that is reached in another way too is not copied."""
         dynamic = self._dynamic.read(arguments) if self._dynamic else None
         key = (modes, (dynamic or arguments).key, *map(id, arguments.objects))
         entry = recent.entries.get(key)
@@ -119,7 +119,7 @@ class Compiled:
             )
             for holder in holders:
                 snapshot.add(holder, "an argument")
-            with setting(strict=self._is_strict(), watch=None):
+            with setting(strict=self._is_strict()):
                 result = self._function(*args, **keywords)
             for refusal in refusals:
                 raise refusal

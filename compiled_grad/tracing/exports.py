@@ -89,7 +89,7 @@ class Exports:
     def _is_leaf(self, item: Any) -> bool:
         if id(item) in self._objects or type(item) in (Number, ArrayArgument):
             return True
-        return isinstance(item, Tensor) and (not vars(item) or state_of(item) in self._tracer.inputs)
+        return isinstance(item, Tensor) and (not vars(item) or self._tracer.index_of(item._state) is not None)
 
     def template(self, value: Any) -> Template:
         leaves, structure = tree.flatten(value, None if self._by_value else self._has_identity)
@@ -114,7 +114,7 @@ class Exports:
             formula: Formula = leaf.formula
             formula(self._tracer.states)  # if that fails, as one that needs a size does, then before any call
             return "number", formula
-        if isinstance(leaf, Tensor):
+        if isinstance(leaf, Tensor) and not self._has_escaped(leaf):
             state = state_of(leaf)
             entry = self._tracer.inputs.get(state)
             if entry:
@@ -123,6 +123,11 @@ class Exports:
             self.mentions[number] += 1
             return "tensor", number
         return ("object", self._objects[id(leaf)]) if id(leaf) in self._objects else ("constant", leaf)
+
+    def _has_escaped(self, tensor: Tensor) -> bool:
+        """From a body within the function. It raises when it is used, as it would uncompiled."""
+        graph = tensor._state.variable.storage.graph
+        return graph not in (None, self._tracer.graph) and tensor._state not in self._tracer.provided
 
     def is_outside(self, item: Any) -> bool:
         """Whether the caller has the object too, in which case a backward must not get one of its own."""
@@ -207,7 +212,7 @@ class Exports:
         return Filled(node.attrs["value"], state.type, state.device) if node.op == "full" else None
 
     def new_hooks(self, arguments: int) -> list[tuple[int, Hook]]:
-        """Those that the function left on tensors from outside. They move there, unless each call has a new one."""
+        """Those that the function left on tensors from outside move there."""
         hooks: list[Any] = []
         for entry in self._tracer.inputs.values():
             if entry.step and entry.step.hooks:

@@ -202,7 +202,7 @@ class History:
         """Compile it if need be, and call it. All its saved values and cotangents are arguments."""
 
         def run(*_: Any) -> Any:
-            with setting(strict=False, hidden=False, watch=None):
+            with setting(strict=False, hidden=False):
                 return backward()
 
         kinds = (signature(x).over(symbols.forms[x].layout) if symbols else signature(x) for x in given)
@@ -234,7 +234,7 @@ class History:
 def captured_by(step: Step) -> dict[Any, Value]:
     """The tensors of the graph being traced that the step's hooks or custom derivative can reach."""
     code = step.callbacks()
-    states = [found.item._state for found in tensors_of(walk(code))] if code else ()
+    states = [found.item._state for found in tensors_of(walk([code, Forward.run]))] if code else ()
     with setting(recording=True):
         own = {state: state for state in states if state.variable.storage.graph is context.graph}
         own |= {state: context.tracer.provided[state] for state in states if state in context.tracer.provided}

@@ -22,7 +22,7 @@ from ..ir.storage import Storage
 from ..ir.types import Type
 from ..runtime.executable import Executable
 from ..state import State
-from ..tensors import Tensor, peek_grad
+from ..tensors import Tensor, peek_grad, state_of
 from .dimensions import NO_SIZES, require_elements
 from .exports import Exports, Template, TensorSpec
 from .history import History
@@ -98,6 +98,8 @@ class Program:
         exports, template = self.exports, self.exports.template
         self.result, self.prints = template(result), list(map(template, prints))
         self.result.leaves[:] = [x if kind == "array" else (kind, x) for kind, x in self.result.leaves]
+        for tensor in (x for kind, x in self.result.leaves if kind == "constant" and isinstance(x, Tensor)):
+            state_of(tensor)  # it has escaped, so this raises
         self.hooks = [(index, template(hook)) for index, hook in hooks]
         self.edits = [edit._replace(key=template(edit.key), value=template(edit.value)) for edit in edits]
         templates = [self.result, *self.prints, *(x for _, x in self.hooks)]
@@ -113,7 +115,7 @@ class Program:
         )
 
     def holds(self, objects: Sequence[Any], states: Sequence[State]) -> bool:
-        """An assignment of the value that was there left no mark in the trace, so that value must be there."""
+        """To assign the value that was there left no mark in the trace, so that value must be there."""
         for holder, key, kind, expected in self.assumed:
             value = holders.get(objects[holder], key)
             if kind == "state":

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..guards.reach import Identity, Reach, walk
 from ..guards.snapshot import Snapshot
 from ..guards.walk import Walk
-from ..ir.context import Location, context, here
+from ..ir.context import context, here, setting
 from ..ir.errors import ProgramError, render
 from ..ir.locks import new_lock
 from ..state import State
@@ -51,14 +54,14 @@ class Programs:
         self._traces, self._last = 0, list[Any]()
 
     def reach(self, call: Call) -> Reach:
-        with self._lock:
+        with self._lock, setting(watch=None):
             return self._look(call)[1]
 
     def find(self, call: Call, reach: Reach | None = None) -> Match:
         """The program for the call, traced now if need be. `reach` must be current."""
         modes = dict(vars(context))
         try:
-            with self._lock:
+            with self._lock, setting(watch=None):
                 match = (reach and self._cached(call, reach)) or self._cached_or_new(call)
                 if self.options.is_checked:
                     self._check(call, match)
@@ -100,9 +103,10 @@ class Programs:
         given = call.states + reach.states
         for general in self._by_key.get(self._key(call, reach), ()):
             program = self._at(general, call.sizes)
-            if program and (states := program.resolve(given)) is not None and not program.clashes(states):
-                if program.holds(reach.objects(call.objects), states):
-                    return Match(program, states, reach)
+            if not program or (states := program.resolve(given)) is None or program.clashes(states):
+                continue
+            if program.holds(reach.objects(call.objects), states):
+                return Match(program, states, reach)
         return None
 
     def _cached_or_new(self, call: Call) -> Match:
@@ -132,8 +136,7 @@ class Programs:
                 continue
             self._carried |= snapshot.carried
             match = self._match(general, call, reach)
-            if source := snapshot.entropy:
-                self._require_determinism(call, match, source.line)
+            self._require_repeatable(call, match, snapshot)
             self._add(call, reach, general)
             return match
 
@@ -207,13 +210,26 @@ class Programs:
                 help="it may read the clock, a file or an installed package's private state: pass that in",
             )
 
-    def _require_determinism(self, call: Call, match: Match, line: Location | None) -> None:
-        if found := self._difference(call, match):
+    def _require_repeatable(self, call: Call, match: Match, snapshot: Snapshot) -> None:
+        """Two faults show only as a difference from a second trace, which is made if there is cause."""
+        if (source := snapshot.entropy) and self._difference(call, match):
             raise ProgramError(
                 "the function draws from a generator without a seed; compiled, it would draw only once",
-                (line or found[1] or here(), "Python runs only while tracing"),
+                (source.line or here(), "Python runs only while tracing"),
                 help="use compiled_grad.rand and its kin, or draw outside and pass the result in",
             )
+        written = [match.program.buffers[x].locate(match.states)[0].data for x in match.program.writes]
+        for array in snapshot.arrays:
+            if any(np.may_share_memory(array, memory) for memory in written):
+                with _altered(array):
+                    found = self._difference(call, match)
+                if found:
+                    raise ProgramError(
+                        "NumPy reads an array that the function also writes through a tensor, "
+                        "and would not see that write",
+                        (found[1] or here(), "its value is used here"),
+                        help="read it through the tensor too",
+                    )
 
     def _count(self, call: Call, reach: Reach) -> None:
         modes, *parts = call.key
@@ -244,3 +260,13 @@ def _watched(run: Run, snapshot: Snapshot, walked: Walk) -> Any:
         for holder, keys in zip(global_holders(), (("dtype",), _MODES)):
             snapshot.add(holder, "a mode", keys)
         return run(snapshot, walked)
+
+
+@contextmanager
+def _altered(array: Any) -> Iterator[None]:
+    before = array.copy()
+    array[...] = ~before if array.dtype == bool else before * 2 + 1
+    try:
+        yield
+    finally:
+        array[...] = before

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ..guards.reach import Reach
 from ..guards.watch import reference
@@ -30,7 +30,7 @@ class Entry:
 class Recent:
     """For one thread, since a binding has buffers that two calls must not share."""
 
-    all: weakref.WeakSet[Recent] = weakref.WeakSet()
+    all: ClassVar[weakref.WeakSet[Recent]] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self.entries = LimitedDict[Hashable, Entry](_ENTRIES)

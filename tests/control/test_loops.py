@@ -420,9 +420,9 @@ def _looks_back(x):
     ("program", "message"),
     [
         (_rebinds, "Python runs only while tracing"),
-        (_counts, "changes the number `count`"),
+        (_counts, "changes `count`"),
         (_leaks, "escaped|Python runs only while tracing"),
-        (_reads_its_list, "changes `seen`"),
+        (_reads_its_list, r"changes `seen\[0\]`"),
         (_sets_a_flag, "changes `taken`"),
         (lambda x: cg.cond(x[0] > 0, lambda d: d.clear(), lambda d: None, [{"a": 1}]), "changes `operands"),
         (_hooks, "cannot register a hook"),

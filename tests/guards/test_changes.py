@@ -1,4 +1,4 @@
-"""Rule 10: what a function changes is changed on each call, and what it constructs is new, or it is refused."""
+"""Rule 10: each call repeats what the function changes and constructs, or the function is refused."""
 
 import collections
 import contextvars
@@ -325,7 +325,7 @@ def test_a_refused_change_loses_nothing():
 
 def test_an_object_whose_state_cannot_be_seen_is_refused():
     reader = torch._C.FileCheck()
-    with pytest.raises(cg.Error, match="uses `reader`.* cannot be seen"):
+    with pytest.raises(cg.Error, match=r"uses `reader`.* cannot be seen"):
         cg.compile(lambda: ONE * len(str(reader)))()
 
 
@@ -349,3 +349,10 @@ def test_export_refuses_a_flag_at_its_line(tmp_path):
     with pytest.raises(cg.Error, match="assigns `first`") as caught:
         cg.export(tmp_path / "m.vmfb", {"step": (step, (ONE,))})
     assert caught.value.places[0][0].line == step.__code__.co_firstlineno + 1 and state.first
+
+
+def test_numpy_cannot_read_an_array_that_the_function_writes_through_a_tensor():
+    counts = np.zeros(2)
+    with pytest.raises(cg.Error, match="would not see that write"):
+        cg.compile(lambda: cg.from_numpy(counts).add_(1) * float(counts.sum()))()
+    assert counts.tolist() == [0, 0]
