@@ -18,6 +18,7 @@ from ..ops.floats import finfo
 from ..passes.autodiff.backward import backpropagate, unanchored, upstream
 from ..state import State
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
+from ..weak import is_weak
 from .ctx import FunctionCtx
 from .effects import taken_back
 from .watch import Held, Watch, held, hold, is_derived, snapshot
@@ -47,14 +48,19 @@ class Forward:
         numbers = {state: number for number, state in enumerate(watch.sources)}
         return replace(
             self,
-            args=[None if isinstance(x, Tensor) else x for x in self.args],
+            args=[None if _is_left_out(x) else x for x in self.args],
             sources=[hold(source.tensor) for source in watch.sources.values()],
-            places=[(i, numbers[state_of(x)]) for i, x in enumerate(self.args) if isinstance(x, Tensor)],
+            places=[(i, numbers[state_of(x)]) for i, x in enumerate(self.args) if _is_left_out(x)],
         )
 
     def given(self, sources: Sequence[Tensor]) -> Forward:
         tensors = {position: sources[number] for position, number in self.places}
         return replace(self, args=tuple(tensors.get(i, x) for i, x in enumerate(self.args)))
+
+
+def _is_left_out(argument: Any) -> bool:
+    """Holding it could make a cycle."""
+    return isinstance(argument, Tensor) and not is_weak(argument)
 
 
 class _StandIns(Watch):

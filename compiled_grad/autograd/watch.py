@@ -14,6 +14,7 @@ from ..ir.value import Value
 from ..number import Number
 from ..state import State
 from ..tensors import Tensor, state_of
+from ..weak import is_weak
 
 Held: TypeAlias = "Tensor | weakref.ref[Tensor]"
 _CLOSED = (type, types.ModuleType, types.FrameType, State, Step, Number)
@@ -21,7 +22,7 @@ _CLOSED = (type, types.ModuleType, types.FrameType, State, Step, Number)
 
 def hold(tensor: Tensor) -> Held:
     """Weakly, since its history may come to include the holder. A later trace needs the tensor itself."""
-    return tensor if context.graph else weakref.ref(tensor)
+    return tensor if context.graph or is_weak(tensor) else weakref.ref(tensor)
 
 
 def held(reference: Held) -> Tensor | None:

@@ -14,9 +14,10 @@ from ..ir.types import int64
 from ..ir.value import Value, full
 from ..ops.arguments import axis_of, integer
 from ..ops.creation import as_tensor
+from ..ops.yielding import weakened
 from ..tensors import Tensor, read
-from .carry import Carry, Form, tensors_of
-from .positions import highest
+from .bounds import count_turns, end_of
+from .carry import Carry, Form, as_tensors
 from .turns import run_turns
 
 __all__ = ["cond", "fori_loop", "scan", "while_loop"]
@@ -29,32 +30,17 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[..., Any], init_val: An
     Without `init_val` it calls `body_fun(t)`.
     """
     carry = Carry("fori_loop", None if init_val is _NOTHING else init_val)
-    first, stop = _bound(lower), _bound(upper)
-    count = stop - first
-    times, limit = (_most(count), count) if isinstance(count, Tensor) else (count, None)
+    first, stop = end_of(lower), end_of(upper)
+    times, limit = count_turns(first, stop)
 
     def turn(index: Tensor) -> None:
         if init_val is _NOTHING:
-            body_fun(index + first)
+            body_fun(weakened(index + first))
         else:
-            carry.set(body_fun(index + first, carry.get()))
+            carry.set(body_fun(weakened(index + first), carry.get()))
 
     run_turns("fori_loop", body_fun, times, turn, limit)
     return carry.get()
-
-
-def _bound(given: Any) -> Any:
-    """A number, or else a tensor that the body cannot change."""
-    if not isinstance(given, Tensor) or given.is_floating_point() or not context.graph:
-        return integer(given)
-    return given.reshape(()).to(int64, copy=True)
-
-
-def _most(count: Tensor) -> Any:
-    """A bound on the turns, if their count follows from the indices of the loops around."""
-    known = context.tracer.position(count)
-    most = None if known is None else highest(known)
-    return UNBOUNDED if most is None else most
 
 
 def scan(
@@ -77,9 +63,11 @@ def scan(
         returned = combine_fn(carry.get(), tree.unflatten(structure, slices))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise ProgramError("the function given to scan must return a pair: the new carry, and an output")
-        forms[1:] = [Form("scan", returned[1])]
-        forms[0].require(forms[-1], "the outputs of scan must be alike: one is {}, and another {}")
-        outputs = [read(y) for y in tensors_of(returned[1])]
+        ys = as_tensors("scan", returned[1])
+        if context.graph or not forms:  # of a body's traces, only the last counts
+            forms[:] = [Form(ys)]
+        forms[0].admit(ys, "the outputs of scan must be alike: one is {}, and another {}")
+        outputs = forms[0].values(ys)
         carry.set(returned[0])
         return outputs
 
@@ -126,9 +114,9 @@ def while_loop(
         limit.copy_(limit.where(goes_on, index + 1))
 
     run_turns("while_loop", (cond_fn, body_fn), times, turn, limit)
-    if max_steps is not None:
-        message = "the condition of while_loop still holds after max_steps={detail} steps"
-        check(~read(goes_on), full(times, int64), kind="runtime", message=message)
+    bound = "the limit of {detail}" if max_steps is None else "max_steps={detail}"
+    message = f"the condition of while_loop still holds after {bound} steps"
+    check(~read(goes_on), full(times, int64), kind="runtime", message=message)
     return carry.get() if is_several else carry.get()[0]
 
 

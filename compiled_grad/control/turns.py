@@ -6,8 +6,7 @@ from typing import Any
 from ..guards.reach import walk
 from ..guards.snapshot import Snapshot
 from ..ir.context import context, here
-from ..ir.errors import ArgumentError, ProgramError
-from ..ir.primitives.control import UNBOUNDED
+from ..ir.errors import ProgramError
 from ..ir.sizes import at_most, loop_index
 from ..ir.types import int64
 from ..ir.value import Value, full
@@ -15,6 +14,7 @@ from ..ops.joining import stack
 from ..passes.autodiff.loop import repeat
 from ..passes.autodiff.scope import Turns
 from ..tensors import Tensor, state_of, wrap
+from .bounds import require_few
 from .scope import TensorScope
 
 Turn = Callable[[Tensor], Sequence[Value] | None]  # from the index to a row of each output
@@ -26,12 +26,11 @@ def run_turns(
     """The rows, stacked. `code` is the user's part of `turn`; `limit` is as in the primitive `loop`."""
     if not isinstance(times, int) and not at_most(0, times) and times < 0:
         times = 0
+    require_few(times)
     if not context.graph:
         return _run_in_python(times, turn, limit, reverse)
     if at_most(times, 0):
         return []
-    if isinstance(times, int) and times > UNBOUNDED:
-        raise ArgumentError(f"a compiled loop has at most {UNBOUNDED:,} turns, and this one has {times:,}")
     turns = Turns(loop_index(times), None if limit is None else state_of(limit).variable, reverse)
 
     def body(scope: TensorScope) -> Sequence[Value]:
@@ -61,4 +60,6 @@ def _run_in_python(times: int, turn: Turn, limit: Tensor | None, reverse: bool) 
             break
         if row := turn(wrap(full(index, int64))):
             rows.append(list(map(wrap, row)))
-    return [stack(column[:: -1 if reverse else 1]) for column in zip(*rows)]
+    # A row that was a number takes the dtype that a later turn gave it.
+    columns = ([x.to(column[-1].dtype) for x in column] for column in zip(*rows))
+    return [stack(column[:: -1 if reverse else 1]) for column in columns]

@@ -11,6 +11,7 @@ from ..ir.primitives.memory import iota
 from ..ir.value import Value
 from ..ops.joining import cat
 from ..tensors import Tensor, read, state_of, tensor_of, wrap
+from ..weak import Weak, weak_of
 from .body import Body
 from .call import Call
 
@@ -77,17 +78,24 @@ def _map(
                 )
             return read(number)
 
-        examples = [x if a is None else tensor_of(call.stand_in(x._state, a)) for x, a in zip(args, axes)]
+        examples = [x if a is None else _example(call, x, a) for x, a in zip(args, axes)]
         with setting(examples=context.examples if randomness == "same" else (*context.examples, example)):
             leaves, structure = tree.flatten(func(*examples))
         out_axes = _for_each_leaf(out_dims, structure, "out_dims")
         for leaf, axis in zip(leaves, out_axes):
             _require_output(leaf, axis, call.body)
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    for i, state in zip(tensors, call.returned(list(tensors.values()))):
-        batch, axis = tensor_of(state), out_axes[i]
+    for i, batch in zip(tensors, call.returned(list(tensors.values()))):
+        axis = out_axes[i]
         leaves[i] = batch[0] if axis is None else batch.movedim(0, axis) if axis else batch
     return tree.unflatten(structure, leaves)
+
+
+def _example(call: Call, batch: Tensor, axis: int) -> Tensor:
+    state = call.stand_in(batch._state, axis)
+    if not isinstance(batch, Weak):
+        return tensor_of(state)
+    return weak_of(state, None if batch.exact is None else _example(call, batch.exact, axis))
 
 
 def _map_in_chunks(

@@ -20,11 +20,13 @@ from ..ir.layout import contiguous, inverse_order
 from ..ir.storage import Storage
 from ..ir.types import NOTHING, Type
 from ..ir.value import Value
+from ..ops.yielding import digits, weakened
 from ..passes.autodiff.backward import backpropagate, unanchored, upstream
 from ..passes.vmap import shared_write
 from ..state import State
 from ..tensors import Tensor, state_of, tensor_of
 from ..tracing.nested import Nested
+from ..weak import is_weak
 from .body import Body
 from .stand_ins import StandIn, axis_first, state_like
 
@@ -79,17 +81,18 @@ class Call(Nested):
         self._stand_ins.append(StandIn(state, axis, inner, variable, inner.layout, variable.head, contents))
         return inner
 
-    def returned(self, tensors: Sequence[Tensor]) -> list[State]:
+    def returned(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """End a forward. What the function returned becomes tensors outside, and views stay views."""
         with self.entered():
-            states = list(map(state_of, tensors))
+            states, weak = [state_of(digits(x)) for x in tensors], list(map(is_weak, tensors))
             values = {state: state.read() for state in states}
         results = {}
         for (state, inside), value in zip(values.items(), self.finish(list(values.values()))):
             order = state.layout.order
             order = order if self.body.batch_size is None else (0, *(axis + 1 for axis in order))
             results[state] = self._outer_view(state, inside.step) or State.holding(value, order)
-        return [results[state] for state in states]
+        outside = [tensor_of(results[state]) for state in states]
+        return [weakened(x) if was_weak else x for x, was_weak in zip(outside, weak)]
 
     def _outer_view(self, state: State, step: Step | None) -> State | None:
         for entry in self._stand_ins:

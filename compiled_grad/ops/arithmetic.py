@@ -7,14 +7,15 @@ from typing import Any
 from ..ir.checks import require_divisor
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.primitives import elementwise as prim
-from ..ir.types import bool_
+from ..ir.types import bool_, float64
 from ..ir.value import Literal, Value, full, with_derivative
 from ..tensors import Tensor, read, wrap
 from .indexing import nonzero
 from .masked import Masked, through_masks
 from .pointwise import Compute, binary, differentiated, install_operator, pointwise, result_order, unary
-from .promotion import element_of, require_range, result_type, value_of
+from .promotion import element_of, require_range, result_type, stays_weak, value_of
 from .registry import function, op
+from .yielding import weak
 
 
 def times(alpha: Any, x: Value) -> Value:
@@ -179,9 +180,11 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     if any(isinstance(x, Masked) for x in operands):
         return through_masks(where, *operands)
     dtype = result_type(input, other)
+    is_number = stays_weak(operands)
+    dtype = float64 if is_number and dtype.is_floating_point else dtype
     convert = value_of if dtype.is_floating_point else element_of  # a float may overflow to infinity
     result = prim.where(read(condition), convert(input, dtype), convert(other, dtype))
-    return wrap(result, result_order(result.shape, operands))
+    return weak(result) if is_number else wrap(result, result_order(result.shape, operands))
 
 
 def _where(self: Tensor, condition: Tensor, other: Any) -> Any:

@@ -7,10 +7,12 @@ from ..ir import types
 from ..ir.placement import HOST
 from ..ir.primitives import memory
 from ..ir.types import DType
-from ..tensors import Tensor, read, state_of, wrap
+from ..tensors import Tensor, state_of, wrap
+from ..weak import is_weak, ordinary
 from . import formats, promotion
 from .masked import Masked
 from .registry import function, method, op
+from .yielding import digits, weakened, yielding
 
 
 def _copy(
@@ -18,11 +20,12 @@ def _copy(
 ) -> Tensor:
     if isinstance(input, Masked):
         return input.like(_copy(input.whole, dtype, format, device))
-    value, order = read(input), formats.order_for(format, state_of(input).layout)
-    return wrap(memory.copy(value) if dtype is value.dtype else value.cast(dtype), order, device)
+    value, order = promotion.value_of(input, dtype), formats.order_for(format, state_of(input).layout)
+    return wrap(memory.copy(value) if dtype is input.dtype else value, order, device)
 
 
 @op()
+@yielding
 def clone(input: Tensor, *, memory_format: formats.memory_format | None = None) -> Tensor:
     """A copy in memory of its own. Gradients flow back through it."""
     return _copy(input, input.dtype, memory_format)
@@ -55,7 +58,11 @@ def to(
     placed = keeps_format or memory_format is formats.format_of(state_of(self).layout)
     stays = place is None or place == device_name(self)
     unchanged = placed and stays and dtype in (None, self.dtype) and not (copy or any(flags[1:]))
-    return self if unchanged else _copy(self, dtype or self.dtype, memory_format, place)
+    if unchanged:
+        return ordinary(self) if dtype else self
+    if dtype is None and is_weak(self):
+        return weakened(_copy(exact := digits(self), exact.dtype, memory_format, place))
+    return _copy(self, dtype or self.dtype, memory_format, place)
 
 
 def device_name(input: Tensor) -> str:

@@ -16,7 +16,9 @@ from ..ir.trail import Kind, note
 from ..ir.types import Array, DType, Type, bfloat16, dtype_of
 from ..state import State, tracking
 from ..tensors import Tensor, state_of, tensor_of, wrap
+from ..weak import ordinary, twin_of
 from .registry import function, method
+from .yielding import digits
 
 # One storage for each piece of NumPy's memory, so that tensors which overlap there are known to.
 _shared: weakref.WeakValueDictionary[tuple[int, int, DType], Storage] = weakref.WeakValueDictionary()
@@ -87,7 +89,7 @@ def from_numpy(ndarray: Array) -> Tensor:
 
 @method()
 def numpy(self: Tensor, *, force: bool = False) -> Array:
-    """An array in the tensor's own memory."""
+    """An array in the tensor's own memory. Of a weak float, a float64 copy that cannot be written."""
     array_of(self, "numpy()")
     if not self.is_cpu:
         if force:
@@ -97,6 +99,10 @@ def numpy(self: Tensor, *, force: bool = False) -> Array:
         raise ProgramError(
             "an array cannot carry a gradient, and this tensor requires one", help="detach() it first"
         )
+    if twin_of(self) is not None:
+        array = array_of(digits(self)).copy()
+        array.flags.writeable = False
+        return array
     storage = state_of(self).variable.storage
     if not storage.shared:
         storage.evict(contiguous(storage.type.shape), None)
@@ -110,19 +116,19 @@ def numpy(self: Tensor, *, force: bool = False) -> Array:
 @method()
 def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
     return np.array(
-        array_of(self, "NumPy") if copy and not self.requires_grad else numpy(self), dtype, copy=copy
+        array_of(digits(self), "NumPy") if copy and not self.requires_grad else numpy(self), dtype, copy=copy
     )
 
 
 @method()
 def tolist(self: Tensor) -> Any:
     """The elements as nested lists of Python numbers."""
-    array = array_of(self, "tolist()")
+    array = array_of(digits(self), "tolist()")
     return (array.astype(np.float32) if self.dtype.is_half else array).tolist()
 
 
 def only_element(self: Tensor, reader: str, instead: str) -> Any:
-    array = array_of(self, reader, instead)
+    array = array_of(digits(self), reader, instead)
     if array.size != 1:
         raise ProgramError(f"{reader} needs a tensor of one element, and this one has shape {array.shape}")
     return float(array.item()) if array.dtype.kind == "V" else array.item()
@@ -165,7 +171,7 @@ def __index__(self: Tensor) -> int:
 
 @method()
 def __dlpack__(self: Tensor, **options: Any) -> Any:
-    array = numpy(self)
+    array = numpy(ordinary(self))
     if min(array.strides, default=0) < 0:  # PyTorch, for one, cannot take a negative stride
         if options.get("copy") is False:
             raise BufferError("a tensor with a negative stride passes through DLPack only as a copy")

@@ -18,10 +18,12 @@ from .creation import as_tensor
 from .creation import tensor as new_tensor
 from .exchange import array_of
 from .masked import Masked, mask_key
+from .promotion import value_of
 from .registry import method, op
 from .selected import keep_in_step
 from .subscripts import Index, parse
 from .views import expand
+from .yielding import yielding
 
 
 def along(index: Tensor, shape: Sequence[Any], axis: int, wrap_negative: bool = False) -> Value:
@@ -48,6 +50,7 @@ def _gathering(index: Index, shape: Sequence[Any]) -> tuple[list[int], list[Valu
 
 
 @method()
+@yielding
 def __getitem__(self: Tensor, key: Any) -> Tensor:
     state = state_of(self)
     index = parse(key, state.layout.shape)
@@ -102,7 +105,7 @@ def _assign_masked(self: Tensor, layout: Layout, axis: int, mask: Tensor, value:
 
 def _fitted(value: Any, target: Tensor, shape: tuple[Any, ...]) -> Value:
     """What is assigned, in the target's dtype and the region's shape."""
-    result = read(value if isinstance(value, Tensor) else as_tensor(value, target.dtype)).cast(target.dtype)
+    result = value_of(value if isinstance(value, Tensor) else as_tensor(value, target.dtype), target.dtype)
     extra = len(result.shape) - len(shape)
     if extra > 0 and all(size == 1 for size in result.shape[:extra]):
         result = result.reshape(result.shape[extra:])

@@ -9,15 +9,17 @@ import numpy as np
 
 from ..ir.history import Rule
 from ..ir.sizes import Symbolic
-from ..ir.types import DType
+from ..ir.types import DType, float64
 from ..ir.value import Value, with_derivative
 from ..number import Number
 from ..tensors import Tensor, state_of, wrap
+from ..weak import Weak, is_weak
 from .creation import as_tensor
 from .formats import order_like
 from .masked import Masked, through_masks
-from .promotion import floating, result_type, value_of, working
+from .promotion import floating, result_type, stays_weak, value_of, working
 from .registry import in_place
+from .yielding import weak
 
 Compute = Callable[..., Value]
 
@@ -27,8 +29,11 @@ def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: D
     if Masked in map(type, operands):
         return through_masks(functools.partial(pointwise, compute, to_float=to_float, dtype=dtype), *operands)
     operands = tuple([as_tensor(x) if isinstance(x, np.ndarray) else x for x in operands])
+    is_number = dtype is not float64 and stays_weak(operands)
     dtype = dtype or result_type(*operands)
     dtype = floating(dtype) if to_float else dtype
+    if is_number:
+        return weak(compute(*map(value_of, operands, repeat(float64 if dtype.is_floating_point else dtype))))
     result = compute(*map(value_of, operands, repeat(working(dtype))))
     if dtype.is_half and result.dtype.is_floating_point:
         result = result.cast(dtype)
@@ -72,6 +77,20 @@ def binary(compute: Compute, name: str = "", to_float: bool = False) -> Callable
     return apply
 
 
+def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    update = in_place(compute)
+
+    def assign(self: Tensor, other: Any) -> Tensor:
+        """Like a Python number, a weak one is replaced by a result that it cannot hold."""
+        if type(self) is Weak and is_weak(self) and not self.ndim:
+            result = compute(self, other)
+            if (result.dtype, result.ndim) != (self.dtype, 0):
+                return result
+        return update(self, other)
+
+    return assign
+
+
 def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected: bool = True) -> None:
     """Operators leave operands of other kinds to Python: `x == None` is False."""
     known = (Tensor, int, float, np.ndarray, np.generic, Number, Symbolic)
@@ -80,4 +99,4 @@ def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected
         setattr(
             Tensor, f"__r{name}__", lambda y, x: compute(x, y) if isinstance(x, known) else NotImplemented
         )
-        setattr(Tensor, f"__i{name}__", in_place(compute))
+        setattr(Tensor, f"__i{name}__", _augmented(compute))

@@ -1,6 +1,7 @@
 """PyTorch's rules for the dtype of a result, and operands as values of that dtype."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..ir.types import DType, as_element, bool_, float32, float64, int8, int16, 
 from ..ir.value import Literal, Value
 from ..number import Number
 from ..tensors import Tensor, read, state_of
+from ..weak import Weak, exact_value, is_weak, is_weak_float
 
 
 class _Default:
@@ -60,14 +62,17 @@ def number_dtype(number: Any) -> DType:
 
 
 def result_type(*operands: Any) -> DType:
-    """Tensors with dimensions decide, unless 0-d tensors, and then numbers, are of a higher category."""
+    """Tensors with dimensions decide, unless 0-d tensors, and then numbers, are of a higher category.
+
+    A weak float counts as a number.
+    """
     return _promoted(*map(_rank_and_dtype, operands))
 
 
 def _rank_and_dtype(operand: Any) -> tuple[int, DType]:
     if isinstance(operand, Tensor):
         shape, dtype = state_of(operand).type
-        return not shape, dtype
+        return 2 if type(operand) is Weak and is_weak_float(operand) else not shape, dtype
     return 2, number_dtype(operand)
 
 
@@ -75,6 +80,14 @@ def _rank_and_dtype(operand: Any) -> tuple[int, DType]:
 def _promoted(*operands: tuple[int, DType]) -> DType:
     ranks = ([dtype for its, dtype in operands if its == rank] for rank in range(3))
     return max((reduce(promote_types, dtypes) for dtypes in ranks if dtypes), key=_category)
+
+
+def stays_weak(operands: Sequence[Any]) -> bool:
+    """Whether an elementwise op has a weak operand, and beside those only numbers and 0-d integers."""
+    if Weak not in map(type, operands):
+        return False
+    strong = [x for x in operands if isinstance(x, Tensor) and not is_weak(x)]
+    return not any(x.ndim or x.dtype.is_floating_point for x in strong)
 
 
 def floating(dtype: DType) -> DType:
@@ -88,7 +101,8 @@ def working(dtype: DType) -> DType:
 
 def value_of(operand: Any, dtype: DType) -> Value:
     if isinstance(operand, Tensor):
-        return read(operand).cast(dtype)
+        needs_digits = type(operand) is Weak and (dtype is float64 or not dtype.is_floating_point)
+        return (exact_value(operand) if needs_digits else read(operand)).cast(dtype)
     if isinstance(operand, Number):
         return read(operand.tensor).cast(dtype)
     number_dtype(operand)

@@ -8,15 +8,23 @@ from ..casting import autocasting, without_autocast
 from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
+from ..ir.types import float64
 from ..tensors import Tensor, not_a_tensor, state_of
+from ..weak import Weak, twin_of
 from .masked import Masked
-from .promotion import as_dtype, can_cast
+from .promotion import as_dtype, can_cast, value_of
+from .yielding import yielding
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+# The modules whose ops only move, join, reduce or multiply elements, and so can keep a weak operand's digits.
+_YIELDING = {
+    *("views", "splitting", "joining", "stacking", "rearranging", "diagonals"),
+    *("reductions", "extremes", "scans", "products", "blas"),
+}
 
 
 def op(
@@ -29,6 +37,8 @@ def op(
 
     def register(compute: F) -> F:
         compute.__doc__ = doc or compute.__doc__
+        if compute.__module__.rpartition(".")[2] in _YIELDING and not compute.__name__.endswith("_"):
+            compute = yielding(compute)
         compute = autocasting(compute)
         public = with_common_keywords(compute)
         for name in (compute.__name__, *aliases):
@@ -99,6 +109,8 @@ def assign(tensor: Tensor, result: Tensor) -> None:
             f"the result is {source.type}, and cannot be written in place into a {target.type}"
         )
     target.write(source.read().cast(target.type.dtype), derived=True)
+    if type(tensor) is Weak and (twin := twin_of(tensor)) is not None:
+        state_of(twin).write(value_of(result, float64))
     storage, home = source.variable.storage, target.variable.storage
     if context.recording and source.type == target.type and source.base is None and not home.shared:
         # What backward saved of the result is now the target's: a later write there must know.

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import tree
 from ..guards.holders import is_atom
+from ..guards.origins import Origin, origin_of
 from ..guards.reach import Argument
 from ..guards.signature import signature
 from ..ir.context import context, setting
@@ -115,7 +116,8 @@ class Arguments:
         self.states.append(state)
         # Its attributes are part of the call, and so are its hooks, which a backward inside runs.
         hooks = len(state.leaf.hooks or ()) if state.leaf else 0
-        kind = None if type(leaf) is Tensor else self._object(type(leaf))
+        kind: Any = type(leaf)
+        kind = kind.__name__ if kind is Tensor or origin_of(kind) is Origin.LIBRARY else self._object(kind)
         extras = (self._object(leaf), hooks) if hooks or leaf.__dict__ else None
         return signature(state), kind, extras, position in self._arrays
 

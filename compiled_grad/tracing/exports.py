@@ -89,7 +89,9 @@ class Exports:
     def _is_leaf(self, item: Any) -> bool:
         if id(item) in self._objects or type(item) in (Number, ArrayArgument):
             return True
-        return isinstance(item, Tensor) and (not vars(item) or self._tracer.index_of(item._state) is not None)
+        return isinstance(item, Tensor) and (
+            self._by_value or not vars(item) or self._tracer.index_of(item._state) is not None
+        )
 
     def template(self, value: Any) -> Template:
         leaves, structure = tree.flatten(value, None if self._by_value else self._has_identity)

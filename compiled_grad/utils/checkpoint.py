@@ -8,7 +8,7 @@ from ..func.body import Body
 from ..func.call import Call
 from ..ir.context import context
 from ..ir.errors import UnsupportedError
-from ..tensors import Tensor, tensor_of
+from ..tensors import Tensor
 
 __all__ = ["checkpoint"]
 
@@ -37,6 +37,6 @@ def checkpoint(
     with call.entered():
         leaves, structure = tree.flatten(function(*args, **keywords))
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    for i, state in zip(tensors, call.returned(list(tensors.values()))):
-        leaves[i] = tensor_of(state)
+    for i, result in zip(tensors, call.returned(list(tensors.values()))):
+        leaves[i] = result
     return tree.unflatten(structure, leaves)

@@ -10,11 +10,13 @@ from ...ir.types import int64
 from ...ir.value import Value, with_derivative
 from ...ops.products import einsum, matmul, same_dtype
 from ...ops.views import position
+from ...ops.yielding import yielding
 from ...options import refuse
 from ...tensors import Tensor, read, wrap
 
 
 @autocasting
+@yielding
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
     same_dtype("linear", input, weight, bias)
