@@ -111,6 +111,14 @@ class Number:
     def __neg__(self) -> Any:
         return self * -1
 
+    def __deepcopy__(self, memo: Any = None) -> Number:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.__class__, (_pinned(self),)
+
     def __pos__(self) -> Number:
         return self
 

@@ -131,6 +131,10 @@ class Step:
         """For a step with several results, the parents that one of them depends on."""
         return self.parents
 
+    def inner_result(self, position: int) -> Step | None:
+        """For a step with a body, the history of one of its results there."""
+        return None
+
     def needs(self, wanted: Sequence[bool]) -> Iterable[Any]:
         """The names of the saved values that the gradients of the wanted parents need."""
         return self.saved

@@ -1,19 +1,11 @@
 """The object that a Function's `forward` and `backward` share."""
 
-import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from ..devices import device
 from ..ir.errors import ProgramError
-from ..ir.sizes import Symbolic
-from ..ir.types import DType
 from ..tensors import Tensor
-
-_SETTINGS = (type(None), int, float, str, slice, range, enum.Enum, np.generic, Symbolic, DType, device)
 
 
 class FunctionCtx:
@@ -61,14 +53,14 @@ class FunctionCtx:
 
 
 def holds_data(ctx: FunctionCtx) -> bool:
-    """Whether there is more on it than settings and functions."""
-    return not all(map(_is_setting, vars(ctx).values()))
+    """Whether there are tensors on it, or in its lists and dicts."""
+    return _has_tensor(vars(ctx))
 
 
-def _is_setting(item: Any, depth: int = 3) -> bool:
+def _has_tensor(item: Any, depth: int = 4) -> bool:
     if depth and isinstance(item, tuple | list | dict):
-        return all(_is_setting(x, depth - 1) for x in (item.values() if isinstance(item, dict) else item))
-    return isinstance(item, _SETTINGS) or callable(item)
+        return any(_has_tensor(x, depth - 1) for x in (item.values() if isinstance(item, dict) else item))
+    return isinstance(item, Tensor)
 
 
 @contextmanager

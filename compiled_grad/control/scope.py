@@ -18,7 +18,7 @@ from ..ir.sizes import Size
 from ..ir.storage import Storage
 from ..ir.value import Value, full
 from ..ops.selected import Selection
-from ..passes.autodiff.backward import backpropagate, upstream
+from ..passes.autodiff.backward import Ancestry, backpropagate, upstream
 from ..passes.autodiff.scope import Scope, Turns
 from ..passes.autodiff.variable import Variable
 from ..state import State
@@ -146,6 +146,8 @@ class TensorScope(Scope, Nested):
         else:
             wanted = {ends[step] for step in targets if step in ends}
             goes_on = bool(wanted and carried) or self._lies_behind(wanted, set(ends.values()) - wanted)
+            behind = Ancestry(map(self.originals.get, reached))
+            goes_on = goes_on or any(self.originals.get(step) in behind for step in targets)
         if goes_on:
             self._refuse(
                 "take a gradient through an earlier turn, or through ops or hooks outside it", _DETACH

@@ -12,7 +12,7 @@ from ..ir.context import here
 from ..ir.errors import Error, ProgramError
 from ..ir.graph import PRIMITIVES
 from ..ir.storage import Storage
-from ..passes.autodiff.backward import influences
+from ..passes.autodiff.backward import Ancestry
 from ..runtime.spares import Spares
 from ..state import State
 from .outcome import Outcome, Steps
@@ -174,11 +174,10 @@ _view = PRIMITIVES["view"].evaluate
 
 
 def _require_no_hazard(program: Program, states: Sequence[State]) -> None:
-    behind: dict[tuple[int, ...], set[Any]] = {}
+    behind: dict[tuple[int, ...], Ancestry] = {}
     for used, computed, location in program.hazards:
         if computed not in behind:
-            steps = filter(None, (states[index].uncut_history() for index in computed))
-            behind[computed] = {x for step in steps for x in influences(step) if x is not step}
+            behind[computed] = Ancestry(states[index].uncut_history() for index in computed)
         if states[used].uncut_history() in behind[computed]:
             raise ProgramError(
                 "this gradient is needed inside a compiled function, but part of it comes through a tensor "

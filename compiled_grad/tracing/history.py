@@ -322,8 +322,11 @@ class CompiledStep(Step):
     def shown(self) -> set[int]:
         return self.history.shown
 
+    def inner_result(self, position: int) -> Step:
+        return list(self.history.positions)[position]
+
     def sources(self, position: int) -> Sequence[Step | None]:
-        behind = influences(list(self.history.positions)[position])
+        behind = influences(self.inner_result(position))
         return [parent for inner, parent in zip(self.history.targets, self.parents) if inner in behind]
 
     def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:

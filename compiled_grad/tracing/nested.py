@@ -1,7 +1,6 @@
 """What the tracers of all bodies share: those of transforms, and those of loops."""
 
 from collections.abc import Collection, Hashable
-from itertools import chain
 from typing import Any, NoReturn
 
 from ..ir.context import here, setting
@@ -10,7 +9,7 @@ from ..ir.graph import Graph
 from ..ir.history import Step
 from ..ir.sizes import Size
 from ..number import Formula
-from ..passes.autodiff.backward import influences
+from ..passes.autodiff.backward import Ancestry
 from ..tensors import Tensor
 
 
@@ -53,8 +52,8 @@ class Nested:
     @staticmethod
     def _lies_behind(wanted: Collection[Step], others: Collection[Step]) -> bool:
         """Of histories outside: whether one of the wanted gets a part of its gradient through another."""
-        behind = chain(map(influences, others), (influences(step) - {step} for step in wanted))
-        return bool(wanted) and not all(steps.isdisjoint(wanted) for steps in behind)
+        ancestry = Ancestry([*others, *wanted] if wanted else ())
+        return any(step in others or step in ancestry for step in wanted)
 
     def _refuse(self, what: str, help: str) -> NoReturn:
         raise UnsupportedError(f"a function under {self.name} cannot {what}", (here(), ""), help=help)

@@ -66,6 +66,22 @@ def influences(result: Step) -> set[Step]:
     return found
 
 
+class Ancestry:
+    """What some results are computed from, if only within a step that has several of them."""
+
+    def __init__(self, results: Iterable[Step | None]) -> None:
+        self._results = list(filter(None, results))
+        self._steps = {step for result in self._results for step in influences(result) if step is not result}
+
+    def __contains__(self, source: Step | None) -> bool:
+        if source in self._steps or not isinstance(source, OutputStep) or not (joint := source.parents[0]):
+            return source in self._steps
+        outputs = (x for x in (*self._results, *self._steps) if isinstance(x, OutputStep))
+        siblings = (joint.inner_result(x.position) for x in outputs if x.parents[0] is joint)
+        inner = joint.inner_result(source.position)
+        return bool(inner) and inner in Ancestry(siblings)
+
+
 def plan(
     roots: Iterable[Step],
     targets: Collection[Step] | None,

@@ -206,11 +206,12 @@ class LoopStep(Step):
 
         @cache  # one tensor has one history, however many steps saved it
         def value(number: int) -> Value:
-            return (
-                scope.value(saved[number])
-                if number in self.shared
-                else row(saved[number], number in self.shown())
-            )
+            if number in self.shared:
+                return scope.value(saved[number])
+            result = row(saved[number], number in self.shown())
+            if result.step and number in self.positions:
+                scope.originals[result.step] = self.roots[self.positions[number]]
+            return result
 
         finals = {start: self.roots[position] for position, start in self.carried.items()}
         seeds = [(self.roots[i], row(part)) for i, part in gradient.items() if i not in self.carried]

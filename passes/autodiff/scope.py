@@ -49,6 +49,7 @@ class Scope:
         self.storages: dict[Storage, Storage] = {}  # these three go from outside to inside
         self.variables: dict[Variable, Variable] = {}
         self.ends: dict[Step, Step] = {}
+        self.originals: dict[Step, Step | None] = {}  # in a backward, the histories that saved values had
         self.starts: dict[Variable, Step | None] = {}  # each variable's history at the start of a turn
         self.lent: set[Storage] = set()  # those that values from outside lie in, which must not change
         if turns.limit:

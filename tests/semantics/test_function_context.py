@@ -608,7 +608,7 @@ def test_inputs_are_kept_only_for_intermediates_that_have_a_derivative():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_second_backward_needs_retain_graph_unless_ctx_holds_only_settings(compiled):
+def test_a_second_backward_needs_retain_graph_if_ctx_holds_tensors(compiled):
     def loss_with(keep):
         def forward(ctx, x):
             ctx.factor = keep(x)
@@ -618,10 +618,24 @@ def test_a_second_backward_needs_retain_graph_unless_ctx_holds_only_settings(com
         return cg.compile(lambda x: scaled(x).sum(), disable=not compiled)(x)
 
     x = cg.ones(2, requires_grad=True)
-    (loss := loss_with(lambda x: 2)).backward()
+    (loss := loss_with(lambda x: np.array(2.0, np.float32))).backward()
     loss.backward()
     (loss := loss_with(lambda x: x > 0)).backward(retain_graph=True)
     loss.backward()
     assert_close(x.grad, [6, 6])
     with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("place", [directly, in_a_loop])
+def test_a_later_backward_refuses_a_gradient_between_two_saved_intermediates(place):
+    def backward(ctx, g):
+        a, b = ctx.saved_tensors
+        with cg.enable_grad():
+            return cg.autograd.grad(a * b, a, g, retain_graph=True)[0], g
+
+    both = function(cg, lambda ctx, a, b: ctx.save_for_backward(a, b) or a + b, backward)
+    (x, w), _ = operands()
+    loss = cg.compile(lambda x: place(cg, lambda T, x, w: both(a := x * 3, a * a), x, w).sum())(x)
+    with pytest.raises(cg.Error, match=r"computed outside|ops or hooks outside"):
         loss.backward()
