@@ -1,7 +1,7 @@
 """`torch.accelerator`. It is CUDA or nothing: a Vulkan device may be a software one, slower than the CPU."""
 
+from .core.devices import device
 from .cuda import device_count, is_available, synchronize
-from .devices import device
 
 __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 

@@ -6,21 +6,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import tree
 from .autograd.modes import Mode, no_grad
-from .devices import device as _device
-from .devices import is_present
+from .core import tree
+from .core.devices import device as _device
+from .core.devices import is_present
+from .core.names import unknown_name
+from .core.options import refuse
+from .core.tensor import Tensor
 from .ir.context import context
 from .ir.errors import ArgumentError, ProgramError, UnsupportedError
 from .ir.placement import HOST
 from .ir.types import DType, bfloat16, float16, float32
-from .names import unknown_name
 from .ops.arithmetic import where
 from .ops.creation import tensor
 from .ops.joining import stack
 from .optim.optimizer import Optimizer, written_tensors
-from .options import refuse
-from .tensors import Tensor
 
 __all__ = ["GradScaler", "autocast"]
 

@@ -30,8 +30,12 @@ from .autograd.modes import (
     on_overwrite,
     set_grad_enabled,
 )
+from .compiling.compiled import compile, trace
+from .compiling.explain import explain
+from .compiling.printing import print as print  # not in __all__, where it would hide Python's
+from .compiling.profiling import profile
 from .control import cond, fori_loop, scan, while_loop
-from .devices import (
+from .core.devices import (
     device,
     get_default_device,
     get_num_threads,
@@ -42,6 +46,7 @@ from .devices import (
     set_num_threads,
     use_deterministic_algorithms,
 )
+from .core.tensor import Size, Tensor
 from .exporting.capture import export
 from .exporting.loader import load_module
 from .func import vmap
@@ -52,12 +57,7 @@ from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
 from .ops.formats import layout, memory_format
 from .ops.random import Generator
-from .profiling import profile
 from .serialization import load, save
-from .tensors import Size, Tensor
-from .tracing.compiled import compile, trace
-from .tracing.explain import explain
-from .tracing.printing import print as print  # not in __all__, where it would hide Python's
 
 __all__ = [
     "Error",

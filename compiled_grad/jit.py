@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from .names import unknown_name
+from .core.names import unknown_name
 
 __all__ = ["script"]
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from .core.names import unknown_name
+from .ir.eager.value import Value
 from .ir.primitives.elementwise import log, scale, where
-from .ir.value import Value
-from .names import unknown_name
 from .ops import FUNCTIONS
 from .ops.math import xlogy as _xlogy
 from .ops.pointwise import differentiated, unary

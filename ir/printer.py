@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .checks import operands_to_check
 from .context import printable
+from .eager.checks import operands_to_check
 from .graph import Graph, Node
 from .layout import Layout
 from .sizes import Shape, Symbolic, loop_index, symbols

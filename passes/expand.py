@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 
 from compiled_grad.ir.context import setting
+from compiled_grad.ir.eager.storage import Storage
+from compiled_grad.ir.eager.value import Value, apply, full
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.primitives.elementwise import eq, ne, where
 from compiled_grad.ir.primitives.memory import copy, gather, iota
 from compiled_grad.ir.sizes import product
-from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import float32, int32, int64, limits_of
-from compiled_grad.ir.value import Value, apply, full
 
-from .autodiff.variable import Variable
 from .functionalize import functionalize
 from .rewrite import Rewriter
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiled_grad.ir.context import context, setting
+from compiled_grad.ir.eager.storage import run
+from compiled_grad.ir.eager.value import Value, apply
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.primitives.memory import copy
-from compiled_grad.ir.storage import run
 from compiled_grad.ir.types import NOTHING
-from compiled_grad.ir.value import Value, apply
-
-from .autodiff.variable import Variable
 
 
 def inline(graph: Graph, arguments: Sequence[Value]) -> list[Value]:

@@ -17,10 +17,10 @@ from primitive_table import ALL, TABLE, describe, graph_of, samples
 from workloads import ODD_WORKLOADS, WORKLOADS
 
 import compiled_grad as cg
-from compiled_grad import tensor_file
 from compiled_grad.exporting import nesting
 from compiled_grad.exporting.build import write_module
 from compiled_grad.exporting.bundle import Bundle, Function
+from compiled_grad.files import safetensors
 from compiled_grad.ir import interpret
 
 OP_TABLES = {f"ops_{dtype.name}": dtype for dtype in ALL}
@@ -92,7 +92,7 @@ def build(folder, name, targets):
         arguments, expected, limits = export_workload(module, name, targets)
     arrays = {f"argument{position}": x for position, x in enumerate(arguments)}
     arrays |= {f"result{position}": x for position, x in enumerate(expected)}
-    module.with_suffix(".safetensors").write_bytes(tensor_file.encode(arrays))
+    module.with_suffix(".safetensors").write_bytes(safetensors.encode(arrays))
     module.with_suffix(".json").write_text(json.dumps({"arguments": len(arguments), "results": limits}))
     shutil.copy(Path(__file__).with_name("check_kit.py"), folder)
     return module

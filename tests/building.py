@@ -1,10 +1,10 @@
 """Build a graph from a function of `Variable`s."""
 
 from compiled_grad.ir.context import setting
+from compiled_grad.ir.eager.storage import Storage
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.graph import Graph
-from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import Type, dtype_of
-from compiled_grad.passes.autodiff.variable import Variable
 
 
 def build(function, *arguments):

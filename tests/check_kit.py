@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from compiled_grad import tensor_file
 from compiled_grad.exporting.loader import load_module
+from compiled_grad.files import safetensors
 from compiled_grad.ir.errors import Error
 
 
@@ -31,7 +31,7 @@ def difference(actual, expected, label, rtol, atol):
 def check(path, target, calls):
     """The module's faults, and a line about its speed."""
     case = json.loads(path.with_suffix(".json").read_text())
-    arrays = tensor_file.read(path.with_suffix(".safetensors"))
+    arrays = safetensors.read(path.with_suffix(".safetensors"))
     arguments = [arrays[f"argument{position}"] for position in range(case["arguments"])]
     start = time.perf_counter()
     module = load_module(path, target=target)

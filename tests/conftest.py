@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 import compiled_grad as cg
-from compiled_grad.devices import is_present
+from compiled_grad.core.devices import is_present
 from compiled_grad.ir.errors import Error
 from compiled_grad.runtime.device import device
 

@@ -49,7 +49,7 @@ class _Unlowered(_Interpreted):
 
 def interpreted(passes=True):
     """Compiled calls without IREE: the graph goes through every pass, or none, and NumPy runs the kernels."""
-    return mock.patch("compiled_grad.tracing.program.Executable", _Interpreted if passes else _Unlowered)
+    return mock.patch("compiled_grad.compiling.program.Executable", _Interpreted if passes else _Unlowered)
 
 
 def compile_for_cuda(graph):

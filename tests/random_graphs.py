@@ -9,15 +9,15 @@ import numpy as np
 
 from compiled_grad.ir.alias import overlaps_itself
 from compiled_grad.ir.context import here, setting
+from compiled_grad.ir.eager.storage import Storage
+from compiled_grad.ir.eager.value import apply, full
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.graph import Graph
 from compiled_grad.ir.layout import Layout, contiguous, dense
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import at_most, estimate, loop_index, product, symbol, symbols
 from compiled_grad.ir.specialize import specialize
-from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import DTYPES, Type, float64, int64
-from compiled_grad.ir.value import apply, full
-from compiled_grad.passes.autodiff.variable import Variable
 
 KINDS = ("small", "large", "dynamic", "loops", "checks", "smooth")
 BATCH = symbol("n")

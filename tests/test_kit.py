@@ -5,7 +5,7 @@ import sys
 import pytest
 from build_kit import assemble, build
 
-from compiled_grad import tensor_file
+from compiled_grad.files import safetensors
 
 WITHOUT_COMPILER = (
     "import runpy, sys; sys.modules.update(dict.fromkeys(['iree.compiler', 'torch', 'lark']));"
@@ -19,9 +19,9 @@ def test_a_kit_passes_with_the_runtime_alone_and_finds_a_wrong_number(target, tm
     build(tmp_path, "odd_wave", [target])
     for path in tmp_path.glob("odd_wave.*"):
         shutil.copy(path, path.with_stem("spoiled"))
-    arrays = {name: x.copy() for name, x in tensor_file.read(tmp_path / "spoiled.safetensors").items()}
+    arrays = {name: x.copy() for name, x in safetensors.read(tmp_path / "spoiled.safetensors").items()}
     arrays["result1"][3, 5] += abs(arrays["result1"]).max() / 100
-    (tmp_path / "spoiled.safetensors").write_bytes(tensor_file.encode(arrays))
+    (tmp_path / "spoiled.safetensors").write_bytes(safetensors.encode(arrays))
     command = [sys.executable, "-c", WITHOUT_COMPILER, tmp_path / "check_kit.py", target, "--calls=1"]
     done = subprocess.run(command, capture_output=True, text=True)
     verdicts = [line.split(";")[0].split(",")[0] for line in done.stdout.splitlines()]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..names import unknown_name
+from ..core.names import unknown_name
+from . import pickling as pickling  # it adds methods to `Tensor`
 from .ctx import FunctionCtx
 from .engine import backward, grad
 from .function import Function, once_differentiable

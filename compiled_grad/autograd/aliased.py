@@ -2,14 +2,14 @@
 
 import weakref
 
+from ..core.state import Region, State, link, place, write_to_leaf
 from ..ir.alias import may_overlap
 from ..ir.context import context, here
+from ..ir.eager.history import OutputStep, Step
+from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError
-from ..ir.history import OutputStep, Step
 from ..ir.primitives.elementwise import where
 from ..ir.primitives.memory import gather
-from ..passes.autodiff.variable import Variable
-from ..state import Region, State, link, place, write_to_leaf
 
 
 def tie_to_input(output: State, input: State, step: Step, argument: int, position: int) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.errors import ProgramError
-from ..tensors import Tensor
 
 
 class FunctionCtx:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ..core.state import State, receiver
+from ..core.tensor import Tensor, grad_of, read, set_grad, state_of, wrap
 from ..ir.context import context, here, setting
+from ..ir.eager.history import Step
+from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentError, ProgramError
-from ..ir.history import Step
-from ..ir.value import Value, full
 from ..passes.autodiff.backward import backpropagate
-from ..state import State, receiver
-from ..tensors import Tensor, grad_of, read, set_grad, state_of, wrap
 from .missing import no_history, unreached
 
 Seeds = Sequence[tuple[Step, Value]]

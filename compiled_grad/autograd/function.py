@@ -8,18 +8,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import tree
+from ..core import tree
+from ..core.state import State, rewrite_history, write_to_leaf
+from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
 from ..ir.alias import may_overlap
 from ..ir.context import Location, context, setting
+from ..ir.eager.history import OutputStep, Step
+from ..ir.eager.trail import Kind, Trail, note
+from ..ir.eager.value import Value, full, trail_of
 from ..ir.errors import ProgramError, UnsupportedError
-from ..ir.history import OutputStep, Step
 from ..ir.sizes import Shape
-from ..ir.trail import Kind, Trail, note
 from ..ir.types import Type
-from ..ir.value import Value, full, trail_of
 from ..ops.random import default_state
-from ..state import State, rewrite_history, write_to_leaf
-from ..tensors import Tensor, read, state_of, tensor_of, wrap
 from .aliased import tie_to_input
 from .ctx import FunctionCtx, showing
 from .kept import NO_OUTPUT, KeepingStep

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensor import Tensor, state_of
 from ..ir.alias import overlaps_itself
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.types import Array
 from ..ops.creation import tensor
-from ..tensors import Tensor, state_of
 from .engine import grad
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core.state import State, receiver
+from ..core.tensor import Tensor, read, state_of, wrap
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError, UnsupportedError
-from ..ir.value import Value
 from ..ops.registry import method
-from ..state import State, receiver
-from ..tensors import Tensor, read, state_of, wrap
 
 
 class RemovableHandle:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..ir.context import context
+from ..ir.eager.history import Step
+from ..ir.eager.value import Value
 from ..ir.errors import UnsupportedError
-from ..ir.history import Step
-from ..ir.value import Value
 from ..passes.autodiff.saved import renew_literals
 
 

@@ -10,13 +10,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core.state import State
+from ..core.tensor import Tensor, state_of, tensor_of
 from ..ir.context import Location, context
-from ..ir.history import Leaf, OutputStep, Step
-from ..ir.storage import Storage
+from ..ir.eager.history import Leaf, OutputStep, Step
+from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value
 from ..ir.types import NOTHING
-from ..ir.value import Value
-from ..state import State
-from ..tensors import Tensor, state_of, tensor_of
 from .ctx import FunctionCtx, holds_data
 from .inner import InnerHistory
 from .rerun import Forward, RerunStep

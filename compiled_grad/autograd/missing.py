@@ -1,11 +1,11 @@
 """Why there is no gradient, told from a value's trail."""
 
+from ..core.state import State, receiver
+from ..core.tensor import Tensor, state_of
 from ..ir.context import here, setting
+from ..ir.eager.trail import Kind, Trail
 from ..ir.errors import Place, ProgramError, render
-from ..ir.trail import Kind, Trail
 from ..passes.autodiff.backward import influences
-from ..state import State, receiver
-from ..tensors import Tensor, state_of
 
 
 class Report(str):

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any
 
+from ..core.state import tracking
 from ..ir.context import context, setting
 from ..ir.errors import ArgumentError
-from ..state import tracking
 
 
 class Mode:

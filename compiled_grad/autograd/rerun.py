@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
-from ..ir.checks import require_none
+from ..core.state import State
+from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.weak import is_weak
 from ..ir.context import Location, context, setting
+from ..ir.eager.checks import require_none
+from ..ir.eager.history import Leaf, Step, ViewStep
+from ..ir.eager.value import Value
 from ..ir.errors import UnsupportedError
-from ..ir.history import Leaf, Step, ViewStep
 from ..ir.layout import contiguous
 from ..ir.types import NOTHING
-from ..ir.value import Value
 from ..ops.floats import finfo
 from ..passes.autodiff.backward import backpropagate, unanchored, upstream
-from ..state import State
-from ..tensors import Tensor, read, state_of, tensor_of, wrap
-from ..weak import is_weak
 from .ctx import FunctionCtx
 from .effects import taken_back
 from .watch import Held, Watch, held, hold, is_derived, snapshot

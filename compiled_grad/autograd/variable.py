@@ -1,7 +1,7 @@
 """`Variable`, which older PyTorch code wraps its tensors in."""
 
-from ..options import refuse
-from ..tensors import Tensor, state_of, tensor_of
+from ..core.options import refuse
+from ..core.tensor import Tensor, state_of, tensor_of
 
 
 class _EveryTensor(type):

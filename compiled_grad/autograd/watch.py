@@ -6,15 +6,15 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple, TypeAlias
 
+from ..core.number import Number
+from ..core.state import State
+from ..core.tensor import Tensor, state_of
+from ..core.weak import is_weak
 from ..ir.context import context, setting
-from ..ir.history import Step
-from ..ir.trail import cuts
+from ..ir.eager.history import Step
+from ..ir.eager.trail import cuts
+from ..ir.eager.value import Value
 from ..ir.types import NOTHING
-from ..ir.value import Value
-from ..number import Number
-from ..state import State
-from ..tensors import Tensor, state_of
-from ..weak import is_weak
 
 Held: TypeAlias = "Tensor | weakref.ref[Tensor]"
 _CLOSED = (type, types.ModuleType, types.FrameType, State, Step, Number)

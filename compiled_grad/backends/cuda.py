@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from ..devices import does_nothing, never
+from ..core.devices import does_nothing, never
 
 __all__ = ["enable_flash_sdp", "enable_math_sdp", "enable_mem_efficient_sdp", "is_built", "matmul"]
 

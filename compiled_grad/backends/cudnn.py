@@ -1,6 +1,6 @@
 """Switches of `torch.backends.cudnn`. There is no cuDNN, so they change nothing."""
 
-from ..devices import does_nothing, never
+from ..core.devices import does_nothing, never
 
 __all__ = ["allow_tf32", "benchmark", "deterministic", "enabled", "is_available", "version"]
 

@@ -1,6 +1,6 @@
 """There is no backend for Apple's GPUs."""
 
-from ..devices import never
+from ..core.devices import never
 
 __all__ = ["is_available", "is_built"]
 

@@ -48,7 +48,7 @@ def _show(text: str, path: Path | None = None) -> None:
     if path is None:
         typer.echo(text.rstrip("\n"))
     else:
-        from ..files import write_whole
+        from ..files.atomic import write_whole
 
         write_whole(path, (text.rstrip("\n") + "\n").encode())
 

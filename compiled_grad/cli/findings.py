@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator
 
+from ..compiling.findings import Finding, Findings
 from ..ir.alias import Alias, alias
 from ..ir.graph import Node
 from ..ir.layout import Layout
 from ..passes.autodiff.split import region_of
-from ..tracing.findings import Finding, Findings
 from .stages import NamedPair, describe_region
 
 

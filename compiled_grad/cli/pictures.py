@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from ..files import write_whole
+from ..files.atomic import write_whole
 from ..ir.context import printable
 from ..ir.effects import written_operands
 from ..ir.errors import ProgramError

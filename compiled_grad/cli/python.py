@@ -13,6 +13,13 @@ from typing import Any
 import numpy as np
 import typer
 
+from ..compiling.compiled import compile
+from ..compiling.compiled import trace as graph_of
+from ..compiling.dynamic import parameters_of
+from ..compiling.explain import examine
+from ..compiling.findings import Findings
+from ..compiling.profiling import profile
+from ..core.tensor import Tensor
 from ..exporting import nesting
 from ..exporting.build import is_free_name
 from ..exporting.bundle import Bundle
@@ -29,13 +36,6 @@ from ..ir.graph import Graph
 from ..ir.types import Type
 from ..ops.creation import tensor
 from ..passes.autodiff.split import split
-from ..profiling import profile
-from ..tensors import Tensor
-from ..tracing.compiled import compile
-from ..tracing.compiled import trace as graph_of
-from ..tracing.dynamic import parameters_of
-from ..tracing.explain import examine
-from ..tracing.findings import Findings
 from .sources import differentiable
 from .stages import NamedPair
 from .values import read_inputs

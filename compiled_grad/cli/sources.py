@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import typer
 
+from ..compiling.findings import Findings
 from ..exporting import nesting
 from ..exporting.bundle import Bundle, Function, pair
 from ..ir import parse, parse_file
@@ -21,7 +22,6 @@ from ..ir.types import Type, dtype_of
 from ..passes.autodiff import differentiate
 from ..passes.autodiff.split import split
 from ..runtime.profiler import profile_graph
-from ..tracing.findings import Findings
 from .findings import of_pair
 from .stages import NamedPair
 from .values import read_inputs

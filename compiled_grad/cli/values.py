@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import typer
 
-from .. import tensor_file
 from ..exporting.hal import element_type
-from ..files import write_whole
+from ..files import safetensors
+from ..files.atomic import write_whole
 from ..ir.errors import ArgumentError
 from ..ir.types import DTYPES, Array, DType, as_element, bfloat16, bool_, dtype_of, float64, limits_of
 
@@ -51,7 +51,7 @@ def read_inputs(specs: Sequence[str], names: Sequence[str]) -> list[Any]:
 def _read_file(path: str, key: str | None) -> dict[str, Array]:
     try:
         if path.endswith(".safetensors"):
-            stored, tied = tensor_file.read_with_ties(path)
+            stored, tied = safetensors.read_with_ties(path)
             tensors = {name: value.copy() for name, value in (stored | tied).items()}
         elif isinstance(loaded := np.load(path), np.ndarray):
             tensors = {"": loaded}
@@ -154,7 +154,7 @@ def format_literal(array: Array) -> str:
 def save(results: Mapping[str, Array], paths: Sequence[Path]) -> None:
     suffixes = [path.suffix for path in paths]
     if suffixes == [".safetensors"]:
-        return write_whole(paths[0], tensor_file.encode(results))
+        return write_whole(paths[0], safetensors.encode(results))
     if suffixes != [".npz"] and suffixes != [".npy"] * len(results):
         wanted = f"give one .npz or .safetensors file, or a .npy file for each of: {', '.join(results)}"
         raise typer.BadParameter(wanted, param_hint="--output")

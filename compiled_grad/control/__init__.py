@@ -6,16 +6,16 @@ What a loop carries is passed by value. A tensor that its body captures is read 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import tree
+from ..core import tree
+from ..core.tensor import Tensor, read
 from ..ir.context import context
+from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.primitives.control import UNBOUNDED, check
 from ..ir.types import int64
-from ..ir.value import Value, full
 from ..ops.arguments import axis_of, integer
 from ..ops.creation import as_tensor
 from ..ops.yielding import weakened
-from ..tensors import Tensor, read
 from .bounds import count_turns, end_of
 from .carry import Carry, Form, as_tensors
 from .turns import run_turns

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
+from ..core.tensor import Tensor, read, wrap
 from ..ir.context import context
+from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentError
 from ..ir.primitives.control import UNBOUNDED, check
 from ..ir.sizes import Size, at_most, symbol, symbols, terms
 from ..ir.types import int64
-from ..ir.value import Value, full
 from ..ops.arguments import integer
-from ..tensors import Tensor, read, wrap
 from .positions import highest
 
 _TOO_MANY = f"a loop has at most {UNBOUNDED:,} turns, and this one has "

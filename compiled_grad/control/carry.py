@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import tree
+from ..core import tree
+from ..core.state import State
+from ..core.tensor import Tensor, state_of, tensor_of
+from ..core.weak import is_weak
 from ..ir.context import context
+from ..ir.eager.value import Value, full
+from ..ir.eager.variable import Variable
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives.memory import copy
 from ..ir.sizes import Shape, Symbolic
 from ..ir.types import DType, Type, float64
-from ..ir.value import Value, full
 from ..ops.creation import as_tensor
 from ..ops.promotion import can_cast, promote_types, value_of
 from ..ops.yielding import weakened
-from ..passes.autodiff.variable import Variable
-from ..state import State
-from ..tensors import Tensor, state_of, tensor_of
-from ..weak import is_weak
 
 _SAME = "the body of {name} must return a carry like the one that it was given: it got {}, and returned {}"
 _NUMBERS = "shapes and dtypes must agree; a Python number takes the dtype of the tensor in its place"

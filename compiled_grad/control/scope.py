@@ -8,22 +8,22 @@ from typing import Any, Self
 
 from ..autograd.effects import changeable, taken_back
 from ..autograd.engine import Seeds, is_read
+from ..core.state import State
+from ..core.tensor import Tensor, grad_of, read, set_grad, state_of, tensor_of, wrap
 from ..ir.context import Location, setting
+from ..ir.eager.history import Leaf, Step
+from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value, full
+from ..ir.eager.variable import Variable
 from ..ir.effects import writes
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.graph import Node
-from ..ir.history import Leaf, Step
 from ..ir.primitives.memory import copy
 from ..ir.sizes import Size
-from ..ir.storage import Storage
-from ..ir.value import Value, full
 from ..ops.selected import Selection
 from ..passes.autodiff.backward import Ancestry, backpropagate, upstream
 from ..passes.autodiff.scope import Scope, Turns
-from ..passes.autodiff.variable import Variable
-from ..state import State
-from ..tensors import Tensor, grad_of, read, set_grad, state_of, tensor_of, wrap
-from ..tracing.history import captured_by
+from ..tracing.captures import captured_by
 from ..tracing.nested import Nested
 from ..tracing.tracer import Tracer
 from .positions import position_of

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core.tensor import Tensor, state_of, wrap
 from ..guards.reach import walk
 from ..guards.snapshot import Snapshot
 from ..ir.context import context, here
+from ..ir.eager.value import Value, full
 from ..ir.errors import ProgramError
 from ..ir.sizes import at_most, loop_index
 from ..ir.types import int64
-from ..ir.value import Value, full
 from ..ops.joining import stack
 from ..passes.autodiff.loop import repeat
 from ..passes.autodiff.scope import Turns
-from ..tensors import Tensor, state_of, wrap
 from .bounds import require_few
 from .scope import TensorScope
 

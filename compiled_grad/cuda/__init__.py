@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..devices import check_device, does_nothing, is_present
-from ..names import unknown_name
+from ..core.devices import check_device, does_nothing, is_present
+from ..core.names import unknown_name
 from ..ops.random import default_generator
 from . import amp
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..names import unknown_name
+from ..core.names import unknown_name
 from .collectives import ReduceOp, all_reduce, barrier, broadcast
 from .group import (
     destroy_process_group,

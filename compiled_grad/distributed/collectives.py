@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..autograd.modes import no_grad
+from ..core.tensor import Tensor, read, state_of
 from ..ir.errors import ArgumentError, ArgumentTypeError
 from ..ir.layout import contiguous
 from ..ir.types import Array, DType, bool_, float32, int32
 from ..ops.exchange import array_of, from_numpy
-from ..tensors import Tensor, read, state_of
 from .group import get_world_size, meet, mpi
 
 BUCKET_BYTES = 25 << 20

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..autograd.engine import Finisher
+from ..core.tensor import Tensor, peek_grad, state_of
 from ..ir.errors import ProgramError
-from ..tensors import Tensor, peek_grad, state_of
 from .collectives import ReduceOp, broadcast_each, reduce_each
 from .group import meet, mpi
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..names import unknown_name
+from ..core.names import unknown_name
 from . import kl as kl
 from .bernoulli import Bernoulli
 from .categorical import Categorical

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
 from ..nn.functional import binary_cross_entropy_with_logits
 from ..ops.creation import as_tensor
@@ -8,7 +9,6 @@ from ..ops.floats import finfo
 from ..ops.promotion import floating, result_type
 from ..ops.sampling import bernoulli
 from ..ops.stacking import broadcast_tensors
-from ..tensors import Tensor
 from .distribution import Distribution
 
 

@@ -2,12 +2,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
 from ..ir.types import broadcast_shapes
 from ..ops.floats import finfo
 from ..ops.random import multinomial
 from ..ops.views import reshape
-from ..tensors import Tensor
 from .distribution import Distribution
 
 

@@ -2,9 +2,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..autograd.modes import no_grad
-from ..ir.checks import require_none
+from ..core.tensor import Size, Tensor, read
+from ..ir.eager.checks import require_none
 from ..ir.errors import UnsupportedError
-from ..tensors import Size, Tensor, read
 
 
 class Distribution:

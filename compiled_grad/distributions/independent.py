@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
-from ..tensors import Tensor
 from .distribution import Distribution, kl_divergence
 
 

@@ -2,10 +2,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
 from ..ir.types import broadcast_shapes
-from ..linalg import cholesky, inv, solve_triangular
-from ..tensors import Tensor
+from ..ops.linalg import cholesky, inv, solve_triangular
 from .distribution import Distribution
 
 

@@ -2,12 +2,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.tensor import Tensor, wrap
 from ..ir.types import broadcast_shapes
 from ..ops.arithmetic import addcmul
 from ..ops.creation import as_tensor
 from ..ops.promotion import floating, result_type
 from ..ops.random import gaussian
-from ..tensors import Tensor, wrap
 from .distribution import Distribution
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2

@@ -1,10 +1,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ops.creation import as_tensor
 from ..ops.promotion import floating, result_type
 from ..ops.stacking import broadcast_tensors
-from ..tensors import Tensor
 from .distribution import Distribution
 
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import tensor_file
-from ..files import PathLike, write_whole
+from ..files import safetensors
+from ..files.atomic import PathLike, write_whole
 from ..ir.errors import ArgumentError
 from ..ir.types import Type, dtype_of
 from ..runtime import denormals
@@ -90,7 +90,7 @@ def write_module(
         source=source,
     )
     if weights is not None:
-        write_whole(weights, tensor_file.encode(bundle.state))
+        write_whole(weights, safetensors.encode(bundle.state))
     write_whole(path, manifest.seal(code, description))
 
 

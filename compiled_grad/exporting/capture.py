@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ..files import PathLike
+from ..compiling.dynamic import Axes, parameters_of
+from ..files.atomic import PathLike
 from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..ir.graph import Graph, Node
 from ..ir.layout import Layout
 from ..ir.types import Type, dtype_of, float64
 from ..runtime import denormals
-from ..tracing.dynamic import Axes, parameters_of
 from . import nesting
 from .build import require_names, write_module
 from .bundle import Bundle, Function, Slot, find_spoilers, pair

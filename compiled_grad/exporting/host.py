@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from .. import tensor_file
+from ..files import safetensors
 from ..ir.errors import render
 from ..ir.types import Type, uint8
 from ..passes.emit.mlir import quoted
@@ -57,7 +57,7 @@ class Host:
         self._backwards = [function for function in bundle.functions if function.forward]
         self._verdicts: dict[Function, dict[int, None]] = {function: {} for function in self._backwards}
         self._failures: dict[tuple[str, str], int] = {}
-        self._header, self._starts = tensor_file.arrange(bundle.state)
+        self._header, self._starts = safetensors.arrange(bundle.state)
         self._file = Type((len(self._header) + sum(x.nbytes for x in bundle.state.values()),), uint8)
         self._initializer(self_tests)
         self._get_state()

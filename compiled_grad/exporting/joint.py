@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import tree
 from ..autograd.engine import grad
 from ..autograd.modes import enable_grad
+from ..core import tree
+from ..core.state import State
+from ..core.tensor import Tensor, tensor_for
 from ..ir.effects import writes
 from ..ir.layout import contiguous
 from ..ir.sizes import Size, symbol
 from ..ir.specialize import specialize
 from ..ops.creation import zeros
-from ..state import State
-from ..tensors import Tensor, tensor_for
 from . import nesting
 from .naming import Labels, unique
 from .refusals import refuse

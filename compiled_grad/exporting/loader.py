@@ -12,8 +12,8 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
-from .. import tensor_file
-from ..files import PathLike, write_whole
+from ..files import safetensors
+from ..files.atomic import PathLike, write_whole
 from ..ir.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -25,9 +25,9 @@ from ..ir.errors import (
 from ..ir.primitives.control import FAILURES
 from ..ir.types import DTYPES, Array, uint8
 from ..runtime import team
+from ..runtime.call_lock import Turns
 from ..runtime.device import device, instance, usable_driver
 from ..runtime.stack import require_stack
-from ..runtime.turns import Turns
 from . import nesting
 from .manifest import Manifest, Tensor, describe, unseal, with_detail
 from .transfer import Transfer
@@ -70,7 +70,7 @@ class ExportedModule:
         self._transfer = Transfer(device(self._driver), target == "cpu")
         modules = [iree.create_hal_module(instance(), device(self._driver))]
         if weights:
-            self._require_state(tensor_file.read(weights), os.fspath(weights), whole=True)
+            self._require_state(safetensors.read(weights), os.fspath(weights), whole=True)
             index = iree.ParameterIndex()
             index.load(os.fspath(weights), format="safetensors", mmap=False)
             modules.append(iree.create_io_parameters_module(instance(), index.create_provider(scope="model")))
@@ -106,7 +106,7 @@ class ExportedModule:
         """A copy of all the state, or of only the parameters that require grad."""
         with self._turns.lock:
             (file,) = self._invoke("get_state", [])
-            found = tensor_file.decode(self._transfer.receive(file, uint8))
+            found = safetensors.decode(self._transfer.receive(file, uint8))
         return {
             name: found[name]
             for name, x in self._tensors.items()
@@ -115,14 +115,14 @@ class ExportedModule:
 
     def save_state(self, path: PathLike, *, trainable: bool = False) -> None:
         """Write `state()` as a safetensors file."""
-        write_whole(path, tensor_file.encode(self.state(trainable=trainable)))
+        write_whole(path, safetensors.encode(self.state(trainable=trainable)))
 
     def load_state(self, source: PathLike | Mapping[str, Any], *, strict: bool = True) -> None:
         """Restore the state from a safetensors file or a dict. Unless `strict`, tensors may be left out."""
         if isinstance(source, Mapping):
             new = self._require_state(source, "the dict", strict)
         else:
-            given, tied = tensor_file.read_with_ties(source)
+            given, tied = safetensors.read_with_ties(source)
             given |= {name: value for name, value in tied.items() if name in self._tensors}
             for (
                 name,
@@ -134,7 +134,7 @@ class ExportedModule:
             new = self._require_state(given, os.fspath(source), strict)
         with self._turns.lock:
             whole = new if len(new) == len(self._tensors) else self.state() | new
-            self._invoke("set_state", [np.frombuffer(tensor_file.encode(whole), np.uint8)])
+            self._invoke("set_state", [np.frombuffer(safetensors.encode(whole), np.uint8)])
 
     def _require_state(self, given: Mapping[str, Any], source: str, whole: bool) -> dict[str, Array]:
         if unknown := [name for name in given if name not in self._tensors]:

@@ -9,7 +9,7 @@ import json
 import os
 from typing import Any, Literal, NotRequired, TypedDict
 
-from ..files import PathLike
+from ..files.atomic import PathLike
 from ..ir.errors import ArgumentError, UnsupportedError
 
 FORMAT = 1

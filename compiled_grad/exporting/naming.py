@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .. import tree
+from ..core import tree
+from ..core.state import State
+from ..core.tensor import Tensor, state_of
 from ..guards.reach import Reach, tensors_of
 from ..guards.walk import Walk
 from ..nn.module import Module
 from ..ops.random import default_state
 from ..optim.optimizer import Optimizer, step_counts
-from ..state import State
-from ..tensors import Tensor, state_of
 from .manifest import Role
 
 _ESCAPED = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')  # IREE finds no weights whose names JSON escapes

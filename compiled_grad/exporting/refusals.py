@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..compiling.recipe import Template
 from ..guards.snapshot import Edit
 from ..ir.errors import Place, UnsupportedError
-from ..tracing.exports import Template
 from .naming import Labels
 from .traces import Trace
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..compiling.arguments import Arguments
+from ..compiling.compiled import dynamic_axes
+from ..compiling.dynamic import Axes, DynamicAxes, parameters_of
 from ..ir.errors import ArgumentError
 from ..passes.emit.module import MAX_ELEMENTS
-from ..tracing.arguments import Arguments
-from ..tracing.compiled import dynamic_axes
-from ..tracing.dynamic import Axes, DynamicAxes, parameters_of
 from .bundle import Limit
 from .refusals import refuse
 from .traces import NamedSizes, Trace, stand_ins

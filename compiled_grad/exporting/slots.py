@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..core.state import State
+from ..ir.eager.storage import Storage
 from ..ir.graph import Graph, Node
 from ..ir.layout import Layout, contiguous, inverse_order, invert
-from ..ir.storage import Storage
-from ..state import State
 from ..tracing.tracer import Buffer
 from .bundle import Slot
 from .naming import Labels

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import tensor_file
-from ..files import PathLike
+from ..files import safetensors
+from ..files.atomic import PathLike
 from ..ir.errors import ArgumentError
 from ..ir.graph import Graph
 from ..ir.printer import format_graph
@@ -80,7 +80,7 @@ def read_source(path: PathLike) -> Bundle:
     file, manifest = unseal(path)
     source = json.loads(zlib.decompress(file[slice(*manifest["source"])]))
     beside = manifest["weights"] and Path(path).parent / manifest["weights"]
-    weights = tensor_file.read(beside) if beside else {}
+    weights = safetensors.read(beside) if beside else {}
     slots = []
     for entry in source["slots"]:
         value = _array(entry, file) if entry["span"] else weights.get(entry["name"])

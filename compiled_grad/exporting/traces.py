@@ -5,21 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import tree
+from ..compiling.arguments import Arguments
+from ..compiling.compiled import trace_afresh
+from ..compiling.dynamic import DynamicCall, parameters_of
+from ..compiling.program import Program
+from ..compiling.sized import SizedProgram
+from ..core import tree
+from ..core.dimensions import Sizes
+from ..core.state import State
+from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..ir.graph import Node
 from ..ir.layout import Layout
 from ..ir.specialize import specialize
 from ..ir.types import Type
 from ..ops.creation import as_tensor
-from ..state import State
-from ..tensors import Tensor, read, state_of, wrap
-from ..tracing.arguments import Arguments
-from ..tracing.compiled import trace_afresh
-from ..tracing.dimensions import Sizes
-from ..tracing.dynamic import DynamicCall, parameters_of
-from ..tracing.program import Program
-from ..tracing.sized import SizedProgram
 from . import nesting
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..names import unknown_name
+from ..core.names import unknown_name
 from .batching import vmap
 from .derivatives import grad, grad_and_value, jvp, vjp
 from .jacobians import hessian, jacfwd, jacrev

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import tree
+from ..core import tree
+from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.weak import Weak, weak_of
 from ..ir.context import context, setting
+from ..ir.eager.value import Value
 from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.primitives.memory import iota
-from ..ir.value import Value
 from ..ops.joining import cat
-from ..tensors import Tensor, read, state_of, tensor_of, wrap
-from ..weak import Weak, weak_of
 from .body import Body
 from .call import Call
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..ir.context import context
+from ..ir.eager.history import Step
+from ..ir.eager.value import Value, full
 from ..ir.graph import Graph, Node, ancestors
-from ..ir.history import Step
 from ..ir.layout import Layout
 from ..ir.primitives.elementwise import eq, ne, where
 from ..ir.sizes import Size
 from ..ir.types import bool_
-from ..ir.value import Value, full
 from ..passes.inline import inline
 from ..passes.vmap import batched_nodes, vmap
 from ..tracing.tracer import Tracer

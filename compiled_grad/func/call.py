@@ -11,22 +11,22 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from ..autograd.engine import Seeds
+from ..core.state import State
+from ..core.tensor import Tensor, state_of, tensor_of
+from ..core.weak import is_weak
 from ..ir.alias import may_overlap
 from ..ir.context import context, setting
+from ..ir.eager.history import Leaf, OutputStep, Step
+from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value
 from ..ir.errors import UnsupportedError
 from ..ir.graph import Node
-from ..ir.history import Leaf, OutputStep, Step
 from ..ir.layout import contiguous, inverse_order
-from ..ir.storage import Storage
 from ..ir.types import NOTHING, Type
-from ..ir.value import Value
 from ..ops.yielding import digits, weakened
 from ..passes.autodiff.backward import backpropagate, unanchored, upstream
 from ..passes.vmap import shared_write
-from ..state import State
-from ..tensors import Tensor, state_of, tensor_of
 from ..tracing.nested import Nested
-from ..weak import is_weak
 from .body import Body
 from .stand_ins import StandIn, axis_first, state_like
 

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .. import tree
+from ..core import tree
+from ..core.state import State
+from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
 from ..ir.context import context, setting
+from ..ir.eager.history import Leaf, Step
+from ..ir.eager.value import Value, full
 from ..ir.errors import ProgramError
-from ..ir.history import Leaf, Step
 from ..ir.types import Type
-from ..ir.value import Value, full
 from ..passes.autodiff.backward import unanchored
-from ..state import State
-from ..tensors import Tensor, read, state_of, tensor_of, wrap
 from .pullback import Pullback, differentiating, still_wanted
 
 Argnums = int | tuple[int, ...]

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from .. import tree
+from ..core import tree
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.value import Value
 from ..ir.errors import UnsupportedError
 from ..ir.primitives.elementwise import eq
 from ..ir.primitives.memory import iota
 from ..ir.types import Type
-from ..ir.value import Value
-from ..tensors import Tensor, read, wrap
 from .batching import require_randomness, vmap
 from .derivatives import Argnums, Linearized, LinearMap, linearize, of_arguments
 

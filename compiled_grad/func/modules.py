@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..core.tensor import Tensor, tensor_of
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..nn.module import Module
 from ..nn.parameter import Parameter
-from ..tensors import Tensor, tensor_of
 
 _ABSENT = object()
 

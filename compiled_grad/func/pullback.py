@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from ..core.state import State
+from ..core.tensor import read, tensor_of
 from ..ir.context import context, here, setting
+from ..ir.eager.history import Leaf, Step, ViewStep
+from ..ir.eager.value import Value, full
+from ..ir.eager.variable import Variable
 from ..ir.errors import UnsupportedError
-from ..ir.history import Leaf, Step, ViewStep
 from ..ir.layout import contiguous
 from ..ir.types import Type
-from ..ir.value import Value, full
 from ..passes.autodiff.backward import Plan, backpropagate, plan, upstream
 from ..passes.autodiff.saved import renew_literals
-from ..passes.autodiff.variable import Variable
-from ..state import State
-from ..tensors import read, tensor_of
 from .call import Call
 
 

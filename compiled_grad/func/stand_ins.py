@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.state import State
+from ..ir.eager.history import Step
+from ..ir.eager.value import Value, apply
+from ..ir.eager.variable import Variable
 from ..ir.graph import Node
-from ..ir.history import Step
 from ..ir.layout import Layout, compose, contiguous
 from ..ir.sizes import Size, divide, estimate
 from ..ir.types import Type
-from ..ir.value import Value, apply
-from ..passes.autodiff.variable import Variable
-from ..state import State
 
 
 @dataclass(eq=False)

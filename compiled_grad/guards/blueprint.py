@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.errors import UnsupportedError
-from ..tensors import Tensor
 from . import holders, native
 from .kinds import Kind
 from .origins import Origin, origin_of

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import device
+from ..core.devices import device
+from ..core.tensor import Size, Tensor
 from ..ir.sizes import Symbolic
 from ..ir.types import DType
-from ..tensors import Size, Tensor
 
 
 class _Missing(enum.Enum):

@@ -8,11 +8,11 @@ import sys
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ..tensors import Tensor
+from ..core.tensor import Tensor
 from . import foreign, holders, native
 from .origins import Origin, origin_of
 
-_INTERNAL = re.compile(r"compiled_grad\.(ir|passes|runtime|state|guards|tracing)\b")
+_INTERNAL = re.compile(r"compiled_grad\.(ir|passes|runtime|core\.state|guards|tracing|compiling)\b")
 _INTERCEPTORS = {"__getattr__", "__getattribute__", "__setattr__"}
 
 

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..core.number import EXACT
+from ..core.state import State
+from ..core.tensor import Tensor, tensor_for
 from ..ir.context import context
+from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value
 from ..ir.layout import contiguous
-from ..ir.storage import Storage
 from ..ir.types import DType, Type, float64, int64
-from ..ir.value import Value
-from ..number import EXACT
-from ..state import State
-from ..tensors import Tensor, tensor_for
 from . import holders
 from .signature import signature
 from .walk import Walk

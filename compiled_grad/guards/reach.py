@@ -15,9 +15,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
-from .. import changes
-from ..state import State
-from ..tensors import Tensor
+from ..core.state import State
+from ..core.tensor import Tensor
+from ..ir.eager import stamps
 from . import holders, native
 from .found import Found
 from .holders import is_atom
@@ -76,7 +76,7 @@ class Reach:
     """The first of the walk's objects are arguments, and this does not keep them alive."""
 
     def __init__(self, walk: Walk, arguments: int = 0, is_live: IsLive | None = None) -> None:
-        self._stamp, self._watch, self._arguments = changes.structure.now, Watch(), arguments
+        self._stamp, self._watch, self._arguments = stamps.structure.now, Watch(), arguments
         self.index, self._objects = dict(walk.index), [found.item for found in walk.found[arguments:]]
         self.live, self._carried = live_entries(walk, is_live)
         self._tensors = [x.item for x in tensors_of(walk) if walk.index[id(x.item)] >= arguments]
@@ -108,14 +108,14 @@ class Reach:
         return [*arguments, *self._objects] if arguments else self._objects
 
     def has_same_objects(self) -> bool:
-        return self._stamp is changes.structure.now and self._watch.has_same_objects()
+        return self._stamp is stamps.structure.now and self._watch.has_same_objects()
 
     def is_current(self) -> bool:
         """It also brings the live numbers up to date."""
         return (not self._carried or all(map(Carried.is_current, self._carried.values()))) and self._holds()
 
     def _holds(self) -> bool:
-        is_same = self._stamp is changes.structure.now and self._watch.holds()
+        is_same = self._stamp is stamps.structure.now and self._watch.holds()
         return is_same and (not self.live or all(map(Live.refresh, self.live.values())))
 
     def catch_up(self) -> bool:

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from ..core.state import State
 from ..ir.layout import Layout
 from ..ir.placement import HOST
 from ..ir.sizes import Shape
 from ..ir.types import DType, Type
-from ..state import State
 
 
 class Signature(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .. import tree
+from ..core import tree
+from ..core.tensor import Tensor
 from ..ir.context import Location, here, setting
 from ..ir.errors import ProgramError
-from ..tensors import Tensor
 from . import foreign, holders, native
 from .found import Found
 from .holders import MISSING

@@ -16,8 +16,8 @@ from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.context import Location
-from ..tensors import Tensor
 from . import foreign, holders
 from .bytecode import ESCAPE, How, Use, Uses, uses
 from .found import GLOBALS, Found

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..names import unknown_name
+from ..core.names import unknown_name
 from . import functional, init, modules, parallel, utils
 from .modules import *  # noqa: F403
 from .parallel import DataParallel

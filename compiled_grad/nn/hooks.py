@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from ..autograd.function import Function
 from ..autograd.hooks import RemovableHandle
 from ..autograd.modes import is_grad_enabled
+from ..core.tensor import Tensor
 from ..ir.errors import UnsupportedError
-from ..tensors import Tensor
 
 
 class _Hook(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ..autograd.modes import no_grad
+from ..core.names import unknown_name
+from ..core.options import require_one_of
+from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError, UnsupportedError
-from ..names import unknown_name
 from ..ops.creation import eye, zeros
-from ..options import require_one_of
-from ..tensors import Tensor
 
 __all__ = [
     "calculate_gain",

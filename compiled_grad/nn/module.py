@@ -10,12 +10,12 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self, TypeVar
 
 from ..autograd.modes import no_grad
+from ..core.names import unknown_name
+from ..core.tensor import Tensor
 from ..ir import types
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
-from ..names import unknown_name
 from ..ops.creation import as_tensor, zeros
 from ..ops.formats import CHANNELS_LAST_RANKS
-from ..tensors import Tensor
 from .hooks import Hooked
 from .parameter import Buffer, Parameter, clear_gradient
 

@@ -1,7 +1,7 @@
 """The tensors that a module lists."""
 
+from ..core.tensor import Tensor, state_of
 from ..ops.creation import zeros
-from ..tensors import Tensor, state_of
 
 
 class Parameter(Tensor):

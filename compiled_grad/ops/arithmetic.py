@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ..ir.checks import require_divisor
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.checks import require_divisor
+from ..ir.eager.value import Literal, Value, full, with_derivative
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.types import bool_, float64
-from ..ir.value import Literal, Value, full, with_derivative
-from ..tensors import Tensor, read, wrap
 from .indexing import nonzero
 from .masked import Masked, through_masks
 from .pointwise import Compute, binary, differentiated, install_operator, pointwise, result_order, unary

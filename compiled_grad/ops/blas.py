@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..core.tensor import Tensor, read, wrap
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, where
-from ..tensors import Tensor, read, wrap
 from .arguments import axis_of
 from .arithmetic import plus, times
 from .convert import to

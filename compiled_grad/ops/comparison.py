@@ -5,11 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from ..core.tensor import Tensor
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.types import bool_
-from ..ir.value import Value
-from ..tensors import Tensor
 from .creation import as_tensor
 from .pointwise import install_operator, pointwise
 from .promotion import result_type, value_of

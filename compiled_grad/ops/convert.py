@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ..devices import check_device
+from ..core.devices import check_device
+from ..core.tensor import Tensor, state_of, wrap
+from ..core.weak import is_weak, ordinary
 from ..ir import types
 from ..ir.placement import HOST
 from ..ir.primitives import memory
 from ..ir.types import DType
-from ..tensors import Tensor, state_of, wrap
-from ..weak import is_weak, ordinary
 from . import formats, promotion
 from .masked import Masked
 from .registry import function, method, op

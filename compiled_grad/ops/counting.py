@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.checks import checked, require_none
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.checks import checked, require_none
+from ..ir.eager.value import Value, full
+from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, minimum, where
 from ..ir.primitives.memory import gather, iota
 from ..ir.primitives.reductions import amax, amin, cumsum
 from ..ir.sizes import product
 from ..ir.types import bool_, float32, float64, int64, limits_of
-from ..ir.value import Value, full
-from ..passes.autodiff.variable import Variable
-from ..tensors import Tensor, read, wrap
 from .arguments import axis_of, shape_of
 from .creation import tensor
 from .exchange import array_of

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import check_device
+from ..core.devices import check_device
+from ..core.number import Number
+from ..core.tensor import Size, Tensor, state_of, wrap
+from ..ir.eager.trail import Kind, note
+from ..ir.eager.value import Value
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
 from ..ir.primitives.elementwise import eq, power, trunc, where
 from ..ir.primitives.memory import constant, iota
 from ..ir.sizes import Symbolic
-from ..ir.trail import Kind, note
 from ..ir.types import DType, dtype_of, float64, int64
-from ..ir.value import Value
-from ..number import Number
-from ..tensors import Size, Tensor, state_of, wrap
 from . import formats
 from .arguments import extent, shape_of
 from .convert import to
@@ -107,6 +107,11 @@ def legacy_tensor(*data_or_size: Any, dtype: DType | None = None) -> Tensor:
     if others or isinstance(data, int | np.integer | Symbolic | Size):
         return zeros(data, *others, dtype=dtype)
     return tensor(data, dtype or default.dtype)
+
+
+@method()
+def __init__(self: Tensor, *data_or_size: Any) -> None:
+    self._state = legacy_tensor(*data_or_size)._state
 
 
 def with_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, where
 from ..ir.primitives.memory import iota
 from ..ir.types import DType, int64
-from ..ir.value import Value
-from ..tensors import Tensor, read, wrap
 from .arguments import axes_of, shape_of
 from .creation import tensor, zeros
 from .reductions import sum

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from .. import capsules, changes
+from ..core.state import State, tracking
+from ..core.tensor import Tensor, state_of, tensor_of, wrap
+from ..core.weak import ordinary, twin_of
 from ..ir.context import context, setting
+from ..ir.eager import stamps
+from ..ir.eager.storage import Storage
+from ..ir.eager.trail import Kind, note
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.memory import constant
-from ..ir.storage import Storage
-from ..ir.trail import Kind, note
 from ..ir.types import Array, DType, Type, bfloat16, dtype_of
-from ..state import State, tracking
-from ..tensors import Tensor, state_of, tensor_of, wrap
-from ..weak import ordinary, twin_of
+from . import capsules
 from .registry import function, method
 from .yielding import digits
 
@@ -109,7 +110,7 @@ def numpy(self: Tensor, *, force: bool = False) -> Array:
         storage.shared = True
         _shared[_key(storage.data, storage.type.dtype)] = storage
         if storage.buffer:
-            changes.structure.renew()
+            stamps.structure.renew()
     return array_of(self).view()
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.value import Value, trail_of, with_derivative
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
-from ..ir.value import Value, trail_of, with_derivative
-from ..tensors import Tensor, read, wrap
 from .arguments import axis_of
 from .arithmetic import maximum, minimum
 from .indexing import at_least_1d

@@ -3,10 +3,10 @@
 Each step works on the whole matrix under a mask, so n columns trace to O(n) nodes of a few shapes.
 """
 
+from ..ir.eager.value import Value, full
 from ..ir.primitives.elementwise import absolute, eq, ne, sqrt, where
 from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, flip
-from ..ir.value import Value, full
 from .creation import identity
 from .diagonals import diagonal_numbers
 from .extremes import first_equal

@@ -4,11 +4,11 @@ import math
 
 import ml_dtypes
 
+from ..core.tensor import Tensor
+from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.types import DType, bool_, limits_of
-from ..ir.value import Value, full
-from ..tensors import Tensor
 from .pointwise import Compute, binary, differentiated, pointwise, unary
 from .promotion import default, value_of
 from .registry import FUNCTIONS, op

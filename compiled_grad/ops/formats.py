@@ -3,10 +3,10 @@
 import enum
 from collections.abc import Sequence
 
+from ..core.tensor import Tensor, state_of
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout
 from ..ir.sizes import Shape, estimate
-from ..tensors import Tensor, state_of
 
 
 class _Constant(enum.Enum):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..ir.checks import checked
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.checks import checked
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.layout import inverse_order
 from ..ir.primitives import memory
 from ..ir.primitives.elementwise import rem
-from ..ir.value import Value
-from ..tensors import Tensor, read, wrap
 from .arguments import axis_of
 from .indexing import along, at_least_1d, leading
 from .registry import op

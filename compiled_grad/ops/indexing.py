@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.checks import checked
+from ..core.state import Region
+from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
 from ..ir.context import context
+from ..ir.eager.checks import checked
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError, RangeError
 from ..ir.layout import Layout, inverse_order
 from ..ir.primitives import memory
 from ..ir.types import bool_, broadcast_shapes
-from ..ir.value import Value
-from ..state import Region
-from ..tensors import Tensor, read, state_of, tensor_of, wrap
 from .creation import as_tensor
 from .creation import tensor as new_tensor
 from .exchange import array_of

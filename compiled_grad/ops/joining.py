@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+from ..core.tensor import Tensor, read, state_of, wrap
+from ..ir.eager.value import Value, apply, trail_of
+from ..ir.eager.variable import Variable
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.layout import contiguous
 from ..ir.sizes import Size
 from ..ir.types import Type
-from ..ir.value import Value, apply, trail_of
-from ..passes.autodiff.variable import Variable
-from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of
 from .formats import CONTIGUOUS, format_of, order_for
 from .promotion import element_of, promote_types

@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
 from ..ir.types import DType
-from ..tensors import Tensor
 from . import arithmetic  # noqa: F401 - it registers the methods that are wrapped below
 from .convert import CASTS, to
 from .creation import legacy_tensor, set_default_dtype

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ..core.tensor import Tensor, state_of
 from ..ir.context import context, here
 from ..ir.errors import ProgramError
 from ..ir.types import DType
-from ..tensors import Tensor, state_of
 
 
 class Masked(Tensor):

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from ..core.tensor import Tensor
+from ..ir.eager.value import Value, with_derivative
 from ..ir.primitives import elementwise as prim
 from ..ir.types import float64
-from ..ir.value import Value, with_derivative
-from ..tensors import Tensor
 from .floats import is_infinite, is_nan
 from .pointwise import Compute, binary, differentiated, pointwise, unary
 from .promotion import result_type, value_of

@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from ..ir.checks import checked
+from ..core.state import Region, State
+from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
 from ..ir.context import context
+from ..ir.eager.checks import checked
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, inverse_order
 from ..ir.primitives.elementwise import where
 from ..ir.primitives.memory import gather, iota
 from ..ir.sizes import Size, Symbolic, at_most, divide, loop_indices
-from ..state import Region, State
-from ..tensors import Tensor, read, state_of, tensor_of, wrap
 from .selected import keep_in_step
 
 

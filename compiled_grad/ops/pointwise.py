@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.history import Rule
+from ..core.number import Number
+from ..core.tensor import Tensor, state_of, wrap
+from ..core.weak import Weak, is_weak
+from ..ir.eager.history import Rule
+from ..ir.eager.value import Value, with_derivative
 from ..ir.sizes import Symbolic
 from ..ir.types import DType, float64
-from ..ir.value import Value, with_derivative
-from ..number import Number
-from ..tensors import Tensor, state_of, wrap
-from ..weak import Weak, is_weak
 from .creation import as_tensor
 from .formats import order_like
 from .masked import Masked, through_masks

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
 from ..ir.types import Array
-from ..tensors import Tensor
 from .exchange import array_of, only_element
 from .promotion import default
 from .registry import function, method

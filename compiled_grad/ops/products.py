@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..casting import halved
+from ..core.autocast import halved
+from ..core.tensor import Tensor, read, state_of, wrap
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
 from ..ir.sizes import product
 from ..ir.types import broadcast_shapes, int64
-from ..ir.value import Value
-from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axes_of, integer
 from .creation import as_tensor
 from .pointwise import install_operator

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..core.number import Number
+from ..core.tensor import Tensor, read, state_of
+from ..core.weak import Weak, exact_value, is_weak, is_weak_float
+from ..ir.eager.value import Literal, Value
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.sizes import Symbolic
 from ..ir.types import DType, as_element, bool_, float32, float64, int8, int16, int64, limits_of, uint8
-from ..ir.value import Literal, Value
-from ..number import Number
-from ..tensors import Tensor, read, state_of
-from ..weak import Weak, exact_value, is_weak, is_weak_float
 
 
 class _Default:

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from ..devices import DEVICES
+from ..core.devices import DEVICES
+from ..core.tensor import Tensor, state_of
 from ..ir.errors import RangeError
 from ..ir.placement import HOST
-from ..tensors import Tensor, state_of
 from . import formats
 from .arguments import axis_of
 from .convert import device_name

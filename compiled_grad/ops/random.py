@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import check_device
-from ..ir.checks import require_none
+from ..core.devices import check_device
+from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.context import context, setting
+from ..ir.eager.checks import require_none
+from ..ir.eager.value import Value
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
 from ..ir.primitives.memory import iota
 from ..ir.sizes import Shape, product
 from ..ir.types import DType, float32, float64, int64
-from ..ir.value import Value
-from ..tensors import Tensor, read, state_of, wrap
 from .arguments import shape_of
 from .convert import clone
 from .creation import as_tensor, new, tensor, with_like

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..ir.checks import require_none
+from ..core.tensor import Tensor, read, state_of, wrap
+from ..ir.eager.checks import require_none
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.primitives import reductions
 from ..ir.primitives.elementwise import ne
 from ..ir.primitives.memory import copy, iota
 from ..ir.types import int64
-from ..ir.value import Value
-from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axes_of, axis_of, integer, integers, shape_of
 from .creation import arange
 from .exchange import array_of

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..ir.checks import require_none
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.checks import require_none
+from ..ir.eager.value import Value, with_derivative
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.layout import contiguous
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import memory, reductions
 from ..ir.sizes import product
 from ..ir.types import DType, bool_, int64, limits_of, uint8
-from ..ir.value import Value, with_derivative
-from ..tensors import Tensor, read, wrap
 from .arguments import axes_of, shape_of
 from .arithmetic import clamp
 from .convert import to

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ..casting import autocasting, without_autocast
+from ..core.autocast import autocasting, without_autocast
+from ..core.tensor import Tensor, not_a_tensor, state_of
+from ..core.weak import Weak, twin_of
 from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
 from ..ir.types import float64
-from ..tensors import Tensor, not_a_tensor, state_of
-from ..weak import Weak, twin_of
 from .masked import Masked
 from .promotion import as_dtype, can_cast, value_of
 from .yielding import yielding

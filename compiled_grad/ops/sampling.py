@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from ..ir.checks import require_none
+from ..core.tensor import Tensor, wrap
+from ..ir.eager.checks import require_none
+from ..ir.eager.value import Value
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.sizes import Shape
 from ..ir.types import DType, broadcast_shapes, float32, limits_of
-from ..ir.value import Value
-from ..tensors import Tensor, wrap
 from .arguments import shape_of
 from .creation import new
 from .floats import finfo

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
 from ..ir.types import DType, bool_, float64
-from ..ir.value import Value
-from ..tensors import Tensor, read, wrap
 from .arguments import axis_of
 from .extremes import Selection
 from .floats import is_nan

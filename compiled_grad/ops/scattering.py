@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from ..ir.checks import checked
+from ..core.state import Region
+from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.context import setting
+from ..ir.eager.checks import checked
+from ..ir.eager.value import Value, full
+from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.layout import Layout
 from ..ir.primitives.elementwise import eq, maximum, minimum, where
 from ..ir.primitives.memory import copy, gather
 from ..ir.sizes import at_most
 from ..ir.types import int64
-from ..ir.value import Value, full
-from ..passes.autodiff.variable import Variable
-from ..state import Region
-from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of
 from .arithmetic import floor_quotient, times
 from .formats import CONTIGUOUS, PRESERVE

@@ -2,12 +2,12 @@
 
 import weakref
 
+from ..core.state import Region, State, link, write_to_leaf
 from ..ir.alias import may_overlap
 from ..ir.context import context, here, setting
+from ..ir.eager.variable import Variable
 from ..ir.primitives.memory import gather, indexed_shape
 from ..passes.autodiff.scope import Scope
-from ..passes.autodiff.variable import Variable
-from ..state import Region, State, link, write_to_leaf
 
 
 def keep_in_step(copy: State, base: State, region: Region) -> None:

@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
-from ..ir.checks import require_none
+from ..core.tensor import Tensor, read, state_of, wrap
+from ..ir.eager.checks import require_none
+from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.layout import inverse_order
 from ..ir.placement import common_device
@@ -12,8 +14,6 @@ from ..ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, r
 from ..ir.primitives.memory import gather, iota
 from ..ir.sizes import product
 from ..ir.types import bool_, int32, int64, limits_of, uint8
-from ..ir.value import Value, full
-from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of, integer
 from .extremes import Selection
 from .floats import is_nan

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from ..ir.eager.value import Value, full
 from ..ir.primitives.elementwise import (
     absolute,
     eq,
@@ -22,7 +23,6 @@ from ..ir.primitives.elementwise import (
     where,
 )
 from ..ir.types import float64
-from ..ir.value import Value, full
 from .floats import is_infinite, negated_where, signbit
 from .pointwise import differentiated, unary
 from .registry import op

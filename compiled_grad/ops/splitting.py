@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.errors import ProgramError
-from ..tensors import Tensor
 from .arguments import axis_of, integer, integers
 from .registry import op
 from .views import narrow, select

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensor import Size, Tensor
 from ..ir import types
 from ..ir.errors import ProgramError
-from ..tensors import Size, Tensor
 from .arguments import shape_of
 from .creation import tensor, zeros
 from .joining import cat, stack

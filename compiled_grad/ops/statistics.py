@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-from ..ir.checks import require_none
+from ..core.tensor import Tensor, read
+from ..ir.eager.checks import require_none
 from ..ir.errors import ProgramError
 from ..ir.types import DType
-from ..tensors import Tensor, read
 from .arguments import axis_of
 from .arithmetic import clamp, where
 from .comparison import ne

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.tensor import Tensor
 from ..ir.context import context
 from ..ir.errors import ArgumentError, RangeError
 from ..ir.layout import Layout
 from ..ir.types import bool_, uint8
-from ..tensors import Tensor
 from .arguments import extent, integer
 from .creation import as_tensor
 from .exchange import is_traced_array

@@ -2,6 +2,7 @@
 
 import math
 
+from ..ir.eager.value import Value
 from ..ir.primitives.elementwise import (
     absolute,
     atan,
@@ -19,7 +20,6 @@ from ..ir.primitives.elementwise import (
     tanh,
     where,
 )
-from ..ir.value import Value
 from .floats import is_infinite, negated_where, signbit
 from .pointwise import binary, differentiated, unary
 from .registry import op

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
+from ..core.dimensions import refuse
+from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.visibility import assume_not, copied
 from ..ir.context import context
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.graph import PRIMITIVES
@@ -11,9 +14,6 @@ from ..ir.layout import Layout
 from ..ir.layout import contiguous as row_major
 from ..ir.sizes import Symbolic, at_most, divide, product
 from ..ir.types import DType
-from ..tensors import Tensor, read, state_of, tensor_of, wrap
-from ..tracing.dimensions import refuse
-from ..tracing.visibility import assume_not, copied
 from .arguments import axes_of, axis_of, extent, integer, integers, shape_of
 from .formats import CHANNELS_LAST_RANKS, CONTIGUOUS, order_for
 from .masked import Masked

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..ir.checks import require_none
+from ..core.state import Region
+from ..core.tensor import Tensor, read, state_of, wrap
+from ..ir.eager.checks import require_none
+from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout
 from ..ir.primitives.memory import copy, gather
 from ..ir.primitives.reductions import cumsum
 from ..ir.types import bool_, broadcast_shapes, int64
-from ..ir.value import Value
-from ..state import Region
-from ..tensors import Tensor, read, state_of, wrap
 from .arguments import axis_of
 from .convert import clone
 from .creation import as_tensor

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any, TypeVar, cast
 
-from .. import tree
+from ..core import tree
+from ..core.state import State
+from ..core.tensor import Tensor, read, state_of, wrap
+from ..core.weak import Weak, exact_value, is_weak, is_weak_float, ordinary, twin_of, weak_of
+from ..ir.eager.value import Value
 from ..ir.types import DType, float64
-from ..ir.value import Value
-from ..state import State
-from ..tensors import Tensor, read, state_of, wrap
-from ..weak import Weak, exact_value, is_weak, is_weak_float, ordinary, twin_of, weak_of
 from .masked import Masked
 from .promotion import default, promote_types, value_of
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..names import unknown_name
+from ..core.names import unknown_name
 from . import lr_scheduler
 from .adadelta import Adadelta
 from .adagrad import Adagrad

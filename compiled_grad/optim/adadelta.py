@@ -1,8 +1,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..options import require_probability
-from ..tensors import Tensor
+from ..core.options import require_probability
+from ..core.tensor import Tensor
 from .group import ParamGroup
 from .optimizer import Optimizer, descent_gradient
 

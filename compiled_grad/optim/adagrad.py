@@ -1,7 +1,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..tensors import Tensor
+from ..core.tensor import Tensor
 from .group import ParamGroup
 from .optimizer import Optimizer, descent_gradient
 

@@ -1,10 +1,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ..core.tensor import Tensor
+from ..ir.eager.value import Value
 from ..ir.errors import ArgumentError
 from ..ir.primitives.elementwise import maximum, sqrt
-from ..ir.value import Value
-from ..tensors import Tensor
 from .group import ParamGroup
 from .optimizer import Optimizer, descent_gradient
 from .updating import update

@@ -7,11 +7,11 @@ move, or that a trace has just made, advance one by one.
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.tensor import Tensor
 from ..ir.layout import Layout
 from ..ir.types import Type, float32
 from ..ops.creation import tensor, zeros
 from ..ops.joining import stack
-from ..tensors import Tensor
 
 Counts = Sequence[Any]  # by position in the group; None for a parameter that has none
 

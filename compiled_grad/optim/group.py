@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.options import refuse
+from ..core.tensor import Tensor
 from ..ir.context import here
 from ..ir.errors import ArgumentError, ArgumentTypeError
-from ..options import refuse
-from ..tensors import Tensor
 
 ParamGroup = dict[str, Any]  # the first release's pickles call this name to make a group
 

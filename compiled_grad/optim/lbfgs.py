@@ -2,11 +2,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..autograd.modes import enable_grad, no_grad
+from ..core.options import require_one_of
+from ..core.tensor import Tensor
 from ..ir.context import context
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..nn.utils import parameters_to_vector, vector_to_parameters
-from ..options import require_one_of
-from ..tensors import Tensor
 from .group import ParamGroup, options_of
 from .line_search import Trial, strong_wolfe
 from .optimizer import Optimizer

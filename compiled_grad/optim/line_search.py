@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..tensors import Tensor
+from ..core.tensor import Tensor
 
 _DECREASE, _CURVATURE = 1e-4, 0.9
 

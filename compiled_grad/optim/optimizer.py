@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import tree
 from ..autograd.modes import enable_grad, no_grad
+from ..core import tree
+from ..core.options import refuse
+from ..core.tensor import Tensor, state_of
 from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError, render
 from ..nn.parameter import clear_gradient
 from ..ops.creation import tensor
 from ..ops.exchange import is_foreign
-from ..options import refuse
-from ..tensors import Tensor, state_of
 from .counts import advance, lies_in, new_count, pack
 from .group import ParamGroup, complete, is_live, options_of
 

@@ -1,11 +1,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ..core.tensor import Tensor
+from ..ir.eager.value import Value
 from ..ir.errors import ArgumentError
-from ..ir.value import Value
 from ..ops.arithmetic import where
 from ..ops.creation import as_tensor
-from ..tensors import Tensor
 from .counts import new_count
 from .group import ParamGroup
 from .optimizer import Optimizer, descent_gradient

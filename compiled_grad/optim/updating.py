@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..interrupts import HeldInterrupts
-from ..ir.blocks import evaluate_into, runs_on_arrays
+from ..core.interrupts import HeldInterrupts
+from ..core.state import State
+from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.context import here
-from ..ir.value import Value
+from ..ir.eager.blocks import evaluate_into, runs_on_arrays
+from ..ir.eager.value import Value
 from ..ops.promotion import value_of, working
 from ..ops.registry import assign
-from ..state import State
-from ..tensors import Tensor, read, state_of, wrap
 
 
 def update(formula: Callable[..., Sequence[Value]], targets: Sequence[Tensor], *operands: Any) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
-from .. import changes
+from ..ir.eager import stamps
+from ..ir.eager.storage import Storage
 from ..ir.errors import ProgramError
 from ..ir.locks import new_lock
-from ..ir.storage import Storage
 from ..ir.types import Array, Type
 from ..passes.emit.prefetch import LINE_BYTES
 from ..passes.emit.scratch import padded_size
@@ -130,7 +130,7 @@ class Memory:
         with _creating:
             if storage.buffer is None or storage.buffer[0] is not self:
                 if storage.buffer is not None:
-                    changes.structure.renew()  # it leaves the buffer that other bindings hold
+                    stamps.structure.renew()  # it leaves the buffer that other bindings hold
                 moved = self.copy_of(storage.data, storage.type)
                 storage.data, storage.buffer = moved.data, moved.buffer
 

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 
 import iree.runtime as iree
 
+from ..ir.eager.storage import Storage
 from ..ir.errors import Error, ProgramError, UnsupportedError
 from ..ir.graph import Graph
 from ..ir.primitives.control import failure
 from ..ir.specialize import bind_symbols, specialize
-from ..ir.storage import Storage
 from ..ir.types import Array, Type, dtype_of
 from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
 from . import denormals, team
 from .building import build
+from .call_lock import Turns
 from .device import device, instance, memory, usable_driver
 from .self_test import long_loop
 from .stack import require_stack
 from .targets import backend
-from .turns import Turns
 
 
 class Kept(NamedTuple):

@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from typing import Any
 
-from ..ir.storage import Storage
+from ..ir.eager.storage import Storage
 from ..ir.types import Array, Type
 from .device import Memory
 

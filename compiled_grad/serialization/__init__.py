@@ -8,12 +8,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from .. import tensor_file
-from ..devices import check_device
-from ..files import replacing
+from ..core.devices import check_device
+from ..core.tensor import Tensor
+from ..files import safetensors
+from ..files.atomic import replacing
+from ..files.safetensors import STRUCTURE
 from ..ir.errors import ProgramError
-from ..tensor_file import STRUCTURE
-from ..tensors import Tensor
 from .structure import Encoder, decode
 
 __all__ = ["load", "save"]
@@ -33,7 +33,7 @@ def save(obj: Any, f: File) -> None:
     # PyTorch's libraries ask for "format" before they read a file's tensors.
     metadata = {"format": "pt", _VERSION_KEY: _VERSION, STRUCTURE: json.dumps(encoder.encode(obj, ""))}
     with replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
-        tensor_file.write(file, encoder.arrays, metadata)
+        safetensors.write(file, encoder.arrays, metadata)
 
 
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
@@ -55,8 +55,8 @@ def _read(f: File, place: Callable[[Tensor], Tensor]) -> Any:
                 'compiled_grad.save(torch.load(path, "cpu", weights_only=True), new_path)',
             )
         try:
-            data = opening + file.read() if tensor_file.is_opening(opening) else b""
-            arrays, metadata = tensor_file.decode_with_metadata(np.frombuffer(data, np.uint8))
+            data = opening + file.read() if safetensors.is_opening(opening) else b""
+            arrays, metadata = safetensors.decode_with_metadata(np.frombuffer(data, np.uint8))
             if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
                 raise ProgramError(
                     f"{name} has format version {version}, and this release reads version {_VERSION}",

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import device
+from ..core.devices import device
+from ..core.tensor import Size, Tensor, state_of
+from ..files.safetensors import METADATA, join
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.types import DTYPES, Array, DType
 from ..nn import Parameter
 from ..ops.creation import tensor
 from ..ops.exchange import array_of, foreign_array, is_foreign
-from ..tensor_file import METADATA, join
-from ..tensors import Size, Tensor, state_of
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "size": Size, "set": set, "bytes": bytes}
 _KINDS = {kind: name for name, kind in _SEQUENCES.items()}

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Hashable
 from typing import Any, NoReturn
 
+from ..core.number import Formula
+from ..core.tensor import Tensor
 from ..ir.context import here, setting
+from ..ir.eager.history import Step
 from ..ir.errors import UnsupportedError
 from ..ir.graph import Graph
-from ..ir.history import Step
 from ..ir.sizes import Size
-from ..number import Formula
 from ..passes.autodiff.backward import Ancestry
-from ..tensors import Tensor
 
 
 class Nested:

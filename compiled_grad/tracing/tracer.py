@@ -12,24 +12,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd.engine import Finisher, Seeds, is_read
+from ..core.number import Formula, Number
+from ..core.state import State, place
+from ..core.tensor import Tensor, peek_grad, state_of, tensor_of, wrap
 from ..guards.signature import Signature, signature
 from ..guards.snapshot import Snapshot
 from ..ir.context import Location, here, setting
+from ..ir.eager.history import Leaf, Step
+from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value
+from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.graph import Graph, Node
-from ..ir.history import Leaf, Step
 from ..ir.layout import Layout, contiguous, dense
-from ..ir.storage import Storage
 from ..ir.types import Type
-from ..ir.value import Value
-from ..number import Formula, Number
 from ..ops.exchange import from_numpy
 from ..passes.autodiff.backward import backpropagate, upstream
-from ..passes.autodiff.variable import Variable
 from ..passes.functionalize import Functionalizer
-from ..state import State, place
-from ..tensors import Tensor, peek_grad, state_of, tensor_of, wrap
-from .dynamic import Form, Symbols
+from .forms import Form, Symbols
 
 Stray = Callable[[], State]  # a tensor that the function got in a way that no walk follows
 _UNREAD: Any = object()  # a twin's `.grad`, until the trace depends on it

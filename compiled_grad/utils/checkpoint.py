@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import tree
+from ..core import tree
+from ..core.tensor import Tensor
 from ..func.body import Body
 from ..func.call import Call
 from ..ir.context import context
 from ..ir.errors import UnsupportedError
-from ..tensors import Tensor
 
 __all__ = ["checkpoint"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorboardX
 
-from ..tensors import Tensor
+from ..core.tensor import Tensor
 
 __all__ = ["SummaryWriter"]
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..eager.history import Rule
+from ..eager.value import Value, apply
 from ..errors import ProgramError
 from ..graph import PRIMITIVES, Primitive
-from ..history import Rule
 from ..types import Type
-from ..value import Value, apply
 
 Op = Callable[..., Value]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..history import Rule
+from ..eager.history import Rule
+from ..eager.value import Value, full
 from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes
-from ..value import Value, full
 from .define import Op, define, require
 
 ANY = ("any dtype", set(DTYPES.values()))

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..history import Rule
+from ..eager.history import Rule
+from ..eager.value import Value
 from ..layout import inverse_order
 from ..sizes import Shape
 from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64, limits_of
-from ..value import Value
 from .define import Op, define, require
 from .elementwise import eq, ne, scale, where
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..checks import FIRST_CHECKED, operands_to_check
 from ..context import Location
+from ..eager.checks import FIRST_CHECKED, operands_to_check
 from ..errors import ProgramError
 from ..graph import PRIMITIVES, Graph, Node
 from ..layout import Layout

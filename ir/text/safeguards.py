@@ -1,11 +1,11 @@
 """Unless an op says `unchecked=true`, its indices and divisors are checked as those of Python code are."""
 
-from ..checks import checked, operands_to_check, require_divisor
 from ..context import setting
+from ..eager.checks import checked, operands_to_check, require_divisor
+from ..eager.storage import Storage
+from ..eager.value import Value
 from ..graph import Graph, Node
 from ..layout import contiguous
-from ..storage import Storage
-from ..value import Value
 
 
 def safeguard(graph: Graph, node: Node) -> None:

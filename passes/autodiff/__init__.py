@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiled_grad.ir.context import setting
+from compiled_grad.ir.eager.history import Leaf
+from compiled_grad.ir.eager.storage import Storage
+from compiled_grad.ir.eager.value import Value, apply, full
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.history import Leaf
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import Size, at_most, loop_index
-from compiled_grad.ir.storage import Storage
-from compiled_grad.ir.value import Value, apply, full
 
 from ..functionalize import functionalize
 from .backward import backpropagate
 from .loop import repeat
 from .scope import Scope, Turns
-from .variable import Variable
 
 
 def differentiate(graph: Graph, inputs: Sequence[int]) -> Graph:

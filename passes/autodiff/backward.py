@@ -6,20 +6,20 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from compiled_grad.ir.context import Location, context, here, setting
+from compiled_grad.ir.eager.history import Guard, Leaf, OutputStep, Step, ViewStep, WriteStep
+from compiled_grad.ir.eager.trail import Kind, note
+from compiled_grad.ir.eager.value import Value, full
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.errors import ProgramError
-from compiled_grad.ir.history import Guard, Leaf, OutputStep, Step, ViewStep, WriteStep
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.primitives.control import check
 from compiled_grad.ir.primitives.elementwise import eq, where
 from compiled_grad.ir.primitives.memory import gather, indexed_shape, iota
 from compiled_grad.ir.primitives.reductions import amax
 from compiled_grad.ir.sizes import product
-from compiled_grad.ir.trail import Kind, note
 from compiled_grad.ir.types import int64
-from compiled_grad.ir.value import Value, full
 
 from .cotangent import Cotangent, Piece
-from .variable import Variable
 
 Plan = dict[Step, list[bool]]  # the steps to visit, latest first, and which parents of each are wanted
 

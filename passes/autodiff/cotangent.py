@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
+from compiled_grad.ir.eager.value import Value, full
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.layout import Layout, compose, contiguous, invert
 from compiled_grad.ir.primitives.memory import copy, iota
 from compiled_grad.ir.sizes import estimate
 from compiled_grad.ir.types import Type
-from compiled_grad.ir.value import Value, full
-
-from .variable import Variable
 
 _PENDING_RATIO = 8  # slices wait until they hold this many times the elements of the whole
 _SMALL_WINDOW = 16

@@ -9,23 +9,23 @@ from typing import Any, TypeVar
 
 from compiled_grad.ir.alias import Alias
 from compiled_grad.ir.context import context, here, setting
+from compiled_grad.ir.eager.history import Guard, OutputStep, Step, ViewStep
+from compiled_grad.ir.eager.storage import run
+from compiled_grad.ir.eager.value import Value, full
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.effects import writes
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Node
-from compiled_grad.ir.history import Guard, OutputStep, Step, ViewStep
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.primitives.control import UNBOUNDED
 from compiled_grad.ir.primitives.memory import copy
 from compiled_grad.ir.sizes import loop_indices
-from compiled_grad.ir.storage import run
 from compiled_grad.ir.types import NOTHING
-from compiled_grad.ir.value import Value, full
 
 from .backward import backpropagate, influences, plan, unanchored, upstream
 from .saved import SavedValues
 from .scope import Scope, Turns
 from .tape import Tape
-from .variable import Variable
 
 S = TypeVar("S", bound=Scope)
 _LIMIT = "limit"  # among a loop's saved values

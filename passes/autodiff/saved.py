@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
-from compiled_grad.ir.history import Guard, RuleStep, Step
-from compiled_grad.ir.value import Literal, Value
+from compiled_grad.ir.eager.history import Guard, RuleStep, Step
+from compiled_grad.ir.eager.value import Literal, Value
 
 from .backward import Plan
 

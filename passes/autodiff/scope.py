@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from compiled_grad.ir.context import context, setting
+from compiled_grad.ir.eager.history import Leaf, Step
+from compiled_grad.ir.eager.storage import Storage
+from compiled_grad.ir.eager.value import Value
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.graph import Graph
-from compiled_grad.ir.history import Leaf, Step
 from compiled_grad.ir.sizes import Size, at_most, loop_indices
-from compiled_grad.ir.storage import Storage
-from compiled_grad.ir.value import Value
-
-from .variable import Variable
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,20 @@ from functools import cached_property
 
 from compiled_grad.ir.alias import Alias, alias
 from compiled_grad.ir.context import setting
+from compiled_grad.ir.eager.storage import Storage
+from compiled_grad.ir.eager.value import Value, apply
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.effects import Write, rows, sweep, writes
 from compiled_grad.ir.graph import Graph, Node, ancestors
 from compiled_grad.ir.layout import Layout, contiguous, dense
 from compiled_grad.ir.primitives.memory import copy
 from compiled_grad.ir.sizes import at_most, estimate, loop_indices
-from compiled_grad.ir.storage import Storage
 from compiled_grad.ir.types import Type
-from compiled_grad.ir.value import Value, apply
 
 from ..functionalize import Functionalizer
 from ..inline import inline
 from ..loops.invariants import varying
 from .scope import Scope
-from .variable import Variable
 
 
 class Tape:

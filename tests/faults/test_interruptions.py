@@ -9,9 +9,9 @@ import pytest
 
 import compiled_grad as cg
 from compiled_grad.ir.context import setting
+from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.errors import CompilerError
 from compiled_grad.passes import pipeline
-from compiled_grad.passes.autodiff.variable import Variable
 from compiled_grad.runtime import compiler
 from compiled_grad.runtime.executable import Executable
 

@@ -196,7 +196,7 @@ def test_a_carried_tensor_needs_no_new_walk(monkeypatch):
     assert [step().item() for _ in range(3)] == [1, 1, 2]
     cell.state = cell.state[1] * 1, cell.state[1] * 1
     with monkeypatch.context() as patch:
-        patch.setattr("compiled_grad.tracing.programs.walk", None)
+        patch.setattr("compiled_grad.compiling.programs.walk", None)
         assert [step().item() for _ in range(3)] == [3, 6, 9]
     cell.state = ONE, ONE
     assert [step().item() for _ in range(3)] == [1, 2, 3]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import compiled_grad as cg
-from compiled_grad.ir.blocks import BLOCK
+from compiled_grad.ir.eager.blocks import BLOCK
 
 SHAPES = [(), (0, 3), (2 * BLOCK + 1,), (701, 97), (3, 2, BLOCK + 5)]
 

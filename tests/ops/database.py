@@ -15,7 +15,7 @@ from torch.testing._internal.opinfo import core
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, OpInfo, UnaryUfuncInfo
 
 import compiled_grad as cg
-from compiled_grad.tensors import state_of
+from compiled_grad.core.tensor import state_of
 
 from .differences import Relaxed, relaxations
 

@@ -65,7 +65,7 @@ def test_the_list_of_pytorchs_names_is_current():
     for owner in ("compiled_grad", "compiled_grad.autograd", "compiled_grad.distributions"):
         names[owner] |= {module.name for module in pkgutil.iter_modules(owners[owner].__path__)}
     paragraphs = [f"{owner}:\n{textwrap.fill(' '.join(public(own)), 110)}" for owner, own in names.items()]
-    require_current(ROOT / "compiled_grad/pytorch_names.txt", "\n\n".join(paragraphs) + "\n")
+    require_current(ROOT / "compiled_grad/core/pytorch_names.txt", "\n\n".join(paragraphs) + "\n")
 
 
 def supported_ops():

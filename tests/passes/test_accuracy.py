@@ -6,7 +6,7 @@ import pytest
 import torch
 from building import build_pure
 
-from compiled_grad.ir.value import apply
+from compiled_grad.ir.eager.value import apply
 from compiled_grad.runtime.executable import Executable
 
 COUNT = 20_000

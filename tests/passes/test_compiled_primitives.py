@@ -4,9 +4,9 @@ from building import build_pure
 from primitive_table import ALL, TABLE, assert_matches, describe, graph_of, samples, special, to_torch
 
 from compiled_grad.ir import interpret
+from compiled_grad.ir.eager.value import apply
 from compiled_grad.ir.graph import PRIMITIVES
 from compiled_grad.ir.types import bool_, float16, float32, float64, int8
-from compiled_grad.ir.value import apply
 from compiled_grad.runtime.executable import Executable
 
 

@@ -9,9 +9,9 @@ import pytest
 from building import build_pure
 from primitive_table import TABLE, graph_of, samples
 
+from compiled_grad.ir.eager.value import apply
 from compiled_grad.ir.errors import CompilerError
 from compiled_grad.ir.types import float32, int64
-from compiled_grad.ir.value import apply
 from compiled_grad.passes.emit import emit
 from compiled_grad.passes.emit.elementwise import ELEMENTWISE
 from compiled_grad.passes.pipeline import lower

@@ -8,10 +8,10 @@ from building import build, build_pure, whole
 
 from compiled_grad.ir import parse
 from compiled_grad.ir.context import context, here
+from compiled_grad.ir.eager.value import apply, full
 from compiled_grad.ir.errors import ProgramError, RangeError, UnsupportedError
 from compiled_grad.ir.sizes import symbol
 from compiled_grad.ir.types import Type, float32, int64
-from compiled_grad.ir.value import apply, full
 from compiled_grad.runtime import executable, self_test
 from compiled_grad.runtime.executable import Executable
 

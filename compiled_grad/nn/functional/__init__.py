@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...names import unknown_name
+from ...core.names import unknown_name
 from .activations import (
     celu,
     elu,

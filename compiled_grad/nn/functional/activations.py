@@ -4,13 +4,14 @@ import math
 import warnings
 from typing import Any
 
-from ...casting import autocasting
-from ...ir.blocks import blockwise
+from ...core.autocast import autocasting
+from ...core.tensor import Tensor, not_a_tensor, wrap
+from ...ir.eager.blocks import blockwise
+from ...ir.eager.value import Operand, Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives import elementwise as prim
 from ...ir.primitives.elementwise import erf, exp, expm1, log1p, scale, where
 from ...ir.types import DType, limits_of
-from ...ir.value import Operand, Value, with_derivative
 from ...ops import reductions
 from ...ops.floats import is_nan
 from ...ops.math import relu as rectified
@@ -20,7 +21,6 @@ from ...ops.promotion import require_range
 from ...ops.random import uniform
 from ...ops.registry import in_place
 from ...ops.views import detach
-from ...tensors import Tensor, not_a_tensor, wrap
 
 _SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

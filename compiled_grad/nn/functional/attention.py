@@ -2,7 +2,8 @@
 
 import math
 
-from ...casting import autocasting, without_autocast
+from ...core.autocast import autocasting, without_autocast
+from ...core.tensor import Tensor, read, wrap
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import iota
@@ -12,7 +13,6 @@ from ...ops.convert import to
 from ...ops.products import same_dtype
 from ...ops.promotion import value_of, working
 from ...ops.reductions import softmax_of
-from ...tensors import Tensor, read, wrap
 from .dropping import dropout
 
 

@@ -1,17 +1,17 @@
 """Losses over classes."""
 
-from ...casting import autocasting
-from ...ir.checks import checked
+from ...core.autocast import autocasting
+from ...core.options import require_probability
+from ...core.tensor import Tensor, read, state_of, wrap
+from ...ir.eager.checks import checked
+from ...ir.eager.value import Value, full
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
 from ...ir.primitives.memory import gather
 from ...ir.types import int64
-from ...ir.value import Value, full
 from ...ops.convert import to
 from ...ops.promotion import value_of, working
 from ...ops.reductions import log_softmax_of, positions_along
-from ...options import require_probability
-from ...tensors import Tensor, read, state_of, wrap
 from .losses import loss, reduced
 
 

@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...casting import autocasting
+from ...core.autocast import autocasting
+from ...core.tensor import Tensor, read, wrap
+from ...ir.eager.value import Value, full, with_derivative
+from ...ir.eager.variable import Variable
 from ...ir.errors import ProgramError
 from ...ir.primitives.reductions import contract
 from ...ir.sizes import product
-from ...ir.value import Value, full, with_derivative
 from ...ops.arguments import integers, repeated
 from ...ops.formats import image_order
 from ...ops.products import same_dtype
-from ...passes.autodiff.variable import Variable
-from ...tensors import Tensor, read, wrap
 from .windows import Window, channels_first, for_each_rank, is_batch, sliding, windows_of
 
 

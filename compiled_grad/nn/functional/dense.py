@@ -1,18 +1,18 @@
 """Linear layers and embeddings."""
 
 from ...autograd.modes import no_grad
-from ...casting import autocasting
-from ...ir.checks import checked
+from ...core.autocast import autocasting
+from ...core.options import refuse
+from ...core.tensor import Tensor, read, wrap
+from ...ir.eager.checks import checked
+from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import gather, iota
 from ...ir.types import int64
-from ...ir.value import Value, with_derivative
 from ...ops.products import einsum, matmul, same_dtype
 from ...ops.views import position
 from ...ops.yielding import yielding
-from ...options import refuse
-from ...tensors import Tensor, read, wrap
 
 
 @autocasting

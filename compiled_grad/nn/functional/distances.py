@@ -1,9 +1,9 @@
 """How near two vectors are."""
 
-from ...casting import autocasting
+from ...core.autocast import autocasting
+from ...core.tensor import Tensor
 from ...ir.types import broadcast_shapes
 from ...ops import reductions
-from ...tensors import Tensor
 from .normalization import normalize
 
 

@@ -1,13 +1,13 @@
 """Dropout, of single elements or of whole channels."""
 
+from ...core.options import require_probability
+from ...core.tensor import Tensor
+from ...ir.eager.value import Value
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import where
 from ...ir.sizes import Shape
-from ...ir.value import Value
 from ...ops.promotion import value_of
 from ...ops.random import uniform
-from ...options import require_probability
-from ...tensors import Tensor
 from .activations import activate
 
 

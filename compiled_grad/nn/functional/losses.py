@@ -7,16 +7,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ...casting import autocasting
-from ...ir.checks import require_none
+from ...core.autocast import autocasting
+from ...core.options import require_one_of
+from ...core.tensor import Tensor, read
+from ...ir.eager.checks import require_none
+from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import absolute, eq, exp, log, log1p, maximum, scale, where
-from ...ir.value import Value, with_derivative
 from ...ops import reductions
 from ...ops.masked import Masked
 from ...ops.pointwise import pointwise
-from ...options import require_one_of
-from ...tensors import Tensor, read
 from .activations import log1p_exp
 from .distances import cosine_similarity, pairwise_distance
 

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from ...casting import widened_on_gpu
+from ...core.autocast import widened_on_gpu
+from ...core.options import refuse
+from ...core.tensor import Tensor
 from ...ir.errors import ProgramError
 from ...ir.types import bool_
 from ...ops.joining import cat
-from ...options import refuse
-from ...tensors import Tensor
 from .attention import attention_weights
 from .dense import linear
 from .dropping import dropout

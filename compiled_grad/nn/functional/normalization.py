@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...autograd.modes import no_grad
-from ...casting import autocasting
-from ...ir.blocks import blockwise
+from ...core.autocast import autocasting
+from ...core.tensor import Tensor, wrap
 from ...ir.context import context
+from ...ir.eager.blocks import blockwise
+from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.types import DType
-from ...ir.value import Value, with_derivative
 from ...ops.arguments import integers
 from ...ops.arithmetic import div
 from ...ops.floats import finfo
@@ -18,7 +19,6 @@ from ...ops.formats import image_order
 from ...ops.math import rsqrt
 from ...ops.promotion import value_of, working
 from ...ops.reductions import Axes, mean_of
-from ...tensors import Tensor, wrap
 from .padding import pad
 
 

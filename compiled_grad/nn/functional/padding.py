@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from ...casting import widened_on_cpu
+from ...core.autocast import widened_on_cpu
+from ...core.options import require_one_of
+from ...core.tensor import Tensor, read, wrap
+from ...ir.eager.value import Value
 from ...ir.errors import ProgramError
 from ...ir.primitives.memory import copy
 from ...ir.primitives.reductions import flip
-from ...ir.value import Value
 from ...ops.arguments import integers
 from ...ops.formats import image_order
 from ...ops.joining import concatenate, padded
-from ...options import require_one_of
-from ...tensors import Tensor, read, wrap
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ...casting import autocasting
+from ...core.autocast import autocasting
+from ...core.tensor import Tensor, read, wrap
+from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
 from ...ir.primitives.memory import constant, gather, iota
 from ...ir.primitives.reductions import amax, amin
 from ...ir.sizes import product
 from ...ir.types import Array, int32, limits_of
-from ...ir.value import Value, with_derivative
 from ...ops.arguments import repeated
 from ...ops.formats import image_order
 from ...ops.promotion import working
 from ...ops.reductions import Axes
-from ...tensors import Tensor, read, wrap
 from .windows import Window, channels_first, for_each_rank, is_batch, sliding, windows_of
 
 # From an input and a fill, to its windows as `windows_of` lays them out.

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ...casting import widened_on_gpu
+from ...core.autocast import widened_on_gpu
+from ...core.options import refuse, require_one_of
+from ...core.tensor import Tensor, read, wrap
+from ...ir.eager.value import Value
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.memory import constant, copy
 from ...ir.types import Array
-from ...ir.value import Value
 from ...ops.arguments import integers, repeated
 from ...ops.formats import image_order
 from ...ops.gathering import slices_at
 from ...ops.promotion import working
-from ...options import refuse, require_one_of
-from ...tensors import Tensor, read, wrap
 from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}

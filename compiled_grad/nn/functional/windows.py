@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ...core.tensor import Tensor
+from ...ir.eager.value import Value
 from ...ir.errors import ProgramError
 from ...ir.layout import Layout, contiguous
-from ...ir.value import Value
 from ...ops.arguments import integers, repeated
 from ...ops.joining import padded
-from ...tensors import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 

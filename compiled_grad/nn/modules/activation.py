@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ...core.tensor import Tensor
 from ...ir.types import DType
-from ...tensors import Tensor
 from .. import functional as F
 from .. import init
 from .layer import Functional, Layer, new_parameter

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError
 from ...ir.types import DType
-from ...tensors import Tensor
 from .. import functional as F
 from .. import init
 from .layer import Layer, new_parameter

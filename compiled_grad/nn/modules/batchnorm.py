@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError
 from ...ir.types import DType, int64
 from ...ops.creation import ones, zeros
-from ...tensors import Tensor
 from .. import functional as F
 from .normalization import Affine
 

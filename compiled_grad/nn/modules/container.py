@@ -5,8 +5,8 @@ import operator
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
+from ...core.tensor import Tensor
 from ...ir.errors import RangeError
-from ...tensors import Tensor
 from ..module import Module
 from ..parameter import Parameter
 

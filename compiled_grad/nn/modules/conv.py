@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from ...core.options import require_one_of
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError
 from ...ir.types import DType
 from ...ops.arguments import repeated
-from ...options import require_one_of
-from ...tensors import Tensor
 from .. import functional as F
 from ..functional.windows import sliding
 from .layer import Layer, new_parameter, reset_uniformly

@@ -1,6 +1,6 @@
 """Layers that zero a random part of their input while training, and scale up the rest."""
 
-from ...options import require_probability
+from ...core.options import require_probability
 from .. import functional as F
 from .layer import Functional
 

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentTypeError
 from ...ir.types import DType
 from ...ops.creation import zeros
-from ...tensors import Tensor
 from .. import init
 from ..module import Module
 from ..parameter import Parameter

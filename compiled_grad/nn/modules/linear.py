@@ -2,11 +2,11 @@
 
 from typing import Any, Self
 
+from ...core.options import refuse
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError
 from ...ir.types import DType
 from ...ops.views import position
-from ...options import refuse
-from ...tensors import Tensor
 from .. import functional as F
 from .. import init
 from ..parameter import Parameter

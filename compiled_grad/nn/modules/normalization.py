@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError
 from ...ir.types import DType
 from ...ops.arguments import integers
-from ...tensors import Tensor
 from .. import functional as F
 from .. import init
 from .layer import Functional, Layer, new_parameter

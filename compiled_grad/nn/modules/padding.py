@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
+from ...core.tensor import Tensor
 from ...ops.arguments import repeated
-from ...tensors import Tensor
 from .. import functional as F
 from .layer import Layer
 

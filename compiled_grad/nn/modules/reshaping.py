@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ...core.tensor import Tensor
 from ...ops import views
-from ...tensors import Tensor
 from .. import functional as F
 from .layer import Functional, Layer
 

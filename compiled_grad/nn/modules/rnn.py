@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...control import scan
+from ...core.options import require_one_of, require_probability
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.types import DType
 from ...ops.joining import cat, stack
-from ...options import require_one_of, require_probability
-from ...tensors import Tensor
 from .. import functional as F
 from ..utils.rnn import PackedSequence, step_sizes
 from .layer import Layer, new_parameter, reset_uniformly

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from ...core.options import require_one_of
+from ...core.tensor import Tensor
 from ...ir.types import DType
 from ...ops.creation import full
 from ...ops.diagonals import triu
-from ...options import require_one_of
-from ...tensors import Tensor
 from .. import functional as F
 from .. import init
 from ..module import Module

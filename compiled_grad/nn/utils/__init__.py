@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...names import unknown_name
+from ...core.names import unknown_name
 from . import rnn
 from .parameters import clip_grad_norm_, clip_grad_value_, parameters_to_vector, vector_to_parameters
 from .reparametrize import spectral_norm, weight_norm

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from ...autograd.modes import no_grad
-from ...ir.checks import require_none
+from ...core.tensor import Tensor, read
+from ...ir.eager.checks import require_none
 from ...ops.creation import zeros
 from ...ops.joining import cat, stack
 from ...ops.promotion import working
-from ...tensors import Tensor, read
 
 Tensors = Tensor | Iterable[Tensor]
 

@@ -4,9 +4,9 @@ import functools
 from typing import Any, TypeVar
 
 from ...autograd.modes import no_grad
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError
 from ...ops.arguments import axis_of
-from ...tensors import Tensor
 from ..functional import normalize
 from ..module import Module
 from ..modules import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ...core.options import require_one_of
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.types import Array
 from ...ops.creation import tensor
 from ...ops.exchange import array_of
 from ...ops.joining import stack
-from ...options import require_one_of
-from ...tensors import Tensor
 from ..functional import pad
 
 __all__ = ["PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence"]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ...tensors import Tensor
 from ..optimizer import Optimizer
 
 

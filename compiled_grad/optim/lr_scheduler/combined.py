@@ -3,8 +3,8 @@
 import bisect
 from collections.abc import Sequence
 
+from ...core.options import refuse
 from ...ir.errors import ArgumentError
-from ...options import refuse
 from ..optimizer import Optimizer
 from .base import LRScheduler
 from .plateau import ReduceLROnPlateau

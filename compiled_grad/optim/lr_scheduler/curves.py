@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ...core.options import require_one_of, require_probability
 from ...ir.errors import ArgumentError
-from ...options import require_one_of, require_probability
 from ..optimizer import Optimizer
 from .base import LRScheduler, per_group
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from ...core.options import require_probability
 from ...ir.errors import ArgumentError
-from ...options import require_probability
 from ..optimizer import Optimizer
 from .base import LRScheduler, per_group
 

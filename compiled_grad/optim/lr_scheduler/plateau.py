@@ -1,8 +1,8 @@
 import math
 from typing import Any
 
+from ...core.options import require_one_of
 from ...ir.errors import ArgumentError
-from ...options import require_one_of
 from ..optimizer import Optimizer
 from .base import LRScheduler, per_group
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...names import unknown_name
+from ...core.names import unknown_name
 from .collate import default_collate
 from .dataloader import DataLoader
 from .dataset import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, random_split

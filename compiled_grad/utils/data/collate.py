@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ...core.tensor import Tensor
 from ...ir.errors import ArgumentTypeError, ProgramError
 from ...ops.creation import as_tensor, tensor
 from ...ops.joining import stack
-from ...tensors import Tensor
 
 
 def default_collate(batch: Sequence[Any]) -> Any:

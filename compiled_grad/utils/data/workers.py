@@ -21,10 +21,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...devices import set_num_threads
+from ...core.devices import set_num_threads
+from ...core.tensor import Tensor, state_of
 from ...ir.errors import ProgramError
 from ...ops.random import manual_seed
-from ...tensors import Tensor, state_of
 
 _GRACE = 5.0  # seconds in which a worker may finish its batch before it is killed
 

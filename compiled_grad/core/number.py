@@ -1,0 +1,133 @@
+"""A number that reaches a compiled function at run time: a float argument, a learning rate or a counter."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ir.context import context
+from ..ir.sizes import Symbolic
+from .state import State
+from .tensor import Tensor, state_of
+
+Formula = Callable[[Sequence[State]], Any]  # from a call's inputs
+EXACT = 2**53  # integers from here on are not computed with at run time
+
+
+def _formula(x: Any) -> Formula:
+    return x.formula if type(x) is Number else lambda inputs: x
+
+
+def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def combine(x: Any, y: Any) -> Any:
+        if not all(isinstance(z, int | float) for z in (x, y)):
+            return NotImplemented if isinstance(y, Tensor | Symbolic) else compute(*map(_pinned, (x, y)))
+        is_integer = isinstance(x, int) and isinstance(y, int) and compute is not operator.truediv
+        if is_integer and compute in (operator.floordiv, operator.mod):
+            y = _pinned(y)
+        left, right = _formula(x), _formula(y)
+
+        def formula(inputs: Sequence[State]) -> Any:
+            return compute(left(inputs), right(inputs))
+
+        def is_exact(inputs: Sequence[State]) -> bool:
+            return type(result := formula(inputs)) is int and abs(result) < EXACT
+
+        if is_integer and (compute is operator.pow or not context.tracer.assume(is_exact)):
+            return compute(_pinned(x), _pinned(y))
+        operands = [z.tensor if is_integer else z.tensor.double() for z in (x, y) if type(z) is Number]
+        tensor = compute(*(operands.pop(0) if type(z) is Number else z for z in (x, y)))
+        return Number(tensor, formula) if isinstance(tensor, Tensor) else tensor
+
+    return combine, lambda y, x: combine(x, y)
+
+
+def _question(ask: Any) -> Callable[..., Any]:
+    """Python needs the answer now, so the trace is valid only for calls that give the same answer."""
+
+    def answer(*operands: Any) -> Any:
+        if any(isinstance(x, Tensor) for x in operands):
+            return NotImplemented
+        formulas = [_formula(x) for x in operands]
+        state_of(operands[0].tensor).variable.storage.require_usable()
+        key = ask, *(x.formula if type(x) is Number else repr(x) for x in operands)
+        if len(formulas) == 1:  # every call asks again, so it must be quick
+            return context.tracer.assume(lambda inputs: ask(formulas[0](inputs)), key)
+        return context.tracer.assume(lambda inputs: ask(*[formula(inputs) for formula in formulas]), key)
+
+    return answer
+
+
+def _pinned(x: Any) -> Any:
+    return x.__pinned__() if type(x) is Number else x
+
+
+def _pinning(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def combine(x: Any, y: Any) -> Any:
+        return NotImplemented if isinstance(y, Tensor) else compute(_pinned(x), _pinned(y))
+
+    return combine, lambda y, x: combine(x, y)
+
+
+class Number:
+    """Passes for a float or an int without being one, so that no C function can read it unseen."""
+
+    __slots__ = ("formula", "tensor")
+
+    def __init__(self, tensor: Tensor, formula: Formula) -> None:
+        self.tensor, self.formula = tensor, formula
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float if self.tensor._state.type.dtype.is_floating_point else int
+
+    def __traced__(self) -> Tensor:
+        return self.tensor
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod)
+    __pow__, __rpow__ = _arithmetic(operator.pow)
+    __lt__, __le__, __gt__, __ge__ = map(_question, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__, __hash__ = map(_question, (operator.eq, operator.ne, hash))
+    __bool__, __float__, __int__, __round__ = map(_question, (bool, float, int, round))
+    __floor__, __ceil__, __trunc__ = map(_question, (math.floor, math.ceil, math.trunc))
+    __repr__, __format__, __index__ = map(_question, (repr, format, operator.index))
+    __pinned__ = _question(operator.pos)
+    __divmod__, __rdivmod__ = _pinning(divmod)
+    __and__, __rand__ = _pinning(operator.and_)
+    __or__, __ror__ = _pinning(operator.or_)
+    __xor__, __rxor__ = _pinning(operator.xor)
+    __lshift__, __rlshift__ = _pinning(operator.lshift)
+    __rshift__, __rrshift__ = _pinning(operator.rshift)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __deepcopy__(self, memo: Any = None) -> Number:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.__class__, (_pinned(self),)
+
+    def __pos__(self) -> Number:
+        return self
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(_pinned(self), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self.__class__(), name)
+        return getattr(_pinned(self), name)

@@ -1,0 +1,218 @@
+"""The tensor class. Its ops are the functions of `ops/`, which add themselves as methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..ir.context import context
+from ..ir.eager.history import Step
+from ..ir.eager.value import Value
+from ..ir.errors import ArgumentTypeError, ProgramError
+from ..ir.sizes import product
+from ..ir.types import DType
+from .names import unknown_name
+from .state import State
+
+
+class Size(tuple[Any, ...]):
+    """A tensor's shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> Any:
+        """The number of elements in a tensor of this shape."""
+        return product(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return Size(item) if isinstance(index, slice) else item
+
+    def __add__(self, other: Any) -> Size:
+        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Size:
+        return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+    def __mul__(self, count: Any) -> Size:
+        return Size(tuple(self) * count)
+
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        return f"compiled_grad.Size({list(self)})"
+
+
+class Tensor:
+    """An array with a history, spelled as PyTorch's is."""
+
+    __slots__ = ("__dict__", "__weakref__", "_state")
+    __array_priority__ = 1000  # so that `array * tensor` comes to us
+    _state: State
+
+    @property
+    def shape(self) -> Size:
+        """The size of each dimension."""
+        return Size(state_of(self).layout.shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(state_of(self).layout.shape)
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return state_of(self).variable.storage.type.dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether backward gives this tensor a gradient. It can be set on a leaf."""
+        return state_of(self).history() is not None
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        state_of(self).require_grad(bool(required))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Set `requires_grad`, and return the tensor."""
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self) -> Step | None:
+        """The last step of the history, or None for a leaf."""
+        state = state_of(self)
+        return None if state.history() is state.leaf else state.history()
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether the tensor has no history of being computed from others."""
+        return self.grad_fn is None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """Filled by `backward` for leaves, and for any other tensor with history that is still held."""
+        return grad_of(_consulted(self))
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        state = _consulted(self)
+        if grad is not None and (not isinstance(grad, Tensor) or state_of(grad).type != state.type):
+            given = state_of(grad).type if isinstance(grad, Tensor) else type(grad).__name__
+            raise ProgramError(f"the grad of a {state.type} must be None or of that type, not {given}")
+        set_grad(state, grad)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def data(self) -> Tensor:
+        """The same memory, with a new history."""
+        return tensor_of(state_of(self).detached("`.data` has no history"))
+
+    @data.setter
+    def data(self, data: Tensor) -> None:
+        state, source = state_of(self), state_of(data)
+        if source.variable.storage is not state.variable.storage or source.layout != state.layout:
+            state.rebind(source.variable.storage, source.layout)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentTypeError("len() of a 0-d tensor")
+        return self.shape[0]  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape:
+            raise ArgumentTypeError("iteration over a 0-d tensor")
+        return (self[i] for i in range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        raise unknown_name("a tensor", name, dir(type(self)))
+
+    __hash__ = object.__hash__
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *data_or_size: Any) -> None: ...
+        def __getitem__(self, key: Any) -> Tensor: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __neg__(self) -> Tensor: ...
+        def __invert__(self) -> Tensor: ...
+        def _binary(self, other: Any) -> Tensor: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _binary
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+
+
+def tensor_of(state: State, cls: type[Tensor] = Tensor) -> Tensor:
+    tensor = object.__new__(cls)
+    tensor._state = state
+    return tensor
+
+
+def tensor_for(state: State) -> Tensor:
+    """The tensor that a compiled function was given, so that it can return that very object."""
+    tensor = state.tensor() if state.tensor else None
+    return tensor_of(state) if tensor is None else tensor
+
+
+def not_a_tensor(given: object) -> ArgumentTypeError:
+    kind = type(given)
+    if not hasattr(given, "__dlpack__"):
+        return ArgumentTypeError(f"expected a tensor, and got {kind.__name__}")
+    return ArgumentTypeError(
+        f"expected a tensor, and got {kind.__module__}.{kind.__name__}", help="convert it with as_tensor()"
+    )
+
+
+def state_of(tensor: Tensor) -> State:
+    """The tensor's state or, while tracing, what stands in for it there."""
+    try:
+        state = tensor._state
+    except AttributeError:
+        raise not_a_tensor(tensor) from None
+    if context.watch:
+        state = context.watch.using(tensor)
+    if context.tracer is None or state.variable.storage.graph is context.graph:
+        return state
+    return context.tracer.twin(state)  # type: ignore[no-any-return]
+
+
+def read(tensor: Tensor) -> Value:
+    """What the tensor holds now."""
+    return state_of(tensor).read()
+
+
+def wrap(value: Value, order: Sequence[int] | None = None, device: str | None = None) -> Tensor:
+    """A new tensor that holds `value`, contiguous unless `order` lists its axes otherwise."""
+    return tensor_of(State.holding(value, order, device))
+
+
+def _consulted(tensor: Tensor) -> State:
+    state = state_of(tensor)
+    if context.tracer:
+        context.tracer.consulting_grad(state)
+    return state
+
+
+def grad_of(state: State) -> Tensor | None:
+    if context.tracer:
+        context.tracer.reading_grad(state)
+    if state.watched and state.grad is not None:
+        state.touch_grad()
+    return peek_grad(state)
+
+
+def peek_grad(state: State) -> Tensor | None:
+    if state.grad is not None and not isinstance(state.grad, Tensor):
+        state.grad = state.grad()
+    return state.grad
+
+
+def set_grad(state: State, grad: Any) -> None:
+    if state.watched and grad is not state.grad:
+        state.touch_grad()
+    state.grad = grad

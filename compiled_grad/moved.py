@@ -1,0 +1,26 @@
+"""The old names of modules that pickles of an earlier release mention."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    "compiled_grad.devices": "compiled_grad.core.devices",
+    "compiled_grad.ops.pickling": "compiled_grad.autograd.pickling",
+    "compiled_grad.tensors": "compiled_grad.core.tensor",
+    "compiled_grad.tracing.compiled": "compiled_grad.compiling.compiled",
+}
+
+
+class Forwarder:
+    """As an entry of `sys.meta_path`, it answers for an old name with the module of the new one."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python's blank one will do, since it is replaced."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(MOVED[module.__name__])

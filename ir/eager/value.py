@@ -1,0 +1,200 @@
+"""An immutable tensor with history: what primitives, derivative rules and composite ops compute with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from ..context import context
+from ..graph import PRIMITIVES, type_of
+from ..layout import Layout, compose, contiguous
+from ..placement import HOST, result_device
+from ..sizes import Shape, Size, Symbolic
+from ..types import NOTHING, Array, DType, Scalar, Type, as_element, bool_
+from .history import Rule, RuleStep, Step, ViewStep
+from .storage import Borrow, Storage, run
+from .trail import Kind, Trail, cuts, merge, note
+
+Operand: TypeAlias = "Value | Scalar | Symbolic"
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    return (lambda x, y: apply(op, y, x)) if reflected else (lambda x, y: apply(op, x, y))
+
+
+class Value(Borrow):
+    """A region of a storage as it is now. If the storage is written, the value moves aside first."""
+
+    __slots__ = ("step", "trail")
+
+    def __init__(self, storage: Storage, layout: Layout, step: Step | None = None, trail: Trail = ()) -> None:
+        Borrow.__init__(self, storage, layout)
+        self.step, self.trail = step, trail
+        if storage.shared:
+            self.leave({}, None, None)
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.type.dtype
+
+    @property
+    def type(self) -> Type:
+        whole = self.storage.type
+        return whole if whole.shape == self.layout.shape else Type(self.layout.shape, whole.dtype)
+
+    @property
+    def data(self) -> Any:
+        return self.storage.view(self.layout)
+
+    def with_step(self, step: Step | None) -> Value:
+        return Value(self.storage, self.layout, step, self.trail)
+
+    def view(self, layout: Layout) -> Value:
+        """`layout` counts this value's own elements, in row-major order."""
+        if layout == contiguous(self.shape):
+            return self
+        composed = compose(layout, self.layout)
+        if composed is None:
+            return apply("copy", self).view(layout)
+        if self.step is None or context.recording:
+            return Value(self.storage, composed, self.step and ViewStep(self.step, layout), self.trail)
+        return Value(self.storage, composed, None, trail_of("view", [self], None))
+
+    def reshape(self, shape: Iterable[Size]) -> Value:
+        return self.view(contiguous(tuple(shape)))
+
+    def expand(self, shape: Iterable[Size]) -> Value:
+        return self.view(contiguous(self.shape).expand(tuple(shape)))
+
+    def permute(self, order: Iterable[int]) -> Value:
+        return self.view(contiguous(self.shape).permute(order))
+
+    def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> Value:
+        return self.view(contiguous(self.shape).slice(axis, start, length, step))
+
+    def cast(self, dtype: DType) -> Value:
+        return self if dtype is self.dtype else apply("cast", self, dtype=dtype)
+
+    def sum(self, axes: Iterable[int]) -> Value:
+        """Like every reduction here, this keeps the axes, with size 1."""
+        axes = tuple(a for a in axes if self.shape[a] != 1)
+        return apply("sum", self, axes=axes) if axes else self
+
+    def sum_to(self, shape: Shape) -> Value:
+        """Undo a broadcast."""
+        if shape == self.shape:
+            return self
+        padded = (1,) * (len(self.shape) - len(shape)) + shape
+        return self.sum(a for a, size in enumerate(padded) if size == 1).reshape(shape).expand(shape)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __invert__(self) -> Value:
+        return self ^ (True if self.dtype is bool_ else -1)
+
+
+def full(value: Scalar | Symbolic, dtype: DType, shape: Shape = ()) -> Value:
+    return apply(
+        "full",
+        value=value if isinstance(value, Symbolic) else as_element(value, dtype),
+        type=Type(shape, dtype),
+    )
+
+
+class Literal(Value):
+    """A Python number among an op's operands. Backward neither guards nor releases it."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: Scalar | Symbolic, dtype: DType) -> None:
+        if context.graph is None and isinstance(number, int | float):
+            type, element = _element(number, dtype, number == 0 and math.copysign(1, number))
+            storage = Storage(element.copy(), type)
+        else:
+            storage = full(number, dtype).storage
+        Value.__init__(self, storage, contiguous(()))
+        self.number = number
+
+
+@lru_cache(maxsize=1 << 8, typed=True)
+def _element(number: Scalar, dtype: DType, sign_of_zero: float) -> tuple[Type, Array]:
+    """The sign is only a key: -0.0 equals 0.0."""
+    return Type((), dtype), full(number, dtype).data
+
+
+def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
+    """Apply a primitive, and record it if a gradient can pass. Numbers take the last value's dtype."""
+    primitive = PRIMITIVES[op]
+    values = [x for x in operands if isinstance(x, Value)]
+    if len(values) < len(operands):
+        if not values:  # the arrays of `blockwise`
+            return primitive.evaluate(*operands, **attrs)  # type: ignore[no-any-return]
+        values = [x if isinstance(x, Value) else Literal(x, values[-1].dtype) for x in operands]
+    type = primitive.infer(*map(type_of, values), **attrs)
+    device, inputs, has_past = HOST, [], False
+    for x in values:
+        if x.storage.device != HOST:
+            device = result_device(op, (device, x.storage.device))
+        inputs.append(x.storage.view(x.layout))
+        has_past = has_past or bool(x.step or x.trail)
+    data = run(op, inputs, attrs, type)
+    result = Value(Storage(data, type, context.graph, device), contiguous(type.shape))
+    if has_past and type is not NOTHING:
+        if op == "gather" and context.recording and values[0].step:
+            result.step = ViewStep(values[0].step, contiguous(values[0].shape), values[1:], type)
+        elif primitive.derivatives and context.recording and type.dtype.is_floating_point:
+            _record(op, result, values, primitive.derivatives, attrs)
+        result.trail = trail_of(op, values, result.step)
+    return result
+
+
+def _record(
+    name: str, result: Value, operands: Sequence[Value], rules: Sequence[Rule | None], named: dict[str, Any]
+) -> None:
+    parents = [x.step if rule else None for x, rule in zip(operands, rules)]
+    if any(parents):
+        attrs: dict[str, Any] = dict(
+            zip("xyz", operands), **named, out=result, types=[x.type for x in operands]
+        )
+        values = {key: attrs.pop(key) for key, x in list(attrs.items()) if type(x) is Value}
+        result.step = RuleStep(name, parents, rules, values, attrs)
+
+
+def with_derivative(name: str, result: Value, operands: Sequence[Value], *rules: Rule, **named: Any) -> Value:
+    """Give a composite op rules of its own (see `RuleStep`), in place of the history of its parts.
+
+    A rule may use no value but those that it names: a compiled backward gets only these from its forward.
+    """
+    result = result.with_step(None)
+    if context.recording:
+        _record(name, result, operands, rules, named)
+    result.trail = trail_of(name, operands, result.step)
+    return result
+
+
+def trail_of(op: str, operands: Iterable[Value], step: Step | None) -> Trail:
+    """The trail of a result whose history, if it has any, ends in `step`."""
+    trail: Trail = ()
+    for x in operands:
+        if x.trail:
+            trail = merge(trail, cuts(x.trail) if step else x.trail)
+        if x.step is not None and step is None:
+            label = f"`{op}` has no gradient" if context.recording else "computed under no_grad"
+            trail = merge(trail, note(Kind.CUT, label, x.step.leaves))
+    return trail
