@@ -32,9 +32,9 @@ from .autograd.modes import (
 )
 from .compiling.compiled import compile, trace
 from .compiling.explain import explain
-from .compiling.printing import print as print  # not in __all__, where it would hide Python's
 from .compiling.profiling import profile
 from .control import cond, fori_loop, scan, while_loop
+from .control.printing import print as print  # not in __all__, where it would hide Python's
 from .core.devices import (
     device,
     get_default_device,

@@ -9,6 +9,7 @@ MOVED = {
     "compiled_grad.devices": "compiled_grad.core.devices",
     "compiled_grad.ops.pickling": "compiled_grad.autograd.pickling",
     "compiled_grad.tensors": "compiled_grad.core.tensor",
+    "compiled_grad.tracing": "compiled_grad.compiling",
     "compiled_grad.tracing.compiled": "compiled_grad.compiling.compiled",
 }
 

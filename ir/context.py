@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
+    from .eager.scope import Scope
     from .graph import Graph
     from .types import DType
 
@@ -36,7 +37,7 @@ class Context(threading.local):
     strict = False  # on_overwrite="error"
     autocast: tuple[tuple[str, DType], ...] = ()  # devices, each with the half type of its products
     location: Location | None = None  # replaces the stack's line, as in a backward pass
-    tracer: Any = None  # what stands in for the tensors that were made outside `graph`
+    trace: Scope | None = None  # what gives proxies to the tensors that were made outside `graph`
     observer: Any = None  # is told of each saved value and each write, for `explain`
     watch: Any = None  # inside `Function.forward`, is told of each tensor that is made or used
     hidden = False  # whether that forward runs again, with a history that its code must not notice

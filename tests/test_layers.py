@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 LAYERS = """
-    moved ir passes files runtime core ops guards autograd tracing control distributed nn optim func
+    moved ir passes files runtime core ops guards autograd control distributed nn optim func
     compiling exporting
     amp backends cuda accelerator distributions jit linalg onnx random serialization special utils api
     cli __init__ __main__

@@ -6,22 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core.state import State, receiver
-from ..core.tensor import Tensor, grad_of, read, set_grad, state_of, wrap
+from ..core.state import is_read, reader, receiver
+from ..core.tensor import Tensor, current_trace, grad_of, read, set_grad, state_of, wrap
+from ..core.trace import Crossing
 from ..ir.context import context, here, setting
 from ..ir.eager.history import Step
 from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentError, ProgramError
-from ..passes.autodiff.backward import backpropagate
+from ..passes.autodiff.backward import Seeds, backpropagate
 from .missing import no_history, unreached
-
-Seeds = Sequence[tuple[Step, Value]]
 
 
 class Finisher:
     """A hook that leaves its gradient alone. `finish` runs once backward has set every `.grad`.
 
-    If that backward is in a compiled function, `finish` runs after each call.
+    If that backward is traced, `finish` waits until the whole function has run.
     """
 
     _numbers = itertools.count()
@@ -76,28 +75,15 @@ def _targets(inputs: Any) -> list[Step]:
     return steps
 
 
-def reader(step: Step) -> State | None:
-    """The tensor whose `.grad` this step's gradient is, if the program still holds it."""
-    state: State | None = step.owner() if step.owner else None
-    if state is None or step is state.leaf:
-        return state if state and state.step is step else None
-    current = state.step if state.base else state.uncut_history()
-    return state if current and receiver(current) is step else None
-
-
 def propagate(
     seeds: Seeds, targets: Sequence[Step] | None, retain: bool, create_graph: bool
 ) -> dict[Step, Value]:
     """Without targets, the gradients that someone can read."""
-    if context.tracer:
-        return context.tracer.propagate(seeds, targets, retain, create_graph)  # type: ignore[no-any-return]
+    if context.trace:
+        return current_trace().propagate(seeds, targets, retain, create_graph)
     if targets is None:
         return backpropagate(seeds, None, is_read, retain, create_graph)
     return backpropagate(seeds, set(targets), retain=retain, create_graph=create_graph)
-
-
-def is_read(step: Step) -> bool:
-    return reader(step) is not None
 
 
 def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
@@ -114,9 +100,19 @@ def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
                 set_grad(state, wrap(read(old) + gradient, None, state.device))
             else:
                 state_of(old).write(read(old) + gradient)
+    finish(finishers)
+
+
+def resume(crossing: Crossing, seeds: Seeds) -> None:
+    """Go on with a backward outside the trace in which it began."""
+    with setting(location=crossing.location):
+        accumulate(propagate(seeds, None, crossing.retain, crossing.create_graph), crossing.create_graph)
+
+
+def finish(finishers: Iterable[Finisher]) -> None:
     for finisher in sorted(finishers, key=lambda finisher: finisher.number):
-        if context.tracer:
-            context.tracer.finishers[finisher] = here()
+        if context.trace:
+            current_trace().finishers[finisher] = here()
         else:
             finisher.finish()
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.state import State, receiver
+from ..core.state import State, holder, receiver
 from ..core.tensor import Tensor, read, state_of, wrap
+from ..ir.eager.history import Step
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ops.registry import method
@@ -60,11 +61,17 @@ def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Remo
 def attach(state: State, hook: Hook) -> Hook:
     if (step := state.history()) is None:
         raise ProgramError("cannot register a hook on a tensor that doesn't require gradient")
+    state.changed()
+    return attach_to(step, hook)
+
+
+def attach_to(step: Step, hook: Hook) -> Hook:
     target = receiver(step)
     target.hooks = target.hooks or []
     hook.too_late, hook.neighbours = target is not step, target.hooks
     target.hooks.append(hook)
-    state.changed()
+    if state := holder(target):
+        state.changed()
     return hook
 
 

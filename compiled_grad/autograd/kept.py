@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.state import State
-from ..core.tensor import Tensor, state_of, tensor_of
+from ..core.tensor import Tensor, current_trace, state_of, tensor_of
 from ..ir.context import Location, context
 from ..ir.eager.history import Leaf, OutputStep, Step
 from ..ir.eager.storage import Storage
@@ -205,4 +205,4 @@ def _lend(value: Value, original: Tensor | None) -> Tensor:
 
 def _is_same_history(first: Step, second: Step) -> bool:
     """A trace may have two stand-ins for one history outside."""
-    return first is second or bool(context.tracer and context.tracer.is_same_history(first, second))
+    return first is second or bool(context.trace and current_trace().is_same_history(first, second))

@@ -48,7 +48,7 @@ class Watch:
     """As `context.watch`, it hears of each tensor that is made or used."""
 
     def __init__(self) -> None:
-        self._outer, self._graph, self._tracer = context.watch, context.graph, context.tracer
+        self._outer, self._graph, self._trace = context.watch, context.graph, context.trace
         self.replaces: bool = bool(self._outer and self._outer.replaces)  # whether `using` gives other states
         self.start = Step("forward", (), NOTHING).time
         self.sources: dict[State, Source] = {}
@@ -65,7 +65,7 @@ class Watch:
         if (state := tensor._state) in self.made:
             return state
         if state not in self._met:
-            with setting(graph=self._graph, tracer=self._tracer, watch=self._outer):
+            with setting(graph=self._graph, trace=self._trace, watch=self._outer):
                 self._met[state] = self._meet(tensor)
         return self._met[state]
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from ..core import tree
 from ..core.state import State
-from ..core.tensor import Tensor, tensor_for
+from ..core.tensor import Tensor, current_trace, tensor_for
 from ..guards.holders import is_atom
 from ..guards.origins import Origin, origin_of
 from ..guards.reach import Argument
 from ..guards.signature import signature
-from ..ir.context import context, setting
+from ..ir.context import setting
 from ..ir.eager.storage import Storage
 from ..ir.eager.variable import Variable
 from ..ir.errors import ArgumentTypeError
@@ -171,12 +171,12 @@ class Arguments:
         states, leaves = iter(self.states), list(self.leaves)
         for position, leaf in enumerate(self.leaves):
             if type(leaf) is float or isinstance(leaf, np.floating):
-                number = context.tracer.number(tensor_for(next(states)))
+                number = current_trace().number(tensor_for(next(states)))
                 leaves[position] = type(leaf)(number) if as_constants else number
             elif isinstance(leaf, Tensor):
                 next(states)
                 if refusals is not None and position in self._arrays:
-                    with setting(graph=None, tracer=None):
+                    with setting(graph=None, trace=None):
                         leaves[position] = ArrayArgument(leaf, array_of(leaf).copy(), refusals)
         copy = object.__new__(Arguments)
         copy.given, copy._shared = tree.unflatten(self._structure, leaves), set(self._shared)

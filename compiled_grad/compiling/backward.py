@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..autograd.captures import captured_by
 from ..autograd.rerun import Forward
 from ..core.dimensions import Dimensions, Sizes
 from ..core.state import State
-from ..core.tensor import read, tensor_of, wrap
+from ..core.tensor import current_trace, read, tensor_of, wrap
 from ..guards.reach import Reach
 from ..guards.signature import signature
 from ..ir.context import Location, context, here, setting
@@ -40,12 +41,11 @@ from ..passes.autodiff.backward import (
     upstream,
 )
 from ..passes.autodiff.saved import SavedValues
-from ..tracing.captures import captured_by
-from ..tracing.forms import Form, Symbols
-from ..tracing.tracer import Tracer
 from .callbacks import Callbacks, Code
 from .calls import Call, global_holders
+from .forms import Form, Symbols
 from .recipe import Exports
+from .trace import ProgramTrace
 
 if TYPE_CHECKING:
     from .program import Program
@@ -82,11 +82,11 @@ class Released(Step):
 class History:
     """A trace's own history, kept to be differentiated later."""
 
-    def __init__(self, tracer: Tracer, exports: Exports, programs: Programs) -> None:
+    def __init__(self, trace: ProgramTrace, exports: Exports, programs: Programs) -> None:
         self._programs, self._lock = programs, new_lock()
         self.inputs: dict[Step, int] = {}  # where it ends, with the index of the state outside
-        for entry in tracer.inputs.values():
-            self.inputs |= {step: entry.index for step in (entry.step, entry.twin.leaf) if step}
+        for entry in trace.captures.values():
+            self.inputs |= {step: entry.index for step in (entry.step, entry.proxy.leaf) if step}
         leaves = (spec.step for spec in exports.tensors if isinstance(spec.step, Leaf))
         self.leaves = [leaf for leaf in leaves if leaf not in self.inputs]
         ends = [step for step in exports.steps() if step not in self.inputs]
@@ -95,7 +95,7 @@ class History:
         self.positions = {step: position for position, step in enumerate(self.results)}
         self.residuals: dict[Residual, int] = {}
         self.guards: dict[Guard, int] = {}  # those on memory that outlives the call
-        self._dimensions, self._buffers = tracer.dimensions, dict[int, Type]()
+        self._dimensions, self._buffers = trace.dimensions, dict[int, Type]()
         self._saved = self._collect(exports)
         self.shown = self._saved.shown
         parents = {parent for step in self._saved.by_step for parent in step.parents}
@@ -168,9 +168,9 @@ class History:
 
         def gradients() -> list[Any]:
             if symbols:
-                context.tracer.twin(given[-1])
+                current_trace().proxy(given[-1])
             for state, number in self._saved.captured.items():
-                context.tracer.provided[state] = context.tracer.twin(given[number])
+                current_trace().provided[state] = current_trace().proxy(given[number])
             visited = plan(roots, set(targets))
             with setting(recording=True):
                 self._saved.substitute(visited, lambda number: read(tensor_of(given[number])))

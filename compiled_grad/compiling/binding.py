@@ -15,10 +15,10 @@ from ..ir.errors import Error, ProgramError
 from ..ir.graph import PRIMITIVES
 from ..passes.autodiff.backward import Ancestry
 from ..runtime.spares import Spares
-from ..tracing.tracer import Buffer
 from .outcome import Outcome, Steps
 from .program import Program
 from .replay import Replay
+from .trace import Buffer
 
 _BORROWS, _GRAD_STAMP = attrgetter("borrows"), attrgetter("grad_stamp")
 

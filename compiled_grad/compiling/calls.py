@@ -11,7 +11,7 @@ from ..guards.snapshot import Snapshot
 from ..guards.walk import Walk
 from ..ir.context import context
 from ..ops.promotion import default
-from ..tracing.forms import Symbols
+from .forms import Symbols
 
 Run = Callable[[Snapshot, Walk], Any]
 

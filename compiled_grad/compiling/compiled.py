@@ -144,11 +144,11 @@ def _compile_module(module: Module, *options: Any) -> Module:
         "__traced__": lambda self: self.__compiled_call__,
         "__reduce_ex__": lambda self, protocol: (_compile_module, (self._orig_mod, *options)),
     }
-    twin: Module = object.__new__(type(type(module).__name__, (type(module),), members))
+    proxy: Module = object.__new__(type(type(module).__name__, (type(module),), members))
     values = module, Compiled(module, *options), Compiled(module.forward, *options), vars(module)
     for name, value in zip((*members["__slots__"], "__dict__"), values):  # type: ignore[misc]
-        object.__setattr__(twin, name, value)
-    return twin
+        object.__setattr__(proxy, name, value)
+    return proxy
 
 
 def compile(

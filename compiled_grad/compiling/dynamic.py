@@ -13,8 +13,8 @@ from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, RangeErr
 from ..ir.layout import Layout, contiguous
 from ..ir.sizes import Size, is_symbol_name, symbol
 from ..ir.specialize import specialize
-from ..tracing.forms import Form, Symbols
 from .arguments import Arguments
+from .forms import Form, Symbols
 
 Axes = Mapping[str, Mapping[int, str]]  # by argument, then by axis, the name of the size
 _CALLS_KEPT = 1024

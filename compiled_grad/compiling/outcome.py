@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from ..autograd.engine import accumulate, propagate
+from ..autograd.engine import resume
 from ..autograd.hooks import attach
+from ..control.printing import emit
 from ..core import tree
 from ..core.state import Region, State, place, rewrite_history
 from ..core.tensor import Tensor, read, set_grad, tensor_for, tensor_of, wrap
@@ -46,9 +46,7 @@ class Outcome:
     def finish(self, objects: Sequence[Any]) -> Any:
         """`objects` are those that the function could reach, then the other holders of its snapshot."""
         program, exports, states, self._objects = self._program, self._program.exports, self._states, objects
-        crossed = [
-            {i: states[i].uncut_history() for i in crossing.gradients} for crossing, _ in program.crossings
-        ]
+        crossed = [[states[i].uncut_history() for i in indices] for _, indices, _ in program.crossings]
         for index, required in exports.flags:
             states[index].require_grad(required)
         if self._lasting is not None and program.has_fixed_history:
@@ -72,21 +70,16 @@ class Outcome:
             grad = self._fill(template)
             self.is_settled &= kind != "state" or index not in program.read_grads or grad is state.grad
             set_grad(state, grad)
-        for (crossing, template), steps in zip(program.crossings, crossed):
-            with setting(location=crossing.location, recording=True):
-                seeds = [(steps[index], read(gradient)) for index, gradient in self._fill(template).items()]
-                accumulate(
-                    propagate(seeds, None, crossing.retain, crossing.create_graph), crossing.create_graph
-                )
+        for (crossing, _, gradients), steps in zip(program.crossings, crossed):
+            with setting(recording=True):
+                resume(crossing, list(zip(steps, map(read, self._fill(gradients)))))
         if self.step and (callbacks := program.history.callbacks):
             self.step.code = Code(callbacks, [self._leaf(*leaf) for leaf in callbacks.leaves])
         for index, template in program.hooks:
             attach(states[index], self._fill(template))
         for edit in program.edits:
             holders.put(objects[edit.holder], self._fill(edit.key), self._fill(edit.value))
-        for template in program.prints:
-            args, keywords = self._fill(template)
-            builtins.print(*args, **keywords)
+        emit(list(map(self._fill, program.prints)))
         return self._fill(program.result)
 
     def lasting(self) -> Steps:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from ..core.dimensions import NO_SIZES, require_elements
 from ..core.state import State
-from ..core.tensor import Tensor, peek_grad, state_of
+from ..core.tensor import Tensor, peek_grad, state_of, wrap
 from ..core.visibility import require_unseen_copies
 from ..guards import holders
 from ..guards.signature import signature
 from ..guards.snapshot import Edit, Snapshot
 from ..ir.alias import apart
-from ..ir.context import Location, setting
+from ..ir.context import Location
 from ..ir.eager.history import Step
 from ..ir.eager.storage import Storage
 from ..ir.effects import writes
@@ -25,9 +25,9 @@ from ..ir.locks import new_lock
 from ..ir.placement import common_device
 from ..ir.types import Type
 from ..runtime.executable import Executable
-from ..tracing.tracer import Buffer, Tracer
 from .backward import History
 from .recipe import Exports, Template, TensorSpec
+from .trace import Buffer, ProgramTrace
 
 
 class Options(NamedTuple):
@@ -40,57 +40,62 @@ class Options(NamedTuple):
 
 
 class Program:
-    """The first `fresh` of the tracer's states are arguments, which differ from call to call."""
+    """The first `fresh` of the trace's states are arguments, which differ from call to call."""
 
     sizes = NO_SIZES  # of the symbols: see `SizedProgram`
     is_exceptional = False
 
-    def __init__(self, tracer: Tracer, result: Any, fresh: int, options: Options, programs: Any) -> None:
+    def __init__(self, trace: ProgramTrace, result: Any, fresh: int, options: Options, programs: Any) -> None:
         self.name, self.fresh, self._compiling = options.name, fresh, new_lock()
         self._executable: Executable | None = None
-        snapshot = tracer.snapshot
+        snapshot = trace.snapshot
         assert snapshot
-        with setting(graph=tracer.graph, tracer=tracer):
+        with trace.inside():
             # A later backward gets an argument of dynamic size as a saved value, which has its symbols.
-            tracer.provided |= {x: tracer.twin(x) for x in tracer.states[:fresh] if tracer.is_dynamic(x)}
-            exports = self.exports = Exports(tracer, snapshot.index, options.by_value)
+            trace.provided |= {x: trace.proxy(x) for x in trace.states[:fresh] if trace.is_dynamic(x)}
+            exports = self.exports = Exports(trace, snapshot.index, options.by_value)
             hooks = exports.new_hooks(fresh)
-            exports.plan([result, tracer.prints, hooks, [edit[1:3] for edit in snapshot.edits]])
-            self._describe(result, tracer.prints, hooks, snapshot.edits)
-            self.crossings = [
-                (crossing, exports.template(crossing.gradients)) for crossing in tracer.crossings
+            exports.plan([result, trace.prints, hooks, [edit[1:3] for edit in snapshot.edits]])
+            self._describe(result, trace.prints, hooks, snapshot.edits)
+            self.crossings = [  # each with the states whose histories it enters, and their gradients
+                (
+                    x,
+                    list(map(trace.ends.__getitem__, x.gradients)),
+                    exports.template(list(map(wrap, x.gradients.values()))),
+                )
+                for x in trace.crossings
             ]
             exports.add_changes_to_inputs()
-            inputs = (buffer.storage.device for buffer in tracer.buffers)
+            inputs = (buffer.storage.device for buffer in trace.buffers)
             self.target = options.target or common_device([*inputs, *exports.devices])
-            self.history = History(tracer, exports, programs.for_backward(self.target))
+            self.history = History(trace, exports, programs.for_backward(self.target))
             if exports.shared:
-                self._describe(result, tracer.prints, hooks, snapshot.edits)
+                self._describe(result, trace.prints, hooks, snapshot.edits)
             callbacks = self.history.callbacks
             self.needs_objects |= bool(callbacks and any(kind == "object" for kind, _ in callbacks.leaves))
-        self.assumed = list(_assumed(snapshot, tracer.states[:fresh]))
-        self.dimensions = tracer.dimensions
+        self.assumed = list(_assumed(snapshot, trace.states[:fresh]))
+        self.dimensions = trace.dimensions
         if self.dimensions:
             visible = [storage.data for storage in exports.visible().values()]
-            require_unseen_copies(self.dimensions, tracer.graph, visible)
-            require_elements(tracer.graph)
+            require_unseen_copies(self.dimensions, trace.graph, visible)
+            require_elements(trace.graph)
             self.dimensions.is_settled = True
-        self.traced = tracer.graph  # dead nodes and all
-        self.graph, self.buffers = tracer.graph.without_dead_nodes(), tracer.buffers
-        self.sources, self.conditions, self.hazards = tracer.sources, tracer.conditions, tracer.hazards
-        self.finishers = list(tracer.finishers)
-        self.traced_states: list[Any] | None = tracer.states
-        self.indices = [entry.index for entry in tracer.inputs.values()]
+        self.traced = trace.graph  # dead nodes and all
+        self.graph, self.buffers = trace.graph.without_dead_nodes(), trace.buffers
+        self.sources, self.conditions, self.hazards = trace.sources, trace.conditions, trace.hazards
+        self.finishers = list(trace.finishers)
+        self.traced_states: list[Any] | None = trace.states
+        self.indices = [entry.index for entry in trace.captures.values()]
         self.read_grads = {source for source, _ in self.sources if isinstance(source, int)}
         self.writes = _writes(self.graph)
         self.varying = set(range(fresh))  # the arguments and their gradients
-        for index, (source, _) in enumerate(self.sources, len(tracer.states) - len(self.sources)):
+        for index, (source, _) in enumerate(self.sources, len(trace.states) - len(self.sources)):
             if isinstance(source, int) and source in self.varying:
                 self.varying.add(index)
         self._varying_buffers = {
             buffer.position for buffer in self.buffers if any(x.index in self.varying for x in buffer.members)
         }
-        tracer.forget_states()
+        trace.forget_states()
         exports.forget()
 
     def _describe(self, result: Any, prints: list[Any], hooks: list[Any], edits: list[Edit]) -> None:

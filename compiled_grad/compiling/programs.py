@@ -18,7 +18,6 @@ from ..guards.walk import Walk
 from ..ir.context import context, here, setting
 from ..ir.errors import ProgramError, render
 from ..ir.locks import new_lock
-from ..tracing.tracer import Tracer
 from .arrays import ArrayRefusal
 from .binding import Binding
 from .calls import Call, Run, global_holders
@@ -26,6 +25,7 @@ from .comparison import difference
 from .limited import LimitedDict
 from .program import Options, Program
 from .sized import SizedProgram
+from .trace import ProgramTrace
 
 _SIZES_KEPT = 64
 _WARN_AT = 8  # traces
@@ -156,11 +156,11 @@ class Programs:
     ) -> tuple[Program, Snapshot]:
         given = call.states + reach.states
         for run in call.runs:
-            tracer = Tracer(given, pinned, call.symbols and call.symbols(given))
-            snapshot = tracer.snapshot = Snapshot(walked, reach.live)
+            trace = ProgramTrace(given, pinned, call.symbols and call.symbols(given))
+            snapshot = trace.snapshot = Snapshot(walked, reach.live)
             try:
-                result = tracer.run(lambda: _watched(run, snapshot, walked))  # noqa: B023
-                return Program(tracer, result, len(call.states), self.options, self), snapshot
+                result = trace.run(lambda: _watched(run, snapshot, walked))  # noqa: B023
+                return Program(trace, result, len(call.states), self.options, self), snapshot
             except Exception as error:
                 if run is call.runs[-1] or isinstance(error, ArrayRefusal):
                     raise

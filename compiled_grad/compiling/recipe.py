@@ -20,8 +20,8 @@ from ..ir.eager.variable import Variable
 from ..ir.layout import Layout
 from ..ir.types import Scalar, Type
 from ..ops.masked import Masked
-from ..tracing.tracer import Input, Tracer
 from .arrays import ArrayArgument
+from .trace import Input, ProgramTrace
 
 
 class VariableSpec(NamedTuple):
@@ -64,14 +64,14 @@ class Template(NamedTuple):
 
 
 class Exports:
-    def __init__(self, tracer: Tracer, objects: dict[int, int], by_value: bool) -> None:
+    def __init__(self, trace: ProgramTrace, objects: dict[int, int], by_value: bool) -> None:
         """`objects` numbers those that are there before a call. `by_value` lets containers be copied."""
-        self._tracer, self._objects, self._by_value = tracer, objects, by_value
+        self._trace, self._objects, self._by_value = trace, objects, by_value
         self.shared: set[int] = set()  # the ids of what a later backward holds too
         self._outputs: dict[Storage, int] = {}
         self._variables: dict[Variable, int] = {}
         self._tensors: dict[State, int] = {}
-        self._input_variables = {entry.variable: entry.index for entry in tracer.inputs.values()}
+        self._input_variables = {entry.variable: entry.index for entry in trace.captures.values()}
         self.variables: list[VariableSpec] = []
         self.tensors: list[TensorSpec] = []
         self.grads: list[tuple[tuple[str, int], Template]] = []
@@ -90,7 +90,7 @@ class Exports:
         if id(item) in self._objects or type(item) in (Number, ArrayArgument):
             return True
         return isinstance(item, Tensor) and (
-            self._by_value or not vars(item) or self._tracer.index_of(item._state) is not None
+            self._by_value or not vars(item) or self._trace.index_of(item._state) is not None
         )
 
     def template(self, value: Any) -> Template:
@@ -114,11 +114,11 @@ class Exports:
             return "array", self.leaf(leaf.tensor)
         if type(leaf) is Number:
             formula: Formula = leaf.formula
-            formula(self._tracer.states)  # if that fails, as one that needs a size does, then before any call
+            formula(self._trace.states)  # if that fails, as one that needs a size does, then before any call
             return "number", formula
         if isinstance(leaf, Tensor) and not self._has_escaped(leaf):
             state = state_of(leaf)
-            entry = self._tracer.inputs.get(state)
+            entry = self._trace.captures.get(state)
             if entry:
                 return "state", entry.index
             number = self._tensor(state, type(leaf))
@@ -129,7 +129,7 @@ class Exports:
     def _has_escaped(self, tensor: Tensor) -> bool:
         """From a body within the function. It raises when it is used, as it would uncompiled."""
         graph = tensor._state.variable.storage.graph
-        return graph not in (None, self._tracer.graph) and tensor._state not in self._tracer.provided
+        return graph not in (None, self._trace.graph) and tensor._state not in self._trace.provided
 
     def is_outside(self, item: Any) -> bool:
         """Whether the caller has the object too, in which case a backward must not get one of its own."""
@@ -141,12 +141,12 @@ class Exports:
         if id(leaf) in self._objects:
             return ("constant", leaf) if isinstance(leaf, type) else ("object", self._objects[id(leaf)])
         if isinstance(leaf, Tensor):
-            index = None if type(leaf) is Masked else self._tracer.index_of(leaf._state)
+            index = None if type(leaf) is Masked else self._trace.index_of(leaf._state)
             if index is None:
                 return "constant", leaf
             return (
                 ("constant", tensor_of(state_of(leaf)))
-                if self._tracer.is_dynamic(leaf._state)
+                if self._trace.is_dynamic(leaf._state)
                 else ("state", index)
             )
         if id(leaf) in self.blueprint.numbers:
@@ -155,12 +155,12 @@ class Exports:
 
     def memory(self, storage: Storage) -> int:
         if storage.data.op == "input":
-            return self._tracer.by_storage[storage].position
+            return self._trace.by_storage[storage].position
         if storage not in self._outputs:
             self._outputs[storage] = len(self.uses)
             self.uses.append(0)
             self.devices.append(storage.device)
-            self._tracer.graph.outputs.append(storage.data)
+            self._trace.graph.outputs.append(storage.data)
         self.uses[self._outputs[storage]] += 1
         return ~self._outputs[storage]
 
@@ -183,7 +183,7 @@ class Exports:
 
     def _tensor(self, state: State, cls: type[Tensor], input: int | None = None) -> int:
         if state not in self._tensors:
-            if state.base and state.base.leaf and state.base not in self._tracer.inputs:
+            if state.base and state.base.leaf and state.base not in self._trace.captures:
                 self._tensor(state.base, Tensor)
             spec = TensorSpec(
                 self._variable(state.variable),
@@ -210,16 +210,16 @@ class Exports:
         storage = state.variable.storage
         if storage.type.size != 1 or state.history() or state in self._tensors or state.base:
             return None
-        node = self._tracer.current(storage.data)
+        node = self._trace.contents.current(storage.data)
         return Filled(node.attrs["value"], state.type, state.device) if node.op == "full" else None
 
     def new_hooks(self, arguments: int) -> list[tuple[int, Hook]]:
         """Those that the function left on tensors from outside move there."""
         hooks: list[Any] = []
-        for entry in self._tracer.inputs.values():
+        for entry in self._trace.captures.values():
             if entry.step and entry.step.hooks:
-                new = [hook for hook in entry.step.hooks if hook not in entry.outer_hooks]
-                moves = entry.twin.uncut_history() is entry.step and not (
+                new = self._trace.take_hooks(entry.step)
+                moves = entry.proxy.uncut_history() is entry.step and not (
                     self._by_value and entry.index < arguments
                 )
                 hooks += [(entry.index, hook) for hook in new if moves]
@@ -232,28 +232,28 @@ class Exports:
 
     def add_changes_to_inputs(self) -> None:
         done = 0
-        while done < len(entries := list(self._tracer.inputs.values())):  # a gradient may be a new input
+        while done < len(entries := list(self._trace.captures.values())):  # a gradient may be a new input
             for entry in entries[done:]:
                 self._changes(entry)
             done = len(entries)
 
     def _changes(self, entry: Input) -> None:
-        twin = entry.twin
-        step = twin.uncut_history()
+        proxy = entry.proxy
+        step = proxy.uncut_history()
         is_leaf, was_leaf = isinstance(step, Leaf), isinstance(entry.step, Leaf)
-        if twin.variable is not entry.variable or twin.layout != entry.layout:
+        if entry.has_moved:
             self.moved.append(entry.index)
-            self._tensor(twin, Tensor, entry.index)
+            self._tensor(proxy, Tensor, entry.index)
         if is_leaf != was_leaf:
             self.flags.append((entry.index, is_leaf))
         if entry.variable.head is not entry.head and not entry.variable.is_leaf and entry.variable.head:
-            final = step if twin not in self._tensors else ViewStep(entry.variable.head, entry.layout)
+            final = step if proxy not in self._tensors else ViewStep(entry.variable.head, entry.layout)
             self.rewritten.append((entry.index, final))
-        elif entry.is_cut and not twin.cut and twin not in self._tensors:
+        elif entry.is_cut and not proxy.cut and proxy not in self._tensors:
             self.rewritten.append((entry.index, None))
         # The outside backward that follows a crossing fills the `.grad` of a computed tensor.
-        if self._tracer.grad_was_set(entry) and (is_leaf or step is None or step is not entry.step):
-            self._grad(("state", entry.index), twin.grad)
+        if entry.has_new_grad and (is_leaf or step is None or step is not entry.step):
+            self._grad(("state", entry.index), proxy.grad)
 
     def steps(self) -> Sequence[Step]:
         """The ends of the history that outlives the trace."""

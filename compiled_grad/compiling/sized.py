@@ -14,9 +14,9 @@ from ..ir.layout import Layout
 from ..ir.specialize import specialize
 from ..passes.emit.module import MAX_ELEMENTS
 from ..runtime.executable import Executable
-from ..tracing.tracer import Buffer
 from .program import Program
 from .recipe import Filled, Template
+from .trace import Buffer
 
 
 class SizedProgram(Program):

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..core.tensor import Tensor, read, wrap
+from ..core.tensor import Tensor, current_trace, read, wrap
 from ..ir.context import context
 from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentError
@@ -28,7 +28,7 @@ def count_turns(first: Any, stop: Any) -> tuple[Size, Tensor | None]:
     count = stop - first
     if not isinstance(count, Tensor):
         return count, _checked_size(count)
-    known = context.tracer.position(count)  # if it follows from the indices of the loops around
+    known = current_trace().position(read(count))  # if it follows from the indices of the loops around
     if known is not None and (most := highest(known)) is not None:
         _checked_size(most)
         return most, count

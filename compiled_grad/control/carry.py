@@ -21,6 +21,7 @@ from ..ir.types import DType, Type, float64
 from ..ops.creation import as_tensor
 from ..ops.promotion import can_cast, promote_types, value_of
 from ..ops.yielding import weakened
+from ..passes.autodiff.scope import LoopScope
 
 _SAME = "the body of {name} must return a carry like the one that it was given: it got {}, and returned {}"
 _NUMBERS = "shapes and dtypes must agree; a Python number takes the dtype of the tensor in its place"
@@ -123,7 +124,7 @@ class Carry:
         """From within a body: one outside it, that the body will fill."""
         nest = as_tensors(name, nest)
         carry, devices = cls(name, nest, ()), [state_of(x).device for x in tensors_of(nest)]
-        with context.tracer.outside():
+        with _loop().outside():
             carry._graph = context.graph
             for slot, device in zip(carry._form.slots, devices):
                 carry._variables.append(Variable.holding(full(0, slot.stored, slot.shape)))
@@ -133,7 +134,7 @@ class Carry:
     def get(self) -> Any:
         variables = self._variables
         if context.graph is not self._graph:
-            variables = list(map(context.tracer.variable, variables))
+            variables = list(map(_loop().variable, variables))
         states = (State.over(x.storage, x.whole, x.head, x.trail) for x in variables)
         return self._form.rebuild(list(map(tensor_of, states)))
 
@@ -144,7 +145,7 @@ class Carry:
         for position, value in enumerate(self._form.values(nest)):
             variable = self._variables[position]
             if context.graph is not self._graph:
-                context.tracer.assign(variable, value)
+                _loop().assign(variable, value)
             elif value.storage is variable.storage and value.layout == variable.whole:
                 variable.head, variable.trail = value.step, value.trail
             else:
@@ -152,10 +153,15 @@ class Carry:
 
     def _convert(self) -> None:
         """A number has met a tensor. It starts with that dtype instead, and the body is traced again."""
-        context.tracer.is_stale = True
-        with context.tracer.outside():
+        _loop().is_stale = True
+        with _loop().outside():
             for position, (variable, slot) in enumerate(zip(self._variables, self._form.slots)):
                 if variable.storage.type.dtype is not slot.stored:
                     self._variables[position] = Variable.holding(
                         variable.read(variable.whole).cast(slot.stored)
                     )
+
+
+def _loop() -> LoopScope:
+    assert isinstance(context.trace, LoopScope)
+    return context.trace

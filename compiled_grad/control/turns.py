@@ -15,7 +15,7 @@ from ..ops.joining import stack
 from ..passes.autodiff.loop import repeat
 from ..passes.autodiff.scope import Turns
 from .bounds import require_few
-from .scope import TensorScope
+from .loop import LoopTrace
 
 Turn = Callable[[Tensor], Sequence[Value] | None]  # from the index to a row of each output
 
@@ -33,7 +33,7 @@ def run_turns(
         return []
     turns = Turns(loop_index(times), None if limit is None else state_of(limit).variable, reverse)
 
-    def body(scope: TensorScope) -> Sequence[Value]:
+    def body(scope: LoopTrace) -> Sequence[Value]:
         scope.code = [code]
         with scope.outside():  # where an optimizer that is reached makes its state
             snapshot = Snapshot(walk(code, "operands"))
@@ -50,7 +50,7 @@ def run_turns(
             )
         return rows
 
-    return [wrap(value) for value in repeat(TensorScope, name, turns, body)]
+    return [wrap(value) for value in repeat(LoopTrace, name, turns, body)]
 
 
 def _run_in_python(times: int, turn: Turn, limit: Tensor | None, reverse: bool) -> list[Tensor]:

@@ -41,16 +41,8 @@ from .tensor import wrap
 Sizes = Mapping[str, int]
 NO_SIZES: Sizes = MappingProxyType({})
 _PACKAGE = __name__.partition(".")[0]
-_STRUCTURAL: tuple[str, ...] = (
-    "ir.",
-    "passes.",
-    "runtime.",
-    "guards.",
-    "tracing.",
-    "compiling.",
-    "exporting.",
-)
-_STRUCTURAL += ("core.state.", "core.dimensions.", "core.visibility.")
+_STRUCTURAL: tuple[str, ...] = ("ir.", "passes.", "runtime.", "guards.", "compiling.", "exporting.")
+_STRUCTURAL += ("core.state.", "core.contents.", "core.dimensions.", "core.visibility.")
 
 
 class Dimension(Bounded):

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.context import context
 from ..ir.sizes import Symbolic
 from .state import State
-from .tensor import Tensor, state_of
+from .tensor import Tensor, current_trace, state_of
 
 Formula = Callable[[Sequence[State]], Any]  # from a call's inputs
 EXACT = 2**53  # integers from here on are not computed with at run time
@@ -37,7 +36,7 @@ def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
         def is_exact(inputs: Sequence[State]) -> bool:
             return type(result := formula(inputs)) is int and abs(result) < EXACT
 
-        if is_integer and (compute is operator.pow or not context.tracer.assume(is_exact)):
+        if is_integer and (compute is operator.pow or not current_trace().assume(is_exact)):
             return compute(_pinned(x), _pinned(y))
         operands = [z.tensor if is_integer else z.tensor.double() for z in (x, y) if type(z) is Number]
         tensor = compute(*(operands.pop(0) if type(z) is Number else z for z in (x, y)))
@@ -56,8 +55,8 @@ def _question(ask: Any) -> Callable[..., Any]:
         state_of(operands[0].tensor).variable.storage.require_usable()
         key = ask, *(x.formula if type(x) is Number else repr(x) for x in operands)
         if len(formulas) == 1:  # every call asks again, so it must be quick
-            return context.tracer.assume(lambda inputs: ask(formulas[0](inputs)), key)
-        return context.tracer.assume(lambda inputs: ask(*[formula(inputs) for formula in formulas]), key)
+            return current_trace().assume(lambda inputs: ask(formulas[0](inputs)), key)
+        return current_trace().assume(lambda inputs: ask(*[formula(inputs) for formula in formulas]), key)
 
     return answer
 

@@ -307,6 +307,19 @@ def holder(step: Step) -> State | None:
     return owner() if owner else None
 
 
+def reader(step: Step) -> State | None:
+    """The tensor whose `.grad` this step's gradient is, if the program still holds it."""
+    state: State | None = step.owner() if step.owner else None
+    if state is None or step is state.leaf:
+        return state if state and state.step is step else None
+    current = state.step if state.base else state.uncut_history()
+    return state if current and receiver(current) is step else None
+
+
+def is_read(step: Step) -> bool:
+    return reader(step) is not None
+
+
 def place(variable: Variable, layout: Layout, step: Step) -> None:
     """Make `step` the history of a region."""
     type = variable.storage.type

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ..ir.context import context
 from ..ir.eager.history import Step
@@ -13,6 +13,9 @@ from ..ir.sizes import product
 from ..ir.types import DType
 from .names import unknown_name
 from .state import State
+
+if TYPE_CHECKING:
+    from .trace import Trace
 
 
 class Size(tuple[Any, ...]):
@@ -168,17 +171,22 @@ def not_a_tensor(given: object) -> ArgumentTypeError:
     )
 
 
+def current_trace() -> Trace:
+    """While tracing, `context.trace` with the type that `ir` cannot name."""
+    return cast("Trace", context.trace)
+
+
 def state_of(tensor: Tensor) -> State:
-    """The tensor's state or, while tracing, what stands in for it there."""
+    """The tensor's state or, while tracing, its proxy."""
     try:
         state = tensor._state
     except AttributeError:
         raise not_a_tensor(tensor) from None
     if context.watch:
         state = context.watch.using(tensor)
-    if context.tracer is None or state.variable.storage.graph is context.graph:
+    if context.trace is None or state.variable.storage.graph is context.graph:
         return state
-    return context.tracer.twin(state)  # type: ignore[no-any-return]
+    return current_trace().proxy(state)
 
 
 def read(tensor: Tensor) -> Value:
@@ -193,14 +201,14 @@ def wrap(value: Value, order: Sequence[int] | None = None, device: str | None = 
 
 def _consulted(tensor: Tensor) -> State:
     state = state_of(tensor)
-    if context.tracer:
-        context.tracer.consulting_grad(state)
+    if context.trace:
+        current_trace().consulting_grad(state)
     return state
 
 
 def grad_of(state: State) -> Tensor | None:
-    if context.tracer:
-        context.tracer.reading_grad(state)
+    if context.trace:
+        current_trace().reading_grad(state)
     if state.watched and state.grad is not None:
         state.touch_grad()
     return peek_grad(state)

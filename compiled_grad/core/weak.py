@@ -15,7 +15,7 @@ from ..ir.eager.value import Value
 from ..ir.primitives.elementwise import eq, where
 from ..ir.types import float64
 from .state import State
-from .tensor import Tensor, read, state_of, tensor_of
+from .tensor import Tensor, current_trace, read, state_of, tensor_of
 
 
 class Weak(Tensor):
@@ -62,7 +62,7 @@ def _are_equal(x: Value, y: Value) -> bool:
     """Whether that is known now."""
     if context.graph is None:
         return np.array_equal(x.data, y.data)
-    return bool(context.tracer.identify(x) == context.tracer.identify(y))
+    return current_trace().contents.identify(x) == current_trace().contents.identify(y)
 
 
 def ordinary(tensor: Tensor) -> Tensor:

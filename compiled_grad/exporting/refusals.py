@@ -44,7 +44,7 @@ def _require_no_effects(trace: Trace, labels: Labels) -> None:
         raise refuse(trace, "trains a DistributedDataParallel model", "export a copy.deepcopy of its .module")
     if program.prints:
         raise refuse(trace, "calls compiled_grad.print", "return the value")
-    for location in [x.location for x, _ in program.crossings] + [x.location for x in program.hazards]:
+    for location in [x.location for x, *_ in program.crossings] + [x.location for x in program.hazards]:
         reason = "differentiates through a tensor that was computed outside it"
         raise refuse(trace, reason, "compute that tensor inside, or detach() it", (location, ""))
     for index in exports.moved:

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..compiling.trace import Buffer
 from ..core.state import State
 from ..ir.eager.storage import Storage
 from ..ir.graph import Graph, Node
 from ..ir.layout import Layout, contiguous, inverse_order, invert
-from ..tracing.tracer import Buffer
 from .bundle import Slot
 from .naming import Labels
 from .traces import Trace

@@ -70,7 +70,7 @@ class Trace(NamedTuple):
         for kind, which in self.program.result.leaves:
             if kind == "state":
                 member = members[which]
-                yield graph.inputs[member.buffer], member.layout, member.twin.history() is not None
+                yield graph.inputs[member.buffer], member.layout, member.proxy.history() is not None
             elif kind == "tensor":
                 spec = exports.tensors[which]
                 memory = exports.variables[spec.variable].memory

@@ -13,7 +13,7 @@ from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.primitives.memory import iota
 from ..ops.joining import cat
 from .body import Body
-from .call import Call
+from .transform import TransformTrace
 
 
 def vmap(
@@ -65,10 +65,10 @@ def _map(
     out_dims: Any,
     randomness: str,
 ) -> Any:
-    call = Call(Body("vmap", size))
+    trace = TransformTrace(Body("vmap", size))
     numbers = wrap(iota(size=size)) if randomness == "different" else None
-    with call.entered():
-        number = None if numbers is None else tensor_of(call.stand_in(numbers._state, 0))
+    with trace.inside():
+        number = None if numbers is None else tensor_of(trace.example(numbers, 0))
 
         def example() -> Value:
             if number is None:
@@ -78,24 +78,24 @@ def _map(
                 )
             return read(number)
 
-        examples = [x if a is None else _example(call, x, a) for x, a in zip(args, axes)]
+        examples = [x if a is None else _example(trace, x, a) for x, a in zip(args, axes)]
         with setting(examples=context.examples if randomness == "same" else (*context.examples, example)):
             leaves, structure = tree.flatten(func(*examples))
         out_axes = _for_each_leaf(out_dims, structure, "out_dims")
         for leaf, axis in zip(leaves, out_axes):
-            _require_output(leaf, axis, call.body)
+            _require_output(leaf, axis, trace.body)
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    for i, batch in zip(tensors, call.returned(list(tensors.values()))):
+    for i, batch in zip(tensors, trace.returned(list(tensors.values()))):
         axis = out_axes[i]
         leaves[i] = batch[0] if axis is None else batch.movedim(0, axis) if axis else batch
     return tree.unflatten(structure, leaves)
 
 
-def _example(call: Call, batch: Tensor, axis: int) -> Tensor:
-    state = call.stand_in(batch._state, axis)
+def _example(trace: TransformTrace, batch: Tensor, axis: int) -> Tensor:
+    state = trace.example(batch, axis)
     if not isinstance(batch, Weak):
         return tensor_of(state)
-    return weak_of(state, None if batch.exact is None else _example(call, batch.exact, axis))
+    return weak_of(state, None if batch.exact is None else _example(trace, batch.exact, axis))
 
 
 def _map_in_chunks(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ..core.contents import Contents
+from ..core.state import State
 from ..ir.context import context
 from ..ir.eager.history import Step
 from ..ir.eager.value import Value, full
@@ -14,32 +16,34 @@ from ..ir.sizes import Size
 from ..ir.types import bool_
 from ..passes.inline import inline
 from ..passes.vmap import batched_nodes, vmap
-from ..tracing.tracer import Tracer
 
 
-class Body(Tracer):
+class Body(Contents):
     """The graph of `checkpoint`'s function, or with a `batch_size`, of `vmap`'s for one example.
 
     Each backward adds to it. Its inputs are known by their positions.
     """
 
     def __init__(self, name: str, batch_size: Size | None = None) -> None:
-        super().__init__((), ())
+        super().__init__()
         self.name, self.batch_size = name, batch_size
         self.mapped: set[int] = set()
-        self.steps: dict[int, Step] = {}  # where the history ends, for the inputs that have one outside
+        self.ends: dict[int, Step] = {}  # where the history ends, for the inputs that have one outside
+        self.provided: dict[State, State] = {}  # see `Trace`
         self._applied = 0  # the nodes whose checks have run
 
     def varying(self) -> set[Node]:
         """The functional nodes that differ between examples."""
-        graph = self.functional
+        self.catch_up()
+        graph = self.result
         return batched_nodes(graph, [graph.inputs[position] for position in self.mapped])
 
     def apply(
         self, outputs: Sequence[Node], given: Mapping[int, Value], after: Sequence[Value] = ()
     ) -> list[Value]:
         """Compute functional nodes from the inputs, not before the values `after` are known."""
-        whole = self.functional
+        self.catch_up()
+        whole = self.result
         checks = [node for node in whole.nodes[self._applied :] if node.is_effect]
         self._applied = len(whole.nodes)
         live = ancestors([*outputs, *checks])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from ..control.body import BodyTrace
 from ..core.state import State
 from ..core.tensor import read, tensor_of
 from ..ir.context import context, here, setting
@@ -16,7 +17,6 @@ from ..ir.layout import contiguous
 from ..ir.types import Type
 from ..passes.autodiff.backward import Plan, backpropagate, plan, upstream
 from ..passes.autodiff.saved import renew_literals
-from .call import Call
 
 
 class Primal(Leaf):
@@ -92,11 +92,11 @@ class Pullback:
         return copies
 
     def _require_nested(self) -> None:
-        tracer = context.tracer
-        while isinstance(tracer, Call):
-            if tracer.outer_graph is self._graph:
+        trace = context.trace
+        while isinstance(trace, BodyTrace):
+            if trace.outer_graph is self._graph:
                 return
-            tracer = tracer.outer_tracer
+            trace = trace.parent
         raise UnsupportedError(
             "the function that vjp returns cannot enter a compiled function, or leave a traced one",
             (self._location, "made here"),

@@ -12,7 +12,7 @@ from ..core.tensor import Tensor
 from . import foreign, holders, native
 from .origins import Origin, origin_of
 
-_INTERNAL = re.compile(r"compiled_grad\.(ir|passes|runtime|core\.state|guards|tracing|compiling)\b")
+_INTERNAL = re.compile(r"compiled_grad\.(ir|passes|runtime|core\.(state|trace)|guards|compiling)\b")
 _INTERCEPTORS = {"__getattr__", "__getattribute__", "__setattr__"}
 
 

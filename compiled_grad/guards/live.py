@@ -12,8 +12,7 @@ import numpy as np
 
 from ..core.number import EXACT
 from ..core.state import State
-from ..core.tensor import Tensor, tensor_for
-from ..ir.context import context
+from ..core.tensor import Tensor, current_trace, tensor_for
 from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value
 from ..ir.layout import contiguous
@@ -74,7 +73,7 @@ class Live:
 
     def stand_in(self) -> Any:
         """What the entry holds while the function is traced."""
-        numbers = tuple(context.tracer.number(tensor_for(state)) for state in self.states)
+        numbers = tuple(current_trace().number(tensor_for(state)) for state in self.states)
         return numbers if isinstance(self.form, tuple) else numbers[0]
 
 

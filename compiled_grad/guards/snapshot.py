@@ -194,7 +194,7 @@ def _untraced(cached: Any) -> Callable[..., Any]:
     @functools.wraps(cached)
     def call(*args: Any, **keywords: Any) -> Any:
         args = tuple(x.__pinned__() if hasattr(type(x), "__pinned__") else x for x in args)
-        with setting(graph=None, tracer=None):
+        with setting(graph=None, trace=None):
             return cached(*args, **keywords)
 
     vars(call).update(cache_info=cached.cache_info, cache_clear=cached.cache_clear)

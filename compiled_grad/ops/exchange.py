@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.state import State, tracking
-from ..core.tensor import Tensor, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, current_trace, state_of, tensor_of, wrap
 from ..core.weak import ordinary, twin_of
 from ..ir.context import context, setting
 from ..ir.eager import stamps
@@ -66,8 +66,8 @@ def from_numpy(ndarray: Array) -> Tensor:
     if not isinstance(ndarray, np.ndarray):
         raise ArgumentTypeError(f"from_numpy needs an array, and got {type(ndarray).__name__}")
     dtype, trail = dtype_of(ndarray.dtype.newbyteorder("=")), note(Kind.MADE, "made here, from an array")
-    if context.tracer and context.tracer.captures(ndarray):
-        with setting(graph=None, tracer=None):  # a captured array is an input, so that a write reaches it
+    if context.trace and current_trace().outlasts(ndarray):
+        with setting(graph=None, trace=None):  # a captured array is an input, so that a write reaches it
             return from_numpy(ndarray)
     if context.graph is not None:
         value = constant(value=np.array(ndarray, dtype.numpy, order="C"))

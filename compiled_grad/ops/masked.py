@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..core.tensor import Tensor, state_of
-from ..ir.context import context, here
+from ..core.tensor import Tensor, current_trace, state_of
+from ..ir.context import here
 from ..ir.errors import ProgramError
 from ..ir.types import DType
 
@@ -87,4 +87,4 @@ def through_masks(compute: Callable[..., Tensor], *operands: Any) -> Tensor:
 
 def mask_key(mask: Tensor) -> Any:
     """Equal for masks that are certain to be equal, as the two in `x[x > 0] = f(x[x > 0])` are."""
-    return context.tracer.identify(state_of(mask).read())
+    return current_trace().contents.identify(state_of(mask).read())

@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..core.state import Region, State
-from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
-from ..ir.context import context
+from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of, wrap
 from ..ir.eager.checks import checked
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, inverse_order
@@ -55,7 +54,7 @@ def window(x: State, axis: int, start: Tensor, length: Any) -> Tensor:
 
 
 def _position(end: Any, size: Size, last: Size) -> Size | None:
-    known = context.tracer.position(end) if isinstance(end, Tensor) and not end.ndim else end
+    known = current_trace().position(read(end)) if isinstance(end, Tensor) and not end.ndim else end
     if not isinstance(known, int | Symbolic):
         return None
     known = known + size if at_most(known, -1) else known

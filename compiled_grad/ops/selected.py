@@ -7,7 +7,7 @@ from ..ir.alias import may_overlap
 from ..ir.context import context, here, setting
 from ..ir.eager.variable import Variable
 from ..ir.primitives.memory import gather, indexed_shape
-from ..passes.autodiff.scope import Scope
+from ..passes.autodiff.scope import LoopScope
 
 
 def keep_in_step(copy: State, base: State, region: Region) -> None:
@@ -21,7 +21,7 @@ class Selection:
     def other(self, variable: Variable) -> Variable | None:
         return self._copy() if variable is self._base.variable else self._base.variable
 
-    def repeat_in(self, scope: Scope, copy: Variable) -> None:
+    def repeat_in(self, scope: LoopScope, copy: Variable) -> None:
         """Tie the stand-ins in a loop's body in the same way."""
         base = State(scope.variable(self._base.variable), self._base.layout)
         region = self._region._replace(indices=list(map(scope.value, self._region.indices)))

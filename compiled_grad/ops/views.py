@@ -5,7 +5,7 @@ from functools import partial, wraps
 from typing import Any
 
 from ..core.dimensions import refuse
-from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of, wrap
 from ..core.visibility import assume_not, copied
 from ..ir.context import context
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
@@ -280,9 +280,9 @@ def unfold(x: Layout, dimension: int, size: int, step: int) -> Layout:
 
 def _whole_storage(input: Tensor, name: str) -> Any:
     state = state_of(input)
-    if context.tracer and context.tracer.is_excerpt(state.variable.storage):
+    if context.trace and current_trace().is_excerpt(state.variable.storage):
         raise ProgramError(
-            f"{name} needs the whole storage, and a compiled function was given only a slice of it",
+            f"{name} needs the whole storage, and the traced function was given only a slice of it",
             help="pass the base, and take the slice inside",
         )
     return state

@@ -6,7 +6,7 @@ from typing import Any
 from ..core import tree
 from ..core.tensor import Tensor
 from ..func.body import Body
-from ..func.call import Call
+from ..func.transform import TransformTrace
 from ..ir.context import context
 from ..ir.errors import UnsupportedError
 
@@ -33,10 +33,10 @@ def checkpoint(
         raise UnsupportedError("checkpoint does not support the argument `context_fn`")
     if not context.recording:
         return function(*args, **keywords)
-    call = Call(Body("checkpoint"))
-    with call.entered():
+    trace = TransformTrace(Body("checkpoint"))
+    with trace.inside():
         leaves, structure = tree.flatten(function(*args, **keywords))
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    for i, result in zip(tensors, call.returned(list(tensors.values()))):
+    for i, result in zip(tensors, trace.returned(list(tensors.values()))):
         leaves[i] = result
     return tree.unflatten(structure, leaves)

@@ -19,7 +19,7 @@ from compiled_grad.ir.sizes import Size, at_most, loop_index
 from ..functionalize import functionalize
 from .backward import backpropagate
 from .loop import repeat
-from .scope import Scope, Turns
+from .scope import LoopScope, Turns
 
 
 def differentiate(graph: Graph, inputs: Sequence[int]) -> Graph:
@@ -81,7 +81,7 @@ def _replay_loop(
     # Backward repeats the turns below this limit, so it never falls below those that have run.
     limit = Variable.holding(apply("copy", operands[0])) if limited else None
 
-    def turn(scope: Scope) -> list[Value]:
+    def turn(scope: LoopScope) -> list[Value]:
         inner = map(scope.variable, variables)
         values = {node: variable.read(variable.whole) for node, variable in zip(body.inputs, inner)}
         _replay_all(body, values)
@@ -94,5 +94,5 @@ def _replay_loop(
         return []
 
     if not at_most(times, 0):
-        repeat(Scope, "loop", Turns(index, limit, reverse), turn)
+        repeat(LoopScope, "loop", Turns(index, limit, reverse), turn)
     return [variable.finish() for variable in variables]

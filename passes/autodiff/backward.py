@@ -21,6 +21,7 @@ from compiled_grad.ir.types import int64
 
 from .cotangent import Cotangent, Piece
 
+Seeds = Sequence[tuple[Step, Value]]  # where a backward starts, with the cotangents there
 Plan = dict[Step, list[bool]]  # the steps to visit, latest first, and which parents of each are wanted
 
 
@@ -100,7 +101,7 @@ def plan(
 
 
 def backpropagate(
-    seeds: Sequence[tuple[Step, Value]],
+    seeds: Seeds,
     targets: Collection[Step] | None = None,
     observed: Callable[[Step], bool] = lambda step: False,
     retain: bool = False,

@@ -24,10 +24,10 @@ from compiled_grad.ir.types import NOTHING
 
 from .backward import backpropagate, influences, plan, unanchored, upstream
 from .saved import SavedValues
-from .scope import Scope, Turns
+from .scope import LoopScope, Turns
 from .tape import Tape
 
-S = TypeVar("S", bound=Scope)
+S = TypeVar("S", bound=LoopScope)
 _LIMIT = "limit"  # among a loop's saved values
 
 
@@ -38,11 +38,12 @@ def repeat(kind: type[S], name: str, turns: Turns, body: Callable[[S], Sequence[
         scope = kind(name, turns, scope)
         with scope.inside():
             results = body(scope)
-            scope.end_turn()
+            extras = scope.end_turn()
     scope.close()
     tape = Tape(scope)
     _evict(scope)
     stacked = [tape.stack(value, for_user=True) for value in results]
+    extras = [tape.stack(value, for_user=True) for value in extras]
     with setting(recording=True):
         step = LoopStep(scope, tape, results) if scope.rewritten() or any(x.step for x in results) else None
     run("loop", [storage.data for storage in scope.storages], _attributes(scope), NOTHING)
@@ -52,17 +53,18 @@ def repeat(kind: type[S], name: str, turns: Turns, body: Callable[[S], Sequence[
         step.finish(scope)
     for position, (row, rows) in enumerate(zip(results, stacked)):
         rows.step, rows.trail = step and row.step and OutputStep(step, position, rows.type), row.trail
+    scope.finish(extras)
     return stacked
 
 
-def _attributes(scope: Scope) -> dict[str, Any]:
+def _attributes(scope: LoopScope) -> dict[str, Any]:
     turns = scope.turns
     flags = {"limited": turns.limit is not None, "reverse": turns.reverse}
     attrs = {"body": scope.graph, "times": turns.times, "index": turns.index}
     return attrs | {name: True for name, is_set in flags.items() if is_set}
 
 
-def _evict(scope: Scope) -> None:
+def _evict(scope: LoopScope) -> None:
     """Whoever needs what the loop will overwrite takes a copy now."""
     outer = {storage.data: storage for storage in scope.storages}
     for node, region, location, _ in writes(Node("loop", tuple(outer), _attributes(scope), NOTHING, here())):
@@ -81,7 +83,7 @@ class LoopStep(Step):
 
     __slots__ = ("carried", "ends", "inner", "kind", "positions", "roots", "shared", "turns")
 
-    def __init__(self, scope: Scope, tape: Tape, results: Sequence[Value]) -> None:
+    def __init__(self, scope: LoopScope, tape: Tape, results: Sequence[Value]) -> None:
         carried = [outer for outer in scope.variables if outer in scope.carried]
         super().__init__(scope.name, [*(outer.head for outer in carried), *scope.ends], NOTHING)
         self.kind, self.turns = type(scope), replace(scope.turns, limit=None)
@@ -91,13 +93,12 @@ class LoopStep(Step):
         self.positions: dict[int, int] = {}  # of each saved value that is a result
         self.shared: set[int] = set()  # the saved values that have no axis for the turns
         numbers: dict[Any, int] = {}
-        outer_steps = {inner: outer for outer, inner in scope.ends.items()}
 
         def keep(value: Value, step: Step | None) -> int:
             number = numbers.setdefault((value.storage, value.layout, step), len(numbers))
             if number not in self.saved:
                 self.saved[number] = kept = tape.stack(value)
-                if kept.layout.strides[0] == 0 and (outside := _view_outside(step, outer_steps)):
+                if kept.layout.strides[0] == 0 and (outside := _view_outside(step, scope.outer_steps)):
                     self.saved[number] = Value(kept.storage, kept.layout.select(0, 0), outside)
                     self.shared.add(number)
                 elif step:
@@ -115,7 +116,7 @@ class LoopStep(Step):
         if context.observer:
             context.observer.looping(self, scope.graph, tape)
 
-    def _guard(self, scope: Scope, tape: Tape) -> None:
+    def _guard(self, scope: LoopScope, tape: Tape) -> None:
         """Under on_overwrite="error": the writes of later turns count, and so do those after the loop."""
         for step, numbers in self.inner.by_step.items():
             for name, guard in (step.guards or {}).items():
@@ -129,7 +130,7 @@ class LoopStep(Step):
                     outer = Guard(kept.storage, kept.layout, guard.saved_at)
                     self.guards = (self.guards or {}) | {numbers[name]: outer}
 
-    def finish(self, scope: Scope) -> None:
+    def finish(self, scope: LoopScope) -> None:
         """Once the loop has run."""
         carried = (outer for outer in scope.variables if outer in scope.carried)
         for outer, position in zip(carried, self.carried):
@@ -180,7 +181,7 @@ class LoopStep(Step):
         turns = Turns(self.turns.index, limit, not self.turns.reverse)
         reached = set() if turns.is_certain else set(totals)  # no turn: passed straight on
 
-        def turn(scope: Scope) -> Sequence[Value]:
+        def turn(scope: LoopScope) -> Sequence[Value]:
             with scope.calling(self._inner_callbacks(), self.callback):
                 reached.update(self._turn(scope, gradient, saved, totals, targets))
             return ()
@@ -190,7 +191,7 @@ class LoopStep(Step):
 
     def _turn(
         self,
-        scope: Scope,
+        scope: LoopScope,
         gradient: dict[int, Value],
         saved: dict[int, Value],
         totals: dict[Step, Variable],
@@ -210,7 +211,7 @@ class LoopStep(Step):
                 return scope.value(saved[number])
             result = row(saved[number], number in self.shown())
             if result.step and number in self.positions:
-                scope.originals[result.step] = self.roots[self.positions[number]]
+                scope.saved_steps[result.step] = self.roots[self.positions[number]]
             return result
 
         finals = {start: self.roots[position] for position, start in self.carried.items()}

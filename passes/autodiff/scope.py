@@ -1,14 +1,14 @@
-"""One trace of a loop's body: a graph of its own, with stand-ins for what it uses from outside."""
+"""One trace of a loop's body: a graph of its own, with proxies for what it uses from outside."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
-from compiled_grad.ir.context import context, setting
 from compiled_grad.ir.eager.history import Leaf, Step
+from compiled_grad.ir.eager.scope import Scope
 from compiled_grad.ir.eager.storage import Storage
 from compiled_grad.ir.eager.value import Value
 from compiled_grad.ir.eager.variable import Variable
@@ -34,31 +34,25 @@ class Turns:
         return self.limit is None and at_most(1, self.times)
 
 
-class Scope:
+class LoopScope(Scope):
     """A variable is *carried* if the body gives it a new history, which the next turn then starts from.
 
     Only a trace shows which those are, so the body is traced again until no more turn up.
     """
 
     def __init__(self, name: str, turns: Turns, earlier: Self | None, graph: Graph | None = None) -> None:
-        self.name, self.turns, self.graph = name, turns, graph or Graph()
-        self.outer_graph, self.outer_tracer = context.graph, context.tracer
+        Scope.__init__(self, name, graph or Graph())
+        self.turns = turns
         self.carried: set[Variable] = earlier.carried | set(earlier.rewritten()) if earlier else set()
         self.is_stale = False  # whether something else calls for another trace
         self.storages: dict[Storage, Storage] = {}  # these three go from outside to inside
         self.variables: dict[Variable, Variable] = {}
         self.ends: dict[Step, Step] = {}
-        self.originals: dict[Step, Step | None] = {}  # in a backward, the histories that saved values had
+        self.saved_steps: dict[Step, Step | None] = {}  # in a backward, the histories that saved values had
         self.starts: dict[Variable, Step | None] = {}  # each variable's history at the start of a turn
         self.lent: set[Storage] = set()  # those that values from outside lie in, which must not change
         if turns.limit:
             self.storage(turns.limit.storage)  # the first operand
-
-    def inside(self) -> AbstractContextManager[None]:
-        return setting(graph=self.graph)
-
-    def outside(self) -> AbstractContextManager[None]:
-        return setting(graph=self.outer_graph, tracer=self.outer_tracer)
 
     def storage(self, outer: Storage) -> Storage:
         if outer not in self.storages:
@@ -71,8 +65,7 @@ class Scope:
     def end(self, outer: Step | None) -> Step | None:
         """Where the body's history ends, for one outside that is the same in every turn."""
         if outer and outer not in self.ends:
-            step = Leaf(outer.type) if isinstance(outer, Leaf) else Step("argument", (), outer.type)
-            step.location, step.leaves, self.ends[outer] = outer.location, outer.leaves, step
+            self.ends[outer] = self.new_end(outer, outer.type, isinstance(outer, Leaf))
         return outer and self.ends[outer]
 
     def value(self, outer: Value) -> Value:
@@ -107,11 +100,15 @@ class Scope:
 
     # Hooks and custom derivatives work on tensors, which a subclass knows about.
 
-    def end_turn(self) -> None:
-        """Called inside, after the body."""
+    def end_turn(self) -> list[Value]:
+        """Called inside, after the body. Returns more values to stack."""
+        return []
 
     def close(self) -> None:
         """Called outside, before the loop is added to the graph."""
+
+    def finish(self, rows: Sequence[Value]) -> None:
+        """Called outside, after the loop, with those stacked."""
 
     def made_by_turn(self, callbacks: list[Any]) -> list[Any]:
         """Of the Python objects that this code of the user's can change, those that each turn makes anew."""

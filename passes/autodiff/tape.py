@@ -20,13 +20,13 @@ from compiled_grad.ir.types import Type
 from ..functionalize import Functionalizer
 from ..inline import inline
 from ..loops.invariants import varying
-from .scope import Scope
+from .scope import LoopScope
 
 
 class Tape:
     """For a scope whose body has been traced. The values that it returns hold once the loop has run."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: LoopScope) -> None:
         self._scope, self._index = scope, scope.turns.index
         self._outer = {inner: outer for outer, inner in scope.storages.items()}
         self._functionalizer = Functionalizer(scope.graph)

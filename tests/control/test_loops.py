@@ -408,7 +408,7 @@ def _sets_a_flag(x):
 
 def _hooks(x):
     y = x.requires_grad_() * 1
-    cg.fori_loop(0, 3, lambda t: y.register_hook(lambda g: g * 2))
+    cg.fori_loop(0, 3, lambda t: y.register_hook(lambda g: g * t))
 
 
 def _looks_back(x):
@@ -425,13 +425,13 @@ def _looks_back(x):
         (_reads_its_list, r"changes `seen\[0\]`"),
         (_sets_a_flag, "changes `taken`"),
         (lambda x: cg.cond(x[0] > 0, lambda d: d.clear(), lambda d: None, [{"a": 1}]), "changes `operands"),
-        (_hooks, "cannot register a hook"),
+        (_hooks, "cannot leave a hook"),
         (lambda x: cg.fori_loop(0, 3, lambda t: x.narrow(0, t, 4)), "length 4 does not fit"),
-        (_looks_back, "through an earlier turn"),
+        (_looks_back, "through an earlier iteration"),
         (lambda x: cg.fori_loop(0, 3, lambda t, h: h[1:], x), r"got float32\[3\], and returned float32\[2\]"),
         (lambda x: cg.fori_loop(0, 3, lambda t, h: h + x[:t].sum(), x), "value"),
         (lambda x: cg.fori_loop(0, 3, lambda t, h: h if t > 1 else -h, x), "value"),
-        (lambda x: cg.fori_loop(0, 3, lambda t: cg.print(t)), "cannot print"),
+        (lambda x: cg.fori_loop(0, x[0].long(), cg.print), "cannot print"),
         (lambda x: cg.fori_loop(0, 3, lambda t: x.unsqueeze_(0)), "cannot change the shape"),
         (lambda x: cg.fori_loop(0, 3, lambda t: x.requires_grad_().add_(1)), "leaf"),
         (lambda x: cg.cond(x[0] > 0, lambda: x, lambda: (x, x)), "must return the same"),

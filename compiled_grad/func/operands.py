@@ -1,10 +1,10 @@
-"""The tensor that stands for an outside one in a body. It has its own memory, and like strides."""
+"""A proxy under a transform. It has its own memory, and strides like those of the tensor outside."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.state import State
-from ..ir.eager.history import Step
+from ..core.trace import Capture
 from ..ir.eager.value import Value, apply
 from ..ir.eager.variable import Variable
 from ..ir.graph import Node
@@ -14,26 +14,35 @@ from ..ir.types import Type
 
 
 @dataclass(eq=False)
-class StandIn:
+class Operand:
+    """A tensor from outside, or the examples along one of its axes."""
+
     outer: State
-    axis: int | None  # of `outer`, along which the examples lie
-    inner: State
-    variable: Variable  # these four are the inner tensor's at first
-    layout: Layout
-    head: Step | None
-    contents: Node
+    axis: int | None
+    capture: Capture
+    contents: Node  # the proxy's at first
+
+    @property
+    def has_new_history(self) -> bool:
+        return self.capture.variable.head is not self.capture.head
+
+    def final(self) -> Value:
+        """What to write back."""
+        step = self.capture.proxy.uncut_history() if self.has_new_history else None
+        return Value(self.capture.variable.storage, self.capture.layout, step)
 
     def outer_view(self, view: State) -> State | None:
         """The same view of the outer tensor, the examples first, if strides can express it."""
-        is_plain = view.variable is self.variable and not view.cut and self.layout.unexpand() == self.layout
-        region = _within(view.layout, self.layout) if is_plain else None
+        own = self.capture.layout
+        is_plain = not view.cut and own.unexpand() == own
+        region = _within(view.layout, own) if is_plain else None
         if region is None:
             return None
 
         def relayout(layout: Layout) -> Any:
             if self.axis is None:
                 return compose(region, layout)
-            batch = region.splice(0, 0, (layout.shape[self.axis],), (self.layout.size,))
+            batch = region.splice(0, 0, (layout.shape[self.axis],), (own.size,))
             return compose(batch, layout.permute(axis_first(self.axis, len(layout.shape))))
 
         layout = self.outer.layout

@@ -1,0 +1,227 @@
+"""The trace of a loop's body. Each tensor from outside has a proxy over a proxy of its whole storage."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from ..autograd.captures import captured_by
+from ..autograd.effects import changeable, taken_back
+from ..autograd.hooks import Hook
+from ..core.contents import Contents
+from ..core.state import State
+from ..core.tensor import grad_of, read, set_grad, state_of, wrap
+from ..core.trace import Crossing
+from ..ir.context import Location, setting
+from ..ir.eager.history import Step
+from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value, full
+from ..ir.eager.variable import Variable
+from ..ir.effects import writes
+from ..ir.errors import ProgramError, UnsupportedError
+from ..ir.graph import Node
+from ..ir.primitives.control import UNBOUNDED
+from ..ir.primitives.memory import copy
+from ..ir.sizes import Size
+from ..ir.types import Type, int64
+from ..ops.selected import Selection
+from ..passes.autodiff.backward import Ancestry, Seeds, upstream
+from ..passes.autodiff.scope import LoopScope, Turns
+from .body import BodyTrace
+from .overlap import Overlap
+from .printing import Rows, map_tensors
+
+_DETACH = "detach() what comes from there, or call backward() after the loop"
+
+
+class LoopTrace(BodyTrace, LoopScope):
+    """One trace stands for every iteration, so what one leaves for the next is kept in tensors outside."""
+
+    def __init__(self, name: str, turns: Turns, earlier: Self | None) -> None:
+        contents = Contents()
+        LoopScope.__init__(self, name, turns, earlier, contents.source)
+        BodyTrace.__init__(self, name, contents)
+        self.code: list[Any] = []  # the user's part of the body
+        # The tensors outside that were given a `.grad` of their own, for the iterations to pass on.
+        self._regraded: set[State] = earlier._regraded if earlier else set()
+        self._sums: dict[tuple[int, Step], Variable] = earlier._sums if earlier else {}  # for each crossing
+        self._changing: set[Storage] = earlier._changing if earlier else set()
+        self._assumed: dict[Storage, Size | None] = {}  # integers from outside that indices were made of
+        self._written: dict[Node, Location] = {}
+        self._consulted: dict[State, None] = {}
+        self._has_backward = False
+        self._hooks: list[tuple[Step, Hook]] = []
+
+    def _new_proxy(self, outer: State) -> State:
+        variable, is_carried = self.variable(outer.variable), outer.variable in self.carried
+        proxy = State(variable, outer.layout, None if is_carried else self.end(outer.step))
+        proxy.head = None if is_carried else self.starts[outer.variable]
+        return self._capture(outer, proxy).proxy
+
+    def variable(self, outer: Variable) -> Variable:
+        """`x` and a `x[tensor]` come in together, since a write to one shows in the other."""
+        ties = () if outer in self.variables else list(outer.links)
+        inner = super().variable(outer)
+        for tie in (tie for tie in ties if isinstance(tie, Selection | Overlap)):
+            if tie.is_copy(outer):
+                tie.repeat_in(self, outer)
+            elif copy := tie.other(outer):
+                self.variable(copy)
+        return inner
+
+    def _position(self, input: int) -> Size | None:
+        outer = list(self.storages)[input]
+        if outer not in self._changing:
+            self._assumed[outer] = self._outer_position(Value(outer, Variable(outer).whole))
+        return self._assumed.get(outer)
+
+    def consulting_grad(self, state: State) -> None:
+        self._consulted[state] = None
+        super().consulting_grad(state)
+
+    def propagate(
+        self, seeds: Seeds, targets: Sequence[Step] | None, retain: bool, create_graph: bool
+    ) -> dict[Step, Value]:
+        self._has_backward = True
+        if targets is None:
+            self._require_one_iteration(upstream(step for step, _ in seeds))
+        return super().propagate(seeds, targets, retain, create_graph)
+
+    def require_apart(self, targets: Collection[Step], roots: Sequence[Step]) -> None:
+        reached = upstream(roots)
+        if any(step in self.outer_steps for step in targets):
+            self._require_one_iteration(reached)
+        behind = Ancestry(map(self.saved_steps.get, reached))
+        if any(self.saved_steps.get(step) in behind for step in targets):
+            self.refuse("take a gradient through the ops of its forward", _DETACH)
+        super().require_apart(targets, roots)
+
+    def _require_one_iteration(self, reached: Sequence[Step]) -> None:
+        if {self.starts.get(outer) for outer in self.carried}.intersection(reached):
+            self.refuse("take a gradient through an earlier iteration", _DETACH)
+
+    def end_turn(self) -> list[Value]:
+        for state in list(self._consulted):  # the next iteration does that after this one's backward
+            self.consulting_grad(state)
+        self._carry_grads()
+        self._sum_crossings()
+        self._written = {write.storage: write.location for node in self.graph.nodes for write in writes(node)}
+        for outer, position in self._assumed.items():
+            if position is not None and self.storages[outer].data in self._written:
+                self._changing.add(outer)
+                self.is_stale = True
+        if self.prints and self.turns.times == UNBOUNDED:
+            self.refuse("print, since it has no bound", "give while_loop its `max_steps`")
+        printed: list[Value] = []
+        map_tensors(lambda x: printed.append(read(x)), self.prints)
+        return printed
+
+    def _carry_grads(self) -> None:
+        for proxy, outer in list(self.originals.items()):
+            if not self.captures[proxy].has_new_grad:
+                continue
+            zeros = _zeros(proxy.type)
+            with self.outside(), setting(recording=False):
+                old = grad_of(outer)
+                if outer not in self._regraded and (old is not None or proxy.grad is not None):
+                    start = _zeros(proxy.type) if old is None else copy(read(old))
+                    set_grad(outer, wrap(start, None, outer.device))
+                    self._regraded.add(outer)
+                    self.is_stale = True
+            if old is not None and not self.is_stale:
+                state_of(old).write(zeros if proxy.grad is None else read(proxy.grad))
+
+    def _sum_crossings(self) -> None:
+        """One backward of the sums does for all iterations, unless it runs code of the user's."""
+        for number, crossing in enumerate(self.crossings):
+            with setting(recording=crossing.create_graph, location=crossing.location):
+                behind = upstream(map(self.outer_steps.__getitem__, crossing.gradients))
+                if self.turns.times != 1 and any(map(self.runs_code, behind)):
+                    self.refuse("call a backward that reaches a hook or a Function outside it", _DETACH)
+                for end, gradient in crossing.gradients.items():
+                    if (key := (number, self.outer_steps[end])) not in self._sums:
+                        with self.outside():
+                            self._sums[key] = Variable.holding(_zeros(end.type))
+                        self._sums[key].storage.device = gradient.storage.device
+                    total = self.variable(self._sums[key])
+                    self.assign(self._sums[key], total.read(total.whole) + gradient)
+
+    def runs_code(self, outer: Step) -> bool:
+        return bool(
+            outer.hooks or outer.pulls_with_code() or (self.parent and self.parent.has_hooks_outside(outer))
+        )
+
+    def close(self) -> None:
+        for original, inner in self.variables.items():
+            is_tied = not all(isinstance(tie, Selection | Overlap) for tie in original.links)
+            if is_tied and (location := self._written.get(inner.storage.data)):
+                raise UnsupportedError(
+                    f"the body of {self.name} cannot write to what a Function's input and output share",
+                    (location, "written here"),
+                    help="write to a clone()",
+                )
+        self.require_unmoved()
+        self._hooks = self._repeated(self.new_hooks())
+        for proxy, outer in self.originals.items():
+            if not proxy.cut:
+                outer.cut.clear()
+            if proxy.grad is None and self.turns.is_certain:
+                set_grad(outer, None)
+
+    def _repeated(self, hooks: list[tuple[Step, Hook]]) -> list[tuple[Step, Hook]]:
+        """Each iteration leaves its own."""
+        times = self.turns.times
+        if not hooks or (times == 1 and self.turns.is_certain):
+            return hooks
+        functions = [hook.function for _, hook in hooks]
+        attributes = {id(getattr(function, "__dict__", None)) for function in functions}
+        has_state = not attributes.issuperset(map(id, self.made_by_turn(functions)))
+        if has_state or self._has_backward or not (self.turns.is_certain and isinstance(times, int)):
+            self.refuse("leave a hook on a tensor outside it", "register it outside, or on a clone()")
+        return [(step, replace(hook)) for _ in range(times) for step, hook in hooks]
+
+    def finish(self, rows: Sequence[Value]) -> None:
+        lines, printed, turns = [], iter(rows), self.turns
+        if self.prints:
+            length = wrap(full(turns.times, int64))
+            length = length.minimum(wrap(turns.limit.read(turns.limit.whole))) if turns.limit else length
+            lines = [Rows(map_tensors(lambda _: wrap(next(printed)), self.prints), length, turns.reverse)]
+        self.hand_over(map(self._summed, range(len(self.crossings))), self._hooks, lines)
+
+    def _summed(self, number: int) -> Crossing:
+        crossing = self.crossings[number]
+        with setting(recording=True):
+            sums = {end: self._sums[number, self.outer_steps[end]].finish() for end in crossing.gradients}
+        return crossing._replace(gradients=sums)
+
+    def made_by_turn(self, callbacks: list[Any]) -> list[Any]:
+        if not callbacks:
+            return []
+        shared = set(map(id, changeable(self.code)))
+        return [holder for holder in changeable(callbacks) if id(holder) not in shared]
+
+    @contextmanager
+    def calling(self, callbacks: list[Any], own: list[Any]) -> Iterator[None]:
+        """The body is traced more than once, and each trace stands for any turn."""
+        self.code = callbacks
+        with taken_back(callbacks) as changed:
+            yield
+        if not set(map(id, changed)).issubset(map(id, own)):
+            raise ProgramError(
+                f"a backward or a hook in the body of {self.name} changes a Python object "
+                "that the turns share, but its Python runs only while tracing",
+                help="keep the value in a tensor, and write it with copy_()",
+            )
+
+    def captured_by(self, step: Step) -> dict[Hashable, Value]:
+        with self.inside():
+            return captured_by(step)
+
+    def provide(self, key: State, value: Value) -> None:
+        self.provided[key] = State.over(value.storage, value.layout, value.step)
+
+
+def _zeros(type: Type) -> Value:
+    return full(0, type.dtype, type.shape)

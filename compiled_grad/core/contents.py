@@ -1,0 +1,28 @@
+"""What the tensors of a trace hold, as far as its graph tells."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from ..ir.eager.value import Value
+from ..ir.graph import Graph, Node
+from ..passes.functionalize import Functionalizer
+
+
+class Contents(Functionalizer):
+    """A graph that is being traced, and its functional form with numbered values."""
+
+    def __init__(self) -> None:
+        super().__init__(Graph())
+        self._numbers: dict[Node | Hashable, int] = {}
+        self._numbered = 0
+
+    def identify(self, value: Value) -> int:
+        """A number that two values share if they are computed in the same way from the same contents."""
+        node, nodes, numbers = self.current(value.data), self.result.nodes, self._numbers
+        for new in nodes[self._numbered :]:
+            attrs = [id(x) if isinstance(x, np.ndarray) else x for x in new.attrs.values()]
+            key = new.op, repr(attrs), *(numbers.get(arg, id(arg)) for arg in new.args)
+            numbers[new] = numbers.setdefault(key, id(new))
+        self._numbered = len(nodes)
+        return numbers.get(node, id(node))

@@ -1,0 +1,257 @@
+"""The trace of a function under `vmap` or `checkpoint`: its forward, or a backward.
+
+The function is a single step in the history outside, which saves only the inputs. Its derivative is another
+trace into the same body, so `detach`, hooks and `Function.backward` count as ever, and so do higher orders.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NoReturn
+
+from ..autograd.captures import reached_by
+from ..control.body import BodyTrace
+from ..control.overlap import Overlap, Side
+from ..control.printing import Rows, map_tensors
+from ..core.state import Region, State
+from ..core.tensor import Tensor, set_grad, state_of, tensor_of, wrap
+from ..core.weak import is_weak
+from ..ir.alias import may_overlap, overlaps_itself
+from ..ir.context import context, setting
+from ..ir.eager.history import Leaf, OutputStep, Step, ViewStep
+from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value, full
+from ..ir.errors import UnsupportedError
+from ..ir.graph import Node
+from ..ir.layout import contiguous, inverse_order
+from ..ir.sizes import Size
+from ..ir.types import NOTHING, Type, int64
+from ..ops.yielding import digits, weakened
+from ..passes.autodiff.backward import Seeds, backpropagate, unanchored, upstream
+from ..passes.vmap import shared_write
+from .body import Body
+from .operands import Operand, axis_first, state_like
+
+
+class TransformTrace(BodyTrace):
+    """A proxy has memory of its own, so that backward keeps no more than the function reads."""
+
+    def __init__(self, body: Body, given: Mapping[int, Value] = {}) -> None:
+        super().__init__(body.name, body)
+        self.body, self.provided = body, body.provided
+        self.outer_steps |= {body.ends[i]: x.step for i, x in given.items() if x.step and i in body.ends}
+        self._given = dict(given)  # what each input is outside
+        self._operands: dict[Storage, list[Operand]] = defaultdict(list)  # by their memory outside
+
+    def input(self, outer: Value, is_mapped: bool) -> Value:
+        """What `outer` is inside: if mapped, one of the examples along its first axis."""
+        type = Type(outer.shape[1:] if is_mapped else outer.shape, outer.dtype)
+        position, layout, step = len(self.graph.inputs), contiguous(type.shape), None
+        self._given[position] = outer
+        if is_mapped:
+            self.body.mapped.add(position)
+        if outer.step:
+            step = self.body.ends[position] = self.new_end(outer.step, type, isinstance(outer.step, Leaf))
+            if is_mapped:  # like `x[i]`, it has its own hooks and `.grad`
+                step = ViewStep(step, layout)
+        storage = Storage(self.graph.input(type), type, self.graph, outer.storage.device)
+        return Value(storage, layout, step, outer.trail)
+
+    def _new_proxy(self, outer: State, axis: int | None = None) -> State:
+        layout = outer.layout
+        with self.outside(), setting(recording=True):
+            value = Value(outer.variable.storage, layout, outer.uncut_history(), outer.variable.trail)
+            if axis is not None:
+                value, layout = value.permute(axis_first(axis, len(layout.shape))), layout.select(axis, 0)
+        proxy = state_like(self.input(value, axis is not None), layout)
+        proxy.variable.is_leaf = outer.variable.is_leaf
+        # The examples' gradients of a leaf are summed outside.
+        capture = self._capture(outer, proxy, can_set_grad=self.body.batch_size is None)
+        if axis is not None:
+            proxy.grad = capture.grad = None
+        new = Operand(outer, axis, capture, self.body.current(proxy.variable.storage.data))
+        for old in self._overlapping(new):
+            if old.axis is None and axis is None:
+                self._link(new, old)
+        self._operands[outer.variable.storage].append(new)
+        return proxy
+
+    def example(self, batch: Tensor, axis: int) -> State:
+        """The proxy for one of the examples along an axis."""
+        with self.outside():
+            outer = state_of(batch)
+            outer.variable.storage.require_usable()
+        return self._new_proxy(outer, axis)
+
+    def _overlapping(self, operand: Operand) -> list[Operand]:
+        kin = self._operands[operand.outer.variable.storage]
+        return [x for x in kin if x is not operand and may_overlap(x.outer.layout, operand.outer.layout)]
+
+    def _link(self, new: Operand, old: Operand) -> None:
+        a, b = (
+            Side(x.capture.variable, x.capture.layout.unexpand(), x.outer.layout.unexpand())
+            for x in (new, old)
+        )
+        overlap = Overlap(a, b, new.outer.variable.storage.type, new.outer.variable is old.outer.variable)
+        if self.body.current(b.variable.storage.data) is not old.contents:
+            with setting(recording=old.has_new_history):
+                overlap.follow(b.variable, Region(b.layout))
+
+    def _position(self, input: int) -> Size | None:
+        return None if input in self.body.mapped else self._outer_position(self._given[input])
+
+    def propagate(
+        self, seeds: Seeds, targets: Sequence[Step] | None, retain: bool, create_graph: bool
+    ) -> dict[Step, Value]:
+        lost = set(self.body.ends.values()) - self.outer_steps.keys()
+        if targets is None and lost.intersection(upstream(step for step, _ in seeds)):
+            self.refuse("call backward() through its forward, from its own backward", "use autograd.grad")
+        return super().propagate(seeds, targets, retain, create_graph)
+
+    def returned(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """End a forward. What the function returned becomes tensors outside, and views stay views."""
+        with self.inside():
+            states, weak = [state_of(digits(x)) for x in tensors], list(map(is_weak, tensors))
+        outer = self.finish(states)[0]
+        return [weakened(tensor_of(outer[x])) if was else tensor_of(outer[x]) for x, was in zip(states, weak)]
+
+    def finish(
+        self, states: Sequence[State], values: Sequence[Value] = (), after: Sequence[Value] = ()
+    ) -> tuple[dict[State, State], list[Value]]:
+        """Compute these outside, under vmap a batch of each, and repeat there all that the body did."""
+        self.require_unmoved()
+        hooks, size = self.new_hooks(), self.body.batch_size
+        with self.inside():
+            grads = self._new_grads()
+            kept = reached_by([hook for _, hook in hooks]) if size is None else []
+            states = [*states, *filter(None, grads.values()), *kept]
+            map_tensors(lambda x: states.append(state_of(x)), self.prints)
+            inner = {state: state.read() for state in states}
+        crossed = [gradient for crossing in self.crossings for gradient in crossing.gradients.values()]
+        results = iter(self._apply([*inner.values(), *crossed, *values], after))
+        outer = {state: self._outer_state(state, x.step, next(results)) for state, x in inner.items()}
+        for original, grad in grads.items():
+            tensor = tensor_of(outer[grad]) if grad else None
+            set_grad(original, tensor if size is None or tensor is None else tensor[0])
+        lines = map_tensors(lambda x: tensor_of(outer[x._state]), self.prints)
+        if lines and size is not None:
+            lines = [Rows(lines, wrap(full(size, int64)), reverse=False)]
+        with setting(recording=True):
+            crossings = [
+                x._replace(
+                    gradients={
+                        end: next(results).sum_to(self.outer_steps[end].type.shape) for end in x.gradients
+                    }
+                )
+                for x in self.crossings
+            ]
+        for state in kept:  # a hook that moves outside takes its tensors along
+            state.restart(outer[state].variable, outer[state].layout, outer[state].step)
+        self.hand_over(crossings, hooks, lines)
+        return outer, list(results)
+
+    def _new_grads(self) -> dict[State, State | None]:
+        shared = (x for operands in self._operands.values() for x in operands if x.axis is None)
+        grads = {x.outer: x.capture.proxy.grad for x in shared if x.capture.has_new_grad}
+        states = {outer: None if grad is None else state_of(grad) for outer, grad in grads.items()}
+        self._require_shared([self.body.current(x.read().data) for x in states.values() if x])
+        return states
+
+    def _require_shared(self, nodes: Sequence[Node]) -> None:
+        for node in filter(self.body.varying().__contains__, nodes) if nodes else ():
+            raise shared_write(node)
+
+    def _outer_state(self, state: State, step: Step | None, value: Value) -> State:
+        is_batched = self.body.batch_size is not None
+        for operand in self._all_operands():
+            is_viewed = (
+                operand.capture.variable is state.variable and (operand.axis is not None) == is_batched
+            )
+            # A view made outside would pass by the hooks that were registered inside.
+            if is_viewed and not (step and any(behind.hooks for behind in upstream([step]))):
+                if state is operand.capture.proxy and not is_batched:
+                    return operand.outer
+                if view := operand.outer_view(state):
+                    return view
+        order = state.layout.order
+        return State.holding(value, (0, *(axis + 1 for axis in order)) if is_batched else order)
+
+    def _all_operands(self) -> list[Operand]:
+        return [operand for operands in self._operands.values() for operand in operands]
+
+    def _apply(self, results: Sequence[Value], after: Sequence[Value]) -> list[Value]:
+        with self.inside(), setting(recording=True):
+            written = self._written()
+            inner = [*results, *(operand.final() for operand in written)]
+            nodes = [self.body.current(value.data) for value in inner]
+        outer = self.body.apply(nodes, self._given, after)
+        if any(value.step for value in inner) and any(value.step for value in self._given.values()):
+            step = TransformStep(self.body, self._given, [value.step for value in inner])
+            for position, (inside, value) in enumerate(zip(inner, outer)):
+                value.step = inside.step and OutputStep(step, position, value.type)
+        for inside, value in zip(inner, outer):
+            value.trail = inside.trail
+        for operand, value in zip(written, outer[len(results) :]):
+            self._write_back(operand, value)
+        return outer[: len(results)]
+
+    def _written(self) -> list[Operand]:
+        finals = {x: self.body.current(x.capture.variable.storage.data) for x in self._all_operands()}
+        written = [operand for operand, final in finals.items() if final is not operand.contents]
+        self._require_shared([finals[operand] for operand in written if operand.axis is None])
+        for operand in written:
+            axes = {x.axis for other in self._overlapping(operand) for x in (operand, other)}
+            if axes - {None} or overlaps_itself(operand.outer.layout.unexpand()):
+                raise UnsupportedError(
+                    f"the body of {self.name} cannot write to an outside tensor "
+                    "that overlaps another example, or itself",
+                    (finals[operand].location, "written here"),
+                    help="pass a clone()",
+                )
+        return written
+
+    def _write_back(self, operand: Operand, value: Value) -> None:
+        with setting(recording=operand.has_new_history):
+            if operand.axis is not None:
+                value = value.permute(inverse_order(axis_first(operand.axis, len(value.shape))))
+            elif self.body.batch_size is not None:
+                value = value.slice(0, 0, 1).reshape(value.shape[1:])
+            core = operand.outer.layout.unexpand()
+            operand.outer.write(value.view(contiguous(value.shape)._replace(shape=core.shape)), Region(core))
+
+
+class TransformStep(Step):
+    """Its saved values are the body's inputs, by position. `roots` are the results' histories in the body."""
+
+    __slots__ = ("body", "inner", "roots")
+
+    def __init__(self, body: Body, given: Mapping[int, Value], roots: Sequence[Step | None]) -> None:
+        super().__init__(body.name, [value.step for value in given.values()], NOTHING)
+        self.body, self.roots, self.inner = body, roots, upstream(filter(None, roots))
+        self.saved = dict(given)  # unguarded: which elements the backward reads is not known yet
+
+    def nested(self) -> list[Step]:
+        return self.inner
+
+    def shown(self) -> Collection[int]:
+        return self.saved if any(step.shown() for step in self.inner) else ()
+
+    def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+        body, trace = self.body, TransformTrace(self.body, self.saved)
+        is_batched = body.batch_size is not None
+        targets = {i: body.ends[i] for i, want in zip(self.saved, wanted) if want}
+        examples = (*context.examples, _refuse_draw) if is_batched else context.examples
+        with trace.inside(), setting(examples=examples):
+            seeds = [
+                (root, trace.input(g, is_batched)) for i, g in gradient.items() if (root := self.roots[i])
+            ]
+            found = backpropagate(seeds, set(targets.values()), retain=True, create_graph=context.recording)
+        reached = {i: unanchored(found[step]) for i, step in targets.items() if step in found}
+        # The gradient of an input that the examples share comes as a batch, which backward sums.
+        parts = dict(zip(reached, trace.finish((), list(reached.values()), list(gradient.values()))[1]))
+        return [parts.get(position) for position in self.saved]
+
+
+def _refuse_draw() -> NoReturn:
+    raise UnsupportedError("the backward of a function under vmap cannot draw random numbers")
