@@ -179,7 +179,7 @@ def test_a_gradient_that_is_not_whole_inside_is_refused(kind, how):
             (h * w).sum().backward()
         out.copy_(w.grad if how == "read" else cg.autograd.grad((h * w).sum(), h if how == "hook" else w)[0])
 
-    with interpreted(), pytest.raises(cg.Error, match="test_bodies.py"):
+    with interpreted(), pytest.raises(cg.Error, match="test_bodies"):
         cg.compile(BODIES[kind][0])(step)
     assert out.tolist() == [0, 0] and w.grad is None
 
