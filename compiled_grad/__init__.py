@@ -7,11 +7,12 @@ from importlib.util import find_spec as _find
 from typing import TYPE_CHECKING, Any
 
 from .moved import Forwarder as _Forwarder
+from .moved import Unlinked as _Unlinked
 
 if TYPE_CHECKING:
     from .api import *  # noqa: F403
 
-_sys.meta_path.insert(0, _Forwarder())
+_sys.meta_path[:0] = _Forwarder(), _Unlinked()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,9 @@
-"""The old names of modules that pickles of an earlier release mention."""
+"""Modules that are not where their names say: those that old pickles mention, and `ir` and `passes`."""
 
+import os
 import sys
 from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 MOVED = {
@@ -24,3 +25,14 @@ class Forwarder:
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+
+
+class Unlinked:
+    """As an entry of `sys.meta_path`, it follows the links that Git has checked out as plain files."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        package, _, part = name.rpartition(".")
+        folder = os.path.dirname(__file__)
+        if package == __package__ and part in ("ir", "passes") and os.path.isfile(os.path.join(folder, part)):
+            return PathFinder.find_spec(name, [os.path.dirname(folder)])
+        return None

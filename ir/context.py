@@ -46,8 +46,14 @@ class Context(threading.local):
 
 context = Context()
 
-# These two run between the user's frame and ours: for a mode used as a decorator, and a cached property.
-_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, functools.__file__)
+_OURS = (
+    sys.modules["compiled_grad"].__path__[0] + os.sep,
+    # In a checkout without links these two lie beside the package, and so may the user's files.
+    *(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("ir", "passes")),
+    # These two run between the user's frame and ours: for a mode used as a decorator, and a cached property.
+    contextlib.__file__,
+    functools.__file__,
+)
 _NOT_THE_USERS = (*_OURS, os.path.dirname(np.__file__) + os.sep)  # NumPy calls us, as in `memmap[tensor]`
 
 

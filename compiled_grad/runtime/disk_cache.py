@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 MAX_BYTES = 1 << 30
@@ -20,9 +21,10 @@ def key(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
-def digest_of_sources(*folders: str) -> str:
-    """Of this package. Take it on import, since the files may change under a running process."""
-    paths = (path for name in folders for path in (Path(__file__).parents[1] / name).rglob("*.*"))
+def digest_of_sources(*packages: str) -> str:
+    """Of some of our packages. Take it on import, since the files may change under a running process."""
+    folders = (import_module(f"..{name}", __package__).__path__[0] for name in packages)
+    paths = (path for folder in folders for path in Path(folder).rglob("*.*"))
     files = sorted(path for path in paths if path.suffix in (".py", ".mlir"))
     return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
 
