@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any
 from .moved import Forwarder as _Forwarder
 from .moved import Unlinked as _Unlinked
 
-if TYPE_CHECKING:
-    from .api import *  # noqa: F403
-
 _sys.meta_path[:0] = _Forwarder(), _Unlinked()
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name == "__version__":
         return _import("importlib.metadata").version("compiled-grad")
     if name.isidentifier() and not name.startswith("_") and _find(f"{__name__}.{name}"):
@@ -29,4 +26,17 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__getattr__("__all__"))
+    return list(_load("__all__"))
+
+
+if TYPE_CHECKING:
+    from . import ir as ir
+    from . import random as random
+    from .api import *  # noqa: F403
+    from .compiling.printing import print as print
+    from .stubs.constants import *  # noqa: F403
+    from .stubs.functions import *  # noqa: F403
+
+    __version__: str
+else:  # or a checker would take a misspelt name for one that loads later
+    __getattr__ = _load

@@ -4,7 +4,7 @@ import operator
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .autograd.modes import Mode, no_grad
 from .core import tree
@@ -203,5 +203,7 @@ def _step_or_undo(optimizer: Optimizer, step: Callable[[], Any], keep: Tensor) -
     return result
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -1,6 +1,6 @@
 """`torch.jit.script` only makes code faster, which here is the job of `compile`."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .core.names import unknown_name
 
@@ -14,5 +14,7 @@ def script(obj: T) -> T:
     return obj
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

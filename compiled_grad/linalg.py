@@ -1,6 +1,6 @@
 """Linear algebra on matrices and batches of them, with the names of `torch.linalg`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .core.names import unknown_name
 from .ir.errors import ProgramError
@@ -48,5 +48,7 @@ __all__ = [
 LinAlgError = ProgramError
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

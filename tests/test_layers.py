@@ -39,6 +39,7 @@ def test_imports_point_downwards():
         (place, layer, name.split(".")[1]) for place, layer, name in imports() if "compiled_grad." in name
     ]
     assert {place.parts[0].removesuffix(".py") for _, place in sources()} == set(LAYERS)
+    ours = [(place, layer, used) for place, layer, used in ours if used != "stubs"]  # only checkers read them
     assert [(place, used) for place, layer, used in ours if LAYERS.index(used) > LAYERS.index(layer)] == []
 
 

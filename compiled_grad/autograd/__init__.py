@@ -1,6 +1,6 @@
 """Gradients, as in `torch.autograd`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.names import unknown_name
 from . import pickling as pickling  # it adds methods to `Tensor`
@@ -31,5 +31,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -3,11 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, Self, TypeVar, cast, overload
 
 from ..core.state import tracking
 from ..ir.context import context, setting
 from ..ir.errors import ArgumentError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Mode:
@@ -16,6 +18,10 @@ class Mode:
     _modes: dict[str, Any]
     _entered: list[setting]
 
+    @overload
+    def __new__(cls, function: F, /) -> F: ...  # type: ignore[misc]
+    @overload
+    def __new__(cls, *args: Any, **keywords: Any) -> Self: ...
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
         if len(args) == 1 and callable(args[0]):  # a decorator without parentheses
             return cls()(args[0])
@@ -30,7 +36,7 @@ class Mode:
     def __exit__(self, *error: object) -> None:
         self._entered.pop().__exit__()
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: F) -> F:
         def call(*args: Any, **keywords: Any) -> Any:
             with setting(**self._modes):
                 return function(*args, **keywords)
@@ -49,7 +55,8 @@ class Mode:
                 except BaseException as error:  # from `throw` or `close`
                     resume, reply = generator.throw, error
 
-        return functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
+        wrapper = generate if inspect.isgeneratorfunction(function) else call
+        return cast(F, functools.wraps(function)(wrapper))
 
 
 def _grad_mode(enabled: bool) -> dict[str, Any]:
@@ -87,7 +94,7 @@ class set_grad_enabled(Mode):
         vars(context).update(self._before)
         super().__enter__()
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: F) -> F:
         vars(context).update(self._before)
         return super().__call__(function)
 

@@ -1,5 +1,7 @@
 """`Variable`, which older PyTorch code wraps its tensors in."""
 
+from typing import TYPE_CHECKING
+
 from ..core.options import refuse
 from ..core.tensor import Tensor, state_of, tensor_of
 
@@ -16,3 +18,7 @@ class _EveryTensor(type):
 
 class Variable(metaclass=_EveryTensor):
     """Gives a tensor with the same memory and a new history."""
+
+    if TYPE_CHECKING:  # mypy does not look at the metaclass
+
+        def __new__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Tensor: ...  # type: ignore[misc]

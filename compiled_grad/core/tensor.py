@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 from ..ir.context import context
 from ..ir.eager.history import Step
@@ -14,16 +14,25 @@ from ..ir.types import DType
 from .names import unknown_name
 from .state import State
 
+if TYPE_CHECKING:
+    from ..stubs.tensor import Methods
+else:
+    Methods = object
 
-class Size(tuple[Any, ...]):
+
+class Size(tuple[int, ...]):
     """A tensor's shape."""
 
     __slots__ = ()
 
-    def numel(self) -> Any:
+    def numel(self) -> int:
         """The number of elements in a tensor of this shape."""
-        return product(self)
+        return product(self)  # type: ignore[return-value]
 
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> Size: ...
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
         return Size(item) if isinstance(index, slice) else item
@@ -43,7 +52,7 @@ class Size(tuple[Any, ...]):
         return f"compiled_grad.Size({list(self)})"
 
 
-class Tensor:
+class Tensor(Methods):
     """An array with a history, spelled as PyTorch's is."""
 
     __slots__ = ("__dict__", "__weakref__", "_state")
@@ -53,7 +62,7 @@ class Tensor:
     @property
     def shape(self) -> Size:
         """The size of each dimension."""
-        return Size(state_of(self).layout.shape)
+        return Size(state_of(self).layout.shape)  # type: ignore[arg-type]
 
     @property
     def ndim(self) -> int:
@@ -121,30 +130,19 @@ class Tensor:
     def __len__(self) -> int:
         if not self.shape:
             raise ArgumentTypeError("len() of a 0-d tensor")
-        return self.shape[0]  # type: ignore[no-any-return]
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape:
             raise ArgumentTypeError("iteration over a 0-d tensor")
         return (self[i] for i in range(len(self)))
 
-    def __getattr__(self, name: str) -> Any:
-        raise unknown_name("a tensor", name, dir(type(self)))
-
     __hash__ = object.__hash__
 
-    if TYPE_CHECKING:
+    if not TYPE_CHECKING:  # or a checker would take a misspelt name for an attribute
 
-        def __init__(self, *data_or_size: Any) -> None: ...
-        def __getitem__(self, key: Any) -> Tensor: ...
-        def __setitem__(self, key: Any, value: Any) -> None: ...
-        def __neg__(self) -> Tensor: ...
-        def __invert__(self) -> Tensor: ...
-        def _binary(self, other: Any) -> Tensor: ...
-
-        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _binary
-        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = _binary
-        __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+        def __getattr__(self, name: str) -> Any:
+            raise unknown_name("a tensor", name, dir(type(self)))
 
 
 def tensor_of(state: State, cls: type[Tensor] = Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """`torch.cuda`. Only the first GPU is used, and a compiled call returns when its work is done."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.devices import check_device, does_nothing, is_present
 from ..core.names import unknown_name
@@ -76,5 +76,7 @@ def get_rng_state_all() -> list[Any]:
     return []
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -1,6 +1,6 @@
 """Several processes that `mpirun` has started, as in `torch.distributed`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.names import unknown_name
 from .collectives import ReduceOp, all_reduce, barrier, broadcast
@@ -27,5 +27,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -1,6 +1,6 @@
 """Probability distributions, as in `torch.distributions`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.names import unknown_name
 from . import kl as kl
@@ -24,5 +24,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -26,18 +26,18 @@ class Bernoulli(Distribution):
         self._require((self.probs >= 0) & (self.probs <= 1), "probabilities between 0 and 1")
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Tensor:
         """The variance of each element."""
         return self.probs * (1 - self.probs)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return bernoulli(self.probs.detach().expand((*sample_shape, *self.batch_shape)))
 
-    def log_prob(self, value: Tensor) -> Any:
+    def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""
         self._require(value.eq(0) | value.eq(1), "values that are 0 or 1")
         return -binary_cross_entropy_with_logits(*broadcast_tensors(self.logits, value), reduction="none")
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""
         return binary_cross_entropy_with_logits(self.logits, self.probs, reduction="none")

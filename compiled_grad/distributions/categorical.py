@@ -14,6 +14,9 @@ from .distribution import Distribution
 class Categorical(Distribution):
     """One of the classes along the last dimension, by weights or by their logarithms."""
 
+    logits: Tensor
+    probs: Tensor
+
     def __init__(self, probs: Any = None, logits: Any = None, validate_args: bool | None = None) -> None:
         given = logits if probs is None else probs
         if (probs is None) == (logits is None) or not given.ndim:
@@ -28,7 +31,7 @@ class Categorical(Distribution):
         self._require(self.probs >= 0, "probabilities that are numbers, not negative and not all zero")
 
     @property
-    def mode(self) -> Any:
+    def mode(self) -> Tensor:
         """The index of the likeliest class."""
         return self.probs.argmax(-1)
 
@@ -36,7 +39,7 @@ class Categorical(Distribution):
         rows = self.probs.reshape(-1, self.probs.shape[-1])
         return reshape(multinomial(rows, math.prod(sample_shape), True).T, (*sample_shape, *self.batch_shape))
 
-    def log_prob(self, value: Tensor) -> Any:
+    def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""
         classes, shape = self.logits.shape[-1], broadcast_shapes(value.shape, self.batch_shape)
         self._require(
@@ -44,11 +47,11 @@ class Categorical(Distribution):
         )
         return self.logits.expand(*shape, classes).gather(-1, value.long().expand(shape)[..., None])[..., 0]
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""
         return -(self.probs * self.logits.where(self.probs > 0, 0)).sum(-1)
 
-    def _divergence_from(self, other: "Categorical") -> Any:
+    def _divergence_from(self, other: "Categorical") -> Tensor:
         gaps = (self.logits - other.logits).where(other.probs > 0, math.inf)
         return (self.probs * gaps.where(self.probs > 0, 0)).sum(-1)
 

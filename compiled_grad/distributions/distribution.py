@@ -34,11 +34,11 @@ class Distribution:
         """A sample that gradients flow through."""
         raise UnsupportedError(f"{type(self).__name__} has no differentiable samples")
 
-    def _divergence_from(self, other: Any) -> Any:
+    def _divergence_from(self, other: Any) -> Tensor:
         raise UnsupportedError(f"there is no divergence for {type(self).__name__}")
 
 
-def kl_divergence(p: Distribution, q: Distribution) -> Any:
+def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
     """The Kullback-Leibler divergence KL(p || q) of two distributions of one kind."""
     if not isinstance(p, type(q)) and not isinstance(q, type(p)):
         raise UnsupportedError(f"there is no divergence of a {type(p).__name__} from a {type(q).__name__}")

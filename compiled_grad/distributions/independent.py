@@ -29,25 +29,25 @@ class Independent(Distribution):
     )
     variance = property(lambda self: self.base_dist.variance, doc="The variance of each element.")
 
-    def _total(self, terms: Tensor) -> Any:
+    def _total(self, terms: Tensor) -> Tensor:
         axes = tuple(range(-self.reinterpreted_batch_ndims, 0))
         return terms.sum(axes) if axes else terms
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Any:
-        return self.base_dist.sample(sample_shape)
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.base_dist.sample(sample_shape)  # type: ignore[no-any-return]
 
-    def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
-        return self.base_dist.rsample(sample_shape)
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.base_dist.rsample(sample_shape)  # type: ignore[no-any-return]
 
-    def log_prob(self, value: Tensor) -> Any:
+    def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""
         return self._total(self.base_dist.log_prob(value))
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""
         return self._total(self.base_dist.entropy())
 
-    def _divergence_from(self, other: "Independent") -> Any:
+    def _divergence_from(self, other: "Independent") -> Tensor:
         if self.reinterpreted_batch_ndims != other.reinterpreted_batch_ndims:
             raise ArgumentError("there is no divergence between events of different ranks")
         return self._total(kl_divergence(self.base_dist, other.base_dist))

@@ -13,6 +13,7 @@ class MultivariateNormal(Distribution):
     """The Gaussian over vectors, by its covariance, the inverse of that, or its lower Cholesky factor."""
 
     has_rsample = True
+    scale_tril: Tensor
 
     def __init__(
         self,
@@ -37,28 +38,28 @@ class MultivariateNormal(Distribution):
         self.scale_tril = scale_tril.expand(self.batch_shape + self.event_shape * 2)
 
     @property
-    def covariance_matrix(self) -> Any:
+    def covariance_matrix(self) -> Tensor:
         """The covariance, with an event's size in the last two dimensions."""
         return self.scale_tril @ self.scale_tril.mT
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Tensor:
         """The variance of each element."""
         return self.scale_tril.square().sum(-1)
 
-    def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         noise = self.loc.new_empty((*sample_shape, *self.loc.shape, 1)).normal_()
         return self.loc + (self.scale_tril @ noise)[..., 0]
 
-    def _whitened_square(self, columns: Tensor) -> Any:
+    def _whitened_square(self, columns: Tensor) -> Tensor:
         return solve_triangular(self.scale_tril, columns, upper=False).square().sum((-2, -1))
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""
         half_log_determinant = self.scale_tril.diagonal(0, -2, -1).log().sum(-1)
         return half_log_determinant + self.event_shape[0] * (1 + math.log(math.tau)) / 2
 
-    def log_prob(self, value: Tensor) -> Any:
+    def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""
         if self._validate_args and value.shape[-1:] != self.event_shape:
             raise ArgumentError(
@@ -67,5 +68,5 @@ class MultivariateNormal(Distribution):
         distance = self._whitened_square((value - self.loc)[..., None])
         return (self.event_shape[0] - distance) / 2 - self.entropy()
 
-    def _divergence_from(self, other: "MultivariateNormal") -> Any:
+    def _divergence_from(self, other: "MultivariateNormal") -> Tensor:
         return other._whitened_square(self.scale_tril) / 2 - other.log_prob(self.loc) - self.entropy()

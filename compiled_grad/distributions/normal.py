@@ -17,6 +17,8 @@ class Normal(Distribution):
     """The Gaussian with mean `loc` and standard deviation `scale`."""
 
     has_rsample = True
+    loc: Tensor
+    scale: Tensor
 
     def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
         loc, scale = (as_tensor(x, floating(result_type(loc, scale))) for x in (loc, scale))
@@ -26,7 +28,7 @@ class Normal(Distribution):
         self.scale = self.stddev = scale.expand(self.batch_shape)
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Tensor:
         """The variance of each element."""
         return self.scale**2
 
@@ -34,24 +36,24 @@ class Normal(Distribution):
         noise = gaussian((*sample_shape, *self.batch_shape), self.loc.dtype).cast(self.loc.dtype)
         return addcmul(self.loc, wrap(noise), self.scale)
 
-    def log_prob(self, value: Tensor) -> Any:
+    def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""
         self._require(~value.isnan(), "values that are numbers")
         return ((value - self.loc) / self.scale) ** 2 * -0.5 - self.scale.log() - _LOG_ROOT_TAU
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""
         return self.scale.log() + (0.5 + _LOG_ROOT_TAU)
 
-    def cdf(self, value: Tensor) -> Any:
+    def cdf(self, value: Tensor) -> Tensor:
         """The probability of a draw below `value`."""
         return ((self.loc - value) / (self.scale * math.sqrt(2))).erfc() / 2
 
-    def icdf(self, value: Tensor) -> Any:
+    def icdf(self, value: Tensor) -> Tensor:
         """The point below which a draw falls with the probability `value`."""
         return (2 * value - 1).erfinv() * math.sqrt(2) * self.scale + self.loc
 
-    def _divergence_from(self, other: "Normal") -> Any:
+    def _divergence_from(self, other: "Normal") -> Tensor:
         ratio, gap = self.scale / other.scale, (self.loc - other.loc) / other.scale
         return (ratio**2 + gap**2 - 1) / 2 - ratio.log()
 

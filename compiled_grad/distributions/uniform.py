@@ -20,24 +20,24 @@ class Uniform(Distribution):
         self._require(self.low < self.high, "a low that is less than its high")
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Tensor:
         """The mean of each element."""
         return (self.low + self.high) / 2
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Tensor:
         """The variance of each element."""
         return (self.high - self.low) ** 2 / 12
 
-    def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         fractions = self.low.new_empty((*sample_shape, *self.batch_shape)).uniform_()
         return self.low + fractions * (self.high - self.low)
 
-    def log_prob(self, value: Tensor) -> Any:
+    def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""
         self._require((self.low <= value) & (value <= self.high), "values from low to high")
         return ((self.low <= value) & (value < self.high)).to(self.low.dtype).log() - self.entropy()
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""
         return (self.high - self.low).log()

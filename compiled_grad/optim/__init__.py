@@ -1,6 +1,6 @@
 """Optimizers, as in `torch.optim`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.names import unknown_name
 from . import lr_scheduler
@@ -15,5 +15,7 @@ from .sgd import SGD
 __all__ = ["LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

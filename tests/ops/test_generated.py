@@ -8,6 +8,7 @@ import textwrap
 from functools import reduce
 from pathlib import Path
 
+import stubs
 import torch
 
 import compiled_grad as cg
@@ -101,3 +102,8 @@ def test_the_tables_in_the_docs_are_current():
         after = re.split(end, text[len(before) :], maxsplit=1)[1]
         text = before + "\n".join([start, "", *table(), "", end]) + after
     require_current(path, text)
+
+
+def test_the_stubs_are_current():
+    for name, text in stubs.files().items():
+        require_current(ROOT / "compiled_grad/stubs" / name, text)

@@ -1,6 +1,6 @@
 """Learning-rate schedules, as in `torch.optim.lr_scheduler`. Stepping one causes no new compile."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.names import unknown_name
 from .base import LRScheduler
@@ -40,5 +40,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

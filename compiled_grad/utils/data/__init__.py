@@ -1,6 +1,6 @@
 """Datasets and batches of them, as in `torch.utils.data`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.names import unknown_name
 from .collate import default_collate
@@ -37,5 +37,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

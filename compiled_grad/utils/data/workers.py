@@ -202,7 +202,7 @@ class _Pickler(pickle.Pickler):
                 (item.grad_fn.location, "computed here"),
                 help="detach() it, or pass num_workers=0",
             )
-        if item.numel() < state_of(item).variable.storage.type.size:  # a row must not bring its whole table
+        if item.numel() < int(state_of(item).variable.storage.type.size):  # a row must not bring its table
             return item.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
 
