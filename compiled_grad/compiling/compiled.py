@@ -7,7 +7,7 @@ import functools
 import os
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from ..autograd.modes import is_strict
 from ..core.tensor import Tensor
@@ -16,6 +16,7 @@ from ..guards.snapshot import Snapshot
 from ..guards.walk import Walk
 from ..ir.context import context, setting
 from ..ir.errors import ArgumentTypeError, UnsupportedError
+from ..ir.graph import Graph
 from ..nn.module import Module
 from ..ops.promotion import default
 from ..runtime.targets import backend
@@ -28,6 +29,8 @@ from .program import Options
 from .programs import Match, Programs
 from .recent import Entry, PerThread, Recent
 from .shortcut import Shortcut
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Compiled:
@@ -151,6 +154,32 @@ def _compile_module(module: Module, *options: Any) -> Module:
     return twin
 
 
+@overload
+def compile(
+    model: F,
+    *,
+    target: str | None = None,
+    on_overwrite: str | None = None,
+    dynamic: Axes | bool | None = None,
+    fullgraph: bool = True,
+    mode: str | None = None,
+    disable: bool = False,
+    check: bool = False,
+    **unsupported: Any,
+) -> F: ...
+@overload
+def compile(
+    model: None = None,
+    *,
+    target: str | None = None,
+    on_overwrite: str | None = None,
+    dynamic: Axes | bool | None = None,
+    fullgraph: bool = True,
+    mode: str | None = None,
+    disable: bool = False,
+    check: bool = False,
+    **unsupported: Any,
+) -> Callable[[F], F]: ...
 def compile(
     model: Any = None,
     *,
@@ -209,7 +238,11 @@ def trace_afresh(function: Any, arguments: Arguments, dynamic: DynamicCall | Non
     return _untraced(function)._find(arguments, dynamic)
 
 
-def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+@overload
+def trace(function: Tensor, /) -> Tensor: ...
+@overload
+def trace(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Graph: ...
+def trace(function: Callable[..., Any] | Tensor, /, *args: Any, **keywords: Any) -> Any:
     """The graph of `function(*args)`, with views and writes as nodes. `str` gives its text form.
 
     Given a matrix, this is PyTorch's `trace`: the sum of the diagonal.

@@ -78,7 +78,7 @@ def scan(
 def _leading(x: Tensor, dim: int) -> Tensor:
     if not x.ndim:
         raise ProgramError("scan cannot take slices of a 0-d tensor")
-    return x.movedim(axis_of(dim, x.ndim), 0)  # type: ignore[no-any-return]
+    return x.movedim(axis_of(dim, x.ndim), 0)
 
 
 def _length(sequences: Sequence[Tensor | None], length: int | None) -> Any:

@@ -1,6 +1,6 @@
 """Transforms of functions, as in `torch.func`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.names import unknown_name
 from .batching import vmap
@@ -11,5 +11,7 @@ from .modules import functional_call
 __all__ = ["functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "vjp", "vmap"]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

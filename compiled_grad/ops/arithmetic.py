@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_divisor
@@ -171,6 +171,10 @@ for _name, _compute in _OPERATORS.items():
     install_operator(_name, _compute)
 
 
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Any, other: Any) -> Tensor: ...
 @function()
 def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     """`input` where the condition holds, and `other` elsewhere. With only a condition, its indices."""
@@ -187,12 +191,12 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     return weak(result) if is_number else wrap(result, result_order(result.shape, operands))
 
 
-def _where(self: Tensor, condition: Tensor, other: Any) -> Any:
+def _where(self: Tensor, condition: Tensor, other: Any) -> Tensor:
     """This tensor where the condition holds, and `other` elsewhere."""
     return where(condition, self, other)
 
 
-Tensor.where = _where  # type: ignore[attr-defined]
+Tensor.where = _where  # type: ignore[method-assign, assignment]
 
 
 def _bounded(choose: Compute, x: Value, bound: Value, kept: Value, moved: Value) -> Value:

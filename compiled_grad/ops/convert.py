@@ -135,4 +135,4 @@ def pin_memory(self: Tensor) -> Tensor:
     return self
 
 
-Tensor.real = property(real)  # type: ignore[attr-defined]
+Tensor.real = property(real)  # type: ignore[method-assign, assignment]

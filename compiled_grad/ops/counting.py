@@ -32,6 +32,7 @@ def _flat(x: Value) -> Value:
 
 @method()
 def __contains__(self: Tensor, element: Any) -> bool:
+    """Whether some element equals this one."""
     return bool(self.eq(element).any())
 
 
@@ -132,7 +133,7 @@ def unique(
     return_inverse: bool = False,
     return_counts: bool = False,
     dim: int | None = None,
-) -> Any:
+) -> Tensor | Any:
     """The distinct elements. Always sorted, which `sorted=False` allows too."""
     return _runs(input, dim, True, return_inverse, return_counts)
 
@@ -140,6 +141,6 @@ def unique(
 @op()
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
-) -> Any:
+) -> Tensor | Any:
     """The first element of each run of equal ones."""
     return _runs(input, dim, False, return_inverse, return_counts)

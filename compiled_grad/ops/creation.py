@@ -111,6 +111,7 @@ def legacy_tensor(*data_or_size: Any, dtype: DType | None = None) -> Tensor:
 
 @method()
 def __init__(self: Tensor, *data_or_size: Any) -> None:
+    """`Tensor(2, 3)` takes a shape, and `Tensor([2, 3])` data."""
     self._state = legacy_tensor(*data_or_size)._state
 
 

@@ -1,6 +1,6 @@
 """The largest and smallest elements, with where they are."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.value import Value, trail_of, with_derivative
@@ -42,6 +42,12 @@ def _with_index(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Sel
     return Selection(wrap(extreme.reshape(shape)), wrap(index.reshape(shape)))
 
 
+@overload
+def max(input: Tensor, *, other: Tensor | None = None) -> Tensor: ...
+@overload
+def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@overload
+def max(input: Tensor, other: Tensor, /) -> Tensor: ...
 @op()
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
     """The maximum. Of all the elements, along a dimension with the indices, or of two tensors."""
@@ -50,6 +56,12 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = N
     return amax(input) if dim is None else _with_index("amax", input, dim, keepdim)
 
 
+@overload
+def min(input: Tensor, *, other: Tensor | None = None) -> Tensor: ...
+@overload
+def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@overload
+def min(input: Tensor, other: Tensor, /) -> Tensor: ...
 @op()
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
     """The least element; with a dimension, values and indices; with a tensor, `minimum`."""

@@ -1,7 +1,7 @@
 """`x[...]`, to read and to write, and the checks that every index passes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -52,6 +52,7 @@ def _gathering(index: Index, shape: Sequence[Any]) -> tuple[list[int], list[Valu
 @method()
 @yielding
 def __getitem__(self: Tensor, key: Any) -> Tensor:
+    """Integers and slices give a view. Index tensors and masks give a copy."""
     state = state_of(self)
     index = parse(key, state.layout.shape)
     view = state.view(index.slice)
@@ -89,6 +90,7 @@ def assign(self: Tensor, key: Any, value: Any, accumulate: bool = False) -> None
 
 @method()
 def __setitem__(self: Tensor, key: Any, value: Any) -> None:
+    """Write `value`, broadcast, into the elements that `key` selects."""
     assign(self, key, value)
 
 
@@ -112,6 +114,12 @@ def _fitted(value: Any, target: Tensor, shape: tuple[Any, ...]) -> Value:
     return result.expand(shape)
 
 
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: bool) -> Tensor | tuple[Tensor, ...]: ...
 @op()
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """Like `argwhere`, or with `as_tuple`, a vector for each dimension."""
@@ -127,7 +135,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 
 
 @op()
-def argwhere(input: Tensor) -> Any:
+def argwhere(input: Tensor) -> Tensor:
     """A row of coordinates for each element that is not zero. Only outside `compile`."""
     return nonzero(input)
 

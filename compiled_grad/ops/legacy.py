@@ -1,7 +1,8 @@
 """The spellings of older PyTorch code: `FloatTensor`, `x.type(...)`, `x.new(...)` and `x.add_(-lr, grad)`."""
 
+import builtins
 import functools
-from typing import Any
+from typing import Any, overload
 
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
@@ -12,7 +13,7 @@ from .creation import legacy_tensor, set_default_dtype
 from .registry import FUNCTIONS, function, method
 
 
-class _TensorType(type):
+class _TensorType(builtins.type):
     """Calling one makes a tensor of its dtype, and every such tensor is an instance."""
 
     dtype: DType
@@ -50,6 +51,10 @@ def _dtype_of(given: Any) -> DType:
     return given if isinstance(given, DType) else given.dtype
 
 
+@overload
+def type(self: Tensor, dtype: None = None, non_blocking: bool = False) -> str: ...
+@overload
+def type(self: Tensor, dtype: DType | str | builtins.type, non_blocking: bool = False) -> Tensor: ...
 @method()
 def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """With an argument a cast, and without one the name of the tensor's class."""

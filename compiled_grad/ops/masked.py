@@ -22,7 +22,7 @@ class Masked(Tensor):
     def __getattr__(self, name: str) -> Any:
         if name == "_state":
             raise self.refusal("this line needs its shape")
-        return super().__getattr__(name)
+        return super().__getattr__(name)  # type: ignore[misc]
 
     def __traced__(self) -> tuple[Tensor, Tensor]:
         return self.whole, self.mask
@@ -73,11 +73,11 @@ class Masked(Tensor):
         return operand
 
     def wide_mask(self) -> Tensor:
-        return self.mask[(..., *[None] * self.trailing)].expand(self.whole.shape)  # type: ignore[no-any-return]
+        return self.mask[(..., *[None] * self.trailing)].expand(self.whole.shape)
 
     def filled(self, neutral: Any) -> Tensor:
         """At full size, with `neutral` where nothing is selected."""
-        return self.whole.masked_fill(~self.wide_mask(), neutral)  # type: ignore[no-any-return]
+        return self.whole.masked_fill(~self.wide_mask(), neutral)
 
 
 def through_masks(compute: Callable[..., Tensor], *operands: Any) -> Tensor:

@@ -81,7 +81,8 @@ def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any],
     update = in_place(compute)
 
     def assign(self: Tensor, other: Any) -> Tensor:
-        """Like a Python number, a weak one is replaced by a result that it cannot hold."""
+        """The operator's op, in place."""
+        # Like a Python number, a weak one is replaced by a result that it cannot hold.
         if type(self) is Weak and is_weak(self) and not self.ndim:
             result = compute(self, other)
             if (result.dtype, result.ndim) != (self.dtype, 0):
@@ -94,9 +95,16 @@ def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any],
 def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected: bool = True) -> None:
     """Operators leave operands of other kinds to Python: `x == None` is False."""
     known = (Tensor, int, float, np.ndarray, np.generic, Number, Symbolic)
-    setattr(Tensor, f"__{name}__", lambda x, y: compute(x, y) if isinstance(y, known) else NotImplemented)
+
+    def left(self: Tensor, other: Any) -> Tensor:
+        """The operator's op, with this tensor on the left."""
+        return compute(self, other) if isinstance(other, known) else NotImplemented
+
+    def right(self: Tensor, other: Any) -> Tensor:
+        """The operator's op, with this tensor on the right."""
+        return compute(other, self) if isinstance(other, known) else NotImplemented
+
+    setattr(Tensor, f"__{name}__", left)
     if reflected:
-        setattr(
-            Tensor, f"__r{name}__", lambda y, x: compute(x, y) if isinstance(x, known) else NotImplemented
-        )
+        setattr(Tensor, f"__r{name}__", right)
         setattr(Tensor, f"__i{name}__", _augmented(compute))

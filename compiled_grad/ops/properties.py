@@ -1,10 +1,10 @@
 """What a tensor tells of its shape, its dtype and its place."""
 
 from functools import partial
-from typing import Any
+from typing import Any, overload
 
-from ..core.devices import DEVICES
-from ..core.tensor import Tensor, state_of
+from ..core.devices import DEVICES, device
+from ..core.tensor import Size, Tensor, state_of
 from ..ir.errors import RangeError
 from ..ir.placement import HOST
 from . import formats
@@ -20,12 +20,20 @@ def _one_or_all(values: Any, dim: int | None) -> Any:
     return values if dim is None else values[axis_of(dim, len(values))]
 
 
+@overload
+def size(self: Tensor, dim: None = None) -> Size: ...
+@overload
+def size(self: Tensor, dim: int) -> int: ...
 @method()
 def size(self: Tensor, dim: int | None = None) -> Any:
     """The shape, or the size of one dimension."""
     return _one_or_all(self.shape, dim)
 
 
+@overload
+def stride(self: Tensor, dim: None = None) -> tuple[int, ...]: ...
+@overload
+def stride(self: Tensor, dim: int) -> int: ...
 @method()
 def stride(self: Tensor, dim: int | None = None) -> Any:
     """How many elements of the storage lie between neighbours, for each dimension or for one."""
@@ -39,13 +47,13 @@ def dim(self: Tensor) -> int:
 
 
 @op()
-def numel(input: Tensor) -> Any:
+def numel(input: Tensor) -> int:
     """The number of elements."""
-    return state_of(input).layout.size
+    return state_of(input).layout.size  # type: ignore[return-value]
 
 
 @method()
-def nelement(self: Tensor) -> Any:
+def nelement(self: Tensor) -> int:
     """The number of elements."""
     return numel(self)
 
@@ -90,12 +98,22 @@ def _is_on(device: str, input: Tensor) -> bool:
     return device_name(input) == device
 
 
+def _device(self: Tensor) -> device:
+    """Where the tensor lives."""
+    return DEVICES[device_name(self)]
+
+
+def _nbytes(self: Tensor) -> int:
+    """The bytes of its elements."""
+    return self.numel() * self.dtype.itemsize
+
+
 for _name, _attribute in {
-    "device": property(lambda self: DEVICES[device_name(self)], doc="Where the tensor lives."),
+    "device": property(_device),
     "layout": formats.layout.strided,
     **{f"is_{name}": property(partial(_is_on, name), doc=f"Whether it is on {name}.") for name in DEVICES},
     "is_sparse": False,
     "itemsize": property(element_size),
-    "nbytes": property(lambda self: self.numel() * self.dtype.itemsize, doc="The bytes of its elements."),
+    "nbytes": property(_nbytes),
 }.items():
     setattr(Tensor, _name, _attribute)

@@ -1,7 +1,7 @@
 """Ops that put elements in order, or look them up by their order. Every sort is stable."""
 
 import math
-from typing import Any
+from typing import Any, overload
 
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.eager.checks import require_none
@@ -136,12 +136,20 @@ def _median(input: Tensor, dim: int | None, keepdim: bool, skip_nan: bool) -> An
     return _selection(input, axis, index, keepdim)
 
 
+@overload
+def median(input: Tensor) -> Tensor: ...
+@overload
+def median(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
 @op()
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of the two middle elements."""
     return _median(input, dim, keepdim, skip_nan=False)
 
 
+@overload
+def nanmedian(input: Tensor) -> Tensor: ...
+@overload
+def nanmedian(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
 @op()
 def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """Like `median`, but NaNs are left out."""

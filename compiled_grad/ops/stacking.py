@@ -31,7 +31,7 @@ def _with_rank(x: Tensor, rank: int) -> Tensor:
 
 
 def _at_least(rank: int) -> None:
-    def raised(*tensors: Any) -> Any:
+    def raised(*tensors: Any) -> Tensor | Any:
         results = tuple(_with_rank(x, rank) for x in _tensors(tensors))
         return results[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else results
 
@@ -87,7 +87,7 @@ def block_diag(*tensors: Tensor) -> Tensor:
 @function()
 def broadcast_shapes(*shapes: Any) -> Size:
     """The shape that tensors of these shapes broadcast to."""
-    return Size(types.broadcast_shapes(*(shape_of([shape]) for shape in shapes)))
+    return Size(types.broadcast_shapes(*(shape_of([shape]) for shape in shapes)))  # type: ignore[arg-type]
 
 
 @function()

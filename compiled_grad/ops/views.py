@@ -348,6 +348,6 @@ def _lies_as(memory_format: Any, layout: Layout) -> bool:
 
 
 @method()
-def storage_offset(self: Tensor) -> Any:
+def storage_offset(self: Tensor) -> int:
     """Where the first element lies in the storage, counted in elements."""
-    return _whole_storage(self, "storage_offset").layout.offset
+    return _whole_storage(self, "storage_offset").layout.offset  # type: ignore[no-any-return]

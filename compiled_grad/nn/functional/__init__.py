@@ -1,6 +1,6 @@
 """Layers as functions, as in `torch.nn.functional`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.names import unknown_name
 from .activations import (
@@ -34,7 +34,7 @@ from .activations import (
 )
 from .attention import scaled_dot_product_attention
 from .classification import cross_entropy, nll_loss
-from .convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, unfold
+from .convolution import unfold
 from .dense import bilinear, embedding, linear, one_hot
 from .distances import cosine_similarity, pairwise_distance
 from .dropping import dropout, dropout1d, dropout2d, dropout3d
@@ -66,21 +66,26 @@ from .normalization import (
     rms_norm,
 )
 from .padding import pad
-from .pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-)
 from .resizing import interpolate, pixel_shuffle, pixel_unshuffle
+
+if TYPE_CHECKING:
+    from ...stubs.functional import *  # noqa: F403
+else:
+    from .convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+    from .pooling import (
+        adaptive_avg_pool1d,
+        adaptive_avg_pool2d,
+        adaptive_avg_pool3d,
+        adaptive_max_pool1d,
+        adaptive_max_pool2d,
+        adaptive_max_pool3d,
+        avg_pool1d,
+        avg_pool2d,
+        avg_pool3d,
+        max_pool1d,
+        max_pool2d,
+        max_pool3d,
+    )
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -172,5 +177,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

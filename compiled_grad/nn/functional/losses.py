@@ -5,7 +5,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ...core.autocast import autocasting
 from ...core.options import require_one_of
@@ -19,6 +19,8 @@ from ...ops.masked import Masked
 from ...ops.pointwise import pointwise
 from .activations import log1p_exp
 from .distances import cosine_similarity, pairwise_distance
+
+F = TypeVar("F", bound=Callable[..., Tensor])
 
 
 def modern_arguments(
@@ -36,7 +38,7 @@ def modern_arguments(
     return args, options
 
 
-def loss(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def loss(function: F) -> F:
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -44,7 +46,7 @@ def loss(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         args, options = modern_arguments(signature, args, options)
         return function(*args, **options)
 
-    return call
+    return cast(F, call)
 
 
 def reduced(losses: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:

@@ -102,7 +102,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         dilation: Any = 1,
         ceil_mode: bool = False,
         return_indices: bool = False,
-    ) -> Any:
+    ) -> Tensor | Any:
         """The largest element of each window, and with `return_indices`, its flat position."""
         windows = _pooling_windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
         return _largest(input, rank, lambda x, fill: windows_of(x, windows, fill), return_indices)
@@ -169,7 +169,7 @@ def _adaptive_windows(input: Tensor, rank: int, output_size: Any) -> tuple[Patch
 
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
-    def adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    def adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | Any:
         """The largest element of each of the windows that give `output_size`."""
         _require_channels(input, rank)
         return _largest(input, rank, _adaptive_windows(input, rank, output_size)[0], return_indices)

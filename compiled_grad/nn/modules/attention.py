@@ -65,7 +65,7 @@ class MultiheadAttention(Layer):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Tensor | Any]:
         """The output and the weights. A boolean mask is True where a key may not be seen."""
         return F.multi_head_attention_forward(
             query,

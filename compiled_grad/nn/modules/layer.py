@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, TypeVar
 
 from ...core.tensor import Tensor
 from ...ir.errors import ArgumentTypeError
@@ -12,11 +12,22 @@ from .. import init
 from ..module import Module
 from ..parameter import Parameter
 
+if TYPE_CHECKING:
+    P = ParamSpec("P")
+    R = TypeVar("R", covariant=True)
+
+    class _Forward(Protocol[P, R]):
+        def forward(self, *args: P.args, **keywords: P.kwargs) -> R: ...
+
 
 class Layer(Module):
     """A module that prints the options that it was made with."""
 
     _printed: ClassVar[str] = ""  # those that show even at their defaults; with "=", by name
+
+    if TYPE_CHECKING:
+
+        def __call__(self: _Forward[P, R], *args: P.args, **keywords: P.kwargs) -> R: ...
 
     def _defaults(self) -> dict[str, Any]:
         signatures = [

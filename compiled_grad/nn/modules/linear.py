@@ -38,7 +38,7 @@ class Linear(Layer):
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
         self.weight = new_parameter([out_features, in_features], device, dtype)
-        self.bias = new_parameter([out_features], device, dtype) if bias else None
+        self.bias: Parameter | Any = new_parameter([out_features], device, dtype) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -65,7 +65,7 @@ class Bilinear(Layer):
     ) -> None:
         self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
         self.weight = new_parameter([out_features, in1_features, in2_features], device, dtype)
-        self.bias = new_parameter([out_features], device, dtype) if bias else None
+        self.bias: Parameter | Any = new_parameter([out_features], device, dtype) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

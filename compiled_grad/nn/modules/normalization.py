@@ -9,6 +9,7 @@ from ...ir.types import DType
 from ...ops.arguments import integers
 from .. import functional as F
 from .. import init
+from ..parameter import Parameter
 from .layer import Functional, Layer, new_parameter
 
 
@@ -18,8 +19,8 @@ class Affine(Layer):
     def __init__(
         self, shape: Sequence[int], affine: bool, bias: bool, device: Any, dtype: DType | None
     ) -> None:
-        self.weight = new_parameter(shape, device, dtype) if affine else None
-        self.bias = new_parameter(shape, device, dtype) if affine and bias else None
+        self.weight: Parameter | Any = new_parameter(shape, device, dtype) if affine else None
+        self.bias: Parameter | Any = new_parameter(shape, device, dtype) if affine and bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

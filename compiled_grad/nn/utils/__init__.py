@@ -1,6 +1,6 @@
 """Gradient clipping and other helpers, as in `torch.nn.utils`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.names import unknown_name
 from . import rnn
@@ -18,5 +18,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)
