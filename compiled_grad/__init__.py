@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from . import ir as ir
     from . import random as random
     from .api import *  # noqa: F403
-    from .compiling.printing import print as print
+    from .api import print as print
     from .stubs.constants import *  # noqa: F403
     from .stubs.functions import *  # noqa: F403
 
