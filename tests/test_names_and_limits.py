@@ -95,7 +95,7 @@ def test_the_trace_of_an_endless_loop_ends(monkeypatch):
         while True:
             x = x + 1
 
-    monkeypatch.setattr(ir.storage, "MAX_NODES", 1000)
+    monkeypatch.setattr(ir.eager.storage, "MAX_NODES", 1000)
     with pytest.raises(RuntimeError, match=r"(?s)at most 1,000 nodes.*x = x \+ 1"):
         cg.compile(endless)(cg.ones(1))
 

@@ -637,5 +637,5 @@ def test_a_later_backward_refuses_a_gradient_between_two_saved_intermediates(pla
     both = function(cg, lambda ctx, a, b: ctx.save_for_backward(a, b) or a + b, backward)
     (x, w), _ = operands()
     loss = cg.compile(lambda x: place(cg, lambda T, x, w: both(a := x * 3, a * a), x, w).sum())(x)
-    with pytest.raises(cg.Error, match=r"computed outside|ops or hooks outside"):
+    with pytest.raises(cg.Error, match=r"computed outside|ops of its forward"):
         loss.backward()
