@@ -7,25 +7,66 @@ is *functional*: there, a node stands for one value.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from .context import Location, here
 from .layout import Layout, compose, contiguous
-from .types import NOTHING, Type
+from .types import DType, Scalar, Type
+
+
+class OpKind(enum.Enum):
+    """How a primitive's result follows from its operands."""
+
+    BUFFER = enum.auto()  # no operands: memory that is given, or left as it is
+    GENERATOR = enum.auto()  # no operands: each element follows from its position, so none need be stored
+    VIEW = enum.auto()
+    ELEMENTWISE = enum.auto()
+    REDUCTION = enum.auto()  # over `axes`, by its monoid
+    REGION = enum.auto()  # by a `body`, whose inputs are the operands
+    OTHER = enum.auto()
+
+
+class Effect(enum.Enum):
+    """What a primitive does in place of having a result."""
+
+    RAISES = enum.auto()
+    WRITES_FIRST = enum.auto()  # to its first operand
+    WRITES_IN_BODY = enum.auto()  # to the operands that its body writes
+
+
+class Monoid(NamedTuple):
+    """The elementwise primitive by which a reduction combines elements, and what it gives for none."""
+
+    op: str
+    identity: Callable[[DType], Scalar]
+
+
+COSTLY = 16  # the cost of a division or a math function
 
 
 @dataclass(frozen=True)
 class Primitive:
+    """All that is known of an op, but for the code of its kernel."""
+
     infer: Callable[..., Type]  # from the operands' types and the attributes
     evaluate: Callable[..., Any]  # from NumPy arrays and the attributes
     derivatives: tuple[Callable[..., Any] | None, ...] = ()  # one per operand: see history.RuleStep
-    elementwise: bool = False
+    kind: OpKind = OpKind.OTHER
+    batch: Callable[[Any, Node], Node] | None = None  # see `batching`
+    effect: Effect | None = None
+    monoid: Monoid | None = None
+    cost: int = 1  # of an element, in additions
+    is_exact: bool = True  # whether a kernel rounds it as NumPy does
+    takes_halves: bool = False  # whether its kernel works on half types as they are
+    first_checked: int | None = None  # from here on, integer operands are indices or divisors
 
 
 PRIMITIVES: dict[str, Primitive] = {}
+_INPUT = Primitive(NotImplemented, NotImplemented, kind=OpKind.BUFFER)  # which no graph adds or evaluates
 type_of = attrgetter("type")
 
 
@@ -40,12 +81,34 @@ class Node:
     location: Location
 
     @property
+    def primitive(self) -> Primitive:
+        return PRIMITIVES.get(self.op, _INPUT)
+
+    @property
+    def kind(self) -> OpKind:
+        return PRIMITIVES.get(self.op, _INPUT).kind
+
+    @property
     def is_elementwise(self) -> bool:
-        return self.op != "input" and PRIMITIVES[self.op].elementwise
+        return self.kind is OpKind.ELEMENTWISE
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.kind is OpKind.REDUCTION
 
     @property
     def is_effect(self) -> bool:
-        return self.type is NOTHING
+        return self.primitive.effect is not None
+
+    @property
+    def is_writer(self) -> bool:
+        return self.primitive.effect not in (None, Effect.RAISES)
+
+    @property
+    def monoid(self) -> Monoid:
+        """Of a reduction."""
+        assert self.primitive.monoid
+        return self.primitive.monoid
 
     def as_view(self) -> tuple[Node, Layout]:
         """A base and a layout over it: for a node that is no view, itself and the whole of it."""
@@ -111,7 +174,7 @@ class Graph:
         """Those of its bodies too, each body right after the node that holds it."""
         for node in self.nodes:
             yield node
-            if "body" in node.attrs:
+            if node.kind is OpKind.REGION:
                 yield from node.attrs["body"].all_nodes()
 
     def without_dead_nodes(self) -> Graph:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .context import setting
+from .effects import written_operands
 from .graph import PRIMITIVES, Graph, Node
 from .specialize import bind_symbols, specialize
 from .types import Array, Type, dtype_of
@@ -38,9 +39,9 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
                 operands = [read(arg) for arg in node.args]
                 with setting(location=node.location):
                     values[node] = _evaluate(node, operands)
-                written = {"write": node.args[:1], "loop": node.args, "kernel": node.args}.get(node.op, ())
-                for arg, operand in zip(written, operands):
-                    if not np.may_share_memory(operand, read(arg)):
+                written = written_operands(node)
+                for arg, operand in zip(node.args, operands) if written else ():
+                    if arg in written and not np.may_share_memory(operand, read(arg)):
                         store(arg, operand)
     outputs, updates = (
         [np.array(read(n)) for n in nodes] for nodes in (graph.outputs, graph.updates.values())
@@ -51,5 +52,5 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
 
 
 def _evaluate(node: Node, operands: Sequence[Any]) -> Any:
-    result = PRIMITIVES[node.op].evaluate(*operands, **node.attrs)
+    result = node.primitive.evaluate(*operands, **node.attrs)
     return result if node.op in ("view", "iterate") else np.asarray(result, node.type.dtype.numpy, order="C")

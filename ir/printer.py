@@ -10,7 +10,7 @@ import numpy as np
 
 from .context import printable
 from .eager.checks import operands_to_check
-from .graph import Graph, Node
+from .graph import Graph, Node, OpKind
 from .layout import Layout
 from .sizes import Shape, Symbolic, loop_index, symbols
 from .specialize import specialize
@@ -46,7 +46,7 @@ def _graph_lines(
             names[node] = next(fresh)
             text, notes = f"{names[node]} = {text}", [str(node.type), *notes]
         comment = "  # " + "  ".join(notes) if notes else ""
-        if "body" in node.attrs:
+        if node.kind is OpKind.REGION:
             body = _graph_lines(attrs["body"], fresh, indices, locations)
             yield f"  {text} with {next(body)}{comment}"
             yield from ("  " + line for line in body)

@@ -9,10 +9,10 @@ import math
 from collections import Counter, defaultdict
 from functools import lru_cache
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import PRIMITIVES, Graph, Node, OpKind
 from compiled_grad.ir.layout import (
     Layout,
     compose,
@@ -27,7 +27,6 @@ from compiled_grad.ir.types import Type, broadcast_shapes
 
 from .emit.dots import suits_dots
 from .rewrite import Rewriter, layout_of
-from .simplify import REDUCTIONS
 from .target import Target
 
 # Rough costs, in cycles.
@@ -66,7 +65,7 @@ class _Chooser(Rewriter):
             return self._contraction(args, node.attrs["axes"])
         if node.op == "update":
             return self._update(node, *args)
-        if node.is_elementwise or node.op in REDUCTIONS:
+        if node.is_elementwise or node.is_reduction:
             return self._in_order(_common_order(args), node.op, args, node.attrs)
         return None
 
@@ -81,11 +80,11 @@ class _Chooser(Rewriter):
                 return super().view(self.add("copy", self.permute(inner, order)), composed)
         return result
 
-    def _in_order(self, order: tuple[int, ...], op: str, args: list[Node], attrs: dict[str, object]) -> Node:
+    def _in_order(self, order: tuple[int, ...], op: str, args: list[Node], attrs: dict[str, Any]) -> Node:
         if order == tuple(range(len(order))):
             return self.add(op, *args, **attrs)
-        if isinstance(axes := attrs.get("axes"), tuple):
-            attrs = {"axes": tuple(sorted(map(order.index, axes)))}
+        if PRIMITIVES[op].kind is OpKind.REDUCTION:
+            attrs = attrs | {"axes": tuple(sorted(map(order.index, attrs["axes"])))}
         result = self.add(op, *(self.permute(arg, order) for arg in args), **attrs)
         return self.permute(result, inverse_order(order))
 

@@ -17,7 +17,6 @@ from compiled_grad.ir.types import float32, int32, int64, limits_of
 from .functionalize import functionalize
 from .rewrite import Rewriter
 
-_MOVES = ("cast", "where", "view", "copy", "gather", "iterate", "carried")  # these work on the bits of a half
 _LONGEST_RUN = 256  # that is sorted by counting
 
 
@@ -45,11 +44,10 @@ def expand(graph: Graph) -> Graph:
 
 
 def _lacks_code(node: Node) -> bool:
-    if node.op in _MOVES or (node.op == "update" and not node.attrs.get("accumulate")):
-        return False
-    return any(arg.type.dtype.is_half for arg in node.args) or (
-        node.op in _EXPANSIONS and node.type.size != 0
-    )
+    if node.op in _EXPANSIONS and node.type.size != 0:
+        return True
+    takes_halves = node.primitive.takes_halves and not node.attrs.get("accumulate")
+    return not takes_halves and any(arg.type.dtype.is_half for arg in node.args)
 
 
 def _cumsum(x: Value, *, axis: int) -> Value:

@@ -1,6 +1,6 @@
 """Replace each write by an `update` that yields a new value, so that no later pass knows of aliasing."""
 
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import Effect, Graph, Node
 from compiled_grad.ir.sizes import at_most
 
 from .loops.checks import add_loop
@@ -19,7 +19,7 @@ def functionalize(graph: Graph) -> Graph:
 
 
 def _is_functional(graph: Graph, *banned: str) -> bool:
-    if any(node.op in ("write", "loop", "kernel", "copy", *banned) for node in graph.nodes):
+    if any(node.is_writer or node.op in ("copy", *banned) for node in graph.nodes):
         return False
     bodies = (node.attrs["body"] for node in graph.nodes if node.op == "iterate")
     return all(x is not y for x, y in graph.updates.items()) and all(
@@ -39,9 +39,9 @@ class Functionalizer:
         for node in self.source.inputs[len(self.result.inputs) :]:
             self._current[node] = self.result.input(node.type, node.location)
         for node in self.source.nodes[self._done :]:
-            if node.op == "write":
+            if node.primitive.effect is Effect.WRITES_FIRST:
                 self._write(node)
-            elif node.op in ("loop", "kernel"):
+            elif node.primitive.effect is Effect.WRITES_IN_BODY:
                 self._region(node)
             elif node.op == "iterate":
                 self._current[node] = self._loop(node, functionalize(node.attrs["body"]))

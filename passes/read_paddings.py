@@ -37,7 +37,7 @@ def read_paddings(graph: Graph) -> Graph:
     def replace(node: Node, args: list[Node]) -> Node | None:
         if node in finished:
             buffers[node] = rewriter.add(node.op, *args, **node.attrs)
-        elif node.is_elementwise or "axes" in node.attrs:
+        elif node.is_elementwise or node.is_reduction:
             args[:] = map(operand, node.args, args)
         return buffers.get(node)
 

@@ -10,27 +10,18 @@ from typing import Any
 import numpy as np
 
 from compiled_grad.ir.alias import RegionIndex, may_overlap
-from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
+from compiled_grad.ir.graph import Graph, Node, OpKind
 from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Symbolic, at_most, product
-from compiled_grad.ir.types import Scalar, Type, broadcast_shapes, limits_of
+from compiled_grad.ir.types import Scalar, Type, broadcast_shapes
 
 from .rewrite import Rewriter, layout_of
-
-REDUCTIONS = ("sum", "prod", "amax", "amin")
-# NumPy rounds these otherwise than a kernel does, so a folded one would differ from the same one at run time.
-APPROXIMATE = frozenset(("pow", "exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "erf"))
 
 
 def simplify(graph: Graph) -> Graph:
     simplifier = _Simplifier()
     return simplifier.run(graph, simplifier.replace)
-
-
-def identity(op: str, type: Type) -> Scalar:
-    """What a reduction gives for no elements."""
-    return {"prod": 1, "amax": limits_of(type.dtype)[0], "amin": limits_of(type.dtype)[1]}.get(op, 0)
 
 
 def _number(node: Node) -> Scalar | None:
@@ -65,7 +56,7 @@ class _Simplifier(Rewriter):
         return node
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
-        if node.is_effect or node.op == "iterate":
+        if node.is_effect or node.kind is OpKind.REGION:
             return None
         if node.op == "carried" and at_most(args[0].attrs["times"], 0):
             return args[0].args[node.attrs["position"]]  # type: ignore[no-any-return]
@@ -73,7 +64,7 @@ class _Simplifier(Rewriter):
             return self.full(0, node.type)
         if node.is_elementwise:
             return self._elementwise(node, [self.expand(arg, node.type.shape) for arg in args])
-        if node.op in (*REDUCTIONS, "contract"):
+        if node.is_reduction:
             return self._reduction(node, args)
         if node.op == "update":
             return self._update(node, *args)
@@ -128,10 +119,10 @@ class _Simplifier(Rewriter):
 
     def _elementwise(self, node: Node, args: list[Node]) -> Node:
         op, numbers = node.op, [_number(arg) for arg in args]
-        if None not in numbers and op not in APPROXIMATE:
+        if None not in numbers and node.primitive.is_exact:  # or it would differ from the same op at run time
             with np.errstate(all="ignore"):
                 elements = (np.asarray(n, arg.type.dtype.numpy) for n, arg in zip(numbers, args))
-                return self.full(PRIMITIVES[op].evaluate(*elements, **node.attrs), node.type)
+                return self.full(node.primitive.evaluate(*elements, **node.attrs), node.type)
         match op, *numbers:
             case ("mul" | "scale" | "div", _, 1) | ("scale", 0, _):
                 return args[0]
@@ -156,15 +147,16 @@ class _Simplifier(Rewriter):
     def _reduction(self, node: Node, args: list[Node]) -> Node:
         axes = tuple(a for a in node.attrs["axes"] if any(arg.type.shape[a] != 1 for arg in args))
         if any(arg.type.size == 0 for arg in args):
-            return self.full(identity(node.op, node.type), node.type)
+            return self.full(node.monoid.identity(node.type.dtype), node.type)
         if node.op == "contract":
             if axes:
                 return self.add("contract", *args, axes=axes)
             return self.add("mul", *(self.expand(arg, node.type.shape) for arg in args))
         (x,) = args
-        repeated = [a for a in axes if layout_of(x).strides[a] == 0 and node.op != "prod"]
+        can_skip_repeats = node.monoid.op in ("add", "maximum", "minimum")
+        repeated = [a for a in axes if layout_of(x).strides[a] == 0 and can_skip_repeats]
         count = product(x.type.shape[a] for a in repeated)
         x = self._narrow(x, tuple(1 if a in repeated else size for a, size in enumerate(x.type.shape)))
         if axes := tuple(a for a in axes if a not in repeated):
             x = self.add(node.op, x, axes=axes)
-        return self.add("mul", x, self.full(count, x.type)) if node.op == "sum" and repeated else x
+        return self.add("mul", x, self.full(count, x.type)) if node.monoid.op == "add" and repeated else x

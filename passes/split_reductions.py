@@ -7,7 +7,6 @@ from compiled_grad.ir.sizes import estimate
 from compiled_grad.ir.types import broadcast_shapes
 
 from .rewrite import Rewriter
-from .simplify import REDUCTIONS
 from .target import Target
 
 
@@ -32,7 +31,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
 
 
 def _parts(node: Node, target: Target) -> int:
-    if node.op not in (*REDUCTIONS, "contract"):
+    if not node.is_reduction:
         return 1
     shape = broadcast_shapes(*(arg.type.shape for arg in node.args))
     size, most = shape[node.attrs["axes"][0]], _most_parts(node, list(map(estimate, shape)), target)

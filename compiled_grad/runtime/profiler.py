@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.context import Location
 from ..ir.errors import render
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, OpKind
 from ..ir.types import Array
 from ..passes.emit.module import STEP
 from ..passes.emit.nest import Nest
@@ -21,7 +21,8 @@ _RUNS, _SHOWN = 10, 20
 
 def _describe(kernel: Node) -> str:
     body = kernel.attrs["body"]
-    ops = dict.fromkeys(node.op for node in body.nodes if node.op not in ("view", "full", "iota", "write"))
+    work = (x for x in body.nodes if x.kind not in (OpKind.VIEW, OpKind.GENERATOR) and not x.is_effect)
+    ops = dict.fromkeys(node.op for node in work)
     return f"{', '.join(ops) or 'copy'} over {'x'.join(map(str, Nest(body).shape)) or 1}"
 
 

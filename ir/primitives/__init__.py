@@ -1,4 +1,4 @@
-"""The primitives, a file to a family. Each has its type rule, NumPy evaluation and derivative together."""
+"""The primitives, a file to a family. Each is one record, with its rules beside it."""
 
 from . import control, elementwise, memory, reductions
 

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from ..batching import Batcher
 from ..context import Location, here
 from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
-from ..graph import Graph
+from ..graph import Effect, Graph, Node, OpKind
 from ..sizes import Size, symbols
 from ..specialize import specialize
 from ..types import NOTHING, Array, Type, bool_, int64
@@ -38,7 +39,16 @@ def _check(holds: Array, detail: Array, **attrs: Any) -> tuple[()]:
     return ()
 
 
-check = define("check", _check_type, _check)
+def _batch_check(batcher: Batcher, node: Node) -> Node:
+    """Holds if it does for every example, and shows the detail of the first for which it does not."""
+    add, (holds, detail) = batcher.add, map(batcher.spread, node.args)
+    beyond, examples = batcher.full(batcher.size, Type((), int64)), add("iota", size=batcher.size)
+    first = add("amin", add("where", holds, beyond, examples), axes=(0,))
+    operands = add("amin", holds, axes=(0,)), add("gather", detail, first)
+    return add("check", *(batcher.reshape(x, ()) for x in operands), **node.attrs)
+
+
+check = define("check", _check_type, _check, batch=_batch_check, effect=Effect.RAISES)
 
 
 def _halt_type(status: Type) -> Type:
@@ -53,7 +63,7 @@ def _halt(status: Array) -> tuple[()]:
 
 
 # What all of a graph's checks become: if status[0] is not 0, no later node runs.
-define("halt", _halt_type, _halt)
+define("halt", _halt_type, _halt, effect=Effect.RAISES)
 
 
 def _region_type(*operands: Type, body: Graph) -> Type:
@@ -93,9 +103,9 @@ def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **
 
 # Runs its body for each `index` below `times` and, if `limited`, below its first operand, which the body
 # may lower. What it carries is the operands that the body writes.
-define("loop", _loop_type, _run_loop)
+define("loop", _loop_type, _run_loop, kind=OpKind.REGION, effect=Effect.WRITES_IN_BODY)
 # Runs its body once, as one dispatch.
-define("kernel", _region_type, _run_loop)
+define("kernel", _region_type, _run_loop, kind=OpKind.REGION, effect=Effect.WRITES_IN_BODY)
 UNBOUNDED = 2**31 - 1  # the `times` of a loop that only its limit ends: an index reaches a kernel in 32 bits
 
 
@@ -112,5 +122,5 @@ def _iterate_type(*operands: Type, **attrs: Any) -> Type:
 
 
 # The functional form of a loop, and the last value of one of its operands.
-define("iterate", _iterate_type, _iterate)
+define("iterate", _iterate_type, _iterate, kind=OpKind.REGION, takes_halves=True)
 define("carried", lambda loop, *, position, type: type, lambda loop, *, position, type: loop[position])

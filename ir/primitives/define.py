@@ -18,10 +18,10 @@ def define(
     infer: Callable[..., Type],
     evaluate: Callable[..., Any],
     *derivatives: Rule | None,
-    elementwise: bool = False,
+    **traits: Any,
 ) -> Op:
-    """Register a primitive, and return a function that applies it to values."""
-    PRIMITIVES[name] = Primitive(infer, evaluate, derivatives, elementwise)
+    """Register a `Primitive`, and return a function that applies it to values."""
+    PRIMITIVES[name] = Primitive(infer, evaluate, derivatives, **traits)
     return partial(apply, name)
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from ..batching import broadcasting
 from ..eager.history import Rule
 from ..eager.value import Value, full
+from ..graph import COSTLY, OpKind
 from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes
 from .define import Op, define, require
 
@@ -18,6 +20,8 @@ FLOATS = ("floating-point numbers", {dtype for dtype in ANY[1] if dtype.is_float
 BITS = ("integers or booleans", ANY[1] - FLOATS[1])
 INTEGERS = ("integers", BITS[1] - {bool_})
 
+_define = partial(define, kind=OpKind.ELEMENTWISE, batch=broadcasting)
+
 
 def _elementwise(
     name: str,
@@ -26,6 +30,7 @@ def _elementwise(
     evaluate: Callable[..., Any],
     *rules: Rule,
     result: DType | None = None,
+    **traits: Any,
 ) -> Op:
     @lru_cache(maxsize=1 << 10)
     def infer(*types: Type) -> Type:
@@ -34,7 +39,16 @@ def _elementwise(
         require(types[0].dtype in accepts[1], name, accepts[0], *types)
         return Type(broadcast_shapes(*(t.shape for t in types)), result or types[0].dtype)
 
-    return define(name, infer, evaluate, *rules, elementwise=True)
+    return _define(name, infer, evaluate, *rules, **traits)
+
+
+def _division(name: str, evaluate: Callable[..., Any], *rules: Rule) -> Op:
+    """For integers it rounds towards zero, and gives 0 for a zero divisor."""
+    return _elementwise(name, 2, NUMBERS, evaluate, *rules, cost=COSTLY, first_checked=1)
+
+
+def _transcendental(name: str, evaluate: Callable[..., Any], *rules: Rule) -> Op:
+    return _elementwise(name, len(rules), FLOATS, evaluate, *rules, cost=COSTLY, is_exact=False)
 
 
 def _scale(g: Array, factor: Array) -> Array:
@@ -91,19 +105,14 @@ scale: Op = _elementwise("scale", 2, FLOATS, _scale, lambda g, y: scale(g, y), l
 add = _elementwise("add", 2, NUMBERS, np.add, lambda g: g, lambda g: g)
 sub = _elementwise("sub", 2, NUMBERS, np.subtract, lambda g: g, lambda g: -g)
 mul = _elementwise("mul", 2, NUMBERS, np.multiply, lambda g, y: scale(g, y), lambda g, x: scale(g, x))
-# For integers both round towards zero, and give 0 for a zero divisor.
-div = _elementwise(
-    "div", 2, NUMBERS, _divide, lambda g, y: scale(g, 1 / y), lambda g, x, y: scale(g, -(x / y) / y)
-)
-rem = _elementwise("rem", 2, NUMBERS, np.fmod, lambda g: g, lambda g, x, y: scale(g, -trunc(x / y)))
+div = _division("div", _divide, lambda g, y: scale(g, 1 / y), lambda g, x, y: scale(g, -(x / y) / y))
+rem = _division("rem", np.fmod, lambda g: g, lambda g, x, y: scale(g, -trunc(x / y)))
 maximum = _elementwise("maximum", 2, ANY, np.maximum, _share, lambda g, x, y: _share(g, y, x))
 minimum = _elementwise(
     "minimum", 2, ANY, np.minimum, lambda g, x, y: _share(g, -x, -y), lambda g, x, y: _share(g, -y, -x)
 )
-power: Op = _elementwise(
+power: Op = _transcendental(
     "pow",
-    2,
-    FLOATS,
     _power,
     lambda g, x, y: scale(g, where(eq(y, 0), 0, y * power(x, y - 1))),
     lambda g, x, y, out: scale(g, where(eq(x, 0) & (y >= 0), 0, out * log(x))),
@@ -114,16 +123,16 @@ absolute = _elementwise("abs", 1, NUMBERS, np.abs, lambda g, x: where(x > 0, g, 
 floor = _elementwise("floor", 1, FLOATS, np.floor, _zero)
 trunc: Op = _elementwise("trunc", 1, FLOATS, np.trunc, _zero)
 round_even = _elementwise("round", 1, FLOATS, np.rint, _zero)
-sqrt = _elementwise("sqrt", 1, FLOATS, np.sqrt, lambda g, out: scale(g, 0.5 / out))
-exp = _elementwise("exp", 1, FLOATS, np.exp, lambda g, out: scale(g, out))
-expm1 = _elementwise("expm1", 1, FLOATS, np.expm1, lambda g, out: scale(g, out + 1))
-log: Op = _elementwise("log", 1, FLOATS, np.log, lambda g, x: scale(g, 1 / x))
-log1p = _elementwise("log1p", 1, FLOATS, np.log1p, lambda g, x: scale(g, 1 / (x + 1)))
-sin = _elementwise("sin", 1, FLOATS, np.sin, lambda g, x: scale(g, cos(x)))
-cos: Op = _elementwise("cos", 1, FLOATS, np.cos, lambda g, x: scale(g, -sin(x)))
-atan = _elementwise("atan", 1, FLOATS, np.arctan, lambda g, x: scale(g, 1 / (1 + x * x)))
-tanh = _elementwise("tanh", 1, FLOATS, np.tanh, lambda g, out: scale(g, 1 - out * out))
-erf = _elementwise("erf", 1, FLOATS, _erf, lambda g, x: scale(g, exp(-x * x) * (2 / math.sqrt(math.pi))))
+sqrt = _elementwise("sqrt", 1, FLOATS, np.sqrt, lambda g, out: scale(g, 0.5 / out), cost=COSTLY)
+exp = _transcendental("exp", np.exp, lambda g, out: scale(g, out))
+expm1 = _transcendental("expm1", np.expm1, lambda g, out: scale(g, out + 1))
+log: Op = _transcendental("log", np.log, lambda g, x: scale(g, 1 / x))
+log1p = _transcendental("log1p", np.log1p, lambda g, x: scale(g, 1 / (x + 1)))
+sin = _transcendental("sin", np.sin, lambda g, x: scale(g, cos(x)))
+cos: Op = _transcendental("cos", np.cos, lambda g, x: scale(g, -sin(x)))
+atan = _transcendental("atan", np.arctan, lambda g, x: scale(g, 1 / (1 + x * x)))
+tanh = _transcendental("tanh", np.tanh, lambda g, out: scale(g, 1 - out * out))
+erf = _transcendental("erf", _erf, lambda g, x: scale(g, exp(-x * x) * (2 / math.sqrt(math.pi))))
 
 eq: Op = _elementwise("eq", 2, ANY, np.equal, result=bool_)
 ne = _elementwise("ne", 2, ANY, np.not_equal, result=bool_)
@@ -152,14 +161,14 @@ def _where(condition: Array, x: Array, y: Array) -> Array:
     return bits.view(x.dtype)
 
 
-where: Op = define(
+where: Op = _define(
     "where",
     _where_type,
     _where,
     None,
     lambda g, x: where(x, g, 0),
     lambda g, x: where(x, 0, g),
-    elementwise=True,
+    takes_halves=True,
 )
 
 
@@ -173,10 +182,10 @@ def _cast(x: Array, *, dtype: DType) -> Array:
     return x.astype(dtype.numpy)
 
 
-cast = define(
+cast = _define(
     "cast",
     lambda x, *, dtype: Type(x.shape, dtype),
     _cast,
     lambda g, types: g.cast(types[0].dtype),
-    elementwise=True,
+    takes_halves=True,
 )

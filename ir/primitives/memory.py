@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..alias import overlaps_itself
+from ..batching import Batcher, broadcasting
 from ..errors import ProgramError
+from ..graph import Effect, Node, OpKind
 from ..layout import Layout
 from ..sizes import Shape, Size, at_most
 from ..types import NOTHING, Array, Type, broadcast_shapes, dtype_of, int64
@@ -24,18 +26,26 @@ def _constant_type(*, value: Array) -> Type:
 
 
 define(
-    "full", lambda *, value, type: type, lambda *, value, type: np.full(type.shape, value, type.dtype.numpy)
+    "full",
+    lambda *, value, type: type,
+    lambda *, value, type: np.full(type.shape, value, type.dtype.numpy),
+    kind=OpKind.GENERATOR,
+    cost=0,
 )
-define("empty", lambda *, type: type, lambda *, type: np.zeros(type.shape, type.dtype.numpy))
-constant = define("constant", _constant_type, lambda *, value: value.copy())
-copy = define("copy", lambda x: x, lambda x: np.array(x, order="C"), lambda g: g)
+define(
+    "empty", lambda *, type: type, lambda *, type: np.zeros(type.shape, type.dtype.numpy), kind=OpKind.BUFFER
+)
+constant = define("constant", _constant_type, lambda *, value: value.copy(), kind=OpKind.BUFFER)
+copy = define(
+    "copy", lambda x: x, lambda x: np.array(x, order="C"), lambda g: g, batch=broadcasting, takes_halves=True
+)
 
 
 def _iota_type(*, size: Size) -> Type:
     return Type((size,), int64)
 
 
-iota = define("iota", _iota_type, lambda *, size: np.arange(size))
+iota = define("iota", _iota_type, lambda *, size: np.arange(size), kind=OpKind.GENERATOR)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -57,7 +67,17 @@ def _view(x: Array, *, layout: Any) -> Array:
     return np.ndarray(layout.shape, x.dtype, np.ascontiguousarray(x), layout.offset * x.itemsize, strides)
 
 
-define("view", _view_type, _view)
+def _batched_layout(batcher: Batcher, node: Node) -> Layout:
+    """The same region in each example of the node's first operand."""
+    layout: Layout = node.attrs["layout"]
+    return layout.splice(0, 0, (batcher.size,), (node.args[0].type.size,))
+
+
+def _batch_view(batcher: Batcher, node: Node) -> Node:
+    return batcher.view(batcher.new[node.args[0]], _batched_layout(batcher, node))
+
+
+define("view", _view_type, _view, kind=OpKind.VIEW, batch=_batch_view, takes_halves=True)
 
 
 def indexed_shape(shape: Shape, indices: Sequence[Shape]) -> Shape:
@@ -80,7 +100,19 @@ def _gather(x: Array, *indices: Array) -> Array:
     return np.array(x[_clamped(x, indices)], copy=None if any(index.ndim for index in indices) else True)
 
 
-gather = define("gather", _gather_type, _gather)
+def _batched_indices(batcher: Batcher, indices: Sequence[Node]) -> list[Node]:
+    """An index that picks each example's own part, followed by the given ones."""
+    rank = max((len(index.type.shape) for index in indices), default=0)
+    example = batcher.reshape(batcher.add("iota", size=batcher.size), (batcher.size, *(1,) * rank))
+    return [example, *(batcher.aligned(index, rank) for index in indices)]
+
+
+def _batch_gather(batcher: Batcher, node: Node) -> Node:
+    table, (example, *indices) = node.args[0], _batched_indices(batcher, node.args[1:])
+    return batcher.add("gather", batcher.new[table], *[example] * (table in batcher.batched), *indices)
+
+
+gather = define("gather", _gather_type, _gather, batch=_batch_gather, takes_halves=True, first_checked=1)
 
 
 @lru_cache(maxsize=1 << 10)
@@ -107,7 +139,7 @@ def _write(target: Array, value: Array, *indices: Array, accumulate: bool = Fals
     return ()
 
 
-define("write", _write_type, _write)
+define("write", _write_type, _write, effect=Effect.WRITES_FIRST, first_checked=2)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -123,5 +155,13 @@ def _update(base: Array, value: Array, *indices: Array, layout: Layout, accumula
     return result
 
 
+def _batch_update(batcher: Batcher, node: Node) -> Node:
+    base, value, *indices = node.args
+    region = indexed_shape(node.attrs["layout"].shape, [index.type.shape for index in indices])
+    operands = [batcher.spread(base), batcher.aligned(value, len(region))]
+    operands += _batched_indices(batcher, indices) if indices else []
+    return batcher.add("update", *operands, **node.attrs | {"layout": _batched_layout(batcher, node)})
+
+
 # The functional form of a write: the whole base, with the region replaced.
-define("update", _update_type, _update)
+define("update", _update_type, _update, batch=_batch_update, takes_halves=True, first_checked=2)

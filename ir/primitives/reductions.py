@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..batching import along_axis, over_axes
 from ..eager.history import Rule
 from ..eager.value import Value
+from ..graph import Monoid, OpKind
 from ..layout import inverse_order
 from ..sizes import Shape
 from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64, limits_of
@@ -20,6 +22,11 @@ Axes = tuple[int, ...]
 # NumPy's own sum is slow for short rows and down columns. The faster ways add in order, so only short runs.
 _FEW, _LONGEST_ROW, _BRANCHES = 1 << 12, 256, 16
 
+_SUM, _PRODUCT = Monoid("add", lambda dtype: 0), Monoid("mul", lambda dtype: 1)
+_MAXIMUM = Monoid("maximum", lambda dtype: limits_of(dtype)[0])
+_MINIMUM = Monoid("minimum", lambda dtype: limits_of(dtype)[1])
+_define = partial(define, kind=OpKind.REDUCTION, batch=over_axes)
+
 
 @lru_cache(maxsize=1 << 10)
 def _reduced(op: str, x: Type, *, axes: Axes) -> Type:
@@ -29,8 +36,8 @@ def _reduced(op: str, x: Type, *, axes: Axes) -> Type:
     return Type(tuple(1 if a in axes else size for a, size in enumerate(x.shape)), x.dtype)
 
 
-def _reduction(name: str, evaluate: Callable[..., Any], rule: Rule) -> Op:
-    return define(name, partial(_reduced, name), evaluate, rule)
+def _reduction(name: str, monoid: Monoid, evaluate: Callable[..., Any], rule: Rule) -> Op:
+    return _define(name, partial(_reduced, name), evaluate, rule, monoid=monoid)
 
 
 def _sum(x: Array, *, axes: Axes) -> Any:
@@ -55,8 +62,8 @@ def _sum_rows(x: Array) -> Array:
     return np.asarray(x.sum(0))
 
 
-def _extreme(ufunc: np.ufunc, limit: int, x: Array, *, axes: Axes) -> Any:
-    return ufunc.reduce(x, axes, keepdims=True, initial=limits_of(dtype_of(x.dtype))[limit])
+def _extreme(ufunc: np.ufunc, monoid: Monoid, x: Array, *, axes: Axes) -> Any:
+    return ufunc.reduce(x, axes, keepdims=True, initial=monoid.identity(dtype_of(x.dtype)))
 
 
 def _extreme_rule(g: Value, x: Value, out: Value, axes: Axes) -> Value:
@@ -75,10 +82,10 @@ def _prod_rule(g: Value, x: Value, axes: Axes) -> Value:
     return scale(g, prod(nonzero, axes=axes) / nonzero * rest)
 
 
-_reduction("sum", _sum, lambda g, types: g.expand(types[0].shape))
-prod = _reduction("prod", lambda x, *, axes: x.prod(axes, x.dtype, keepdims=True), _prod_rule)
-amax = _reduction("amax", partial(_extreme, np.maximum, 0), _extreme_rule)
-amin = _reduction("amin", partial(_extreme, np.minimum, 1), _extreme_rule)
+_reduction("sum", _SUM, _sum, lambda g, types: g.expand(types[0].shape))
+prod = _reduction("prod", _PRODUCT, lambda x, *, axes: x.prod(axes, x.dtype, keepdims=True), _prod_rule)
+amax = _reduction("amax", _MAXIMUM, partial(_extreme, np.maximum, _MAXIMUM), _extreme_rule)
+amin = _reduction("amin", _MINIMUM, partial(_extreme, np.minimum, _MINIMUM), _extreme_rule)
 
 
 @lru_cache(maxsize=1 << 10)
@@ -135,12 +142,13 @@ def _contract_rule(g: Value, other: Value, shape: Shape) -> Value:
 
 
 # sum(x * y, axes) without the product in between: every matrix product and convolution.
-contract = define(
+contract = _define(
     "contract",
     _contract_type,
     _contract,
     lambda g, y, types: _contract_rule(g, y, types[0].shape),
     lambda g, x, types: _contract_rule(g, x, types[1].shape),
+    monoid=_SUM,
 )
 
 
@@ -158,10 +166,12 @@ cumsum: Op = define(
     partial(_along, "cumsum"),
     lambda x, *, axis: x.cumsum(axis, np.float64 if x.dtype.kind in "fV" else x.dtype),
     lambda g, axis: flip(cumsum(flip(g, axis), axis=axis), axis),
+    batch=along_axis,
 )
 # Stable, with NaN last.
 argsort = define(
     "argsort",
     partial(_along, "argsort"),
     lambda x, *, axis: (x.astype(np.float32) if x.dtype.kind == "V" else x).argsort(axis, kind="stable"),
+    batch=along_axis,
 )

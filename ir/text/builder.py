@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..context import Location
-from ..eager.checks import FIRST_CHECKED, operands_to_check
+from ..eager.checks import operands_to_check
 from ..errors import ProgramError
-from ..graph import PRIMITIVES, Graph, Node
+from ..graph import PRIMITIVES, Graph, Node, OpKind
 from ..layout import Layout
 from ..sizes import WORDS, Bounded, symbol
 from ..types import Type
@@ -107,7 +107,7 @@ class _Builder:
         values = [arg for arg in args if arg]
         if operands and not values:
             raise Fault("expected a value such as `%x` among the operands", (span(operands[0]), ""))
-        like = -1 if PRIMITIVES[op].elementwise else 0
+        like = -1 if PRIMITIVES[op].kind is OpKind.ELEMENTWISE else 0
         return [arg or self._number(child, values[like]) for arg, child in zip(args, operands)]
 
     def _number(self, syntax: Syntax, like: Node) -> Node:
@@ -186,7 +186,7 @@ def _attributes(
 ) -> dict[str, Any]:
     signature = signature_of(op)
     known = [name for name in signature.attributes if name != "body"]
-    if op in FIRST_CHECKED:
+    if PRIMITIVES[op].first_checked:
         known.append("unchecked")
     given: dict[str, Syntax] = {}
     for name, literal in pairs:

@@ -5,7 +5,7 @@ from collections import Counter
 from ..alias import overlaps_itself
 from ..effects import written_inputs, written_operands
 from ..errors import ProgramError
-from ..graph import Node
+from ..graph import Effect, Node
 from .limits import MAX_VIEW_DEPTH
 
 
@@ -21,7 +21,7 @@ def check_node(node: Node) -> None:
     targets = written_operands(node)
     for target in targets:
         _check_writable(target)
-    if node.op in ("loop", "kernel"):
+    if node.primitive.effect is Effect.WRITES_IN_BODY:
         _check_apart(node, targets)
 
 

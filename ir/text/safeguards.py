@@ -12,12 +12,12 @@ def safeguard(graph: Graph, node: Node) -> None:
     """Put the checks before the node, which is the graph's last."""
     graph.nodes.pop()
     args, positions = list(node.args), operands_to_check(node)
-    shape = node.attrs["layout"].shape if node.op == "update" else args[0].type.shape
+    shape = node.attrs.get("layout", args[0].type).shape
     with setting(graph=graph, recording=False, location=node.location):
         for axis, position in enumerate(positions):
             arg = args[position]
             value = Value(Storage(arg, arg.type, graph), contiguous(arg.type.shape))
-            if node.op in ("div", "rem"):
+            if node.is_elementwise:
                 require_divisor(value)
             else:
                 args[position] = checked(value, shape[axis], f"dimension {axis} with size {shape[axis]}").data

@@ -9,10 +9,6 @@ from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size, at_most, estimate
 from compiled_grad.ir.types import broadcast_shapes
 
-from ..kernels.statements import COSTLY
-
-_COSTLY_OP = 16  # in plain ops
-
 
 class Nest:
     """`shape` has no axis of size 1, and no two that could be one. `strides` has a row for each view."""
@@ -20,7 +16,7 @@ class Nest:
     def __init__(self, body: Graph) -> None:
         self.body = body
         self.writes = [node for node in body.nodes if node.op == "write"]
-        self.reductions = [node for node in body.nodes if "axes" in node.attrs]
+        self.reductions = [node for node in body.nodes if node.is_reduction]
         self.indices: dict[Node, tuple[Node, ...]] = {}  # of the view that is gathered from or scattered to
         layouts = {node: node.attrs["layout"] for node in body.nodes if node.op == "view"}
         for node in body.nodes:
@@ -80,7 +76,7 @@ class Nest:
     @property
     def ops(self) -> int:
         """A rough count of the instructions at one point."""
-        return sum(_COSTLY_OP if node.op in COSTLY else node.op != "full" for node in self.body.nodes)
+        return sum(node.primitive.cost for node in self.body.nodes)
 
     def footprint(self, axis: int) -> int:
         """The points of the largest view that moves along an axis. Its loop should go outside the others."""

@@ -1,30 +1,20 @@
 """Kernels that visit each point once for each round of reductions: elementwise, softmax, gather."""
 
 import math
-import operator
-from collections.abc import Callable
 from functools import partial
 
-from compiled_grad.ir.graph import Node
+from compiled_grad.ir.graph import COSTLY, Node
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import estimate
+from compiled_grad.ir.types import Scalar
 
-from ..kernels.statements import COSTLY
-from ..simplify import identity
+from .elementwise import ELEMENTWISE
 from .loops import Carried, accumulate
-from .math import maximum, minimum
 from .mlir import Register, select
 from .nest import Nest
 from .point import Frame, Index, Memory, Point
 from .prefetch import prefetch_pages
 
-_COMBINE: dict[str, Callable[[Register, Register], Register]] = {
-    "sum": operator.add,
-    "contract": operator.add,
-    "prod": operator.mul,
-    "amax": maximum,
-    "amin": minimum,
-}
 _LONGEST_SUM = 64
 _LONGEST_KEPT = 1024
 _UNCACHED_BYTES = 1 << 20
@@ -52,18 +42,26 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
             k for k in (4, 2) if size >= 8 * k * lanes or (size % (k * lanes) == 0 and axis in nest.parallel)
         )
         lanes *= next((k for k in fits if nest.ops * k <= 128), 1)
-    elif any(node.op in COSTLY for node in nest.body.nodes) and size % (2 * lanes) == 0 and nest.ops <= 128:
+    elif any(map(_is_costly, nest.body.nodes)) and size % (2 * lanes) == 0 and nest.ops <= 128:
         lanes *= (
             2 if all(row[axis] in (0, 1) for row in nest.strides.values()) else 1
         )  # two long chains overlap
     return axis, lanes
 
 
+def _is_costly(node: Node) -> bool:
+    return node.primitive.cost >= COSTLY
+
+
+def _identity(reduction: Node) -> Scalar:
+    return reduction.monoid.identity(reduction.type.dtype)
+
+
 def _rounds(nest: Nest) -> dict[Node, int]:
     """How many sweeps must end before each node is known."""
     rounds: dict[Node, int] = {}
     for node in nest.body.nodes:
-        rounds[node] = max((rounds.get(arg, 0) for arg in node.args), default=0) + ("axes" in node.attrs)
+        rounds[node] = max((rounds.get(arg, 0) for arg in node.args), default=0) + node.is_reduction
     return rounds
 
 
@@ -80,10 +78,10 @@ def kept_rows(frame: Frame) -> dict[Node, Memory]:
         arg
         for node in nest.body.nodes
         for arg in node.args
-        if "axes" not in node.attrs and rounds[node] > rounds.get(arg, 0)
+        if not node.is_reduction and rounds[node] > rounds.get(arg, 0)
     }
     summed = [
-        node.args[0] for node in nest.reductions if node.args[0] in used_later and node.args[0].op in COSTLY
+        node.args[0] for node in nest.reductions if node.args[0] in used_later and _is_costly(node.args[0])
     ]
     return {node: frame.allocate(size + frame.lanes, node.type.dtype) for node in summed[:2]}
 
@@ -99,7 +97,7 @@ def sweep(frame: Frame, kept: dict[Node, Memory], index: Index) -> None:
     known: dict[Node, Register] = {}
     for round in range(1, last + 1):
         reductions = [node for node in nest.reductions if rounds[node] == round]
-        start = [frame.writer.constant(identity(n.op, n.type), n.type.dtype, frame.lanes) for n in reductions]
+        start = [frame.writer.constant(_identity(n), n.type.dtype, frame.lanes) for n in reductions]
         filled = {node: row for node, row in kept.items() if rounds[node] + 1 < round}
         to_fill = {node: row for node, row in kept.items() if rounds[node] + 1 == round}
         visit = partial(_visit, frame, known, filled, to_fill, reductions, spanning if round == last else [])
@@ -110,7 +108,9 @@ def sweep(frame: Frame, kept: dict[Node, Memory], index: Index) -> None:
 
 
 def _combine(reductions: list[Node], totals: Carried, values: Carried) -> Carried:
-    return [_COMBINE[node.op](value, total) for node, total, value in zip(reductions, totals, values)]
+    return [
+        ELEMENTWISE[node.monoid.op](value, total) for node, total, value in zip(reductions, totals, values)
+    ]
 
 
 def _visit(
@@ -141,10 +141,10 @@ def _visit(
 def _with_term(point: Point, node: Node, total: Register) -> Register:
     operands = [point[arg] for arg in node.args]
     if point.mask and point.frame.axis in point.frame.nest.serial:
-        operands = [select(point.mask, x, identity(node.op, node.type)) for x in operands]
+        operands = [select(point.mask, x, _identity(node)) for x in operands]
     if node.op == "contract":
         return operands[0].multiply_add(operands[1], total)
-    return _COMBINE[node.op](operands[0], total)
+    return ELEMENTWISE[node.monoid.op](operands[0], total)
 
 
 def _lone_stream(frame: Frame) -> Node | None:
@@ -164,5 +164,5 @@ def _lone_stream(frame: Frame) -> Node | None:
 def _across_lanes(reduction: Node, x: Register) -> Register:
     """Combine a vector's lanes, and leave the result in all of them."""
     for distance in (x.lanes >> shift for shift in range(1, x.lanes.bit_length())):
-        x = _COMBINE[reduction.op](x, x.shuffle(x, [lane ^ distance for lane in range(x.lanes)]))
+        x = ELEMENTWISE[reduction.monoid.op](x, x.shuffle(x, [lane ^ distance for lane in range(x.lanes)]))
     return x

@@ -120,6 +120,6 @@ def _body(kernel: Kernel, names: list[Node]) -> Graph:
             attrs = origin.attrs | {"type": Type(term.layout.shape, origin.type.dtype)}
             nodes[term] = body.add("full", (), attrs, origin.location)
         else:
-            attrs = {"axes": kernel.axes} if "axes" in origin.attrs else origin.attrs
+            attrs = origin.attrs | {"axes": kernel.axes} if origin.is_reduction else origin.attrs
             nodes[term] = body.add(term.op, args, attrs, origin.location)
     return body

@@ -6,16 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import COSTLY, Graph, Node, OpKind
 from compiled_grad.ir.layout import Layout, compose, contiguous
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import broadcast_shapes
 
-from ..simplify import APPROXIMATE, REDUCTIONS
 from .schedule import Kernel, Schedule, Term
 
-COSTLY = APPROXIMATE | {"div", "rem", "sqrt"}
 _MOST_OPS, _MOST_LOADS = 96, 20  # in one statement
 _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 
@@ -143,8 +141,8 @@ class _Former:
         self.stored.update(list(_summaries(graph, self.stored)))
 
     def _inlines(self, node: Node, uses: int, repeated: bool) -> bool:
-        if node.op in ("full", "iota"):
-            self._sizes[node] = _Size(0, node.op == "iota", 0, node.op == "iota")
+        if node.kind is OpKind.GENERATOR:
+            self._sizes[node] = _Size(0, node.primitive.cost, 0, node.primitive.cost)
             return True
         if node.op == "view":
             size, broadcast = self._size(node.args[0]), node.attrs["layout"].unexpand().size != node.type.size
@@ -158,7 +156,8 @@ class _Former:
                 size = self._total(operands)
         if not node.is_elementwise:
             return False
-        size = self._sizes[node] = size._replace(ops=size.ops + 1, costly=size.costly + (node.op in COSTLY))
+        costly = size.costly + (node.primitive.cost >= COSTLY)
+        size = self._sizes[node] = size._replace(ops=size.ops + 1, costly=costly)
         cheap = size.ops <= _CHEAP_OPS and not size.costly and size.wide_loads <= (0 if repeated else 1)
         return cheap or (uses == 1 and not repeated)
 
@@ -170,14 +169,14 @@ class _Former:
 
     def statements(self, node: Node) -> list[Kernel]:
         whole = contiguous(node.type.shape)
-        if node.op in ("empty", "constant", "carried"):
+        if node.kind is OpKind.BUFFER or node.op == "carried":
             return []
         if node.op in ("halt", "iterate"):
             return self._host(node)
         if node.op == "update":
             return self._update(node)
         build = _Builder(self.stored)
-        if node.op in (*REDUCTIONS, "contract"):
+        if node.is_reduction:
             shape = broadcast_shapes(*(arg.type.shape for arg in node.args))
             read = build.load if node.op == "contract" else build.read
             value = build.add(
@@ -255,8 +254,7 @@ def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:
 
 def _heirs(graph: Graph) -> dict[Node, Node]:
     """The last update of a value takes over its buffer, unless that must end as an input's final contents."""
-    fixed = ("input", "constant", "full", "empty", "iota")
-    heirs = {base: node for node in graph.nodes if (base := _base(node)) and base.op not in fixed}
+    heirs = {base: node for node in graph.nodes if (base := _base(node)) and base.args}
     for node in graph.updates.values():
         heirs.pop(node, None)
         while base := _base(node):
@@ -304,8 +302,7 @@ class _Builder:
     def read(self, node: Node, layout: Layout) -> Term:
         key = node, layout.canonical()
         if key not in self._known:
-            free = node.op in ("full", "iota")
-            stored = not free and (node in self.stored or node.op == "input")
+            stored = node.kind is not OpKind.GENERATOR and (node in self.stored or node.op == "input")
             self._known[key] = self.load(node, layout) if stored else self.inline(node, layout)
         return self._known[key]
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import Graph, Node, OpKind
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size, Symbolic, symbols
 
 from ..rewrite import Rewriter
-
-_FREE = ("view", "full", "empty", "iota")  # these need no kernel
 
 
 def hoist_invariants(graph: Graph) -> Graph:
@@ -25,7 +23,8 @@ def hoist_invariants(graph: Graph) -> Graph:
         for inner in (inner for inner in body.nodes if inner not in moving):
             operands = (outside[arg] for arg in inner.args)
             outside[inner] = rewriter.graph.add(inner.op, operands, inner.attrs, inner.location)
-            hoisted |= {inner} if inner.op not in _FREE else set()
+            if inner.kind not in (OpKind.VIEW, OpKind.GENERATOR) and inner.op != "empty":  # which are free
+                hoisted.add(inner)
         body, given = _with_inputs_for(body, hoisted)
         return rewriter.add("iterate", *args, *map(outside.__getitem__, given), **node.attrs | {"body": body})
 

@@ -103,7 +103,8 @@ class _Loop:
         term = end.args[end.args[0] is start]
         part = term.as_view()[0]
         is_private = all(self.uses[node] == 1 for node in (start, end, term, part))
-        return term if is_private and part.op in ("contract", "sum") and not self._moves(term) else None
+        is_sum = part.is_reduction and part.monoid.op == "add"
+        return term if is_private and is_sum and not self._moves(term) else None
 
     def _pitch(self, operand: Node) -> Size | None:
         """From turn to turn, if the operand is a view of something that the loop does not change."""

@@ -4,13 +4,8 @@ from primitive_table import TABLE, describe, graph_of, samples
 
 from compiled_grad.ir import interpret
 from compiled_grad.ir.errors import UnsupportedError
-from compiled_grad.ir.graph import PRIMITIVES
 from compiled_grad.ir.types import bool_, float64, int64
-from compiled_grad.passes.vmap import NEVER_BATCHED, REFUSALS, RULES, vmap
-
-
-def test_every_primitive_has_a_rule_or_a_reason_to_have_none():
-    assert sorted([*RULES, *REFUSALS, *NEVER_BATCHED]) == sorted(PRIMITIVES)
+from compiled_grad.passes.vmap import vmap
 
 
 @pytest.mark.parametrize("op", sorted(set(TABLE)))
