@@ -16,9 +16,16 @@ class Builder:
 
     def __init__(self, graph: Graph | None = None, location: Location = _NOWHERE) -> None:
         self.graph, self.location = graph or Graph(), location
+        self._results: dict[tuple[Node, int], Node] = {}
 
     def add(self, op: str, *args: Node, **attrs: Any) -> Node:
         return self.graph.add(op, args, attrs, self.location)
+
+    def result(self, node: Node, position: int) -> Node:
+        """One of several. A graph takes each only once."""
+        if (node, position) not in self._results:
+            self._results[node, position] = self.add("result", node, position=position)
+        return self._results[node, position]
 
     def full(self, value: Scalar | Symbolic, type: Type) -> Node:
         return self.add(

@@ -3,15 +3,20 @@
 Every node that is not a view has storage of its own. A `view` shares its operand's, a `write` changes
 it, and any other node reads its operands as they are at its place in the list. A graph without writes
 is *functional*: there, a node stands for one value.
+
+A node with several results is the operand of one `result` node for each that is used, and of nothing else.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .context import Location, here
 from .layout import Layout, compose, contiguous
@@ -177,6 +182,28 @@ class Graph:
             if node.kind is OpKind.REGION:
                 yield from node.attrs["body"].all_nodes()
 
+    def results(self) -> dict[Node, dict[int, Node]]:
+        """For each node with several results, those that are taken, by position."""
+        found: dict[Node, dict[int, Node]] = defaultdict(dict)
+        for node in self.nodes:
+            if node.op == "result":
+                found[node.args[0]][node.attrs["position"]] = node
+        return found
+
+    def with_results(self, nodes: set[Node]) -> set[Node]:
+        """Whoever computes a node with several results gets them all."""
+        return nodes | {node for node in self.nodes if node.op == "result" and node.args[0] in nodes}
+
+    def outline(self, describe: Callable[[dict[str, Any]], Any]) -> tuple[Any, ...]:
+        """All that decides what the graph computes, with numbers for nodes and attributes as described."""
+        number = {node: n for n, node in enumerate([*self.inputs, *self.nodes])}.__getitem__
+        return (
+            tuple(map(type_of, self.inputs)),
+            tuple((node.op, describe(node.attrs), *map(number, node.args)) for node in self.nodes),
+            tuple(map(number, self.outputs)),
+            tuple(tuple(map(number, update)) for update in self.updates.items()),
+        )
+
     def without_dead_nodes(self) -> Graph:
         effects = [node for node in self.nodes if node.is_effect]
         live = ancestors([*self.outputs, *self.updates.values(), *effects])
@@ -187,6 +214,19 @@ class Graph:
         from .printer import format_graph
 
         return format_graph(self)
+
+
+def attribute_key(attrs: dict[str, Any]) -> Hashable:
+    """Equal only for attributes that mean the same."""
+    return *attrs, *map(_hashable, attrs.values())
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return id(value)  # contents are no part of a compiled module, so equal ones may differ next time
+    if isinstance(value, Graph):
+        return value.outline(attribute_key)
+    return repr(value) if isinstance(value, float) else value  # tells -0.0 from 0.0, and NaN equals NaN
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> set[Node]:

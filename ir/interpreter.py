@@ -7,7 +7,7 @@ import numpy as np
 
 from .context import setting
 from .effects import written_operands
-from .graph import PRIMITIVES, Graph, Node
+from .graph import PRIMITIVES, Graph, Node, OpKind
 from .specialize import bind_symbols, specialize
 from .types import Array, Type, dtype_of
 
@@ -53,4 +53,5 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
 
 def _evaluate(node: Node, operands: Sequence[Any]) -> Any:
     result = node.primitive.evaluate(*operands, **node.attrs)
-    return result if node.op in ("view", "iterate") else np.asarray(result, node.type.dtype.numpy, order="C")
+    is_raw = node.kind in (OpKind.VIEW, OpKind.REGION)
+    return result if is_raw else np.asarray(result, node.type.dtype.numpy, order="C")

@@ -17,7 +17,7 @@ from .specialize import specialize
 from .text.subscripts import to_subscript
 from .types import Array, DType, Scalar, Type, dtype_of
 
-VERSION = 1
+VERSION = 2
 
 
 def format_graph(graph: Graph, locations: bool = True) -> str:
@@ -38,13 +38,15 @@ def _graph_lines(
 ) -> Iterator[str]:
     names = {node: next(fresh) for node in graph.inputs}
     yield "(" + ", ".join(f"{names[node]}: {node.type}" for node in graph.inputs) + ") {"
-    for node in graph.nodes:
+    results = graph.results()
+    for node in (node for node in graph.nodes if node.op != "result"):
         attrs = _renamed(node.attrs, next(indices)) if "index" in node.attrs else node.attrs
         text = _operation(node, attrs, [names[arg] for arg in node.args])
         notes = [f"{printable(os.path.basename(node.location.file))}:{node.location.line}"] * locations
-        if not node.is_effect:
-            names[node] = next(fresh)
-            text, notes = f"{names[node]} = {text}", [str(node.type), *notes]
+        if values := _values(node, results[node]):
+            names |= {value: next(fresh) for value in values if value}
+            text = f"{', '.join(names[value] if value else '_' for value in values)} = {text}"
+            notes = [*(str(value.type) for value in values if value), *notes]
         comment = "  # " + "  ".join(notes) if notes else ""
         if node.kind is OpKind.REGION:
             body = _graph_lines(attrs["body"], fresh, indices, locations)
@@ -57,6 +59,13 @@ def _graph_lines(
     if graph.outputs:
         yield "  return " + ", ".join(names[node] for node in graph.outputs)
     yield "}"
+
+
+def _values(node: Node, results: dict[int, Node]) -> list[Node | None]:
+    """What stands before the `=`. A result that nothing takes has no node."""
+    if node.kind is OpKind.REGION:
+        return [results.get(position) for position in range(len(node.type.results))]
+    return [] if node.is_effect else [node]
 
 
 def _renamed(loop: dict[str, Any], name: str) -> dict[str, Any]:

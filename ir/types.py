@@ -69,6 +69,8 @@ def as_element(value: Scalar, dtype: DType) -> Scalar:
 
 
 class Type(NamedTuple):
+    """A tensor's shape and dtype."""
+
     shape: Shape
     dtype: DType
 
@@ -80,11 +82,40 @@ class Type(NamedTuple):
     def nbytes(self) -> Size:
         return self.size * self.dtype.itemsize
 
+    @property
+    def results(self) -> tuple[Type, ...]:
+        """See `Several`."""
+        return ()
+
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
 
 
 NOTHING = Type((0,), bool_)  # the type of a node that is there for its effect
+
+
+class Several(Type):
+    """The type of a node with several results. It has no elements: `result` takes each tensor from it."""
+
+    results: tuple[Type, ...] = ()
+
+    @classmethod
+    def of(cls, *results: Type) -> Several:
+        type = cls(*NOTHING)
+        type.results = results
+        return type
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Several) and self.results == other.results
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.results)
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.results))})"
 
 
 def too_many_axes(shape: Shape) -> ProgramError:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from .alias import may_overlap, overlaps_itself
 from .errors import CompilerError
-from .graph import PRIMITIVES, Graph, Node, type_of
+from .graph import PRIMITIVES, Graph, Node, OpKind, type_of
 from .layout import Layout
 from .sizes import nearest, symbols
 
@@ -14,27 +14,33 @@ MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is ke
 def verify(graph: Graph, after: str = "") -> None:
     """Raise unless operands precede their users, types follow the rules, and no kernel races with itself."""
     defined = set(graph.inputs)
+    untaken: set[tuple[Node, int]] = set()  # of the nodes with several results
 
     def fault(node: Node, problem: str) -> CompilerError:
         message = f"`{node.op}` {problem}"
         return CompilerError(f"after {after}, {message}" if after else message, (node.location, ""))
 
     for node in graph.nodes:
-        if not defined.issuperset(node.args):
+        if node.op == "result":
+            if (result := (node.args[0], node.attrs["position"])) not in untaken:
+                raise fault(node, "takes what is not defined before it, or was taken already")
+            untaken.remove(result)
+        elif not defined.issuperset(node.args):
             raise fault(node, "uses a value that is not defined before it")
         if node in defined:
             raise fault(node, "is defined twice")
         if PRIMITIVES[node.op].infer(*map(type_of, node.args), **node.attrs) != node.type:
             raise fault(node, "has the wrong type")
-        if "body" in node.attrs:
-            if len(set(node.args)) < len(node.args) and node.op != "iterate":
+        if node.kind is OpKind.REGION:
+            if len(set(node.args)) < len(node.args) and node.is_writer:
                 raise fault(node, "is given a buffer twice")
             verify(node.attrs["body"], after)
             if node.op == "kernel" and len(node.args) > MAX_KERNEL_BUFFERS:
                 raise fault(node, "has too many buffers")
             if node.op == "kernel" and _races(node.attrs["body"]):
                 raise fault(node, "reads or writes what another of its iterations writes")
-        if not node.is_effect:
+            untaken.update((node, position) for position in range(len(node.type.results)))
+        elif not node.is_effect:
             defined.add(node)
     for node in [*graph.outputs, *graph.updates.values()]:
         if node not in defined:

@@ -1,6 +1,6 @@
 """Replace each write by an `update` that yields a new value, so that no later pass knows of aliasing."""
 
-from compiled_grad.ir.graph import Effect, Graph, Node
+from compiled_grad.ir.graph import Effect, Graph, Node, OpKind
 from compiled_grad.ir.sizes import at_most
 
 from .loops.checks import add_loop
@@ -21,7 +21,7 @@ def functionalize(graph: Graph) -> Graph:
 def _is_functional(graph: Graph, *banned: str) -> bool:
     if any(node.is_writer or node.op in ("copy", *banned) for node in graph.nodes):
         return False
-    bodies = (node.attrs["body"] for node in graph.nodes if node.op == "iterate")
+    bodies = (node.attrs["body"] for node in graph.nodes if node.kind is OpKind.REGION)
     return all(x is not y for x, y in graph.updates.items()) and all(
         _is_functional(x, "check") for x in bodies
     )
@@ -45,6 +45,9 @@ class Functionalizer:
                 self._region(node)
             elif node.op == "iterate":
                 self._current[node] = self._loop(node, functionalize(node.attrs["body"]))
+            elif node.op == "call":
+                attrs = node.attrs | {"body": functionalize(node.attrs["body"])}
+                self._current[node] = self.result.add("call", map(self.read, node.args), attrs, node.location)
             elif node.op == "copy":
                 self._current[node] = self.read(node.args[0])
             elif node.op != "view":
@@ -91,8 +94,7 @@ class Functionalizer:
         loop = self._loop(node, body)
         for position, (operand, inner) in enumerate(zip(node.args, body.inputs)):
             if inner in body.updates:
-                attrs = {"position": position, "type": inner.type}
-                last = self.result.add("carried", [loop], attrs, node.location)
+                last = self.result.add("result", [loop], {"position": position}, node.location)
                 if operand.op == "view":
                     self._assign(operand, [last], node)
                 else:

@@ -18,7 +18,7 @@ def checks(graph: Graph) -> list[Node]:
 def hoist_checks(graph: Graph) -> Graph:
     if not (found := checks(graph)):
         return graph
-    early = ancestors(found)
+    early = graph.with_results(ancestors(found))
     nodes = [node for node in graph.nodes if node in early] + [
         node for node in graph.nodes if node not in early
     ]

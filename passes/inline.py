@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiled_grad.ir.context import context, setting
+from compiled_grad.ir.eager.composite import add_call
 from compiled_grad.ir.eager.storage import run
 from compiled_grad.ir.eager.value import Value, apply
 from compiled_grad.ir.eager.variable import Variable
@@ -35,7 +36,9 @@ def _apply(node: Node, operands: list[Any]) -> Any:
         variables = [Variable.holding(copy(operand)) for operand in operands]
         run("loop", [variable.storage.data for variable in variables], node.attrs, NOTHING)
         return [variable.finish() for variable in variables]
-    if node.op == "carried":
+    if node.op == "call":
+        return add_call(operands, node.attrs) if context.graph else inline(node.attrs["body"], operands)
+    if node.op == "result":
         return operands[0][node.attrs["position"]]
     if node.op == "update":
         base = Variable.holding(operands.pop(0))  # in place, unless somebody else still holds the value

@@ -6,6 +6,7 @@ from functools import partial
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.verifier import verify
 
+from .calls import inline_calls
 from .choose_layouts import choose_layouts
 from .dead_writes import drop_dead_writes
 from .expand import expand
@@ -30,6 +31,7 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
     layouts = partial(choose_layouts, target=target)
     return [
         ("functionalize", functionalize),
+        ("inline-calls", partial(inline_calls, target=target)),
         ("hoist-checks", hoist_checks),
         ("roll-loops", _bodies_first(roll_loops)),
         ("expand", _bodies_first(expand)),

@@ -19,9 +19,16 @@ class Rewriter(Builder):
             args = [new[arg] for arg in node.args]
             if node.op == "view":
                 new[node] = self.view(args[0], node.attrs["layout"])
+            elif node.op == "result":
+                new[node] = replace(node, args) or self.result(args[0], node.attrs["position"])
             else:
                 new[node] = replace(node, args) or self.add(node.op, *args, **node.attrs)
         return self.graph.finish(source, new).without_dead_nodes()
+
+
+def is_carried(node: Node) -> bool:
+    """Whether it is the last value of one of a loop's operands."""
+    return node.op == "result" and node.args[0].op == "iterate"
 
 
 def layout_of(node: Node) -> Layout:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from compiled_grad.ir.alias import RegionIndex, may_overlap
-from compiled_grad.ir.graph import Graph, Node, OpKind
+from compiled_grad.ir.graph import Graph, Node, OpKind, attribute_key
 from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Symbolic, at_most, product
 from compiled_grad.ir.types import Scalar, Type, broadcast_shapes
 
-from .rewrite import Rewriter, layout_of
+from .rewrite import Rewriter, is_carried, layout_of
 
 
 def simplify(graph: Graph) -> Graph:
@@ -27,12 +27,6 @@ def simplify(graph: Graph) -> Graph:
 def _number(node: Node) -> Scalar | None:
     value = node.attrs["value"] if node.op == "full" else None
     return None if isinstance(value, Symbolic) else value
-
-
-def _hashable(value: Any) -> Hashable:
-    if isinstance(value, np.ndarray):
-        return id(value)  # contents are no part of a compiled module, so equal ones may differ next time
-    return repr(value) if isinstance(value, float) else value  # tells -0.0 from 0.0, and NaN equals NaN
 
 
 class _Chain:
@@ -50,7 +44,7 @@ class _Simplifier(Rewriter):
         self._chains: dict[Node, tuple[_Chain, int]] = {}
 
     def add(self, op: str, *args: Node, **attrs: Any) -> Node:
-        key = op, args, *attrs, *map(_hashable, attrs.values())
+        key = op, args, attribute_key(attrs)
         if (node := self._known.get(key)) is None:
             node = self._known[key] = self.graph.add(op, args, attrs, self.location)
         return node
@@ -58,7 +52,7 @@ class _Simplifier(Rewriter):
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.is_effect or node.kind is OpKind.REGION:
             return None
-        if node.op == "carried" and at_most(args[0].attrs["times"], 0):
+        if is_carried(node) and at_most(args[0].attrs["times"], 0):
             return args[0].args[node.attrs["position"]]  # type: ignore[no-any-return]
         if node.type.size == 0:
             return self.full(0, node.type)

@@ -1,20 +1,39 @@
 """What the passes need to know about the machine."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from compiled_grad.ir.graph import Node
 from compiled_grad.ir.types import DType
 
 
+class CustomKernel(NamedTuple):
+    """A target's own code for the calls of one name."""
+
+    name: str
+    accepts: Callable[[Node], bool]  # by the call's attributes and its operands' types
+    emit: Callable[..., tuple[int, int]]  # see `emit/custom.py`
+
+
 class Target(NamedTuple):
+    """A kind of machine: its vectors, its arithmetic, and the large ops that it has kernels for."""
+
     vector_bytes: int  # 0 on a GPU, where a thread computes on scalars
     vector_registers: int = 16
     fast_math: bool = False  # whether the driver rewrites floats by the algebra of real numbers
     has_fma: bool = True  # whether one instruction multiplies and adds
     converts_halves: bool = True  # whether one rounds a float32 to a float16
+    kernels: tuple[CustomKernel, ...] = ()
 
     @property
     def is_gpu(self) -> bool:
         return self.vector_bytes == 0
+
+    def kernel_for(self, call: Node) -> CustomKernel | None:
+        """The first that accepts it. None ever sees an operand without elements."""
+        if any(arg.type.size == 0 for arg in call.args):
+            return None
+        return next((x for x in self.kernels if x.name == call.attrs["name"] and x.accepts(call)), None)
 
     def lanes(self, dtype: DType) -> int:
         """Elements in a vector. Narrow types are computed at least 32 bits wide."""

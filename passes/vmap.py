@@ -13,13 +13,15 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.sizes import Size, loop_index
 from compiled_grad.ir.types import Type
 
+from .calls import inlined
 from .functionalize import functionalize
 from .loops.masks import masked
+from .rewrite import is_carried
 
 
 def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:
     """The inputs at these positions, and all outputs, get a first axis of `size` examples."""
-    graph = functionalize(graph)
+    graph = inlined(functionalize(graph))  # a call's attributes are those for one example
     batcher = Batcher(size, batched_nodes(graph, [graph.inputs[position] for position in inputs]))
     new = batcher.new
     for position, node in enumerate(graph.inputs):
@@ -40,9 +42,9 @@ def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:
 
 def _batch(batcher: Batcher, node: Node) -> Node:
     args = [batcher.new[arg] for arg in node.args]
-    if node.op == "carried":  # its loop may have got a new first operand
+    if node.op == "result":  # its loop may have got a new first operand
         position = node.attrs["position"] + len(args[0].args) - len(node.args[0].args)
-        return batcher.add("carried", *args, position=position, type=args[0].args[position].type)
+        return batcher.result(args[0], position)
     if node not in batcher.batched:
         return batcher.add(node.op, *args, **node.attrs)
     if rule := _batch_loop if node.op == "iterate" else node.primitive.batch:
@@ -58,7 +60,7 @@ def batched_nodes(graph: Graph, inputs: Collection[Node]) -> set[Node]:
             continue
         if node.op == "iterate":
             loops[node] = _batched_operands(node, batched)
-        if node.op != "carried" or node.attrs["position"] in loops[node.args[0]]:
+        if not is_carried(node) or node.attrs["position"] in loops[node.args[0]]:
             batched.add(node)
     return batched
 

@@ -20,7 +20,7 @@ def of_pair(pair: NamedPair) -> Findings:
     def describe(base: Node, layout: Layout) -> str:
         while base.op == "update":
             base = base.args[0]
-        op = "loop" if base.op == "carried" else base.op
+        op = base.args[0].attrs.get("name", "loop") if base.op == "result" else base.op
         return describe_region(names.get(base, f"the {op} of line {base.location.line}"), base.type, layout)
 
     def writes_after(base: Node) -> Iterator[Node]:

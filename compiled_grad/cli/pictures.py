@@ -53,7 +53,10 @@ def _dot(graph: Graph) -> str:
 
 def _label(node: Node) -> str:
     index = format_index(node.attrs["layout"], node.args[0].type.shape) if node.op == "view" else None
-    lines = [f"{node.op} {index or ''}".strip(), *([] if node.is_effect else [str(node.type)])]
+    lines = [
+        printable(f"{node.op} {index or node.attrs.get('name', '')}".strip()),
+        *([] if node.is_effect else [str(node.type)]),
+    ]
     lines.append(f"{printable(os.path.basename(node.location.file))}:{node.location.line}")
     escaped = (line.replace("&", "&amp;").replace("\\", "\\\\").replace('"', '\\"') for line in lines)
     return '"' + "\\n".join(escaped) + '"'

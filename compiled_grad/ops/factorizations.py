@@ -3,6 +3,7 @@
 Each step works on the whole matrix under a mask, so n columns trace to O(n) nodes of a few shapes.
 """
 
+from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, full
 from ..ir.primitives.elementwise import absolute, eq, ne, sqrt, where
 from ..ir.primitives.memory import iota
@@ -39,6 +40,7 @@ def transposed(x: Value) -> Value:
     return x.permute([*range(rows), columns, rows])
 
 
+@composite("eliminate")
 def eliminate(a: Value, b: Value) -> tuple[Value, Value, Value]:
     """With partial pivoting. Gives the upper triangle, what became of `b`, and the sign of the swaps."""
     (rows, columns), size, numbers = _axes(a), int(a.shape[-1]), _row_numbers(a)
@@ -60,6 +62,7 @@ def eliminate(a: Value, b: Value) -> tuple[Value, Value, Value]:
     ),
     lambda g, x: solve_upper(transposed(x), g),
 )
+@composite("solve_lower")
 def solve_lower(lower: Value, b: Value) -> Value:
     """Forward substitution. The other triangle is not read."""
     numbers = _row_numbers(lower)
@@ -75,14 +78,16 @@ def solve_upper(upper: Value, b: Value) -> Value:
     return flip(solve_lower(flip(flip(upper, rows), columns), flip(b, rows)), rows)
 
 
-def _cholesky_rule(g: Value, out: Value) -> Value:
+@composite("cholesky_backward")
+def _cholesky_backward(g: Value, out: Value) -> Value:
     """Murray, "Differentiation of the Cholesky decomposition" (2016), for a symmetric operand."""
     inner, above = matrix_product(transposed(out), g), diagonal_numbers(out)
     symmetric = where(above <= 0, inner, transposed(inner)) * 0.5
     return solve_upper(transposed(out), transposed(solve_upper(transposed(out), symmetric)))
 
 
-@differentiated(_cholesky_rule)
+@differentiated(lambda g, out: _cholesky_backward(g, out))
+@composite("cholesky")
 def cholesky(a: Value) -> Value:
     """Of the lower triangle. Where that is not positive definite, neither is the result's diagonal."""
     numbers = iota(size=a.shape[-1])
@@ -97,7 +102,8 @@ def _reflect(x: Value, normal: Value) -> Value:
     return x - normal * matrix_product(transposed(normal), x)
 
 
-def householder(a: Value, width: int) -> tuple[Value, Value]:
+@composite("qr")
+def householder(a: Value, *, width: int) -> tuple[Value, Value]:
     """The first `width` columns of Q and rows of R, with the signs that LAPACK gives them."""
     rows, numbers, reflections = _axes(a)[0], _row_numbers(a), []
 

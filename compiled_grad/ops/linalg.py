@@ -196,7 +196,7 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
     if mode not in ("reduced", "complete", "r"):
         raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
     a = _matrices(A, "qr", square=False)
-    q, r = factorizations.householder(a, A.shape[-2] if mode == "complete" else min(A.shape[-2:]))
+    q, r = factorizations.householder(a, width=A.shape[-2] if mode == "complete" else min(A.shape[-2:]))
     return QR(A.new_empty(0) if mode == "r" else _by_columns(q, a.storage.device), _by_columns(r))
 
 

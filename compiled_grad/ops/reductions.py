@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
+from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, with_derivative
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.layout import contiguous
@@ -240,25 +241,39 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     return reduce(compute, input, dim, keepdim, floating(input.dtype))
 
 
+@composite("softmax")
+def _softmax(x: Value, *, axes: Axes) -> Value:
+    grown = prim.exp(x - reductions.amax(x, axes=axes))
+    return grown * (1 / grown.sum(axes))
+
+
+@composite("softmax_backward")
+def softmax_backward(g: Value, out: Value, *, axes: Axes) -> Value:
+    return out * (g - (g * out).sum(axes))
+
+
 def softmax_of(x: Value, axes: Axes) -> Value:
-    plain = x.with_step(None)
-    grown = prim.exp(plain - reductions.amax(plain, axes=axes))
+    result = _softmax(x.with_step(None), axes=axes)
+    return with_derivative(
+        "softmax", result, [x], lambda g, out, axes: softmax_backward(g, out, axes=axes), axes=axes
+    )
 
-    def rule(g: Value, out: Value, axes: Axes) -> Value:
-        return out * (g - (g * out).sum(axes))
 
-    return with_derivative("softmax", grown * (1 / grown.sum(axes)), [x], rule, axes=axes)
+@composite("log_softmax")
+def _log_softmax(x: Value, *, axes: Axes) -> Value:
+    shifted = x - reductions.amax(x, axes=axes)
+    return shifted - prim.log(prim.exp(shifted).sum(axes))
+
+
+@composite("log_softmax_backward")
+def _log_softmax_backward(g: Value, out: Value, *, axes: Axes) -> Value:
+    return g - prim.scale(g.sum(axes), prim.exp(out))
 
 
 def log_softmax_of(x: Value, axes: Axes) -> Value:
-    plain = x.with_step(None)
-    shifted = plain - reductions.amax(plain, axes=axes)
-
-    def rule(g: Value, out: Value, axes: Axes) -> Value:
-        return g - prim.scale(g.sum(axes), prim.exp(out))
-
+    result = _log_softmax(x.with_step(None), axes=axes)
     return with_derivative(
-        "log_softmax", shifted - prim.log(prim.exp(shifted).sum(axes)), [x], rule, axes=axes
+        "log_softmax", result, [x], lambda g, out, axes: _log_softmax_backward(g, out, axes=axes), axes=axes
     )
 
 

@@ -63,7 +63,7 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
                     symbols.append(item)
                 name = "" if isinstance(item, LoopIndex) else str(item)  # an index's name is of no account
                 return symbols.index(item), name, item.least, item.most
-            return _outline(item) if isinstance(item, Graph) else None
+            return item.outline(dict) if isinstance(item, Graph) else None  # no recursion on its depth
 
     pickler = Pickler(file := io.BytesIO())
     pickler.fast = True  # no references to earlier objects, so that equal graphs give equal bytes
@@ -77,17 +77,6 @@ def _load(entry: bytes, symbols: list[Bounded]) -> Build:
             return symbols[symbol[0]]  # type: ignore[no-any-return]
 
     return Unpickler(io.BytesIO(entry)).load()  # type: ignore[no-any-return]
-
-
-def _outline(graph: Graph) -> Any:
-    """All that decides what the graph computes, without recursion on its depth."""
-    number = {node: n for n, node in enumerate([*graph.inputs, *graph.nodes])}.__getitem__
-    return (
-        [node.type for node in graph.inputs],
-        [(node.op, node.attrs, *map(number, node.args)) for node in graph.nodes],
-        list(map(number, graph.outputs)),
-        [tuple(map(number, update)) for update in graph.updates.items()],
-    )
 
 
 @contextlib.contextmanager

@@ -114,7 +114,7 @@ class Executable:
 
 def _refusal(graph: Graph, target: str, error: RuntimeError) -> UnsupportedError:
     """A device need compute only in 32 bits, and IREE does not say which other width it lacks."""
-    dtypes = {node.type.dtype for node in (*graph.inputs, *graph.all_nodes()) if not node.is_effect}
+    dtypes = {node.type.dtype for node in (*graph.inputs, *graph.all_nodes()) if node.type.size != 0}
     optional = ", ".join(sorted(dtype.name for dtype in dtypes if dtype.itemsize != 4))
     needs = f", which needs {optional}" if optional else ""
     return UnsupportedError(

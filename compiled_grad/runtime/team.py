@@ -14,7 +14,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from ..passes.emit.kernel import MOST_WORKGROUPS
+from ..passes.emit.loops import MOST_WORKGROUPS
 from ..passes.emit.prefetch import LINE_BYTES
 from .editing import fill, kernel_names, wrap_kernels
 from .lifetimes import release, retain

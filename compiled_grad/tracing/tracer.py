@@ -23,7 +23,7 @@ from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value
 from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError, UnsupportedError
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, attribute_key
 from ..ir.layout import Layout, contiguous, dense
 from ..ir.types import Type
 from ..ops.exchange import from_numpy
@@ -316,8 +316,7 @@ class Tracer:
         """A number that two values share if they are computed in the same way from the same contents."""
         node, nodes, numbers = self.current(value.data), self._functionalizer.result.nodes, self._numbers
         for new in nodes[self._numbered :]:
-            attrs = [id(x) if isinstance(x, np.ndarray) else x for x in new.attrs.values()]
-            key = new.op, repr(attrs), *(numbers.get(arg, id(arg)) for arg in new.args)
+            key = new.op, attribute_key(new.attrs), *(numbers.get(arg, id(arg)) for arg in new.args)
             numbers[new] = numbers.setdefault(key, id(new))
         self._numbered = len(nodes)
         return numbers.get(node, id(node))

@@ -197,8 +197,11 @@ class RuleStep(Step):
     def needs(self, wanted: Sequence[bool]) -> Iterable[str]:
         return [name for name in self._named(wanted) if name in self.saved]
 
+    def _known(self, wanted: Sequence[bool]) -> dict[str, Any]:
+        return self.attrs | {name: self.recall(name) for name in self.needs(wanted)}
+
     def pull(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
-        known = self.attrs | {name: self.recall(name) for name in self.needs(wanted)}
+        known = self._known(wanted)
         return [
             rule(gradient, *(known[name] for name in _parameters(rule))) if rule and want else None
             for rule, want in zip(self.rules, wanted)
@@ -206,6 +209,19 @@ class RuleStep(Step):
 
     def result_step(self, name: str) -> Step | None:
         return self if name == "out" else None
+
+
+class JointStep(RuleStep):
+    """An op whose operands share one rule, which returns a cotangent for each."""
+
+    __slots__ = ()
+
+    def _named(self, wanted: Sequence[bool]) -> list[str]:
+        return super()._named([any(wanted)])
+
+    def pull(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
+        rule: Any = self.rules[0]
+        return tuple(rule(gradient, *map(self._known(wanted).__getitem__, _parameters(rule))))
 
 
 class ViewStep(Step):

@@ -13,7 +13,7 @@ from ..layout import Layout, compose, contiguous
 from ..placement import HOST, result_device
 from ..sizes import Shape, Size, Symbolic
 from ..types import NOTHING, Array, DType, Scalar, Type, as_element, bool_
-from .history import Rule, RuleStep, Step, ViewStep
+from .history import JointStep, Rule, RuleStep, Step, ViewStep
 from .storage import Borrow, Storage, run
 from .trail import Kind, Trail, cuts, merge, note
 
@@ -165,7 +165,12 @@ def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
 
 
 def _record(
-    name: str, result: Value, operands: Sequence[Value], rules: Sequence[Rule | None], named: dict[str, Any]
+    name: str,
+    result: Value,
+    operands: Sequence[Value],
+    rules: Sequence[Rule | None],
+    named: dict[str, Any],
+    kind: type[RuleStep] = RuleStep,
 ) -> None:
     parents = [x.step if rule else None for x, rule in zip(operands, rules)]
     if any(parents):
@@ -173,7 +178,7 @@ def _record(
             zip("xyz", operands), **named, out=result, types=[x.type for x in operands]
         )
         values = {key: attrs.pop(key) for key, x in list(attrs.items()) if type(x) is Value}
-        result.step = RuleStep(name, parents, rules, values, attrs)
+        result.step = kind(name, parents, rules, values, attrs)
 
 
 def with_derivative(name: str, result: Value, operands: Sequence[Value], *rules: Rule, **named: Any) -> Value:
@@ -184,6 +189,17 @@ def with_derivative(name: str, result: Value, operands: Sequence[Value], *rules:
     result = result.with_step(None)
     if context.recording:
         _record(name, result, operands, rules, named)
+    result.trail = trail_of(name, operands, result.step)
+    return result
+
+
+def with_joint_derivative(
+    name: str, result: Value, operands: Sequence[Value], rule: Callable[..., Any], **named: Any
+) -> Value:
+    """The same, with one rule that returns the cotangents of all operands, since they share their work."""
+    result = result.with_step(None)
+    if context.recording:
+        _record(name, result, operands, [rule] * len(operands), named, JointStep)
     result.trail = trail_of(name, operands, result.step)
     return result
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from ..batching import Batcher
 from ..context import Location, here
+from ..effects import written_inputs
 from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
-from ..graph import Effect, Graph, Node, OpKind
+from ..graph import Effect, Graph, Node, OpKind, type_of
+from ..interpreter import interpret
 from ..sizes import Size, symbols
 from ..specialize import specialize
-from ..types import NOTHING, Array, Type, bool_, int64
+from ..types import NOTHING, Array, Several, Type, bool_, int64
 from .define import define, require
 
 FAILURES: dict[str, type[Error]] = {"index": RangeError, "value": ArgumentError, "runtime": ProgramError}
@@ -66,9 +68,13 @@ def _halt(status: Array) -> tuple[()]:
 define("halt", _halt_type, _halt, effect=Effect.RAISES)
 
 
+def _require_operands(operands: tuple[Type, ...], body: Graph) -> None:
+    if operands != (expected := tuple(map(type_of, body.inputs))):
+        require(False, "region", f"operands {', '.join(map(str, expected))}", *operands)
+
+
 def _region_type(*operands: Type, body: Graph) -> Type:
-    expected = [node.type for node in body.inputs]
-    require(list(operands) == expected, "region", f"operands {', '.join(map(str, expected))}", *operands)
+    _require_operands(operands, body)
     require(not body.outputs, "region", "a body that writes its inputs and returns nothing", "outputs")
     return NOTHING
 
@@ -94,8 +100,6 @@ def _turns(
 
 
 def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **how: bool) -> tuple[()]:
-    from ..interpreter import interpret
-
     for turn in _turns(operands, times, **how):
         interpret(specialize(body, dict.fromkeys(symbols([index]), turn)) if index else body, *operands)
     return ()
@@ -118,9 +122,39 @@ def _iterate(*operands: Array, **attrs: Any) -> list[Array]:
 @functools.wraps(_loop_type, assigned=())
 def _iterate_type(*operands: Type, **attrs: Any) -> Type:
     _loop_type(*operands, **attrs)
-    return Type((0,), int64)
+    return Several.of(*operands)
 
 
-# The functional form of a loop, and the last value of one of its operands.
+# The functional form of a loop. Its results are the last values of its operands.
 define("iterate", _iterate_type, _iterate, kind=OpKind.REGION, takes_halves=True)
-define("carried", lambda loop, *, position, type: type, lambda loop, *, position, type: loop[position])
+
+
+def _call_type(*operands: Type, name: str, body: Graph, **options: Any) -> Type:
+    _require_operands(operands, body)
+    require(bool(body.outputs), "call", "a body that returns something", "no outputs")
+    raises = any(node.primitive.effect is Effect.RAISES for node in body.all_nodes())
+    require(not raises, "call", "a body without checks", "one")
+    require(
+        not (body.updates or written_inputs(body)), "call", "a body that leaves its inputs alone", "a write"
+    )
+    for reserved in options.keys() & {"layout", "index"}:  # which the passes rewrite wherever they stand
+        require(False, "call", "another name for an attribute", reserved)
+    return Several.of(*map(type_of, body.outputs))
+
+
+# One large op. Its body says what it computes; its name and other attributes say the same to a target.
+define(
+    "call",
+    _call_type,
+    lambda *operands, body, **_: interpret(body, *operands),
+    kind=OpKind.REGION,
+    takes_halves=True,
+)
+
+
+def _result_type(node: Type, *, position: int) -> Type:
+    require(0 <= position < len(node.results), "result", f"a node that has a result {position}", node)
+    return node.results[position]
+
+
+define("result", _result_type, lambda results, *, position: results[position])

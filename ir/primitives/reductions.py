@@ -136,7 +136,8 @@ def _contract(x: Array, y: Array, *, axes: Axes) -> Array:
     return (_matrices(x, left) @ _matrices(y, right)).reshape(result.shape).transpose(result.order)
 
 
-def _contract_rule(g: Value, other: Value, shape: Shape) -> Value:
+def contract_cotangent(g: Value, other: Value, shape: Shape) -> Value:
+    """That of the operand of this shape."""
     axes = tuple(a for a, size in enumerate(shape) if size == 1 and (g.shape[a], other.shape[a]) != (1, 1))
     return contract(g, other, axes=axes).expand(shape)
 
@@ -146,8 +147,8 @@ contract = _define(
     "contract",
     _contract_type,
     _contract,
-    lambda g, y, types: _contract_rule(g, y, types[0].shape),
-    lambda g, x, types: _contract_rule(g, x, types[1].shape),
+    lambda g, y, types: contract_cotangent(g, y, types[0].shape),
+    lambda g, x, types: contract_cotangent(g, x, types[1].shape),
     monoid=_SUM,
 )
 

@@ -24,22 +24,23 @@ from .syntax import Syntax, rule, span
 
 def build(tree: Syntax, path: str, bounded: Iterable[Bounded] = ()) -> Graph:
     """A text cannot state the range of a symbol, so those that are known come with it."""
-    _version, region = tree.children
+    version, region = tree.children
     # As in `bind_symbols`, a symbol gets its value from an axis of an input.
     sizes = (size for type in region.children[0].find_data("type") for size in type.children[1:])
     names = [str(size) for size in sizes if rule(size) == "NAME" and size not in WORDS]
     symbols = {str(name): symbol(name) for name in (*names, *bounded)}
-    return _Builder(path, Literals(symbols)).region(region)
+    return _Builder(path, int(version), Literals(symbols)).region(region)
 
 
 class _Builder:
     """Builds one graph. A body has a builder of its own, since it sees no names but its inputs."""
 
-    def __init__(self, path: str, literals: Literals, outer: _Builder | None = None) -> None:
-        self._path, self._literals, self._outer = path, literals, outer
+    def __init__(self, path: str, version: int, literals: Literals, outer: _Builder | None = None) -> None:
+        self._path, self._version, self._literals, self._outer = path, version, literals, outer
         self._graph = Graph()
         self._values: dict[str, Node] = {}
         self._definitions: dict[str, Syntax] = {}
+        self._taken: dict[tuple[Node, int], Node] = {}  # by `carried`
 
     def region(self, syntax: Syntax, operands: Sequence[Node] = ()) -> Graph:
         inputs, nodes, stores, outputs = syntax.children
@@ -66,8 +67,10 @@ class _Builder:
         self._define(name, self._graph.input(type, self._location(name)))
 
     def _node(self, syntax: Syntax) -> None:
-        name, op, arguments, body = syntax.children
-        if op not in PRIMITIVES:
+        names, op, arguments, body = syntax.children
+        if self._version == 1 and op == "carried":
+            return self._carried(syntax)
+        if op not in PRIMITIVES or op == "result":  # which names before the `=` stand for
             raise unknown("op", op, PRIMITIVES, "docs/text-form.md lists the primitives")
         operands = [child for child in arguments.children if rule(child) != "attribute"]
         attributes = [child.children for child in arguments.children if rule(child) == "attribute"]
@@ -87,19 +90,50 @@ class _Builder:
                 raise Fault(f"`{op}` takes no body", (span(body), ""))
             if "index" in given and "times" in given:
                 literals = literals.with_index(given["index"], literals.count(given["times"]))
-            attrs["body"] = _Builder(self._path, literals, self).region(body, args)
+            attrs["body"] = _Builder(self._path, self._version, literals, self).region(body, args)
         attrs = _attributes(op, attributes, attrs, literals)
         unchecked = attrs.pop("unchecked", False)
         node = self._add(str(op), args, attrs, syntax)
         if operands_to_check(node) and not unchecked:
             safeguard(self._graph, node)
+        is_whole = self._version == 1 and op == "iterate"
+        self._name(names, op, node, None if is_whole or node.kind is not OpKind.REGION else node.type.results)
 
-        if node.is_effect and name:
-            raise Fault(f"`{op}` has no result to name", (span(name), ""))
-        if not node.is_effect and not name:
+    def _name(self, names: Syntax, op: Syntax, node: Node, results: Sequence[Type] | None = None) -> None:
+        """`results` are those of a node that has several."""
+        given = names.children if names else []
+        count = len(results) if results is not None else not node.is_effect
+        if given and not count:
+            raise Fault(f"`{op}` has no result to name", (span(names), ""))
+        if count and not given:
             raise Fault(f"the result of `{op}` needs a name", (span(op), ""), help=f"write `%y = {op} ...`")
-        if name:
-            self._define(name, node)
+        if len(given) != count:
+            help = "write one name for each result, or `_` for one that is not used"
+            raise Fault(
+                f"`{op}` needs {count:d} before the `=`, not {len(given)}", (span(names), ""), help=help
+            )
+        for position, name in enumerate(given):
+            if name != "_":
+                self._define(
+                    name, self._add("result", [node], {"position": position}, name) if results else node
+                )
+
+    def _carried(self, syntax: Syntax) -> None:
+        """Version 1 names a whole loop, and takes each result by `carried %loop, position=0, type=...`."""
+        names, op, arguments, body = syntax.children
+        operands = [self._operand(child) for child in arguments.children if rule(child) == "operand"]
+        given = dict(child.children for child in arguments.children if rule(child) == "attribute")
+        if body or len(arguments.children) != 3 or given.keys() != {"position", "type"} or not operands:
+            raise Fault("`carried` needs a loop, a `position` and a `type`", (span(op), ""))
+        key = operands[0], self._literals.integer(given["position"])
+        node = self._taken[key] = self._taken.get(key) or self._add(
+            "result", operands, {"position": key[1]}, syntax
+        )
+        if node.type != (type := self._literals.type(given["type"])):
+            raise Fault(
+                f"the loop carries {node.type} there, not {type}", (span(syntax), ""), kind=ProgramError
+            )
+        self._name(names, op, node)
 
     def _operands(self, op: str, operands: list[Syntax]) -> list[Node]:
         """A number takes the dtype of the last value in an elementwise op, and of the first in any other."""
@@ -190,7 +224,7 @@ def _attributes(
         known.append("unchecked")
     given: dict[str, Syntax] = {}
     for name, literal in pairs:
-        if name not in known:
+        if name not in known and (name == "body" or not signature.is_open):
             raise unknown("attribute", name, known, f"`{op}` takes {', '.join(known) or 'none'}")
         if name in given or name in implied:
             raise Fault(f"the attribute `{name}` is given twice", (span(name), ""))

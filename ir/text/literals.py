@@ -12,7 +12,7 @@ import numpy as np
 
 from ..layout import Layout
 from ..sizes import WORDS, Shape, Size, Symbolic, loop_index
-from ..types import DTYPES, MAX_RANK, Array, DType, Scalar, Type, as_element, bool_, limits_of
+from ..types import DTYPES, MAX_RANK, Array, DType, Scalar, Type, as_element, bool_, float64, limits_of
 from .limits import check_layout, check_shape, check_size
 from .source import Fault, abridged, blaming
 from .subscripts import Entry, Slice
@@ -62,11 +62,24 @@ class Literals:
                 return self.size(syntax)
             case "accumulate" | "unchecked" | "limited" | "reverse":
                 return self.number(syntax, bool_)
-            case "kind" | "message" | "help":
+            case "kind" | "message" | "help" | "name":
                 return self.string(syntax)
             case "places":
                 return tuple(map(self.place, _items(syntax, "a list of places")))
-        raise Fault(f"the attribute `{name}` has no text form", (span(syntax), ""))
+        return self._option(syntax)
+
+    def _option(self, syntax: Syntax) -> Any:
+        """Another attribute of a `call`, whose spelling says what kind it is."""
+        atom = syntax.children[0] if rule(syntax) == "negative" else syntax
+        if rule(syntax) == "list":
+            return tuple(map(self.integer, syntax.children))
+        if rule(syntax) == "STRING":
+            return self.string(syntax)
+        if syntax in ("true", "false"):
+            return self.number(syntax, bool_)
+        if atom in ("nan", "inf") or (rule(atom) == "NUMBER" and not atom.isdigit()):
+            return self.number(syntax, float64)
+        return self.size(syntax)
 
     def size(self, syntax: Syntax) -> Size:
         with blaming(span(syntax)):

@@ -5,14 +5,12 @@ from collections import Counter
 from ..alias import overlaps_itself
 from ..effects import written_inputs, written_operands
 from ..errors import ProgramError
-from ..graph import Effect, Node
+from ..graph import Effect, Node, OpKind
 from .limits import MAX_VIEW_DEPTH
 
 
 def check_node(node: Node) -> None:
-    if node.op == "carried":
-        _check_carried(node)
-    else:
+    if node.op != "result":
         check_tensors(*node.args)
     if node.op == "view" and len(node.view_chain()[1]) > MAX_VIEW_DEPTH:
         raise ProgramError(f"views of views nest at most {MAX_VIEW_DEPTH} deep")
@@ -26,18 +24,9 @@ def check_node(node: Node) -> None:
 
 
 def check_tensors(*nodes: Node) -> None:
-    if any(node.op == "iterate" for node in nodes):
+    """Only version 1 has names for anything else."""
+    if any(node.kind is OpKind.REGION for node in nodes):
         raise ProgramError("the result of `iterate` is not a tensor", help="take one from it with `carried`")
-
-
-def _check_carried(node: Node) -> None:
-    (loop,), position = node.args, node.attrs["position"]
-    if loop.op != "iterate":
-        raise ProgramError(f"`carried` needs the result of `iterate`, and got that of `{loop.op}`")
-    if not 0 <= position < len(loop.args):
-        raise ProgramError(f"the loop has no operand at position {position}")
-    if node.type != loop.args[position].type:
-        raise ProgramError(f"the loop carries {loop.args[position].type} there, not {node.type}")
 
 
 def _check_writable(target: Node) -> None:

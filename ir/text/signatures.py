@@ -8,10 +8,13 @@ from ..graph import PRIMITIVES
 
 
 class Signature(NamedTuple):
+    """What the text of a node may hold."""
+
     operands: int
     variadic: bool  # whether more may follow, which the type rule counts
     attributes: tuple[str, ...]
     required: tuple[str, ...]
+    is_open: bool  # whether it takes any other attribute too
 
 
 @cache
@@ -24,4 +27,5 @@ def signature_of(op: str) -> Signature:
         Parameter.VAR_POSITIONAL in kinds,
         tuple(attribute.name for attribute in attributes),
         tuple(attribute.name for attribute in attributes if attribute.default is Parameter.empty),
+        Parameter.VAR_KEYWORD in kinds,
     )

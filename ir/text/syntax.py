@@ -80,10 +80,10 @@ class _Lines(PostLex):
 
 
 def _check_version(token: Token) -> None:
-    if token.type == "NUMBER" and token != str(VERSION):
+    if token.type == "NUMBER" and token not in map(str, range(1, VERSION + 1)):
         newer = float(token) > VERSION
         raise Fault(
-            f"this file is in format version {abridged(token)}, and this library reads version {VERSION}",
+            f"this file is in format version {abridged(token)}, and this library reads 1 to {VERSION}",
             (span(token), ""),
             help="upgrade compiled-grad" if newer else f"write `version {VERSION}`",
         )

@@ -16,6 +16,7 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import Size, at_most, loop_index
 
+from ..calls import inlined
 from ..functionalize import functionalize
 from .backward import backpropagate
 from .loop import repeat
@@ -24,7 +25,7 @@ from .scope import Scope, Turns
 
 def differentiate(graph: Graph, inputs: Sequence[int]) -> Graph:
     """Take a cotangent for each output as further inputs, and return the gradients of `inputs` as well."""
-    graph, result = functionalize(graph), Graph()
+    graph, result = inlined(functionalize(graph)), Graph()
 
     def argument(like: Node) -> Value:
         storage = Storage(result.input(like.type, like.location), like.type, result)
@@ -63,7 +64,7 @@ def _replay(node: Node, operands: list[Any]) -> Any:
         return base.read(base.whole)
     if node.op == "iterate":
         return _replay_loop(operands, **node.attrs)
-    if node.op == "carried":
+    if node.op == "result":
         return operands[0][node.attrs["position"]]
     return apply(node.op, *operands, **node.attrs)
 

@@ -55,7 +55,7 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
     checks = [node for node in joint.nodes if node.is_effect]
     early_checks = [node for node in checks if node not in late]
     early = ancestors([*inputs, *joint.outputs[:results], *joint.updates.values(), *early_checks])
-    early |= {node for node in joint.nodes if node.op == "carried" and node.args[0] in early}
+    early = joint.with_results(early)
     positions, written = {node: i for i, node in enumerate(inputs)}, updates(joint)
 
     def borrowable(node: Node, reader: Node) -> Region | None:

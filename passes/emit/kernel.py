@@ -2,27 +2,26 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from compiled_grad.ir.context import Location
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import Graph, Node, attribute_key
 from compiled_grad.ir.sizes import Size, estimate, symbol
 from compiled_grad.ir.types import DType, float32, float64, int64
 
 from ..target import Target
+from .custom import call_in, emit_call
 from .dots import Dots, choose_dots
-from .loops import THREADS, Loop, share_on_cpu, share_on_gpu
+from .loops import THREADS, Loop, share
 from .mlir import Register, Writer, element_type, located
 from .nest import Nest
-from .point import Frame, Memory
+from .point import Frame
 from .products import Product, choose_product
 from .sweeps import choose_vectors, kept_rows, sweep
 from .tiles import Transpose, choose_transpose
-
-_GRAIN = 6_000  # cycles of work that are worth handing to another core
-MOST_WORKGROUPS = 32  # on the CPU, where a word has a bit for each
+from .vectors import Memory, Vectors
 
 
 class Code(NamedTuple):
@@ -42,7 +41,7 @@ def signature(body: Graph) -> Hashable:
 
     def describe(node: Node) -> Hashable:
         layout = node.attrs.get("layout")
-        attrs = (layout.strides, layout.offset != 0) if layout else repr(node.attrs)
+        attrs = (layout.strides, layout.offset != 0) if layout else attribute_key(node.attrs)
         return node.op, node.type, attrs, *(numbers[arg] for arg in node.args)
 
     return tuple(map(describe, numbers))
@@ -52,7 +51,7 @@ def emit_kernel(
     name: str, body: Graph, location: Location, symbols: Sequence[str], gated: bool, target: Target
 ) -> Code:
     """It takes the buffers, the status if `gated`, the offsets, the symbols, and for fast math a zero."""
-    writer, nest = Writer(target), Nest(body)
+    writer = Writer(target)
     bindings = [writer.fresh() for _ in range(len(body.inputs) + gated)]
     shifted = shifted_views(body)
     numbers = [writer.fresh() for _ in range(len(shifted) + len(symbols) + target.fast_math)]
@@ -64,31 +63,33 @@ def emit_kernel(
     ):
         indices = [writer.pure(f"arith.index_castui {x} : i32 to index") for x in numbers]
         writer.symbols = dict(zip(symbols, indices[len(shifted) :]))
-        offsets: dict[Node, Size] = dict.fromkeys(nest.strides, 0)
+        offsets: dict[Node, Size] = {node: 0 for node in body.nodes if node.op == "view"}
         offsets |= {view: symbol(x) for view, x in zip(shifted, indices)}
         memories = {n: _bind(writer, x, n.type.size, n.type.dtype) for n, x in zip(body.inputs, bindings)}
-        widest = float64 if any(node.type.dtype is float64 for node in body.nodes) else float32
-        axis, lanes = choose_vectors(nest, target.lanes(widest))
-        frame = Frame(
-            writer, nest, memories, offsets, axis, lanes, symbol(indices[-1]) if target.fast_math else 0
-        )
-        if tiling := None if target.is_gpu else _choose_tiling(frame, target):
-            loops, point = tiling.loops(), tiling.run
-        else:
-            axes = sorted(nest.parallel, key=lambda axis: (axis == frame.axis, -nest.footprint(axis)))
-            loops, point = (
-                [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes],
-                partial(sweep, frame, kept_rows(frame)),
-            )
-        cycles = _cycles(frame, target.lanes(widest))
+        scalars = Vectors(writer, 1, symbol(indices[-1]) if target.fast_math else 0)
+        run = (emit_call if call_in(body) else _emit_nest)(scalars, body, memories, offsets)
         with _unless_halted(writer, bindings[-1]) if gated else contextlib.nullcontext():
-            if target.is_gpu:
-                workgroups = share_on_gpu(frame, loops, point)
-            else:
-                wanted = min(MOST_WORKGROUPS, 1 << max(0, (cycles // _GRAIN).bit_length() - 1))
-                workgroups = share_on_cpu(frame, loops, wanted, point)
+            workgroups, cycles = run()
         writer.line("return")
     return Code("\n".join(writer.lines), workgroups, cycles)
+
+
+def _emit_nest(
+    scalars: Vectors, body: Graph, memories: Mapping[Node, Memory], offsets: Mapping[Node, Size]
+) -> Callable[[], tuple[int, int]]:
+    """Makes room on the stack. The function that it returns writes the loops."""
+    writer, target, nest = scalars.writer, scalars.writer.target, Nest(body)
+    widest = float64 if any(node.type.dtype is float64 for node in body.nodes) else float32
+    axis, lanes = choose_vectors(nest, target.lanes(widest))
+    frame = Frame(writer, lanes, scalars.hidden_zero, nest, memories, offsets, axis)
+    if tiling := None if target.is_gpu else _choose_tiling(frame, target):
+        loops, point = tiling.loops(), tiling.run
+    else:
+        axes = sorted(nest.parallel, key=lambda axis: (axis == frame.axis, -nest.footprint(axis)))
+        loops = [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes]
+        point = partial(sweep, frame, kept_rows(frame))
+    cycles = _cycles(frame, target.lanes(widest))
+    return lambda: (share(writer, loops, cycles, point), cycles)
 
 
 def _choose_tiling(frame: Frame, target: Target) -> Dots | Product | Transpose | None:

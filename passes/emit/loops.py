@@ -10,6 +10,8 @@ from .mlir import Register, Writer
 from .point import Frame, Index
 
 THREADS = 64  # in a GPU workgroup
+MOST_WORKGROUPS = 32  # on the CPU, where a word has a bit for each
+_GRAIN = 6_000  # cycles of work that are worth handing to another core
 Carried = Sequence[Register]
 
 
@@ -23,9 +25,17 @@ class Loop(NamedTuple):
         return math.ceil(estimate(self.size) / self.step)
 
 
-def share_on_cpu(frame: Frame, loops: Sequence[Loop], wanted: int, body: Callable[[Index], None]) -> int:
-    """Give each workgroup a stretch of the outer loops, and return how many there are."""
-    writer, shared = frame.writer, 0
+def share(writer: Writer, loops: Sequence[Loop], cycles: int, body: Callable[[Index], None]) -> int:
+    """Run the body at each point of parallel loops, which take about `cycles`. Returns the workgroups."""
+    if writer.target.is_gpu:
+        return _share_on_gpu(writer, loops, body)
+    wanted = min(MOST_WORKGROUPS, 1 << max(0, (cycles // _GRAIN).bit_length() - 1))
+    return _share_on_cpu(writer, loops, wanted, body)
+
+
+def _share_on_cpu(writer: Writer, loops: Sequence[Loop], wanted: int, body: Callable[[Index], None]) -> int:
+    """Give each workgroup a stretch of the outer loops."""
+    shared = 0
     while wanted > 1 and shared < len(loops) and math.prod(x.trips for x in loops[:shared]) < 4 * wanted:
         shared += 1
     groups = min(wanted, math.prod(loop.trips for loop in loops[:shared]))
@@ -49,9 +59,8 @@ def share_on_cpu(frame: Frame, loops: Sequence[Loop], wanted: int, body: Callabl
     return groups
 
 
-def share_on_gpu(frame: Frame, loops: Sequence[Loop], body: Callable[[Index], None]) -> int:
+def _share_on_gpu(writer: Writer, loops: Sequence[Loop], body: Callable[[Index], None]) -> int:
     """A thread to a point."""
-    writer = frame.writer
     counts = [loop.size for loop in loops]
     groups = min(math.ceil(estimate(product(counts)) / THREADS), 65535)
     first = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index")) * THREADS + symbol(

@@ -17,9 +17,10 @@ from ..target import Target
 from .blocking import choose_blocking
 from .loops import Carried, Loop, unravel
 from .mlir import Register
-from .point import Frame, Index, Memory
+from .point import Frame, Index
 from .prefetch import LINE_BYTES, prefetch, prefetch_box
 from .tiles import ROWS, Rows, finish, transposed
+from .vectors import Memory
 
 _WORTH_CODE = 250_000  # multiplications
 _STEPS_AHEAD, _ROWS_AHEAD = 6, 32  # of the hints for transposed scalars

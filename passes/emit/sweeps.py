@@ -12,8 +12,9 @@ from .elementwise import ELEMENTWISE
 from .loops import Carried, accumulate
 from .mlir import Register, select
 from .nest import Nest
-from .point import Frame, Index, Memory, Point
+from .point import Frame, Index, Point
 from .prefetch import prefetch_pages
+from .vectors import Memory
 
 _LONGEST_SUM = 64
 _LONGEST_KEPT = 1024

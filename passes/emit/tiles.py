@@ -13,8 +13,9 @@ from compiled_grad.ir.sizes import Size, divide, product
 
 from .loops import Loop, unravel
 from .mlir import Register
-from .point import Frame, Index, Memory, Point
+from .point import Frame, Index, Point
 from .prefetch import prefetch
+from .vectors import Memory
 
 _CACHED = 1 << 17  # points
 ROWS = -1  # the axis of a loop over rows

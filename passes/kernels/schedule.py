@@ -32,7 +32,8 @@ class Kernel:
     shape: Shape
     terms: list[Term]
     axes: tuple[int, ...] = ()
-    # "contract" takes only an epilogue. "indexed" takes nothing. "host" is no kernel, but a `halt` or a loop.
+    # "contract" takes only an epilogue. "indexed" and "call" take nothing.
+    # "host" is no kernel, but a `halt` or a loop.
     kind: str = "map"
 
     @property

@@ -12,6 +12,7 @@ from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import broadcast_shapes
 
+from ..rewrite import is_carried
 from .schedule import Kernel, Schedule, Term
 
 _MOST_OPS, _MOST_LOADS = 96, 20  # in one statement
@@ -19,7 +20,7 @@ _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 
 
 def form_statements(graph: Graph) -> Schedule:
-    graph = _with_explicit_results(_with_all_carried(graph))
+    graph = _with_explicit_results(_with_all_results(graph))
     former = _Former(graph)
     kernels: list[Kernel] = []
     # Backwards, since a statement may find that an operand has to be stored after all.
@@ -32,7 +33,7 @@ def form_statements(graph: Graph) -> Schedule:
 
 def _base(node: Node) -> Node | None:
     """The value that a write or a loop changes to get this one."""
-    if node.op == "carried":
+    if is_carried(node):
         return node.args[0].args[node.attrs["position"]]  # type: ignore[no-any-return]
     return node.args[0] if node.op == "update" else None
 
@@ -43,17 +44,16 @@ def _buffer_root(node: Node, stops: Container[Node] = ()) -> Node:
     return node
 
 
-def _with_all_carried(graph: Graph) -> Graph:
-    """Right after each loop, a node for everything that it changes, read later or not."""
-    known = {(node.args[0], node.attrs["position"]): node for node in graph.nodes if node.op == "carried"}
-    result = Graph(graph.inputs, [], graph.outputs, graph.updates)
-    for node in graph.nodes:
-        result.nodes += [node] * (node.op != "carried")
-        for position, start in enumerate(node.attrs["body"].inputs if node.op == "iterate" else ()):
-            if (node, position) in known:
-                result.nodes.append(known[node, position])
-            elif start in node.attrs["body"].updates:
-                result.add("carried", [node], {"position": position, "type": start.type}, node.location)
+def _with_all_results(graph: Graph) -> Graph:
+    """Each result right after its node. A loop has one for everything that it changes, read later or not."""
+    taken, result = graph.results(), Graph(graph.inputs, [], graph.outputs, graph.updates)
+    for node in (node for node in graph.nodes if node.op != "result"):
+        result.nodes.append(node)
+        for position in range(len(node.type.results)):
+            if position in taken[node]:
+                result.nodes.append(taken[node][position])
+            elif node.op == "iterate" and node.attrs["body"].inputs[position] in node.attrs["body"].updates:
+                result.add("result", [node], {"position": position}, node.location)
     return result
 
 
@@ -118,13 +118,15 @@ class _Former:
     def __init__(self, graph: Graph) -> None:
         self.stored = {*graph.outputs, *graph.updates.values()}
         self.heirs = _heirs(graph)
-        self._carried = {(n.args[0], n.attrs["position"]): n for n in graph.nodes if n.op == "carried"}
+        self._results = graph.results()
         uses = Counter(arg for node in graph.nodes for arg in node.args)
         for node in reversed(graph.nodes):
             if node.op == "view":
                 uses[node.args[0]] += uses[node] - 1
-            elif node.op in ("contract", "gather"):
-                self.stored.update(arg.as_view()[0] for arg in node.args[: 2 if node.op == "contract" else 1])
+            elif node.op in ("contract", "call"):
+                self.stored.update(arg.as_view()[0] for arg in node.args)
+            elif node.op == "gather":
+                self.stored.add(node.args[0].as_view()[0])
             elif node.op in ("iterate", "halt"):
                 self.stored.update(node.args)
             elif node.op == "update" and self.heirs.get(node.args[0]) is node:
@@ -169,12 +171,14 @@ class _Former:
 
     def statements(self, node: Node) -> list[Kernel]:
         whole = contiguous(node.type.shape)
-        if node.kind is OpKind.BUFFER or node.op == "carried":
+        if node.kind is OpKind.BUFFER or node.op == "result":
             return []
         if node.op in ("halt", "iterate"):
             return self._host(node)
         if node.op == "update":
             return self._update(node)
+        if node.op == "call":
+            return [self._call(node)]
         build = _Builder(self.stored)
         if node.is_reduction:
             shape = broadcast_shapes(*(arg.type.shape for arg in node.args))
@@ -190,6 +194,14 @@ class _Former:
             return [Kernel(whole.shape, build.store(node, whole, value), kind="indexed")]
         value = build.read(node.args[0], whole) if node.op == "copy" else build.inline(node, whole)
         return [Kernel(whole.shape, build.store(node, whole, value))]
+
+    def _call(self, node: Node) -> Kernel:
+        """Its operands stay views, and each result has a buffer."""
+        build = _Builder(self.stored)
+        call = build.add("call", [build.load(arg, contiguous(arg.type.shape)) for arg in node.args], node)
+        for result in self._results[node].values():
+            build.store(result, contiguous(result.type.shape), build.add("result", [call], result))
+        return Kernel((), build.terms, kind="call")
 
     def _copy(self, source: Node, name: Node) -> Kernel:
         build, whole = _Builder(self.stored), contiguous(source.type.shape)
@@ -217,7 +229,7 @@ class _Former:
         kernels, operands, stores = [], [], []
         for position, arg in enumerate(node.args):
             name, whole = arg, contiguous(arg.type.shape)
-            if result := self._carried.get((node, position)):
+            if result := self._results[node].get(position):
                 name, copying = self._start(result, arg)
                 kernels += copying
             elif arg in node.args[:position]:

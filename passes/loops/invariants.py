@@ -35,15 +35,16 @@ def varying(body: Graph, written: Iterable[Node], index: Size) -> set[Node]:
     """The nodes of a functional body that may differ between turns."""
     found, names = set(written), set(symbols([index]))
     for node in body.nodes:
-        if "body" in node.attrs or not found.isdisjoint(node.args) or names.intersection(mentioned(node)):
+        if node.op == "iterate" or not found.isdisjoint(node.args) or names.intersection(mentioned(node)):
             found.add(node)
     return found
 
 
 def mentioned(node: Node) -> list[str]:
-    """The symbols in a node's offset or value, the only places where a loop's index may stand."""
+    """The symbols in its offset or value, or in those of its body: where a loop's index may stand."""
     sizes = (x.offset if isinstance(x, Layout) else x for x in node.attrs.values())
-    return symbols(size for size in sizes if isinstance(size, Symbolic))
+    inner = map(mentioned, node.attrs["body"].nodes if node.kind is OpKind.REGION else ())
+    return sum(inner, symbols(size for size in sizes if isinstance(size, Symbolic)))
 
 
 def _with_inputs_for(body: Graph, hoisted: set[Node]) -> tuple[Graph, list[Node]]:

@@ -14,15 +14,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import Graph, Node, attribute_key
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size, Symbolic, estimate
+
+from ..rewrite import is_carried
 
 # Short loops stay unrolled, since kernels can then be fused across turns.
 _FEWEST_TURNS, _MANY_TURNS, _MANY_NODES = 16, 128, 1200
 _LONGEST_CYCLE = 4  # turns, of an offset such as `t % 3`
 _FARTHEST = 8  # turns back
 _WASTE = 1 << 16  # elements
+_UNCUTTABLE = 1 << 32  # the cost of a cut between a node and its results
 LITERAL = -(2**40)  # in place of an operand's position
 
 
@@ -88,7 +91,9 @@ class Repeats:
                     farthest[place] = max(farthest.get(place, 0), position - source)
         crossing = np.zeros(2 * period + 1, int)
         for place, distance in farthest.items():
-            crossing[place + 1 : place + distance + 1] += 1 + (self.nodes[middle + place].op != "update")
+            node = self.nodes[middle + place]
+            cost = _UNCUTTABLE if node.type.results else 1 + (node.op != "update")
+            crossing[place + 1 : place + distance + 1] += cost
         shift = int(np.argmin(crossing[:period] + crossing[period:-1]))
         return Stretch(stretch.start + shift, period, stretch.turns - bool(shift))
 
@@ -124,7 +129,11 @@ class Repeats:
 
     def _can_reach_operands(self, stretch: Stretch) -> bool:
         for place, node in enumerate(self.nodes[stretch.start : stretch.start + stretch.period]):
+            if node.type.results and self.read_later(stretch, place):  # a loop carries only tensors
+                return False
             for first, move in (self.sources(stretch, place, i) for i in range(len(node.args))):
+                if node.op == "result" and first < stretch.start:
+                    return False
                 is_recent = move == stretch.period and first >= stretch.start - _FARTHEST * move
                 earlier = self.stretch_at(first)
                 if move and not (
@@ -178,7 +187,9 @@ def _periodic(nodes: list[Node]) -> list[Stretch]:
 
 
 def _kind(node: Node) -> Hashable:
-    if node.op in ("input", "carried") or node.is_effect or "body" in node.attrs:
+    if node.op in ("input", "iterate") or node.is_effect or is_carried(node):
         return node
+    if node.op == "call":
+        return attribute_key(node.attrs)
     attrs = (x[:2] if isinstance(x, Layout) else x for x in node.attrs.values())
     return node.op, *node.attrs, *attrs, *(arg.type for arg in node.args)

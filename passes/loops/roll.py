@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import Size, loop_index
 from compiled_grad.ir.types import Type
 
-from ..rewrite import Rewriter
 from .repeats import LITERAL, Repeats, Stretch, is_literal
 
 
@@ -53,8 +53,8 @@ class _Roller:
 class _Loop:
     def __init__(self, roller: _Roller, stretch: Stretch) -> None:
         self.roller, self.repeats, self.stretch = roller, roller.repeats, stretch
-        self.index, self.body = loop_index(stretch.turns), Rewriter()
-        self.outer = Rewriter(roller.graph, self._node(0, 0).location)
+        self.index, self.body = loop_index(stretch.turns), Builder()
+        self.outer = Builder(roller.graph, self._node(0, 0).location)
         self.operands: list[Node] = []
         self.made: list[Node] = []  # the body's node for each place
         self.given: dict[Node, Node] = {}  # the inputs that do not change, by their operands
@@ -86,11 +86,7 @@ class _Loop:
         loop = self.outer.add(
             "iterate", *self.operands, body=roll_loops(body), times=stretch.turns, index=self.index
         )
-        last = {
-            x: self.outer.add("carried", loop, position=i, type=x.type)
-            for i, x in enumerate(body.inputs)
-            if x in body.updates
-        }
+        last = {x: self.outer.result(loop, i) for i, x in enumerate(body.inputs) if x in body.updates}
         self.roller.tapes |= {(stretch, place): last[tape] for place, tape in tapes.items()}
         for (place, ago), input in self.delayed.items():
             self.roller.new[self._node(stretch.turns - ago, place)] = last[input]

@@ -22,7 +22,7 @@ def defer_sums(graph: Graph) -> Graph:
     rewriter, totals = Rewriter(), dict[tuple[Node, int], Node]()
 
     def replace(node: Node, args: list[Node]) -> Node | None:
-        if node.op == "carried":
+        if node.op == "result":
             return totals.get((args[0], node.attrs["position"]))
         if node.op != "iterate" or node.attrs.get("limited") or not node.attrs.get("index"):
             return None
@@ -140,6 +140,6 @@ class _Loop:
             whole = self.operands[base]
         else:
             tape, pitch = self.tapes[base], base.type.size
-            whole = self.outer.add("carried", loop, position=self.body.inputs.index(tape), type=tape.type)
+            whole = self.outer.result(loop, self.body.inputs.index(tape))
         first = substitute(layout.offset, {self.name: 0})
         return self.outer.view(whole, Layout((self.times, *layout.shape), (pitch, *layout.strides), first))

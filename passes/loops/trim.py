@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
+from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node, ancestors
 
-from ..rewrite import Rewriter
+from ..rewrite import is_carried
 
 
 def trim_loops(graph: Graph) -> Graph:
@@ -15,7 +16,7 @@ def trim_loops(graph: Graph) -> Graph:
     trimmed: dict[Node, tuple[Graph, list[int]]] = {}
     for node in filter(live.__contains__, reversed(graph.nodes)):
         operands = node.args
-        if node.op == "carried":
+        if is_carried(node):
             loop, position = node.args[0], node.attrs["position"]
             if _changes(loop.attrs["body"], position):
                 read[loop].add(position)
@@ -26,21 +27,21 @@ def trim_loops(graph: Graph) -> Graph:
             operands = tuple(node.args[position] for position in kept)
         live.update(operands)
 
-    rewriter = Rewriter(Graph(list(graph.inputs)))
+    builder = Builder(Graph(list(graph.inputs)))
     new = {node: node for node in graph.inputs}
     for node in filter(live.__contains__, graph.nodes):
-        rewriter.location, operands, attrs = node.location, node.args, node.attrs
+        builder.location, operands, attrs = node.location, node.args, node.attrs
         if node.op == "iterate":
             body, kept = trimmed[node]
             operands, attrs = tuple(node.args[position] for position in kept), attrs | {"body": body}
-        elif node.op == "carried":
+        elif is_carried(node):
             loop, position = node.args[0], attrs["position"]
             if position not in read[loop]:
                 new[node] = new[loop.args[position]]
                 continue
             attrs = attrs | {"position": trimmed[loop][1].index(position)}
-        new[node] = rewriter.add(node.op, *(new[operand] for operand in operands), **attrs)
-    return rewriter.graph.finish(graph, new)
+        new[node] = builder.add(node.op, *(new[operand] for operand in operands), **attrs)
+    return builder.graph.finish(graph, new)
 
 
 def _changes(body: Graph, position: int) -> bool:

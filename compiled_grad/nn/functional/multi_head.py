@@ -9,7 +9,7 @@ from ...core.tensor import Tensor
 from ...ir.errors import ProgramError
 from ...ir.types import bool_
 from ...ops.joining import cat
-from .attention import attention_weights
+from .attention import attention_weights, scaled_dot_product_attention
 from .dense import linear
 from .dropping import dropout
 from .padding import pad
@@ -75,8 +75,12 @@ def multi_head_attention_forward(
     if mask is not None and mask.shape[-1] < k.shape[1]:
         mask = pad(mask, (0, k.shape[1] - mask.shape[-1]))
     q, k, v = (x.unflatten(-1, (num_heads, x.shape[-1] // num_heads)).transpose(1, 2) for x in (q, k, v))
-    weights = dropout(attention_weights(q, k, mask), dropout_p, training).to(q.dtype)
-    mixed = (weights @ v).transpose(1, 2).transpose(0, batch_axis)
+    if need_weights:
+        weights = dropout(attention_weights(q, k, mask), dropout_p, training).to(q.dtype)
+        mixed = weights @ v
+    else:
+        mixed = scaled_dot_product_attention(q, k, v, mask, dropout_p if training else 0.0)
+    mixed = mixed.transpose(1, 2).transpose(0, batch_axis)
     result = linear(mixed.reshape(query.shape), out_proj_weight, out_proj_bias)
     if not need_weights:
         return result, None

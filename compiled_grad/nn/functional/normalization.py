@@ -9,8 +9,10 @@ from ...core.autocast import autocasting
 from ...core.tensor import Tensor, wrap
 from ...ir.context import context
 from ...ir.eager.blocks import blockwise
+from ...ir.eager.composite import composite
 from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
+from ...ir.primitives.elementwise import scale
 from ...ir.types import DType
 from ...ops.arguments import integers
 from ...ops.arithmetic import div
@@ -43,25 +45,58 @@ def _projected(g: Value, mean: Value, unit: Value, along: Value, factor: Value) 
     return (g - mean - unit * along) * factor
 
 
-def _standardize_rule(g: Value, x: Value, mean: Value, factor: Value, eps: Value, axes: Axes) -> Value:
-    if context.recording:  # for a second derivative, the statistics too must depend on x
-        mean, variance = _moments(x, axes)
-        factor = rsqrt(variance + eps)
+@composite("standardize")
+def _standardize(x: Value, eps: Value, *, axes: Axes) -> tuple[Value, Value, Value, Value]:
+    mean, variance = _moments(x, axes)
+    factor = rsqrt(variance + eps)
+    return _standardized(x, mean, factor), mean, variance, factor
+
+
+@composite("standardize_backward")
+def _standardize_backward(g: Value, x: Value, mean: Value, factor: Value, *, axes: Axes) -> Value:
     unit = _standardized(x, mean, factor)
     return _projected(g, mean_of(g, axes), unit, mean_of(g * unit, axes), factor)
 
 
+def _standardize_rule(g: Value, x: Value, mean: Value, factor: Value, eps: Value, axes: Axes) -> Value:
+    if context.recording:  # for a second derivative, the statistics too must depend on x
+        mean, variance = _moments(x, axes)
+        factor = rsqrt(variance + eps)
+    return _standardize_backward(g, x, mean, factor, axes=axes)
+
+
 def standardize(x: Value, axes: Axes, eps: Any) -> tuple[Value, Value, Value]:
     """x with mean 0 and variance 1 over the axes; then, without history, its old mean and variance."""
-    plain, eps = x.with_step(None), value_of(eps, x.dtype)
-    mean, variance = _moments(plain, axes)
-    factor = rsqrt(variance + eps)
+    eps = value_of(eps, x.dtype)
+    unit, mean, variance, factor = _standardize(x.with_step(None), eps, axes=axes)
     named = {"mean": mean, "factor": factor, "eps": eps, "axes": axes}
-    return (
-        with_derivative("norm", _standardized(plain, mean, factor), [x], _standardize_rule, **named),
-        mean,
-        variance,
-    )
+    return with_derivative("norm", unit, [x], _standardize_rule, **named), mean, variance
+
+
+def _inverse_rms(x: Value, eps: Value, axes: Axes) -> Value:
+    return rsqrt(mean_of(x * x, axes) + eps)
+
+
+@composite("rms_norm")
+def _rms_norm(x: Value, eps: Value, *, axes: Axes) -> tuple[Value, Value]:
+    factor = _inverse_rms(x, eps, axes)
+    return x * factor, factor
+
+
+@composite("rms_norm_backward")
+def _rms_norm_backward(g: Value, x: Value, factor: Value, *, axes: Axes) -> Value:
+    return scale(g, factor) - scale(scale(mean_of(scale(g, x), axes), factor * factor * factor), x)
+
+
+def _rms_norm_rule(g: Value, x: Value, factor: Value, eps: Value, axes: Axes) -> Value:
+    return _rms_norm_backward(g, x, _inverse_rms(x, eps, axes) if context.recording else factor, axes=axes)
+
+
+def _rms_normalized(x: Value, eps: Value, axes: Axes) -> Value:
+    if eps.step:  # which the rule has no gradient for
+        return _rms_norm(x, eps, axes=axes)[0]
+    unit, factor = _rms_norm(x.with_step(None), eps, axes=axes)
+    return with_derivative("rms_norm", unit, [x], _rms_norm_rule, factor=factor, eps=eps, axes=axes)
 
 
 def fitting(name: str, tensor: Tensor, shape: Sequence[Any], dtype: DType) -> Value:
@@ -110,7 +145,7 @@ def rms_norm(
     """Divide by the root mean square over the last dimensions, then scale."""
     x, (shape, axes) = _working_value(input), _last_axes(input, normalized_shape)
     least = value_of(finfo(x.dtype).eps if eps is None else eps, x.dtype)
-    return wrap(affine(x * rsqrt(mean_of(x * x, axes) + least), weight, None, shape, input.dtype))
+    return wrap(affine(_rms_normalized(x, least, axes), weight, None, shape, input.dtype))
 
 
 def _channel_shape(input: Tensor) -> tuple[int, ...]:
