@@ -128,6 +128,11 @@ class Node:
             base, layout = base.args[0], composed
         return base, layout
 
+    def as_region(self) -> tuple[Node, Layout]:
+        """The node behind a chain of views, and a layout over it that holds all their elements."""
+        base, layout = self.as_composed_view()
+        return base.as_region() if base.op == "view" else (base, layout)
+
     def view_chain(self) -> tuple[Node, list[Node]]:
         """The node whose storage this one has, and the views that lead from there to it."""
         node, views = self, []

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node
 
+from .declare import FUNCTIONAL, graph_pass
 from .target import Target
 
 Keep = Callable[[Node], object]
 
 
+@graph_pass("inline-calls", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
 def inline_calls(graph: Graph, target: Target) -> Graph:
     return inlined(graph, target.kernel_for)
 

@@ -25,8 +25,10 @@ from compiled_grad.ir.layout import (
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import Type, broadcast_shapes
 
+from .declare import FUNCTIONAL, graph_pass
 from .emit.dots import suits_dots
-from .rewrite import Rewriter, layout_of
+from .rewrite import Rewriter, layout_of, with_loop_bodies
+from .simplify import SIMPLIFIED
 from .target import Target
 
 # Rough costs, in cycles.
@@ -48,8 +50,12 @@ class _Form(NamedTuple):
     kind: str = "tiles"
 
 
+@graph_pass("layouts", needs=[FUNCTIONAL, SIMPLIFIED], leaves=[FUNCTIONAL, SIMPLIFIED])
 def choose_layouts(graph: Graph, target: Target, is_repeated: bool = False) -> Graph:
     """In a repeated graph, to copy an input that it leaves alone is free: that moves out of the loop."""
+    graph = with_loop_bodies(
+        graph, lambda x: choose_layouts.run(x.attrs["body"], target, x.attrs["times"] != 1)
+    )
     fixed = {node for node in graph.inputs if is_repeated and node not in graph.updates}
     chooser = _Chooser(target, _main_regions(graph), fixed)
     return chooser.run(graph, chooser.replace)

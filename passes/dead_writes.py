@@ -7,7 +7,8 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import Layout, contiguous, coordinates
 from compiled_grad.ir.sizes import Size, estimate, product
 
-from .rewrite import Rewriter
+from .declare import FUNCTIONAL, graph_pass
+from .rewrite import Rewriter, bodies_first
 
 _LARGE = 1 << 14  # elements
 
@@ -26,6 +27,8 @@ class _Regions:
         return any(may_overlap(region, other) for bucket in self._index.near(region) for other in bucket)
 
 
+@graph_pass("dead-writes", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
+@bodies_first
 def drop_dead_writes(graph: Graph) -> Graph:
     reads: dict[Node, list[Layout]] = defaultdict(list)
     successor: dict[Node, Node] = {}

@@ -13,13 +13,19 @@ from compiled_grad.ir.primitives.elementwise import eq, ne, where
 from compiled_grad.ir.primitives.memory import copy, gather, iota
 from compiled_grad.ir.sizes import product
 from compiled_grad.ir.types import float32, int32, int64, limits_of
+from compiled_grad.ir.verifier import NormalForm
 
+from .declare import FUNCTIONAL, graph_pass
 from .functionalize import functionalize
-from .rewrite import Rewriter
+from .rewrite import Rewriter, bodies_first
 
 _LONGEST_RUN = 256  # that is sorted by counting
 
+EXPANDED = NormalForm("a graph whose ops all have kernels", "expand", lambda node: not _lacks_code(node))
 
+
+@graph_pass("expand", needs=[FUNCTIONAL], leaves=[FUNCTIONAL, EXPANDED])
+@bodies_first
 def expand(graph: Graph) -> Graph:
     if not any(map(_lacks_code, graph.nodes)):
         return graph

@@ -3,9 +3,11 @@
 from compiled_grad.ir.graph import Effect, Graph, Node, OpKind
 from compiled_grad.ir.sizes import at_most
 
+from .declare import FUNCTIONAL, graph_pass
 from .loops.checks import add_loop
 
 
+@graph_pass("functionalize", needs=[], leaves=[FUNCTIONAL])
 def functionalize(graph: Graph) -> Graph:
     if _is_functional(graph):  # and its views must stay where they are, or they would keep old values alive
         return graph.without_dead_nodes()

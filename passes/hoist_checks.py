@@ -7,14 +7,19 @@ failed, counted from 1, and that check's detail.
 from compiled_grad.ir.graph import Graph, Node, ancestors
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.types import Type, int64
+from compiled_grad.ir.verifier import NormalForm
 
+from .declare import FUNCTIONAL, graph_pass
 from .rewrite import Rewriter
+
+HOISTED = NormalForm("a graph whose checks are one `halt`", "hoist-checks", lambda node: node.op != "check")
 
 
 def checks(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "check"]
 
 
+@graph_pass("hoist-checks", needs=[FUNCTIONAL], leaves=[FUNCTIONAL, HOISTED])
 def hoist_checks(graph: Graph) -> Graph:
     if not (found := checks(graph)):
         return graph

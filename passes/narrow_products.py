@@ -6,11 +6,14 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import Layout, contiguous, coordinates
 from compiled_grad.ir.sizes import Shape
 
-from .rewrite import Rewriter
+from .declare import FUNCTIONAL, graph_pass
+from .rewrite import Rewriter, bodies_first
 
 Box = list[range]
 
 
+@graph_pass("narrow-products", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
+@bodies_first
 def narrow_products(graph: Graph) -> Graph:
     reads: dict[Node, list[Layout | None]] = defaultdict(list)
     for node in graph.nodes:

@@ -6,9 +6,13 @@ from compiled_grad.ir.alias import may_overlap
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import Layout, compose, invert
 
-from .rewrite import Rewriter
+from .declare import FUNCTIONAL, graph_pass
+from .rewrite import Rewriter, bodies_first
+from .simplify import SIMPLIFIED
 
 
+@graph_pass("read-paddings", needs=[FUNCTIONAL, SIMPLIFIED], leaves=[FUNCTIONAL, SIMPLIFIED])
+@bodies_first
 def read_paddings(graph: Graph) -> Graph:
     users: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:

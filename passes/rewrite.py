@@ -1,6 +1,7 @@
 """The frame of a pass that rebuilds a functional graph node by node."""
 
 from collections.abc import Callable
+from typing import Any
 
 from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node
@@ -24,6 +25,29 @@ class Rewriter(Builder):
             else:
                 new[node] = replace(node, args) or self.add(node.op, *args, **node.attrs)
         return self.graph.finish(source, new).without_dead_nodes()
+
+
+def with_loop_bodies(graph: Graph, new_body: Callable[[Node], Graph]) -> Graph:
+    if not graph.has_loops:
+        return graph
+    rewriter = Rewriter()
+
+    def replace(node: Node, args: list[Node]) -> Node | None:
+        if node.op != "iterate":
+            return None
+        return rewriter.add(node.op, *args, **node.attrs | {"body": new_body(node)})
+
+    return rewriter.run(graph, replace)
+
+
+def bodies_first(run: Callable[..., Graph]) -> Callable[..., Graph]:
+    """A pass that runs on the body of each loop, and then on the graph."""
+
+    def run_all(graph: Graph, *args: Any, **options: Any) -> Graph:
+        graph = with_loop_bodies(graph, lambda loop: run_all(loop.attrs["body"], *args, **options))
+        return run(graph, *args, **options)
+
+    return run_all
 
 
 def is_carried(node: Node) -> bool:

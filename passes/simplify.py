@@ -15,10 +15,32 @@ from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Symbolic, at_most, product
 from compiled_grad.ir.types import Scalar, Type, broadcast_shapes
+from compiled_grad.ir.verifier import NormalForm
 
-from .rewrite import Rewriter, is_carried, layout_of
+from .declare import FUNCTIONAL, graph_pass
+from .rewrite import Rewriter, bodies_first, is_carried, layout_of
 
 
+def _is_simplified(node: Node) -> bool:
+    if node.is_elementwise:
+        return node.type.size != 0 and all(arg.type.shape == node.type.shape for arg in node.args)
+    if node.is_reduction:
+        return bool(node.attrs["axes"]) and all(arg.type.size != 0 for arg in node.args)
+    if node.op == "update":
+        _, value, *indices = (arg.type for arg in node.args)
+        return value.size != 0 and value.shape == indexed_shape(
+            node.attrs["layout"].shape, [x.shape for x in indices]
+        )
+    return node.op != "gather" or node.args[0].type.size != 0
+
+
+SIMPLIFIED = NormalForm(
+    "a graph whose broadcasts are views, and whose ops have elements", "simplify", _is_simplified
+)
+
+
+@graph_pass("simplify", needs=[FUNCTIONAL], leaves=[FUNCTIONAL, SIMPLIFIED])
+@bodies_first
 def simplify(graph: Graph) -> Graph:
     simplifier = _Simplifier()
     return simplifier.run(graph, simplifier.replace)

@@ -6,10 +6,14 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.sizes import estimate
 from compiled_grad.ir.types import broadcast_shapes
 
-from .rewrite import Rewriter
+from .declare import FUNCTIONAL, graph_pass
+from .rewrite import Rewriter, bodies_first
+from .simplify import SIMPLIFIED
 from .target import Target
 
 
+@graph_pass("split-reductions", needs=[FUNCTIONAL, SIMPLIFIED], leaves=[FUNCTIONAL, SIMPLIFIED])
+@bodies_first
 def split_reductions(graph: Graph, target: Target) -> Graph:
     splits = {node: parts for node in graph.nodes if (parts := _parts(node, target)) > 1}
     rewriter = Rewriter()

@@ -163,6 +163,13 @@ def _region(reference, **attrs):
     return Entry(reference, [float32, int64], samples)
 
 
+def _call_samples(dtype):
+    body = Graph()
+    x = body.input(Type((5,), dtype))
+    body.outputs = [body.add("mul", [x, x], {}, here())]
+    return [Sample([ordinary(dtype, 5)], {"name": "square", "body": body}, smooth=True)]
+
+
 def torch_dtype(dtype):
     return getattr(torch, dtype.name)
 
@@ -296,10 +303,11 @@ TABLE = {
     ),
     "loop": _region(lambda x, body, times: x * 2**times, times=3),
     "kernel": _region(lambda x, body: x * 2),
+    "call": Entry(lambda x, name, body: x * x, FLOATS, _call_samples, rounds=True),
 }
 
 # Only passes make these, out of the entry named. Its samples reach them on the way to compiled code.
-MADE_FROM = {"halt": "check", "iterate": "loop", "carried": "loop"}
+MADE_FROM = {"halt": "check", "iterate": "loop", "result": "loop"}
 
 
 def samples(op, dtypes=ALL):
@@ -312,6 +320,7 @@ def graph_of(cases):
     for op, sample in cases:
         inputs = [graph.input(Type(x.shape, dtype_of(x.dtype))) for x in sample.operands]
         node = graph.add(op, inputs, sample.attrs, here())
+        node = graph.add("result", [node], {"position": 0}, here()) if node.type.results else node
         graph.outputs.append(inputs[0] if node.is_effect else node)
         arguments += [x.copy() for x in sample.operands]
     return graph, arguments

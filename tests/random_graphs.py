@@ -8,7 +8,8 @@ import random
 import numpy as np
 
 from compiled_grad.ir.alias import overlaps_itself
-from compiled_grad.ir.context import here, setting
+from compiled_grad.ir.context import context, here, setting
+from compiled_grad.ir.eager.composite import composite
 from compiled_grad.ir.eager.storage import Storage
 from compiled_grad.ir.eager.value import apply, full
 from compiled_grad.ir.eager.variable import Variable
@@ -18,11 +19,17 @@ from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import at_most, estimate, loop_index, product, symbol, symbols
 from compiled_grad.ir.specialize import specialize
 from compiled_grad.ir.types import DTYPES, Type, float64, int64
+from compiled_grad.passes.target import CustomKernel
 
-KINDS = ("small", "large", "dynamic", "loops", "checks", "smooth")
+KINDS = ("small", "large", "dynamic", "loops", "checks", "smooth", "calls")
 BATCH = symbol("n")
 _EXACT = 1 << 22
 _DTYPES = ["float32"] * 8 + ["float64", "int64", "int32", "int8", "uint8", "float16", "bfloat16"]
+
+
+def keeping_calls(target):
+    """With a kernel for half of the calls, if only one that the interpreter stands in for."""
+    return target._replace(kernels=(CustomKernel("anything", lambda call: len(call.args) != 2, None),))
 
 
 def random_graph(kind, seed):
@@ -30,7 +37,7 @@ def random_graph(kind, seed):
     rng = random.Random(f"{kind} {seed}")
     maker = _Maker(rng, kind, float64 if kind == "smooth" else DTYPES[rng.choice(_DTYPES)])
     with setting(graph=maker.graph, recording=False):
-        maker.argument((BATCH, maker.size()) if kind == "dynamic" else maker.shape())
+        maker.argument((BATCH, maker.size()) if maker.is_dynamic else maker.shape())
         maker.steps(rng.randint(2, 20))
         results = maker.variables[-2:] + rng.choices(maker.variables, k=rng.randint(0, 3))
         values = [v.read(maker.view(v) if rng.random() < 0.3 else v.whole) for v in results]
@@ -52,6 +59,7 @@ class _Maker:
         self.bounds = {}  # on the magnitudes in each storage
         self.in_loop = False
         self.turns = []  # the index and the count of each loop around
+        self.is_dynamic = kind == "dynamic" or (kind == "calls" and rng.random() < 0.3)
         self.large = kind == "large" or (kind == "smooth" and rng.random() < 0.15)
 
     def steps(self, count):
@@ -66,13 +74,14 @@ class _Maker:
             "loops": [self.loop] * 4,
             "checks": [self.check] * 4 + [self.loop],
             "dynamic": [self.check, self.loop],
+            "calls": [self.call] * 5 + [self.loop] * 2,
         }
         steps += (extra | {"smooth": [self.loop] * 2}).get(self.kind, [])
         for _ in range(count):
             self.rng.choice(steps)()
 
     def size(self):
-        extra = [128] * 12 + [33, 64, 127, 300] if self.large else [BATCH] * 6 * (self.kind == "dynamic")
+        extra = [128] * 12 + [33, 64, 127, 300] if self.large else [BATCH] * 6 * self.is_dynamic
         return self.rng.choice([1, 2, 3, 3, 4, 4, 5, 7, 8, 17, *extra]) if self.rng.random() > 0.02 else 0
 
     def shape(self, rank=None):
@@ -355,16 +364,32 @@ class _Maker:
             holds = apply("ne", least & 7, self.rng.randrange(12))
             apply("check", holds, least, kind="index", message=f"check {len(self.graph.nodes)}: {{detail}}")
 
+    def call(self):
+        operands = [self.operand() for _ in range(self.rng.randint(1, 3))]
+        body = _Maker(self.rng, self.rng.choice(["small", "loops", "calls"]), self.dtype)
+        body.in_loop, body.is_dynamic = True, False
+
+        @composite("anything")
+        def decomposition(*inputs):
+            body.graph = context.graph
+            for inner, outer in zip(inputs, operands):
+                body.keep(inner, self.bound(outer))
+            body.steps(self.rng.randint(0, 3))
+            return tuple(variable.read(variable.whole) for variable in body.variables[-3:])
+
+        for result, inner in zip(decomposition(*operands), body.variables[-3:]):
+            self.keep(result, body.bounds[inner.storage])
+
     def loop(self):
         if self.in_loop and self.rng.random() < 0.8:
             return
         operands = list(dict.fromkeys(self.pick() for _ in range(3)))
         rng, is_smooth = self.rng, self.kind == "smooth"
-        body = _Maker(rng, self.kind if self.kind in ("smooth", "checks") else "loops", self.dtype)
+        body = _Maker(rng, self.kind if self.kind in ("smooth", "checks", "calls") else "loops", self.dtype)
         times = rng.choice([0, 1, 2, 2, 3, 3, 4, *[BATCH] * 4 * (self.kind == "dynamic")])
         attrs = {"body": body.graph, "times": times, "index": loop_index(times)}
         attrs |= {flag: True for flag in ("limited", "reverse") if rng.random() < 0.35}
-        body.in_loop, body.large = True, False
+        body.in_loop, body.large, body.is_dynamic = True, False, False
         body.turns = [*self.turns, (attrs["index"], times)] if times != 0 else []
         limits = [Variable.holding(full(rng.randint(-1, 5), int64))] if "limited" in attrs else []
         with setting(graph=body.graph):

@@ -7,7 +7,6 @@ from ..compiling.findings import Finding, Findings
 from ..ir.alias import Alias, alias
 from ..ir.graph import Node
 from ..ir.layout import Layout
-from ..passes.autodiff.split import region_of
 from .stages import NamedPair, describe_region
 
 
@@ -28,7 +27,7 @@ def of_pair(pair: NamedPair) -> Findings:
             yield (base := next_write[base])
 
     needed = [
-        (findings.saved, "saves", *region_of(node), node.location) for node in saved if node.type.size != 0
+        (findings.saved, "saves", *node.as_region(), node.location) for node in saved if node.type.size != 0
     ]
     needed += [
         (findings.guards, "borrows", forward.inputs[at], layout, place) for at, layout, place in guards

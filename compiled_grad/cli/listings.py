@@ -14,7 +14,7 @@ from ..ir.errors import Error
 from ..ir.types import DTYPES
 from ..runtime.executable import Executable
 
-_TRIAL = "version 1\ngraph(%x: float32[3]) {\n%y = sum %x, axes=[0]\nreturn %y\n}"
+_TRIAL = "version 2\ngraph(%x: float32[3]) {\n%y = sum %x, axes=[0]\nreturn %y\n}"
 
 
 def describe_module(path: Path, as_json: bool) -> str:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import typer
 
 from ..ir.context import printable
-from ..ir.errors import CompilerError, Error
 from ..ir.graph import Graph
 from ..ir.layout import Layout
 from ..ir.printer import format_index
@@ -15,8 +14,8 @@ from ..ir.types import Type
 from ..ir.verifier import verify
 from ..passes import pipeline
 from ..passes.autodiff.split import Pair
+from ..passes.declare import Pass
 from ..passes.emit import emit
-from ..passes.functionalize import functionalize
 from ..passes.target import Target
 from ..runtime.targets import backend
 
@@ -70,20 +69,15 @@ def format_stages(graph: Graph, names: Sequence[str], target: str, mlir: bool, e
 
 
 def _named(graph: Graph, names: Sequence[str], machine: Target) -> Iterator[tuple[str, Graph]]:
-    passes = dict(pipeline.passes(machine))
-    order = ", ".join(name for name, _ in pipeline.passes(machine))
+    passes = {step.name: step for step in pipeline.passes(machine)}
     if unknown := [name for name in names if name not in passes]:
         raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(passes)}", param_hint="--pass")
+
+    def run(step: Pass, graph: Graph) -> Graph:
+        for form in step.needs:
+            graph = run(passes[form.made_by], graph) if form.violation(graph) else graph
+        verify(graph := step(graph), step.name, step.leaves)
+        return graph
+
     for name in names:
-        # The passes up to `kernels` take each node for a value, and would be wrong on a graph with writes.
-        if list(passes).index(name) <= list(passes).index("kernels"):
-            graph = functionalize(graph)
-        try:
-            graph = passes[name](graph)
-            verify(graph, name)
-        except Error:
-            raise
-        except Exception as error:
-            message = f"`{name}` cannot run on this graph: {error!r}"
-            raise CompilerError(message, help=f"it may need the passes before it: {order}") from None
-        yield name, graph
+        yield name, (graph := run(passes[name], graph))

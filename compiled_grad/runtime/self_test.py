@@ -7,7 +7,7 @@ from functools import cache
 
 from ..ir import Graph, parse
 
-_TEXT = """version 1
+_TEXT = """version 2
 graph() {
   %total = full value=0, type=int64[1]
   %counted = iota size=70001

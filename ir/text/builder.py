@@ -164,6 +164,7 @@ class _Builder:
 
     def _add(self, op: str, args: list[Node], attrs: dict[str, Any], syntax: Syntax) -> Node:
         with blaming(span(syntax)):
+            check_tensors(*args if op != "result" else ())
             node = self._graph.add(op, args, attrs, self._location(syntax))
             check_shape(node.type.shape)
             check_node(node)

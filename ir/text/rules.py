@@ -10,8 +10,6 @@ from .limits import MAX_VIEW_DEPTH
 
 
 def check_node(node: Node) -> None:
-    if node.op != "result":
-        check_tensors(*node.args)
     if node.op == "view" and len(node.view_chain()[1]) > MAX_VIEW_DEPTH:
         raise ProgramError(f"views of views nest at most {MAX_VIEW_DEPTH} deep")
     if node.op == "iterate" and written_inputs(node.attrs["body"]):

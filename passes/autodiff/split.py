@@ -8,7 +8,7 @@ from compiled_grad.ir.context import Location
 from compiled_grad.ir.effects import updates
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node, OpKind, ancestors
-from compiled_grad.ir.layout import Layout, compose, contiguous
+from compiled_grad.ir.layout import Layout, contiguous
 from compiled_grad.ir.sizes import estimate, symbol, symbols
 from compiled_grad.ir.types import Type, bool_
 
@@ -59,7 +59,7 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
     positions, written = {node: i for i, node in enumerate(inputs)}, updates(joint)
 
     def borrowable(node: Node, reader: Node) -> Region | None:
-        base, layout = region_of(node)
+        base, layout = node.as_region()
         if base not in positions or positions[base] not in lenders:
             return None
         if any(w.storage is base and may_overlap(w.layout, layout) for w in written):
@@ -75,7 +75,7 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
         if region := borrowable(node, reader):
             guards[region] = None
             repeated |= ancestors([node])
-        elif region_of(node)[0] in early and not _is_free(node):
+        elif node.as_region()[0] in early and not _is_free(node):
             saved[node] = None
         elif node not in repeated:
             repeated.add(node)
@@ -104,19 +104,10 @@ def _stored(node: Node) -> Node:
     )
 
 
-def region_of(node: Node) -> tuple[Node, Layout]:
-    """The value behind a chain of views, and a layout over it that holds all their elements."""
-    base, layout = node.as_view()
-    while base.op == "view":
-        base, inner = base.as_view()
-        layout = compose(layout, inner) or inner
-    return base, layout
-
-
 def _is_free(node: Node) -> bool:
     """Whether making it again costs less than keeping it."""
     if node.op == "view":
-        return estimate(node.type.size) >= estimate(node.args[0].type.size) or _is_free(region_of(node)[0])
+        return estimate(node.type.size) >= estimate(node.args[0].type.size) or _is_free(node.as_region()[0])
     return node.kind is OpKind.GENERATOR or node.op == "constant"
 
 

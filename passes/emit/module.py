@@ -22,6 +22,7 @@ from compiled_grad.ir.sizes import (
     symbols,
 )
 
+from ..kernels import KERNELS
 from ..target import Target
 from .commands import RESOURCE, SCRATCH, Commands, Range
 from .kernel import Code, emit_kernel, shifted_views, signature
@@ -69,6 +70,7 @@ def emit(
 
     With `stepwise`, a last symbol, `STEP`, says which one kernel to run, so that each can be timed.
     """
+    KERNELS.require(graph, "emit")
     host = _Host(
         target, symbols(size for node in graph.inputs for size in node.type.shape) + [STEP] * stepwise
     )

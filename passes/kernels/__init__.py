@@ -7,17 +7,29 @@
 The result is again a graph with views and writes, which the interpreter runs and the verifier checks.
 """
 
-from compiled_grad.ir.graph import Graph
+from compiled_grad.ir.graph import Graph, OpKind
+from compiled_grad.ir.verifier import NormalForm
 
+from ..declare import FUNCTIONAL, graph_pass
+from ..expand import EXPANDED
+from ..hoist_checks import HOISTED
+from ..simplify import SIMPLIFIED
 from .fusion import fuse
 from .placement import place_writes
 from .schedule import to_graph
 from .statements import form_statements
 
+KERNELS = NormalForm(
+    "a graph of buffers and kernels",
+    "kernels",
+    lambda node: node.kind is OpKind.BUFFER or node.op in ("kernel", "loop", "halt"),
+)
 
+
+@graph_pass("kernels", needs=[FUNCTIONAL, HOISTED, EXPANDED, SIMPLIFIED], leaves=[KERNELS])
 def form_kernels(graph: Graph) -> Graph:
     result = to_graph(fuse(place_writes(form_statements(graph))))
     for node in result.nodes:
         if node.op == "loop":
-            node.attrs = node.attrs | {"body": form_kernels(node.attrs["body"])}
+            node.attrs = node.attrs | {"body": form_kernels.run(node.attrs["body"])}
     return result

@@ -8,7 +8,7 @@ that computes its gradient, and a softmax one kernel. Failing that, it joins one
 
 from collections.abc import Iterator
 
-from compiled_grad.ir.alias import may_overlap
+from compiled_grad.ir.alias import may_overlap, overlaps_itself
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Shape, estimate, product
@@ -68,6 +68,8 @@ def _join(kernel: Kernel, statement: Kernel) -> bool:
     for shape, axes, layouts in _alignments(kernel, statement):
         if kernel.axes and not statement.axes and _scatters(statement, layouts):
             continue
+        if not _stay_apart(layouts):
+            continue
         if (terms := _joined_terms(kernel, statement, shape, layouts)) is not None:
             for term, layout in layouts.items():
                 term.layout = layout
@@ -83,6 +85,19 @@ def _scatters(statement: Kernel, layouts: Layouts) -> bool:
         stride not in (0, 1) and estimate(region.unexpand().size) > _SMALL
         for region in regions
         for _, stride in region.axes[-1:]
+    )
+
+
+def _stay_apart(layouts: Layouts) -> bool:
+    """With symbols, regions that alias analysis showed to be apart may lose that proof in another shape."""
+    return not any(
+        overlaps_itself(region)
+        if other is store
+        else may_overlap(region, layouts[other]) and not may_overlap(store.layout, other.layout)
+        for store, region in layouts.items()
+        if store.op == "store"
+        for other in layouts
+        if other.source is store.source
     )
 
 

@@ -6,9 +6,12 @@ from compiled_grad.ir.graph import Graph, Node, OpKind
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size, Symbolic, symbols
 
-from ..rewrite import Rewriter
+from ..declare import FUNCTIONAL, graph_pass
+from ..rewrite import Rewriter, bodies_first
 
 
+@graph_pass("hoist-invariants", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
+@bodies_first
 def hoist_invariants(graph: Graph) -> Graph:
     if not graph.has_loops:
         return graph

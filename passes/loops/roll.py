@@ -10,9 +10,13 @@ from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import Size, loop_index
 from compiled_grad.ir.types import Type
 
+from ..declare import FUNCTIONAL, graph_pass
+from ..rewrite import bodies_first
 from .repeats import LITERAL, Repeats, Stretch, is_literal
 
 
+@graph_pass("roll-loops", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
+@bodies_first
 def roll_loops(graph: Graph) -> Graph:
     repeats = Repeats(graph)
     return _Roller(graph, repeats).run() if repeats.stretches else graph
@@ -84,7 +88,7 @@ class _Loop:
         for (place, ago), input in self.delayed.items():
             body.updates[input] = self.made[place] if ago == 1 else self.delayed[place, ago - 1]
         loop = self.outer.add(
-            "iterate", *self.operands, body=roll_loops(body), times=stretch.turns, index=self.index
+            "iterate", *self.operands, body=roll_loops.run(body), times=stretch.turns, index=self.index
         )
         last = {x: self.outer.result(loop, i) for i, x in enumerate(body.inputs) if x in body.updates}
         self.roller.tapes |= {(stretch, place): last[tape] for place, tape in tapes.items()}

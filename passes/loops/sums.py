@@ -12,10 +12,13 @@ from compiled_grad.ir.layout import Layout, contiguous
 from compiled_grad.ir.sizes import Size, estimate, slope, substitute, symbols
 from compiled_grad.ir.types import Type
 
-from ..rewrite import Rewriter
+from ..declare import FUNCTIONAL, graph_pass
+from ..rewrite import Rewriter, bodies_first
 from .invariants import mentioned
 
 
+@graph_pass("defer-sums", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
+@bodies_first
 def defer_sums(graph: Graph) -> Graph:
     if not graph.has_loops:
         return graph

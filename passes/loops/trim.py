@@ -5,9 +5,11 @@ from collections import defaultdict
 from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node, ancestors
 
+from ..declare import FUNCTIONAL, graph_pass
 from ..rewrite import is_carried
 
 
+@graph_pass("trim-loops", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
 def trim_loops(graph: Graph) -> Graph:
     if not graph.has_loops:
         return graph
@@ -54,7 +56,7 @@ def _trim(loop: Node, read: set[int]) -> tuple[Graph, list[int]]:
     needed = read | ({0} if loop.attrs.get("limited") else set())
     while True:
         updates = {body.inputs[i]: body.updates[body.inputs[i]] for i in sorted(needed) if _changes(body, i)}
-        part = trim_loops(Graph(body.inputs, body.nodes, [], updates).without_dead_nodes())
+        part = trim_loops.run(Graph(body.inputs, body.nodes, [], updates).without_dead_nodes())
         used = ancestors(part.updates.values())
         found = needed | {i for i, start in enumerate(body.inputs) if start in used}
         if found == needed:

@@ -26,7 +26,7 @@ EXAMPLES = re.findall(r"```cg\n(.*?)```", REFERENCE, re.DOTALL)
 
 
 def graph_of(inputs, *statements):
-    return parse("\n".join(["version 1", f"graph({inputs}) {{", *statements, "}"]))
+    return parse("\n".join(["version 2", f"graph({inputs}) {{", *statements, "}"]))
 
 
 def assert_is_sample(graph):
@@ -39,6 +39,32 @@ def assert_is_sample(graph):
 
 def test_a_file_of_version_1_opens():
     assert_is_sample(parse_file(SAMPLE))
+
+
+def test_version_1_takes_a_loops_results_one_by_one():
+    text = """version 1
+    graph(%x: float32[2], %y: float32[2]) {
+      %loop = iterate %x, %y, times=3 with (%a, %b) {
+        %sum = add %a, %b
+        store %b, %sum
+      }
+      %last = carried %loop, position=1, type=float32[2]
+      %again = carried %loop, position=1, type=float32[2]
+      return %last, %again
+    }"""
+    for graph in (parse(text), parse(str(parse(text))), lower(parse(text), AVX2)):
+        assert [x.tolist() for x in interpret(graph, *np.float32([[1, 2], [10, 20]]))] == [[13, 26]] * 2
+
+
+def test_a_file_of_version_2_opens():
+    graph = parse_file(SAMPLE.with_name("version2.cg"))
+    options = {name: x for name, x in parse(str(graph)).nodes[0].attrs.items() if name != "body"}
+    assert repr(options) == repr({"name": "centre", "axes": (1,), "gain": -2.5, "is_exact": True})
+    for stage in (graph, lower(graph, AVX2)):
+        total = np.ones(3, np.float32)
+        centred, peak = interpret(stage, np.float32([[0, 1, 5], [3, 6, 0]]), total)
+        assert (centred.tolist(), peak.tolist()) == ([[-2, 0.5, 3], [0, 0.5, -3]], [3, 6, 5])
+        assert total.tolist() == [7, 13, 11]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +171,7 @@ def test_the_examples_of_the_reference_run():
         [2 * 2 + 5 * 2],
         [[[0, 3], [0, 3], [1, 4]], [[1, 0, 0], [4, 3, 3]], [[3, 3, 4]]],
         [0 + 2 + 2 + 2],
+        [[[-1, 0, 1], [-1, 0, 1]]],
     ]
     for text, results in zip(EXAMPLES, expected, strict=True):
         graph = parse(text)
@@ -162,4 +189,4 @@ def test_the_reference_lists_every_primitive_with_its_attributes():
     for row in re.findall(r"^\| `.*", table, re.MULTILINE):
         ops, _, attributes = (re.findall(r"`(\w+)`", cell) for cell in row.split("|")[1:4])
         listed |= {op: set(attributes) for op in ops}
-    assert listed == {op: set(signature_of(op).attributes) - {"body"} for op in PRIMITIVES}
+    assert listed == {op: set(signature_of(op).attributes) - {"body"} for op in PRIMITIVES if op != "result"}

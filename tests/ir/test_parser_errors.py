@@ -15,6 +15,7 @@ from compiled_grad.passes.pipeline import stages
 from compiled_grad.passes.target import AVX2
 
 SAMPLE = (Path(__file__).parents[1] / "data" / "version1.cg").read_text(encoding="utf-8")
+SAMPLE_2 = (Path(__file__).parents[1] / "data" / "version2.cg").read_text(encoding="utf-8")
 HEADER = "version 1\ngraph(%x: float32[2, 3], %v: float32[n], %i: int64[], %b: bool[]) {\n"
 BROADCAST = "%e = view %x, layout=layout([2, 3], [0, 1], 0)\n"
 ITERATE = "%l = iterate %x, times=2 with (%a) {\n}\n"
@@ -91,9 +92,9 @@ FAULTS = [
     ("§%l = iterate %x, times=2 with (%a) {\nwrite %a, 0\n}", RuntimeError, "cannot write"),
     (ITERATE + "§%y = neg %l", RuntimeError, "not a tensor"),
     (ITERATE + "return §%l", RuntimeError, "not a tensor"),
-    (ITERATE + "§%y = carried %l, position=1, type=float32[2, 3]", RuntimeError, "no operand at position 1"),
+    (ITERATE + "§%y = carried %l, position=1, type=float32[2, 3]", RuntimeError, "has a result 1"),
     (ITERATE + "§%y = carried %l, position=0, type=int8[]", RuntimeError, "carries float32[2, 3]"),
-    ("§%y = carried %x, position=0, type=int8[]", RuntimeError, "the result of `iterate`"),
+    ("§%y = carried %x, position=0, type=int8[]", RuntimeError, "has a result 0"),
     ("%y = neg %x\nstore §%y, %x", ParseError, "needs an input"),
     ("store %x, §%i", RuntimeError, "of type float32[2, 3]"),
     ("store %x, %x\nstore §%x, %x", ParseError, "twice"),
@@ -119,17 +120,30 @@ FAULTS = [
     ),
 ]
 WHOLE_TEXTS = [
-    ("§", ParseError, "starts with the line `version 1`"),
-    ("§graph() {\n}", ParseError, "starts with the line `version 1`"),
-    ("version §2\n@ another syntax", ParseError, "upgrade"),
-    ("version §0\n", ParseError, "write `version 1`"),
+    ("§", ParseError, "starts with the line `version 2`"),
+    ("§graph() {\n}", ParseError, "starts with the line `version 2`"),
+    ("version §3\n@ another syntax", ParseError, "upgrade"),
+    ("version §0\n", ParseError, "write `version 2`"),
     ("version 1\ngraph() {§\n\n", ParseError, "found the end of the file"),
     ("version 1\ngraph(§%x) {\n}", ParseError, "needs a type"),
     ("version 1\ngraph(%x: bool[2*§n]) {\n}", ParseError, "unknown symbol"),
     ("version 1\ngraph() {\n}\n§graph", ParseError, "expected the end of the file"),
     ("§" + " " * 10_000_001, ParseError, "at most 10,000,000 characters"),
 ]
-CASES = [(f"{HEADER}{text}\n}}", *rest) for text, *rest in FAULTS] + WHOLE_TEXTS
+CALL = 'call %x, name="f" with (%a) {\n'
+FAULTS_OF_VERSION_2 = [
+    ("§%y = iterate %x, %i, times=2 with (%a, %j) {\n}", ParseError, "needs 2 before the `=`, not 1"),
+    ("§%y, %z = neg %x", ParseError, "needs 1 before the `=`, not 2"),
+    (f"%y, §%y = {CALL}return %a, %a\n}}", ParseError, "defined twice"),
+    (f"§%y = {CALL}}}", RuntimeError, "returns something"),
+    (f"§%y = {CALL}write %a, 0\nreturn %a\n}}", RuntimeError, "leaves its inputs alone"),
+    ('§%y = call %i, name="f" with (%a) {\n%b = div %a, %a\nreturn %b\n}', RuntimeError, "without checks"),
+    ('§%y = call %x, name="f", index=0 with (%a) {\nreturn %a\n}', RuntimeError, "another name"),
+    ("%y = §call %x with (%a) {\nreturn %a\n}", ParseError, "the attribute `name`"),
+    ("%y = §carried %x, position=0, type=int8[]", ParseError, "unknown op"),
+]
+CASES = [(f"{HEADER}{text}\n}}".replace("1", "2", 1), *rest) for text, *rest in FAULTS_OF_VERSION_2]
+CASES += [(f"{HEADER}{text}\n}}", *rest) for text, *rest in FAULTS] + WHOLE_TEXTS
 
 
 @pytest.mark.parametrize(("text", "kind", "words"), CASES, ids=[words for _, _, words in CASES])
@@ -171,7 +185,9 @@ def test_a_file_that_is_too_long(tmp_path):
 def mutants(seed, count):
     """Most keep the syntax, so as to reach the checks behind it."""
     rng, graph = random.Random(seed), parse(SAMPLE)
-    texts = [SAMPLE] * 4 + [format_graph(stage, locations=False) for _, stage in stages(graph, AVX2)]
+    texts = [SAMPLE, SAMPLE_2] * 4 + [
+        format_graph(stage, locations=False) for _, stage in stages(graph, AVX2)
+    ]
     texts = [re.findall(r'"(?:\\.|[^"])*"|%?\w+|\s+|.', re.sub("#.*", "", text)) for text in texts]
     numbers = [
         "0",

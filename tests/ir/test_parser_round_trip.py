@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from random_graphs import KINDS, random_graph
+from random_graphs import KINDS, keeping_calls, random_graph
 
 from compiled_grad.ir import Graph, parse
 from compiled_grad.ir.context import Location
@@ -23,8 +23,10 @@ def structure(item, indices=()):
     """All of a graph but its locations, in a form that tells -0.0 from 0.0 and lets NaN equal NaN."""
     match item:
         case Graph():
-            number = {node: i for i, node in enumerate(item.inputs + item.nodes)}
-            nodes = [(n.op, [number[a] for a in n.args], attributes(n, indices), n.type) for n in number]
+            plain = [node for node in item.inputs + item.nodes if node.op != "result"]
+            number = {node: i for i, node in enumerate(plain)}
+            number |= {n: (number[n.args[0]], n.attrs["position"]) for n in item.nodes if n.op == "result"}
+            nodes = [(n.op, [number[a] for a in n.args], attributes(n, indices), n.type) for n in plain]
             updates = [(number[target], number[value]) for target, value in item.updates.items()]
             return nodes, [number[node] for node in item.outputs], updates
         case np.ndarray():
@@ -50,7 +52,7 @@ def test_every_stage_of_a_random_graph(kind, seed):
     graph, _ = random_graph(kind, seed)
     graph = differentiate(graph, [0]) if kind == "smooth" else graph
     assert_round_trip(graph)
-    for _, stage in stages(graph, GPU if seed % 2 else AVX2):
+    for _, stage in stages(graph, keeping_calls(GPU if seed % 2 else AVX2)):
         assert_round_trip(stage)
 
 
@@ -109,7 +111,7 @@ def test_a_view_prints_as_a_subscript_where_it_is_one(layout, base, index):
 def test_the_printed_form():
     graph = parse("version 1\ngraph(%x: float32[n, 3]) {\n write %x[:, -1], 0.1\n return %x\n}")
     assert [" ".join(line.split()) for line in format_graph(graph, locations=False).splitlines()] == [
-        "version 1",
+        "version 2",
         "graph(%0: float32[n, 3]) {",
         "%1 = view %0[:, 2] # float32[n]",
         "%2 = full value=0.1, type=float32[] # float32[]",

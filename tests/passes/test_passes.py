@@ -1,10 +1,17 @@
 """Text in, text out."""
 
 import re
+from dataclasses import replace
+from unittest import mock
+
+import pytest
 
 from compiled_grad.ir import parse
+from compiled_grad.ir.errors import CompilerError
 from compiled_grad.ir.printer import format_graph
-from compiled_grad.passes.pipeline import stages
+from compiled_grad.passes import pipeline
+from compiled_grad.passes.emit import emit
+from compiled_grad.passes.pipeline import lower, passes, stages
 from compiled_grad.passes.target import AVX2
 
 
@@ -12,7 +19,7 @@ def check(last_pass, source, expected):
     def lines(text):
         return [re.sub(r" *#.*", "", line).strip() for line in text.strip().splitlines()]
 
-    result = dict(stages(parse("version 1\n" + source), AVX2))[last_pass]
+    result = dict(stages(parse("version 2\n" + source), AVX2))[last_pass]
     assert lines(format_graph(result, locations=False))[1:] == lines(expected)
 
 
@@ -52,6 +59,39 @@ def test_reads_look_through_writes():
       return %4
     }"""
     check("simplify", source, expected)
+
+
+def test_a_read_that_looks_through_a_write_leaves_it_dead():
+    source = """
+    graph(%x: float32[4], %y: float32[4]) {
+      %rows = full value=0.0, type=float32[2, 4]
+      write %rows[0], %x
+      %first = neg %rows[0]
+      write %rows[0], %y
+      write %rows[1], %first
+      return %rows
+    }"""
+    expected = """
+    graph(%0: float32[4], %1: float32[4]) {
+      %2 = empty type=float32[2, 4]
+      %3 = neg %0
+      %4 = update %2[0, :], %1
+      %5 = update %4[1, :], %3
+      return %5
+    }"""
+    check("dead-writes", source, expected)
+
+
+def test_products_share_the_copy_that_each_asked_for():
+    source = """version 2
+    graph(%x: float32[64, 1, 8], %y: float32[64, 1, 8], %w: float32[1, 64, 8]) {
+      %a = contract %x, %w, axes=[2]
+      %b = contract %y, %w, axes=[2]
+      return %a, %b
+    }"""
+    after = dict(stages(parse(source), AVX2))
+    copies = [sum(node.op == "copy" for node in after[name].nodes) for name in ("layouts", "read-paddings")]
+    assert copies == [2, 1]
 
 
 def test_overwritten_fills_and_writes_are_dropped():
@@ -143,3 +183,71 @@ def test_a_softmax_is_one_kernel():
       return %1
     }"""
     check("kernels", source, expected)
+
+
+def test_fusion_keeps_the_shape_in_which_regions_are_known_to_be_apart():
+    source = """version 2
+    graph(%size: bool[n], %x: float32[n + 1, 2, n + 1]) {
+      %y = neg %x[:, :, -1]
+      write %x[:, :, 0], %y
+      %rows = view %x, layout=layout([2, n + 1], [n*n + 2*n + 1, n + 1], 0)
+      %sums = sum %rows, axes=[1]
+      return %sums
+    }"""
+    assert sum(node.op == "kernel" for node in lower(parse(source), AVX2).nodes) == 2
+
+
+PASSES = {step.name: step for step in passes(AVX2)}
+
+
+def graph_with(statement):
+    return parse(f"version 2\ngraph(%x: float32[4], %b: bool[], %i: int64[]) {{\n{statement}\n}}")
+
+
+def test_each_pass_has_a_name_of_its_own():
+    assert len(PASSES) == len(passes(AVX2))
+
+
+@pytest.mark.parametrize("name", list(PASSES)[1:])
+def test_a_pass_refuses_a_graph_with_writes(name):
+    with pytest.raises(CompilerError, match=f"(?s)`{name}` needs .*:3.*this `write`.*run `functionalize`"):
+        PASSES[name](graph_with("write %x, %x[::-1]"))
+
+
+@pytest.mark.parametrize(
+    ("name", "statement", "missing"),
+    [
+        (
+            "simplify",
+            '_, _ = iterate %b, %i, times=2 with (%c, %j) {\ncheck %c, %j, kind="index", message=""\n}',
+            "functionalize",
+        ),
+        (
+            "inline-calls",
+            '_ = call %x, name="f" with (%a) {\n%c = neg %a\nwrite %c, 0\nreturn %c\n}',
+            "functionalize",
+        ),
+        ("layouts", "%y = add %x, 1", "simplify"),
+        ("kernels", "_ = iterate %x, times=2 with (%a) {\n%y = add %a, 1\n}", "simplify"),
+        ("kernels", "%y = sum %x[:0], axes=[0]", "simplify"),
+        ("kernels", "%y = cumsum %x, axis=0", "expand"),
+        ("kernels", 'check %b, %i, kind="index", message=""', "hoist-checks"),
+    ],
+)
+def test_a_pass_refuses_a_graph_that_another_must_see_first(name, statement, missing):
+    with pytest.raises(CompilerError, match=f"run `{missing}` first"):
+        PASSES[name](graph_with(statement))
+
+
+def test_only_kernels_are_emitted():
+    with pytest.raises(CompilerError, match="run `kernels` first"):
+        emit(graph_with("%y = neg %x"), AVX2, "")
+
+
+def test_a_pass_must_leave_the_form_that_it_declares():
+    idle = replace(pipeline.expand, run=lambda graph: graph)
+    with (
+        mock.patch.object(pipeline, "expand", idle),
+        pytest.raises(CompilerError, match="after expand, `cumsum`"),
+    ):
+        lower(graph_with("%y = cumsum %x, axis=0\nreturn %y"), AVX2)

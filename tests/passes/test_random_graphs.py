@@ -1,17 +1,18 @@
 """Each stage and the compiled code against the interpreter. COMPILED_GRAD_SEEDS=50 runs 50 times as many."""
 
 import os
+import random
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
-from random_graphs import KINDS, random_graph
+from random_graphs import KINDS, keeping_calls, random_graph
 
 from compiled_grad.ir import interpret, verify
-from compiled_grad.ir.errors import ProgramError, RangeError
+from compiled_grad.ir.errors import CompilerError, ProgramError, RangeError
 from compiled_grad.passes.autodiff import differentiate
-from compiled_grad.passes.pipeline import stages
+from compiled_grad.passes.pipeline import passes, stages
 from compiled_grad.passes.target import AVX2, AVX512, GPU, NEON
 from compiled_grad.runtime import executable
 from compiled_grad.runtime.targets import backend
@@ -50,10 +51,10 @@ def assert_same(actual, expected, kind, label):
             np.testing.assert_array_equal(got.astype(np.float64), want.astype(np.float64), err_msg=label)
 
 
-def compare_stages(kind, seed):
+def compare_stages(kind, seed, stages=stages):
     graph, arguments = sample(kind, seed)
     expected, written = outcome(partial(interpret, graph), arguments)
-    for name, stage in stages(graph, (AVX512, GPU, AVX2, NEON)[seed % 4]):
+    for name, stage in stages(graph, keeping_calls((AVX512, GPU, AVX2, NEON)[seed % 4])):
         label = f"{kind} {seed}, after {name}"
         results, after = outcome(partial(interpret, stage), arguments)
         assert isinstance(results, Exception) == isinstance(expected, Exception), label
@@ -61,6 +62,19 @@ def compare_stages(kind, seed):
             assert_same(after, arguments, kind, label)
         else:
             assert_same(results[: len(expected)] + after, expected + written, kind, label)
+
+
+def shuffled_stages(seed, graph, target):
+    """Passes in any order, but for those that refuse."""
+    rng, (*others, last) = random.Random(seed), passes(target)
+    for step in [*rng.sample(others, len(others)), *rng.sample(others, 8), last]:
+        try:
+            graph = step(graph)
+        except CompilerError as error:
+            assert f"`{step.name}` needs" in error.message
+        else:
+            verify(graph, step.name, step.leaves)
+            yield step.name, graph
 
 
 def compare_compiled(kind, seed, target):
@@ -99,6 +113,12 @@ def compare_gradient(seed):
 def test_each_stage_keeps_the_meaning(kind):
     for seed in range((8 if kind in ("large", "smooth") else 25) * SCALE):
         compare_stages(kind, seed)
+
+
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"large"}))
+def test_a_pass_keeps_the_meaning_of_any_graph_that_it_takes(kind):
+    for seed in range(5 * SCALE):
+        compare_stages(kind, seed, partial(shuffled_stages, seed))
 
 
 @pytest.mark.parametrize("kind", KINDS)
