@@ -5,6 +5,7 @@ is compiled alone, as for `compile`. Its initializers become functions, which th
 variant that it picks.
 """
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ..ir.types import Array
 from ..passes.emit.module import Module, constants, emit
 from ..passes.pipeline import lower
 from ..runtime.compiler import Backend, compile_mlir
-from ..runtime.editing import unexpected
+from ..runtime.editing import edit, unexpected
 
 _STRING_OR_SYMBOL = re.compile(r'"[^"]*"|@([\w$.]+)')
 
@@ -33,24 +34,31 @@ def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Pi
     kernels = lower(graph, backend.machine)
     emitted = emit(kernels, backend.machine, backend.device)
     hal, stack_bytes = compile_mlir(emitted.text, backend, until="hal")
-    lines = hal.decode().strip().splitlines()
-    ours = {found[1] for line in lines if (found := re.match(r"  [\w.]+ (?:\w+ )+@([\w$.]+)", line))}
-    initializers: list[str] = []
-
-    def rename(found: re.Match[str]) -> str:
-        return f"@{prefix}{found[1]}" if found[1] in ours else found[0]
-
-    def adapt(line: str) -> str:
-        if line.startswith("  util.initializer"):
-            initializers.append(f"@{prefix}initialize{len(initializers)}")
-            return f"  util.func private {initializers[-1]}() {{"
-        line = _STRING_OR_SYMBOL.sub(rename, line)
-        line = line.replace("util.global private @", "util.global private mutable @", 1)
-        line = line.replace("util.global.load immutable @", "util.global.load @", 1)
-        return line.replace("util.func public @", "util.func private @", 1)
-
-    text = "\n".join(map(adapt, lines[1:-1]))
-    if f"util.func private @{prefix}main(" not in text or (emitted.has_kernels and not initializers):
-        raise unexpected("lacks a main function or an initializer")
+    text, initializers = adapt(hal.decode(), prefix)
+    if emitted.has_kernels and not initializers:
+        raise unexpected("lacks an initializer")
     values = [node.attrs["value"] for node in constants(kernels)]
     return Piece(variant, text, f"@{prefix}main", initializers, values, emitted, stack_bytes)
+
+
+def adapt(module: str, prefix: str) -> tuple[str, list[str]]:
+    """What the module holds, all private and under new names, and the functions that were initializers."""
+    text = edit(module.strip(), r"\Amodule .*\n|\n}\Z", "", 2)
+    count, numbers = text.count("util.initializer"), itertools.count()
+    text = edit(
+        text,
+        r"^  util\.initializer.*",
+        lambda _: f"  util.func private @initialize{next(numbers)}() {{",
+        count,
+    )
+    text = edit(text, r"^  util\.func public @main\(", "  util.func private @main(", 1)
+    # Only an initializer may store to a global that is not mutable.
+    stored = len(set(re.findall(r"\.store .*(@[\w$.]+)", text)))
+    text = edit(text, r"^  util\.global private (?:mutable )?@", "  util.global private mutable @", stored)
+    text = edit(text, r"util\.global\.load immutable @", "util.global.load @", text.count("immutable"))
+    ours = re.findall(r"^  [\w.]+ private (?:\w+ )*@([\w$.]+)", text, re.MULTILINE)
+    if len(ours) != len(re.findall(r"^  \w", text, re.MULTILINE)):
+        raise unexpected("defines something that is not a private symbol")
+    renamed = {name: f"@{prefix}{name}" for name in ours}
+    text = _STRING_OR_SYMBOL.sub(lambda found: renamed.get(found[1], found[0]), text)
+    return text, [renamed[f"initialize{number}"] for number in range(count)]

@@ -73,7 +73,10 @@ def may_flush(target: str, keeps_on_cpu: bool) -> bool:
     return not keeps_on_cpu if target == "cpu" else target == "vulkan"
 
 
-def link(code: bytes) -> bytes:
+def link(code: bytes, architecture: str, mode: Mode) -> bytes:
+    """For code that has kernels."""
+    if mode != "as set" or architecture not in _CONTROLS:
+        return code
     return fill(code, _PLACEHOLDER, ctypes.addressof(kept))
 
 

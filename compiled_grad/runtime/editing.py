@@ -51,4 +51,6 @@ def wrap_kernels(mlir: str, kernels: Collection[str], wrapper: str, code: str) -
 
 def fill(code: bytes, placeholder: str, address: int) -> bytes:
     """Put an address of this process where compiled code has a string to make room for it."""
+    if placeholder.encode() not in code:
+        raise unexpected(f'lacks the string "{placeholder}"')
     return code.replace(placeholder.encode(), struct.pack("P", address).ljust(len(placeholder)))

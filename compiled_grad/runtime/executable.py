@@ -45,9 +45,12 @@ class Executable:
         self._target, self._fresh = target, frozenset(fresh)
         self._denormals = denormals.denormal_constants(graph)  # that no warning has named yet
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
-        built = build(graph, backend(target), self._fresh, stepwise)
+        built = build(graph, config := backend(target), self._fresh, stepwise)
         self._module, self._driver = built.module, "local-sync" if target == "cpu" else target
-        code = iree.VmModule.copy_buffer(instance(), denormals.link(team.link(built.code)))
+        linked = team.link(built.code, built.module.shared)
+        if built.module.has_kernels:
+            linked = denormals.link(linked, config.architecture, config.denormals)
+        code = iree.VmModule.copy_buffer(instance(), linked)
         try:
             hal = iree.create_hal_module(instance(), device(usable_driver(self._driver)))
             self._context = iree.VmContext(instance(), [hal, code])

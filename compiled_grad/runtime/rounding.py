@@ -2,11 +2,14 @@
 
 import re
 
-from .editing import edit, unexpected
+from .editing import edit, kernel_names, unexpected
 
 
 def round_each_op(mlir: str, target: str) -> str:
     """Takes kernels that IREE has translated, and not yet serialized."""
+    dialect = "spirv" if target == "vulkan" else "llvm"
+    if any(f"{dialect}.func @{name}(" not in mlir for name in kernel_names(mlir)):
+        raise unexpected(f"has a kernel that is no function of the dialect {dialect}")
     mlir = {"cpu": _on_cpu, "vulkan": _on_vulkan, "cuda": _on_cuda}[target](mlir)
     if "fastmath" in mlir:
         raise unexpected("has fast-math flags")
@@ -21,10 +24,13 @@ def _on_cpu(mlir: str) -> str:
 def _on_vulkan(mlir: str) -> str:
     """A driver may fuse and reorder whatever is not marked."""
     ops = r"\bspirv\.(?:FAdd|FSub|FMul|FDiv|GL\.Fma)\b"
-    return edit(mlir, rf"({ops} [%\w, ]+) :", r"\1 {no_contraction} :", len(re.findall(ops, mlir)))
+    mlir = edit(mlir, rf"({ops} [%\w, ]+) :", r"\1 {no_contraction} :", len(re.findall(ops, mlir)))
+    if other := re.search(r"= (?!spirv\.F(?:Ord|Unord))(\S+) %\w+(?:, %\w+)+ : f\d+$", mlir, re.MULTILINE):
+        raise unexpected(f"combines floats by `{other[1]}`")
+    return mlir
 
 
 def _on_cuda(mlir: str) -> str:
     """Multiplies and adds get `.rn`, which `ptxas` leaves apart. But IREE's float32 root is approximate."""
-    calls = mlir.count("@__nv_sqrtf") - mlir.count("llvm.func @__nv_sqrtf")
-    return edit(mlir, r"llvm\.call @__nv_sqrtf\(", "llvm.intr.sqrt(", calls)
+    roots = len(re.findall(r"= .*sqrt.*f32", mlir))
+    return edit(mlir, r"llvm\.call @__nv_sqrtf\(", "llvm.intr.sqrt(", roots)

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..passes.emit.loops import MOST_WORKGROUPS
 from ..passes.emit.prefetch import LINE_BYTES
-from .editing import fill, kernel_names, wrap_kernels
+from .editing import fill, wrap_kernels
 from .lifetimes import release, retain
 
 _PLACEHOLDER = "the team's address is put here on loading"
@@ -113,11 +113,11 @@ if IS_AVAILABLE:
 
 
 def share_kernels(mlir: str, kernels: Collection[str]) -> str:
-    return wrap_kernels(mlir, [name for name in kernel_names(mlir) if name in kernels], "share", CODE)
+    return wrap_kernels(mlir, sorted(kernels), "share", CODE)
 
 
-def link(code: bytes) -> bytes:
-    return fill(code, _PLACEHOLDER, ctypes.addressof(_team))
+def link(code: bytes, kernels: Collection[str]) -> bytes:
+    return fill(code, _PLACEHOLDER, ctypes.addressof(_team)) if kernels and IS_AVAILABLE else code
 
 
 def admit(context: Any, owner: object) -> None:

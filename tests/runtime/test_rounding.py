@@ -3,16 +3,18 @@
 import operator
 import random
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import compiled_grad as cg
+from compiled_grad.exporting.pieces import adapt
 from compiled_grad.ir.errors import CompilerError
 from compiled_grad.passes.emit.module import emit
 from compiled_grad.passes.pipeline import lower
-from compiled_grad.runtime import compiler, team
+from compiled_grad.runtime import compiler, denormals, team
 from compiled_grad.runtime.denormals import keep_denormals
 from compiled_grad.runtime.rounding import round_each_op
 from compiled_grad.runtime.targets import backend
@@ -143,6 +145,10 @@ def test_spirv_forbids_the_contraction_of_each_op(tmp_path):
         ("cpu", "builtin.module", "module"),
         ("cpu", "export public", "export"),
         ("vulkan", "spirv.FMul %", "spirv.FMul(%"),
+        ("vulkan", "spirv.FMul", "spirv.Times"),
+        ("vulkan", "spirv.", "llvm."),
+        ("cuda", "__nv_sqrtf", "__nv_fast_sqrtf"),
+        ("cuda", "llvm.func @k", "gpu.func @k"),
         ("cuda", "llvm.call @", "llvm.call tail @"),
         ("cuda", " : f32", " fastmath<contract> : f32"),
     ],
@@ -158,3 +164,31 @@ def test_an_edit_that_misses_is_an_error(name, old, new):
     assert edited(mlir) != mlir  # or IREE no longer has the fault
     with pytest.raises(CompilerError, match="IREE's output"):
         edited(mlir.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("module {", "builtin.module {"),
+        ("util.initializer {", "util.init {"),
+        ("util.func public", "func.func public"),
+        ("util.global private", "util.global"),
+        ("util.global private", "util.variable private"),
+        ("load immutable", "load {immutable}"),
+        ("hal.executable private @", "hal.executable @"),
+    ],
+)
+def test_an_edit_for_an_export_that_misses_is_an_error(old, new):
+    mlir = compiler.compile_mlir(mlir_for(backend("cpu")), backend("cpu"), until="hal").data.decode()
+    assert adapt(mlir, "prefix.")[1]
+    with pytest.raises(CompilerError, match="IREE's output"):
+        adapt(mlir.replace(old, new), "prefix.")
+
+
+def test_code_that_has_no_room_for_an_address_is_an_error():
+    for link in (
+        partial(team.link, kernels={"k0"}),
+        partial(denormals.link, architecture="x86_64", mode="as set"),
+    ):
+        with pytest.raises(CompilerError, match="IREE's output lacks"):
+            link(b"other code")
