@@ -4,6 +4,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from ..core.autocast import (
+    SINGLE_ON_GPU,
+    WIDEST_ON_GPU,
+)
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_divisor
 from ..ir.eager.value import Literal, Value, full, with_derivative
@@ -112,7 +116,7 @@ def _repeated_product(x: Value, count: int) -> Value:
     return half * half * x if count % 2 else half * half
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=SINGLE_ON_GPU)
 def pow(input: Any, exponent: Any) -> Tensor:
     """Each element to the power `exponent`."""
     return pointwise(_power, input, exponent)
@@ -236,13 +240,13 @@ def clamp_max(input: Tensor, max: Any) -> Tensor:
     return clamp(input, None, max)
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=WIDEST_ON_GPU)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`."""
     return pointwise(lambda x, a, b: x + times(value, a) * b, input, tensor1, tensor2)
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=WIDEST_ON_GPU)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`."""
     return pointwise(lambda x, a, b: x + times(value, a) / b, input, tensor1, tensor2, to_float=True)

@@ -3,6 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..core.autocast import (
+    HALF,
+    WIDEST_ON_GPU,
+    Autocast,
+    to_half,
+    untouched,
+)
 from ..core.tensor import Tensor, read, wrap
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, where
@@ -29,31 +36,31 @@ def _added(
     return wrap(plus(start, times(alpha, result)).cast(input.dtype))
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=HALF, yields=True)
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """`beta * input + alpha * (mat1 @ mat2)`."""
     return _added(input, mm, mat1, mat2, beta=beta, alpha=alpha)
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=Autocast(cpu=untouched, gpu=to_half), yields=True)
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """`beta * input + alpha * (mat @ vec)`."""
     return _added(input, mv, mat, vec, beta=beta, alpha=alpha)
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=Autocast(gpu=to_half), yields=True)
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
     return _added(input, outer, vec1, vec2, beta=beta, alpha=alpha)
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=HALF, yields=True)
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """`beta * input + alpha * (batch1 @ batch2)`."""
     return _added(input, bmm, batch1, batch2, beta=beta, alpha=alpha)
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=HALF, yields=True)
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """`beta * input + alpha * (batch1 @ batch2).sum(0)`."""
     return _added(
@@ -61,7 +68,7 @@ def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alph
     )
 
 
-@op()
+@op(autocast=WIDEST_ON_GPU, yields=True)
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     """The cross product. By default along the first dimension of size 3."""
     same_dtype("cross", input, other)

@@ -4,6 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from ..core.autocast import (
+    Autocast,
+    to_single,
+    untouched,
+)
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
@@ -17,21 +22,21 @@ from .registry import function, method, op
 from .views import diagonal, reshape
 
 
-@function()
+@function(yields=True)
 def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DType = int64, **options: Any) -> Tensor:
     """The rows and the columns of a matrix's lower triangle, as two rows."""
     row, col = shape_of([row, col])
     return tensor(np.array(np.tril_indices(row, offset, col)), dtype, **options)
 
 
-@function()
+@function(yields=True)
 def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DType = int64, **options: Any) -> Tensor:
     """The rows and the columns of a matrix's upper triangle, as two rows."""
     row, col = shape_of([row, col])
     return tensor(np.array(np.triu_indices(row, offset, col)), dtype, **options)
 
 
-@op()
+@op(yields=True)
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Matrices whose diagonals are the last dimension of `input`."""
     shape, side = list(input.shape[:-1]), input.size(-1) + abs(offset)
@@ -42,7 +47,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     return result
 
 
-@op()
+@op(yields=True)
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """A vector as the diagonal of a matrix, or a matrix's diagonal as a vector."""
     if input.ndim not in (1, 2):
@@ -50,13 +55,13 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return diag_embed(input, diagonal) if input.ndim == 1 else wrap(read(input.diagonal(diagonal)))
 
 
-@op()
+@op(yields=True)
 def diagflat(input: Tensor, offset: int = 0) -> Tensor:
     """A matrix whose diagonal is all the elements of `input`."""
     return diag_embed(reshape(input, input.numel()), offset)
 
 
-@method()
+@method(autocast=Autocast(cpu=to_single, gpu=untouched), yields=True)
 def trace(input: Tensor) -> Tensor:
     """Only a method: `compiled_grad.trace` also traces a function, and calls this for a tensor."""
     if input.ndim != 2:
@@ -72,14 +77,14 @@ def diagonal_numbers(x: Value) -> Value:
     return iota(size=columns) - iota(size=rows).reshape((rows, 1))
 
 
-@op(inplace=True)
+@op(inplace=True, yields=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix with zeros above the given diagonal."""
     x = read(input)
     return wrap(where(diagonal_numbers(x) <= diagonal, x, 0))
 
 
-@op(inplace=True)
+@op(inplace=True, yields=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix with zeros below the given diagonal."""
     x = read(input)

@@ -42,7 +42,7 @@ def _with_index(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Sel
     return Selection(wrap(extreme.reshape(shape)), wrap(index.reshape(shape)))
 
 
-@op()
+@op(yields=True)
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
     """The maximum. Of all the elements, along a dimension with the indices, or of two tensors."""
     if other is not None or isinstance(dim, Tensor):
@@ -50,7 +50,7 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = N
     return amax(input) if dim is None else _with_index("amax", input, dim, keepdim)
 
 
-@op()
+@op(yields=True)
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
     """The least element; with a dimension, values and indices; with a tensor, `minimum`."""
     if other is not None or isinstance(dim, Tensor):
@@ -58,13 +58,13 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = N
     return amin(input) if dim is None else _with_index("amin", input, dim, keepdim)
 
 
-@op()
+@op(yields=True)
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first largest element along `dim`, or in the flattened tensor."""
     return _with_index("amax", input, dim, keepdim).indices
 
 
-@op()
+@op(yields=True)
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first smallest element along `dim`, or in the flattened tensor."""
     return _with_index("amin", input, dim, keepdim).indices

@@ -58,7 +58,7 @@ def _shared_order(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
     return None if others or format is CONTIGUOUS else order_for(format, state_of(tensors[0]).layout)
 
 
-@function("concat", "concatenate")
+@function("concat", "concatenate", yields=True)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along a dimension that they have."""
     parts = _parts(tensors, "cat")
@@ -70,7 +70,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return wrap(concatenate(parts, axis), _shared_order(tensors))
 
 
-@function()
+@function(yields=True)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = _parts(tensors, "stack")

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from ..core.autocast import autocasting
+from ..core.autocast import (
+    HALF,
+    SINGLE_ON_CPU,
+    autocasting,
+)
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.value import Value, with_derivative
@@ -120,7 +124,7 @@ def _solve(a: Value, b: Value) -> Value:
     return solve_upper(upper, b)
 
 
-@autocasting
+@autocasting(SINGLE_ON_CPU)
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """X such that `A @ X == B`, or unless `left`, `X @ A == B`."""
     same_dtype("solve", A, B)
@@ -149,7 +153,7 @@ def _inverse(a: Value) -> Value:
     return _solve(a, identity(size, size, a.dtype).expand(a.shape))
 
 
-@autocasting
+@autocasting(SINGLE_ON_CPU)
 def inv(A: Tensor) -> Tensor:
     """The inverse of each square matrix."""
     return _by_columns(_inverse(_matrices(A, "inv")))
@@ -181,7 +185,7 @@ def slogdet(A: Tensor) -> SignedLog:
     return SignedLog(*(wrap(x.reshape(a.shape[:-2])) for x in (prod(sign(pivots), axes=rows) * swaps, size)))
 
 
-@autocasting
+@autocasting(SINGLE_ON_CPU)
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangular L with `L @ L.mT == A`, or with `upper`, its transpose."""
     a = _matrices(A, "cholesky")
@@ -190,7 +194,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     return _by_columns(transposed(lower) if upper else lower)
 
 
-@autocasting
+@autocasting(SINGLE_ON_CPU)
 def qr(A: Tensor, mode: str = "reduced") -> QR:
     """Q with orthonormal columns and an upper triangular R, whose product is the matrix."""
     if mode not in ("reduced", "complete", "r"):
@@ -221,7 +225,7 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     return reduce(matmul, tensors)
 
 
-@autocasting
+@autocasting(HALF)
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     """The dot product of the vectors along `dim`, which broadcast."""
     same_dtype("vecdot", x, y)

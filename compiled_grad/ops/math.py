@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+from ..core.autocast import (
+    SINGLE_ON_GPU,
+)
 from ..core.tensor import Tensor
 from ..ir.eager.value import Value, with_derivative
 from ..ir.primitives import elementwise as prim
@@ -107,15 +110,15 @@ def float_power(input: Any, exponent: Any) -> Tensor:
 
 
 op(inplace=True, doc="The square root.")(unary(prim.sqrt, "sqrt"))
-op(inplace=True, doc="`1 / sqrt(x)`.")(unary(rsqrt))
-op(inplace=True, doc="`1 / x`.")(unary(lambda x: 1 / x, "reciprocal"))
-op(inplace=True, doc="e to the power of each element.")(unary(prim.exp, "exp"))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="`1 / sqrt(x)`.")(unary(rsqrt))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="`1 / x`.")(unary(lambda x: 1 / x, "reciprocal"))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="e to the power of each element.")(unary(prim.exp, "exp"))
 op(inplace=True, doc="2 to the power of each element.")(unary(exp2))
-op(inplace=True, doc="`exp(x) - 1`, accurate near 0.")(unary(prim.expm1, "expm1"))
-op(inplace=True, doc="The natural logarithm.")(unary(prim.log, "log"))
-op(inplace=True, doc="`log(1 + x)`, accurate near 0.")(unary(prim.log1p, "log1p"))
-op(inplace=True, doc="The logarithm to base 2.")(unary(_logarithm(2), "log2"))
-op(inplace=True, doc="The logarithm to base 10.")(unary(_logarithm(10), "log10"))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="`exp(x) - 1`, accurate near 0.")(unary(prim.expm1, "expm1"))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="The natural logarithm.")(unary(prim.log, "log"))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="`log(1 + x)`, accurate near 0.")(unary(prim.log1p, "log1p"))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="The logarithm to base 2.")(unary(_logarithm(2), "log2"))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="The logarithm to base 10.")(unary(_logarithm(10), "log10"))
 op(inplace=True, doc="`1 / (1 + exp(-x))`.")(unary(sigmoid))
 op(inplace=True, doc="`max(x, 0)`.")(unary(relu, to_float=False))
 op(doc="`log(exp(x) + exp(y))`, without its overflow.")(binary(logaddexp, to_float=True))

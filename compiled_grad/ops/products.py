@@ -5,7 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.autocast import halved
+from ..core.autocast import (
+    HALF,
+    WIDEST_ON_GPU,
+    Autocast,
+    halved,
+    to_half,
+    to_widest,
+    untouched,
+)
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
@@ -41,7 +49,7 @@ def matrix_product(x: Value, y: Value) -> Value:
     return contract(x, y, axes=(axis,)).reshape((*batch, rows, columns))
 
 
-@op()
+@op(autocast=HALF, yields=True)
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """The product `@` of matrices or vectors. Leading dimensions broadcast."""
     x, y = read(input), read(other)
@@ -67,31 +75,31 @@ def _of_ranks(name: str, input: Tensor, other: Tensor, *ranks: int) -> Tensor:
     return matmul(input, other)
 
 
-@op()
+@op(yields=True)
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     """The product of two matrices."""
     return _of_ranks("mm", input, mat2, 2, 2)
 
 
-@op()
+@op(yields=True)
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """The products of two batches of matrices, which do not broadcast."""
     return _of_ranks("bmm", input, mat2, 3, 3)
 
 
-@op()
+@op(autocast=Autocast(cpu=untouched, gpu=to_half), yields=True)
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """The product of a matrix and a vector."""
     return _of_ranks("mv", input, vec, 2, 1)
 
 
-@op("vdot")
+@op("vdot", autocast=Autocast(cpu=untouched, gpu=to_widest), yields=True)
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The sum of the products of two vectors' elements."""
     return _of_ranks("dot", input, tensor, 1, 1)
 
 
-@op("ger")
+@op("ger", yields=True)
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """The matrix of each element of one vector times each of another."""
     if (input.ndim, vec2.ndim) != (1, 1):
@@ -152,7 +160,7 @@ def _sum_of_products(operands: Sequence[Value], inputs: list[list[Any]], output:
     return wrap(result.sum(summed).reshape(result.shape[: len(output)]))
 
 
-@function()
+@function(autocast=Autocast(gpu=to_half), yields=True)
 def einsum(equation: str, *operands: Any) -> Tensor:
     """A sum of products in index notation, such as "bij,bjk->bik"."""
     if not isinstance(equation, str):
@@ -167,7 +175,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     return _sum_of_products([read(x).cast(dtype) for x in tensors], inputs, output)
 
 
-@function()
+@function(autocast=WIDEST_ON_GPU, yields=True)
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     """`dims` counts the last axes of `a` that meet the first of `b`, or lists those of each."""
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
@@ -189,7 +197,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     return _sum_of_products([read(a), read(b)], inputs, output)
 
 
-@op()
+@op(yields=True)
 def inner(input: Tensor, other: Tensor) -> Tensor:
     """The dot products along the last dimensions, for every pair of rows."""
     if not input.ndim or not other.ndim:

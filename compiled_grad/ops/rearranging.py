@@ -20,7 +20,7 @@ from .sorting import insertion_points
 from .views import transpose
 
 
-@op()
+@op(yields=True)
 def flip(input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
     """A copy with the given dimensions reversed."""
     x = read(input)
@@ -29,7 +29,7 @@ def flip(input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
     return wrap(x, state_of(input).layout.order)
 
 
-@op()
+@op(yields=True)
 def flipud(input: Tensor) -> Tensor:
     """A copy with dimension 0 reversed."""
     if not input.ndim:
@@ -42,7 +42,7 @@ def __reversed__(self: Tensor) -> Tensor:
     return flip(self, 0)
 
 
-@op()
+@op(yields=True)
 def fliplr(input: Tensor) -> Tensor:
     """A copy with dimension 1 reversed."""
     if input.ndim < 2:
@@ -50,7 +50,7 @@ def fliplr(input: Tensor) -> Tensor:
     return flip(input, 1)
 
 
-@op()
+@op(yields=True)
 def rot90(input: Tensor, k: int = 1, dims: Any = (0, 1)) -> Tensor:
     """Turn by `k` right angles, from the first of `dims` towards the second."""
     axes = axes_of(dims, input.ndim)
@@ -60,7 +60,7 @@ def rot90(input: Tensor, k: int = 1, dims: Any = (0, 1)) -> Tensor:
     return transpose(flipped, *axes) if k % 2 else flipped
 
 
-@op()
+@op(yields=True)
 def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
     """Shift along `dims`. What leaves at one end comes back at the other."""
     x, shifts, dims = read(input), integers([shifts]), integers([() if dims is None else dims])
@@ -78,7 +78,7 @@ def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
     return wrap(x.reshape(input.shape))
 
 
-@method()
+@method(yields=True)
 def repeat(self: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
     """Copies of the whole tensor, so many times along each dimension."""
     counts = shape_of(counts if repeats is None else [repeats])
@@ -92,7 +92,7 @@ def repeat(self: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
     return wrap(copies.reshape(count * size for count, size in pairs))
 
 
-@op()
+@op(yields=True)
 def tile(input: Tensor, *counts: Any, dims: Any = None) -> Tensor:
     """Like `repeat`, but leading dimensions may be left out."""
     counts = shape_of(counts if dims is None else [dims])
@@ -112,7 +112,7 @@ def _sources(repeats: Tensor, size: Any, output_size: int | None) -> Value:
     return insertion_points(reductions.cumsum(counts, axis=0), iota(size=output_size), right=True)
 
 
-@op()
+@op(yields=True)
 def repeat_interleave(
     input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:

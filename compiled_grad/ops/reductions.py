@@ -4,6 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..core.autocast import (
+    SINGLE,
+    SINGLE_ON_GPU,
+)
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.composite import composite
@@ -63,14 +67,14 @@ def require_float(dtype: DType, name: str) -> None:
         raise ProgramError(f"{name} needs floating-point numbers, and got {dtype.name}", help="use .float()")
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The sum along `dim`, or of all elements. Integers and booleans give int64."""
     total = _over(reductions.amax) if dtype is bool_ else Value.sum
     return reduce(total, _filled(input, dim, 0), dim, keepdim, accumulator(input, dtype))
 
 
-@method()
+@method(autocast=SINGLE_ON_GPU, yields=True)
 def sum_to_size(self: Tensor, *size: Any) -> Tensor:
     """Sum over the dimensions along which `size` would broadcast to this shape."""
     shape = shape_of(size)
@@ -80,7 +84,7 @@ def sum_to_size(self: Tensor, *size: Any) -> Tensor:
     return wrap(value_of(self, accumulator(self, None)).sum_to(shape))
 
 
-@op()
+@op(autocast=SINGLE, yields=True)
 def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The product along `dim`, or of all elements."""
     total = _over(reductions.amin if dtype is bool_ else reductions.prod)
@@ -91,7 +95,7 @@ def mean_of(x: Value, axes: Axes) -> Value:
     return x.sum(axes) / product(x.shape[a] for a in axes)
 
 
-@op()
+@op(yields=True)
 def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The mean along `dim`, or of all elements."""
     require_float(dtype or input.dtype, "mean")
@@ -101,7 +105,7 @@ def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType 
     return reduce(mean_of, input, dim, keepdim, dtype)
 
 
-@op()
+@op(yields=True)
 def var(
     input: Tensor,
     dim: Any = None,
@@ -132,7 +136,7 @@ def root(x: Value, power: float = 2) -> Value:
     return prim.where(zero, 0, prim.sqrt(safe) if power == 2 else prim.power(safe, 1 / power))
 
 
-@op()
+@op(yields=True)
 def std(
     input: Tensor,
     dim: Any = None,
@@ -146,7 +150,7 @@ def std(
     return wrap(root(read(variance)).cast(input.dtype))
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def norm(
     input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -189,13 +193,13 @@ def not_empty(x: Value, axes: Axes) -> Value:
     return x
 
 
-@op()
+@op(yields=True)
 def amax(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """The largest values along `dim`. Ties share the gradient."""
     return _extreme("amax", input, dim, keepdim)
 
 
-@op()
+@op(yields=True)
 def amin(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """The smallest values along `dim`. Ties share the gradient."""
     return _extreme("amin", input, dim, keepdim)
@@ -212,13 +216,13 @@ def _truth(extreme: Callable[..., Value], input: Tensor, dim: Any, keepdim: bool
     return to(result, uint8) if input.dtype is uint8 else result
 
 
-@op()
+@op(yields=True)
 def any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero, along `dim` or overall."""
     return _truth(reductions.amax, _filled(input, dim, 0), dim, keepdim)
 
 
-@op()
+@op(yields=True)
 def all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero, along `dim` or overall."""
     return _truth(reductions.amin, _filled(input, dim, 1), dim, keepdim)
@@ -230,7 +234,7 @@ def finite_peak(x: Value, axes: Axes) -> Value:
     return prim.where(prim.absolute(peak) < math.inf, peak, 0)
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(x)))` along `dim`, without its overflow."""
 
@@ -277,13 +281,13 @@ def log_softmax_of(x: Value, axes: Axes) -> Value:
     )
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `dim`."""
     return reduce(softmax_of, input, dim, True, dtype)
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     return reduce(log_softmax_of, input, dim, True, dtype)

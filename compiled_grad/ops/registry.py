@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ..core.autocast import autocasting, without_autocast
+from ..core.autocast import Autocast, autocasting, without_autocast
 from ..core.tensor import Tensor, not_a_tensor, state_of
 from ..core.weak import Weak, twin_of
 from ..ir.context import context
@@ -20,26 +20,27 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
-# The modules whose ops only move, join, reduce or multiply elements, and so can keep a weak operand's digits.
-_YIELDING = {
-    *("views", "splitting", "joining", "stacking", "rearranging", "diagonals"),
-    *("reductions", "extremes", "scans", "products", "blas"),
-}
 
 
 def op(
-    *aliases: str, method: bool = True, function: bool = True, inplace: bool = False, doc: str = ""
+    *aliases: str,
+    method: bool = True,
+    function: bool = True,
+    inplace: bool = False,
+    autocast: Autocast | None = None,
+    yields: bool = False,
+    doc: str = "",
 ) -> Callable[[F], F]:
     """Register under its own name and the aliases. A name like `__len__` is only ever a method.
 
+    An op `yields` if it only moves, joins, reduces or multiplies elements: see `yielding`.
     `doc` is the docstring of a function that was made by another.
     """
 
     def register(compute: F) -> F:
         compute.__doc__ = doc or compute.__doc__
-        if compute.__module__.rpartition(".")[2] in _YIELDING and not compute.__name__.endswith("_"):
-            compute = yielding(compute)
-        compute = autocasting(compute)
+        compute = yielding(compute) if yields else compute
+        compute = autocasting(autocast)(compute) if autocast else compute
         public = with_common_keywords(compute)
         for name in (compute.__name__, *aliases):
             if name.startswith("__"):
@@ -56,12 +57,12 @@ def op(
     return register
 
 
-def method(*aliases: str, inplace: bool = False) -> Callable[[F], F]:
-    return op(*aliases, function=False, inplace=inplace)
+def method(*aliases: str, **options: Any) -> Callable[[F], F]:
+    return op(*aliases, function=False, **options)
 
 
-def function(*aliases: str) -> Callable[[F], F]:
-    return op(*aliases, method=False)
+def function(*aliases: str, **options: Any) -> Callable[[F], F]:
+    return op(*aliases, method=False, **options)
 
 
 def with_common_keywords(compute: F) -> F:

@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..core.autocast import (
+    SINGLE_ON_GPU,
+)
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
@@ -32,14 +35,14 @@ def scan(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Value
     return x
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=SINGLE_ON_GPU, yields=True)
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """The running sum along `dim`."""
     x = at_least_1d(value_of(input, accumulator(input, dtype)))
     return wrap(reductions.cumsum(x, axis=axis_of(dim, input.ndim)).reshape(input.shape))
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=SINGLE_ON_GPU, yields=True)
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """The running product along `dim`."""
     dtype = accumulator(input, dtype)
@@ -48,7 +51,7 @@ def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     return wrap(scan(prim.mul, x, axis_of(dim, input.ndim)).cast(dtype).reshape(input.shape))
 
 
-@op()
+@op(yields=True)
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """`log(cumsum(exp(x)))` along `dim`, without its overflow."""
 
@@ -68,13 +71,13 @@ def _running_extreme(extreme: Callable[[Value, Value], Value], input: Tensor, di
     return Selection(wrap(pick(x, index, axis).reshape(input.shape)), wrap(index.reshape(input.shape)))
 
 
-@op()
+@op(yields=True)
 def cummax(input: Tensor, dim: int) -> Selection:
     """The running maximum along `dim`, and the index where each was found."""
     return _running_extreme(prim.maximum, input, dim)
 
 
-@op()
+@op(yields=True)
 def cummin(input: Tensor, dim: int) -> Selection:
     """The running minimum along `dim`, and the index where each was found."""
     return _running_extreme(prim.minimum, input, dim)
@@ -86,7 +89,7 @@ def _neighbours(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return narrow(x, dim, 0, length), narrow(x, dim, x.size(dim) - length, length)
 
 
-@op()
+@op(yields=True)
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
@@ -115,13 +118,13 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
     return (left + right) * (1 if dx is None else dx) / 2
 
 
-@function("trapz")
+@function("trapz", yields=True)
 def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = None, dim: int = -1) -> Tensor:
     """The integral along `dim` by the trapezoid rule, at the points `x` or `dx` apart."""
     return sum(_trapezoids(y, x, dx, dim), axis_of(dim, y.ndim))
 
 
-@function()
+@function(yields=True)
 def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = None, dim: int = -1) -> Tensor:
     """The running integral along `dim`, by the trapezoid rule."""
     return cumsum(_trapezoids(y, x, dx, dim), axis_of(dim, y.ndim))

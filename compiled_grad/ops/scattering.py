@@ -2,6 +2,11 @@
 
 from typing import Any
 
+from ..core.autocast import (
+    WIDEST_ON_GPU,
+    Autocast,
+    to_widest,
+)
 from ..core.state import Region
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.context import setting
@@ -50,7 +55,7 @@ def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
     return _write_along(self, dim, index, times(alpha, source_for(source, self)), accumulate=True)
 
 
-@with_copying_twin(CONTIGUOUS)
+@with_copying_twin(CONTIGUOUS, Autocast(cpu=to_widest))
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Copy each slice of the source to the slice along `dim` that `index` names."""
     return _write_along(self, dim, index, source_for(source, self))
@@ -105,7 +110,7 @@ def scatter_(
     return self
 
 
-@with_copying_twin(CONTIGUOUS)
+@with_copying_twin(CONTIGUOUS, WIDEST_ON_GPU)
 def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Like `scatter_`, but every value is added."""
     return scatter_(self, dim, index, src, reduce="add")

@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+from ..core.autocast import (
+    SINGLE_ON_CPU,
+)
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.value import Value, full
@@ -184,7 +187,7 @@ def _quantile(
     return wrap(result.permute([1, 0]).reshape((*fractions.shape, *kept)))
 
 
-@op()
+@op(autocast=SINGLE_ON_CPU)
 def quantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
@@ -192,7 +195,7 @@ def quantile(
     return _quantile(input, q, dim, keepdim, interpolation, skip_nan=False)
 
 
-@op()
+@op(autocast=SINGLE_ON_CPU)
 def nanquantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:

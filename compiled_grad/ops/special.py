@@ -7,6 +7,9 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from ..core.autocast import (
+    SINGLE_ON_GPU,
+)
 from ..ir.eager.value import Value, full
 from ..ir.primitives.elementwise import (
     absolute,
@@ -148,6 +151,6 @@ def lgamma(x: Value) -> Value:
 
 op(inplace=True, doc="The error function.")(unary(erf, "erf"))
 op(inplace=True, doc="`1 - erf(x)`, accurate for large x.")(unary(erfc))
-op(inplace=True, doc="The inverse of `erf`.")(unary(erfinv))
+op(inplace=True, autocast=SINGLE_ON_GPU, doc="The inverse of `erf`.")(unary(erfinv))
 op(inplace=True, doc="The derivative of `lgamma`.")(unary(digamma))
 op(inplace=True, doc="The logarithm of the gamma function's magnitude.")(unary(lgamma))

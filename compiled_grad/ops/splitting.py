@@ -13,7 +13,7 @@ from .views import narrow, select
 Parts = tuple[Tensor, ...]
 
 
-@op()
+@op(yields=True)
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Parts:
     """Views of the given sizes, one after another along `dim`."""
     sizes = integers([split_sizes])
@@ -24,7 +24,7 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
     return tuple(narrow(input, dim, end - size, size) for size, end in zip(sizes, accumulate(sizes)))
 
 
-@op()
+@op(yields=True)
 def split(
     tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
 ) -> Parts:
@@ -39,7 +39,7 @@ def split(
     return split_with_sizes(tensor, sizes, dim)
 
 
-@op()
+@op(yields=True)
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Parts:
     """Up to `chunks` views along `dim`, of one size but for the last."""
     if chunks < 1:
@@ -47,13 +47,13 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Parts:
     return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
 
 
-@op()
+@op(yields=True)
 def unbind(input: Tensor, dim: int = 0) -> Parts:
     """A view of each slice along `dim`, without that dimension."""
     return tuple(select(input, dim, i) for i in range(input.size(dim)))
 
 
-@op()
+@op(yields=True)
 def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> Parts:
     """Into a number of parts that are as equal as they can be, or at the given positions."""
     cuts = indices_or_sections.tolist() if isinstance(indices_or_sections, Tensor) else indices_or_sections
@@ -72,19 +72,19 @@ def _split_evenly(input: Tensor, cuts: Any, dim: int, least_rank: int) -> Parts:
     return tensor_split(input, cuts, dim)
 
 
-@op()
+@op(yields=True)
 def vsplit(input: Tensor, indices_or_sections: Any) -> Parts:
     """`tensor_split` along dimension 0."""
     return _split_evenly(input, indices_or_sections, 0, least_rank=2)
 
 
-@op()
+@op(yields=True)
 def hsplit(input: Tensor, indices_or_sections: Any) -> Parts:
     """`tensor_split` along dimension 1, or along a vector's only one."""
     return _split_evenly(input, indices_or_sections, int(input.ndim > 1), least_rank=1)
 
 
-@op()
+@op(yields=True)
 def dsplit(input: Tensor, indices_or_sections: Any) -> Parts:
     """`tensor_split` along dimension 2."""
     return _split_evenly(input, indices_or_sections, 2, least_rank=3)

@@ -37,38 +37,38 @@ def _at_least(rank: int) -> None:
 
     raised.__name__ = f"atleast_{rank}d"
     raised.__doc__ = f"A view of each tensor, with dimensions of size 1 added until it has {rank} or more."
-    function()(raised)
+    function(yields=True)(raised)
 
 
 for _rank in (1, 2, 3):
     _at_least(_rank)
 
 
-@function()
+@function(yields=True)
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along dimension 1, or vectors end to end."""
     return cat([_with_rank(x, 1) for x in tensors], int(any(x.ndim > 1 for x in tensors[:1])))
 
 
-@function("row_stack")
+@function("row_stack", yields=True)
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along dimension 0, with each vector as a row."""
     return cat([_with_rank(x, 2) for x in tensors])
 
 
-@function()
+@function(yields=True)
 def dstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along dimension 2, after `atleast_3d`."""
     return cat([_with_rank(x, 3) for x in tensors], 2)
 
 
-@function()
+@function(yields=True)
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     """Join side by side, with each vector as a column."""
     return cat([x if x.ndim > 1 else reshape(x, x.numel(), 1) for x in tensors], 1)
 
 
-@function()
+@function(yields=True)
 def block_diag(*tensors: Tensor) -> Tensor:
     """A matrix with the given ones along its diagonal, and zeros elsewhere."""
     blocks = [_with_rank(x, 2) for x in tensors] or [zeros(1, 0)]
@@ -84,20 +84,20 @@ def block_diag(*tensors: Tensor) -> Tensor:
     return result
 
 
-@function()
+@function(yields=True)
 def broadcast_shapes(*shapes: Any) -> Size:
     """The shape that tensors of these shapes broadcast to."""
     return Size(types.broadcast_shapes(*(shape_of([shape]) for shape in shapes)))
 
 
-@function()
+@function(yields=True)
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     """A view of each tensor, in the shape that they all broadcast to."""
     shape = types.broadcast_shapes(*(x.shape for x in tensors))
     return tuple(expand(x, shape) for x in tensors)
 
 
-@function()
+@function(yields=True)
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     """For each vector, a view that repeats it over the grid of them all."""
     vectors = _tensors(tensors)
@@ -115,14 +115,14 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     return broadcast_tensors(*lines)
 
 
-@function()
+@function(yields=True)
 def cartesian_prod(*tensors: Tensor) -> Tensor:
     """A row for each way to take one element from each vector."""
     grids = meshgrid(*tensors)
     return tensors[0] if len(grids) == 1 else reshape(stack(grids, -1), grids[0].numel(), len(grids))
 
 
-@function()
+@function(yields=True)
 def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
     """A row for each way to choose `r` of a vector's elements."""
     if input.ndim != 1 or r < 0:
@@ -132,7 +132,7 @@ def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> T
     return input[tensor(chosen.reshape(-1, r))] if r else zeros(0, dtype=input.dtype)
 
 
-@op()
+@op(yields=True)
 def kron(input: Tensor, other: Tensor) -> Tensor:
     """The Kronecker product: a copy of `other` for each element of `input`, scaled by it."""
     rank = max(input.ndim, other.ndim)

@@ -3,6 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
+from ..core.autocast import (
+    SINGLE,
+    SINGLE_ON_GPU,
+    Autocast,
+    untouched,
+)
 from ..core.tensor import Tensor, read
 from ..ir.eager.checks import require_none
 from ..ir.errors import ProgramError
@@ -64,7 +70,7 @@ def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
     return sum(ne(input, 0), dim)
 
 
-@op()
+@op(autocast=Autocast(gpu=untouched))
 def nansum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """Like `sum`, but NaNs count as zero."""
     return sum(where(isnan(input), False, input), dim, keepdim, dtype=dtype)
@@ -78,7 +84,7 @@ def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DTy
     return to(nansum(input, dim, keepdim, dtype=working(dtype)) / sum(~isnan(input), dim, keepdim), dtype)
 
 
-@op()
+@op(autocast=Autocast(cpu=untouched))
 def cov(
     input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
 ) -> Tensor:
@@ -110,13 +116,13 @@ def corrcoef(input: Tensor) -> Tensor:
     return clamp(covariance / deviations[:, None] / deviations, -1, 1)
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU)
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The `p`-norm of the difference."""
     return norm(input - other, p)
 
 
-@function()
+@function(autocast=SINGLE)
 def cdist(
     x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"
 ) -> Tensor:
@@ -130,7 +136,7 @@ def cdist(
     return norm(unsqueeze(x1, -2) - unsqueeze(x2, -3), p if x1.shape[-1] else 1, -1)
 
 
-@op(inplace=True)
+@op(inplace=True, autocast=SINGLE_ON_GPU)
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """Scale down each slice along `dim` whose `p`-norm is over `maxnorm`."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:

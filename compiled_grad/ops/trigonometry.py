@@ -2,6 +2,10 @@
 
 import math
 
+from ..core.autocast import (
+    SINGLE_ON_GPU,
+    WIDEST_ON_GPU,
+)
 from ..ir.eager.value import Value
 from ..ir.primitives.elementwise import (
     absolute,
@@ -113,20 +117,29 @@ def sinc(x: Value) -> Value:
     return where(absolute(angle) < 0.1, series, sin(angle) / angle)
 
 
-for _name, _title, _compute, _inverse in [
-    ("sin", "sine, for angles in radians", sin, asin),
-    ("cos", "cosine, for angles in radians", cos, acos),
-    ("tan", "tangent, for angles in radians", tan, atan),
-    ("sinh", "hyperbolic sine", sinh, asinh),
-    ("cosh", "hyperbolic cosine", cosh, acosh),
-    ("tanh", "hyperbolic tangent", tanh, atanh),
+for _name, _title, _compute, _autocast in [
+    ("sin", "sine, for angles in radians", sin, None),
+    ("cos", "cosine, for angles in radians", cos, None),
+    ("tan", "tangent, for angles in radians", tan, SINGLE_ON_GPU),
+    ("sinh", "hyperbolic sine", sinh, SINGLE_ON_GPU),
+    ("cosh", "hyperbolic cosine", cosh, SINGLE_ON_GPU),
+    ("tanh", "hyperbolic tangent", tanh, None),
+    ("asin", "inverse sine, for angles in radians", asin, SINGLE_ON_GPU),
+    ("acos", "inverse cosine, for angles in radians", acos, SINGLE_ON_GPU),
+    ("atan", "inverse tangent, for angles in radians", atan, None),
+    ("asinh", "inverse hyperbolic sine", asinh, None),
+    ("acosh", "inverse hyperbolic cosine", acosh, None),
+    ("atanh", "inverse hyperbolic tangent", atanh, None),
 ]:
-    op(inplace=True, doc=f"The {_title}.")(unary(_compute, _name))
-    op(f"arc{_name}", inplace=True, doc=f"The inverse {_title}.")(unary(_inverse, f"a{_name}"))
+    _aliases = [f"arc{_name[1:]}"] if _name.startswith("a") else []
+    op(*_aliases, inplace=True, autocast=_autocast, doc=f"The {_title}.")(unary(_compute, _name))
 op(inplace=True, doc="`sin(pi * x) / (pi * x)`, and 1 at 0.")(unary(sinc))
 op(inplace=True, doc="Degrees as radians.")(unary(lambda x: x * (math.pi / 180), "deg2rad"))
 op(inplace=True, doc="Radians as degrees.")(unary(lambda x: x * (180 / math.pi), "rad2deg"))
-op("arctan2", inplace=True, doc="The angle of the point (`other`, `input`), from -pi to pi.")(
-    binary(atan2, to_float=True)
-)
+op(
+    "arctan2",
+    inplace=True,
+    autocast=WIDEST_ON_GPU,
+    doc="The angle of the point (`other`, `input`), from -pi to pi.",
+)(binary(atan2, to_float=True))
 op(inplace=True, doc="`sqrt(x**2 + y**2)`, without its overflow.")(binary(hypot, to_float=True))

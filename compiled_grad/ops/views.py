@@ -38,7 +38,7 @@ def view_op(
         become.__doc__ = f"Like `{relayout.__name__}`, but this tensor itself becomes the view."
         for name in (relayout.__name__, *aliases) if inplace else ():
             setattr(Tensor, f"{name}_", become)
-        return op(*aliases, function=function)(view)
+        return op(*aliases, function=function, yields=True)(view)
 
     return register
 
@@ -71,7 +71,7 @@ def view(x: Layout, *sizes: Any, size: Any = None, dtype: DType | None = None) -
     )
 
 
-@op()
+@op(yields=True)
 def reshape(input: Tensor, *size: Any, shape: Any = None) -> Tensor:
     """The elements in another shape, in which one size may be -1: a view if the strides allow."""
     layout = state_of(input).layout
@@ -81,19 +81,19 @@ def reshape(input: Tensor, *size: Any, shape: Any = None) -> Tensor:
     return copied(input, wrap(read(input).reshape(shape)), Layout.reshape)
 
 
-@method()
+@method(yields=True)
 def view_as(self: Tensor, other: Tensor) -> Tensor:
     """`view` in the shape of another tensor."""
     return view(self, other.shape)
 
 
-@method()
+@method(yields=True)
 def reshape_as(self: Tensor, other: Tensor) -> Tensor:
     """`reshape` to the shape of another tensor."""
     return reshape(self, other.shape)
 
 
-@op()
+@op(yields=True)
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the dimensions from `start_dim` to `end_dim`: a view if the strides allow."""
     first, last, shape = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim), input.shape
@@ -104,7 +104,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(input, (*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]))
 
 
-@op()
+@op(yields=True)
 def ravel(input: Tensor) -> Tensor:
     """The elements as a contiguous vector: a view if they lie that way."""
     return view(contiguous(input), (input.numel(),))
@@ -160,7 +160,7 @@ def t(x: Layout) -> Layout:
     return x.permute(reversed(range(len(x.shape))))
 
 
-@op()
+@op(yields=True)
 def adjoint(input: Tensor) -> Tensor:
     """A view with the last two dimensions swapped."""
     return transpose(input, -2, -1)
@@ -196,13 +196,13 @@ def expand(x: Layout, *sizes: Any, size: Any = None) -> Layout:
     return x.expand(shape_of([[before if new == -1 else new for new, before in zip(shape, old)]]))
 
 
-@op()
+@op(yields=True)
 def broadcast_to(input: Tensor, size: Any) -> Tensor:
     """A view that repeats the tensor to fill a shape."""
     return expand(input, size=size)
 
 
-@method()
+@method(yields=True)
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
     """`expand` to the shape of another tensor."""
     return expand(self, other.shape)
@@ -214,7 +214,7 @@ def _real_axis(x: Layout, dim: int, name: str) -> int:
     return axis_of(dim, len(x.shape))
 
 
-@op()
+@op(yields=True)
 def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
     """A view of `length` slices along `dim`, from `start`."""
     state = state_of(input)
@@ -244,7 +244,7 @@ def position(index: int, size: Any, dim: int) -> Any:
     return index + size if index < 0 else index
 
 
-@op()
+@op(yields=True)
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
     """A view of one slice along `dim`, without that dimension."""
     state = state_of(input)
@@ -288,7 +288,7 @@ def _whole_storage(input: Tensor, name: str) -> Any:
     return state
 
 
-@op()
+@op(yields=True)
 def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
     """A view of the storage with any sizes, strides and offset."""
     state = _whole_storage(input, "as_strided")
@@ -305,7 +305,7 @@ def as_strided_(self: Tensor, size: Any, stride: Any, storage_offset: int | None
     return self
 
 
-@op()
+@op(yields=True)
 def detach(input: Tensor) -> Tensor:
     """The same memory, with a new and empty history."""
     if isinstance(input, Masked):
@@ -321,7 +321,7 @@ def detach_(input: Tensor) -> Tensor:
     return input
 
 
-@method()
+@method(yields=True)
 def contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> Tensor:
     """The tensor itself if it lies in this order in memory, and otherwise a copy that does."""
     layout = state_of(self).layout
@@ -331,7 +331,7 @@ def contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> Tensor:
     return copied(self, result, lambda layout, shape: _lies_as(memory_format, layout))
 
 
-@method()
+@method(yields=True)
 def is_contiguous(self: Tensor, memory_format: Any = CONTIGUOUS) -> bool:
     """Whether the elements lie in order in memory, without gaps."""
     layout = state_of(self).layout
@@ -347,7 +347,7 @@ def _lies_as(memory_format: Any, layout: Layout) -> bool:
     return fits and layout.permute(order_for(memory_format, layout)).is_contiguous
 
 
-@method()
+@method(yields=True)
 def storage_offset(self: Tensor) -> Any:
     """Where the first element lies in the storage, counted in elements."""
     return _whole_storage(self, "storage_offset").layout.offset

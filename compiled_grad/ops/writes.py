@@ -3,6 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core.autocast import (
+    WIDEST_ON_GPU,
+    Autocast,
+)
 from ..core.state import Region
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.eager.checks import require_none
@@ -23,7 +27,7 @@ from .registry import function, method, op
 Write = Callable[..., Tensor]
 
 
-def with_copying_twin(format: memory_format) -> Callable[[Write], Write]:
+def with_copying_twin(format: memory_format, autocast: Autocast | None = None) -> Callable[[Write], Write]:
     """Register `name_`, and `name`, which writes to a copy in the given format."""
 
     def register(write: Write) -> Write:
@@ -32,7 +36,7 @@ def with_copying_twin(format: memory_format) -> Callable[[Write], Write]:
 
         twin.__doc__ = f"Like `{write.__name__}`, but on a copy, which it returns."
         twin.__name__ = write.__name__.removesuffix("_")
-        op()(twin)
+        op(autocast=autocast)(twin)
         return method()(write)
 
     return register
@@ -102,7 +106,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     return masked_fill_(_broadcast_copy(input, mask), mask, value)
 
 
-@with_copying_twin(PRESERVE)
+@with_copying_twin(PRESERVE, WIDEST_ON_GPU)
 def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """`self[indices] = values`, or with `accumulate`, add every value."""
     assign(self, tuple(indices), values, accumulate)

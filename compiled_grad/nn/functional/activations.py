@@ -4,7 +4,11 @@ import math
 import warnings
 from typing import Any
 
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    HALF,
+    SINGLE_ON_GPU,
+    autocasting,
+)
 from ...core.tensor import Tensor, not_a_tensor, wrap
 from ...ir.eager.blocks import blockwise
 from ...ir.eager.value import Operand, Value, with_derivative
@@ -109,7 +113,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return activate(_leaky, input, negative_slope, inplace=inplace)
 
 
-@autocasting
+@autocasting(HALF)
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """x where x > 0, and elsewhere x times the one `weight`, or its channel's."""
     channels = input.shape[1] if input.ndim > 1 else 1
@@ -219,7 +223,7 @@ def log1p_exp(x: Value) -> Value:
     return with_derivative("softplus", result, [x], lambda g, x: scale(g, logistic(x)))
 
 
-@autocasting
+@autocasting(SINGLE_ON_GPU)
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, and just x where `beta * x` is over `threshold`."""
     return activate(lambda x, b, most: where(x * b > most, x, log1p_exp(x * b) / b), input, beta, threshold)

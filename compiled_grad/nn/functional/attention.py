@@ -2,7 +2,10 @@
 
 import math
 
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    HALF,
+    autocasting,
+)
 from ...core.tensor import Tensor, read, wrap
 from ...ir.context import context
 from ...ir.eager.composite import composite
@@ -103,7 +106,7 @@ def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor
     return wrap(_weights(read(query), read(key), *_scale_and_mask(query, None, mask), is_causal=False))
 
 
-@autocasting
+@autocasting(HALF)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

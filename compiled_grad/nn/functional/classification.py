@@ -1,6 +1,9 @@
 """Losses over classes."""
 
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    SINGLE,
+    autocasting,
+)
 from ...core.options import require_probability
 from ...core.tensor import Tensor, read, state_of, wrap
 from ...ir.eager.checks import checked
@@ -62,7 +65,7 @@ def _negative_log_likelihood(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -77,7 +80,7 @@ def nll_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def cross_entropy(
     input: Tensor,
     target: Tensor,

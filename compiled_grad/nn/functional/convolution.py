@@ -5,7 +5,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    HALF,
+    autocasting,
+)
 from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.value import Value, full, with_derivative
 from ...ir.eager.variable import Variable
@@ -111,7 +114,7 @@ def _biased(result: Value, bias: Tensor | None) -> Value:
 
 
 def _convolution(rank: int) -> Callable[..., Tensor]:
-    @autocasting
+    @autocasting(HALF)
     def conv(
         input: Tensor,
         weight: Tensor,
@@ -148,7 +151,7 @@ def _transposed_weight_rule(g: Value, x: Value, windows: Sequence[Window], group
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
-    @autocasting
+    @autocasting(HALF)
     def conv_transpose(
         input: Tensor,
         weight: Tensor,

@@ -1,7 +1,11 @@
 """Linear layers and embeddings."""
 
 from ...autograd.modes import no_grad
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    HALF,
+    WIDEST_ON_GPU,
+    autocasting,
+)
 from ...core.options import refuse
 from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.checks import checked
@@ -15,7 +19,7 @@ from ...ops.views import position
 from ...ops.yielding import yielding
 
 
-@autocasting
+@autocasting(HALF)
 @yielding
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
@@ -28,7 +32,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else result + bias
 
 
-@autocasting
+@autocasting(WIDEST_ON_GPU)
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input1 @ weight[k] @ input2 + bias[k]` for each output feature k."""
     same_dtype("bilinear", input1, input2, weight, bias)

@@ -1,13 +1,16 @@
 """How near two vectors are."""
 
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    SINGLE_ON_GPU,
+    autocasting,
+)
 from ...core.tensor import Tensor
 from ...ir.types import broadcast_shapes
 from ...ops import reductions
 from .normalization import normalize
 
 
-@autocasting
+@autocasting(SINGLE_ON_GPU)
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between the vectors along `dim`."""
     shape = broadcast_shapes(x1.shape, x2.shape)

@@ -7,13 +7,20 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    SINGLE,
+    Autocast,
+    autocasting,
+    to_single,
+    untouched,
+)
 from ...core.options import require_one_of
 from ...core.tensor import Tensor, read
 from ...ir.eager.checks import require_none
 from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import absolute, eq, exp, log, log1p, maximum, scale, where
+from ...ir.types import DType
 from ...ops import reductions
 from ...ops.masked import Masked
 from ...ops.pointwise import pointwise
@@ -88,7 +95,7 @@ def _positive_part(x: Value) -> Value:
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def mse_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
@@ -97,7 +104,7 @@ def mse_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
@@ -109,7 +116,7 @@ def _huber(gap: Value, delta: Value) -> Value:
     return where(absolute(gap) < delta, gap * gap * 0.5, delta * (absolute(gap) - delta * 0.5))
 
 
-@autocasting
+@autocasting(SINGLE)
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -120,7 +127,7 @@ def huber_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """The absolute error, rounded off to a parabola within `beta` of zero."""
     if beta < 0:
@@ -150,8 +157,15 @@ def _binary_cross_entropy(p: Value, target: Value) -> Value:
     )
 
 
+def _unsafe(half: DType, found: set[DType]) -> None:
+    raise ProgramError(
+        "binary_cross_entropy is unsafe to autocast on a GPU, since its gradient can overflow",
+        help="drop the sigmoid, and use binary_cross_entropy_with_logits or BCEWithLogitsLoss",
+    )
+
+
 @loss
-@autocasting
+@autocasting(Autocast(cpu=to_single, gpu=_unsafe))
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -161,7 +175,7 @@ def binary_cross_entropy(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -181,7 +195,7 @@ def binary_cross_entropy_with_logits(
 
 
 @loss
-@autocasting
+@autocasting(Autocast(cpu=untouched, gpu=to_single))
 def multilabel_soft_margin_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -192,14 +206,14 @@ def multilabel_soft_margin_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """`log(1 + exp(-target * input))`, for targets of 1 or -1."""
     return reduced(pointwise(lambda x, y: log1p_exp(-x * y), input, target), reduction)
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """`target * (log(target) - input)`, where `input` holds log-probabilities."""
 
@@ -213,7 +227,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -246,7 +260,7 @@ def gaussian_nll_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def hinge_embedding_loss(
     input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -259,7 +273,7 @@ def hinge_embedding_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -271,7 +285,7 @@ def margin_ranking_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def cosine_embedding_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -287,7 +301,7 @@ def cosine_embedding_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...autograd.modes import no_grad
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    SINGLE_ON_GPU,
+    autocasting,
+)
 from ...core.tensor import Tensor, wrap
 from ...ir.context import context
 from ...ir.eager.blocks import blockwise
@@ -125,7 +128,7 @@ def _last_axes(input: Tensor, normalized_shape: Any) -> tuple[tuple[int, ...], A
     return shape, tuple(range(input.ndim - len(shape), input.ndim))
 
 
-@autocasting
+@autocasting(SINGLE_ON_GPU)
 def layer_norm(
     input: Tensor,
     normalized_shape: Any,
@@ -138,7 +141,7 @@ def layer_norm(
     return wrap(affine(standardize(_working_value(input), axes, eps)[0], weight, bias, shape, input.dtype))
 
 
-@autocasting
+@autocasting(SINGLE_ON_GPU)
 def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -154,7 +157,7 @@ def _channel_shape(input: Tensor) -> tuple[int, ...]:
     return (input.shape[1],) + (1,) * (input.ndim - 2)
 
 
-@autocasting
+@autocasting(SINGLE_ON_GPU)
 def group_norm(
     input: Tensor,
     num_groups: int,

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...core.autocast import autocasting
+from ...core.autocast import (
+    SINGLE_ON_CPU,
+    autocasting,
+)
 from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ProgramError
@@ -190,5 +193,5 @@ avg_pool1d, avg_pool2d, avg_pool3d = for_each_rank(_avg_pool)
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(_adaptive_max_pool)
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(_adaptive_avg_pool)
 max_pool3d, avg_pool3d, adaptive_max_pool3d, adaptive_avg_pool3d = map(
-    autocasting, (max_pool3d, avg_pool3d, adaptive_max_pool3d, adaptive_avg_pool3d)
+    autocasting(SINGLE_ON_CPU), (max_pool3d, avg_pool3d, adaptive_max_pool3d, adaptive_avg_pool3d)
 )
