@@ -20,6 +20,8 @@ _SOLVER_BUDGET = 100_000  # the problem is NP-hard, though only contrived stride
 
 
 class Alias(enum.Enum):
+    """What is known of whether two views share an element."""
+
     DISJOINT = "disjoint"
     OVERLAPPING = "overlapping"
     MAYBE = "maybe"

@@ -23,6 +23,8 @@ def printable(text: str) -> str:
 
 
 class Location(NamedTuple):
+    """A line of source."""
+
     file: str
     line: int
 

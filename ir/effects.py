@@ -9,6 +9,8 @@ from .sizes import Size, at_most, loop_indices, slope, substitute
 
 
 class Write(NamedTuple):
+    """A region of a storage that a node changes."""
+
     storage: Node
     layout: Layout
     location: Location

@@ -62,6 +62,8 @@ def choose_layouts(graph: Graph, target: Target, is_repeated: bool = False) -> G
 
 
 class _Chooser(Rewriter):
+    """Rewrites each node with its axes in the order that suits it."""
+
     def __init__(self, target: Target, main_regions: dict[Node, Layout], fixed: set[Node]) -> None:
         super().__init__()
         self.target, self.main_regions, self.fixed = target, main_regions, fixed

@@ -14,6 +14,8 @@ _LARGE = 1 << 14  # elements
 
 
 class _Regions:
+    """A set of regions of one buffer."""
+
     def __init__(self, size: Size) -> None:
         self._index: RegionIndex[Layout] = RegionIndex(size)
         self._known: set[Layout] = set()

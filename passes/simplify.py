@@ -60,6 +60,8 @@ class _Chain:
 
 
 class _Simplifier(Rewriter):
+    """A rewriter that simplifies each node as it is added, and adds none twice."""
+
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[Hashable, Node] = {}

@@ -22,6 +22,8 @@ from .values import read_inputs
 
 
 class Call:
+    """A function of a module, loaded, with the inputs that the command line gives it."""
+
     def __init__(
         self, source: str, inputs: Sequence[str], function: str | None, target: str | None, state: Path | None
     ) -> None:

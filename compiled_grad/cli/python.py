@@ -42,6 +42,8 @@ from .values import read_inputs
 
 
 class PythonProgram:
+    """A function or a module from a Python file, traced with the given inputs."""
+
     def __init__(self, path: str, name: str, inputs: Sequence[str], wrt: Sequence[str] | None) -> None:
         self._path, self._name, self._wrt = Path(path).resolve(strict=True), name.rpartition(".")[2], wrt
         with self._user_code():

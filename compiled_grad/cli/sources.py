@@ -28,6 +28,8 @@ from .values import read_inputs
 
 
 class Program(Protocol):
+    """What the commands need of a source."""
+
     @property
     def graph(self) -> Graph: ...
 

@@ -21,6 +21,8 @@ from ..runtime.targets import backend
 
 
 class NamedPair(NamedTuple):
+    """A forward and its backward, with names for what they take and return."""
+
     halves: Pair
     inputs: Sequence[str]
     results: Sequence[str]

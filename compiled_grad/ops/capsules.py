@@ -33,6 +33,8 @@ def capsule_of(array: Array, **options: Any) -> Any:
 
 
 class _Relabelled:
+    """A DLPack source whose bfloat16 elements are labelled as uint16."""
+
     def __init__(self, source: Any) -> None:
         self.source, self.is_bfloat = source, False
 

@@ -14,6 +14,8 @@ from .registry import op
 
 
 class Selection(NamedTuple):
+    """The chosen elements, and where they were."""
+
     values: Tensor
     indices: Tensor
 

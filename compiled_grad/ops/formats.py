@@ -10,6 +10,8 @@ from ..ir.sizes import Shape, estimate
 
 
 class _Constant(enum.Enum):
+    """An enum whose members print as attributes of the package."""
+
     def __repr__(self) -> str:
         return f"compiled_grad.{self.name}"
 

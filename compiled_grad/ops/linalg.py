@@ -31,11 +31,15 @@ from .writes import copy_
 
 
 class QR(NamedTuple):
+    """The factors that `qr` returns."""
+
     Q: Tensor
     R: Tensor
 
 
 class SignedLog(NamedTuple):
+    """A determinant, as its sign and the logarithm of its magnitude."""
+
     sign: Tensor
     logabsdet: Tensor
 

@@ -15,6 +15,8 @@ from .selected import keep_in_step
 
 
 class Moving(NamedTuple):
+    """A subscript whose start depends on a loop's index."""
+
     start: Size
     length: Size | None  # None for an integer, which drops its axis
     step: int = 1

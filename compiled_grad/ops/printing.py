@@ -20,6 +20,8 @@ _PREFIX = "tensor("
 
 @dataclass
 class _Options:
+    """Those that `set_printoptions` sets."""
+
     precision: int = 4
     threshold: float = 1000
     edgeitems: int = 3

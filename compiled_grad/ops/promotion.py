@@ -17,6 +17,8 @@ from ..ir.types import DType, as_element, bool_, float32, float64, int8, int16, 
 
 
 class _Default:
+    """The holder of the default dtype."""
+
     def __init__(self) -> None:
         self.dtype = float32
 

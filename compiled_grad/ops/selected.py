@@ -15,6 +15,8 @@ def keep_in_step(copy: State, base: State, region: Region) -> None:
 
 
 class Selection:
+    """The link that keeps a copy of the selected elements in step with their base."""
+
     def __init__(self, copy: Variable, base: State, region: Region) -> None:
         self._copy, self._base, self._region = weakref.ref(copy), base, region
 

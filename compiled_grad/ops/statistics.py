@@ -26,6 +26,8 @@ from .views import diagonal, squeeze, t, unsqueeze
 
 
 class Range(NamedTuple):
+    """The least and the greatest elements."""
+
     min: Tensor
     max: Tensor
 

@@ -21,6 +21,8 @@ from .compiler import Backend, compile_mlir, settings
 
 
 class Build(NamedTuple):
+    """A graph's compiled code, and what its caller must know."""
+
     code: bytes
     stack_bytes: int
     module: Module  # without its text
@@ -57,6 +59,8 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
     """A symbol equals only itself, so it is written as its place in `symbols`, which this extends."""
 
     class Pickler(pickle.Pickler):
+        """One that writes symbols by number, and graphs by their outline."""
+
         def persistent_id(self, item: Any) -> Any:
             if isinstance(item, Bounded):
                 if item not in symbols:
@@ -73,6 +77,8 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
 
 def _load(entry: bytes, symbols: list[Bounded]) -> Build:
     class Unpickler(pickle.Unpickler):
+        """One that reads each symbol as the caller's own."""
+
         def persistent_load(self, symbol: Any) -> Bounded:
             return symbols[symbol[0]]  # type: ignore[no-any-return]
 

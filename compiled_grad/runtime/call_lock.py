@@ -15,6 +15,8 @@ _is_exiting = False
 
 
 class Turns:
+    """The lock of one IREE context."""
+
     def __init__(self) -> None:
         self.lock = new_lock()
         _all.add(self)

@@ -33,6 +33,8 @@ _EDITS = disk_cache.digest_of_sources("runtime")  # which say what happens betwe
 
 
 class Backend(NamedTuple):
+    """A target, as our passes and IREE's compiler are told of it."""
+
     name: str
     machine: Target
     device: str  # an MLIR attribute
@@ -42,6 +44,8 @@ class Backend(NamedTuple):
 
 
 class Output(NamedTuple):
+    """What a run of IREE's compiler gives."""
+
     data: bytes
     stack_bytes: int  # the largest frame of any code for a CPU
 

@@ -17,6 +17,8 @@ _LASTING = ("vendor_id", "cpu family", "model", "stepping", "flags", "Features",
 
 
 class Cpu(NamedTuple):
+    """A processor, as LLVM describes it."""
+
     architecture: str
     name: str
     features: dict[str, bool]  # those that the name implies and this CPU lacks are there too

@@ -22,6 +22,8 @@ Mode = Literal["flushed", "kept", "as set"]  # only code that this process links
 
 
 class _Control(NamedTuple):
+    """An architecture's floating-point control register, and the MLIR that reads and writes it."""
+
     flushing_bits: int
     read: str
     write: str

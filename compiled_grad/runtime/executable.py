@@ -24,6 +24,8 @@ from .targets import backend
 
 
 class Kept(NamedTuple):
+    """The buffers that stay the same from call to call, and the scratch memory that they need."""
+
     buffers: Any  # IREE's list, which keeps their memory alive
     scratch_bytes: int
 

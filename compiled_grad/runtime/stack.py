@@ -28,6 +28,8 @@ def _size() -> float:
 
 
 class _Stack(threading.local):
+    """The room on each thread's stack."""
+
     def __init__(self) -> None:
         self.room = _size() - _RESERVE
 

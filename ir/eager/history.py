@@ -153,6 +153,8 @@ class Step:
 
 
 class Leaf(Step):
+    """The start of a history: a tensor that requires grad."""
+
     __slots__ = ()
 
     def __init__(self, type: Type) -> None:

@@ -2,6 +2,8 @@
 
 
 class Stamp:
+    """A token that is replaced whenever something changes."""
+
     __slots__ = ("now",)
 
     def __init__(self) -> None:

@@ -54,6 +54,8 @@ def out_of_memory(type: Type) -> ProgramError:
 
 
 class Storage:
+    """A buffer, and those who borrow from it."""
+
     __slots__ = (
         "__weakref__",
         "_index",

@@ -10,12 +10,16 @@ _NOTES_OF_A_KIND = 6
 
 
 class Kind(enum.IntEnum):
+    """What happened at a line."""
+
     MADE = 0  # from constants or data
     CUT = 1  # from a value that had history
     MOVED = 2  # through a slice or a write
 
 
 class Note(NamedTuple):
+    """One line of a trail."""
+
     kind: Kind
     location: Location
     label: str

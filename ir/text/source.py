@@ -52,6 +52,8 @@ def abridged(text: str, width: int = 40) -> str:
 
 
 class Source:
+    """A graph's text, whose lines its errors quote."""
+
     def __init__(self, text: str, path: str) -> None:
         self.path = path
         self.text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -12,6 +12,8 @@ from ..sizes import Shape, Size, at_most, divide, estimate
 
 
 class Slice(NamedTuple):
+    """A slice whose bounds may be symbolic."""
+
     start: Size | None = None
     stop: Size | None = None
     step: int = 1

@@ -18,6 +18,8 @@ _SMALL_WINDOW = 16
 
 
 class Piece(NamedTuple):
+    """The cotangent of a view, or of some indexed elements of it."""
+
     value: Value
     layout: Layout
     indices: Sequence[Value] = ()

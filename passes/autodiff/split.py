@@ -16,6 +16,8 @@ from ..functionalize import functionalize
 
 
 class Region(NamedTuple):
+    """A part of an input that the backward borrows, and the line that needs it."""
+
     input: int
     layout: Layout
     location: Location

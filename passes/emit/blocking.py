@@ -28,6 +28,8 @@ _FEW_ROWS, _STREAMS, _STREAM_BYTES = 24, 16, 4 << 10
 
 
 class Blocking(NamedTuple):
+    """The sizes of one product's tiles, blocks and slabs."""
+
     row_axes: list[int]  # those that only the scalars have
     tile_rows: int
     tile_columns: int

@@ -17,6 +17,8 @@ _WIDEST_WAVE = 8
 
 
 class Range(NamedTuple):
+    """The bytes of a resource that a buffer takes."""
+
     resource: str
     offset: Size
     size: Size
@@ -30,6 +32,8 @@ class Range(NamedTuple):
 
 
 class _Dispatch(NamedTuple):
+    """The MLIR that launches one kernel, and the memory that it touches."""
+
     text: str
     reads: list[Range]
     writes: list[Range]
@@ -43,6 +47,8 @@ class _Dispatch(NamedTuple):
 
 
 class Commands:
+    """The dispatches that wait to be submitted."""
+
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self.sizes: dict[str, Size] = {}  # of each resource

@@ -25,6 +25,8 @@ from .vectors import Memory, Vectors
 
 
 class Code(NamedTuple):
+    """A kernel's MLIR, and how much work it is."""
+
     text: str
     workgroups: int
     cycles: int  # a rough estimate

@@ -16,6 +16,8 @@ Carried = Sequence[Register]
 
 
 class Loop(NamedTuple):
+    """A parallel loop over one axis."""
+
     axis: int
     size: Size
     step: int
@@ -86,6 +88,8 @@ def unravel(writer: Writer, number: Size, loops: Sequence[Loop], counts: Sequenc
 
 
 class _Level(NamedTuple):
+    """One serial loop of a reduction."""
+
     axis: int
     step: int
     span: int | None  # None for the whole axis

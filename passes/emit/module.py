@@ -40,6 +40,8 @@ _SUBMISSION = 100_000  # cycles that it takes to hand one to other cores
 
 @dataclass
 class Module:
+    """A graph's MLIR, and what its caller must know."""
+
     text: str
     symbols: list[str]
     has_kernels: bool
@@ -115,6 +117,8 @@ def _turns_per_batch(body: Graph, times: int) -> int:
 
 
 class _Host:
+    """Writes the function that dispatches the kernels, and collects their code."""
+
     def __init__(self, target: Target, symbols: list[str]) -> None:
         self.target, self.symbols = target, symbols
         # IREE cannot compile a SPIR-V executable in which several kernels take push constants.

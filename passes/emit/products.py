@@ -40,6 +40,8 @@ class _Slab(NamedTuple):
 
 
 class Product:
+    """A contraction on the CPU, summed in tiles of registers."""
+
     def __init__(self, frame: Frame, node: Node, target: Target) -> None:
         nest, self.node, self.dtype = frame.nest, node, node.type.dtype
         self.scalars, self.vectors = node.args

@@ -30,6 +30,8 @@ def _temporary(like: Node, shape: Shape) -> Node:
 
 
 class _Placer:
+    """Goes through the kernels in order, and gives their loads and stores buffers."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.kernels: list[Kernel] = []
         self.buffers: dict[Node, Node] = {}

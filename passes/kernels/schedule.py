@@ -51,6 +51,8 @@ class Kernel:
 
 @dataclass
 class Schedule:
+    """A graph as a list of kernels, in the order in which they run."""
+
     inputs: list[Node]
     kernels: list[Kernel]
     outputs: list[Node]

@@ -115,6 +115,8 @@ _LOAD = _Size()
 
 
 class _Former:
+    """Knows which values are stored, and makes the statements for each."""
+
     def __init__(self, graph: Graph) -> None:
         self.stored = {*graph.outputs, *graph.updates.values()}
         self.heirs = _heirs(graph)

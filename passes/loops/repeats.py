@@ -30,6 +30,8 @@ LITERAL = -(2**40)  # in place of an operand's position
 
 
 class Stretch(NamedTuple):
+    """Consecutive nodes that are some turns of the same ops."""
+
     start: int
     period: int
     turns: int

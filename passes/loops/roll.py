@@ -23,6 +23,8 @@ def roll_loops(graph: Graph) -> Graph:
 
 
 class _Roller:
+    """Rebuilds a graph with a loop for each stretch."""
+
     def __init__(self, source: Graph, repeats: Repeats) -> None:
         self.source, self.repeats, self.graph = source, repeats, Graph(list(source.inputs))
         self.new = {node: node for node in source.inputs}
@@ -55,6 +57,8 @@ class _Roller:
 
 
 class _Loop:
+    """The loop that replaces one stretch."""
+
     def __init__(self, roller: _Roller, stretch: Stretch) -> None:
         self.roller, self.repeats, self.stretch = roller, roller.repeats, stretch
         self.index, self.body = loop_index(stretch.turns), Builder()

@@ -39,6 +39,8 @@ def defer_sums(graph: Graph) -> Graph:
 
 
 class _Loop:
+    """One loop, while its sums are moved behind it."""
+
     def __init__(self, outer: Rewriter, loop: Node, operands: list[Node]) -> None:
         old: Graph = loop.attrs["body"]
         self.outer, self.attrs, self.operands = outer, loop.attrs, dict(zip(old.inputs, operands))
