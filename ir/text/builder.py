@@ -21,6 +21,8 @@ from .source import Fault, abridged, blaming
 from .subscripts import to_layout
 from .syntax import Syntax, rule, span
 
+_OPS = PRIMITIVES.keys() - {"result"}  # for which there are names before the `=`
+
 
 def build(tree: Syntax, path: str, bounded: Iterable[Bounded] = ()) -> Graph:
     """A text cannot state the range of a symbol, so those that are known come with it."""
@@ -70,8 +72,8 @@ class _Builder:
         names, op, arguments, body = syntax.children
         if self._version == 1 and op == "carried":
             return self._carried(syntax)
-        if op not in PRIMITIVES or op == "result":  # which names before the `=` stand for
-            raise unknown("op", op, PRIMITIVES, "docs/text-form.md lists the primitives")
+        if op not in _OPS:
+            raise unknown("op", op, _OPS, "docs/text-form.md lists the primitives")
         operands = [child for child in arguments.children if rule(child) != "attribute"]
         attributes = [child.children for child in arguments.children if rule(child) == "attribute"]
         signature = signature_of(op)
@@ -108,15 +110,12 @@ class _Builder:
         if count and not given:
             raise Fault(f"the result of `{op}` needs a name", (span(op), ""), help=f"write `%y = {op} ...`")
         if len(given) != count:
-            help = "write one name for each result, or `_` for one that is not used"
-            raise Fault(
-                f"`{op}` needs {count:d} before the `=`, not {len(given)}", (span(names), ""), help=help
-            )
+            message = f"`{op}` needs one name for each result: {count:d}, not {len(given)}"
+            raise Fault(message, (span(names), ""), help="write `_` for one that is not used")
         for position, name in enumerate(given):
             if name != "_":
-                self._define(
-                    name, self._add("result", [node], {"position": position}, name) if results else node
-                )
+                value = self._add("result", [node], {"position": position}, name) if results else node
+                self._define(name, value)
 
     def _carried(self, syntax: Syntax) -> None:
         """Version 1 names a whole loop, and takes each result by `carried %loop, position=0, type=...`."""
@@ -126,13 +125,11 @@ class _Builder:
         if body or len(arguments.children) != 3 or given.keys() != {"position", "type"} or not operands:
             raise Fault("`carried` needs a loop, a `position` and a `type`", (span(op), ""))
         key = operands[0], self._literals.integer(given["position"])
-        node = self._taken[key] = self._taken.get(key) or self._add(
-            "result", operands, {"position": key[1]}, syntax
-        )
-        if node.type != (type := self._literals.type(given["type"])):
-            raise Fault(
-                f"the loop carries {node.type} there, not {type}", (span(syntax), ""), kind=ProgramError
-            )
+        if key not in self._taken:
+            self._taken[key] = self._add("result", operands, {"position": key[1]}, syntax)
+        if (node := self._taken[key]).type != (type := self._literals.type(given["type"])):
+            message = f"the loop carries {node.type} there, not {type}"
+            raise Fault(message, (span(syntax), ""), kind=ProgramError)
         self._name(names, op, node)
 
     def _operands(self, op: str, operands: list[Syntax]) -> list[Node]:

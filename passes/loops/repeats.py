@@ -134,8 +134,6 @@ class Repeats:
             if node.type.results and self.read_later(stretch, place):  # a loop carries only tensors
                 return False
             for first, move in (self.sources(stretch, place, i) for i in range(len(node.args))):
-                if node.op == "result" and first < stretch.start:
-                    return False
                 is_recent = move == stretch.period and first >= stretch.start - _FARTHEST * move
                 earlier = self.stretch_at(first)
                 if move and not (

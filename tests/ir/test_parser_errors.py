@@ -132,8 +132,8 @@ WHOLE_TEXTS = [
 ]
 CALL = 'call %x, name="f" with (%a) {\n'
 FAULTS_OF_VERSION_2 = [
-    ("§%y = iterate %x, %i, times=2 with (%a, %j) {\n}", ParseError, "needs 2 before the `=`, not 1"),
-    ("§%y, %z = neg %x", ParseError, "needs 1 before the `=`, not 2"),
+    ("§%y = iterate %x, %i, times=2 with (%a, %j) {\n}", ParseError, "each result: 2, not 1"),
+    ("§%y, %z = neg %x", ParseError, "each result: 1, not 2"),
     (f"%y, §%y = {CALL}return %a, %a\n}}", ParseError, "defined twice"),
     (f"§%y = {CALL}}}", RuntimeError, "returns something"),
     (f"§%y = {CALL}write %a, 0\nreturn %a\n}}", RuntimeError, "leaves its inputs alone"),

@@ -11,7 +11,7 @@ from interpreted import interpreted
 from modes import array
 
 import compiled_grad as cg
-from compiled_grad.ir import parse
+from compiled_grad.ir import interpret, parse
 from compiled_grad.ir.errors import CompilerError
 from compiled_grad.ir.sizes import estimate
 from compiled_grad.passes.emit import emit
@@ -229,6 +229,14 @@ def test_a_call_that_the_target_has_no_kernel_for_is_not_emitted():
     kernels = lower(cg.trace(partial(norm, cg), cg.ones(2, 3)), AVX2._replace(kernels=OWN))
     with pytest.raises(CompilerError, match="no kernel for this `rms_norm`"):
         emit(kernels, AVX2, "")
+
+
+def test_a_loop_is_not_rolled_between_a_call_and_its_results():
+    body = 'name="f" with (%a) {\n%b = neg %a\n%c = add %a, %a\nreturn %b, %c\n}'
+    steps = [f"%{i + 1}, {'%last' if i == 200 else '_'} = call %{i}, {body}" for i in range(201)]
+    graph = parse("\n".join(["version 2\ngraph(%0: int64[]) {", *steps, "return %201, %last\n}"]))
+    kernels = lower(graph, AVX2._replace(kernels=(CustomKernel("f", lambda call: True, None),)))
+    assert interpret(kernels, np.array(3)) == [-3, 6]
 
 
 def test_the_calls_inside_an_inlined_one_may_be_kept():
