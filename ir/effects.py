@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .context import Location
-from .graph import Effect, Graph, Node
+from .graph import Graph, Node
 from .layout import Layout, contiguous
 from .sizes import Size, at_most, loop_indices, slope, substitute
 
@@ -18,11 +18,11 @@ class Write(NamedTuple):
 
 
 def written_operands(node: Node) -> list[Node]:
-    if (effect := node.primitive.effect) is Effect.WRITES_IN_BODY:
+    if (effect := node.primitive.effect) == "writes in body":
         body = node.attrs["body"]
         changed = written_inputs(body) | body.updates.keys()
         return [operand for operand, inner in zip(node.args, body.inputs) if inner in changed]
-    return [node.args[0]] if effect is Effect.WRITES_FIRST else []
+    return [node.args[0]] if effect == "writes first" else []
 
 
 def written_inputs(graph: Graph) -> set[Node]:
@@ -46,7 +46,7 @@ def writes(node: Node) -> list[Write]:
     """The regions that a node of a trace changes. A trace has no views of views."""
     if not node.is_writer:
         return []
-    if node.primitive.effect is Effect.WRITES_FIRST:
+    if node.primitive.effect == "writes first":
         return [Write(*node.args[0].as_view(), node.location, len(node.args) == 2)]
     body, found = node.attrs["body"], []
     operands = dict(zip(body.inputs, node.args))

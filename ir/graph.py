@@ -9,38 +9,30 @@ A node with several results is the operand of one `result` node for each that is
 
 from __future__ import annotations
 
-import enum
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from .context import Location, here
 from .layout import Layout, compose, contiguous
-from .types import DType, Scalar, Type
+from .types import NOTHING, DType, Scalar, Type
 
-
-class OpKind(enum.Enum):
-    """How a primitive's result follows from its operands."""
-
-    BUFFER = enum.auto()  # no operands: memory that is given, or left as it is
-    GENERATOR = enum.auto()  # no operands: each element follows from its position, so none need be stored
-    VIEW = enum.auto()
-    ELEMENTWISE = enum.auto()
-    REDUCTION = enum.auto()  # over `axes`, by its monoid
-    REGION = enum.auto()  # by a `body`, whose inputs are the operands
-    OTHER = enum.auto()
-
-
-class Effect(enum.Enum):
-    """What a primitive does in place of having a result."""
-
-    RAISES = enum.auto()
-    WRITES_FIRST = enum.auto()  # to its first operand
-    WRITES_IN_BODY = enum.auto()  # to the operands that its body writes
+# How a primitive's result follows from its operands. Python 3.11 is slow to look up an enum.
+OpKind = Literal[
+    "buffer",  # no operands: memory that is given, or left as it is
+    "generator",  # no operands: each element follows from its position, so none need be stored
+    "view",
+    "elementwise",
+    "reduction",  # over `axes`, by its monoid
+    "region",  # by a `body`, whose inputs are the operands
+    "other",
+]
+# What it does in place of having a result. A region writes the operands that its body does.
+Effect = Literal["raises", "writes first", "writes in body"]
 
 
 class Monoid(NamedTuple):
@@ -60,7 +52,7 @@ class Primitive:
     infer: Callable[..., Type]  # from the operands' types and the attributes
     evaluate: Callable[..., Any]  # from NumPy arrays and the attributes
     derivatives: tuple[Callable[..., Any] | None, ...] = ()  # one per operand: see history.RuleStep
-    kind: OpKind = OpKind.OTHER
+    kind: OpKind = "other"
     batch: Callable[[Any, Node], Node] | None = None  # see `batching`
     effect: Effect | None = None
     monoid: Monoid | None = None
@@ -71,7 +63,7 @@ class Primitive:
 
 
 PRIMITIVES: dict[str, Primitive] = {}
-_INPUT = Primitive(NotImplemented, NotImplemented, kind=OpKind.BUFFER)  # which no graph adds or evaluates
+_INPUT = Primitive(NotImplemented, NotImplemented, kind="buffer")  # which no graph adds or evaluates
 type_of = attrgetter("type")
 
 
@@ -95,19 +87,19 @@ class Node:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.kind is OpKind.ELEMENTWISE
+        return PRIMITIVES.get(self.op, _INPUT).kind == "elementwise"
 
     @property
     def is_reduction(self) -> bool:
-        return self.kind is OpKind.REDUCTION
+        return PRIMITIVES.get(self.op, _INPUT).kind == "reduction"
 
     @property
     def is_effect(self) -> bool:
-        return self.primitive.effect is not None
+        return self.type is NOTHING
 
     @property
     def is_writer(self) -> bool:
-        return self.primitive.effect not in (None, Effect.RAISES)
+        return PRIMITIVES.get(self.op, _INPUT).effect in ("writes first", "writes in body")
 
     @property
     def monoid(self) -> Monoid:
@@ -184,7 +176,7 @@ class Graph:
         """Those of its bodies too, each body right after the node that holds it."""
         for node in self.nodes:
             yield node
-            if node.kind is OpKind.REGION:
+            if "body" in node.attrs:
                 yield from node.attrs["body"].all_nodes()
 
     def results(self) -> dict[Node, dict[int, Node]]:

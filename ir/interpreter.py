@@ -7,7 +7,7 @@ import numpy as np
 
 from .context import setting
 from .effects import written_operands
-from .graph import PRIMITIVES, Graph, Node, OpKind
+from .graph import PRIMITIVES, Graph, Node
 from .specialize import bind_symbols, specialize
 from .types import Array, Type, dtype_of
 
@@ -53,5 +53,5 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
 
 def _evaluate(node: Node, operands: Sequence[Any]) -> Any:
     result = node.primitive.evaluate(*operands, **node.attrs)
-    is_raw = node.kind in (OpKind.VIEW, OpKind.REGION)
+    is_raw = node.kind in ("view", "region")
     return result if is_raw else np.asarray(result, node.type.dtype.numpy, order="C")

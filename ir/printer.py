@@ -10,7 +10,7 @@ import numpy as np
 
 from .context import printable
 from .eager.checks import operands_to_check
-from .graph import Graph, Node, OpKind
+from .graph import Graph, Node
 from .layout import Layout
 from .sizes import Shape, Symbolic, loop_index, symbols
 from .specialize import specialize
@@ -48,7 +48,7 @@ def _graph_lines(
             text = f"{', '.join(names[value] if value else '_' for value in values)} = {text}"
             notes = [*(str(value.type) for value in values if value), *notes]
         comment = "  # " + "  ".join(notes) if notes else ""
-        if node.kind is OpKind.REGION:
+        if node.kind == "region":
             body = _graph_lines(attrs["body"], fresh, indices, locations)
             yield f"  {text} with {next(body)}{comment}"
             yield from ("  " + line for line in body)
@@ -63,7 +63,7 @@ def _graph_lines(
 
 def _values(node: Node, results: dict[int, Node]) -> list[Node | None]:
     """What stands before the `=`. A result that nothing takes has no node."""
-    if node.kind is OpKind.REGION:
+    if node.kind == "region":
         return [results.get(position) for position in range(len(node.type.results))]
     return [] if node.is_effect else [node]
 

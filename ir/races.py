@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .alias import may_overlap, overlaps_itself
 from .effects import written_operands
-from .graph import Graph, Node, OpKind
+from .graph import Graph, Node
 from .layout import Layout
 
 
@@ -33,8 +33,8 @@ def may_race(kernel: Graph) -> bool:
 
 def _accesses(kernel: Graph) -> Iterator[tuple[Node, _Access]]:
     # A view of anything but a buffer or a generator hands values from one iteration to another.
-    moves_values = any(node.args[0].args for node in kernel.nodes if node.kind is OpKind.VIEW)
-    for node in (node for node in kernel.nodes if node.kind is not OpKind.VIEW):
+    moves_values = any(node.args[0].args for node in kernel.nodes if node.kind == "view")
+    for node in (node for node in kernel.nodes if node.kind != "view"):
         written = written_operands(node)
         for position, arg in enumerate(node.args):
             buffer, region = arg.as_region()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .errors import CompilerError
-from .graph import Graph, Node, OpKind, type_of
+from .graph import Graph, Node, type_of
 from .races import may_race
 
 MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is kept for the checks' status
@@ -55,7 +55,7 @@ def verify(graph: Graph, after: str = "", forms: Iterable[NormalForm] = ()) -> N
             raise fault(node, "is defined twice")
         if primitive.infer(*map(type_of, node.args), **node.attrs) != node.type:
             raise fault(node, "has the wrong type")
-        if primitive.kind is OpKind.REGION:
+        if primitive.kind == "region":
             verify(node.attrs["body"], after)
             if problem := _problem_of_region(node):
                 raise fault(node, problem)

@@ -12,7 +12,7 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
-from compiled_grad.ir.graph import PRIMITIVES, Graph, Node, OpKind
+from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
 from compiled_grad.ir.layout import (
     Layout,
     compose,
@@ -91,7 +91,7 @@ class _Chooser(Rewriter):
     def _in_order(self, order: tuple[int, ...], op: str, args: list[Node], attrs: dict[str, Any]) -> Node:
         if order == tuple(range(len(order))):
             return self.add(op, *args, **attrs)
-        if PRIMITIVES[op].kind is OpKind.REDUCTION:
+        if PRIMITIVES[op].kind == "reduction":
             attrs = attrs | {"axes": tuple(sorted(map(order.index, attrs["axes"])))}
         result = self.add(op, *(self.permute(arg, order) for arg in args), **attrs)
         return self.permute(result, inverse_order(order))

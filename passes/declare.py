@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from compiled_grad.ir.graph import Graph, Node, OpKind
+from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.verifier import NormalForm
 
 from .target import Target
 
 
 def _is_functional(node: Node) -> bool:
-    if node.kind is not OpKind.REGION:
+    if "body" not in node.attrs:
         return not node.is_writer
-    return not node.is_writer and not any(
-        x.is_writer or x.op == "check" for x in node.attrs["body"].all_nodes()
-    )
+    effects = (inner for inner in node.attrs["body"].all_nodes() if inner.is_effect)
+    return not node.is_writer and not any(inner.is_writer or inner.op == "check" for inner in effects)
 
 
 # Each node stands for one value.

@@ -1,6 +1,6 @@
 """Replace each write by an `update` that yields a new value, so that no later pass knows of aliasing."""
 
-from compiled_grad.ir.graph import Effect, Graph, Node, OpKind
+from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.sizes import at_most
 
 from .declare import FUNCTIONAL, graph_pass
@@ -23,7 +23,7 @@ def functionalize(graph: Graph) -> Graph:
 def _is_functional(graph: Graph, *banned: str) -> bool:
     if any(node.is_writer or node.op in ("copy", *banned) for node in graph.nodes):
         return False
-    bodies = (node.attrs["body"] for node in graph.nodes if node.kind is OpKind.REGION)
+    bodies = (node.attrs["body"] for node in graph.nodes if node.kind == "region")
     return all(x is not y for x, y in graph.updates.items()) and all(
         _is_functional(x, "check") for x in bodies
     )
@@ -41,9 +41,9 @@ class Functionalizer:
         for node in self.source.inputs[len(self.result.inputs) :]:
             self._current[node] = self.result.input(node.type, node.location)
         for node in self.source.nodes[self._done :]:
-            if node.primitive.effect is Effect.WRITES_FIRST:
+            if node.primitive.effect == "writes first":
                 self._write(node)
-            elif node.primitive.effect is Effect.WRITES_IN_BODY:
+            elif node.primitive.effect == "writes in body":
                 self._region(node)
             elif node.op == "iterate":
                 self._current[node] = self._loop(node, functionalize(node.attrs["body"]))

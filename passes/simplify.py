@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from compiled_grad.ir.alias import RegionIndex, may_overlap
-from compiled_grad.ir.graph import Graph, Node, OpKind, attribute_key
+from compiled_grad.ir.graph import Graph, Node, attribute_key
 from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Symbolic, at_most, product
@@ -22,16 +22,14 @@ from .rewrite import Rewriter, bodies_first, is_carried, layout_of
 
 
 def _is_simplified(node: Node) -> bool:
-    if node.is_elementwise:
-        return node.type.size != 0 and all(arg.type.shape == node.type.shape for arg in node.args)
-    if node.is_reduction:
-        return bool(node.attrs["axes"]) and all(arg.type.size != 0 for arg in node.args)
+    kind, shapes = node.kind, [arg.type.shape for arg in node.args]
+    if kind == "elementwise":
+        return 0 not in node.type.shape and shapes.count(node.type.shape) == len(shapes)
+    if kind == "reduction":
+        return bool(node.attrs["axes"]) and all(0 not in shape for shape in shapes)
     if node.op == "update":
-        _, value, *indices = (arg.type for arg in node.args)
-        return value.size != 0 and value.shape == indexed_shape(
-            node.attrs["layout"].shape, [x.shape for x in indices]
-        )
-    return node.op != "gather" or node.args[0].type.size != 0
+        return 0 not in shapes[1] and shapes[1] == indexed_shape(node.attrs["layout"].shape, shapes[2:])
+    return node.op != "gather" or 0 not in shapes[0]
 
 
 SIMPLIFIED = NormalForm(
@@ -74,7 +72,7 @@ class _Simplifier(Rewriter):
         return node
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
-        if node.is_effect or node.kind is OpKind.REGION:
+        if node.is_effect or node.kind == "region":
             return None
         if is_carried(node) and at_most(args[0].attrs["times"], 0):
             return args[0].args[node.attrs["position"]]  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.context import Location
 from ..ir.errors import render
-from ..ir.graph import Graph, Node, OpKind
+from ..ir.graph import Graph, Node
 from ..ir.types import Array
 from ..passes.emit.custom import call_in
 from ..passes.emit.module import STEP
@@ -24,7 +24,7 @@ def _describe(kernel: Node) -> str:
     body = kernel.attrs["body"]
     if call := call_in(body):
         return str(call.attrs["name"])
-    work = (x for x in body.nodes if x.kind not in (OpKind.VIEW, OpKind.GENERATOR) and not x.is_effect)
+    work = (x for x in body.nodes if x.kind not in ("view", "generator") and not x.is_effect)
     ops = dict.fromkeys(node.op for node in work)
     return f"{', '.join(ops) or 'copy'} over {'x'.join(map(str, Nest(body).shape)) or 1}"
 

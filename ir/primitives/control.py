@@ -8,7 +8,7 @@ from ..batching import Batcher
 from ..context import Location, here
 from ..effects import written_inputs
 from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
-from ..graph import Effect, Graph, Node, OpKind, type_of
+from ..graph import Graph, Node, type_of
 from ..interpreter import interpret
 from ..sizes import Size, symbols
 from ..specialize import specialize
@@ -50,7 +50,7 @@ def _batch_check(batcher: Batcher, node: Node) -> Node:
     return add("check", *(batcher.reshape(x, ()) for x in operands), **node.attrs)
 
 
-check = define("check", _check_type, _check, batch=_batch_check, effect=Effect.RAISES)
+check = define("check", _check_type, _check, batch=_batch_check, effect="raises")
 
 
 def _halt_type(status: Type) -> Type:
@@ -65,7 +65,7 @@ def _halt(status: Array) -> tuple[()]:
 
 
 # What all of a graph's checks become: if status[0] is not 0, no later node runs.
-define("halt", _halt_type, _halt, effect=Effect.RAISES)
+define("halt", _halt_type, _halt, effect="raises")
 
 
 def _require_operands(operands: tuple[Type, ...], body: Graph) -> None:
@@ -107,9 +107,9 @@ def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **
 
 # Runs its body for each `index` below `times` and, if `limited`, below its first operand, which the body
 # may lower. What it carries is the operands that the body writes.
-define("loop", _loop_type, _run_loop, kind=OpKind.REGION, effect=Effect.WRITES_IN_BODY)
+define("loop", _loop_type, _run_loop, kind="region", effect="writes in body")
 # Runs its body once, as one dispatch.
-define("kernel", _region_type, _run_loop, kind=OpKind.REGION, effect=Effect.WRITES_IN_BODY)
+define("kernel", _region_type, _run_loop, kind="region", effect="writes in body")
 UNBOUNDED = 2**31 - 1  # the `times` of a loop that only its limit ends: an index reaches a kernel in 32 bits
 
 
@@ -126,17 +126,16 @@ def _iterate_type(*operands: Type, **attrs: Any) -> Type:
 
 
 # The functional form of a loop. Its results are the last values of its operands.
-define("iterate", _iterate_type, _iterate, kind=OpKind.REGION, takes_halves=True)
+define("iterate", _iterate_type, _iterate, kind="region", takes_halves=True)
 
 
 def _call_type(*operands: Type, name: str, body: Graph, **options: Any) -> Type:
     _require_operands(operands, body)
     require(bool(body.outputs), "call", "a body that returns something", "no outputs")
-    raises = any(node.primitive.effect is Effect.RAISES for node in body.all_nodes())
-    require(not raises, "call", "a body without checks", "one")
-    require(
-        not (body.updates or written_inputs(body)), "call", "a body that leaves its inputs alone", "a write"
-    )
+    effects = {node.primitive.effect for node in body.all_nodes()} - {None}
+    require("raises" not in effects, "call", "a body without checks", "one")
+    changes_inputs = body.updates or (effects and written_inputs(body))
+    require(not changes_inputs, "call", "a body that leaves its inputs alone", "a write")
     for reserved in options.keys() & {"layout", "index"}:  # which the passes rewrite wherever they stand
         require(False, "call", "another name for an attribute", reserved)
     return Several.of(*map(type_of, body.outputs))
@@ -147,7 +146,7 @@ define(
     "call",
     _call_type,
     lambda *operands, body, **_: interpret(body, *operands),
-    kind=OpKind.REGION,
+    kind="region",
     takes_halves=True,
 )
 

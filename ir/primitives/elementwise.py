@@ -10,7 +10,7 @@ import numpy as np
 from ..batching import broadcasting
 from ..eager.history import Rule
 from ..eager.value import Value, full
-from ..graph import COSTLY, OpKind
+from ..graph import COSTLY
 from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes
 from .define import Op, define, require
 
@@ -20,7 +20,7 @@ FLOATS = ("floating-point numbers", {dtype for dtype in ANY[1] if dtype.is_float
 BITS = ("integers or booleans", ANY[1] - FLOATS[1])
 INTEGERS = ("integers", BITS[1] - {bool_})
 
-_define = partial(define, kind=OpKind.ELEMENTWISE, batch=broadcasting)
+_define = partial(define, kind="elementwise", batch=broadcasting)
 
 
 def _elementwise(
@@ -145,6 +145,7 @@ shift_left = _elementwise("shl", 2, INTEGERS, np.left_shift)
 shift_right = _elementwise("shr", 2, INTEGERS, np.right_shift)
 
 
+@lru_cache(maxsize=1 << 10)
 def _where_type(condition: Type, x: Type, y: Type) -> Type:
     require(condition.dtype is bool_, "where", "a boolean condition", condition)
     require(x.dtype is y.dtype, "where", "choices of one dtype", x, y)

@@ -14,7 +14,7 @@ import numpy as np
 from ..alias import overlaps_itself
 from ..batching import Batcher, broadcasting
 from ..errors import ProgramError
-from ..graph import Effect, Node, OpKind
+from ..graph import Node
 from ..layout import Layout
 from ..sizes import Shape, Size, at_most
 from ..types import NOTHING, Array, Type, broadcast_shapes, dtype_of, int64
@@ -29,13 +29,11 @@ define(
     "full",
     lambda *, value, type: type,
     lambda *, value, type: np.full(type.shape, value, type.dtype.numpy),
-    kind=OpKind.GENERATOR,
+    kind="generator",
     cost=0,
 )
-define(
-    "empty", lambda *, type: type, lambda *, type: np.zeros(type.shape, type.dtype.numpy), kind=OpKind.BUFFER
-)
-constant = define("constant", _constant_type, lambda *, value: value.copy(), kind=OpKind.BUFFER)
+define("empty", lambda *, type: type, lambda *, type: np.zeros(type.shape, type.dtype.numpy), kind="buffer")
+constant = define("constant", _constant_type, lambda *, value: value.copy(), kind="buffer")
 copy = define(
     "copy", lambda x: x, lambda x: np.array(x, order="C"), lambda g: g, batch=broadcasting, takes_halves=True
 )
@@ -45,7 +43,7 @@ def _iota_type(*, size: Size) -> Type:
     return Type((size,), int64)
 
 
-iota = define("iota", _iota_type, lambda *, size: np.arange(size), kind=OpKind.GENERATOR)
+iota = define("iota", _iota_type, lambda *, size: np.arange(size), kind="generator")
 
 
 @lru_cache(maxsize=1 << 12)
@@ -77,13 +75,14 @@ def _batch_view(batcher: Batcher, node: Node) -> Node:
     return batcher.view(batcher.new[node.args[0]], _batched_layout(batcher, node))
 
 
-define("view", _view_type, _view, kind=OpKind.VIEW, batch=_batch_view, takes_halves=True)
+define("view", _view_type, _view, kind="view", batch=_batch_view, takes_halves=True)
 
 
 def indexed_shape(shape: Shape, indices: Sequence[Shape]) -> Shape:
     return broadcast_shapes(*indices) + shape[len(indices) :]
 
 
+@lru_cache(maxsize=1 << 10)
 def _gather_type(x: Type, *indices: Type) -> Type:
     valid = len(indices) <= len(x.shape) and all(index.dtype is int64 for index in indices)
     require(valid, "gather", "at most one int64 index for each axis", x, *indices)
@@ -139,7 +138,7 @@ def _write(target: Array, value: Array, *indices: Array, accumulate: bool = Fals
     return ()
 
 
-define("write", _write_type, _write, effect=Effect.WRITES_FIRST, first_checked=2)
+define("write", _write_type, _write, effect="writes first", first_checked=2)
 
 
 @lru_cache(maxsize=1 << 12)

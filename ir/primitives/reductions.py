@@ -10,7 +10,7 @@ import numpy as np
 from ..batching import along_axis, over_axes
 from ..eager.history import Rule
 from ..eager.value import Value
-from ..graph import Monoid, OpKind
+from ..graph import Monoid
 from ..layout import inverse_order
 from ..sizes import Shape
 from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64, limits_of
@@ -25,7 +25,7 @@ _FEW, _LONGEST_ROW, _BRANCHES = 1 << 12, 256, 16
 _SUM, _PRODUCT = Monoid("add", lambda dtype: 0), Monoid("mul", lambda dtype: 1)
 _MAXIMUM = Monoid("maximum", lambda dtype: limits_of(dtype)[0])
 _MINIMUM = Monoid("minimum", lambda dtype: limits_of(dtype)[1])
-_define = partial(define, kind=OpKind.REDUCTION, batch=over_axes)
+_define = partial(define, kind="reduction", batch=over_axes)
 
 
 @lru_cache(maxsize=1 << 10)

@@ -8,7 +8,7 @@ from typing import Any
 from ..context import Location
 from ..eager.checks import operands_to_check
 from ..errors import ProgramError
-from ..graph import PRIMITIVES, Graph, Node, OpKind
+from ..graph import PRIMITIVES, Graph, Node
 from ..layout import Layout
 from ..sizes import WORDS, Bounded, symbol
 from ..types import Type
@@ -99,7 +99,7 @@ class _Builder:
         if operands_to_check(node) and not unchecked:
             safeguard(self._graph, node)
         is_whole = self._version == 1 and op == "iterate"
-        self._name(names, op, node, None if is_whole or node.kind is not OpKind.REGION else node.type.results)
+        self._name(names, op, node, None if is_whole or node.kind != "region" else node.type.results)
 
     def _name(self, names: Syntax, op: Syntax, node: Node, results: Sequence[Type] | None = None) -> None:
         """`results` are those of a node that has several."""
@@ -138,7 +138,7 @@ class _Builder:
         values = [arg for arg in args if arg]
         if operands and not values:
             raise Fault("expected a value such as `%x` among the operands", (span(operands[0]), ""))
-        like = -1 if PRIMITIVES[op].kind is OpKind.ELEMENTWISE else 0
+        like = -1 if PRIMITIVES[op].kind == "elementwise" else 0
         return [arg or self._number(child, values[like]) for arg, child in zip(args, operands)]
 
     def _number(self, syntax: Syntax, like: Node) -> Node:

@@ -5,7 +5,7 @@ from collections import Counter
 from ..alias import overlaps_itself
 from ..effects import written_inputs, written_operands
 from ..errors import ProgramError
-from ..graph import Effect, Node, OpKind
+from ..graph import Node
 from .limits import MAX_VIEW_DEPTH
 
 
@@ -17,13 +17,13 @@ def check_node(node: Node) -> None:
     targets = written_operands(node)
     for target in targets:
         _check_writable(target)
-    if node.primitive.effect is Effect.WRITES_IN_BODY:
+    if node.primitive.effect == "writes in body":
         _check_apart(node, targets)
 
 
 def check_tensors(*nodes: Node) -> None:
     """Only version 1 has names for anything else."""
-    if any(node.kind is OpKind.REGION for node in nodes):
+    if any(node.kind == "region" for node in nodes):
         raise ProgramError("the result of `iterate` is not a tensor", help="take one from it with `carried`")
 
 

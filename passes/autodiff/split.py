@@ -7,7 +7,7 @@ from compiled_grad.ir.alias import may_overlap
 from compiled_grad.ir.context import Location
 from compiled_grad.ir.effects import updates
 from compiled_grad.ir.errors import UnsupportedError
-from compiled_grad.ir.graph import Graph, Node, OpKind, ancestors
+from compiled_grad.ir.graph import Graph, Node, ancestors
 from compiled_grad.ir.layout import Layout, contiguous
 from compiled_grad.ir.sizes import estimate, symbol, symbols
 from compiled_grad.ir.types import Type, bool_
@@ -110,7 +110,7 @@ def _is_free(node: Node) -> bool:
     """Whether making it again costs less than keeping it."""
     if node.op == "view":
         return estimate(node.type.size) >= estimate(node.args[0].type.size) or _is_free(node.as_region()[0])
-    return node.kind is OpKind.GENERATOR or node.op == "constant"
+    return node.kind == "generator" or node.op == "constant"
 
 
 def _size_carriers(forward: Graph, passed: Sequence[Node]) -> list[Node]:

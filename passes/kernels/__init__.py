@@ -7,7 +7,7 @@
 The result is again a graph with views and writes, which the interpreter runs and the verifier checks.
 """
 
-from compiled_grad.ir.graph import Graph, OpKind
+from compiled_grad.ir.graph import Graph
 from compiled_grad.ir.verifier import NormalForm
 
 from ..declare import FUNCTIONAL, graph_pass
@@ -22,7 +22,7 @@ from .statements import form_statements
 KERNELS = NormalForm(
     "a graph of buffers and kernels",
     "kernels",
-    lambda node: node.kind is OpKind.BUFFER or node.op in ("kernel", "loop", "halt"),
+    lambda node: node.kind == "buffer" or node.op in ("kernel", "loop", "halt"),
 )
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from compiled_grad.ir.graph import COSTLY, Graph, Node, OpKind
+from compiled_grad.ir.graph import COSTLY, Graph, Node
 from compiled_grad.ir.layout import Layout, compose, contiguous
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Shape, estimate
@@ -145,7 +145,7 @@ class _Former:
         self.stored.update(list(_summaries(graph, self.stored)))
 
     def _inlines(self, node: Node, uses: int, repeated: bool) -> bool:
-        if node.kind is OpKind.GENERATOR:
+        if node.kind == "generator":
             self._sizes[node] = _Size(0, node.primitive.cost, 0, node.primitive.cost)
             return True
         if node.op == "view":
@@ -173,7 +173,7 @@ class _Former:
 
     def statements(self, node: Node) -> list[Kernel]:
         whole = contiguous(node.type.shape)
-        if node.kind is OpKind.BUFFER or node.op == "result":
+        if node.kind == "buffer" or node.op == "result":
             return []
         if node.op in ("halt", "iterate"):
             return self._host(node)
@@ -316,7 +316,7 @@ class _Builder:
     def read(self, node: Node, layout: Layout) -> Term:
         key = node, layout.canonical()
         if key not in self._known:
-            stored = node.kind is not OpKind.GENERATOR and (node in self.stored or node.op == "input")
+            stored = node.kind != "generator" and (node in self.stored or node.op == "input")
             self._known[key] = self.load(node, layout) if stored else self.inline(node, layout)
         return self._known[key]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from compiled_grad.ir.graph import Graph, Node, OpKind
+from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size, Symbolic, symbols
 
@@ -26,7 +26,7 @@ def hoist_invariants(graph: Graph) -> Graph:
         for inner in (inner for inner in body.nodes if inner not in moving):
             operands = (outside[arg] for arg in inner.args)
             outside[inner] = rewriter.graph.add(inner.op, operands, inner.attrs, inner.location)
-            if inner.kind not in (OpKind.VIEW, OpKind.GENERATOR) and inner.op != "empty":  # which are free
+            if inner.kind not in ("view", "generator") and inner.op != "empty":  # which are free
                 hoisted.add(inner)
         body, given = _with_inputs_for(body, hoisted)
         return rewriter.add("iterate", *args, *map(outside.__getitem__, given), **node.attrs | {"body": body})
@@ -46,7 +46,7 @@ def varying(body: Graph, written: Iterable[Node], index: Size) -> set[Node]:
 def mentioned(node: Node) -> list[str]:
     """The symbols in its offset or value, or in those of its body: where a loop's index may stand."""
     sizes = (x.offset if isinstance(x, Layout) else x for x in node.attrs.values())
-    inner = map(mentioned, node.attrs["body"].nodes if node.kind is OpKind.REGION else ())
+    inner = map(mentioned, node.attrs["body"].nodes if node.kind == "region" else ())
     return sum(inner, symbols(size for size in sizes if isinstance(size, Symbolic)))
 
 

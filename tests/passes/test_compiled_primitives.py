@@ -5,7 +5,7 @@ from primitive_table import ALL, TABLE, assert_matches, describe, graph_of, samp
 
 from compiled_grad.ir import interpret
 from compiled_grad.ir.eager.value import apply
-from compiled_grad.ir.graph import PRIMITIVES, OpKind
+from compiled_grad.ir.graph import PRIMITIVES
 from compiled_grad.ir.types import bool_, float16, float32, float64, int8
 from compiled_grad.runtime.executable import Executable
 
@@ -31,11 +31,9 @@ def test_compiled_primitives_match_the_interpreter(dtype, target):
     cases = []
     for op in TABLE:
         found = samples(op, [dtype])
-        if op == "cast" or (thorough and (target == "cpu" or PRIMITIVES[op].kind is not OpKind.ELEMENTWISE)):
+        if op == "cast" or (thorough and (target == "cpu" or PRIMITIVES[op].kind != "elementwise")):
             cases += [(op, sample) for sample in found]
-        elif (
-            target == "cpu" or PRIMITIVES[op].kind is OpKind.ELEMENTWISE or op in ("amax", "gather", "update")
-        ):
+        elif target == "cpu" or PRIMITIVES[op].kind == "elementwise" or op in ("amax", "gather", "update"):
             cases += [(op, sample) for sample in found[-1:]]
     assert_compiled_matches_interpreter(cases, target)
 
