@@ -40,7 +40,7 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
                 with setting(location=node.location):
                     values[node] = _evaluate(node, operands)
                 written = written_operands(node)
-                for arg, operand in zip(node.args, operands) if written else ():
+                for arg, operand in zip(node.args, operands):
                     if arg in written and not np.may_share_memory(operand, read(arg)):
                         store(arg, operand)
     outputs, updates = (

@@ -25,6 +25,12 @@ class NormalForm(NamedTuple):
                 return inner
         return None
 
+    def verify(self, graph: Graph, after: str) -> None:
+        if node := self.violation(graph):
+            raise CompilerError(
+                f"after {after}, `{node.op}` has no place in {self.description}", (node.location, "")
+            )
+
     def require(self, graph: Graph, user: str) -> None:
         if node := self.violation(graph):
             raise CompilerError(
@@ -69,8 +75,7 @@ def verify(graph: Graph, after: str = "", forms: Iterable[NormalForm] = ()) -> N
         if target.op != "input" or target.type != value.type:
             raise fault(value, "does not fit the input that it updates")
     for form in forms:
-        if violation := form.violation(graph):
-            raise fault(violation, f"has no place in {form.description}")
+        form.verify(graph, after)
 
 
 def _problem_of_region(node: Node) -> str | None:

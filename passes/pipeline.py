@@ -51,9 +51,12 @@ def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
     known: set[NormalForm] = set()  # to hold of this graph, so that none is checked twice
     for step in passes(target):
         before, graph = graph, replace(step, needs=[x for x in step.needs if x not in known])(graph)
-        known = {*known, *step.needs} if graph is before else set()
-        if graph is not before or not known.issuperset(step.leaves):
-            verify(graph, step.name, step.leaves)
+        known.update(step.needs)
+        if graph is not before:
+            verify(graph, step.name)
+            known.clear()
+        for form in (form for form in step.leaves if form not in known):
+            form.verify(graph, step.name)
         known.update(step.leaves)
         yield step.name, graph
 

@@ -1,12 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from building import build_pure
 from primitive_table import ALL, TABLE, assert_matches, describe, graph_of, samples, special, to_torch
 
 from compiled_grad.ir import interpret
+from compiled_grad.ir.context import here
 from compiled_grad.ir.eager.value import apply
-from compiled_grad.ir.graph import PRIMITIVES
-from compiled_grad.ir.types import bool_, float16, float32, float64, int8
+from compiled_grad.ir.graph import PRIMITIVES, Graph, Monoid
+from compiled_grad.ir.layout import Layout
+from compiled_grad.ir.types import Type, bool_, float16, float32, float64, int8, int64
+from compiled_grad.passes.vmap import vmap
 from compiled_grad.runtime.executable import Executable
 
 
@@ -51,3 +56,16 @@ def test_no_compiler_simplifies_floats_as_if_they_were_real_numbers(target):
     x = special(float32)
     graph = build_pure(tempting, x)
     np.testing.assert_array_equal(Executable(graph, target)(x), interpret(graph, x))
+
+
+def test_a_new_reduction_is_one_record(monkeypatch):
+    def parity(x, *, axes):
+        return np.bitwise_xor.reduce(x, axes, keepdims=True)
+
+    record = replace(PRIMITIVES["sum"], evaluate=parity, monoid=Monoid("xor", lambda dtype: 0))
+    monkeypatch.setitem(PRIMITIVES, "parity", record)
+    graph, x = Graph(), np.random.default_rng(0).integers(0, 1000, (3, 5, 37))
+    rows = graph.view(graph.input(Type((5, 37), int64)), Layout((2, 5, 37), (0, 37, 1)), here())
+    graph.outputs = [graph.add("parity", [rows], {"axes": axes}, here()) for axes in [(2,), (0, 1)]]
+    of_rows, of_pairs = Executable(vmap(graph, {0}, 3), "cpu")(x)
+    assert (of_rows == np.bitwise_xor.reduce(x, 2)[:, None, :, None]).all() and not of_pairs.any()
