@@ -2,10 +2,8 @@
 
 from collections.abc import Hashable
 
-import numpy as np
-
 from ..ir.eager.value import Value
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, attribute_key
 from ..passes.functionalize import Functionalizer
 
 
@@ -21,8 +19,7 @@ class Contents(Functionalizer):
         """A number that two values share if they are computed in the same way from the same contents."""
         node, nodes, numbers = self.current(value.data), self.result.nodes, self._numbers
         for new in nodes[self._numbered :]:
-            attrs = [id(x) if isinstance(x, np.ndarray) else x for x in new.attrs.values()]
-            key = new.op, repr(attrs), *(numbers.get(arg, id(arg)) for arg in new.args)
+            key = new.op, attribute_key(new.attrs), *(numbers.get(arg, id(arg)) for arg in new.args)
             numbers[new] = numbers.setdefault(key, id(new))
         self._numbered = len(nodes)
         return numbers.get(node, id(node))

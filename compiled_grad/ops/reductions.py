@@ -4,8 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..core.autocast import (
+    SINGLE,
+    SINGLE_ON_GPU,
+)
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
+from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, with_derivative
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.layout import contiguous
@@ -62,14 +67,14 @@ def require_float(dtype: DType, name: str) -> None:
         raise ProgramError(f"{name} needs floating-point numbers, and got {dtype.name}", help="use .float()")
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The sum along `dim`, or of all elements. Integers and booleans give int64."""
     total = _over(reductions.amax) if dtype is bool_ else Value.sum
     return reduce(total, _filled(input, dim, 0), dim, keepdim, accumulator(input, dtype))
 
 
-@method()
+@method(autocast=SINGLE_ON_GPU, yields=True)
 def sum_to_size(self: Tensor, *size: Any) -> Tensor:
     """Sum over the dimensions along which `size` would broadcast to this shape."""
     shape = shape_of(size)
@@ -79,7 +84,7 @@ def sum_to_size(self: Tensor, *size: Any) -> Tensor:
     return wrap(value_of(self, accumulator(self, None)).sum_to(shape))
 
 
-@op()
+@op(autocast=SINGLE, yields=True)
 def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The product along `dim`, or of all elements."""
     total = _over(reductions.amin if dtype is bool_ else reductions.prod)
@@ -90,7 +95,7 @@ def mean_of(x: Value, axes: Axes) -> Value:
     return x.sum(axes) / product(x.shape[a] for a in axes)
 
 
-@op()
+@op(yields=True)
 def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The mean along `dim`, or of all elements."""
     require_float(dtype or input.dtype, "mean")
@@ -100,7 +105,7 @@ def mean(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType 
     return reduce(mean_of, input, dim, keepdim, dtype)
 
 
-@op()
+@op(yields=True)
 def var(
     input: Tensor,
     dim: Any = None,
@@ -131,7 +136,7 @@ def root(x: Value, power: float = 2) -> Value:
     return prim.where(zero, 0, prim.sqrt(safe) if power == 2 else prim.power(safe, 1 / power))
 
 
-@op()
+@op(yields=True)
 def std(
     input: Tensor,
     dim: Any = None,
@@ -145,7 +150,7 @@ def std(
     return wrap(root(read(variance)).cast(input.dtype))
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def norm(
     input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -188,13 +193,13 @@ def not_empty(x: Value, axes: Axes) -> Value:
     return x
 
 
-@op()
+@op(yields=True)
 def amax(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """The largest values along `dim`. Ties share the gradient."""
     return _extreme("amax", input, dim, keepdim)
 
 
-@op()
+@op(yields=True)
 def amin(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """The smallest values along `dim`. Ties share the gradient."""
     return _extreme("amin", input, dim, keepdim)
@@ -211,13 +216,13 @@ def _truth(extreme: Callable[..., Value], input: Tensor, dim: Any, keepdim: bool
     return to(result, uint8) if input.dtype is uint8 else result
 
 
-@op()
+@op(yields=True)
 def any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero, along `dim` or overall."""
     return _truth(reductions.amax, _filled(input, dim, 0), dim, keepdim)
 
 
-@op()
+@op(yields=True)
 def all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero, along `dim` or overall."""
     return _truth(reductions.amin, _filled(input, dim, 1), dim, keepdim)
@@ -229,7 +234,7 @@ def finite_peak(x: Value, axes: Axes) -> Value:
     return prim.where(prim.absolute(peak) < math.inf, peak, 0)
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(x)))` along `dim`, without its overflow."""
 
@@ -240,35 +245,49 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     return reduce(compute, input, dim, keepdim, floating(input.dtype))
 
 
+@composite("softmax")
+def _softmax(x: Value, *, axes: Axes) -> Value:
+    grown = prim.exp(x - reductions.amax(x, axes=axes))
+    return grown * (1 / grown.sum(axes))
+
+
+@composite("softmax_backward")
+def softmax_backward(g: Value, out: Value, *, axes: Axes) -> Value:
+    return out * (g - (g * out).sum(axes))
+
+
 def softmax_of(x: Value, axes: Axes) -> Value:
-    plain = x.with_step(None)
-    grown = prim.exp(plain - reductions.amax(plain, axes=axes))
-
-    def rule(g: Value, out: Value, axes: Axes) -> Value:
-        return out * (g - (g * out).sum(axes))
-
-    return with_derivative("softmax", grown * (1 / grown.sum(axes)), [x], rule, axes=axes)
-
-
-def log_softmax_of(x: Value, axes: Axes) -> Value:
-    plain = x.with_step(None)
-    shifted = plain - reductions.amax(plain, axes=axes)
-
-    def rule(g: Value, out: Value, axes: Axes) -> Value:
-        return g - prim.scale(g.sum(axes), prim.exp(out))
-
+    result = _softmax(x.with_step(None), axes=axes)
     return with_derivative(
-        "log_softmax", shifted - prim.log(prim.exp(shifted).sum(axes)), [x], rule, axes=axes
+        "softmax", result, [x], lambda g, out, axes: softmax_backward(g, out, axes=axes), axes=axes
     )
 
 
-@op()
+@composite("log_softmax")
+def _log_softmax(x: Value, *, axes: Axes) -> Value:
+    shifted = x - reductions.amax(x, axes=axes)
+    return shifted - prim.log(prim.exp(shifted).sum(axes))
+
+
+@composite("log_softmax_backward")
+def _log_softmax_backward(g: Value, out: Value, *, axes: Axes) -> Value:
+    return g - prim.scale(g.sum(axes), prim.exp(out))
+
+
+def log_softmax_of(x: Value, axes: Axes) -> Value:
+    result = _log_softmax(x.with_step(None), axes=axes)
+    return with_derivative(
+        "log_softmax", result, [x], lambda g, out, axes: _log_softmax_backward(g, out, axes=axes), axes=axes
+    )
+
+
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `dim`."""
     return reduce(softmax_of, input, dim, True, dtype)
 
 
-@op()
+@op(autocast=SINGLE_ON_GPU, yields=True)
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     return reduce(log_softmax_of, input, dim, True, dtype)

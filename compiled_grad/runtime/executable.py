@@ -24,6 +24,8 @@ from .targets import backend
 
 
 class Kept(NamedTuple):
+    """The buffers that stay the same from call to call, and the scratch memory that they need."""
+
     buffers: Any  # IREE's list, which keeps their memory alive
     scratch_bytes: int
 
@@ -45,9 +47,12 @@ class Executable:
         self._target, self._fresh = target, frozenset(fresh)
         self._denormals = denormals.denormal_constants(graph)  # that no warning has named yet
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
-        built = build(graph, backend(target), self._fresh, stepwise)
+        built = build(graph, config := backend(target), self._fresh, stepwise)
         self._module, self._driver = built.module, "local-sync" if target == "cpu" else target
-        code = iree.VmModule.copy_buffer(instance(), denormals.link(team.link(built.code)))
+        linked = team.link(built.code, built.module.shared)
+        if built.module.has_kernels:
+            linked = denormals.link(linked, config.architecture, config.denormals)
+        code = iree.VmModule.copy_buffer(instance(), linked)
         try:
             hal = iree.create_hal_module(instance(), device(usable_driver(self._driver)))
             self._context = iree.VmContext(instance(), [hal, code])
@@ -114,7 +119,7 @@ class Executable:
 
 def _refusal(graph: Graph, target: str, error: RuntimeError) -> UnsupportedError:
     """A device need compute only in 32 bits, and IREE does not say which other width it lacks."""
-    dtypes = {node.type.dtype for node in (*graph.inputs, *graph.all_nodes()) if not node.is_effect}
+    dtypes = {node.type.dtype for node in (*graph.inputs, *graph.all_nodes()) if node.type.size != 0}
     optional = ", ".join(sorted(dtype.name for dtype in dtypes if dtype.itemsize != 4))
     needs = f", which needs {optional}" if optional else ""
     return UnsupportedError(

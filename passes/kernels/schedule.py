@@ -32,7 +32,8 @@ class Kernel:
     shape: Shape
     terms: list[Term]
     axes: tuple[int, ...] = ()
-    # "contract" takes only an epilogue. "indexed" takes nothing. "host" is no kernel, but a `halt` or a loop.
+    # "contract" takes only an epilogue. "indexed" and "call" take nothing.
+    # "host" is no kernel, but a `halt` or a loop.
     kind: str = "map"
 
     @property
@@ -50,6 +51,8 @@ class Kernel:
 
 @dataclass
 class Schedule:
+    """A graph as a list of kernels, in the order in which they run."""
+
     inputs: list[Node]
     kernels: list[Kernel]
     outputs: list[Node]
@@ -120,6 +123,6 @@ def _body(kernel: Kernel, names: list[Node]) -> Graph:
             attrs = origin.attrs | {"type": Type(term.layout.shape, origin.type.dtype)}
             nodes[term] = body.add("full", (), attrs, origin.location)
         else:
-            attrs = {"axes": kernel.axes} if "axes" in origin.attrs else origin.attrs
+            attrs = origin.attrs | {"axes": kernel.axes} if origin.is_reduction else origin.attrs
             nodes[term] = body.add(term.op, args, attrs, origin.location)
     return body

@@ -6,11 +6,12 @@ from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size, Symbolic, symbols
 
-from ..rewrite import Rewriter
+from ..declare import FUNCTIONAL, graph_pass
+from ..rewrite import Rewriter, bodies_first
 
-_FREE = ("view", "full", "empty", "iota")  # these need no kernel
 
-
+@graph_pass("hoist-invariants", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
+@bodies_first
 def hoist_invariants(graph: Graph) -> Graph:
     if not graph.has_loops:
         return graph
@@ -25,7 +26,8 @@ def hoist_invariants(graph: Graph) -> Graph:
         for inner in (inner for inner in body.nodes if inner not in moving):
             operands = (outside[arg] for arg in inner.args)
             outside[inner] = rewriter.graph.add(inner.op, operands, inner.attrs, inner.location)
-            hoisted |= {inner} if inner.op not in _FREE else set()
+            if inner.kind not in ("view", "generator") and inner.op != "empty":  # which are free
+                hoisted.add(inner)
         body, given = _with_inputs_for(body, hoisted)
         return rewriter.add("iterate", *args, *map(outside.__getitem__, given), **node.attrs | {"body": body})
 
@@ -36,15 +38,16 @@ def varying(body: Graph, written: Iterable[Node], index: Size) -> set[Node]:
     """The nodes of a functional body that may differ between turns."""
     found, names = set(written), set(symbols([index]))
     for node in body.nodes:
-        if "body" in node.attrs or not found.isdisjoint(node.args) or names.intersection(mentioned(node)):
+        if node.op == "iterate" or not found.isdisjoint(node.args) or names.intersection(mentioned(node)):
             found.add(node)
     return found
 
 
 def mentioned(node: Node) -> list[str]:
-    """The symbols in a node's offset or value, the only places where a loop's index may stand."""
+    """The symbols in its offset or value, or in those of its body: where a loop's index may stand."""
     sizes = (x.offset if isinstance(x, Layout) else x for x in node.attrs.values())
-    return symbols(size for size in sizes if isinstance(size, Symbolic))
+    inner = map(mentioned, node.attrs["body"].nodes if node.kind == "region" else ())
+    return sum(inner, symbols(size for size in sizes if isinstance(size, Symbolic)))
 
 
 def _with_inputs_for(body: Graph, hoisted: set[Node]) -> tuple[Graph, list[Node]]:

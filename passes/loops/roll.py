@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import numpy as np
 
+from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import Size, loop_index
 from compiled_grad.ir.types import Type
 
-from ..rewrite import Rewriter
+from ..declare import FUNCTIONAL, graph_pass
+from ..rewrite import bodies_first
 from .repeats import LITERAL, Repeats, Stretch, is_literal
 
 
+@graph_pass("roll-loops", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
+@bodies_first
 def roll_loops(graph: Graph) -> Graph:
     repeats = Repeats(graph)
     return _Roller(graph, repeats).run() if repeats.stretches else graph
 
 
 class _Roller:
+    """Rebuilds a graph with a loop for each stretch."""
+
     def __init__(self, source: Graph, repeats: Repeats) -> None:
         self.source, self.repeats, self.graph = source, repeats, Graph(list(source.inputs))
         self.new = {node: node for node in source.inputs}
@@ -51,10 +57,12 @@ class _Roller:
 
 
 class _Loop:
+    """The loop that replaces one stretch."""
+
     def __init__(self, roller: _Roller, stretch: Stretch) -> None:
         self.roller, self.repeats, self.stretch = roller, roller.repeats, stretch
-        self.index, self.body = loop_index(stretch.turns), Rewriter()
-        self.outer = Rewriter(roller.graph, self._node(0, 0).location)
+        self.index, self.body = loop_index(stretch.turns), Builder()
+        self.outer = Builder(roller.graph, self._node(0, 0).location)
         self.operands: list[Node] = []
         self.made: list[Node] = []  # the body's node for each place
         self.given: dict[Node, Node] = {}  # the inputs that do not change, by their operands
@@ -84,13 +92,9 @@ class _Loop:
         for (place, ago), input in self.delayed.items():
             body.updates[input] = self.made[place] if ago == 1 else self.delayed[place, ago - 1]
         loop = self.outer.add(
-            "iterate", *self.operands, body=roll_loops(body), times=stretch.turns, index=self.index
+            "iterate", *self.operands, body=roll_loops.run(body), times=stretch.turns, index=self.index
         )
-        last = {
-            x: self.outer.add("carried", loop, position=i, type=x.type)
-            for i, x in enumerate(body.inputs)
-            if x in body.updates
-        }
+        last = {x: self.outer.result(loop, i) for i, x in enumerate(body.inputs) if x in body.updates}
         self.roller.tapes |= {(stretch, place): last[tape] for place, tape in tapes.items()}
         for (place, ago), input in self.delayed.items():
             self.roller.new[self._node(stretch.turns - ago, place)] = last[input]

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 
+from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node, ancestors
 
-from ..rewrite import Rewriter
+from ..declare import FUNCTIONAL, graph_pass
+from ..rewrite import is_carried
 
 
+@graph_pass("trim-loops", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
 def trim_loops(graph: Graph) -> Graph:
     if not graph.has_loops:
         return graph
@@ -15,7 +18,7 @@ def trim_loops(graph: Graph) -> Graph:
     trimmed: dict[Node, tuple[Graph, list[int]]] = {}
     for node in filter(live.__contains__, reversed(graph.nodes)):
         operands = node.args
-        if node.op == "carried":
+        if is_carried(node):
             loop, position = node.args[0], node.attrs["position"]
             if _changes(loop.attrs["body"], position):
                 read[loop].add(position)
@@ -26,21 +29,21 @@ def trim_loops(graph: Graph) -> Graph:
             operands = tuple(node.args[position] for position in kept)
         live.update(operands)
 
-    rewriter = Rewriter(Graph(list(graph.inputs)))
+    builder = Builder(Graph(list(graph.inputs)))
     new = {node: node for node in graph.inputs}
     for node in filter(live.__contains__, graph.nodes):
-        rewriter.location, operands, attrs = node.location, node.args, node.attrs
+        builder.location, operands, attrs = node.location, node.args, node.attrs
         if node.op == "iterate":
             body, kept = trimmed[node]
             operands, attrs = tuple(node.args[position] for position in kept), attrs | {"body": body}
-        elif node.op == "carried":
+        elif is_carried(node):
             loop, position = node.args[0], attrs["position"]
             if position not in read[loop]:
                 new[node] = new[loop.args[position]]
                 continue
             attrs = attrs | {"position": trimmed[loop][1].index(position)}
-        new[node] = rewriter.add(node.op, *(new[operand] for operand in operands), **attrs)
-    return rewriter.graph.finish(graph, new)
+        new[node] = builder.add(node.op, *(new[operand] for operand in operands), **attrs)
+    return builder.graph.finish(graph, new)
 
 
 def _changes(body: Graph, position: int) -> bool:
@@ -53,7 +56,7 @@ def _trim(loop: Node, read: set[int]) -> tuple[Graph, list[int]]:
     needed = read | ({0} if loop.attrs.get("limited") else set())
     while True:
         updates = {body.inputs[i]: body.updates[body.inputs[i]] for i in sorted(needed) if _changes(body, i)}
-        part = trim_loops(Graph(body.inputs, body.nodes, [], updates).without_dead_nodes())
+        part = trim_loops.run(Graph(body.inputs, body.nodes, [], updates).without_dead_nodes())
         used = ancestors(part.updates.values())
         found = needed | {i for i, start in enumerate(body.inputs) if start in used}
         if found == needed:

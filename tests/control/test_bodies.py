@@ -146,7 +146,7 @@ def test_a_body_does_what_its_python_does(name, kind):
         assert_same(outcome(cg, name, cg.compile(body)), expected)
 
 
-@pytest.mark.parametrize("kind", BODIES.keys() - {"vmap", "vmap in loop"})
+@pytest.mark.parametrize("kind", [kind for kind in BODIES if "vmap" not in kind])
 def test_a_body_can_take_a_training_step(kind):
     def train(lib, body):
         w = lib.tensor([0.5, -1.0], requires_grad=True)
