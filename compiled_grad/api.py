@@ -54,6 +54,9 @@ from .ir.errors import Error
 from .ir.types import DTYPES as _DTYPES
 from .ir.types import DType as dtype
 from .ops import FUNCTIONS as _FUNCTIONS
+from .ops.assertions import _assert as _assert  # these three are private in PyTorch too
+from .ops.assertions import _assert_async as _assert_async
+from .ops.assertions import _check as _check
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
 from .ops.formats import layout, memory_format
 from .ops.random import Generator

@@ -83,7 +83,11 @@ def here() -> Location:
     """The innermost line on the stack that is the user's."""
     if context.location:
         return context.location
-    frame: FrameType = sys._getframe(1)
+    frame = users_frame(sys._getframe(1))
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def users_frame(frame: FrameType) -> FrameType:
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    return frame

@@ -51,6 +51,10 @@ class ArgumentTypeError(Error, TypeError):
     """An argument is of the wrong kind."""
 
 
+class FailedAssertion(Error, AssertionError):
+    """The condition of an `assert` did not hold in a compiled call."""
+
+
 class UnknownNameError(Error, AttributeError):
     """There is no op or attribute of that name."""
 

@@ -1,19 +1,22 @@
-"""Sizes, strides and offsets: integers, or polynomials in named symbols."""
+"""Sizes, strides and offsets: integers, or polynomials in named symbols and in quotients of those."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn, TypeAlias
+from functools import reduce
+from typing import Any, NoReturn, TypeAlias
 
 from .errors import ProgramError
 
 Monomial = tuple[str, ...]  # sorted names; () is the constant term
 WORDS = ("true", "false", "nan", "inf", "None")  # no symbol has these names
+# A proof gives up after so many ways to use the facts, cases for each, and remainders to try one by one.
+_MOST_USES, _MOST_CASES, _MOST_REMAINDERS = 32, 512, 64
 
 
 class Bounded(str):
@@ -21,6 +24,8 @@ class Bounded(str):
 
     least = 1
     most: int | None = None
+    facts: tuple[Size, ...] = ()  # sizes with this symbol that are 0 or more, though no range shows it
+    example: int  # a value at which the facts hold
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
 
@@ -29,6 +34,41 @@ class LoopIndex(Bounded):
 
     least = 0
     times: Size
+
+
+class _Case(Bounded):
+    """A symbol of a proof. Its range stays as it is."""
+
+
+class Quotient(str):
+    """`dividend // divisor`, as a factor of a monomial. Neither is negative: see `floor_divide`."""
+
+    dividend: Size
+    divisor: Size
+    _key: tuple[Any, ...]
+
+    def __new__(cls, dividend: Size, divisor: Size) -> Quotient:
+        texts = (text if text.isalnum() else f"({text})" for text in map(repr, (dividend, divisor)))
+        self = super().__new__(cls, "//".join(texts))
+        self.dividend, self.divisor, self._key = dividend, divisor, (terms(dividend), terms(divisor))
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Quotient) and self._key == other._key
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quotient, (self.dividend, self.divisor)
+
+    @property
+    def facts(self) -> tuple[Size, Size]:
+        remainder = self.dividend - self.divisor * symbol(self)
+        return remainder, self.divisor - 1 - remainder
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +99,12 @@ class Symbolic:
         raise ProgramError(f"the size {self} is known only at run time, and this line needs it as a number")
 
     def __repr__(self) -> str:
-        parts = ("*".join([str(c)] * (c != 1 or not m) + list(m)) for m, c in reversed(self.terms))
-        return " + ".join(parts)
+        return " + ".join(_term_text(*term) for term in reversed(self.terms))
+
+
+def _term_text(names: Monomial, factor: int) -> str:
+    parts = [str(factor)] * (factor != 1 or not names) + list(names)
+    return "*".join(f"({x})" if isinstance(x, Quotient) and len(parts) > 1 else x for x in parts)
 
 
 Size: TypeAlias = int | Symbolic
@@ -101,7 +145,8 @@ def given_a_turn(size: Size) -> dict[str, Size]:
 
 def slope(size: Size, name: str) -> Size | None:
     """How much the size grows with each step of a symbol, if that is always the same."""
-    if any(names.count(name) > 1 for names, _ in terms(size)):
+    is_divided = name in symbols(map(symbol, quotients([size])))
+    if is_divided or any(names.count(name) > 1 for names, _ in terms(size)):
         return None
     return substitute(size, {name: 1}) - substitute(size, {name: 0})
 
@@ -118,8 +163,18 @@ def _from_terms(parts: Iterable[tuple[Monomial, int]], kind: type[Symbolic] = Sy
     return kind(kept) if kept and kept[-1][0] else total.get((), 0)  # a constant sorts first
 
 
+def _factors(sizes: Iterable[Size]) -> set[str]:
+    """Those inside quotients too."""
+    names = {name for size in sizes for monomial, _ in terms(size) for name in monomial}
+    return names.union(*(_factors([x.dividend, x.divisor]) for x in names if isinstance(x, Quotient)))
+
+
 def symbols(sizes: Iterable[Size]) -> list[str]:
-    return sorted({name for size in sizes for monomial, _ in terms(size) for name in monomial})
+    return sorted(name for name in _factors(sizes) if not isinstance(name, Quotient))
+
+
+def quotients(sizes: Iterable[Size]) -> list[Quotient]:
+    return sorted(name for name in _factors(sizes) if isinstance(name, Quotient))
 
 
 product: Callable[[Iterable[Size]], Size] = math.prod
@@ -128,18 +183,30 @@ product: Callable[[Iterable[Size]], Size] = math.prod
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     if isinstance(size, int):
         return size
-    return sum(
-        factor * product(values[name] if name in values else symbol(name) for name in monomial)
-        for monomial, factor in size.terms
-    )
+
+    def value(name: str) -> Size:
+        if name in values or not isinstance(name, Quotient):
+            return values[name] if name in values else symbol(name)
+        return floor_divide(substitute(name.dividend, values), substitute(name.divisor, values))
+
+    return sum(factor * product(map(value, monomial)) for monomial, factor in size.terms)
 
 
 def _limits(name: str) -> tuple[int, int | None]:
-    return (name.least, name.most) if isinstance(name, Bounded) else (1, None)
+    if isinstance(name, Quotient) and isinstance(name.divisor, int):
+        least = sum(c * math.prod(_limits(x)[0] for x in names) for names, c in terms(name.dividend))
+        return least // name.divisor, None
+    return (
+        (name.least, name.most) if isinstance(name, Bounded) else (int(not isinstance(name, Quotient)), None)
+    )
 
 
 def nearest(name: str, value: int) -> int:
-    """Of the values that the symbol can take."""
+    """Of the values that the symbol is known to take."""
+    if isinstance(name, Quotient):
+        return estimate(name.dividend) // max(estimate(name.divisor), 1)
+    if isinstance(name, Bounded) and name.facts:
+        return name.example
     least, most = _limits(name)
     return max(least, value if most is None else min(most, value))
 
@@ -161,15 +228,135 @@ def at_most(small: Size, large: Size) -> bool:
             return False
         ends = [0] * (not at_most(step, 0)) + [index.times - 1] * (not at_most(0, step))
         return all(at_most(0, substitute(gap, {index: end})) for end in ends)
-    limits = {name: _limits(name) for name in symbols([gap])}
+    stated = (x for x in sorted(_factors([gap])) if not (isinstance(x, Quotient) and _can_split(x)))
+    facts = list(dict.fromkeys(fact for x in stated for fact in getattr(x, "facts", ())))
+    return estimate(gap) >= 0 and any(
+        map(_holds_in_each_case, itertools.islice(_using(gap, facts), _MOST_USES))
+    )
+
+
+def _using(gap: Size, facts: Sequence[Size]) -> Iterator[Size]:
+    """The gap, and what is left of it once some of the facts have been used. If any is 0 or more, it is."""
+    pending = deque([(gap, facts)])
+    while pending:
+        gap, facts = pending.popleft()
+        yield gap
+        kept = {x: symbol(x) for x in quotients([gap, *facts])}
+        for later, fact in enumerate(facts, 1):
+            for names, factor in terms(fact):
+                times = divide(gap, _from_terms([(names, factor)]))[0] if names else 0
+                if (
+                    times != 0 and len(names) == 1 and abs(factor) == 1
+                ):  # the fact becomes a symbol in its place
+                    solved = kept | {names[0]: symbol(names[0]) + (between(0, None)[0] - fact) * factor}
+                    pending.append((substitute(gap, solved), [substitute(x, solved) for x in facts[later:]]))
+                elif times != 0 and _is_evident(times):
+                    pending.append((gap - times * fact, facts[later:]))
+
+
+def _holds_in_each_case(gap: Size) -> bool:
+    pending = [gap]
+    for _ in range(_MOST_CASES):
+        if not _is_evident(gap := pending.pop()):
+            if estimate(gap) < 0 or not (cases := _cases(gap)):
+                return False
+            pending += (substitute(gap, case) for case in cases)
+        if not pending:
+            return True
+    return False
+
+
+def _is_evident(gap: Size) -> bool:
+    """Whether the range of each factor alone shows that the gap is 0 or more."""
+    limits = {name: _limits(name) for names, _ in terms(gap) for name in names}
     shifted = substitute(gap, {name: symbol(name) + least for name, (least, _) in limits.items()})
-    if room := {name: most - least for name, (least, most) in limits.items() if most}:
+    if room := {name: most - least for name, (least, most) in limits.items() if most is not None}:
         # Each symbol now starts at 0, so a negative term is lowest where its symbols are highest.
         shifted = sum(
             factor * product(room[name] if factor < 0 and name in room else symbol(name) for name in names)
             for names, factor in terms(shifted)
         )
     return all(factor >= 0 for _, factor in terms(shifted))
+
+
+def _offset(quotient: Quotient) -> int | None:
+    """The `c` of `(n + c) // d`, if it has that form."""
+    rest = quotient.dividend - sum(map(symbol, symbols([quotient.dividend])[:1]))
+    return rest if isinstance(rest, int) else None
+
+
+def _can_split(quotient: Quotient) -> bool:
+    if not isinstance(quotient.divisor, int):
+        return False
+    return quotient.divisor <= _MOST_REMAINDERS or _offset(quotient) is not None
+
+
+def _cases(gap: Size) -> list[dict[str, Size]]:
+    """Values that between them cover one symbol, and leave a simpler gap."""
+    if innermost := [x for x in quotients([gap]) if _can_split(x) and not quotients([x.dividend])]:
+        quotient = max(innermost, key=lambda x: int(x.divisor))
+        name, divisor, offset = symbols([quotient.dividend])[0], int(quotient.divisor), _offset(quotient)
+        remainders = [(r, r) for r in range(divisor)] if offset is None else [(0, divisor - 1)]
+        return [{name: x} for span in remainders for x in _blocks(name, offset or 0, divisor, *span)]
+    for name in symbols([gap]):  # a line is lowest at one of its ends
+        least, most = _limits(name)
+        if most is not None and slope(gap, name) is not None:
+            return [{name: least}, {name: most}]
+    return []
+
+
+def _blocks(name: str, offset: int, divisor: int, low: int, high: int) -> Iterator[Size]:
+    """The symbol as `divisor * k + r - offset`, for each `r` from `low` to `high`, and whatever `k` fits."""
+    least, most = _limits(name)
+    first, start = divmod(least + offset, divisor)
+    last, stop = (None, high) if most is None else divmod(most + offset, divisor)
+    partial = dict.fromkeys([first] * (start > low) + [last] * (stop < high))
+    for k in (k for k in partial if k is not None):
+        ends = max(low, start if k == first else low), min(high, stop if k == last else high)
+        yield from (divisor * k + r - offset for r in between(*ends))
+    for k in between(first + (first in partial), None if last is None else last - (last in partial)):
+        yield from (divisor * k + r - offset for r in between(low, high))
+
+
+_case_numbers = itertools.count()
+
+
+def between(least: int, most: int | None) -> list[Size]:
+    """A new symbol with this range, or the only number in it, or nothing."""
+    if most is not None and most <= least:
+        return [least] * (most == least)
+    name = _Case(f"k{next(_case_numbers)}")
+    name.least, name.most = least, most
+    return [symbol(name)]
+
+
+def floor_divide(size: Size, divisor: Size) -> Size:
+    """For a divisor of 1 or more. If that has symbols, the size must not be negative either."""
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor
+    whole, rest = divide(size, divisor)
+    if isinstance(divisor, Symbolic):
+        if at_most(0, rest) and at_most(rest + 1, divisor):
+            return whole
+        shared = reduce(Counter.__and__, (Counter(names) for names, _ in terms(size) + divisor.terms))
+        if common := tuple(shared.elements()):
+            return floor_divide(*(divide(x, Symbolic(((common, 1),)))[0] for x in (size, divisor)))
+        return type(divisor)((((Quotient(size, divisor),), 1),))
+    if isinstance(rest, int):
+        return whole
+    if all(isinstance(name, _Case) and name.most is not None for name in symbols([rest])):
+        ends = ({name: _limits(name)[end] or 0 for name in symbols([rest])} for end in (0, 1))
+        if len(values := {int(substitute(rest, end)) // divisor for end in ends}) == 1:
+            return whole + values.pop()
+    if all(factor < 0 for names, factor in terms(size) if names):
+        return -floor_divide(divisor - 1 - size, divisor)
+    # One spelling for each quotient, so that equal sizes compare equal however they were reached.
+    if (common_factor := math.gcd(divisor, *(factor for names, factor in rest.terms if names))) > 1:
+        return whole + floor_divide(divide(rest, common_factor)[0], divisor // common_factor)
+    for inner in quotients([rest]):
+        if isinstance(inner.divisor, int) and isinstance(added := rest - symbol(inner), int):
+            return whole + floor_divide(inner.dividend + added * inner.divisor, inner.divisor * divisor)
+    return whole + type(rest)((((Quotient(rest, divisor),), 1),))
 
 
 def divide(size: Size, divisor: Size) -> tuple[Size, Size]:

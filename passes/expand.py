@@ -1,7 +1,8 @@
 """Rewrite what the emitter has no code for in terms of what it has."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from compiled_grad.ir.context import setting
 from compiled_grad.ir.eager.storage import Storage
@@ -9,16 +10,18 @@ from compiled_grad.ir.eager.value import Value, apply, full
 from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
-from compiled_grad.ir.primitives.elementwise import eq, ne, where
-from compiled_grad.ir.primitives.memory import copy, gather, iota
-from compiled_grad.ir.sizes import product
+from compiled_grad.ir.primitives.elementwise import add, eq, minimum, ne, where
+from compiled_grad.ir.primitives.memory import gather, iota
+from compiled_grad.ir.sizes import Size, at_most, floor_divide, product
 from compiled_grad.ir.types import float32, int32, int64, limits_of
 
+from .doubling import for_powers_of_two, scan
 from .functionalize import functionalize
 from .rewrite import Rewriter
 
 _MOVES = ("cast", "where", "view", "copy", "gather", "iterate", "carried")  # these work on the bits of a half
 _LONGEST_RUN = 256  # that is sorted by counting
+_DYNAMIC_RUN = 64  # which even the shortest row is padded to
 
 
 def expand(graph: Graph) -> Graph:
@@ -52,23 +55,12 @@ def _lacks_code(node: Node) -> bool:
     )
 
 
-def _cumsum(x: Value, *, axis: int) -> Value:
-    """By doubling: each sum is a tree, so it is accurate, and every round is parallel."""
-    size, reach = int(x.shape[axis]), 1
-    while reach < size:
-        sums = x.slice(axis, reach, size - reach) + x.slice(axis, 0, size - reach)
-        total = Variable.holding(copy(x))
-        total.store(total.whole.slice(axis, reach, size - reach), sums)
-        x, reach = total.read(total.whole), reach * 2
-    return x
-
-
 def _argsort(x: Value, *, axis: int) -> Value:
     order = [a for a in range(len(x.shape)) if a != axis] + [axis]
     x = x.permute(order)
-    size = int(x.shape[-1])
+    size = x.shape[-1]
     keys = x.reshape((product(x.shape[:-1]), size))
-    result = (_sort_by_counting if size <= _LONGEST_RUN else _sort_by_merging)(keys)
+    result = (_sort_by_counting if at_most(size, _LONGEST_RUN) else _sort_by_merging)(keys)
     return result.reshape(x.shape).permute(order.index(a) for a in range(len(order)))
 
 
@@ -89,26 +81,48 @@ def _sort_by_counting(keys: Value) -> Value:
 
 def _sort_by_merging(keys: Value) -> Value:
     """Sort short runs, then merge pairs of them. Each element finds its place by searching the other run."""
-    rows, count = keys.shape[0], int(keys.shape[1])
-    levels = ((count - 1) // _LONGEST_RUN).bit_length()
-    run = math.ceil(count / (1 << levels))
-    size, last = run << levels, math.nan if keys.dtype.is_floating_point else limits_of(keys.dtype)[1]
+    rows, count = keys.shape
+    if isinstance(count, int):
+        runs: Size = 1 << ((count - 1) // _LONGEST_RUN).bit_length()
+        run = math.ceil(count / int(runs))
+    else:
+        runs, run = floor_divide(count + _DYNAMIC_RUN - 1, _DYNAMIC_RUN), _DYNAMIC_RUN
+    size, last = run * runs, math.nan if keys.dtype.is_floating_point else limits_of(keys.dtype)[1]
     padded = Variable.holding(full(last, keys.dtype, (rows, size)))
     padded.store(padded.whole.slice(1, 0, count), keys)
-    keys, row, position = padded.finish(), iota(size=rows).reshape((rows, 1)), iota(size=size)
-    order = _sort_by_counting(keys.reshape((rows * (1 << levels), run))).reshape(keys.shape)
-    order = order + position / run * run
-    keys = gather(keys, row, order)
-    for length in (run << level for level in range(levels)):
-        number, before = position / length, full(0, int64, keys.shape)
-        other = (number ^ 1) * length
-        for step in (1 << bit for bit in reversed(range(length.bit_length()))):
-            probe = gather(keys, row, other + before + (step - 1))
-            goes_on = (before + step <= length) & _precedes(probe, keys, other < position)
-            before = where(goes_on, before + step, before)
-        place = position - (number & 1) * length + before
-        keys, order = (_scatter(x, row, place) for x in (keys, order))
-    return order.slice(1, 0, count)
+    keys = padded.finish()
+    order = (
+        _sort_by_counting(keys.reshape((rows * runs, run))).reshape(keys.shape) + iota(size=size) / run * run
+    )
+    start = _along_rows(keys, order), order
+    return for_powers_of_two(runs, lambda power, *both: _merge(power * run, *both), start)[1].slice(
+        1, 0, count
+    )
+
+
+def _merge(length: int | Value, keys: Value, order: Value) -> Sequence[Value]:
+    """Neighbouring runs of this length. Of a dynamic size, the last may be short, or have no neighbour."""
+    size = keys.shape[1]
+
+    def search(step: int | Value, before: Value, keys: Value, other: Value, room: Value) -> Sequence[Value]:
+        probe = _along_rows(keys, other + before + (step - 1))
+        goes_on = (before + step <= room) & _precedes(probe, keys, other < iota(size=size))
+        return [where(goes_on, before + step, before)]
+
+    number = iota(size=size) / length
+    other = (number ^ 1) * length
+    read = keys, other, minimum(size - other, length)
+    (before,) = for_powers_of_two(length + 1, search, [full(0, int64, keys.shape)], read, rising=False)
+    place = iota(size=size) - (number & 1) * length + before
+    return [_scatter(x, _row_numbers(x), place) for x in (keys, order)]
+
+
+def _row_numbers(x: Value) -> Value:
+    return iota(size=x.shape[0]).reshape((x.shape[0], 1))
+
+
+def _along_rows(x: Value, index: Value) -> Value:
+    return gather(x, _row_numbers(x), index)
 
 
 def _scatter(x: Value, *indices: Value) -> Value:
@@ -117,4 +131,4 @@ def _scatter(x: Value, *indices: Value) -> Value:
     return result.read(result.whole)
 
 
-_EXPANSIONS: dict[str, Callable[..., Value]] = {"cumsum": _cumsum, "argsort": _argsort}
+_EXPANSIONS: dict[str, Callable[..., Value]] = {"cumsum": partial(scan, add), "argsort": _argsort}

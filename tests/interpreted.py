@@ -35,9 +35,9 @@ class _Interpreted(Executable):
         ]
         inputs = arrays[: len(self.input_types)]
         try:
-            results = interpret(self._lowered, *inputs)
+            results = interpret(specialize(self._lowered, sizes) if sizes else self._lowered, *inputs)
         except ProgramError:  # only the first graph's checks still have their messages
-            interpret(self._graph, *inputs)
+            interpret(specialize(self._graph, sizes or {}), *inputs)
             raise
         for output, result in zip(arrays[len(inputs) :], results):
             output[...] = result

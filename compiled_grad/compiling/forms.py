@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..core.dimensions import Dimensions
 from ..core.state import State
 from ..ir.layout import Layout
+from ..ir.specialize import specialize
 from ..ir.types import Type
 
 
@@ -30,3 +31,10 @@ class Symbols(NamedTuple):
 
     dimensions: Dimensions
     forms: Mapping[State, Form]
+
+    def equated(self) -> Symbols | None:
+        """For another trace, if this one failed only because it took two equal sizes for different."""
+        if not (found := self.dimensions.equated()):
+            return None
+        forms = {state: Form(*(specialize(x, found[1]) for x in form)) for state, form in self.forms.items()}
+        return Symbols(found[0], forms)

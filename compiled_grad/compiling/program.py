@@ -83,6 +83,8 @@ class Program:
         self.traced = trace.graph  # dead nodes and all
         self.graph, self.buffers = trace.graph.without_dead_nodes(), trace.buffers
         self.sources, self.conditions, self.hazards = trace.sources, trace.conditions, trace.hazards
+        self.value_guard = trace.value_guard
+        self.conditions += [] if self.dimensions else self.value_guard.conditions(NO_SIZES)
         self.finishers = list(trace.finishers)
         self.traced_states: list[Any] | None = trace.states
         self.indices = [entry.index for entry in trace.captures.values()]

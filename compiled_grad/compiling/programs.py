@@ -155,17 +155,19 @@ class Programs:
         self, call: Call, walked: Walk, reach: Reach, pinned: Collection[State]
     ) -> tuple[Program, Snapshot]:
         given = call.states + reach.states
-        for run in call.runs:
-            trace = ProgramTrace(given, pinned, call.symbols and call.symbols(given))
+        runs, symbols = list(call.runs), call.symbols and call.symbols(given)
+        while True:
+            trace = ProgramTrace(call, given, pinned, symbols, self.options.by_value)
             snapshot = trace.snapshot = Snapshot(walked, reach.live)
             try:
-                result = trace.run(lambda: _watched(run, snapshot, walked))  # noqa: B023
+                result = trace.run(lambda: _watched(runs[0], snapshot, walked))  # noqa: B023
                 return Program(trace, result, len(call.states), self.options, self), snapshot
             except Exception as error:
-                if run is call.runs[-1] or isinstance(error, ArrayRefusal):
-                    raise
+                if not (symbols := symbols and symbols.equated()):
+                    runs, symbols = runs[1:], call.symbols and call.symbols(given)
+                    if not runs or isinstance(error, ArrayRefusal):
+                        raise
                 snapshot.discard()
-        raise AssertionError("a call has a way to be traced")
 
     def _match(self, general: Program, call: Call, reach: Reach) -> Match:
         states, general.traced_states = general.traced_states or [], None
@@ -243,9 +245,10 @@ class Programs:
                 for (same, old), (name, now) in zip(last, named)
                 if (same, old) != (name, now) and not (name == same and isinstance(now, int))
             )
-            cause = next(
-                changed, "a number that it needs in Python, a `.grad`, or how its tensors overlap has changed"
+            otherwise = (
+                "a number or a condition that it needs in Python, a `.grad`, or how its tensors overlap"
             )
+            cause = next(changed, f"{otherwise} has changed")
             name = self.options.name
             message = f"`{name}` has been traced {_WARN_AT} times; this time because {cause[:300]}"
             help = (

@@ -87,7 +87,7 @@ class Exports:
         self.blueprint = Blueprint(values, self._is_leaf)
 
     def _is_leaf(self, item: Any) -> bool:
-        if id(item) in self._objects or type(item) in (Number, ArrayArgument):
+        if id(item) in self._objects or type(item) in (Number, ArrayArgument, Masked):
             return True
         return isinstance(item, Tensor) and (
             self._by_value or not vars(item) or self._trace.index_of(item._state) is not None

@@ -25,6 +25,7 @@ class SizedProgram(Program):
         self.general, self.sizes, self._known = general, sizes, dict[Any, Any]()
         self.is_exceptional = bool(general.dimensions and general.dimensions.is_exceptional(sizes))
         self._require_addressable()
+        self.conditions = [*general.conditions, *general.value_guard.conditions(sizes)]
         self.buffers = list(map(self._buffer, general.buffers))
         self.sources = [
             (source, expected and expected.over(self.concrete(Layout(expected.shape, expected.strides))))

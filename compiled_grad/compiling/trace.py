@@ -12,21 +12,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.contents import Contents
+from ..core.dimensions import NO_SIZES, Sizes, dimensions_of
 from ..core.number import Formula, Number
 from ..core.state import State, place, receiver
 from ..core.tensor import Tensor, peek_grad, state_of, tensor_of
-from ..core.trace import Capture, Trace
+from ..core.trace import Capture, NoValue, Sources, Trace
 from ..guards.signature import Signature, signature
 from ..guards.snapshot import Snapshot
 from ..ir.context import Location, here, setting
+from ..ir.eager.checks import require_none
 from ..ir.eager.history import Step
 from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value
 from ..ir.eager.variable import Variable
 from ..ir.errors import UnsupportedError
+from ..ir.graph import Node
+from ..ir.interpreter import interpret
 from ..ir.layout import Layout, contiguous, dense
-from ..ir.types import Type
+from ..ir.primitives.elementwise import ne
+from ..ir.primitives.memory import constant
+from ..ir.sizes import symbol
+from ..ir.types import Array, Type, bool_
 from ..ops.exchange import from_numpy
+from ..passes.loops.invariants import mentioned
+from .calls import Call
 from .forms import Form, Symbols
+from .values import Source, ValueGuard
 
 Stray = Callable[[], State]  # a tensor that the function got in a way that no walk follows
 
@@ -69,11 +80,19 @@ class ProgramTrace(Trace):
     captures: dict[State, Input]  # type: ignore[assignment]
 
     def __init__(
-        self, given: Sequence[State], pinned: Collection[State], symbols: Symbols | None = None
+        self,
+        call: Call,
+        given: Sequence[State],
+        pinned: Collection[State],
+        symbols: Symbols | None,
+        is_final: bool,
     ) -> None:
+        """`is_final` says that nobody will trace again, so that a guard on a value must be a check too."""
         with setting(graph=None, trace=None):
             super().__init__("compiled function", Contents())
         self.dimensions = symbols.dimensions if symbols else None
+        self._sizes: Sizes = {x: call.sizes[str(x)] for x in symbols.dimensions.all} if symbols else NO_SIZES
+        self.value_guard, self._arguments, self._is_final = ValueGuard(), len(call.states), is_final
         self._forms = dict(symbols.forms) if symbols else {}
         self.states: list[Any] = list(given)
         self.sources: list[tuple[int | Stray, Signature | None]] = []  # an index means that state's `.grad`
@@ -122,6 +141,25 @@ class ProgramTrace(Trace):
             self._assumed.add(key)
             self.conditions.append(lambda states: formula(states) == answer or answer != answer)
         return answer
+
+    def evaluate(self, value: Value, sources: Sources) -> Array:
+        graph = self.contents.graph_of(value)
+        inputs = {node: self._source(node) for node in graph.inputs}
+        is_dynamic = bool(self.dimensions) and any(map(_has_symbols, [*graph.inputs, *graph.all_nodes()]))
+        if not (inputs or is_dynamic):
+            return interpret(graph)[0]
+        are_masks = all(node.type.dtype is bool_ and not x.is_argument for node, x in inputs.items())
+        if sources is Sources.CONSTANTS or (sources is Sources.MASKS and (is_dynamic or not are_masks)):
+            raise NoValue("is known only at run time")
+        answer = self.value_guard.add(graph, inputs, self.states, self._sizes)
+        if self._is_final:
+            message = "this line was traced for one value of a tensor, and it now has another"
+            require_none(ne(value, constant(value=answer)), message)
+        return answer
+
+    def _source(self, input: Node) -> Source:
+        member = self.buffers[self.contents.result.inputs.index(input)].members[0]
+        return Source(member.index, member.layout.offset, member.index < self._arguments)
 
     def number(self, tensor: Tensor) -> Any:
         index = self.captures[proxy := state_of(tensor)].index
@@ -248,6 +286,10 @@ def _form_of_grad(grad: State, owner: Layout) -> Form:
         f"the `.grad` of a tensor of dynamic size has the strides {grad.layout.strides}",
         help="make it contiguous",
     )
+
+
+def _has_symbols(node: Node) -> bool:
+    return bool(dimensions_of([*node.type.shape, *map(symbol, mentioned(node))]))
 
 
 def _has_hooks(state: State) -> bool:

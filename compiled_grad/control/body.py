@@ -6,17 +6,22 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
+import numpy as np
+
 from ..autograd.engine import finish, resume
 from ..autograd.hooks import Hook, attach_to
 from ..core.state import State
-from ..core.trace import Crossing, Trace
+from ..core.trace import Crossing, NoValue, Sources, Trace
 from ..ir.context import here
 from ..ir.eager.history import Step
 from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value
 from ..ir.errors import UnsupportedError
-from ..ir.sizes import Size
+from ..ir.sizes import Size, loop_indices, symbol
+from ..ir.types import Array
 from ..passes.autodiff.backward import Ancestry, Seeds
+from ..passes.inline import inline
+from ..passes.loops.invariants import mentioned
 from .positions import position_of
 from .printing import Line, emit
 
@@ -76,6 +81,20 @@ class BodyTrace(Trace):
     def _outer_position(self, value: Value) -> Size | None:
         with self.outside():
             return self.parent.position(value) if self.parent else None
+
+    def evaluate(self, value: Value, sources: Sources) -> Array:
+        """Compute it outside too, and ask there."""
+        graph = self.contents.graph_of(value)
+        if loop_indices(symbol(name) for node in graph.nodes for name in mentioned(node)):
+            raise NoValue("may differ between the iterations of a loop")
+        given = [self._shared_input(self.contents.result.inputs.index(node)) for node in graph.inputs]
+        with self.outside():
+            (value,) = inline(graph, given)
+            return self.parent.evaluate(value, sources) if self.parent else np.array(value.data)
+
+    @abstractmethod
+    def _shared_input(self, input: int) -> Value:
+        """What one of the graph's inputs is outside, provided that each run of the body gets the same."""
 
     def require_unmoved(self) -> None:
         for proxy, capture in self.captures.items():

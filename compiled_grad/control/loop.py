@@ -14,7 +14,7 @@ from ..core.contents import Contents
 from ..core.state import State
 from ..core.tensor import grad_of, read, set_grad, state_of, wrap
 from ..core.trace import Crossing
-from ..ir.context import Location, setting
+from ..ir.context import Location, here, setting
 from ..ir.eager.history import Step
 from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value, full
@@ -49,6 +49,7 @@ class LoopTrace(BodyTrace, LoopScope):
         self._sums: dict[tuple[int, Step], Variable] = earlier._sums if earlier else {}  # for each crossing
         self._changing: set[Storage] = earlier._changing if earlier else set()
         self._assumed: dict[Storage, Size | None] = {}  # integers from outside that indices were made of
+        self._evaluated: dict[Storage, Location] = {}  # memory from outside whose contents Python has seen
         self._written: dict[Node, Location] = {}
         self._consulted: dict[State, None] = {}
         self._has_backward = False
@@ -76,6 +77,21 @@ class LoopTrace(BodyTrace, LoopScope):
         if outer not in self._changing:
             self._assumed[outer] = self._outer_position(Value(outer, Variable(outer).whole))
         return self._assumed.get(outer)
+
+    def _shared_input(self, input: int) -> Value:
+        outer = list(self.storages)[input]
+        self._evaluated.setdefault(outer, here())
+        return Value(outer, Variable(outer).whole)
+
+    def _require_unwritten(self) -> None:
+        for outer, location in self._evaluated.items() if self.turns.times != 1 else ():
+            if writer := self._written.get(self.storages[outer].data):
+                raise ProgramError(
+                    f"this line needs a tensor's value, and it differs between iterations of {self.name}",
+                    (writer, "written here"),
+                    (location, "needed here"),
+                    help="choose with where(condition, a, b) or cond",
+                )
 
     def consulting_grad(self, state: State) -> None:
         self._consulted[state] = None
@@ -108,6 +124,7 @@ class LoopTrace(BodyTrace, LoopScope):
         self._carry_grads()
         self._sum_crossings()
         self._written = {write.storage: write.location for node in self.graph.nodes for write in writes(node)}
+        self._require_unwritten()
         for outer, position in self._assumed.items():
             if position is not None and self.storages[outer].data in self._written:
                 self._changing.add(outer)

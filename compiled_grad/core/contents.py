@@ -1,11 +1,12 @@
 """What the tensors of a trace hold, as far as its graph tells."""
 
 from collections.abc import Hashable
+from graphlib import TopologicalSorter
 
 import numpy as np
 
 from ..ir.eager.value import Value
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, ancestors
 from ..passes.functionalize import Functionalizer
 
 
@@ -16,6 +17,12 @@ class Contents(Functionalizer):
         super().__init__(Graph())
         self._numbers: dict[Node | Hashable, int] = {}
         self._numbered = 0
+
+    def graph_of(self, value: Value) -> Graph:
+        """The functional nodes that compute it, and the inputs that those read."""
+        output = self.current(value.data)
+        nodes = list(TopologicalSorter({node: node.args for node in ancestors([output])}).static_order())
+        return Graph([x for x in nodes if x.op == "input"], [x for x in nodes if x.op != "input"], [output])
 
     def identify(self, value: Value) -> int:
         """A number that two values share if they are computed in the same way from the same contents."""

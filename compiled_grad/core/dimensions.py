@@ -2,13 +2,14 @@
 
 A comparison that holds for all sizes, or for none, has its answer. Any other depends on who asks:
 
-- The user's code is refused.
-- An op gets an answer, and the trace is then valid only for the sizes that would give the same.
+- The user's code is refused, unless it asserts something.
+- An op or an assertion gets an answer, and the trace is then valid only for sizes that give the same.
 - The IR and the passes use `==` to mean "equal for all sizes", and are written to be right either way.
 """
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import numbers
 import operator
@@ -26,15 +27,17 @@ from ..ir.sizes import (
     Size,
     Symbolic,
     at_most,
-    divide,
+    between,
+    floor_divide,
     loop_indices,
-    nearest,
     product,
+    quotients,
     substitute,
     symbols,
-    terms,
 )
-from ..ir.types import float64
+from ..ir.types import float64, int64
+from .branches import is_asserted, is_raising
+from .equations import solve
 from .number import Number
 from .tensor import wrap
 
@@ -42,34 +45,71 @@ Sizes = Mapping[str, int]
 NO_SIZES: Sizes = MappingProxyType({})
 _PACKAGE = __name__.partition(".")[0]
 _STRUCTURAL: tuple[str, ...] = ("ir.", "passes.", "runtime.", "guards.", "compiling.", "exporting.")
-_STRUCTURAL += ("core.state.", "core.contents.", "core.dimensions.", "core.visibility.")
+_STRUCTURAL += ("core.state.", "core.contents.", "core.dimensions.", "core.equations.", "core.visibility.")
+_LARGEST = 2**62
 
 
 class Dimension(Bounded):
     """A symbol of one trace."""
 
     owner: Dimensions
-    example: int  # its value in the call being traced
+
+    @property
+    def size(self) -> Size:
+        return DynamicSize((((self,), 1),))
 
 
 class Dimensions:
     """The symbols of one trace, and what that trace assumed of them."""
 
     def __init__(self, examples: Sizes) -> None:
-        self.symbols: dict[str, Size] = {}
         self.all = list(map(Dimension, examples))
+        self.symbols: dict[str, Size] = {}  # by name: its symbol, or what an equation has shown it to be
         for dimension, (name, example) in zip(self.all, examples.items()):
             dimension.owner, dimension.example = self, example
-            self.symbols[name] = DynamicSize((((dimension,), 1),))
+            self.symbols[name] = dimension.size
+        self.facts: list[Size] = []  # those of all symbols, in the order in which they were assumed
         self.nonzero: dict[Size, None] = {}
         self.exceptions: list[Callable[[Sizes], bool]] = []  # other tests for sizes that need their own trace
         self.copies: list[Any] = []  # see `visibility`
+        self.last_unequal: tuple[Size, Size] = (0, 0)  # the likely cause, if the trace fails now
         self.is_settled = False  # once the forward may have run, its backward can assume nothing more
 
     def bind(self, sizes: Sizes) -> dict[str, int] | None:
-        """Each symbol's value, unless one is outside its bounds."""
+        """Each symbol's value, unless the trace assumed otherwise."""
         values: dict[str, int] = {name: sizes[str(name)] for name in self.all}
-        return values if all(nearest(name, value) == value for name, value in values.items()) else None
+        holds = (
+            all(x.least <= values[x] <= (x.most or _LARGEST) for x in self.all)
+            and all(int(substitute(fact, values)) >= 0 for fact in self.facts)
+            and all(substitute(self.symbols[str(x)], values) == values[x] for x in self.all)
+        )
+        return values if holds else None
+
+    @property
+    def given(self) -> dict[str, Size]:
+        """Like `symbols`, but each that is left stands alone, so that it can be read off a shape."""
+        left = symbols(self.symbols.values())
+        return {str(x): x.size if x in left else self.symbols[str(x)] for x in self.all}
+
+    def example(self, size: Size) -> int:
+        """Its value in the call that was traced first."""
+        return int(substitute(size, {name: name.example for name in self.all}))
+
+    def equated(self) -> tuple[Dimensions, dict[str, Size]] | None:
+        """If the trace failed over two sizes that are equal in this call, symbols with which they are one.
+
+        Also what each of the old symbols has become.
+        """
+        gap = self.last_unequal[0] - self.last_unequal[1]
+        if self.is_settled or loop_indices([gap]) or not (solution := solve(gap, self.example)):
+            return None
+        new = Dimensions({str(name): name.example for name in self.all})
+        renaming = {old: name.size for old, name in zip(self.all, new.all)}
+        values = {old: substitute(solution.get(old, old.size), renaming) for old in self.all}
+        new.symbols = {name: substitute(size, values) for name, size in self.symbols.items()}
+        for size in new.symbols.values():
+            new.decide(size - 1)
+        return new, values
 
     def is_exceptional(self, values: Sizes) -> bool:
         vanishes = any(substitute(size, values) == 0 for size in self.nonzero)
@@ -81,30 +121,48 @@ class Dimensions:
         self.nonzero[size] = None
 
     def assume_never(self, test: Callable[[Sizes], bool], question: str) -> None:
-        """For a test of a layout, which can hold only where some size is at its extreme."""
-        if any(map(test, self.extremes())):
-            if self.is_settled:
-                refuse(question)
-            self.exceptions.append(test)
+        if self.is_settled:
+            refuse(question)
+        self.exceptions.append(test)
 
-    def extremes(self) -> Iterator[Any]:
-        """Each way to put some symbols at their bounds, and leave the others as they are."""
-        choices = ([self.symbols[str(x)], x.least, *filter(None, [x.most])] for x in self.all)
-        return (dict(zip(self.all, values)) for values in itertools.product(*choices))
+    def may_hold(self, test: Callable[[Sizes], bool], sizes: Iterable[Size]) -> bool:
+        """For a test of layouts. If their sizes only grow with the symbols, it can hold only at a bound."""
+        choices = ([x.size, x.least, *filter(None, [x.most])] for x in self.all)
+        extremes: Iterator[Any] = (dict(zip(self.all, values)) for values in itertools.product(*choices))
+        return bool(self.facts or quotients(sizes)) or any(map(test, extremes))
 
-    def assume_sign(self, size: Size) -> bool:
-        """Whether the size is 0 or more in this call. Its symbol's bounds narrow to make that certain."""
-        name, factors = symbols([size])[0], dict(terms(size))
-        constant, slope = factors.pop((), 0), factors.pop((name,), 0)
-        if self.is_settled or factors or not isinstance(name, Dimension):
+    def decide(self, size: Size) -> bool:
+        """Whether the size is 0 or more in this call. From now on that is certain."""
+        if (holds := at_most(0, size)) or at_most(size, -1):
+            return holds
+        names = [name for name in symbols([size]) if isinstance(name, Dimension)]
+        if self.is_settled or names != symbols([size]):
             refuse(f"whether {size} is negative")
-        holds = slope * name.example + constant >= 0
-        slope, constant = (slope, constant) if holds else (-slope, -constant - 1)
-        if slope > 0:
-            name.least = -(constant // slope)
-        else:
-            name.most = constant // -slope
+        holds = self.example(size) >= 0
+        fact = size if holds else -size - 1
+        if len(names) > 1 or not _narrow(names[0], fact):
+            self.facts.append(fact)
+            for name in names:
+                name.facts += (fact,)
         return holds
+
+
+def _narrow(name: Dimension, fact: Size) -> bool:
+    """Move one of the symbol's bounds, if that says just what the fact does."""
+
+    def holds(size: Size, least: int, most: int | None) -> bool:
+        return all(at_most(0, substitute(size, {name: x})) for x in between(least, most))
+
+    low = bisect.bisect(range(name.example + 1), False, name.least, key=lambda x: holds(fact, x, name.most))
+    if low <= name.example and holds(-fact - 1, name.least, low - 1):
+        name.least = low
+        return True
+    sizes = range(name.most or _LARGEST)
+    beyond = bisect.bisect(sizes, False, name.example, key=lambda x: not holds(fact, name.least, x))
+    if beyond > name.example and holds(-fact - 1, beyond, name.most):
+        name.most = beyond - 1
+        return True
+    return False
 
 
 def dimensions_of(sizes: Iterable[Size]) -> Dimensions | None:
@@ -136,14 +194,21 @@ def _as_size(other: Any) -> Size | None:
 def _equals(size: DynamicSize, other: Size, asker: str) -> bool:
     if isinstance(other, Symbolic) and other.terms == size.terms:
         return True
+    owner = size.owner
     if (
         asker != "core"
-        and not loop_indices([size, other])
-        and not (at_most(1, gap := size - other) or at_most(gap, -1))
+        and not loop_indices([gap := size - other])
+        and not (at_most(1, gap) or at_most(gap, -1))
     ):
-        if asker == "user":
+        if asker == "user" and at_most(0, gap) and at_most(gap, 0):
+            return True
+        if asker == "user" and not is_asserted(sys._getframe(2)):
             refuse(f"whether {size} == {other}")
-        size.owner.assume_nonzero(gap)
+        if asker == "user" and owner.example(gap) == 0:
+            return owner.decide(gap) and owner.decide(-gap)
+        owner.assume_nonzero(gap)
+    if owner:
+        owner.last_unequal = size, other
     return False
 
 
@@ -156,7 +221,11 @@ def _ordering(sign: str, margin: Callable[[Size, Size], Size]) -> Callable[[Dyna
         gap = margin(self, size)
         if (holds := at_most(0, gap)) or at_most(gap, -1):
             return holds
-        return self.owner.assume_sign(gap) if _asker() == "op" else refuse(f"whether {self} {sign} {other}")
+        if (asker := _asker()) != "op" and not (asker == "user" and is_asserted(sys._getframe(1))):
+            refuse(f"whether {self} {sign} {other}")
+        if asker == "user" and self.owner.is_settled:  # too late for a bound, so the run will check it
+            return wrap(full(gap, int64) >= 0)
+        return self.owner.decide(gap)
 
     return compare
 
@@ -185,10 +254,20 @@ def _commuting(method: Callable[[Symbolic, Size], Size]) -> Callable[[Any, Any],
 
 
 def _divmod(size: Size, divisor: Size) -> tuple[Size, Size]:
-    quotient, remainder = divide(size, divisor)
-    if not (at_most(0, remainder) and at_most(remainder + 1, divisor)):
-        refuse(f"the remainder of {size} divided by {divisor}")
-    return quotient, remainder
+    """As Python's, for any signs."""
+
+    def is_negative(x: Size) -> bool:
+        return not (owner.decide(x) if (owner := dimensions_of([x])) else at_most(0, x))
+
+    if is_negative(divisor):
+        quotient = _divmod(-size, -divisor)[0]
+    elif is_negative(divisor - 1):
+        raise ZeroDivisionError("integer division or modulo by zero")
+    elif isinstance(divisor, Symbolic) and (at_most(size, 0) or is_negative(size)):
+        quotient = -floor_divide(divisor - 1 - size, divisor)
+    else:
+        quotient = floor_divide(size, divisor)
+    return quotient, size - quotient * divisor
 
 
 def _power(base: Size, exponent: Size) -> Any:
@@ -219,6 +298,7 @@ class DynamicSize(Symbolic):
     __mul__, __rmul__ = _arithmetic(operator.mul, _commuting(Symbolic.__mul__))
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, lambda x, y: _divmod(x, y)[0])
     __mod__, __rmod__ = _arithmetic(operator.mod, lambda x, y: _divmod(x, y)[1])
+    __divmod__, __rdivmod__ = _arithmetic(divmod, _divmod)
     __pow__, __rpow__ = _arithmetic(operator.pow, _power)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
 
@@ -234,6 +314,11 @@ class DynamicSize(Symbolic):
 
     def __bool__(self) -> bool:
         return not _equals(self, 0, _asker())
+
+    def __format__(self, spec: str) -> str:
+        """The message of an assertion that has failed shows the number."""
+        is_message = _asker() == "user" and not self.owner.is_settled and is_raising(sys._getframe(1))
+        return format(self.owner.example(self) if is_message else repr(self), spec)
 
     def __index__(self, *_: Any, **__: Any) -> NoReturn:
         refuse(f"{self} as a Python number")

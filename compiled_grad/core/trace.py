@@ -6,6 +6,7 @@ proxy is done to the tensor afterwards.
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.layout import Layout
 from ..ir.sizes import Size
+from ..ir.types import Array
 from ..passes.autodiff.backward import Seeds, backpropagate, upstream
 from .contents import Contents
 from .number import Formula
@@ -57,6 +59,18 @@ class Crossing(NamedTuple):
     retain: bool
     create_graph: bool
     location: Location
+
+
+class Sources(enum.Enum):
+    """What a value may be computed from, if Python is to see it. A guard watches all but constants."""
+
+    CONSTANTS = enum.auto()
+    MASKS = enum.auto()  # also captured boolean tensors
+    INPUTS = enum.auto()  # also the arguments, any captured tensor and the dynamic sizes
+
+
+class NoValue(Exception):
+    """Its text ends "needs a tensor's value, and this one"."""
 
 
 class Trace(Scope, ABC):
@@ -177,6 +191,10 @@ class Trace(Scope, ABC):
     @abstractmethod
     def is_excerpt(self, storage: Storage) -> bool:
         """Whether this stands for only a part of a storage outside."""
+
+    @abstractmethod
+    def evaluate(self, value: Value, sources: Sources) -> Array:
+        """What it holds in this call, and in any that the trace is used for. Otherwise raises `NoValue`."""
 
     def position(self, value: Value) -> Size | None:
         """What a 0-d integer holds, if that follows from the indices of loops."""

@@ -26,6 +26,7 @@ class Copy(NamedTuple):
     region: Layout
     result: Node
     is_view: Callable[[Sizes], bool]
+    sizes: tuple[Size, ...]  # that the test looks at
     location: Location
 
 
@@ -43,14 +44,19 @@ def copied(source: Tensor, result: Tensor, is_view: Callable[[Layout, tuple[Size
             return bool(is_view(old.substitute(sizes), new.substitute(sizes).shape))
 
         nodes = state.variable.storage.data, made.variable.storage.data
-        dimensions.copies.append(Copy(context.graph, nodes[0], old, nodes[1], test, here()))
+        sizes = *old.shape, *old.strides, *new.shape
+        dimensions.copies.append(Copy(context.graph, nodes[0], old, nodes[1], test, sizes, here()))
     return result
 
 
 def assume_not(test: Callable[[Layout], bool], layout: Layout) -> None:
     """The test fails for most sizes. Those at which it holds get a trace of their own."""
-    if dimensions := _dimensions(layout):
-        dimensions.assume_never(lambda sizes: test(layout.substitute(sizes)), "whether it is contiguous")
+
+    def holds(sizes: Sizes) -> bool:
+        return test(layout.substitute(sizes))
+
+    if (dimensions := _dimensions(layout)) and dimensions.may_hold(holds, [*layout.shape, *layout.strides]):
+        dimensions.assume_never(holds, "whether it is contiguous")
 
 
 def require_unseen_copies(dimensions: Dimensions, graph: Graph, visible: Collection[Node]) -> None:
@@ -59,7 +65,7 @@ def require_unseen_copies(dimensions: Dimensions, graph: Graph, visible: Collect
     families: dict[Node, list[Copy]] = defaultdict(list)  # by the storage that all of them may be views of
     made_by: dict[Node, Copy] = {}
     for copy in copies:
-        if any(map(copy.is_view, dimensions.extremes())):
+        if dimensions.may_hold(copy.is_view, copy.sizes):
             parent = made_by.get(copy.source, copy)
             made_by[copy.result] = copy._replace(source=parent.source, region=parent.region)
             families[parent.source].append(made_by[copy.result])

@@ -8,7 +8,7 @@ from ..files.atomic import PathLike
 from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..ir.graph import Graph, Node
-from ..ir.layout import Layout
+from ..ir.layout import Layout, contiguous
 from ..ir.types import Type, dtype_of, float64
 from ..runtime import denormals
 from . import nesting
@@ -114,7 +114,11 @@ def module_graph(traced: Trace, slots: Slots) -> tuple[Graph, list[str | Slot]]:
                 kept[slot] = graph.input(Type(slot.value.shape, dtype_of(slot.value.dtype)), node.location)
             new[node] = slots.view(graph, kept[slot], buffer)
     arguments = [graph.input(type) for type in traced.types]
-    new |= {node: arguments[buffer.members[0].index] for node, buffer in buffers if node not in new}
+    for node, buffer in buffers:
+        if node not in new:  # with an equation, a size may be spelled in another way
+            new[node] = graph.view(
+                arguments[buffer.members[0].index], contiguous(node.type.shape), node.location
+            )
     for node in program.graph.nodes:
         new[node] = graph.add(node.op, (new[arg] for arg in node.args), node.attrs, node.location)
     graph.outputs = [graph.view(new[node], layout, node.location) for node, layout, _ in traced.results()]

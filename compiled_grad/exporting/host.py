@@ -13,7 +13,7 @@ from .manifest import FORMAT, with_detail
 from .pieces import Piece
 from .variants import Variant
 
-_STATUS_CODES = {"value": 3, "runtime": 9, "index": 11}  # IREE's
+_STATUS_CODES = {"value": 3, "runtime": 9, "assertion": 9, "index": 11}  # IREE's
 _STATUS_BYTES = 16
 # IREE moves the stores to globals that it can see: past a failure, and out of an initializer's branches.
 _OPAQUE = "attributes {inlining_policy = #util.inline.never}"

@@ -19,6 +19,7 @@ def require_repeatable(traces: Sequence[Trace], labels: Labels) -> None:
         _require_no_effects(trace, labels)
         _require_free_floats(trace, labels)
         _require_no_carried_grad(trace, traces, labels)
+        _require_fixed_conditions(trace, traces, labels)
 
 
 def _name(trace: Trace, index: int, labels: Labels) -> str:
@@ -95,6 +96,19 @@ def _require_free_floats(trace: Trace, labels: Labels) -> None:
         if is_rate or state in trace.floats:
             reason = f"needs the value of the float {_name(trace, index, labels)} in Python"
             raise refuse(trace, reason, "use it only in arithmetic, or make it a constant of the function")
+
+
+def _require_fixed_conditions(trace: Trace, traces: Sequence[Trace], labels: Labels) -> None:
+    """A module checks the values that Python saw. It would soon fail on one that it changes itself."""
+    for source in (x for x in trace.program.value_guard.sources.values() if not x.is_argument):
+        storage = trace.states[source.index].variable.storage
+        for writer in traces:
+            for position, regions in writer.program.writes.items():
+                if writer.program.buffers[position].locate(writer.states)[0] is storage:
+                    what = _name(trace, source.index, labels)
+                    reason = f"needs the value of {what} in Python, and `{writer.name}` changes that"
+                    places = [(location, "written here") for location in regions.values()][:1]
+                    raise refuse(trace, reason, "choose with where(condition, a, b) or cond", *places)
 
 
 def _gradients_set(trace: Trace) -> list[tuple[int, Template]]:

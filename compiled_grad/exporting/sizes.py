@@ -33,14 +33,22 @@ def limits(traced: Trace) -> Iterator[Limit]:
     if not (dimensions := traced.program.dimensions):
         return
     if dimensions.exceptions:
-        reason = "depends on whether a tensor is contiguous, and that depends on a dynamic size"
-        raise refuse(traced, reason, "clone() that tensor")
+        reason = (
+            "depends on whether a tensor is contiguous, or on how a scale rounds, and that on a dynamic size"
+        )
+        raise refuse(traced, reason, "clone() that tensor, or give interpolate its `size`")
     needs = f"`{traced.name}` needs"
     for dimension in dimensions.all:
-        size = dimensions.symbols[str(dimension)]
+        if (size := dimensions.given[str(dimension)]) != dimension.size:
+            continue  # an equation has removed it, and the arguments' shapes say how
         yield Limit(size - dimension.least, "slt", f"{needs} `{size}` to be at least {dimension.least}")
         if dimension.most:
             yield Limit(dimension.most - size, "slt", f"{needs} `{size}` to be at most {dimension.most}")
+    for size in dimensions.facts:
+        yield Limit(size, "slt", f"{needs} `{size}` not to be negative")
+    for name, size in dimensions.symbols.items():
+        if size != dimensions.given[name]:
+            yield Limit(size - dimensions.given[name], "slt", f"{needs} `{name}` to equal `{size}`")
     for size in dimensions.nonzero:
         yield Limit(size, "eq", f"{needs} `{size}` not to be 0")
     for size in dict.fromkeys(type.size for type in traced.program.types):

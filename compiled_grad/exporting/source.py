@@ -18,7 +18,7 @@ from ..files.atomic import PathLike
 from ..ir.errors import ArgumentError
 from ..ir.graph import Graph
 from ..ir.printer import format_graph
-from ..ir.sizes import Bounded, Size, product, symbol, symbols, terms
+from ..ir.sizes import Bounded, Quotient, Size, floor_divide, product, symbol, symbols, terms
 from ..ir.types import DTYPES, Array
 from .bundle import Bundle, Function, Limit, Saved, Slot
 from .manifest import Span, unseal
@@ -71,8 +71,27 @@ class _Writer:
             "constants": [self.array(node.attrs["value"]) for node in constants],
             "inputs": [self._numbers[x] if isinstance(x, Slot) else x for x in function.inputs],
             "bounds": [[name, name.least, name.most] for name in names if isinstance(name, Bounded)],
-            "limits": [[terms(size), *rest] for size, *rest in function.limits],
+            "facts": {
+                x: [x.example, *map(_terms, x.facts)] for x in names if isinstance(x, Bounded) and x.facts
+            },
+            "limits": [[_terms(size), *rest] for size, *rest in function.limits],
         }
+
+
+def _terms(size: Size) -> list[Any]:
+    def factor(name: str) -> Any:
+        return [_terms(name.dividend), _terms(name.divisor)] if isinstance(name, Quotient) else name
+
+    return [[list(map(factor, names)), count] for names, count in terms(size)]
+
+
+def _size(terms: list[Any], names: dict[str, Bounded]) -> Size:
+    def factor(x: Any) -> Size:
+        return (
+            symbol(names[x]) if isinstance(x, str) else floor_divide(_size(x[0], names), _size(x[1], names))
+        )
+
+    return sum(count * product(map(factor, monomial)) for monomial, count in terms)
 
 
 def read_source(path: PathLike) -> Bundle:
@@ -104,21 +123,19 @@ def _function(entry: dict[str, Any], slots: list[Slot], file: memoryview) -> Fun
     names = {name: Bounded(name) for name, _, _ in entry["bounds"]}
     for name, least, most in entry["bounds"]:
         names[name].least, names[name].most = least, most
+    for name, (example, *facts) in entry.get("facts", {}).items():
+        names[name].example, names[name].facts = example, tuple(_size(fact, names) for fact in facts)
     graph = build(parse_tree(entry["graph"]), f"<{entry['name']}>", names.values())
     count = len(entry["inputs"])
     for node, constant in zip(graph.inputs[count:], entry["constants"]):
         node.op, node.attrs = "constant", {"value": _array(constant, file)}
     graph.inputs, graph.nodes = graph.inputs[:count], graph.inputs[count:] + graph.nodes
-
-    def size(terms: list[Any]) -> Size:
-        return sum(factor * product(symbol(names[x]) for x in monomial) for monomial, factor in terms)
-
     return Function(
         graph=graph,
         inputs=[
             slots[x] if isinstance(x, int) else x if isinstance(x, str) else Saved(*x)
             for x in entry["inputs"]
         ],
-        limits=[Limit(size(terms), *rest) for terms, *rest in entry["limits"]],
+        limits=[Limit(_size(terms, names), *rest) for terms, *rest in entry["limits"]],
         **{key: entry[key] for key in _PLAIN},
     )

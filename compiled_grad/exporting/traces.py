@@ -94,7 +94,7 @@ def trace(
                 f"`{name}` does something special at the examples' sizes, {dict(named.examples)}",
                 help="export it with larger examples",
             )
-        shapes = (specialize(layout, program.dimensions.symbols).shape for layout in named.layouts)
+        shapes = (specialize(layout, program.dimensions.given).shape for layout in named.layouts)
         program, types = program.general, [Type(shape, type.dtype) for shape, type in zip(shapes, types)]
     return Trace(name, program, states, takes, floats, types)
 

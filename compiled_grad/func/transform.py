@@ -16,6 +16,7 @@ from ..control.overlap import Overlap, Side
 from ..control.printing import Rows, map_tensors
 from ..core.state import Region, State
 from ..core.tensor import Tensor, set_grad, state_of, tensor_of, wrap
+from ..core.trace import NoValue
 from ..core.weak import is_weak
 from ..ir.alias import may_overlap, overlaps_itself
 from ..ir.context import context, setting
@@ -100,6 +101,11 @@ class TransformTrace(BodyTrace):
 
     def _position(self, input: int) -> Size | None:
         return None if input in self.body.mapped else self._outer_position(self._given[input])
+
+    def _shared_input(self, input: int) -> Value:
+        if input in self.body.mapped or input not in self._given:
+            raise NoValue(f"may differ between the runs of the body of {self.name}")
+        return self._given[input].with_step(None)
 
     def propagate(
         self, seeds: Seeds, targets: Sequence[Step] | None, retain: bool, create_graph: bool

@@ -16,7 +16,7 @@ from ..ir.sizes import product
 from ..ir.types import bool_, float32, float64, int64, limits_of
 from .arguments import axis_of, shape_of
 from .creation import tensor
-from .exchange import array_of
+from .exchange import values_of
 from .floats import is_infinite, is_nan
 from .gathering import index_select, unravel
 from .joining import concatenate
@@ -74,7 +74,9 @@ def _totals(bins: Value, weights: Value, count: int) -> Value:
 @op()
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from 0 up occurs, or the sum of its `weights`."""
-    array = array_of(input, "the length of bincount's result", "count with zeros(n).index_add(0, x, weights)")
+    array = values_of(
+        input, "the length of bincount's result", "count with zeros(n).index_add(0, x, weights)"
+    )
     if array.ndim != 1 or array.dtype.kind not in "iu" or (array < 0).any():
         raise ProgramError(f"bincount needs a vector of integers from 0 up, and got {read(input).type}")
     if weights is not None and weights.shape != input.shape:
@@ -110,7 +112,7 @@ def _runs(input: Tensor, dim: int | None, sort: bool, return_inverse: bool, retu
     """The first of each run of equal elements, or of equal slices along `dim`."""
     source = input.detach().reshape(-1) if dim is None else input.detach()
     axis = axis_of(dim or 0, source.ndim)
-    array = array_of(source, "the length of unique's result", "sort, which keeps the shape")
+    array = values_of(source, "the length of unique's result", "sort, which keeps the shape")
     array = np.moveaxis(array.astype(np.float32) if input.dtype.is_half else array, axis, 0)
     rows = array.reshape(len(array), array[:1].size)
     order = np.lexsort(rows.T[::-1]) if sort and rows.size else np.arange(len(rows))

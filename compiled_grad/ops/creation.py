@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..core.devices import check_device
+from ..core.dimensions import refuse
 from ..core.number import Number
 from ..core.tensor import Size, Tensor, state_of, wrap
 from ..ir.eager.trail import Kind, note
 from ..ir.eager.value import Value
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
-from ..ir.primitives.elementwise import eq, power, trunc, where
+from ..ir.primitives.elementwise import eq, maximum, power, trunc, where
 from ..ir.primitives.memory import constant, iota
 from ..ir.sizes import Symbolic
 from ..ir.types import DType, dtype_of, float64, int64
@@ -23,6 +24,8 @@ from .exchange import foreign_array, from_numpy, is_foreign, is_traced_array
 from .joining import stack
 from .promotion import as_dtype, default, element_of, number_dtype, require_range, result_type, value_of
 from .registry import function, method
+
+_FINEST_STEP = 1 << 10  # fractions of 1, in a range with a dynamic end
 
 
 def new(
@@ -171,15 +174,25 @@ def arange(
     if whole:
         start, end, step = (x if isinstance(x, Symbolic) else int(x) for x in numbers)
     else:
-        start, end, step = map(float, numbers)
-    if step == 0 or (end - start) * step < 0 or not (whole or math.isfinite(end - start)):
+        start, end, step = (x if isinstance(x, Symbolic) else float(x) for x in numbers)
+    is_dynamic = any(isinstance(x, Symbolic) for x in numbers)
+    low, high, stride = _as_integers(start, end, step) if is_dynamic else (start, end, step)
+    if stride == 0 or (high - low) * stride < 0 or not (whole or is_dynamic or math.isfinite(high - low)):
         raise ProgramError(f"arange cannot go from {start} to {end} in steps of {step}")
-    count = extent(-((start - end) // step)) if whole else math.ceil((end - start) / step)
+    count = extent(-((low - high) // stride)) if whole or is_dynamic else math.ceil((high - low) / stride)
     if dtype and not dtype.is_floating_point:
-        whole, start, step = True, int(start), int(step)
+        whole, start, step = True, *(x if isinstance(x, Symbolic) else int(x) for x in (start, step))
     values = iota(size=count).cast(int64 if whole else float64)
     values = values if (start, step) == (0, 1) else values * step + start
     return new(values.cast(dtype or (int64 if whole else default.dtype)), **options)
+
+
+def _as_integers(*numbers: Any) -> list[Any]:
+    """Sizes and floats in one unit. With fractions such as 0.1, a count would depend on how they round."""
+    unit = max(1 if isinstance(x, Symbolic) else x.as_integer_ratio()[1] for x in numbers)
+    if unit > _FINEST_STEP:
+        refuse(f"how many steps of {numbers[2]} there are from {numbers[0]} to {numbers[1]}")
+    return [x * unit if isinstance(x, Symbolic) else int(x * unit) for x in numbers]
 
 
 def _evenly_spaced(start: Any, end: Any, steps: int, dtype: DType) -> Value:
@@ -192,8 +205,12 @@ def _evenly_spaced(start: Any, end: Any, steps: int, dtype: DType) -> Value:
     if not dtype.is_floating_point:
         first, last = trunc(first), trunc(last)
     (steps,) = shape_of([steps])
-    index, step = iota(size=steps).cast(float64), (last - first) / max(steps - 1, 1)
-    return where(index < max(steps // 2, 1), first + step * index, last - step * (steps - 1 - index))
+    index, step = iota(size=steps).cast(float64), (last - first) / maximum(value_of(steps - 1, float64), 1)
+    return where(
+        index < maximum(value_of(steps // 2, float64), 1),
+        first + step * index,
+        last - step * (steps - 1 - index),
+    )
 
 
 @function()

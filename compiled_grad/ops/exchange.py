@@ -2,32 +2,36 @@
 
 import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from ..core.branches import assertion_message, failing_answer, is_condition
 from ..core.state import State, tracking
-from ..core.tensor import Tensor, current_trace, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of, wrap
+from ..core.trace import NoValue, Sources
 from ..core.weak import ordinary, twin_of
 from ..ir.context import context, setting
 from ..ir.eager import stamps
+from ..ir.eager.checks import require_none
 from ..ir.eager.storage import Storage
 from ..ir.eager.trail import Kind, note
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.memory import constant
-from ..ir.types import Array, DType, Type, bfloat16, dtype_of
+from ..ir.types import Array, DType, Type, bfloat16, bool_, dtype_of, float64, int64
 from . import capsules
+from .promotion import value_of
 from .registry import function, method
-from .yielding import digits
+from .yielding import digits, weak
 
+_READ_OUTSIDE = "return the tensor, and read it outside"
 # One storage for each piece of NumPy's memory, so that tensors which overlap there are known to.
 _shared: weakref.WeakValueDictionary[tuple[int, int, DType], Storage] = weakref.WeakValueDictionary()
 
 
-def array_of(
-    tensor: Tensor, reader: str = "this line", instead: str = "return the tensor, and read it outside"
-) -> Array:
+def array_of(tensor: Tensor, reader: str = "this line", instead: str = _READ_OUTSIDE) -> Array:
     """The tensor's memory, to be read at once."""
     if context.graph is not None:
         raise ProgramError(
@@ -36,6 +40,18 @@ def array_of(
         )
     state = state_of(tensor)
     return np.asarray(state.variable.storage.view(state.layout))
+
+
+def values_of(
+    tensor: Tensor, reader: str, instead: str = _READ_OUTSIDE, sources: Sources = Sources.CONSTANTS
+) -> Array:
+    """The elements, to be read at once. While tracing, they must follow from the sources."""
+    if context.graph is None:
+        return array_of(tensor)
+    try:
+        return current_trace().evaluate(read(tensor), sources)
+    except NoValue as reason:
+        raise ProgramError(f"{reader} needs a tensor's value, and this one {reason}", help=instead) from None
 
 
 def _key(array: Array, dtype: DType) -> tuple[int, int, DType]:
@@ -117,27 +133,41 @@ def numpy(self: Tensor, *, force: bool = False) -> Array:
 @method()
 def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
     return np.array(
-        array_of(digits(self), "NumPy") if copy and not self.requires_grad else numpy(self), dtype, copy=copy
+        values_of(digits(self), "NumPy") if copy and not self.requires_grad else numpy(self), dtype, copy=copy
     )
 
 
 @method()
 def tolist(self: Tensor) -> Any:
     """The elements as nested lists of Python numbers."""
-    array = array_of(digits(self), "tolist()")
+    array = values_of(digits(self), "tolist()")
     return (array.astype(np.float32) if self.dtype.is_half else array).tolist()
 
 
-def only_element(self: Tensor, reader: str, instead: str) -> Any:
-    array = array_of(digits(self), reader, instead)
-    if array.size != 1:
-        raise ProgramError(f"{reader} needs a tensor of one element, and this one has shape {array.shape}")
+def require_one_element(self: Tensor, reader: str) -> None:
+    if self.numel() != 1:
+        raise ProgramError(
+            f"{reader} needs a tensor of one element, and this one has shape {tuple(self.shape)}"
+        )
+
+
+def only_element(self: Tensor, reader: str, instead: str, sources: Sources = Sources.CONSTANTS) -> Any:
+    require_one_element(self, reader)
+    array = values_of(digits(self), reader, instead, sources)
     return float(array.item()) if array.dtype.kind == "V" else array.item()
 
 
 @method()
 def item(self: Tensor) -> Any:
-    """The only element, as a Python number. A compiled function cannot read it."""
+    """The only element, as a Python number. A compiled function can read a constant's, and test any other."""
+    if context.graph and self.dtype is bool_:
+        return _truth(self, sys._getframe())
+    if context.graph and is_condition(sys._getframe()):
+        # It stays a tensor, so that the guard is on the condition's answer and not on this number.
+        require_one_element(self, "item()")
+        return weak(
+            value_of(self, float64 if self.dtype.is_floating_point else int64).with_step(None).reshape(())
+        )
     return only_element(
         self, "item()", "keep computing with the tensor, or return it and call item() outside"
     )
@@ -145,8 +175,19 @@ def item(self: Tensor) -> Any:
 
 @method()
 def __bool__(self: Tensor) -> bool:
+    return _truth(self, sys._getframe(1))
+
+
+def _truth(self: Tensor, caller: FrameType) -> bool:
     instead = "choose with where(condition, a, b) or cond, or decide outside the function"
-    return bool(only_element(self, "a condition", instead))
+    if context.graph is None:
+        return bool(only_element(self, "a condition", instead))
+    require_one_element(self, "a condition")
+    truth = value_of(self, bool_)
+    if (failing := failing_answer(caller)) is None:
+        return bool(values_of(wrap(truth), "a condition", instead, Sources.INPUTS))
+    require_none(truth if failing else ~truth, assertion_message(caller), "assertion")
+    return not failing
 
 
 @method()
@@ -156,7 +197,9 @@ def __float__(self: Tensor) -> float:
 
 @method()
 def __int__(self: Tensor) -> int:
-    return int(only_element(self, "int()", "keep computing with the tensor: x.long() changes its dtype"))
+    is_tested = context.graph and not self.dtype.is_floating_point and is_condition(sys._getframe())
+    instead = "keep computing with the tensor: x.long() changes its dtype"
+    return int(only_element(self, "int()", instead, Sources.INPUTS if is_tested else Sources.CONSTANTS))
 
 
 @method()

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core.state import Region
 from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.trace import Sources
 from ..ir.context import context
 from ..ir.eager.checks import checked
 from ..ir.eager.value import Value
@@ -16,7 +17,7 @@ from ..ir.primitives import memory
 from ..ir.types import bool_, broadcast_shapes
 from .creation import as_tensor
 from .creation import tensor as new_tensor
-from .exchange import array_of
+from .exchange import values_of
 from .masked import Masked, mask_key
 from .promotion import value_of
 from .registry import method, op
@@ -115,12 +116,8 @@ def _fitted(value: Any, target: Tensor, shape: tuple[Any, ...]) -> Value:
 @op()
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """Like `argwhere`, or with `as_tuple`, a vector for each dimension."""
-    if context.graph:
-        raise ProgramError(
-            "in a compiled function no shape may depend on values, and here that of the selection does",
-            help="use where(mask, x, 0) or masked_fill, which keep the shape",
-        )
-    array = array_of(input) != 0
+    instead = "use where(mask, x, 0) or masked_fill, which keep the shape"
+    array = values_of(input, "the shape of a selection", instead, Sources.MASKS) != 0
     if as_tuple:
         return tuple(new_tensor(axis, device=input.device) for axis in np.atleast_1d(array).nonzero())
     return wrap(read(new_tensor(np.argwhere(array))), (1, 0), input.device.type)
@@ -128,7 +125,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 
 @op()
 def argwhere(input: Tensor) -> Any:
-    """A row of coordinates for each element that is not zero. Only outside `compile`."""
+    """A row of coordinates for each element that is not zero. Under `compile`, only of a constant."""
     return nonzero(input)
 
 

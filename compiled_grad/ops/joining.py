@@ -9,12 +9,14 @@ from ..ir.eager.value import Value, apply, trail_of
 from ..ir.eager.variable import Variable
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.layout import contiguous
-from ..ir.sizes import Size
+from ..ir.sizes import Size, at_most
 from ..ir.types import Type
 from .arguments import axis_of
 from .formats import CONTIGUOUS, format_of, order_for
 from .promotion import element_of, promote_types
 from .registry import function
+
+Widths = Sequence[tuple[Any, Any]]
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
@@ -29,12 +31,18 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
     return result.finish()
 
 
-def padded(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
+def split_widths(widths: Widths) -> tuple[Widths, Widths]:
+    """What they add, and what they cut. A dynamic width that may be 0 is not asked whether it is."""
+    added = [(before if before >= 0 else 0, after if after >= 0 else 0) for before, after in widths]
+    return added, [(old[0] - new[0], old[1] - new[1]) for old, new in zip(widths, added)]
+
+
+def padded(x: Value, widths: Widths, fill: Any = 0) -> Value:
     """`widths` holds what to add before and after on each axis. A negative one cuts."""
-    for axis, (before, after) in enumerate(widths):
-        x = x.slice(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    widths = [(max(before, 0), max(after, 0)) for before, after in widths]
-    if not any(map(any, widths)):
+    widths, cuts = split_widths(widths)
+    for axis, (before, after) in enumerate(cuts):
+        x = x.slice(axis, -before, x.shape[axis] + before + after)
+    if all(at_most(before + after, 0) for before, after in widths):
         return x
     shape = tuple(size + sum(width) for size, width in zip(x.shape, widths))
     result = Variable.holding(element_of(fill, x.dtype).expand(shape))
@@ -64,7 +72,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = _parts(tensors, "cat")
     parts = [part for part in parts if part.shape != (0,)] or parts  # `tensor([])` joins with anything
     axis = axis_of(dim, len(parts[0].shape))
-    if len({(len(x.shape), x.shape[:axis] + x.shape[axis + 1 :]) for x in parts}) > 1 or not parts[0].shape:
+    first, *others = ((len(x.shape), x.shape[:axis] + x.shape[axis + 1 :]) for x in parts)
+    if any(other != first for other in others) or not parts[0].shape:
         shapes = ", ".join(map(str, dict.fromkeys(part.shape for part in parts)))
         raise ProgramError(f"cat needs shapes that differ only in dimension {dim}, and got {shapes}")
     return wrap(concatenate(parts, axis), _shared_order(tensors))
@@ -74,8 +83,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = _parts(tensors, "stack")
-    shape, *others = dict.fromkeys(part.shape for part in parts)
-    if others:
-        raise ProgramError(f"stack needs tensors of one shape, and got {shape} and {others[0]}")
+    shape = parts[0].shape
+    for other in (part.shape for part in parts if part.shape != shape):
+        raise ProgramError(f"stack needs tensors of one shape, and got {shape} and {other}")
     axis = axis_of(dim, len(shape) + 1)
     return wrap(concatenate([part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts], axis))

@@ -12,7 +12,7 @@ from ..ir.primitives.memory import copy, iota
 from ..ir.types import int64
 from .arguments import axes_of, axis_of, integer, integers, shape_of
 from .creation import arange
-from .exchange import array_of
+from .exchange import values_of
 from .gathering import slices_at
 from .joining import concatenate
 from .registry import method, op
@@ -73,7 +73,9 @@ def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
     for shift, dim in zip(shifts, dims):
         axis = axis_of(dim, len(x.shape))
         size = x.shape[axis]
-        if size and (moved := shift % size):
+        if not isinstance(size, int) or not isinstance(shift, int):  # either part could be empty
+            x = concatenate([x, x], axis).slice(axis, -shift % size, size) if size else x
+        elif size and (moved := shift % size):
             x = concatenate([x.slice(axis, size - moved, moved), x.slice(axis, 0, size - moved)], axis)
     return wrap(x.reshape(input.shape))
 
@@ -106,7 +108,7 @@ def _sources(repeats: Tensor, size: Any, output_size: int | None) -> Value:
     counts = read(repeats).cast(int64).expand((size,))
     require_none(counts < 0, "repeats cannot be negative")
     if output_size is None:
-        known = array_of(wrap(counts), "the length of repeat_interleave's result", "give output_size")
+        known = values_of(wrap(counts), "the length of repeat_interleave's result", "give output_size")
         output_size = int(known.sum())
     require_none(ne(counts.sum([0]), output_size), f"the repeats do not add up to output_size, {output_size}")
     return insertion_points(reductions.cumsum(counts, axis=0), iota(size=output_size), right=True)
@@ -118,7 +120,7 @@ def repeat_interleave(
 ) -> Tensor:
     """Repeat each element, or each slice along `dim`, next to itself."""
     if repeats is None:
-        input, repeats = arange(len(input), dtype=input.dtype), input
+        input, repeats = arange(input.size(0), dtype=input.dtype), input
     x = read(input).reshape((input.numel(),)) if dim is None else read(input)
     axis = axis_of(dim or 0, len(x.shape))
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]

@@ -10,26 +10,18 @@ from ..ir.errors import ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
 from ..ir.types import DType, bool_, float64
+from ..passes.doubling import scan
 from .arguments import axis_of
 from .extremes import Selection
 from .floats import is_nan
 from .gathering import pick
 from .indexing import at_least_1d
-from .joining import cat, concatenate
+from .joining import cat
 from .math import logaddexp
 from .promotion import value_of, working
 from .reductions import accumulator, positions_along, require_float, sum
 from .registry import function, op
 from .views import narrow
-
-
-def scan(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Value:
-    """By doubling: after each round, an element holds the total of twice as many."""
-    size, reach = int(x.shape[axis]), 1
-    while reach < size:
-        totals = combine(x.slice(axis, 0, size - reach), x.slice(axis, reach, size - reach))
-        x, reach = concatenate([x.slice(axis, 0, reach), totals], axis), reach * 2
-    return x
 
 
 @op(inplace=True)
@@ -104,7 +96,7 @@ def diff(
 def _trapezoids(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
     axis = axis_of(dim, y.ndim)
     if x is not None:
-        if dx is not None or (x.ndim == 1 and len(x) != y.shape[axis]):
+        if dx is not None or (x.ndim == 1 and x.shape[0] != y.shape[axis]):
             shapes = f"{tuple(x.shape)} for dimension {dim} of {tuple(y.shape)}"
             raise ProgramError(
                 f"the trapezoid rule needs dx or one x for each y, and got x of shape {shapes}"

@@ -14,6 +14,7 @@ from ..ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, r
 from ..ir.primitives.memory import gather, iota
 from ..ir.sizes import product
 from ..ir.types import bool_, int32, int64, limits_of, uint8
+from ..passes.doubling import for_powers_of_two
 from .arguments import axis_of, integer
 from .extremes import Selection
 from .floats import is_nan
@@ -39,7 +40,12 @@ def sorting_order(x: Value, axis: int, descending: bool = False) -> Value:
 def _first_in_order(x: Value, count: int, descending: bool) -> Value:
     """The start of each row's `sorting_order`. It lies in the `count` stretches whose best come first."""
     rows, size = x.shape
-    if not isinstance(size, int) or not 0 < 16 * count <= size or size <= _SHORT_ROW:
+    if (
+        not isinstance(size, int)
+        or not isinstance(count, int)
+        or not 0 < 16 * count <= size
+        or size <= _SHORT_ROW
+    ):
         return sorting_order(x, 1, descending).slice(1, 0, count)
     length = 1 << (size // count).bit_length() // 2
     low, high = limits_of(x.dtype)
@@ -202,12 +208,14 @@ def nanquantile(
 
 def insertion_points(ordered: Value, x: Value, right: bool) -> Value:
     """A binary search along the last axis, with one step for each bit of the answer."""
-    size, before = int(ordered.shape[-1]), full(0, int64, x.shape)
-    for bit in reversed(range(size.bit_length())):
-        further = minimum(before + (1 << bit), size)
+    size = ordered.shape[-1]
+
+    def search(step: int | Value, before: Value, ordered: Value, x: Value) -> list[Value]:
+        further = minimum(before + step, size)
         probe = pick(ordered, further - 1, len(ordered.shape) - 1)
-        before = where(probe > x if right else probe >= x, before, further)
-    return before
+        return [where(probe > x if right else probe >= x, before, further)]
+
+    return for_powers_of_two(size + 1, search, [full(0, int64, x.shape)], [ordered, x], rising=False)[0]
 
 
 @function()

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from ..core.dimensions import refuse
 from ..core.tensor import Tensor
 from ..ir.errors import ProgramError
+from ..ir.sizes import Symbolic, at_most
 from .arguments import axis_of, integer, integers
 from .registry import op
 from .views import narrow, select
 
 Parts = tuple[Tensor, ...]
+_MOST_DYNAMIC_PARTS = 1024
 
 
 @op()
@@ -35,8 +38,13 @@ def split(
     size = integer(size)
     if size < (1 if total else 0):
         raise ProgramError(f"a dimension of size {total} cannot be split into parts of {size}")
-    sizes = [min(size, total - start) for start in range(0, total, size)] if total else [0]
-    return split_with_sizes(tensor, sizes, dim)
+    if isinstance(total, Symbolic) and not at_most(total, _MOST_DYNAMIC_PARTS * size):
+        refuse(f"how many parts of {size} there are in {total}")
+    sizes = []
+    while total > size:
+        sizes.append(size)
+        total -= size
+    return split_with_sizes(tensor, [*sizes, total], dim)
 
 
 @op()
@@ -60,8 +68,7 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> Parts
     if not isinstance(cuts, Sequence):
         if integer(cuts) < 1:
             raise ProgramError(f"tensor_split needs a positive number of parts, and got {cuts}")
-        size, longer = divmod(input.size(dim), cuts)
-        cuts = [i * size + min(i, longer) for i in range(1, cuts)]
+        cuts = list(accumulate((input.size(dim) + i) // cuts for i in reversed(range(1, cuts))))
     before = (slice(None),) * axis_of(dim, input.ndim)
     return tuple(input[(*before, slice(start, stop))] for start, stop in pairwise([None, *cuts, None]))
 

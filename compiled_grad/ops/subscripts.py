@@ -50,7 +50,7 @@ class Index(NamedTuple):
             elif item != _ALL:
                 size, step = layout.shape[axis], item.step or 1
                 start, stop = _bound(item.start, 0, size), _bound(item.stop, size, size)
-                layout = layout.slice(axis, start, (extent(stop - start) + step - 1) // step, int(step))
+                layout = layout.slice(axis, start, (extent(stop - start) - 1) // step + 1, step)
             axis += 1
         return layout
 

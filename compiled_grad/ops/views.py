@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import Any
+from typing import Any, cast
 
 from ..core.dimensions import refuse
 from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of, wrap
@@ -12,7 +12,7 @@ from ..ir.errors import ProgramError, RangeError, UnsupportedError
 from ..ir.graph import PRIMITIVES
 from ..ir.layout import Layout
 from ..ir.layout import contiguous as row_major
-from ..ir.sizes import Symbolic, at_most, divide, product
+from ..ir.sizes import Symbolic, at_most, product
 from ..ir.types import DType
 from .arguments import axes_of, axis_of, extent, integer, integers, shape_of
 from .formats import CHANNELS_LAST_RANKS, CONTIGUOUS, order_for
@@ -46,13 +46,13 @@ def view_op(
 def _resolve(shape: tuple[Any, ...], old: Layout) -> tuple[Any, ...]:
     """The shape with its -1 filled in."""
     known = product(size for size in shape if size != -1)
-    if shape.count(-1) == 1 and known != 0 and divide(old.size, known)[1] == 0:
-        shape = tuple(divide(old.size, known)[0] if size == -1 else size for size in shape)
-    if product(shape) != old.size or any(size < 0 for size in shape):
+    can_fill = shape.count(-1) == 1 and known != 0
+    filled = tuple(cast(Any, old.size) // known if can_fill and size == -1 else size for size in shape)
+    if product(filled) != old.size or any(size < 0 for size in filled):
         raise ProgramError(
             f"shape {shape} is invalid for a tensor of shape {old.shape}, with {old.size} elements"
         )
-    return shape
+    return tuple(map(extent, filled))
 
 
 @view_op(function=False)
@@ -270,7 +270,7 @@ def diagonal(x: Layout, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Layout
 def unfold(x: Layout, dimension: int, size: int, step: int) -> Layout:
     """A view of the windows of `size` along a dimension, `step` apart, in a new last dimension."""
     axis = axis_of(dimension, len(x.shape))
-    length, stride = (int(x.shape[axis]), x.strides[axis]) if x.shape else (1, 1)
+    length, stride = cast(Any, (x.shape[axis], x.strides[axis])) if x.shape else (1, 1)
     if not 0 <= size <= length or step < 1:
         raise ProgramError(f"windows of size {size} and step {step} do not fit dimension {axis} of {x.shape}")
     if x.shape:

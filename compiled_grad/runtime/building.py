@@ -62,7 +62,8 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
                 if item not in symbols:
                     symbols.append(item)
                 name = "" if isinstance(item, LoopIndex) else str(item)  # an index's name is of no account
-                return symbols.index(item), name, item.least, item.most
+                facts = item.facts and (repr(item.facts), item.example)
+                return symbols.index(item), name, item.least, item.most, facts
             return _outline(item) if isinstance(item, Graph) else None
 
     pickler = Pickler(file := io.BytesIO())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..context import Location, here
-from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
+from ..errors import ArgumentError, Error, FailedAssertion, Place, ProgramError, RangeError
 from ..graph import Graph
 from ..sizes import Size, symbols
 from ..specialize import specialize
@@ -13,6 +13,7 @@ from ..types import NOTHING, Array, Type, bool_, int64
 from .define import define, require
 
 FAILURES: dict[str, type[Error]] = {"index": RangeError, "value": ArgumentError, "runtime": ProgramError}
+FAILURES["assertion"] = FailedAssertion
 
 
 def failure(attrs: dict[str, Any], location: Location, detail: int) -> Error:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..layout import Layout
-from ..sizes import WORDS, Shape, Size, Symbolic, loop_index
+from ..sizes import WORDS, Shape, Size, Symbolic, at_most, floor_divide, loop_index
 from ..types import DTYPES, MAX_RANK, Array, DType, Scalar, Type, as_element, bool_, limits_of
 from .limits import check_layout, check_shape, check_size
 from .source import Fault, abridged, blaming
@@ -83,6 +83,13 @@ class Literals:
                 return self._symbols[str(syntax)]
             case "negative":
                 return -self._polynomial(syntax.children[0])
+            case "quotient":
+                size, divisor = map(self._polynomial, syntax.children)
+                if not (at_most(1, divisor) and (isinstance(divisor, int) or at_most(0, size))):
+                    raise _expected(
+                        "a positive divisor, and with symbols in it, no negative dividend", syntax
+                    )
+                return check_size(floor_divide(size, divisor))
             case "sum" | "product" as operation:
                 total, *rest = map(self._polynomial, syntax.children)
                 for size in rest:
@@ -117,7 +124,7 @@ class Literals:
             if math.isinf(float(atom)) and atom != "inf":
                 raise _too_large(syntax, dtype)
             return sign * float(atom)
-        if rule(atom) not in ("NUMBER", "NAME", "sum", "product") or atom in ("true", "false"):
+        if rule(atom) not in ("NUMBER", "NAME", "sum", "product", "quotient") or atom in ("true", "false"):
             raise _expected(f"a number of type {dtype.name}", syntax)
         value = self.size(syntax)
         if isinstance(value, int) and not limits_of(dtype)[0] <= value <= limits_of(dtype)[1]:

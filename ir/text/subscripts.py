@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from ..errors import ArgumentError, ProgramError, RangeError
 from ..layout import Layout, contiguous, coordinates
-from ..sizes import Shape, Size, at_most, divide, estimate
+from ..sizes import Shape, Size, at_most, estimate, floor_divide
 
 
 class Slice(NamedTuple):
@@ -91,9 +91,7 @@ def _extent(entry: Slice, size: Size) -> tuple[Size, Size, int]:
     distance = stop - start if entry.step > 0 else start - stop
     if not _at_most(0, distance):
         return 0, 0, 1
-    length, rest = divide(distance + abs(entry.step) - 1, abs(entry.step))
-    if not isinstance(rest, int):
-        raise _undecidable(f"how many steps of {entry.step} fit in {distance}")
+    length = floor_divide(distance + abs(entry.step) - 1, abs(entry.step))
     return start, length, 1 if length in (0, 1) else entry.step
 
 

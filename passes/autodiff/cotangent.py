@@ -86,8 +86,11 @@ def _add_into(total: Variable, piece: Piece) -> None:
         spread.write(spread.whole, value, indices, accumulate=True)
         return _add_into(total, Piece(spread.read(spread.whole), layout))
     # Windows overlap. Short ones are added an offset at a time; the rest by index, which is serial.
-    size, axis = min((estimate(size), axis) for axis, size in enumerate(layout.shape) if size != 1)
-    if size <= _SMALL_WINDOW and size == layout.shape[axis]:
+    short = [
+        (n, axis) for axis, n in enumerate(layout.shape) if isinstance(n, int) and 1 < n <= _SMALL_WINDOW
+    ]
+    if short:
+        size, axis = min(short)
         for start in range(size):
             _add_into(total, Piece(value.slice(axis, start, 1), layout.slice(axis, start, 1)))
     else:

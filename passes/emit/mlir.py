@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from compiled_grad.ir.context import Location
-from compiled_grad.ir.sizes import Size, symbol, terms
+from compiled_grad.ir.sizes import Quotient, Size, symbol, terms
 from compiled_grad.ir.types import DType, Scalar, bool_, uint8
 
 from ..target import SSE, Target
@@ -91,7 +91,7 @@ class Writer:
         for names, factor in sorted(
             terms(size), key=lambda term: not term[0]
         ):  # the constant last, to be folded
-            factors = [self.symbols.get(name, name) for name in names]
+            factors = list(map(self._factor, names))
             if factor != 1 or not names:
                 factors.append(self.pure(f"arith.constant {factor} : index"))
             term = factors[0]
@@ -99,6 +99,12 @@ class Writer:
                 term = self.pure(f"arith.muli {term}, {other} : index")
             total = self.pure(f"arith.addi {total}, {term} : index") if total else term
         return str(total)
+
+    def _factor(self, name: str) -> str:
+        if not isinstance(name, Quotient):
+            return self.symbols.get(name, name)
+        divisor = self.index_op("maxsi", name.divisor, 1)  # a module may be called with no elements
+        return self.index(self.index_op("divui", name.dividend, divisor))
 
     def index_op(self, op: str, a: Size, b: Size) -> Size:
         if isinstance(a, int) and isinstance(b, int):

@@ -11,7 +11,7 @@ from ...ir.eager.value import Value, full, with_derivative
 from ...ir.eager.variable import Variable
 from ...ir.errors import ProgramError
 from ...ir.primitives.reductions import contract
-from ...ir.sizes import product
+from ...ir.sizes import at_most, product
 from ...ops.arguments import integers, repeated
 from ...ops.formats import image_order
 from ...ops.products import same_dtype
@@ -52,11 +52,19 @@ def _phases(window: Window, length: Any, count: Any) -> Iterator[_Phase]:
     for first in range(stride):
         places = (length - first + stride - 1) // stride
         taps = [tap for tap in range(size) if (first + before - tap * dilation) % stride == 0]
-        if taps and (stride == 1 or places > 0):
+        if taps and (not isinstance(places, int) or places > 0):
             shared, lead = math.gcd(stride, dilation), (taps[-1] * dilation - first - before) // stride
             back = Window(len(taps), 1, dilation // shared, lead, 0)
             back = back._replace(after=int(places - count) + back.reach - 1 - lead)
             yield _Phase(first, places, range(taps[-1], -1, -stride // shared), back)
+
+
+def _whole_strides(window: Window, length: Any, count: Any) -> Any:
+    """A dynamic length is rounded up, so that each phase has a fixed number of places more than `count`."""
+    if isinstance(length, int):
+        return length
+    spare = 0 if at_most(length, window.span(count)) else window.stride - 1
+    return -(-(window.span(count) + spare) // window.stride) * window.stride
 
 
 def transposed(
@@ -64,8 +72,9 @@ def transposed(
 ) -> Value:
     """The convolution's adjoint: for each phase of the strides, correlate x with its taps, mirrored."""
     filters = _by_group(weight, groups).permute([0, 2, 1, *range(3, len(windows) + 3)])
-    result = Variable.holding(full(0, x.dtype, (x.shape[0], groups * filters.shape[1], *lengths)))
-    for phases in itertools.product(*map(_phases, windows, lengths, x.shape[2:])):
+    room = list(map(_whole_strides, windows, lengths, x.shape[2:]))
+    result = Variable.holding(full(0, x.dtype, (x.shape[0], groups * filters.shape[1], *room)))
+    for phases in itertools.product(*map(_phases, windows, room, x.shape[2:])):
         region, taps = result.whole, filters
         for axis, (phase, window) in enumerate(zip(phases, windows), 2):
             region = region.slice(axis, phase.first, phase.places, window.stride)
@@ -74,7 +83,7 @@ def transposed(
         if all(window.stride == 1 for window in windows):
             return part
         result.write(region, part)
-    return result.finish()
+    return result.finish().view(result.whole._replace(shape=(*result.whole.shape[:2], *lengths)))
 
 
 def _input_rule(g: Value, y: Value, windows: Sequence[Window], groups: int, types: Any) -> Value:
@@ -178,7 +187,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
             )
         windows = [w._replace(after=w.after - extra) for w, extra in zip(windows, extras)]
         lengths = [w.span(count) for w, count in zip(windows, input.shape[2:])]
-        if min(lengths) < 1:
+        if any(length < 1 for length in lengths):
             raise ProgramError(
                 f"padding {padding} leaves no output for an input of shape {tuple(input.shape)}"
             )

@@ -1,6 +1,7 @@
 """Padding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ...core.autocast import widened_on_cpu
 from ...core.options import require_one_of
@@ -11,7 +12,7 @@ from ...ir.primitives.memory import copy
 from ...ir.primitives.reductions import flip
 from ...ops.arguments import integers
 from ...ops.formats import image_order
-from ...ops.joining import concatenate, padded
+from ...ops.joining import Widths, concatenate, padded, split_widths
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
@@ -25,8 +26,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise ProgramError(f"the widths {flat} do not fit a tensor of shape {x.shape}")
     if value and mode != "constant":
         raise ProgramError(f"padding of mode {mode!r} takes no value")
-    added = [(max(before, 0), max(after, 0)) for before, after in widths]
-    removed = [(min(before, 0), min(after, 0)) for before, after in widths]
+    added, removed = split_widths(widths)
     if mode == "circular":  # it wraps around what is left, while the others extend what was there
         return wrap(copy(_extended(padded(x, removed), added, mode)))
     fill = float(value) if isinstance(value, float) else value or 0
@@ -34,7 +34,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     return wrap(copy(padded(x, removed)), image_order(input))
 
 
-def _extended(x: Value, widths: Sequence[tuple[int, int]], mode: str) -> Value:
+def _extended(x: Value, widths: Widths, mode: str) -> Value:
     for axis, (before, after) in enumerate(widths):
         if before or after:
             x = concatenate(
@@ -46,7 +46,7 @@ def _extended(x: Value, widths: Sequence[tuple[int, int]], mode: str) -> Value:
 
 def _margin(x: Value, axis: int, width: int, mode: str) -> Value:
     """What goes before the first element."""
-    size = int(x.shape[axis])
+    size: Any = x.shape[axis]
     if size < {"reflect": width + 1, "replicate": 1, "circular": width}[mode]:
         raise ProgramError(f"{mode} padding of {width} is too wide for dimension {axis} of shape {x.shape}")
     if mode == "replicate":

@@ -1,24 +1,23 @@
 """Pooling, over windows of a given size or over as many as the result needs."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ...core.autocast import autocasting
 from ...core.tensor import Tensor, read, wrap
-from ...ir.eager.value import Value, with_derivative
+from ...ir.eager.value import Value, full, with_derivative
 from ...ir.errors import ProgramError
-from ...ir.primitives.elementwise import eq, ne, where
-from ...ir.primitives.memory import constant, gather, iota
+from ...ir.primitives.elementwise import eq, maximum, minimum, ne, where
+from ...ir.primitives.memory import gather, iota
 from ...ir.primitives.reductions import amax, amin
-from ...ir.sizes import product
-from ...ir.types import Array, int32, limits_of
-from ...ops.arguments import repeated
+from ...ir.sizes import at_most, product
+from ...ir.types import bool_, int32, limits_of
+from ...ops.arguments import integer, repeated
 from ...ops.formats import image_order
 from ...ops.promotion import working
 from ...ops.reductions import Axes
-from .windows import Window, channels_first, for_each_rank, is_batch, sliding, windows_of
+from .windows import Window, channels_first, for_each_rank, is_batch, sliding, table, windows_of
 
 # From an input and a fill, to its windows as `windows_of` lays them out.
 Patches = Callable[[Value, Any], Value]
@@ -64,15 +63,20 @@ def _largest(input: Tensor, rank: int, patches_of: Patches, return_indices: bool
     return result, _result(_first_match(patches, largest, places, area, axes), input, rank)
 
 
-def _mean(input: Tensor, rank: int, patches_of: Patches, counts: Sequence[Array]) -> Tensor:
-    """`counts` holds, for each axis, how many elements each window counts as."""
+def _mean(input: Tensor, rank: int, patches_of: Patches, counts: Sequence[Any]) -> Tensor:
+    """`counts` holds, for each axis, how many elements a window counts as: one size, or a value for each."""
     x = _batch(input, rank)
     total = patches_of(x.cast(working(x.dtype)), 0).sum(_window_axes(rank))
-    divisor = np.prod(np.meshgrid(*counts, indexing="ij"), 0).astype(total.dtype.numpy)
-    if np.unique(divisor).size == 1:
-        return _result((total / divisor.item(0)).cast(x.dtype), input, rank)
-    spread = constant(value=divisor.reshape(divisor.shape + (1,) * (rank + 1)))
-    return _result((total / spread).cast(x.dtype), input, rank)
+    divisor = math.prod(
+        _along(count, axis, 2 * rank + 1) if isinstance(count, Value) else count
+        for axis, count in enumerate(counts)
+    )
+    divisor = table(divisor.cast(total.dtype)) if isinstance(divisor, Value) else divisor
+    return _result((total / divisor).cast(x.dtype), input, rank)
+
+
+def _along(vector: Value, axis: int, rank: int) -> Value:
+    return vector.reshape(vector.shape[0] if a == axis else 1 for a in range(rank))
 
 
 def _pooling_windows(
@@ -87,10 +91,10 @@ def _pooling_windows(
 
 def _rounded_up(window: Window, length: int) -> Window:
     """Pad further for a last, partial window, if that starts inside the input."""
-    count = window._replace(after=window.after + window.stride - 1).positions(length)
-    if (count - 1) * window.stride >= length + window.before:
-        count -= 1
-    return window._replace(after=window.after + window.span(count) - length)
+    window = window._replace(after=min(window.after + window.stride, window.reach) - 1)
+    if not isinstance(length, int):
+        return window
+    return window._replace(after=window.after + window.span(window.positions(length)) - length)
 
 
 def _max_pool(rank: int) -> Callable[..., Any]:
@@ -122,50 +126,54 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         """The mean of each window. `stride` is by default `kernel_size`."""
 
-        def count(window: Window, length: int) -> Array:
+        def count(window: Window, length: Any) -> Any:
             margin = window.before if count_include_pad else 0
-            starts = np.arange(window.positions(length)) * window.stride - window.before
-            return np.asarray(np.minimum(starts + window.size, length + margin) - np.maximum(starts, -margin))
+            if max(window.before, window.after) <= margin:
+                return window.size
+            starts = iota(size=window.positions(length)) * window.stride - window.before
+            return minimum(starts + window.size, length + margin) - maximum(starts, -margin)
 
         if divisor_override == 0:
             raise ProgramError("divisor_override must not be zero")
         windows = _pooling_windows(input, rank, kernel_size, stride, padding, 1, ceil_mode)
-        if divisor_override:
-            counts = [np.array([divisor_override])]
-        else:
-            counts = list(map(count, windows, input.shape[-rank:]))
+        counts = [divisor_override] if divisor_override else list(map(count, windows, input.shape[-rank:]))
         return _mean(input, rank, lambda x, fill: windows_of(x, windows, fill), counts)
 
     return avg_pool
 
 
-def _adaptive_windows(input: Tensor, rank: int, output_size: Any) -> tuple[Patches, list[Array]]:
+def _adaptive_windows(input: Tensor, rank: int, output_size: Any) -> tuple[Patches, list[Any]]:
     """Windows that cover each axis as evenly as they can, and their sizes."""
-    lengths = list(map(int, _batch(input, rank).shape[2:]))
-    counts = [n if count is None else count for n, count in zip(lengths, repeated(output_size, rank))]
-    if min(*counts, *lengths) < 1:
-        raise ProgramError(f"an input of shape {tuple(input.shape)} cannot be pooled to size {output_size}")
-    starts = [np.arange(count) * n // count for n, count in zip(lengths, counts)]
-    sizes = [
-        -(np.arange(1, count + 1) * -n // count) - start for n, count, start in zip(lengths, counts, starts)
+    lengths: Any = _batch(input, rank).shape[2:]
+    counts = [
+        n if count is None else integer(count) for n, count in zip(lengths, repeated(output_size, rank))
     ]
-    if all(n % count == 0 for n, count in zip(lengths, counts)):
-        steps = [int(size[0]) for size in sizes]
-        return lambda x, fill: windows_of(x, sliding(steps, steps, 0, 1)), sizes
+    if any(size < 1 for size in (*counts, *lengths)):
+        raise ProgramError(f"an input of shape {tuple(input.shape)} cannot be pooled to size {output_size}")
+    if all(at_most(n % count, 0) for n, count in zip(lengths, counts)):
+        steps = [n // count for n, count in zip(lengths, counts)]
+        return lambda x, fill: windows_of(x, sliding(steps, steps, 0, 1)), steps
+    starts = [iota(size=count) * n / count for n, count in zip(lengths, counts)]
+    stops = [((iota(size=count) + 1) * n + (count - 1)) / count for n, count in zip(lengths, counts)]
 
     def patches_of(x: Value, fill: Any) -> Value:
-        indices, inside = [], np.array(True)
-        for axis, (start, size) in enumerate(zip(starts, sizes)):
-            taps, others = np.arange(size.max()), [a for a in range(2 * rank) if a % rank != axis]
-            indices.append(
-                constant(value=np.expand_dims(start[:, None] + np.minimum(taps, size[:, None] - 1), others))
-            )
-            inside = inside & np.expand_dims(taps < size[:, None], others)
+        indices, inside = [], full(True, bool_)
+        for axis, (n, count) in enumerate(zip(lengths, counts)):
+            start, stop = (_along(ends[axis], axis, 2 * rank) for ends in (starts, stops))
+            places = start + _along(iota(size=_widest(n, count)), rank + axis, 2 * rank)
+            indices.append(table(minimum(places, stop - 1)))
+            inside = inside & (places < stop)
         patches = gather(x.permute([*range(2, rank + 2), 0, 1]), *indices)
-        patches = where(constant(value=inside[..., None, None]), patches, fill)
+        patches = where(table(inside).reshape((*inside.shape, 1, 1)), patches, fill)
         return patches.permute([2 * rank, *range(rank), 2 * rank + 1, *range(rank, 2 * rank)])
 
-    return patches_of, sizes
+    return patches_of, [stop - start for start, stop in zip(starts, stops)]
+
+
+def _widest(length: Any, count: Any) -> Any:
+    """Of the adaptive windows. Each starts at a multiple of `common / count`."""
+    common = math.gcd(length, count) if isinstance(length, int) and isinstance(count, int) else 1
+    return (length + 2 * count - common - 1) // count
 
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:

@@ -1,22 +1,25 @@
 """Changing an image's resolution."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 from ...core.autocast import widened_on_gpu
+from ...core.dimensions import dimensions_of
 from ...core.options import refuse, require_one_of
 from ...core.tensor import Tensor, read, wrap
-from ...ir.eager.value import Value
+from ...ir.eager.value import Value, full
 from ...ir.errors import ArgumentError, ProgramError
-from ...ir.primitives.memory import constant, copy
-from ...ir.types import Array
+from ...ir.primitives.elementwise import absolute, eq, floor, maximum, minimum, where
+from ...ir.primitives.memory import copy, iota
+from ...ir.sizes import at_most, substitute
+from ...ir.types import float32, float64, int64
 from ...ops.arguments import integers, repeated
 from ...ops.formats import image_order
 from ...ops.gathering import slices_at
 from ...ops.promotion import working
 from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+from .windows import table
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
@@ -45,54 +48,80 @@ def interpolate(
         raise ProgramError(f"mode {mode!r} needs floating-point numbers, not {x.type}", help="use .float()")
     if size is None:
         factors = [float(factor) for factor in repeated(scale_factor, rank)]
-        size = [math.floor(length * factor) for length, factor in zip(lengths, factors)]
+        size = list(map(_scaled, lengths, factors))
     sizes = integers(repeated(size, rank))
-    if min(*sizes, *lengths) < 1:
+    if any(n < 1 for n in (*sizes, *lengths)):
         raise ProgramError(f"an input of shape {x.shape} cannot be resized to {sizes}")
     if mode == "area":
         return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](input, sizes)
-    exact = scale_factor is None or recompute_scale_factor
-    steps = [n / count for n, count in zip(lengths, sizes)] if exact else [1 / factor for factor in factors]
-    for axis, (count, step) in enumerate(zip(sizes, steps), 2):
+    is_exact = scale_factor is None or recompute_scale_factor
+    for axis, (count, factor) in enumerate(zip(sizes, [None] * rank if is_exact else factors), 2):
         if mode in _RANKS:
-            x = _blend(x.cast(working(x.dtype)), axis, count, step, mode == "bicubic", bool(align_corners))
+            x = _blend(x.cast(working(x.dtype)), axis, count, factor, mode == "bicubic", bool(align_corners))
         else:
-            x = _nearest(x, axis, count, step, 0.5 if mode == "nearest-exact" else 0)
+            x = _nearest(x, axis, count, factor, 0.5 if mode == "nearest-exact" else 0)
     return wrap(copy(x).cast(input.dtype), image_order(input))
 
 
-def _take(x: Value, axis: int, positions: Array) -> Value:
-    return slices_at(x, constant(value=positions.astype(np.int64).clip(0, int(x.shape[axis]) - 1)), axis)
+def _scaled(length: Any, factor: float) -> Any:
+    """`floor(length * factor)`. A fraction stands for the factor, except where the two round apart."""
+    if not (dimensions := dimensions_of([length])):
+        return math.floor(length * factor)
+    fraction = Fraction(factor).limit_denominator(1 << 10)
+    size = length * fraction.numerator // fraction.denominator
+    if fraction != factor:
+        dimensions.assume_never(
+            lambda at: substitute(size, at) != math.floor(int(substitute(length, at)) * factor),
+            f"how {length} times {factor} rounds",
+        )
+    return size
 
 
-def _nearest(x: Value, axis: int, count: int, step: float, offset: float) -> Value:
-    before, length, after = x.shape[:axis], int(x.shape[axis]), x.shape[axis + 1 :]
-    if count % length == 0 and math.isclose(step * count, length):
+def _take(x: Value, axis: int, positions: Value) -> Value:
+    return slices_at(x, table(minimum(maximum(positions.cast(int64), 0), x.shape[axis] - 1)), axis)
+
+
+def _nearest(x: Value, axis: int, count: Any, factor: float | None, offset: float) -> Value:
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    times = count // length
+    if isinstance(times, int) and at_most(count, times * length) and factor in (None, times):
         # A broadcast, whose gradient needs no scatter.
-        copies = x.reshape((*before, length, 1, *after)).expand((*before, length, count // length, *after))
+        copies = x.reshape((*before, length, 1, *after)).expand((*before, length, times, *after))
         return copies.reshape((*before, count, *after))
     # In float32 for every dtype, so that a position on a boundary falls on the side that it does in PyTorch.
-    return _take(x, axis, (np.arange(count, dtype=np.float32) + offset) * np.float32(step))
+    return _take(
+        x, axis, (iota(size=count).cast(float32) + offset) * _step(length, count, factor).cast(float32)
+    )
 
 
-def _cubic(distance: Array) -> Array:
+def _step(length: Any, count: Any, factor: float | None) -> Value:
+    """How far apart in the input two neighbours in the result lie."""
+    return full(length, float64) / count if factor is None else full(1 / factor, float64)
+
+
+def _cubic(distance: Value) -> Value:
     """Keys' kernel, with a = -0.75."""
-    near = (1.25 * distance - 2.25) * distance**2 + 1
+    near = (1.25 * distance - 2.25) * (distance * distance) + 1
     far = -0.75 * (((distance - 5) * distance + 8) * distance - 4)
-    return np.asarray(np.where(distance <= 1, near, far))
+    return where(distance <= 1, near, far)
 
 
-def _blend(x: Value, axis: int, count: int, step: float, cubic: bool, align_corners: bool) -> Value:
-    length = int(x.shape[axis])
-    if count == length and not cubic:
+def _blend(x: Value, axis: int, count: Any, factor: float | None, cubic: bool, align_corners: bool) -> Value:
+    length, index = x.shape[axis], iota(size=count).cast(float64)
+    if at_most(count, length) and at_most(length, count) and not cubic:
         return x
-    centres = np.linspace(0, length - 1, count) if align_corners else (np.arange(count) + 0.5) * step - 0.5
+    if align_corners:
+        centres = index * (length - 1) / maximum(full(count - 1, float64), 1)
+    else:
+        centres = (index + 0.5) * _step(length, count, factor) - 0.5
+    if not (cubic or isinstance(count - length, int)):  # the sizes may yet be equal
+        centres = where(eq(full(count, int64), length), index, centres)
     terms = []
     for offset in (-1, 0, 1, 2) if cubic else (0, 1):
-        positions = np.floor(centres) + offset
-        distance = abs(positions - centres).reshape((count,) + (1,) * (len(x.shape) - axis - 1))
+        positions = floor(centres) + offset
+        distance = absolute(positions - centres).reshape((count,) + (1,) * (len(x.shape) - axis - 1))
         weights = _cubic(distance) if cubic else 1 - distance
-        terms.append(_take(x, axis, positions) * constant(value=weights.astype(x.dtype.numpy)))
+        terms.append(_take(x, axis, positions) * table(weights.cast(x.dtype)))
     return sum(terms[1:], terms[0])
 
 

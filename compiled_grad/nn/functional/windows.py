@@ -1,12 +1,16 @@
 """The windows that convolutions and pooling slide over an input."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from ...core.tensor import Tensor
+from ...core.tensor import Tensor, current_trace
+from ...core.trace import NoValue, Sources
+from ...ir.context import context
 from ...ir.eager.value import Value
 from ...ir.errors import ProgramError
 from ...ir.layout import Layout, contiguous
+from ...ir.primitives.memory import constant
 from ...ops.arguments import integers, repeated
 from ...ops.joining import padded
 
@@ -50,6 +54,13 @@ def windows_of(x: Value, windows: Sequence[Window], fill: Any = 0) -> Value:
     return x.view(Layout(shape, (batch, *moves, channel, *taps)))
 
 
+def table(x: Value) -> Value:
+    """Positions or weights. Unless a size is dynamic, they are worked out once, while tracing."""
+    with suppress(NoValue):
+        return constant(value=current_trace().evaluate(x, Sources.CONSTANTS)) if context.graph else x
+    return x
+
+
 def channels_first(x: Value, rank: int) -> Value:
     return x.permute([0, rank + 1, *range(1, rank + 1)])
 
@@ -64,7 +75,7 @@ def sliding(sizes: Sequence[int], stride: Any, padding: Any, dilation: Any) -> l
         raise ProgramError(f'padding must be numbers, "valid", or "same" with stride 1, not {padding!r}')
     else:
         widths = [(width, width) for width in integers(repeated(0 if padding == "valid" else padding, rank))]
-    if min(*sizes, *strides, *dilations) < 1 or min(min(widths)) < 0:
+    if any(x < 1 for x in (*sizes, *strides, *dilations)) or any(before < 0 for before, _ in widths):
         raise ProgramError(
             f"size {tuple(sizes)}, stride {stride} and dilation {dilation} must be positive, "
             f"and padding {padding} not negative"

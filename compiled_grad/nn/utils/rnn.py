@@ -10,7 +10,7 @@ from ...core.tensor import Tensor
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.types import Array
 from ...ops.creation import tensor
-from ...ops.exchange import array_of
+from ...ops.exchange import values_of
 from ...ops.joining import stack
 from ..functional import pad
 
@@ -42,7 +42,7 @@ class PackedSequence(_Packed):
 
 
 def step_sizes(sequence: PackedSequence) -> Array:
-    return array_of(
+    return values_of(
         sequence.batch_sizes, "a packed sequence", "pad the batch to one length, and mask the loss"
     )
 
