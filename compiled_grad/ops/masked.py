@@ -32,7 +32,7 @@ class Masked(Tensor):
     def __getattr__(self, name: str) -> Any:
         if name == "_state":
             return self.settle("this line needs its shape")._state
-        return super().__getattr__(name)
+        return super().__getattr__(name)  # type: ignore[misc]
 
     def settle(self, why: str) -> Tensor:
         """Become the plain tensor."""
@@ -113,11 +113,11 @@ class Masked(Tensor):
         return wrap(spread.reshape((*x.shape[:axis], *self.mask.shape, *x.shape[axis + 1 :])))
 
     def wide_mask(self) -> Tensor:
-        return self.mask[(..., *[None] * self.trailing)].expand(self.whole.shape)  # type: ignore[no-any-return]
+        return self.mask[(..., *[None] * self.trailing)].expand(self.whole.shape)
 
     def filled(self, neutral: Any) -> Tensor:
         """At full size, with `neutral` where nothing is selected."""
-        return self.whole.masked_fill(~self.wide_mask(), neutral)  # type: ignore[no-any-return]
+        return self.whole.masked_fill(~self.wide_mask(), neutral)
 
 
 def through_masks(compute: Callable[..., Tensor], *operands: Any) -> Tensor:
