@@ -336,8 +336,9 @@ def floor_divide(size: Size, divisor: Size) -> Size:
         return size // divisor
     whole, rest = divide(size, divisor)
     if isinstance(divisor, Symbolic):
-        if at_most(0, rest) and at_most(rest + 1, divisor):
-            return whole
+        for quotient in (whole, whole - 1):
+            if at_most(quotient * divisor, size) and at_most(size + 1, (quotient + 1) * divisor):
+                return quotient
         shared = reduce(Counter.__and__, (Counter(names) for names, _ in terms(size) + divisor.terms))
         if common := tuple(shared.elements()):
             return floor_divide(*(divide(x, Symbolic(((common, 1),)))[0] for x in (size, divisor)))

@@ -286,7 +286,7 @@ NEEDS_A_NUMBER = [
     lambda x: x * max(x.size(0), 2),
     lambda x: x * math.sqrt(x.size(0)),
     lambda x: x * np.array(x.shape).prod(),
-    lambda x: x[: x.size(0) // 2],
+    lambda x: x.split(2),
     lambda x: x.squeeze(),
     lambda x: x.unbind(),
 ]

@@ -12,7 +12,7 @@ import compiled_grad as cg
 from compiled_grad.runtime.executable import Executable
 
 VALUE_READS = {
-    "where": lambda x: x if x.sum() > 0 else -x,
+    "where": lambda x: x if x @ x > 0 else -x,
     "call item() outside": lambda x: x.sum().item(),
     "x.float()": lambda x: float(x.sum()),
     "read it outside": lambda x: x.numpy(),

@@ -108,3 +108,16 @@ def test_several_models_and_optimizers_are_named_by_their_variables():
     state = capture({"step": (step, (cg.ones(2),))}).state
     assert {"artist.weight", "critic.weight", "first.artist.weight.momentum_buffer"} <= set(state)
     assert (state["first.0.lr"], state["second.0.lr"]) == (0.1, 0.2)
+
+
+def test_a_module_checks_its_assertions_and_the_conditions_that_it_was_traced_for(export):
+    def scale(x, mask):
+        assert x @ x < 10, "too long"
+        return x * 2 if mask.all() else x * mask
+
+    module = cg.load_module(export({"scale": (scale, (cg.ones(2), cg.ones(2)))}))
+    assert module.scale([1, 2], [3, 4]).tolist() == [2, 4]
+    with pytest.raises(AssertionError, match="too long"):
+        module.scale([3, 2], [3, 4])
+    with pytest.raises(RuntimeError, match=r"(?s)traced for one value of a tensor.*if mask.all\(\)"):
+        module.scale([1, 2], [3, 0])

@@ -48,11 +48,16 @@ def cases():
     def branches_on_rate(x):
         return x if optimizer.param_groups[0]["lr"] > 0.01 else -x
 
+    def starts_once(x):
+        if not model.last.any():
+            model.last.copy_(x)
+
     def fills_grad(x):
         x.sum().backward()
 
     return [
         (assigns, (X,), "assigns `last`"),
+        (starts_once, (X,), "needs the value of `last` in Python, and `.*` changes that"),
         (prints, (X,), "calls compiled_grad.print"),
         (switches, (X,), "leaves a module in another mode"),
         (crosses, (X,), "differentiates through a tensor that was computed outside"),
