@@ -222,6 +222,8 @@ def compose(outer: Layout, inner: Layout) -> Layout | None:
         return outer.shift(inner.offset)
     if outer.size == 0:
         return contiguous(outer.shape)
+    if outer == contiguous(inner.shape):  # with symbols, the search below can miss even this
+        return inner
     sizes, steps = zip(*merged_axes(inner))
     indices = coordinates(outer, sizes)
     if indices is None:

@@ -298,10 +298,13 @@ def _cases(gap: Size) -> list[dict[str, Size]]:
         name, divisor, offset = symbols([quotient.dividend])[0], int(quotient.divisor), _offset(quotient)
         remainders = [(r, r) for r in range(divisor)] if offset is None else [(0, divisor - 1)]
         return [{name: x} for span in remainders for x in _blocks(name, offset or 0, divisor, *span)]
-    for name in symbols([gap]):  # a line is lowest at one of its ends
+    for name in symbols([gap]):
         least, most = _limits(name)
-        if most is not None and slope(gap, name) is not None:
+        if most is not None and slope(gap, name) is not None:  # a line is lowest at one of its ends
             return [{name: least}, {name: most}]
+        if most is not None:
+            middle = (least + most) // 2
+            return [{name: half} for half in between(least, middle) + between(middle + 1, most)]
     return []
 
 
@@ -311,9 +314,9 @@ def _blocks(name: str, offset: int, divisor: int, low: int, high: int) -> Iterat
     first, start = divmod(least + offset, divisor)
     last, stop = (None, high) if most is None else divmod(most + offset, divisor)
     partial = dict.fromkeys([first] * (start > low) + [last] * (stop < high))
-    for k in (k for k in partial if k is not None):
-        ends = max(low, start if k == first else low), min(high, stop if k == last else high)
-        yield from (divisor * k + r - offset for r in between(*ends))
+    for edge in (edge for edge in partial if edge is not None):
+        ends = max(low, start if edge == first else low), min(high, stop if edge == last else high)
+        yield from (divisor * edge + r - offset for r in between(*ends))
     for k in between(first + (first in partial), None if last is None else last - (last in partial)):
         yield from (divisor * k + r - offset for r in between(low, high))
 
@@ -364,14 +367,20 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     """A quotient and a remainder. With symbols, the remainder may exceed the divisor."""
     if isinstance(size, int) and isinstance(divisor, int):
         return divmod(size, divisor)
-    names, factor = max(terms(divisor), key=lambda term: len(term[0]))
-    parts = []
-    for monomial, count in terms(size):
-        if Counter(names) <= Counter(monomial):
-            rest = tuple((Counter(monomial) - Counter(names)).elements())
-            parts.append((rest, -(-count // factor) if count < 0 and _moves(monomial) else count // factor))
-    quotient = _from_terms(parts, type(size) if isinstance(size, Symbolic) else Symbolic)
-    return quotient, size - quotient * divisor
+    names, factor = max(terms(divisor), key=_degree)
+    kind, lead, done = type(size) if isinstance(size, Symbolic) else Symbolic, Counter(names), set()
+    quotient: Size = 0
+    while left := [term for term in terms(size) if term[0] not in done and lead <= Counter(term[0])]:
+        monomial, count = max(left, key=_degree)
+        times = -(-count // factor) if count < 0 and _moves(monomial) else count // factor
+        part = _from_terms([(tuple((Counter(monomial) - lead).elements()), times)], kind)
+        quotient, size = quotient + part, size - part * divisor
+        done.add(monomial)
+    return quotient, size
+
+
+def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
+    return len(term[0]), term[0]
 
 
 def _moves(monomial: Monomial) -> bool:

@@ -27,12 +27,12 @@ _view = PRIMITIVES["view"].evaluate
 class Source(NamedTuple):
     """Where an input of the graph lies: it starts `before` elements ahead of one of a call's states."""
 
-    index: int
+    state: int
     before: Size
     is_argument: bool
 
     def read(self, states: Sequence[State], type: Type, sizes: Sizes) -> Array:
-        state = states[self.index]
+        state = states[self.state]
         storage, start = state.variable.storage, state.layout.offset - substitute(self.before, sizes)
         if storage.damage or storage.graph:
             storage.require_usable()

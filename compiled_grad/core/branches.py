@@ -78,7 +78,7 @@ def _fails_assertion(step: dis.Instruction) -> bool:
 def failing_answer(caller: FrameType) -> bool | None:
     """The answer to `bool` that would fail an assertion, if there is one."""
     steps, position = _now(frame := users_frame(caller))
-    step, answers = steps[position], (False, True)
+    step, answers = steps[position], _PASSED_ON["bool"]
     if step.opname.startswith("CALL"):
         position, answers = (
             position + 1,

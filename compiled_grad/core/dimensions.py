@@ -104,8 +104,8 @@ class Dimensions:
         if self.is_settled or loop_indices([gap]) or not (solution := solve(gap, self.example)):
             return None
         new = Dimensions({str(name): name.example for name in self.all})
-        renaming = {old: name.size for old, name in zip(self.all, new.all)}
-        values = {old: substitute(solution.get(old, old.size), renaming) for old in self.all}
+        renaming: dict[str, Size] = {old: name.size for old, name in zip(self.all, new.all)}
+        values: dict[str, Size] = {old: substitute(solution.get(old, old.size), renaming) for old in self.all}
         new.symbols = {name: substitute(size, values) for name, size in self.symbols.items()}
         for size in new.symbols.values():
             new.decide(size - 1)

@@ -101,11 +101,11 @@ def _require_free_floats(trace: Trace, labels: Labels) -> None:
 def _require_fixed_conditions(trace: Trace, traces: Sequence[Trace], labels: Labels) -> None:
     """A module checks the values that Python saw. It would soon fail on one that it changes itself."""
     for source in (x for x in trace.program.value_guard.sources.values() if not x.is_argument):
-        storage = trace.states[source.index].variable.storage
+        storage = trace.states[source.state].variable.storage
         for writer in traces:
             for position, regions in writer.program.writes.items():
                 if writer.program.buffers[position].locate(writer.states)[0] is storage:
-                    what = _name(trace, source.index, labels)
+                    what = _name(trace, source.state, labels)
                     reason = f"needs the value of {what} in Python, and `{writer.name}` changes that"
                     places = [(location, "written here") for location in regions.values()][:1]
                     raise refuse(trace, reason, "choose with where(condition, a, b) or cond", *places)

@@ -77,7 +77,8 @@ def patches(T, x):
     """As a vision transformer embeds them."""
     x = F(T).conv2d(x, weights(T, 3, 2, 4, 4), stride=4)
     places = F(T).interpolate(weights(T, 1, 3, 2, 2), x.shape[2:], mode="bicubic")
-    return T.cat([weights(T, 1, 1, 3).expand(x.size(0), -1, -1), (x + places).flatten(2).transpose(1, 2)], 1)
+    x = T.cat([weights(T, 1, 1, 3).expand(x.size(0), -1, -1), (x + places).flatten(2).transpose(1, 2)], 1)
+    return (x @ x.mT / 9).softmax(2) @ x
 
 
 def data(*shape):

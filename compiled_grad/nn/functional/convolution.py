@@ -11,7 +11,7 @@ from ...ir.eager.value import Value, full, with_derivative
 from ...ir.eager.variable import Variable
 from ...ir.errors import ProgramError
 from ...ir.primitives.reductions import contract
-from ...ir.sizes import at_most, product
+from ...ir.sizes import at_most, floor_divide, product
 from ...ops.arguments import integers, repeated
 from ...ops.formats import image_order
 from ...ops.products import same_dtype
@@ -22,12 +22,12 @@ def _patches(x: Value, windows: Sequence[Window], groups: int) -> Value:
     """As [batch, *positions, group, 1, channel, *window]."""
     patches, split = windows_of(x, windows), len(windows) + 1
     return patches.reshape(
-        (*patches.shape[:split], groups, 1, int(x.shape[1]) // groups, *patches.shape[split + 1 :])
+        (*patches.shape[:split], groups, 1, floor_divide(x.shape[1], groups), *patches.shape[split + 1 :])
     )
 
 
 def _by_group(weight: Value, groups: int) -> Value:
-    return weight.reshape((groups, int(weight.shape[0]) // groups, *weight.shape[1:]))
+    return weight.reshape((groups, floor_divide(weight.shape[0], groups), *weight.shape[1:]))
 
 
 def _correlate(x: Value, filters: Value, windows: Sequence[Window]) -> Value:
@@ -93,7 +93,7 @@ def _input_rule(g: Value, y: Value, windows: Sequence[Window], groups: int, type
 def _weight_rule(g: Value, x: Value, windows: Sequence[Window], groups: int, types: Any) -> Value:
     rank = len(windows)
     g = g.permute([0, *range(2, rank + 2), 1])
-    g = g.reshape((*g.shape[:-1], groups, int(g.shape[-1]) // groups) + (1,) * (rank + 1))
+    g = g.reshape((*g.shape[:-1], groups, floor_divide(g.shape[-1], groups)) + (1,) * (rank + 1))
     return contract(g, _patches(x, windows, groups), axes=tuple(range(rank + 1))).reshape(types[1].shape)
 
 

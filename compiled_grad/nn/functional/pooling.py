@@ -172,8 +172,8 @@ def _adaptive_windows(input: Tensor, rank: int, output_size: Any) -> tuple[Patch
 
 def _widest(length: Any, count: Any) -> Any:
     """Of the adaptive windows. Each starts at a multiple of `common / count`."""
-    common = math.gcd(length, count) if isinstance(length, int) and isinstance(count, int) else 1
-    return (length + 2 * count - common - 1) // count
+    common = math.gcd(length, count) if isinstance(length, int) and isinstance(count, int) else 0
+    return (length - common - 1) // count + 2
 
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
