@@ -77,8 +77,8 @@ class Program:
         self.dimensions = trace.dimensions
         if self.dimensions:
             visible = [storage.data for storage in exports.visible().values()]
+            require_elements(self.dimensions, trace.graph)
             require_unseen_copies(self.dimensions, trace.graph, visible)
-            require_elements(trace.graph)
             self.dimensions.is_settled = True
         self.traced = trace.graph  # dead nodes and all
         self.graph, self.buffers = trace.graph.without_dead_nodes(), trace.buffers

@@ -326,14 +326,16 @@ class DynamicSize(Symbolic):
     __array__ = __round__ = __index__
 
 
-def require_elements(graph: Graph) -> None:
+def require_elements(dimensions: Dimensions, graph: Graph) -> None:
     """The type rules take a symbolic size to be 1 or more."""
     first_uses: dict[Size, Location] = {}
     for node in graph.all_nodes():
         for size in node.type.shape:
             first_uses.setdefault(size, node.location)
     for size, location in first_uses.items():
-        if isinstance(size, Symbolic) and not at_most(1, size):
+        if isinstance(size, int) or at_most(1, size):
+            continue
+        if dimensions.is_settled or not dimensions.decide(size - 1):
             raise ProgramError(
                 f"the size {size} may be 0 or negative",
                 (location, "computed here"),

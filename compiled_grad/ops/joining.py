@@ -40,8 +40,19 @@ def split_widths(widths: Widths) -> tuple[Widths, Widths]:
 def padded(x: Value, widths: Widths, fill: Any = 0) -> Value:
     """`widths` holds what to add before and after on each axis. A negative one cuts."""
     widths, cuts = split_widths(widths)
-    for axis, (before, after) in enumerate(cuts):
+    left = [size + before + after for size, (before, after) in zip(x.shape, cuts)]
+    if all(isinstance(size, int) or at_most(1, size) for size in left):
+        return _extended(_cut(x, cuts), widths, fill)
+    return _cut(_extended(x, widths, fill), cuts)  # at some sizes, nothing of `x` may be left
+
+
+def _cut(x: Value, widths: Widths) -> Value:
+    for axis, (before, after) in enumerate(widths):
         x = x.slice(axis, -before, x.shape[axis] + before + after)
+    return x
+
+
+def _extended(x: Value, widths: Widths, fill: Any) -> Value:
     if all(at_most(before + after, 0) for before, after in widths):
         return x
     shape = tuple(size + sum(width) for size, width in zip(x.shape, widths))

@@ -32,6 +32,8 @@ ALONG_A_LENGTH = {
     "unfold": (3, lambda T, x: x.unfold(2, 3, 2) * 2),
     "strided conv": (1, lambda T, x: F(T).conv1d(x, weights(T, 3, 2, 3), stride=2, padding=1)),
     "dilated conv": (5, lambda T, x: F(T).conv1d(x, weights(T, 3, 2, 3), stride=3, dilation=2)),
+    "wide strides": (1, lambda T, x: F(T).conv1d(x, weights(T, 3, 2, 5), stride=4, padding=2)),
+    "attention to the rest": (2, lambda T, x: ((y := x.mT[:, 1:]) @ y.mT).softmax(2) @ y),
     "transposed conv": (1, lambda T, x: F(T).conv_transpose1d(x, weights(T, 2, 3, 3), stride=2, padding=1)),
     "max pool": (1, lambda T, x: F(T).max_pool1d(x, 3, 2, 1, ceil_mode=True, return_indices=True)),
     "avg pool": (1, lambda T, x: F(T).avg_pool1d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)),
