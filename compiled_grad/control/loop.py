@@ -24,7 +24,7 @@ from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.graph import Node
 from ..ir.primitives.control import UNBOUNDED
 from ..ir.primitives.memory import copy
-from ..ir.sizes import Size
+from ..ir.sizes import Size, at_most
 from ..ir.types import Type, int64
 from ..ops.selected import Selection
 from ..passes.autodiff.backward import Ancestry, Seeds, upstream
@@ -84,8 +84,8 @@ class LoopTrace(BodyTrace, LoopScope):
         return Value(outer, Variable(outer).whole)
 
     def _require_unwritten(self) -> None:
-        for outer, location in self._evaluated.items() if self.turns.times != 1 else ():
-            if writer := self._written.get(self.storages[outer].data):
+        for outer, location in self._evaluated.items():
+            if (writer := self._written.get(self.storages[outer].data)) and not at_most(self.turns.times, 1):
                 raise ProgramError(
                     f"this line needs a tensor's value, and it differs between iterations of {self.name}",
                     (writer, "written here"),
