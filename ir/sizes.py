@@ -193,12 +193,10 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 
 
 def _limits(name: str) -> tuple[int, int | None]:
-    if isinstance(name, Quotient) and isinstance(name.divisor, int):
-        least = sum(c * math.prod(_limits(x)[0] for x in names) for names, c in terms(name.dividend))
-        return least // name.divisor, None
-    return (
-        (name.least, name.most) if isinstance(name, Bounded) else (int(not isinstance(name, Quotient)), None)
-    )
+    if not isinstance(name, Quotient):
+        return (name.least, name.most) if isinstance(name, Bounded) else (1, None)
+    least = sum(factor * math.prod(_limits(x)[0] for x in names) for names, factor in terms(name.dividend))
+    return least // name.divisor if isinstance(name.divisor, int) else 0, None
 
 
 def nearest(name: str, value: int) -> int:
@@ -230,9 +228,8 @@ def at_most(small: Size, large: Size) -> bool:
         return all(at_most(0, substitute(gap, {index: end})) for end in ends)
     stated = (x for x in sorted(_factors([gap])) if not (isinstance(x, Quotient) and _can_split(x)))
     facts = list(dict.fromkeys(fact for x in stated for fact in getattr(x, "facts", ())))
-    return estimate(gap) >= 0 and any(
-        map(_holds_in_each_case, itertools.islice(_using(gap, facts), _MOST_USES))
-    )
+    rests = itertools.islice(_using(gap, facts), _MOST_USES)
+    return estimate(gap) >= 0 and any(map(_holds_in_each_case, rests))
 
 
 def _using(gap: Size, facts: Sequence[Size]) -> Iterator[Size]:
@@ -245,9 +242,8 @@ def _using(gap: Size, facts: Sequence[Size]) -> Iterator[Size]:
         for later, fact in enumerate(facts, 1):
             for names, factor in terms(fact):
                 times = divide(gap, _from_terms([(names, factor)]))[0] if names else 0
-                if (
-                    times != 0 and len(names) == 1 and abs(factor) == 1
-                ):  # the fact becomes a symbol in its place
+                if times != 0 and len(names) == 1 and abs(factor) == 1:
+                    # A new symbol for the fact's value takes the place of this one.
                     solved = kept | {names[0]: symbol(names[0]) + (between(0, None)[0] - fact) * factor}
                     pending.append((substitute(gap, solved), [substitute(x, solved) for x in facts[later:]]))
                 elif times != 0 and _is_evident(times):

@@ -110,6 +110,7 @@ class ProgramTrace(Trace):
         self._shared: dict[Storage | Variable, Input] = {}  # the first proxy of each pinned one
         self._index: dict[State, int] = {}
         self._assumed: set[Hashable] = set()
+        self._answers: dict[int, Array] = {}  # so that what each layer asks is computed once
         self._floats: dict[int, Number] = {}
         for index in range(len(given)):
             self._note(index)
@@ -151,11 +152,12 @@ class ProgramTrace(Trace):
         are_masks = all(node.type.dtype is bool_ and not x.is_argument for node, x in inputs.items())
         if sources is Sources.CONSTANTS or (sources is Sources.MASKS and (is_dynamic or not are_masks)):
             raise NoValue("is known only at run time")
-        answer = self.value_guard.add(graph, inputs, self.states, self._sizes)
-        if self._is_final:
-            message = "this line was traced for one value of a tensor, and it now has another"
-            require_none(ne(value, constant(value=answer)), message)
-        return answer
+        if (key := self.contents.identify(value)) not in self._answers:
+            self._answers[key] = self.value_guard.add(graph, inputs, self.states, self._sizes)
+            if self._is_final:
+                message = "this line was traced for one value of a tensor, and it now has another"
+                require_none(ne(value, constant(value=self._answers[key])), message)
+        return self._answers[key]
 
     def _source(self, input: Node) -> Source:
         member = self.buffers[self.contents.result.inputs.index(input)].members[0]

@@ -51,7 +51,7 @@ class ValueGuard:
     def __init__(self) -> None:
         self.sources: dict[Node, Source] = {}
         self._nodes: dict[Node, None] = {}
-        self.answers: dict[Node, Array] = {}
+        self._answers: dict[Node, Array] = {}
 
     def add(self, graph: Graph, sources: dict[Node, Source], states: Sequence[State], sizes: Sizes) -> Array:
         """The graph's output now. The guard holds while it stays the same."""
@@ -63,14 +63,14 @@ class ValueGuard:
         if work > _MOST_WORK + _FREE_PASSES * arguments:
             raise NoValue("takes more work than can be done before each call")
         self._nodes, self.sources = nodes, all_sources
-        self.answers[graph.outputs[0]] = _runner(graph, sources, sizes)(states)[0]
-        return self.answers[graph.outputs[0]]
+        self._answers[graph.outputs[0]] = _runner(graph, sources, sizes)(states)[0]
+        return self._answers[graph.outputs[0]]
 
     def conditions(self, sizes: Sizes) -> list[Formula]:
-        if not self.answers:
+        if not self._answers:
             return []
-        run = _runner(Graph(list(self.sources), list(self._nodes), list(self.answers)), self.sources, sizes)
-        return [lambda states: all(map(np.array_equal, run(states), self.answers.values()))]
+        run = _runner(Graph(list(self.sources), list(self._nodes), list(self._answers)), self.sources, sizes)
+        return [lambda states: all(map(np.array_equal, run(states), self._answers.values()))]
 
 
 def _work(node: Node, sizes: Sizes) -> int:

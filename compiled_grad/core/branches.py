@@ -65,6 +65,8 @@ def _always_reaches(
             truth = None if truth is None else not truth
         elif step.opname == "STORE_FAST":
             truth, variables = None, variables | {step.argval: truth}
+        elif step.opname == "LOAD_CONST" and isinstance(step.argval, bool):
+            truth = step.argval
         elif step.opname not in _KEEPS_TRUTH:
             truth = variables.get(step.argval) if step.opname.startswith("LOAD_FAST") else None
         paths += ((later, truth, variables) for later in following)
@@ -79,11 +81,10 @@ def failing_answer(caller: FrameType) -> bool | None:
     """The answer to `bool` that would fail an assertion, if there is one."""
     steps, position = _now(frame := users_frame(caller))
     step, answers = steps[position], _PASSED_ON["bool"]
-    if step.opname.startswith("CALL"):
-        position, answers = (
-            position + 1,
-            _PASSED_ON.get(_callee(steps, step), ()) if frame is caller else answers,
-        )
+    if step.opname.startswith("CALL") and frame is caller:
+        answers = _PASSED_ON.get(_callee(steps, step), ())
+    # From Python 3.13 on, a comparison may call `bool` itself.
+    position += step.opname.startswith("CALL") or step.argrepr.startswith("bool(")
     failing = [x for x in (False, True) if _always_reaches(_fails_assertion, steps, position, x)]
     return failing[0] if len(failing) == 1 and failing[0] in answers else None
 

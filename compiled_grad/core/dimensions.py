@@ -14,7 +14,7 @@ import itertools
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn
 
@@ -125,11 +125,12 @@ class Dimensions:
             refuse(question)
         self.exceptions.append(test)
 
-    def may_hold(self, test: Callable[[Sizes], bool], sizes: Iterable[Size]) -> bool:
+    def may_hold(self, test: Callable[[Sizes], bool], sizes: Sequence[Size]) -> bool:
         """For a test of layouts. If their sizes only grow with the symbols, it can hold only at a bound."""
         choices = ([x.size, x.least, *filter(None, [x.most])] for x in self.all)
         extremes: Iterator[Any] = (dict(zip(self.all, values)) for values in itertools.product(*choices))
-        return bool(self.facts or quotients(sizes)) or any(map(test, extremes))
+        has_facts = any(name.facts for name in symbols(sizes) if isinstance(name, Bounded))
+        return has_facts or bool(quotients(sizes)) or any(map(test, extremes))
 
     def decide(self, size: Size) -> bool:
         """Whether the size is 0 or more in this call. From now on that is certain."""

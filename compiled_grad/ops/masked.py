@@ -93,13 +93,10 @@ class Masked(Tensor):
             operand.settle("combined here with a selection by another mask")
         if isinstance(operand, Tensor):
             selected = operand.ndim - self.trailing - 1  # its axis that meets the selected one
+            if selected >= 0 and isinstance(size := operand.shape[selected], int) and size == 1:
+                return operand.unflatten(selected, (1,) * self.mask.ndim)
             if selected >= 0:
-                is_one = isinstance(size := operand.shape[selected], int) and size == 1
-                return (
-                    operand.unflatten(selected, (1,) * self.mask.ndim)
-                    if is_one
-                    else self._spread(operand, selected)
-                )
+                return self._spread(operand, selected)
         return operand
 
     def _spread(self, operand: Tensor, axis: int) -> Tensor:

@@ -165,11 +165,11 @@ def test_any_other_value_is_refused_at_its_line(reason, function):
     assert caught.value.places[-1][0] == (__file__, function.__code__.co_firstlineno)
 
 
-def test_an_argument_of_any_size_may_be_tested():
-    graph = cg.trace(
-        lambda mask: cg.ones(1) if (mask == 0).all() else cg.ones(2), cg.zeros(1 << 23, dtype=cg.bool)
-    )
-    assert graph.outputs[0].type.size == 1
+def test_each_layer_may_test_an_argument_of_any_size():
+    def layers(mask):
+        return cg.ones(sum(bool((mask == 0).all()) for _ in range(30)))
+
+    assert cg.trace(layers, cg.zeros(1 << 23, dtype=cg.bool)).outputs[0].type.size == 30
 
 
 def test_a_boolean_buffer_selects_a_shape_and_is_guarded_only_then():
