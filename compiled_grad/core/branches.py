@@ -147,8 +147,10 @@ def _is_pytests(step: dis.Instruction) -> bool:
 
 
 def is_condition(caller: FrameType) -> bool:
-    """Whether the result of this call goes to a branch, by way of operators and `abs` alone."""
-    steps, position = _now(users_frame(caller))
+    """Whether the result of this call of the user's goes to a branch, by way of operators and `abs` alone."""
+    if users_frame(caller) is not caller:
+        return False
+    steps, position = _now(caller)
     above = 0  # the values on top of it on the stack
     for step in steps[position + 1 :]:
         if step.opcode in dis.hasjrel:

@@ -162,7 +162,7 @@ def item(self: Tensor) -> Any:
     """The only element, as a Python number. A compiled function can read a constant's, and test any other."""
     if context.graph and self.dtype is bool_:
         return _truth(self, sys._getframe())
-    if context.graph and is_condition(sys._getframe()):
+    if context.graph and is_condition(sys._getframe(2)):  # past the wrapper that each op has
         # It stays a tensor, so that the guard is on the condition's answer and not on this number.
         require_one_element(self, "item()")
         return weak(
@@ -197,7 +197,7 @@ def __float__(self: Tensor) -> float:
 
 @method()
 def __int__(self: Tensor) -> int:
-    is_tested = context.graph and not self.dtype.is_floating_point and is_condition(sys._getframe())
+    is_tested = context.graph and not self.dtype.is_floating_point and is_condition(sys._getframe(1))
     instead = "keep computing with the tensor: x.long() changes its dtype"
     return int(only_element(self, "int()", instead, Sources.INPUTS if is_tested else Sources.CONSTANTS))
 

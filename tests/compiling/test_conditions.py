@@ -1,4 +1,4 @@
-"""Python sees a tensor's value: that of a constant, through a guard, or in an assertion that the run checks."""
+"""Python sees a tensor's value: that of a constant, through a guard, or in an assertion that is checked."""
 
 import numpy as np
 import pytest
@@ -228,17 +228,19 @@ def test_an_assertion_keeps_its_message():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_functions_that_assert_raise_as_pytorchs_do(compiled):
-    for check, error in (
-        (lambda T, x: T._assert(x.sum() > 0, "too low"), AssertionError),
-        (lambda T, x: T._assert_async(x.sum() > 0, "too low"), RuntimeError),
-        (lambda T, x: T._check(x.size(0) > 1, lambda: "too low"), RuntimeError),
-    ):
-        mine = cg.compile(lambda x, check=check: check(cg, x), dynamic={"x": {0: "n"}}, disable=not compiled)
-        mine(cg.ones(2))
-        for fail in (lambda: mine(-cg.ones(1)), lambda: check(torch, -torch.ones(1))):  # noqa: B023
-            with pytest.raises(error, match="too low"):
-                fail()
+@pytest.mark.parametrize(
+    ("check", "error"),
+    [
+        (lambda x: cg._assert(x.sum() > 0, "too low"), AssertionError),
+        (lambda x: cg._assert_async(x.sum() > 0, "too low"), RuntimeError),
+        (lambda x: cg._check(x.size(0) > 1, lambda: "too low"), RuntimeError),
+    ],
+)
+def test_the_functions_that_assert_raise_the_classes_that_pytorchs_do(check, error, compiled):
+    check = cg.compile(check, dynamic={"x": {0: "n"}}, disable=not compiled)
+    check(cg.ones(2))
+    with pytest.raises(error, match="too low"):
+        check(-cg.ones(1))
 
 
 @pytest.mark.parametrize(
@@ -279,5 +281,5 @@ def test_values_go_in_order_to_where_a_mask_holds(name):
     program, vector = THROUGH_A_MASK[name], np.array([5.0, 6.0, 7.0])
     assert_differentiates_alike(program, *([MATRIX, mask, vector] for mask in (MATRIX < 3, MATRIX % 4 == 0)))
     assert_differentiates_alike(program, *([MATRIX, vector != x, -MATRIX[:2]] for x in (5, 6)))
-    with pytest.raises(RuntimeError, match="the mask selects (4|more)"):
+    with pytest.raises(RuntimeError, match=r"the mask selects (4|more)"):
         cg.compile(lambda *xs: program(cg, *xs))(MATRIX, MATRIX < 4, vector)
