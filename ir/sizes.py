@@ -336,7 +336,7 @@ def floor_divide(size: Size, divisor: Size) -> Size:
     whole, rest = divide(size, divisor)
     if isinstance(divisor, Symbolic):
         for quotient in (whole, whole - 1):
-            if at_most(quotient * divisor, size) and at_most(size + 1, (quotient + 1) * divisor):
+            if _is_evident(size - quotient * divisor) and _is_evident((quotient + 1) * divisor - size - 1):
                 return quotient
         shared = reduce(Counter.__and__, (Counter(names) for names, _ in terms(size) + divisor.terms))
         if common := tuple(shared.elements()):

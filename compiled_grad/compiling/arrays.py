@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ from ..ir.errors import ProgramError
 from ..ir.sizes import Symbolic, estimate
 from ..ir.types import DType, dtype_of, int64
 from ..ops.creation import tensor
+from ..ops.exchange import truth_of
 
 _HELP = "convert it with as_tensor() and use the tensor's ops, or do this outside"
 
@@ -224,12 +226,15 @@ class ArrayArgument:
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
+    def __bool__(self) -> bool:
+        return truth_of(self.tensor, sys._getframe(1))
+
     def _needs_value(self, *args: Any, **keywords: Any) -> NoReturn:
         raise ArrayRefusal(
             "this line needs the values of an array argument, and a trace has none", help=_HELP
         )
 
-    __array__ = __bool__ = __float__ = __int__ = __index__ = __repr__ = _needs_value
+    __array__ = __float__ = __int__ = __index__ = __repr__ = _needs_value
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"):

@@ -161,7 +161,7 @@ def only_element(self: Tensor, reader: str, instead: str, sources: Sources = Sou
 def item(self: Tensor) -> Any:
     """The only element, as a Python number. A compiled function can read a constant's, and test any other."""
     if context.graph and self.dtype is bool_:
-        return _truth(self, sys._getframe())
+        return truth_of(self, sys._getframe())
     if context.graph and is_condition(sys._getframe(2)):  # past the wrapper that each op has
         # It stays a tensor, so that the guard is on the condition's answer and not on this number.
         require_one_element(self, "item()")
@@ -175,10 +175,10 @@ def item(self: Tensor) -> Any:
 
 @method()
 def __bool__(self: Tensor) -> bool:
-    return _truth(self, sys._getframe(1))
+    return truth_of(self, sys._getframe(1))
 
 
-def _truth(self: Tensor, caller: FrameType) -> bool:
+def truth_of(self: Tensor, caller: FrameType) -> bool:
     instead = "choose with where(condition, a, b) or cond, or decide outside the function"
     if context.graph is None:
         return bool(only_element(self, "a condition", instead))

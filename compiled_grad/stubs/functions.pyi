@@ -70,7 +70,7 @@ def arctanh(input: Tensor, *, out: Any = None) -> Tensor: 'The inverse hyperboli
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Any = None, axis: int | None = None, keepdims: bool = False) -> Tensor: 'The index of the first largest element along `dim`, or in the flattened tensor.'
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Any = None, axis: int | None = None, keepdims: bool = False) -> Tensor: 'The index of the first smallest element along `dim`, or in the flattened tensor.'
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, out: Any = None, stable: bool = False, axis: int = -1) -> Tensor: 'The indices that sort along `dim`. Equal elements keep their order.'
-def argwhere(input: Tensor, *, out: Any = None) -> Tensor: 'A row of coordinates for each element that is not zero. Only outside `compile`.'
+def argwhere(input: Tensor, *, out: Any = None) -> Tensor: 'A row of coordinates for each element that is not zero. Under `compile`, only of a constant.'
 def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None = None, *, out: Any = None) -> Tensor: 'A view of the storage with any sizes, strides and offset.'
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None, *, out: Any = None) -> Tensor: 'Like `tensor`, but a tensor or an array of the right dtype is not copied.'
 def asarray(data: Any, dtype: DType | None = None, device: Any = None, *, out: Any = None) -> Tensor: 'Like `tensor`, but a tensor or an array of the right dtype is not copied.'

@@ -138,7 +138,7 @@ class Methods(Casts):
     def argmax(self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False) -> Tensor: 'The index of the first largest element along `dim`, or in the flattened tensor.'
     def argmin(self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False) -> Tensor: 'The index of the first smallest element along `dim`, or in the flattened tensor.'
     def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = False, axis: int = -1) -> Tensor: 'The indices that sort along `dim`. Equal elements keep their order.'
-    def argwhere(self) -> Tensor: 'A row of coordinates for each element that is not zero. Only outside `compile`.'
+    def argwhere(self) -> Tensor: 'A row of coordinates for each element that is not zero. Under `compile`, only of a constant.'
     def as_strided(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: 'A view of the storage with any sizes, strides and offset.'
     def as_strided_(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: 'Make this tensor look at its storage with other sizes, strides and offset.'
     def asin(self) -> Tensor: 'The inverse sine, for angles in radians.'
@@ -336,7 +336,7 @@ class Methods(Casts):
     def isnan(self) -> Tensor: 'Where an element is NaN.'
     def isneginf(self) -> Tensor: 'Where an element is minus infinity.'
     def isposinf(self) -> Tensor: 'Where an element is plus infinity.'
-    def item(self) -> Any: 'The only element, as a Python number. A compiled function cannot read it.'
+    def item(self) -> Any: "The only element, as a Python number. A compiled function can read a constant's, and test any other."
     @property
     def itemsize(self) -> int: 'The bytes of one element.'
     def kron(self, other: Tensor) -> Tensor: 'The Kronecker product: a copy of `other` for each element of `input`, scaled by it.'

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..errors import ProgramError
 from ..layout import Layout
-from ..sizes import Shape, Size, at_most, loop_indices, terms
+from ..sizes import Shape, Size, at_most, loop_indices, quotients, terms
 from ..types import MAX_RANK, too_many_axes
 
 MAX_LENGTH = 10_000_000  # characters of a text, or bytes of a file
@@ -13,12 +13,15 @@ MAX_NESTING = 32
 MAX_VIEW_DEPTH = 200
 MAX_ELEMENTS = 2**48
 MAX_TERMS = 256
+MAX_QUOTIENTS = 8
 INTEGERS = range(-(2**63), 2**63)
 
 
 def check_size(size: Size) -> Size:
     if any(factor not in INTEGERS for _, factor in terms(size)):
         raise ProgramError("this integer does not fit in 64 bits")
+    if len(quotients([size])) > MAX_QUOTIENTS:
+        raise ProgramError(f"a size has at most {MAX_QUOTIENTS} different quotients")
     if not isinstance(size, int):
         _check_terms([size])
     return size

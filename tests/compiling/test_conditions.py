@@ -93,6 +93,11 @@ def test_a_buffer_is_tested_as_it_was_before_each_call(check):
     assert len(traces) == 2
 
 
+def test_an_array_argument_is_tested_too():
+    compiled = cg.compile(lambda x: x if x.sum() > 0 else -x)
+    assert [compiled(np.array(x)).tolist() for x in ([2, -1], [-2, 1])] == [[2, -1], [2, -1]]
+
+
 def test_a_repeated_call_sees_a_write_from_outside():
     flag = cg.ones(4)[2:3]
     compiled, x = cg.compile(lambda x: x + 1 if flag else x - 1), cg.zeros(())
