@@ -66,7 +66,8 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
                 if item not in symbols:
                     symbols.append(item)
                 name = "" if isinstance(item, LoopIndex) else str(item)  # an index's name is of no account
-                return symbols.index(item), name, item.least, item.most
+                facts = item.facts and (repr(item.facts), item.example)
+                return symbols.index(item), name, item.least, item.most, facts
             return item.outline(dict) if isinstance(item, Graph) else None  # no recursion on its depth
 
     pickler = Pickler(file := io.BytesIO())

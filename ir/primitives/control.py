@@ -7,7 +7,7 @@ from typing import Any
 from ..batching import Batcher
 from ..context import Location, here
 from ..effects import written_inputs
-from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
+from ..errors import ArgumentError, Error, FailedAssertion, Place, ProgramError, RangeError
 from ..graph import Graph, Node, type_of
 from ..interpreter import interpret
 from ..sizes import Size, symbols
@@ -16,6 +16,7 @@ from ..types import NOTHING, Array, Several, Type, bool_, int64
 from .define import define, require
 
 FAILURES: dict[str, type[Error]] = {"index": RangeError, "value": ArgumentError, "runtime": ProgramError}
+FAILURES["assertion"] = FailedAssertion
 
 
 def failure(attrs: dict[str, Any], location: Location, detail: int) -> Error:
