@@ -20,7 +20,7 @@ def __getattr__(name: str) -> Any:
     if name.isidentifier() and not name.startswith("_") and _find(f"{__name__}.{name}"):
         return _import(f"{__name__}.{name}")
     api = _import(f"{__name__}.api")
-    for key in (*api.__all__, "__all__", "print"):
+    for key in (*api.__all__, *api.FOREACH, "__all__", "print"):
         globals().setdefault(key, getattr(api, key))
     if name not in globals():
         raise _import(f"{__name__}.core.names").unknown_name(__name__, name, api.__all__)

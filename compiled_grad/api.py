@@ -7,6 +7,7 @@ from . import (
     amp,
     autograd,
     backends,
+    compiler,
     cuda,
     distributed,
     distributions,
@@ -16,6 +17,7 @@ from . import (
     nn,
     onnx,
     optim,
+    serialization,
     special,
     utils,
 )
@@ -55,8 +57,9 @@ from .ir.types import DTYPES as _DTYPES
 from .ir.types import DType as dtype
 from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
+from .ops.foreach import table as _foreach_table
 from .ops.formats import layout, memory_format
-from .ops.random import Generator
+from .ops.random import Generator, default_generator
 from .serialization import load, save
 
 __all__ = [
@@ -71,8 +74,10 @@ __all__ = [
     "autograd",
     "backends",
     "compile",
+    "compiler",
     "cond",
     "cuda",
+    "default_generator",
     "device",
     "distributed",
     "distributions",
@@ -103,6 +108,7 @@ __all__ = [
     "profile",
     "save",
     "scan",
+    "serialization",
     "set_default_device",
     "set_float32_matmul_precision",
     "set_flush_denormal",
@@ -126,3 +132,6 @@ _GENERATED = (
 _GENERATED |= {constant.name: constant for constant in (*layout, *memory_format)}
 globals().update(_GENERATED)
 __all__ += list(_GENERATED)
+
+FOREACH = _foreach_table()  # not in __all__, since PyTorch's names for them look private
+globals().update(FOREACH)

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from .core.names import unknown_name
 
-__all__ = ["script"]
+__all__ = ["export", "ignore", "is_scripting", "is_tracing", "script", "script_if_tracing", "unused"]
 
 T = TypeVar("T")
 
@@ -12,6 +12,22 @@ T = TypeVar("T")
 def script(obj: T) -> T:
     """The function or module itself."""
     return obj
+
+
+export = script_if_tracing = unused = script
+
+
+def ignore(drop: Any = False) -> Any:
+    """A decorator that changes nothing."""
+    return drop if callable(drop) else script
+
+
+def is_scripting() -> bool:
+    """Always False."""
+    return False
+
+
+is_tracing = is_scripting
 
 
 def __getattr__(name: str) -> Any:

@@ -42,6 +42,8 @@ class Context(threading.local):
     watch: Any = None  # inside `Function.forward`, is told of each tensor that is made or used
     hidden = False  # whether that forward runs again, with a history that its code must not notice
     examples: tuple[Any, ...] = ()  # from each `vmap` that keeps its draws apart: reads the example's number
+    is_compiling = is_exporting = False  # what `compiler` tells the user's code
+    is_eager = False  # whether compiled functions are just called
     transposing = False  # whether `jvp` will differentiate this backward with respect to its cotangents
 
 

@@ -9,7 +9,7 @@ from .engine import backward, grad
 from .function import Function, once_differentiable
 from .gradcheck import GradcheckError, gradcheck, gradgradcheck
 from .hooks import RemovableHandle
-from .modes import enable_grad, inference_mode, no_grad, set_detect_anomaly, set_grad_enabled
+from .modes import detect_anomaly, enable_grad, inference_mode, no_grad, set_detect_anomaly, set_grad_enabled
 from .variable import Variable
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "RemovableHandle",
     "Variable",
     "backward",
+    "detect_anomaly",
     "enable_grad",
     "grad",
     "gradcheck",

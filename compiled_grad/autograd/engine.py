@@ -13,7 +13,9 @@ from ..ir.context import context, here, setting
 from ..ir.eager.history import Step
 from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentError, ProgramError
+from ..ir.primitives.memory import copy
 from ..passes.autodiff.backward import Seeds, backpropagate
+from .hooks import PostHook
 from .missing import no_history, unreached
 
 
@@ -87,8 +89,10 @@ def propagate(
 
 
 def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
-    finishers = {hook for step in gradients for hook in step.hooks or () if isinstance(hook, Finisher)}
+    hooks = [hook for step in gradients for hook in step.hooks or ()]
     with setting(recording=create_graph, hidden=False):
+        if any(isinstance(hook, PostHook) for hook in hooks):  # it may write to memory that gradients share
+            gradients = {step: copy(gradients.pop(step)) for step in list(reversed(gradients))}
         while gradients:
             step, gradient = gradients.popitem()
             if (state := reader(step)) is None:
@@ -100,7 +104,9 @@ def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
                 set_grad(state, wrap(read(old) + gradient, None, state.device))
             else:
                 state_of(old).write(read(old) + gradient)
-    finish(finishers)
+            for hook in [hook for hook in step.hooks or () if isinstance(hook, PostHook)]:
+                hook.function(hook.tensor)
+    finish({hook for hook in hooks if isinstance(hook, Finisher)})
 
 
 def resume(crossing: Crossing, seeds: Seeds) -> None:

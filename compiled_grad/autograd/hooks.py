@@ -52,6 +52,24 @@ class Hook:
         return read(given if result is None else result)
 
 
+@dataclass(eq=False, kw_only=True)
+class PostHook(Hook):
+    """It leaves the gradient alone. `accumulate` calls its function once `.grad` is set."""
+
+    tensor: Tensor
+
+    def __call__(self, gradient: Value) -> Value:
+        return gradient
+
+
+@method()
+def register_post_accumulate_grad_hook(self: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Call `hook` with this leaf each time that a backward has added to its `.grad`."""
+    if not self.is_leaf:
+        raise ProgramError("a post-accumulate hook needs a leaf, and this tensor is computed from others")
+    return RemovableHandle(attach(state_of(self), PostHook(hook, tensor=self)).remove)
+
+
 @method()
 def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call `hook` with this tensor's gradient in each backward. It may return a replacement."""

@@ -75,11 +75,11 @@ class inference_mode(Mode):
         self._modes = _grad_mode(not mode)
 
 
-class set_grad_enabled(Mode):
+class Switch(Mode):
     """Takes effect at once, and until the end of the block if there is one."""
 
-    def __init__(self, mode: bool) -> None:
-        self._modes = _grad_mode(mode)
+    def __init__(self, modes: dict[str, Any]) -> None:
+        self._modes = modes
         self._before = {name: getattr(context, name) for name in self._modes}
         vars(context).update(self._modes)
 
@@ -92,11 +92,21 @@ class set_grad_enabled(Mode):
         return super().__call__(function)
 
 
+class set_grad_enabled(Switch):
+    """Takes effect at once, and until the end of the block if there is one."""
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__(_grad_mode(mode))
+
+
 class set_detect_anomaly(Mode):
     """Does nothing: errors in backward always name the forward's line, and NaNs are not looked for."""
 
     def __init__(self, mode: bool = True, check_nan: bool = True) -> None:
         self._modes = {}
+
+
+detect_anomaly = set_detect_anomaly
 
 
 def is_grad_enabled() -> bool:

@@ -2,9 +2,9 @@
 
 import functools
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..guards.signature import signature
 from ..ir.context import setting
 from ..ir.eager.storage import Storage
 from ..ir.eager.variable import Variable
-from ..ir.errors import ArgumentTypeError
+from ..ir.errors import ArgumentTypeError, UnsupportedError
 from ..ir.layout import Layout, contiguous
 from ..ir.types import Type, float64
 from ..ops.creation import as_tensor
@@ -41,11 +41,27 @@ def _float_state(number: float) -> State:
     return State(Variable(storage), contiguous(()))
 
 
+class _Withheld:
+    """In place of what another package's mapping keeps to itself, such as a tokenizer's notes on each word.
+
+    That differs from batch to batch, and guarding it would cost a trace for each.
+    """
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise UnsupportedError(
+            "a compiled function can read only the items of this mapping",
+            help="take what else it needs outside, and pass that in",
+        )
+
+    __getattr__ = __getitem__ = __len__ = __iter__ = __eq__ = _refuse
+
+
 class Arguments:
     """A trace gets copies of their containers. One whose id is in `shared` counts as an object instead."""
 
     __slots__ = (
         "_arrays",
+        "_private",
         "_shared",
         "_structure",
         "containers",
@@ -64,6 +80,7 @@ class Arguments:
         self.objects: list[Any] = []  # each once
         self.containers: dict[int, Any] = {}  # those that can change, by their ids
         self._arrays: set[int] = set()  # their places among the leaves
+        self._private: set[int] = set()  # the ids of what is withheld
         if not keywords and _TENSORS.issuperset(map(type, args)):  # the usual call, and this is quicker
             self.leaves, self._structure = list(args), _positional(len(args))
         else:
@@ -82,8 +99,12 @@ class Arguments:
     def _is_object(self, container: Any) -> bool:
         if id(container) in self.containers:
             self._shared.add(id(container))
-        if id(container) in self._shared:
+        if id(container) in self._shared or id(container) in self._private:
             return True
+        if isinstance(container, UserDict) and origin_of(type(container)) is Origin.FOREIGN:
+            self._private |= {
+                id(x) for name, x in vars(container).items() if name[0] == "_" and not is_atom(x)
+            }
         if isinstance(container, dict) and not _KEYS.issuperset(map(type, container)):
             return True
         if type(container) not in _BUILT_IN:
@@ -108,6 +129,8 @@ class Arguments:
                 return "a float"
             if is_atom(leaf):
                 return repr(leaf)
+            if id(leaf) in self._private:
+                return "withheld"
             if not hasattr(type(leaf), "__dlpack__"):
                 return "an object", self._object(leaf)
             leaf = self.leaves[position] = self._as_tensor(position, leaf)
@@ -178,8 +201,10 @@ class Arguments:
                 if refusals is not None and position in self._arrays:
                     with setting(graph=None, trace=None):
                         leaves[position] = ArrayArgument(leaf, array_of(leaf).copy(), refusals)
+            elif id(leaf) in self._private:
+                leaves[position] = _Withheld()
         copy = object.__new__(Arguments)
         copy.given, copy._shared = tree.unflatten(self._structure, leaves), set(self._shared)
-        copy.objects, copy.containers, copy.leaves = [], {}, self.leaves
+        copy.objects, copy.containers, copy.leaves, copy._private = [], {}, self.leaves, set()
         tree.flatten(copy.given, copy._is_object)
         return copy.given, copy.holders()

@@ -6,6 +6,8 @@ import copy
 import functools
 import os
 import types
+import warnings
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,9 +16,10 @@ from ..core.tensor import Tensor
 from ..guards.reach import Reach
 from ..guards.snapshot import Snapshot
 from ..guards.walk import Walk
-from ..ir.context import context, setting
-from ..ir.errors import ArgumentTypeError, UnsupportedError
+from ..ir.context import context, here, setting
+from ..ir.errors import ArgumentTypeError, Error, UnsupportedError
 from ..nn.module import Module
+from ..nn.parameter import is_lazy
 from ..ops.promotion import default
 from ..runtime.targets import backend
 from .arguments import Arguments
@@ -64,9 +67,8 @@ class Compiled:
         return Compiled, (self._function, options.target, self._strict, axes, options.is_checked)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if context.graph is not None or (context.watch and context.watch.replaces):
-            with setting(strict=self._is_strict()):
-                return self._function(*args, **keywords)
+        if context.graph is not None or context.is_eager or (context.watch and context.watch.replaces):
+            return self._inline(args, keywords)
         recent, modes = self._local.recent, self._modes()
         shortcut = recent.shortcut
         if shortcut and not keywords and (states := shortcut.accepts(args, modes)) is not None:
@@ -76,7 +78,12 @@ class Compiled:
         binding, objects = entry.binding, entry.reach.objects(arguments.objects)
         states = binding.accepts(arguments.states) if binding else None
         if states is None or binding is None or not binding.program.holds(objects, states):
-            program, states, entry.reach = self._find(arguments, dynamic, entry.reach)
+            try:
+                program, states, entry.reach = self._find(arguments, dynamic, entry.reach)
+            except Error:
+                if lazy := list(filter(is_lazy, objects)):
+                    return self._initialize(lazy, args, keywords)
+                raise
             binding, objects = Binding(program, states), entry.reach.objects(arguments.objects)
             entry.binding = None if self._programs.options.is_checked else binding
         if binding.program.needs_objects:
@@ -84,6 +91,20 @@ class Compiled:
         result = binding(states, objects)
         if binding.can_repeat and not (keywords or dynamic or arguments.objects):
             recent.shortcut = Shortcut(args, modes, entry.reach, binding)
+        return result
+
+    def _inline(self, args: Any, keywords: Any) -> Any:
+        with setting(strict=self._is_strict()):
+            return self._function(*args, **keywords)
+
+    def _initialize(self, lazy: list[Any], args: Any, keywords: Any) -> Any:
+        """No graph can give a lazy layer its shapes, so that one call runs uncompiled."""
+        result = self._inline(args, keywords)
+        if all(map(is_lazy, lazy)):
+            message = (
+                f"`{self._programs.options.name}` ran uncompiled: it has a lazy layer that it never calls"
+            )
+            warnings.warn_explicit(message, UserWarning, *here())
         return result
 
     def _enter(
@@ -135,6 +156,9 @@ class Compiled:
         return self._find(arguments, None, match.reach) if match.program.is_exceptional else match
 
 
+disabled = weakref.WeakSet[Any]()  # the functions that `compiler.disable` has returned
+
+
 def _compile_module(module: Module, *options: Any) -> Module:
     """Another object with the very same attributes, so that modes, parameters and state stay shared."""
     members = {
@@ -183,7 +207,7 @@ def compile(
             compile, target=target, on_overwrite=on_overwrite, dynamic=dynamic, disable=disable, check=check
         )
     strict = None if on_overwrite is None else is_strict(on_overwrite)
-    if disable:
+    if disable or (type(model) is types.FunctionType and model in disabled):
         return model
     if isinstance(model, Module):
         return _compile_module(model, target, strict, dynamic, check)

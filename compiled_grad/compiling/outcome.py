@@ -150,6 +150,8 @@ class Outcome:
                 return partial(_make_filled, which)
             case "array":
                 return self._leaf(*which).numpy(force=True)
+            case "item":
+                return self._leaf(*which).item()
             case "made":
                 return self._made[which]
         return given_leaf(kind, which, self._states, self._objects)

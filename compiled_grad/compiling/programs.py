@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -42,9 +43,18 @@ class Programs:
     """By key. The least recently added go when there are too many."""
 
     LIMIT = 256
+    all: ClassVar[weakref.WeakSet[Programs]] = weakref.WeakSet()
 
     def __init__(self, options: Options) -> None:
         self.options, self._lock = options, new_lock()
+        self._begin()
+        self.all.add(self)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._begin()
+
+    def _begin(self) -> None:
         self._by_key = LimitedDict[Hashable, list[Program]](self.LIMIT)
         self._needs: dict[Hashable, list[Identity]] = {}  # the objects without which a key cannot come again
         self._sized = LimitedDict[Hashable, Program | None](_SIZES_KEPT)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..autograd.hooks import Hook
 from ..core import tree
-from ..core.number import Formula, Number
+from ..core.number import Number, UnknownValue
 from ..core.state import State
 from ..core.tensor import Tensor, state_of, tensor_of
 from ..guards.blueprint import Blueprint
@@ -113,9 +113,11 @@ class Exports:
         if type(leaf) is ArrayArgument:
             return "array", self.leaf(leaf.tensor)
         if type(leaf) is Number:
-            formula: Formula = leaf.formula
-            formula(self._trace.states)  # if that fails, as one that needs a size does, then before any call
-            return "number", formula
+            try:  # if it fails, as one that needs a size does, then before any call
+                leaf.formula(self._trace.states)
+            except UnknownValue:
+                return "item", self.leaf(leaf.tensor)
+            return "number", leaf.formula
         if isinstance(leaf, Tensor) and not self._has_escaped(leaf):
             state = state_of(leaf)
             entry = self._trace.captures.get(state)

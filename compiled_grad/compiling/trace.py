@@ -233,7 +233,7 @@ class ProgramTrace(Trace):
             entry.grad = entry.proxy.grad = None
 
     def run(self, function: Callable[[], Any]) -> Any:
-        with self.inside(), setting(location=None):
+        with self.inside(), setting(location=None, is_compiling=True):
             for state in self._at_once:  # those that share a history must all be in it before a write
                 self.proxy(state)
             return function()

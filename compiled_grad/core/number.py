@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -9,9 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.context import here
+from ..ir.eager.value import full
+from ..ir.errors import ProgramError
 from ..ir.sizes import Symbolic
+from ..ir.types import float64
 from .state import State
-from .tensor import Tensor, current_trace, state_of
+from .tensor import Tensor, current_trace, state_of, wrap
 
 Formula = Callable[[Sequence[State]], Any]  # from a call's inputs
 EXACT = 2**53  # integers from here on are not computed with at run time
@@ -36,7 +41,8 @@ def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
         def is_exact(inputs: Sequence[State]) -> bool:
             return type(result := formula(inputs)) is int and abs(result) < EXACT
 
-        if is_integer and (compute is operator.pow or not current_trace().assume(is_exact)):
+        is_power = compute is operator.pow and type(y) is Number
+        if is_integer and (is_power or not current_trace().assume(is_exact)):
             return compute(_pinned(x), _pinned(y))
         operands = [z.tensor if is_integer else z.tensor.double() for z in (x, y) if type(z) is Number]
         tensor = compute(*(operands.pop(0) if type(z) is Number else z for z in (x, y)))
@@ -59,6 +65,11 @@ def _question(ask: Any) -> Callable[..., Any]:
         return current_trace().assume(lambda inputs: ask(*[formula(inputs) for formula in formulas]), key)
 
     return answer
+
+
+def answer(ask: Callable[[Any], Any], x: Any) -> Any:
+    """`ask(x)`, with a trace for each answer rather than for each x. `ask` must depend on nothing else."""
+    return _question(ask)(x) if type(x) is Number else ask(x)
 
 
 def _pinned(x: Any) -> Any:
@@ -130,3 +141,73 @@ class Number:
     def __getattr__(self, name: str) -> Any:
         getattr(self.__class__(), name)
         return getattr(_pinned(self), name)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
+        if method == "__call__" and not keywords and ufunc in _UFUNCS:
+            return _lifted(ufunc, _UFUNCS[ufunc])(*operands)
+        return getattr(ufunc, method)(*map(_pinned, operands), **keywords)
+
+
+def _lifted(function: Callable[..., Any], op: str) -> Callable[..., Any]:
+    """A function of floats that takes run-time numbers too. `op` is its name as a method of tensors."""
+
+    def call(*operands: Any, **keywords: Any) -> Any:
+        if Number not in map(type, operands):
+            return function(*operands, **keywords)
+        formulas = list(map(_formula, operands))
+
+        def formula(inputs: Sequence[State]) -> Any:
+            return function(*(operand(inputs) for operand in formulas))
+
+        def is_finite(inputs: Sequence[State]) -> bool:
+            with contextlib.suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
+                return isinstance(result := formula(inputs), float) and math.isfinite(result)
+            return False
+
+        fits = not keywords and len(operands) == 1 + (op in _BINARY)
+        if fits and all(isinstance(x, int | float) for x in operands):
+            first, *others = (
+                x.tensor.double() if type(x) is Number else wrap(full(x, float64)) for x in operands
+            )
+            if current_trace().assume(is_finite):
+                return Number(getattr(first, op)(*others), formula)
+        return function(*map(_pinned, operands), **keywords)
+
+    return call
+
+
+_UNARY = ["acos", "asin", "atan", "cos", "cosh", "erf", "exp", "expm1", "log", "log10", "log1p", "log2"]
+_UNARY += ["sin", "sinh", "sqrt", "tan", "tanh"]
+_BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
+_UFUNCS = {getattr(np, name): name for name in _UNARY if hasattr(np, name)} | {
+    x: name for name, x in _BINARY.items()
+}
+
+# Python's own would take the number's present value, and so need a trace for each.
+MATH = {name: _lifted(getattr(math, name), name) for name in (*_UNARY, "pow")}
+
+
+def as_float(*given: Any) -> Any:
+    """`float`, for run-time numbers too."""
+    if list(map(type, given)) != [Number]:
+        return float(*given)
+    exact = given[0].formula
+    return Number(given[0].tensor.double(), lambda inputs: float(exact(inputs)))
+
+
+class UnknownValue(ProgramError):
+    """Python asks about a number that only the running graph knows."""
+
+
+def number_from(tensor: Any) -> Any:
+    """A traced 0-d tensor as a number that tensors can use at once, and Python once the call has run."""
+    location = here()
+
+    def formula(inputs: Sequence[State]) -> Any:
+        raise UnknownValue(
+            "this number is computed from a tensor, so Python can read it only after the call",
+            (location, "computed here"),
+            (here(), "needed here"),
+        )
+
+    return Number(tensor, formula) if isinstance(tensor, Tensor) else tensor

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,7 +19,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
 def _role(kind: type) -> str:
     if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return "sequence"
-    is_record = dataclasses.is_dataclass(kind) and kind.__dictoffset__
+    is_record = (dataclasses.is_dataclass(kind) or issubclass(kind, UserDict)) and kind.__dictoffset__
     return "mapping" if kind in (dict, OrderedDict) or is_record else "leaf"
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..compiling.dynamic import Axes, parameters_of
 from ..files.atomic import PathLike
-from ..ir.context import context, here
+from ..ir.context import context, here, setting
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..ir.graph import Graph, Node
 from ..ir.layout import Layout
@@ -43,7 +43,9 @@ def export(
     """
     if isinstance(targets, str) or isinstance(grad, str):
         raise ArgumentTypeError("`targets` and `grad` are lists of names, not single names")
-    write_module(path, capture(functions, grad, dynamic), targets, cpu, weights)
+    with setting(is_exporting=True):
+        bundle = capture(functions, grad, dynamic)
+    write_module(path, bundle, targets, cpu, weights)
 
 
 def capture(entries: Entries, grad: Collection[str] = (), dynamic: Axes | None = None) -> Bundle:

@@ -11,7 +11,7 @@ import pickle
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from ..core.tensor import Tensor
@@ -98,7 +98,7 @@ class _Pickler(pickle.Pickler):
                 name: members.pop(name) for name in members.keys() & ["__slots__"]
             }
             return kind, (item.__name__, item.__bases__, blank), members, None, None, _set_attributes
-        if kind in (MethodType, staticmethod, classmethod, property, weakref.ref):
+        if kind in (MethodType, staticmethod, classmethod, property, weakref.ref, MappingProxyType):
             return kind, _parts(item)
         fields = holders.fields(kind)
         if kind is CellType or _is_plain_instance(item, fields):
@@ -139,6 +139,8 @@ def _parts(item: Any) -> tuple[Any, ...]:
         return item.fget, item.fset, item.fdel
     if isinstance(item, weakref.ref):
         return (item(),)
+    if isinstance(item, MappingProxyType):
+        return tuple(native.referents(item))
     return (item.__func__, item.__self__) if isinstance(item, MethodType) else (item.__func__,)
 
 

@@ -44,7 +44,7 @@ class Live:
     _all: ClassVar[weakref.WeakValueDictionary[Any, Live]] = weakref.WeakValueDictionary()
 
     def __init__(self, holder: Any, key: Any, form: Form, as_floats: bool) -> None:
-        self.holder, self.key, self.form, self._as_floats = holder, key, form, as_floats
+        self.holder, self.key, self.form, self.as_floats = holder, key, form, as_floats
         dtypes: Any = form if isinstance(form, tuple) else (form,)
         self.states = [
             State.holding(Value(Storage(np.zeros((), x.numpy), Type((), x)), contiguous(()))) for x in dtypes
@@ -63,7 +63,7 @@ class Live:
         """Copy the numbers into the tensors, unless the entry now holds something else."""
         if (value := holders.get(self.holder, self.key)) is self._value:
             return True
-        if form_of(value, self._as_floats) != self.form:
+        if form_of(value, self.as_floats) != self.form:
             return False
         for state, number in zip(self.states, value if type(value) is tuple else (value,)):
             state.variable.storage.evict(state.layout, None)

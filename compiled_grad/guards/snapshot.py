@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,9 +20,11 @@ from .holders import MISSING
 from .kinds import Depth, Kind
 from .live import Live, form_of
 from .origins import Origin, origin_of
+from .substitutes import with_substitutes
 from .walk import Walk
 
 APPEND = sys.maxsize  # as the key of an edit
+_CODE = vars(FunctionType)["__code__"]
 _ONCE = "compiled, it would do so only once"
 
 
@@ -67,6 +70,10 @@ class Snapshot:
             for key in found.read:
                 if _is_users_cache(value := found.contents.get(key)):
                     self._replace(found.item, key, _untraced(value))
+        if not all(live.as_floats for live in self._live.values()):  # the function counts
+            for function in (x.item for x in self.found if x.kind.type is FunctionType):
+                if origin_of(function) is Origin.USER:
+                    self._replace(function, _CODE, with_substitutes(function, function.__code__))
         self._before = [found.look() for found in self.found]
 
     def _replace(self, holder: Any, key: Any, value: Any) -> None:

@@ -10,17 +10,20 @@ from ..core.names import unknown_name
 from ..core.options import require_one_of
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError, UnsupportedError
-from ..ops.creation import eye, zeros
+from ..ops import creation
+from ..ops.creation import zeros
 
 __all__ = [
     "calculate_gain",
     "constant_",
+    "dirac_",
     "eye_",
     "kaiming_normal_",
     "kaiming_uniform_",
     "normal_",
     "ones_",
     "orthogonal_",
+    "sparse_",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",
@@ -48,6 +51,11 @@ def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
     return inputs * math.prod(window), outputs * math.prod(window)
 
 
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    require_one_of("mode", mode, ("fan_in", "fan_out"))
+    return _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
+
+
 def _fill(tensor: Tensor, values: Any) -> Tensor:
     with no_grad():
         tensor[...] = values
@@ -73,7 +81,7 @@ def eye_(tensor: Tensor) -> Tensor:
     """Fill a matrix with ones on its diagonal, and zeros elsewhere."""
     if tensor.ndim != 2:
         raise ArgumentError(f"eye_ needs a matrix, and the shape is {tuple(tensor.shape)}")
-    return _fill(tensor, eye(*tensor.shape))
+    return _fill(tensor, creation.eye(*tensor.shape))
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Tensor:
@@ -125,10 +133,7 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> 
 
 
 def _kaiming_std(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
-    require_one_of("mode", mode, ("fan_in", "fan_out"))
-    fan_in, fan_out = _calculate_fan_in_and_fan_out(tensor)
-    fan = fan_in if mode == "fan_in" else fan_out
-    return calculate_gain(nonlinearity, slope) / math.sqrt(fan or 1)
+    return calculate_gain(nonlinearity, slope) / math.sqrt(_calculate_correct_fan(tensor, mode) or 1)
 
 
 def kaiming_uniform_(
@@ -160,6 +165,34 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
     q, r = np.linalg.qr(np.array(drawn, np.float64))
     q = q * np.sign(r.diagonal()) * gain  # without these signs, q would not be uniformly distributed
     return _fill(tensor, (q.T if rows < columns else q).reshape(tensor.shape))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """The weight of a convolution that passes on as many of each group's channels as it can."""
+    if tensor.ndim not in (3, 4, 5) or len(tensor) % groups:
+        raise ArgumentError(f"shape {tuple(tensor.shape)} is not that of a convolution with {groups} groups")
+    outputs, inputs, *window = tensor.shape
+    with no_grad():
+        zeros_(tensor)[..., *(size // 2 for size in window)] = creation.eye(outputs // groups, inputs).repeat(
+            groups, 1
+        )
+    return tensor
+
+
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Any = None) -> Tensor:
+    """Normal values, of which the share `sparsity` in each column is zero."""
+    if tensor.ndim != 2:
+        raise ArgumentError(f"sparse_ needs a matrix, and the shape is {tuple(tensor.shape)}")
+    order = uniform_(zeros(tensor.shape), generator=generator).argsort(0)
+    return _fill(
+        tensor, normal_(tensor, 0, std, generator).where(order >= math.ceil(sparsity * len(tensor)), 0)
+    )
+
+
+# Their older names.
+constant, dirac, eye, normal, orthogonal, sparse = constant_, dirac_, eye_, normal_, orthogonal_, sparse_
+kaiming_normal, kaiming_uniform, uniform = kaiming_normal_, kaiming_uniform_, uniform_
+xavier_normal, xavier_uniform = xavier_normal_, xavier_uniform_
 
 
 def __getattr__(name: str) -> Any:

@@ -4,32 +4,25 @@ from __future__ import annotations
 
 import builtins
 import textwrap
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple, Self, TypeVar
+from importlib import import_module
+from typing import Any, Self, TypeVar
 
-from ..autograd.modes import no_grad
 from ..core.names import unknown_name
-from ..core.tensor import Tensor
+from ..core.tensor import Tensor, tensor_of
 from ..ir import types
-from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
-from ..ops.creation import as_tensor, zeros
+from ..ir.errors import ArgumentError, ArgumentTypeError
+from ..ops.creation import zeros
 from ..ops.formats import CHANNELS_LAST_RANKS
-from .hooks import Hooked
-from .parameter import Buffer, Parameter, clear_gradient
+from .entries import entries
+from .parameter import Buffer, Parameter, UninitializedBuffer, clear_gradient, is_lazy, replace_data
+from .saving import IncompatibleKeys as IncompatibleKeys  # where pickles of the first release look
+from .saving import Saved
 
 T = TypeVar("T")
 
 
-class IncompatibleKeys(NamedTuple):
-    """What `load_state_dict` left out."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
-class Module(Hooked):
+class Module(Saved):
     """Its parameters, buffers and submodules are ordinary attributes."""
 
     training = True
@@ -37,7 +30,19 @@ class Module(Hooked):
     _unsaved_names: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
+        if (parametrization := self._parametrization(name)) is not None:
+            return parametrization._attribute()
         raise unknown_name(type(self).__name__, name, dir(self), like="a module")
+
+    def _parametrization(self, name: str) -> Any:
+        """What computes this attribute, if anything does: see `utils.parametrize`."""
+        holder = vars(self).get("parametrizations")
+        found = vars(holder).get(name) if isinstance(holder, Module) else None
+        return found if hasattr(type(found), "_attribute") else None
+
+    def __getstate__(self) -> Any:
+        state = {name: item for name, item in vars(self).items() if name != "_compiled_forward"}
+        return (state, own[1]) if isinstance(own := super().__getstate__(), tuple) else state  # with slots
 
     def __parts__(self) -> list[str]:
         """The attributes that this library reads without naming them, so that a compiled call guards them."""
@@ -46,6 +51,8 @@ class Module(Hooked):
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name, self)
+        if old is self and (parametrization := self._parametrization(name)) is not None:
+            return parametrization.right_inverse(value)  # type: ignore[no-any-return]
         if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
             raise ArgumentTypeError(
                 f"cannot assign a {type(value).__name__} to the parameter {name!r}",
@@ -57,6 +64,8 @@ class Module(Hooked):
             del vars(self)[name]  # it is listed from now, not from when its placeholder was set
         if isinstance(value, Buffer):
             self._mark(name, True, value.persistent)
+        elif isinstance(value, UninitializedBuffer):
+            self._mark(name, True, name not in self._unsaved_names)
         elif name in self._buffer_names and isinstance(value, Parameter | Module):
             self._mark(name, False)
         super().__setattr__(name, value)
@@ -100,24 +109,44 @@ class Module(Hooked):
 
     register_module = add_module
 
-    def _own(self, wanted: Callable[[str, Any], bool]) -> Mapping[str, Any]:
-        return MappingProxyType({name: item for name, item in vars(self).items() if wanted(name, item)})
+    def _own_modules(self) -> dict[str, Module]:
+        return {name: item for name, item in vars(self).items() if isinstance(item, Module)}
 
-    @property
-    def _modules(self) -> Mapping[str, Module]:
-        return self._own(lambda _, item: isinstance(item, Module))
+    def _own_parameters(self) -> dict[str, Parameter]:
+        named = vars(self).items()
+        return {name: x for name, x in named if isinstance(x, Parameter) and name not in self._buffer_names}
 
-    @property
-    def _parameters(self) -> Mapping[str, Parameter]:
-        return self._own(lambda name, item: isinstance(item, Parameter) and name not in self._buffer_names)
+    def _own_buffers(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self._buffers_and_placeholders().items() if x is not None}
 
-    @property
-    def _buffers(self) -> Mapping[str, Tensor]:
-        return self._own(lambda name, item: name in self._buffer_names and item is not None)
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        buffers = {name: x for name, x in self._own_buffers().items() if name not in self._unsaved_names}
+        return self._own_parameters() | buffers
+
+    def _buffers_and_placeholders(self) -> dict[str, Tensor | None]:
+        return {name: item for name, item in vars(self).items() if name in self._buffer_names}
+
+    def _put_parameter(self, name: str, tensor: Any) -> None:
+        """Meta-learning puts computed tensors here, which must keep their history and still be listed."""
+        is_plain = isinstance(tensor, Tensor) and not isinstance(tensor, Parameter)
+        self.register_parameter(name, tensor_of(tensor._state, Parameter) if is_plain else tensor)  # type: ignore[arg-type]
+
+    def _put_buffer(self, name: str, tensor: Tensor | None) -> None:
+        self.register_buffer(name, tensor, name not in self._unsaved_names)
+
+    def _drop_buffer(self, name: str) -> None:
+        """As in PyTorch, one that is put back is as persistent as it was."""
+        unsaved = self._unsaved_names
+        delattr(self, name)
+        self._unsaved_names = unsaved
+
+    _modules = entries(_own_modules, add_module)
+    _parameters = entries(_own_parameters, _put_parameter)
+    _buffers = entries(_buffers_and_placeholders, _put_buffer, _drop_buffer)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The direct submodules, each with its name."""
-        return _distinct(iter(self._modules.items()))
+        return _distinct(iter(self._own_modules().items()))
 
     def named_modules(
         self, *, prefix: str = "", remove_duplicate: bool = True
@@ -129,7 +158,9 @@ class Module(Hooked):
             if not (remove_duplicate and id(module) in seen):
                 seen.add(id(module))
                 yield path, module
-                stack += reversed([(_join(path, name), child) for name, child in module._modules.items()])
+                stack += reversed(
+                    [(_join(path, name), child) for name, child in module._own_modules().items()]
+                )
 
     def _named_tensors(
         self, own: Callable[[Module], Mapping[str, Any]], prefix: str, recurse: bool, remove_duplicate: bool
@@ -143,13 +174,13 @@ class Module(Hooked):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """The parameters, each with its dotted path."""
-        return self._named_tensors(lambda module: module._parameters, prefix, recurse, remove_duplicate)
+        return self._named_tensors(Module._own_parameters, prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         """The buffers, each with its dotted path."""
-        return self._named_tensors(lambda module: module._buffers, prefix, recurse, remove_duplicate)
+        return self._named_tensors(Module._own_buffers, prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator[Module]:
         """The direct submodules, each once."""
@@ -170,6 +201,13 @@ class Module(Hooked):
     def get_submodule(self, target: str) -> Module:
         """The module at a dotted path."""
         return _look_up(target, dict(self.named_modules(remove_duplicate=False)))
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put a module at a dotted path. With `strict`, one must be there already."""
+        path, _, name = target.rpartition(".")
+        if strict or hasattr(self.get_submodule(path), name):
+            self.get_submodule(target)
+        self.get_submodule(path).add_module(name, module)
 
     def get_parameter(self, target: str) -> Parameter:
         """The parameter at a dotted path."""
@@ -215,14 +253,28 @@ class Module(Hooked):
         """Each tensor stays the same object, so ties hold and an optimizer still finds it."""
         if not zeros(0).to(*where, **keywords).dtype.is_floating_point:
             raise ArgumentTypeError("a module can be converted only to a floating-point dtype")
-        for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.dtype.is_floating_point:
-                fits = CHANNELS_LAST_RANKS.get(memory_format, tensor.ndim) == tensor.ndim
-                data = tensor.data.to(*where, memory_format=memory_format if fits else None, **keywords)
-            else:  # it moves, and keeps its dtype
-                data = tensor.to(zeros(0, device=tensor.device).to(*where, **keywords).device)
-            _replace_data(tensor, data)
+
+        def convert(tensor: Tensor) -> Any:
+            if not tensor.dtype.is_floating_point:  # it moves, and keeps its dtype
+                return tensor.to(zeros(0, device=tensor.device).to(*where, **keywords).device)
+            fits = CHANNELS_LAST_RANKS.get(memory_format, tensor.ndim) == tensor.ndim
+            return tensor.to(*where, memory_format=memory_format if fits else None, **keywords)
+
+        self._apply(convert)
         return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Models override this, under PyTorch's name, to convert tensors that they do not list."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for tensor in (*self.parameters(recurse=False), *self.buffers(recurse=False)):
+            data = zeros(0, dtype=tensor.dtype, device=tensor.device) if is_lazy(tensor) else tensor.data
+            replace_data(tensor, fn(data))
+        return self
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """Give the parameters and buffers new memory on a device, which holds zeros."""
+        return self._apply(lambda tensor: tensor.new_empty(tensor.shape, device=device), recurse)
 
     def cpu(self) -> Self:
         """Move the parameters and buffers to the CPU."""
@@ -252,62 +304,12 @@ class Module(Hooked):
         """Convert the floating-point parameters and buffers to float64."""
         return self.to(types.float64)
 
-    def state_dict(
-        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
-    ) -> dict[str, Any]:
-        """The parameters and persistent buffers, not copied. A tied one appears under each of its names."""
-        self._refuse_overrides("get_extra_state", "_save_to_state_dict")
-        state = OrderedDict() if destination is None else destination
-        for name, tensor in (*self._parameters.items(), *self._buffers.items()):
-            if name not in self._unsaved_names:
-                state[prefix + name] = tensor if keep_vars else tensor.detach()
-        for name, child in self._modules.items():
-            child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-        return state
+    def compile(self, **options: Any) -> None:
+        """From now on, calling this module runs `forward` compiled. Copies of it start uncompiled."""
+        self._compiled_forward = import_module("...", __name__).compile(self.forward, **options)
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> IncompatibleKeys:
-        """Load everything, or list every mismatch and load nothing."""
-        if not isinstance(state_dict, Mapping):
-            raise ArgumentTypeError(f"a state_dict must be a mapping, not a {type(state_dict).__name__}")
-        for module in self.modules():
-            module._refuse_overrides("_load_from_state_dict")
-        own = Module.state_dict(self, keep_vars=True)
-        given = {name: _as_source(name, item) for name, item in state_dict.items() if name in own}
-        # Checkpoints from before batch norm counted its batches are still common.
-        missing = [name for name in own if name not in given and not name.endswith("num_batches_tracked")]
-        unexpected = [name for name in state_dict if name not in own]
-        faults = [
-            f"size mismatch for {name}: {tuple(source.shape)} is given, and {tuple(own[name].shape)} needed"
-            for name, source in given.items()
-            if source.shape != own[name].shape
-        ]
-        if strict:
-            faults += [f"Missing key: {name}" for name in missing]
-            faults += [f"Unexpected key: {name}" for name in unexpected]
-        if faults:
-            raise ProgramError(
-                "\n  ".join([f"this state_dict does not fit a {type(self).__name__}:", *faults])
-            )
-        with no_grad():
-            # Copied first, because a source may share memory with another of our tensors.
-            sources = given if assign else {name: source.clone() for name, source in given.items()}
-            for name, source in sources.items():
-                if assign:
-                    _replace_data(own[name], source)
-                else:
-                    own[name].copy_(source)
-        return IncompatibleKeys(missing, unexpected)
-
-    def _refuse_overrides(self, *names: str) -> None:
-        """PyTorch would call these methods, and a model that defines one counts on that."""
-        for name in names:
-            if hasattr(type(self), name):
-                raise UnsupportedError(
-                    f"{type(self).__name__} defines {name}, which is not supported",
-                    help="keep the state in buffers, and edit the dict before loading it",
-                )
+    def _get_name(self) -> str:
+        return type(self).__name__
 
     def extra_repr(self) -> str:
         """The options that `repr` shows after the class's name."""
@@ -319,22 +321,9 @@ class Module(Hooked):
     def __repr__(self) -> str:
         lines = self.extra_repr().splitlines() + self._child_reprs()
         if len(lines) < 2 and not self._modules:
-            return f"{type(self).__name__}({''.join(lines)})"
+            return f"{self._get_name()}({''.join(lines)})"
         body = textwrap.indent("\n".join(lines), "  ")
-        return f"{type(self).__name__}(\n{body}\n)"
-
-
-def _replace_data(tensor: Tensor, data: Tensor) -> None:
-    gradient = tensor.grad
-    tensor.data = data
-    if gradient is not None:
-        tensor.grad = gradient.to(data)
-
-
-def _as_source(name: str, item: Any) -> Tensor:
-    if not hasattr(item, "shape"):
-        raise ProgramError(f"{name} must be a tensor or an array, not a {type(item).__name__}")
-    return as_tensor(item)
+        return f"{self._get_name()}(\n{body}\n)"
 
 
 def _distinct(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,15 @@
 """The tensors that a module lists."""
 
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self
+
 from ..core.tensor import Tensor, state_of
+from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
+from ..ir.types import DType
 from ..ops.creation import zeros
+
+_UNINITIALIZED = "this tensor belongs to a lazy layer, and has no shape before that layer's first call"
 
 
 class Parameter(Tensor):
@@ -9,7 +17,22 @@ class Parameter(Tensor):
 
     __slots__ = ()
 
-    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+    def __new__(cls, data: Any = None, requires_grad: Any = True, *args: Any, **keywords: Any) -> Self:
+        self = super().__new__(cls)
+        # The arguments of a subclass's own `__init__` may mean anything. It then passes the data up.
+        with contextlib.suppress(*[ArgumentTypeError, ProgramError] * (cls.__new__ is Parameter.__new__)):
+            self._hold(data, requires_grad)
+        return self
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        if (args or keywords) and type(self).__new__ is Parameter.__new__:
+            self._hold(*args, **keywords)
+
+    def __init_subclass__(cls) -> None:
+        if "__torch_function__" in vars(cls):
+            raise UnsupportedError(f"{cls.__name__} defines __torch_function__, which no op would call")
+
+    def _hold(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         self._state = state_of(zeros(0) if data is None else data).detached(
             "a Parameter starts a new history"
         )
@@ -27,6 +50,69 @@ class Buffer(Tensor):
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
         self._state = state_of(zeros(0) if data is None else data).detached("a Buffer starts a new history")
         self.persistent = persistent
+
+
+class UninitializedTensorMixin(Tensor):
+    """It has a dtype and a device, and any other use raises until `materialize`."""
+
+    __slots__ = ()
+    __deepcopy__ = None
+    cls_to_become: type[Tensor]
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        return object.__new__(cls)
+
+    def __init__(self, requires_grad: bool = True, device: Any = None, dtype: DType | None = None) -> None:
+        self._state = zeros(0, device=device, dtype=dtype, requires_grad=requires_grad)._state
+        self._state.variable.storage.damage = _UNINITIALIZED
+
+    def materialize(self, shape: Sequence[int], device: Any = None, dtype: DType | None = None) -> None:
+        """Become an ordinary tensor of zeros. It stays the same object, so an optimizer still finds it."""
+        self.data = zeros(shape, device=device or self.device, dtype=dtype or self.dtype)
+        self.__class__ = self.cls_to_become  # type: ignore[assignment]
+
+    def _refuse(self) -> NoReturn:
+        raise ProgramError(_UNINITIALIZED, help="call the model once first")
+
+    shape = property(_refuse)
+    numel = nelement = _refuse
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self.requires_grad, self.device, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class UninitializedParameter(UninitializedTensorMixin, Parameter):
+    """A parameter whose shape is not known yet."""
+
+    __slots__ = ()
+    cls_to_become = Parameter
+
+
+class UninitializedBuffer(UninitializedTensorMixin):
+    """A buffer whose shape is not known yet."""
+
+    __slots__ = ()
+    cls_to_become = Tensor
+
+    def __init__(self, requires_grad: bool = False, device: Any = None, dtype: DType | None = None) -> None:
+        super().__init__(requires_grad, device, dtype)
+
+
+def is_lazy(param: Any) -> bool:
+    """Whether it is a parameter or a buffer that has no shape yet."""
+    return issubclass(type(param), UninitializedTensorMixin)
+
+
+def replace_data(tensor: Tensor, data: Tensor) -> None:
+    gradient = tensor.grad
+    tensor.data = data
+    if is_lazy(tensor):
+        state_of(tensor).variable.storage.damage = _UNINITIALIZED
+    elif gradient is not None:
+        tensor.grad = gradient.to(data)
 
 
 def clear_gradient(parameter: Tensor, set_to_none: bool) -> None:

@@ -94,7 +94,9 @@ for _name, _attribute in {
     "device": property(lambda self: DEVICES[device_name(self)], doc="Where the tensor lives."),
     "layout": formats.layout.strided,
     **{f"is_{name}": property(partial(_is_on, name), doc=f"Whether it is on {name}.") for name in DEVICES},
-    "is_sparse": False,
+    **dict.fromkeys(
+        ["is_meta", "is_mps", "is_nested", "is_quantized", "is_sparse", "is_xla", "is_xpu"], False
+    ),
     "itemsize": property(element_size),
     "nbytes": property(lambda self: self.numel() * self.dtype.itemsize, doc="The bytes of its elements."),
 }.items():

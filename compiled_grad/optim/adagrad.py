@@ -31,7 +31,7 @@ class Adagrad(Optimizer):
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
         return ["sum"]
 
-    def _initial_value(self) -> Any:
+    def _initial_value(self, name: str) -> Any:
         return self.defaults["initial_accumulator_value"]
 
     def _coefficients(self, group: ParamGroup, steps: Tensor) -> list[Tensor]:

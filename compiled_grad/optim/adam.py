@@ -10,6 +10,12 @@ from .optimizer import Optimizer, descent_gradient
 from .updating import update
 
 
+def checked_betas(betas: tuple[float, float]) -> tuple[float, ...]:
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ArgumentError(f"invalid betas: {betas}")
+    return tuple(betas)
+
+
 class Adam(Optimizer):
     """Steps scaled by running averages of the gradient and of its square."""
 
@@ -28,9 +34,7 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         **tuning: Any,
     ) -> None:
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ArgumentError(f"invalid betas: {betas}")
-        rates = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+        rates = {"lr": lr, "betas": checked_betas(betas), "eps": eps, "weight_decay": weight_decay}
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, rates | flags, **tuning)
 

@@ -1,6 +1,7 @@
 """The base class of optimizers."""
 
 import copy
+import functools
 import inspect
 import itertools
 import warnings
@@ -11,13 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from ..autograd.hooks import RemovableHandle
 from ..autograd.modes import enable_grad, no_grad
 from ..core import tree
 from ..core.options import refuse
 from ..core.tensor import Tensor, state_of
 from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError, render
-from ..nn.parameter import clear_gradient
+from ..ir.types import Type
+from ..nn.hooks import HookHolder
+from ..nn.parameter import clear_gradient, is_lazy
 from ..ops.creation import tensor
 from ..ops.exchange import is_foreign
 from .counts import advance, lies_in, new_count, pack
@@ -28,11 +32,32 @@ _warned = weakref.WeakSet[Any]()  # not an attribute, since a trace watches thos
 _SWITCHES = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
 
 
-class Optimizer:
+def _with_hooks(step: Any) -> Any:
+    @functools.wraps(step)
+    def hooked(self: "Optimizer", *args: Any, **keywords: Any) -> Any:
+        if not self._hooks or type(self).step is not hooked:  # a subclass's has run them
+            return step(self, *args, **keywords)
+        args = self, *args
+        for hook in self._hooks_for("before step"):
+            args, keywords = hook.function(self, args, keywords) or (args, keywords)
+        result = step(*args, **keywords)
+        for hook in self._hooks_for("after step"):
+            hook.function(self, args, keywords)
+        return result
+
+    return hooked
+
+
+class Optimizer(HookHolder):
     """A subclass defines `step`, as in PyTorch, or else `_initial_state` and `_update`."""
 
     _saves_step = False  # whether PyTorch's state for a parameter holds its count of updates
     _ahead: frozenset[Tensor] = frozenset()  # the parameters whose state was made for a compiled step
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if inspect.isfunction(step := vars(cls).get("step")):
+            cls.step = _with_hooks(step)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -77,6 +102,44 @@ class Optimizer:
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(optimizer, args, kwargs)` runs before each step, and may return other `args` and `kwargs`."""
+        return self._add_hook("before step", hook)
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(optimizer, args, kwargs)` runs after each step."""
+        return self._add_hook("after step", hook)
+
+    def register_state_dict_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """`hook(optimizer)` runs before `state_dict`."""
+        return self._add_hook("before saving", hook, prepend)
+
+    def register_state_dict_post_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """`hook(optimizer, state_dict)` may edit the dict, or return another."""
+        return self._add_hook("after saving", hook, prepend)
+
+    def register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """`hook(optimizer, state_dict)` may edit the dict, or return another."""
+        return self._add_hook("before loading", hook, prepend)
+
+    def register_load_state_dict_post_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """`hook(optimizer)` runs after `load_state_dict`."""
+        return self._add_hook("after loading", hook, prepend)
+
+    def _through_hooks(self, when: str, state_dict: dict[str, Any]) -> dict[str, Any]:
+        for hook in self._hooks_for(when):
+            state_dict = hook.function(self, state_dict) or state_dict
+        return state_dict
+
+    @_with_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. A `closure` is called first, for its loss."""
         with enable_grad():
@@ -98,10 +161,13 @@ class Optimizer:
                 self._update(param, self.state.get(param, {}), options, *coefficients)
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
-        """The names of the tensors, each like the parameter, that `_update` keeps."""
+        """The names of the tensors that `_update` keeps."""
         return ()
 
-    def _initial_value(self) -> Any:
+    def _state_type(self, param: Tensor, name: str) -> Type:
+        return state_of(param).type
+
+    def _initial_value(self, name: str) -> Any:
         return 0
 
     def _coefficients(self, group: ParamGroup, steps: Tensor) -> list[Tensor]:
@@ -136,15 +202,18 @@ class Optimizer:
             counter["step"] = new_count(count)
         for name in self._initial_state(param, group):
             if self.state[param].get(name) is None:
-                self.state[param][name] = param.new_full(param.shape, self._initial_value())
+                shape, dtype = self._state_type(param, name)
+                self.state[param][name] = param.new_full(shape, self._initial_value(name), dtype=dtype)
 
     def _made_ahead(self, param: Any) -> list[Any]:
         """A parameter's state, the count aside, if it was made for a compiled step and is still unused."""
         if param not in self._ahead or (count := self._count(param)) is None or count.item():
             return []
-        entries = [entry for name, entry in self.state.get(param, {}).items() if name != "step"]
-        is_untouched = all(isinstance(x, Tensor) and x.eq(self._initial_value()).all() for x in entries)
-        return entries if is_untouched else []
+        entries = {name: entry for name, entry in self.state.get(param, {}).items() if name != "step"}
+        is_untouched = all(
+            isinstance(x, Tensor) and x.eq(self._initial_value(name)).all() for name, x in entries.items()
+        )
+        return list(entries.values()) if is_untouched else []
 
     def _is_outdated(self, param: Tensor, group: ParamGroup) -> bool:
         """Whether state was made ahead for other options, or before the parameter was converted."""
@@ -153,14 +222,16 @@ class Optimizer:
         found = [
             x for name, x in self.state.get(param, {}).items() if name != "step" and isinstance(x, Tensor)
         ]
-        needed = [_kind(param) for _ in self._initial_state(param, group)]
+        needed = [
+            (self._state_type(param, x), state_of(param).device) for x in self._initial_state(param, group)
+        ]
         return list(map(_kind, found)) != needed and bool(self._made_ahead(param))
 
     def __before_trace__(self) -> None:
         """Make the state outside the graph, so that the first step is like the rest."""
         if _reaches_our_step(type(self)):
             lacking = [param for param in self._params() if not self.state.get(param)]
-            self._prepare(lambda param: param.requires_grad)
+            self._prepare(lambda param: param.requires_grad and not is_lazy(param))
             if made := {param for param in lacking if self.state.get(param)}:
                 self._ahead = self._ahead.intersection(self._params()) | made
 
@@ -171,6 +242,8 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's layout, where a parameter is its position. The tensors are not copied."""
+        for hook in self._hooks_for("before saving"):
+            hook.function(self)
         positions = {param: position for position, param in enumerate(self._params())}
         state = {
             positions.get(key, key): entry
@@ -178,10 +251,11 @@ class Optimizer:
             if not isinstance(key, Tensor) or (key in positions and not self._made_ahead(key))
         }
         groups = [{**group, "params": [positions[x] for x in group["params"]]} for group in self.param_groups]
-        return {"state": state, "param_groups": groups}
+        return self._through_hooks("after saving", {"state": state, "param_groups": groups})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Put copies in place of the groups and the state, or list every mismatch and load nothing."""
+        state_dict = self._through_hooks("before loading", dict(state_dict))
         groups, saved, old = state_dict["param_groups"], state_dict["state"], self.param_groups
         given, needed = ([len(group["params"]) for group in side] for side in (groups, old))
         if given != needed:
@@ -202,6 +276,8 @@ class Optimizer:
         self.__setstate__({"state": state, "param_groups": groups})
         for group, new in zip(old, groups):
             new.update({x: group[x] for x in (*self.defaults, "param_names") if x in group and x not in new})
+        for hook in self._hooks_for("after loading"):
+            hook.function(self)
 
     def _entry_for(self, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
         entry = {name: _copied(value, None if name == "step" else param) for name, value in saved.items()}
@@ -230,10 +306,11 @@ class Optimizer:
                 if self._saves_step and "step" not in entry:
                     yield f"step is missing for parameter {position}"
                 for name in self._initial_state(param, settings):
+                    needed = self._state_type(param, name).shape
                     if name not in entry:
                         yield f"{name} is missing for parameter {position}"
-                    elif (shape := tuple(getattr(entry[name], "shape", param.shape))) != param.shape:
-                        yield f"{name} is of shape {shape} for parameter {position}, not {tuple(param.shape)}"
+                    elif (shape := tuple(getattr(entry[name], "shape", needed))) != needed:
+                        yield f"{name} is of shape {shape} for parameter {position}, not {needed}"
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
@@ -292,6 +369,14 @@ def descent_gradient(param: Tensor, group: ParamGroup, weight_decay: float) -> T
     grad: Any = param.grad
     signed: Tensor = -grad if group["maximize"] else grad
     return signed + weight_decay * param if weight_decay else signed
+
+
+def decayed_gradient(param: Tensor, group: ParamGroup) -> Tensor:
+    """`descent_gradient`. A decoupled weight decay shrinks the parameter instead."""
+    decay, is_decoupled = group["weight_decay"], group["decoupled_weight_decay"]
+    if decay and is_decoupled:
+        param.mul_(1 - group["lr"] * decay)
+    return descent_gradient(param, group, 0 if is_decoupled else decay)
 
 
 def _copied(value: Any, like: Tensor | None = None) -> Any:

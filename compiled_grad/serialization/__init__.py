@@ -14,9 +14,10 @@ from ..files import safetensors
 from ..files.atomic import replacing
 from ..files.safetensors import STRUCTURE
 from ..ir.errors import ProgramError
+from .allowed import add_safe_globals, get_safe_globals, safe_globals
 from .structure import Encoder, decode
 
-__all__ = ["load", "save"]
+__all__ = ["add_safe_globals", "get_safe_globals", "load", "safe_globals", "save"]
 
 _VERSION = "1"
 _VERSION_KEY = "compiled_grad.version"
@@ -25,7 +26,7 @@ File = str | os.PathLike[str] | IO[bytes]
 
 
 def save(obj: Any, f: File) -> None:
-    """Write tensors and plain values, nested in containers, as a safetensors file.
+    """Write tensors, modules and plain values, nested in containers, as a safetensors file.
 
     Given a path, the old file stays whole until the new one is.
     """
@@ -37,14 +38,18 @@ def save(obj: Any, f: File) -> None:
 
 
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
-    """What `save` was given or, from any other safetensors file, a dict of its tensors."""
+    """What `save` was given or, from any other safetensors file, a dict of its tensors.
+
+    A model's own classes must be among the `safe_globals`. With `weights_only=False` any module's will do.
+    """
+    any_module = weights_only is False
     if not callable(map_location):
         device = check_device(map_location.get("cpu") if isinstance(map_location, dict) else map_location)
-        return _read(f, lambda tensor: tensor.to(device))
-    return _read(f, lambda tensor: tensor if (moved := map_location(tensor, "cpu")) is None else moved)
+        return _read(f, lambda tensor: tensor.to(device), any_module)
+    return _read(f, lambda x: x if (moved := map_location(x, "cpu")) is None else moved, any_module)
 
 
-def _read(f: File, place: Callable[[Tensor], Tensor]) -> Any:
+def _read(f: File, place: Callable[[Tensor], Tensor], any_module: bool) -> Any:
     with open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
         name = getattr(file, "name", "the file")
         opening = file.read(9)
@@ -62,6 +67,6 @@ def _read(f: File, place: Callable[[Tensor], Tensor]) -> Any:
                     f"{name} has format version {version}, and this release reads version {_VERSION}",
                     help="upgrade compiled_grad",
                 )
-            return decode(json.loads(metadata.get(STRUCTURE, '{"dict": []}')), arrays, place)
+            return decode(json.loads(metadata.get(STRUCTURE, '{"dict": []}')), arrays, place, any_module)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ProgramError(f"{name} is damaged, or is no safetensors file: {error}") from None

@@ -5,6 +5,8 @@ None, bools, numbers, strings and lists are themselves. All else is an object wh
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import is_dataclass
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,10 @@ from ..core.tensor import Size, Tensor, state_of
 from ..files.safetensors import METADATA, join
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.types import DTYPES, Array, DType
-from ..nn import Parameter
+from ..nn import Buffer, Module, Parameter
 from ..ops.creation import tensor
 from ..ops.exchange import array_of, foreign_array, is_foreign
+from .allowed import look_up, name_of
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "size": Size, "set": set, "bytes": bytes}
 _KINDS = {kind: name for name, kind in _SEQUENCES.items()}
@@ -28,6 +31,8 @@ class Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         self._names: dict[Hashable, str] = {}
+        self._objects: dict[int, tuple[int, Any]] = {}  # by id, each with its number
+        self._depth = 0  # of modules
 
     def encode(self, item: Any, path: str) -> Any:
         if isinstance(item, np.generic):
@@ -39,12 +44,15 @@ class Encoder:
             return parts if type(item) is list else {_KINDS[type(item)]: parts}
         if isinstance(item, Mapping):
             pairs = [[self.encode(key, path), self.encode(x, join(path, key))] for key, x in item.items()]
-            return {"ordered_dict" if isinstance(item, OrderedDict) else "dict": pairs}
+            if not isinstance(item, OrderedDict):
+                return {"dict": pairs}
+            versions = vars(item).get("_metadata")  # of a state_dict's modules
+            return {"ordered_dict": pairs} | ({"metadata": self.encode(versions, path)} if versions else {})
         if isinstance(item, DType | device):
             return {"dtype": item.name} if isinstance(item, DType) else {"device": str(item)}
         if isinstance(item, np.ndarray) and not np.ma.isMaskedArray(item):
             return {"array": self._store(item, id(item), path)}
-        if isinstance(item, Tensor):
+        if isinstance(item, Tensor) and (not self._depth or type(item) in (Tensor, Parameter, Buffer)):
             state = state_of(item)
             name = self._store(array_of(item, "save()"), (state.variable.storage, state.layout), path)
             return {
@@ -54,11 +62,27 @@ class Encoder:
         if is_foreign(item):
             place = item.data_ptr(), item.dtype, item.shape, item.stride()
             return {"tensor": self._store(foreign_array(item), place, path)}
+        if isinstance(item, type | FunctionType):
+            if self._depth and "<" not in (name := name_of(item)):  # no lambda, and nothing local
+                return {"global": name}
+        elif isinstance(item, Module) or (self._depth and is_dataclass(item)):
+            item = item._orig_mod if hasattr(type(item), "__traced__") else item
+            if isinstance(state := item.__getstate__() or {}, dict):
+                return self._object(item, state, path)
         raise ArgumentTypeError(
-            f"only tensors, plain values and containers of them can be saved, and "
+            f"only tensors, modules, plain values and containers of them can be saved, and "
             f"{path or 'this'} is a {type(item).__name__}",
             help="save its state_dict()" if hasattr(item, "state_dict") else "save a dict of its fields",
         )
+
+    def _object(self, item: Any, attributes: dict[str, Any], path: str) -> Any:
+        if id(item) in self._objects:
+            return {"same": self._objects[id(item)][0]}
+        self._objects[id(item)] = len(self._objects), item
+        self._depth += 1
+        node = {"object": name_of(type(item)), "attributes": self.encode(attributes, path)}
+        self._depth -= 1
+        return node
 
     def _store(self, array: Array, identity: Hashable, path: str) -> str:
         if identity not in self._names:
@@ -69,11 +93,15 @@ class Encoder:
         return self._names[identity]
 
 
-def decode(structure: Any, arrays: dict[str, Array], place: Callable[[Tensor], Tensor]) -> Any:
+def decode(
+    structure: Any, arrays: dict[str, Array], place: Callable[[Tensor], Tensor], any_module: bool
+) -> Any:
     """Arrays that the structure does not mention, which another tool added, join its outermost dict."""
     own_arrays: dict[str, Array] = {}
     tensors: dict[str, Tensor] = {}
     leaves: dict[tuple[str, str, bool], Tensor] = {}
+
+    objects: list[Any] = []
 
     def leaf(kind: str, name: str, requires_grad: bool) -> Tensor:
         if name not in tensors:
@@ -92,8 +120,20 @@ def decode(structure: Any, arrays: dict[str, Array], place: Callable[[Tensor], T
                 if content not in own_arrays:
                     own_arrays[content] = arrays.pop(content).copy()
                 return own_arrays[content]
-            case "dict" | "ordered_dict":
-                return (dict if kind == "dict" else OrderedDict)(build(content))
+            case "dict":
+                return dict(build(content))
+            case "ordered_dict":
+                items = OrderedDict(build(content))
+                vars(items).update({"_metadata": build(node["metadata"])} if "metadata" in node else {})
+                return items
+            case "global":
+                return look_up(content, any_module)
+            case "same":
+                return objects[content]
+            case "object":
+                objects.append(item := object.__new__(look_up(content, any_module)))
+                getattr(type(item), "__setstate__", _set_attributes)(item, build(node["attributes"]))
+                return item
             case "dtype":
                 return DTYPES[content]
             case "device":
@@ -109,3 +149,7 @@ def decode(structure: Any, arrays: dict[str, Array], place: Callable[[Tensor], T
             )
         loaded[name] = leaf("tensor", name, False)
     return loaded
+
+
+def _set_attributes(item: Any, attributes: dict[str, Any]) -> None:
+    vars(item).update(attributes)

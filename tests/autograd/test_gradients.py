@@ -232,3 +232,22 @@ def test_why_no_grad_sees_inside_a_compiled_function(mode):
     assert "does reach" in cg.why_no_grad(loss, used)
     assert "^ detached" in cg.why_no_grad(loss, cut)
     assert "was not computed from" in cg.why_no_grad(loss, elsewhere)
+
+
+@every_mode
+def test_a_post_accumulate_hook_runs_as_soon_as_its_own_grad_is_set(mode):
+    first, second, last = (cg.ones(2, requires_grad=True) for _ in range(3))
+    optimizer = cg.optim.SGD([first, second, last], 0.125)
+
+    def update(parameter):
+        parameter.grad.mul_(2)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    handles = [x.register_post_accumulate_grad_hook(update) for x in (first, second, last)]
+    with pytest.warns(UserWarning, match="no gradient"):
+        run(mode, lambda: ((first + second) * last).sum())
+    assert [x.tolist() for x in (first, second, last)] == [[0.75] * 2, [0.75] * 2, [0.5] * 2]
+    handles[0].remove()
+    run(mode, first.sum)
+    assert first.grad.tolist() == [1, 1]

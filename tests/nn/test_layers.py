@@ -1,11 +1,13 @@
 """What PyTorch's databases leave out: rarer options, initial values, randomness and refusals."""
 
+import copy
 import math
 
 import numpy as np
 import pytest
 import scipy.stats
 import torch
+from interpreted import interpreted
 from mirror import assert_same, ours, results_and_gradients, twins
 
 import compiled_grad as cg
@@ -57,6 +59,45 @@ CASES = {
         lambda nn: nn.Embedding(4, 3, scale_grad_by_freq=True),
         torch.tensor([1, 3, 1, 1]),
     ),
+    **{
+        f"bags by {mode}": (
+            lambda nn, mode=mode: nn.EmbeddingBag(4, 3, mode=mode, include_last_offset=True, padding_idx=2),
+            torch.tensor([1, 3, 1, 2, 0, 2]),
+            torch.tensor([0, 3, 3, 5, 6]),
+        )
+        for mode in ("sum", "mean", "max")
+    },
+    "bags with ties": (
+        lambda nn: nn.EmbeddingBag.from_pretrained(nn.Embedding(3, 2).weight.detach() * 0, False, mode="max"),
+        torch.tensor([[2, 1], [0, 2]]),
+    ),
+    "fold": (lambda nn: nn.Fold((4, 5), (2, 3), (2, 1), 1, 2), floats(2, 12, 6)),
+    "unpool": (lambda nn: nn.MaxUnpool1d(2), floats(1, 1, 2), torch.tensor([[[1, 2]]]), (5,)),
+    "norm pool": (lambda nn: nn.LPPool2d(2, 2, ceil_mode=True), floats(1, 3, 4)),
+    "channel shuffle": (lambda nn: nn.ChannelShuffle(2), floats(1, 6, 2)),
+    "old upsampling": (lambda nn: nn.UpsamplingBilinear2d(scale_factor=2), floats(1, 1, 2, 3)),
+    "synchronized norm": (
+        lambda nn: nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(3))),
+        floats(4, 3),
+    ),
+    "adaptive softmax": (
+        lambda nn: nn.AdaptiveLogSoftmaxWithLoss(8, 7, [2, 4], 2.0, True),
+        floats(3, 8),
+        torch.tensor([1, 6, 2]),
+    ),
+    "linear loss": (
+        lambda nn: nn.LinearCrossEntropyLoss(2, 3, out_features=(2,), bias=True),
+        floats(1, 2),
+        torch.tensor([[2, 0]]),
+    ),
+    "margin": (lambda nn: nn.MultiMarginLoss(2), floats(2, 3), torch.tensor([2, 0])),
+    "margins": (lambda nn: nn.MultiLabelMarginLoss(), floats(2, 3), torch.tensor([[2, -1, 1], [0, 0, -1]])),
+    "own distance": (
+        lambda nn: nn.TripletMarginWithDistanceLoss(distance_function=nn.CosineSimilarity(), swap=True),
+        floats(3, 2),
+        floats(1, 2),
+        floats(3, 1),
+    ),
     "projected lstm": (
         lambda nn: nn.LSTM(2, 4, 2, batch_first=True, bidirectional=True, proj_size=3),
         floats(2, 3, 2),
@@ -95,6 +136,63 @@ def test_against_pytorch_twice_in_a_row(name):
         assert_same(dict(mine.state_dict()), dict(theirs.state_dict()))
 
 
+def test_the_rarer_layers_compile():
+    names = list(CASES)[list(CASES).index("bags by sum") : list(CASES).index("projected lstm")]
+    mine, theirs = zip(*(twins(lambda library, name=name: CASES[name][0](library.nn)) for name in names))
+    inputs = [CASES[name][1:] for name in names]
+    run = cg.compile(lambda inputs: [results_and_gradients(cg, *case) for case in zip(mine, inputs)])
+    with interpreted():
+        got = run(ours(inputs))
+    assert_same(got, [results_and_gradients(torch, *case) for case in zip(theirs, inputs)], 1e-8)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda nn: nn.AlphaDropout(0.3),
+        lambda nn: nn.FeatureAlphaDropout(0.6),
+        lambda nn: nn.RReLU(0.1, 0.9),
+        lambda nn: nn.FractionalMaxPool2d((1, 2), output_ratio=(0.99, 0.6)),
+    ],
+)
+def test_random_layers_draw_as_pytorchs_do_and_the_same_when_compiled(make):
+    x, layer = floats(2000, 1, 2, 7).detach(), make(cg.nn)
+    with cg.random.fork_rng(), interpreted():
+        compiled = cg.compile(layer)(ours(x))
+    assert_same(got := layer(ours(x)), compiled)
+    assert_same_distribution(*(y[:, 0, 0, 1].round(decimals=6) for y in (got, make(torch.nn)(x))))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_lazy_layers_start_as_the_others_do(compiled):
+    def network(nn):
+        return nn.Sequential(
+            nn.LazyConv1d(4, 2, groups=2), nn.LazyBatchNorm1d(), nn.Flatten(), nn.LazyLinear(2)
+        )
+
+    def train(library, model, optimizer, compile):
+        @compile
+        def step(x):
+            optimizer.zero_grad()
+            model(x).sin().sum().backward()
+            optimizer.step()
+
+        for _ in range(3):
+            step(ours(x) if library is cg else x)
+        return dict(model.state_dict()), repr(model[3])
+
+    x, mine, theirs = floats(3, 2, 4), copy.deepcopy(network(nn)).double(), network(torch.nn).double()
+    with cg.random.fork_rng():
+        plain = nn.Conv1d(2, 4, 2, groups=2, dtype=cg.float64), nn.BatchNorm1d(4), nn.Flatten()
+        plain = nn.Sequential(*plain, nn.Linear(12, 2, dtype=cg.float64))
+    theirs.load_state_dict({name: torch.tensor(x.numpy()) for name, x in plain.state_dict().items()})
+    optimizers = [T.optim.SGD(model.parameters(), 0.1, 0.9) for T, model in ((cg, mine), (torch, theirs))]
+    with interpreted(passes=False):
+        got = train(cg, mine, optimizers[0], lambda step: cg.compile(step, disable=not compiled))
+    assert_same(got, train(torch, theirs, optimizers[1], lambda step: step))
+    assert type(mine[0]) is nn.Conv1d and type(mine[0].weight) is nn.Parameter
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -120,7 +218,8 @@ def test_packed_sequences(kind):
         packed = rnn.pack_sequence([x[0, :2], x[1], x[2, :1]], enforce_sorted=False)
         output, state = model(packed, (state, state * 2) if kind == "LSTM" else state)
         output, lengths = rnn.pad_packed_sequence(output, True, -1.0, total_length=5)
-        return output, lengths, state, library.autograd.grad(output.square().sum() + state[0].sum(), x)
+        gradients = library.autograd.grad(output.square().sum() + state[0].sum(), x)
+        return output, lengths, state, gradients, rnn.unpack_sequence(packed)
 
     mine, theirs = twins(lambda library: getattr(library.nn, kind)(2, 3, 2, bidirectional=True))
     inputs = floats(3, 4, 2), floats(4, 3, 3)
@@ -169,6 +268,12 @@ def test_init(name, arguments):
             for library in (cg, torch)
         )
     )
+
+
+def test_dirac_and_sparse():
+    assert_same(*(T.nn.init.dirac_(T.ones(6, 2, 3, 2), 2) for T in (cg, torch)))
+    is_zero = nn.init.sparse_(cg.ones(10, 30), 0.25) == 0
+    assert is_zero.sum(0).tolist() == [3] * 30 and is_zero.any(1).all()
 
 
 def test_orthogonal_rows_or_columns():
@@ -220,7 +325,12 @@ def test_gumbel_softmax_draws_by_the_logits():
         (lambda: F.pad(cg.ones(1, 3), (3, 0), "reflect"), RuntimeError, "too wide"),
         (lambda: F.binary_cross_entropy(cg.ones(1) * 2, cg.ones(1)), RuntimeError, "between 0 and 1"),
         (lambda: F.interpolate(cg.ones(1, 1, 4, 4), 2, antialias=True), NotImplementedError, "antialias"),
-        (lambda: nn.LazyLinear, AttributeError, "nearest.*Linear"),
+        (lambda: nn.Linaer, AttributeError, "nearest.*Linear"),
+        (lambda: nn.LazyLinear(1).weight.numel(), RuntimeError, "no shape"),
+        (lambda: nn.init.ones_(nn.LazyLinear(1).weight), RuntimeError, "no shape"),
+        (lambda: cg.trace(nn.LazyLinear(1), cg.ones(1)), RuntimeError, "call the model once"),
+        (lambda: nn.EmbeddingBag(3, 1)(cg.tensor([0, 1]), cg.tensor([1])), RuntimeError, "start at 0"),
+        (lambda: F.fold(cg.ones(4, 3), 3, 2), RuntimeError, "4 windows"),
     ],
 )
 def test_refusals(call, error, text):

@@ -6,6 +6,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+from interpreted import interpreted
 from mirror import assert_same, twins
 
 import compiled_grad as cg
@@ -79,13 +80,105 @@ def test_channels_last_reaches_only_the_weights_that_have_channels():
     assert strides(cg) == strides(torch)
 
 
-def test_extra_state_is_refused_and_not_dropped():
-    class Counting(nn.Module):
-        def get_extra_state(self):
-            return 1
+def test_hooks_and_overrides_of_saving_and_loading():
+    def run(T):
+        class Renamed(T.nn.Linear):
+            _version, note = 2, "old"
 
-    with pytest.raises(NotImplementedError, match="Counting defines get_extra_state"):
-        nn.Sequential(Counting()).state_dict()
+            def get_extra_state(self):
+                return self.note
+
+            def set_extra_state(self, state):
+                self.note = state
+
+            def _load_from_state_dict(self, state, prefix, metadata, *rest):
+                state[f"{prefix}weight"] = state.pop(f"{prefix}w")
+                super()._load_from_state_dict(state, prefix, metadata, *rest)
+                self.weight.data *= metadata["version"]
+
+        def rename(module, state, prefix, metadata):
+            state[f"{prefix}w"] = state.pop(f"{prefix}weight")
+
+        model, seen = T.nn.Sequential(layer := Renamed(1, 1)), []
+        layer.register_state_dict_pre_hook(lambda module, *args: T.nn.init.ones_(module.weight))
+        layer.register_state_dict_post_hook(rename)
+        layer.register_load_state_dict_pre_hook(lambda module, state, *rest: seen.append(list(state)))
+        model.register_load_state_dict_post_hook(lambda module, keys: keys.missing_keys.remove("0.bias"))
+        state, layer.note = copy.deepcopy(model.state_dict()), "new"
+        del state["0.bias"]
+        return list(state), tuple(model.load_state_dict(state)), seen, layer.note, layer.weight
+
+    assert_same(run(cg), run(torch))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "m._modules['0'] = T.nn.ReLU()",
+        "m._modules['last'] = m._modules.pop('0')",
+        "m._modules = OrderedDict(reversed(list(m._modules.items())))",
+        "m[1]._parameters['weight'] = m[1].weight * 2",
+        "m[1]._parameters.update(bias=None)",
+        "m[1]._buffers['running_var'] = T.ones(2) * 4",
+        "m[0]._forward_hooks.clear()",
+        "m[0]._forward_hooks = OrderedDict()",
+        "m.set_submodule('0', T.nn.ReLU())",
+        "m._apply(lambda x: x * 2)",
+    ],
+)
+def test_edits_through_pytorchs_dicts_reach_a_compiled_call(edit):
+    def run(T, compile):
+        m, x = T.nn.Sequential(T.nn.Tanh(), T.nn.BatchNorm1d(2)).eval(), T.tensor([[-1.0, 2.0]])
+        m[0].register_forward_hook(lambda module, args, out: out + 1)
+        m[1].bias.data += 1
+        call = compile(m)
+        before = call(x)
+        exec(edit, {"m": m, "T": T, "OrderedDict": OrderedDict})
+        return before, call(x), names(m.named_parameters()), list(m.state_dict())
+
+    with interpreted(passes=False):
+        assert_same(run(cg, cg.compile), run(torch, lambda m: m), 1e-6)
+
+
+def test_subclasses_of_parameter():
+    class ByNew(nn.Parameter):
+        def __new__(cls, gain, data):
+            self = super().__new__(cls, data, requires_grad=False)
+            self.gain = gain
+            return self
+
+    class ByInit(nn.Parameter):
+        def __init__(self, size, gain):
+            super().__init__(cg.ones(size))
+            self.gain = gain
+
+    class Tagged(nn.Parameter):
+        def __init__(self, data):
+            self.gain = 4
+
+    model = nn.ParameterList([ByNew(2, cg.ones(1)), ByInit(1, 3), Tagged(cg.ones(1))])
+    found = [(type(x), x.requires_grad, (x * x.gain).item()) for x in copy.deepcopy(model).parameters()]
+    assert found == [(ByNew, False, 2), (ByInit, True, 3), (Tagged, True, 4)]
+    with pytest.raises(NotImplementedError, match="__torch_function__"):
+        type("Intercepting", (nn.Parameter,), {"__torch_function__": None})
+
+
+def test_a_module_compiled_in_place():
+    class Telling(nn.Module):
+        def forward(self):
+            return cg.tensor(cg.compiler.is_compiling())
+
+    (model := Telling()).compile()
+    assert model() and not copy.deepcopy(model)()
+
+
+def test_a_hook_that_is_always_called():
+    model, seen = nn.Linear(1, 1), []
+    for always in (False, True):
+        model.register_forward_hook(lambda *args, x=always: seen.append((x, args[2])), always_call=always)
+    with pytest.raises(RuntimeError):
+        model(cg.ones(2))
+    assert seen == [(True, None)]
 
 
 def test_a_failed_load_lists_every_mismatch_and_changes_nothing():
@@ -153,6 +246,7 @@ def test_hooks(wrap):
         handle = first.register_forward_hook(lambda module, args, out: out.sin(), prepend=True)
         first.register_full_backward_hook(lambda module, grad_in, grad_out: seen.append((grad_in, grad_out)))
         last.register_full_backward_hook(lambda module, grad_in, grad_out: (grad_in[0] + grad_out[0],))
+        last.register_full_backward_pre_hook(lambda module, grad_out: (grad_out[0] * 3,))
 
         @wrap
         def step(x):
@@ -204,7 +298,9 @@ def test_weights_that_are_computed_before_each_call(compiled):
 
         for _ in range(3):
             step(T.arange(8).double().sin().view(1, 2, 4))
-        return dict(model.state_dict())
+        trained = copy.deepcopy(dict(model.state_dict()))
+        T.nn.utils.remove_weight_norm(model[0]), T.nn.utils.remove_spectral_norm(model[1])
+        return trained, list(model.state_dict()), dict(model.state_dict())
 
     mine, theirs = twins(network)
     got = train(cg, mine, lambda step: cg.compile(step, disable=not compiled))

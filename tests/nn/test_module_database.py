@@ -42,6 +42,10 @@ def cases(name, training):
     samples = entry.module_inputs_func(entry, "cpu", torch.float64, requires_grad=True, training=training)
     for sample in samples[:: len(samples) // MOST_SAMPLES + 1]:
         mine, theirs = (build(library, name, sample).train(training) for library in (cg, torch))
+        if name.startswith("Lazy"):
+            theirs.initialize_parameters(*sample.forward_input.args)
+        if name.startswith("LPPool"):  # a root of a negative sum is NaN, and zero times that differs
+            sample.forward_input.args[0].data.abs_()
         assert list(mine.state_dict()) == list(theirs.state_dict())
         mine.load_state_dict(theirs.state_dict())
         without_dropout(mine)
@@ -80,4 +84,4 @@ def test_compiled(names):
 
 
 def test_most_of_the_database_is_covered():
-    assert len(ENTRIES) >= 95
+    assert len(ENTRIES) >= 110

@@ -4,7 +4,7 @@ import operator
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import islice
 
 import numpy as np
@@ -27,6 +27,16 @@ DTYPES = (*DIFFERENTIATED, torch.float16, torch.bfloat16, torch.int64, torch.int
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 LARGEST_SAMPLE = 200_000
 
+
+def _fractional(rank, library):
+    def pool(x, *args, **keywords):
+        drawn = (library.arange(x.shape[:-rank].numel() * rank) % 7 / 8).view(-1, x.shape[-rank - 1], rank)
+        keywords["_random_samples"] = drawn.to(x.dtype)
+        return getattr(library.nn.functional, f"fractional_max_pool{rank}d")(x, *args, **keywords)
+
+    return pool
+
+
 # Entries whose samples do not list their arguments as the function of that name does.
 CALLS = {
     "einsum": lambda library: lambda operands, equation: library.einsum(equation, operands),
@@ -34,6 +44,10 @@ CALLS = {
     "nn.functional.embedding": lambda library: (
         lambda weight, index, **keywords: library.nn.functional.embedding(index, weight, **keywords)
     ),
+    "nn.functional.embedding_bag": lambda library: (
+        lambda weight, index, **keywords: library.nn.functional.embedding_bag(index, weight, **keywords)
+    ),
+    **{f"nn.functional.fractional_max_pool{rank}d": partial(_fractional, rank) for rank in (2, 3)},
     "trace": operator.attrgetter("Tensor.trace"),
     "__getitem__": lambda library: operator.getitem,
     "normal.in_place": lambda library: library.Tensor.normal_,
@@ -69,6 +83,7 @@ def variants(entry: OpInfo) -> dict[str, Callable]:
 
 
 ENTRIES = {x.full_name: x for x in op_db if variants(x) and x.supported_dtypes("cpu") & set(DTYPES)}
+del ENTRIES["nn.functional.triplet_margin_with_distance_loss"]  # each sample holds a module of PyTorch's
 
 
 def _map(change, item):

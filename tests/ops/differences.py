@@ -41,7 +41,8 @@ DIFFERENCES = [
     Difference(
         Relaxed.VALUES,
         "bernoulli cauchy exponential geometric log_normal multinomial normal rand_like randint randint_like "
-        "randn randn_like uniform F.dropout F.dropout2d F.dropout3d",
+        "randn randn_like uniform F.dropout F.dropout2d F.dropout3d F.alpha_dropout "
+        "F.feature_alpha_dropout.with_train",
         "A seed gives other numbers than in PyTorch.",
     ),
     Difference(
@@ -49,6 +50,12 @@ DIFFERENCES = [
         "F.scaled_dot_product_attention",
         "With `dropout_p`, for the same reason.",
         lambda case: case.arguments[1].get("dropout_p"),
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "F.rrelu",
+        "In training, for the same reason.",
+        lambda case: case.arguments[1].get("training"),
     ),
     Difference(
         Relaxed.VALUES,
@@ -85,6 +92,12 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.GRADIENTS,
+        "F.max_unpool1d F.max_unpool2d F.max_unpool3d",
+        "Where windows overlap, for the same reason.",
+        lambda case: not case.entry.variant_test_name,
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
         "F.celu F.elu F.hardshrink F.hardtanh F.relu6 F.selu F.softshrink",
         "At a NaN, PyTorch's gradient depends on the tensor's length. Here it is always that of a short one.",
         _holds(torch.isnan),
@@ -111,7 +124,7 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.STRIDES,
-        "linalg.solve nanquantile quantile unique unique_consecutive unravel_index "
+        "F.max_unpool2d linalg.solve nanquantile quantile unique unique_consecutive unravel_index "
         "__radd__ __rand__ __rmul__ __ror__ __rxor__",
         "PyTorch's strides follow from the order of its internal steps.",
     ),
@@ -121,7 +134,7 @@ DIFFERENCES = [
         'The matrix norms of order 2, -2 and "nuc" need singular values.',
     ),
     Difference(Relaxed.REFUSED, "scatter scatter_reduce.prod", "A scatter cannot reduce by multiplying."),
-    Difference(Relaxed.REFUSED, "F.embedding", "There are no sparse gradients."),
+    Difference(Relaxed.REFUSED, "F.embedding F.embedding_bag", "There are no sparse gradients."),
     Difference(Relaxed.REFUSED, "addbmm", "An in-place op never resizes its tensor."),
     Difference(
         Relaxed.REFUSED,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from interpreted import interpreted
 from mirror import assert_same, ours, twins
 from torch.utils._pytree import tree_map_only
 
@@ -23,6 +24,12 @@ SETTINGS = [
     ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
     ("Adadelta", {}),
     ("Adadelta", {"lr": 2.0, "rho": 0.5, "weight_decay": 0.1, "maximize": True}),
+    ("Adamax", {"weight_decay": 0.1, "maximize": True}),
+    ("NAdam", {"weight_decay": 0.1, "momentum_decay": 0.5}),
+    ("RAdam", {"betas": (0.5, 0.99), "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("ASGD", {"lambd": 0.1, "t0": 1, "weight_decay": 0.1}),
+    ("Rprop", {"lr": 0.3, "step_sizes": (0.04, 0.4)}),
+    ("Adafactor", {"lr": 0.6, "weight_decay": 0.1, "d": 1.01}),
 ]
 X = torch.linspace(-2, 2, 24, dtype=torch.float64).reshape(8, 3).sin()
 
@@ -51,6 +58,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def exact_scalars(request):
+    """PyTorch keeps the scalars of these two in its default dtype, and its counts too."""
+    if any(name in request.node.name for name in ("NAdam", "ASGD")):
+        torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.filterwarnings("ignore:.*got no gradient")
 @pytest.mark.parametrize("name, options", SETTINGS)
 def test_steps_with_a_parameter_that_is_sometimes_left_out(name, options):
@@ -58,7 +74,7 @@ def test_steps_with_a_parameter_that_is_sometimes_left_out(name, options):
     (my_optimizer, my_step), (their_optimizer, their_step) = map(
         trainer, (cg, torch), (mine, theirs), [name] * 2, [options] * 2
     )
-    for whole in (False, True, True, False, True):
+    for whole in (False, True, True, False, True, True, True, True):
         my_step(whole)
         their_step(whole)
         assert_same(list(mine.parameters()), list(theirs.parameters()))
@@ -66,10 +82,11 @@ def test_steps_with_a_parameter_that_is_sometimes_left_out(name, options):
         assert {key: list(entry) for key, entry in state.items()} == {
             key: list(entry) for key, entry in expected.items()
         }
-        assert_same([state[key] for key in expected], list(expected.values()))
+        for key, entry in expected.items():
+            assert_same(state[key], {name: x.float() if name == "step" else x for name, x in entry.items()})
 
 
-@pytest.mark.parametrize("name, options", [SETTINGS[i] for i in (1, 4, 7, 9)])
+@pytest.mark.parametrize("name, options", [SETTINGS[i] for i in (1, 4, 7, 9, *range(11, 17))])
 def test_compiled_steps_go_on_from_a_state_dict_of_pytorch(name, options):
     mine, theirs = twins(network)
     their_optimizer, their_step = trainer(torch, theirs, name, options)
@@ -182,6 +199,85 @@ def test_lbfgs_evaluates_the_same_points(options, compiled):
 
     assert_same(visited(cg), visited(torch), 1e-7)
     assert not compiled or traces.count(cg) <= 2
+
+
+@pytest.mark.parametrize(
+    "options, compiled", [({}, True), ({"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}, False)]
+)
+def test_muon(options, compiled):
+    def moved(library, model, compiled):
+        weights = [model[0].weight, model[2].weight]
+        before, optimizer = [x.detach().clone() for x in weights], library.optim.Muon(weights, 0.1, **options)
+
+        def step():
+            optimizer.zero_grad()
+            model(ours(X) if library is cg else X).square().mean().backward()
+            optimizer.step()
+
+        step = cg.compile(step) if compiled else step
+        step(), step()
+        return [(x - old) * 5 for x, old in zip(weights, before)]
+
+    mine, theirs = twins(network)
+    with interpreted():
+        assert_same(moved(cg, mine, compiled), moved(torch, theirs, False), 0.05)  # it works in bfloat16
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_hooks(compiled):
+    def run(library, compile):
+        class Twice(library.optim.Optimizer):
+            def step(self, times=1):
+                weight.data.mul_(2**times)
+
+        weight = library.ones(1, requires_grad=True)
+        own, sgd = Twice([weight], {}), library.optim.SGD([weight], 0.5)
+        step = compile(lambda: (weight.sum().backward(), own.step(), sgd.step()))
+        step()
+        own.register_step_pre_hook(lambda optimizer, args, keywords: (args, {"times": 2}))
+        handle = sgd.register_step_post_hook(lambda optimizer, args, keywords: optimizer.zero_grad())
+        step(), step(), handle.remove(), step(), step()
+        sgd.register_state_dict_post_hook(lambda optimizer, state: state | {"rate": 0.25})
+        sgd.register_load_state_dict_pre_hook(
+            lambda _, state: state["param_groups"][0].update(lr=state["rate"])
+        )
+        sgd.load_state_dict(sgd.state_dict())
+        step()
+        return weight.item()
+
+    with interpreted(passes=False):
+        assert run(cg, lambda step: cg.compile(step, disable=not compiled)) == run(torch, lambda step: step)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda swa: {},
+        lambda swa: {"multi_avg_fn": swa.get_ema_multi_avg_fn(0.75), "use_buffers": True},
+        lambda swa: {"avg_fn": lambda average, current, count: average + current / count},
+    ],
+)
+def test_averaged_model(options, compiled):
+    def run(library, model, compile):
+        swa, x = library.optim.swa_utils, ours(X) if library is cg else X
+        average = swa.AveragedModel(model, **options(swa))
+
+        @compile
+        def step():
+            with library.no_grad():
+                model[0].weight.add_(model(x).square().mean(0))
+            average.update_parameters(model)
+
+        step(), step(), step()
+        before = copy.deepcopy(dict(average.state_dict()))
+        swa.update_bn([[x], [x[:4]]], average)
+        return before, average.eval()(x)
+
+    mine, theirs = twins(lambda T: T.nn.Sequential(T.nn.Linear(3, 3), T.nn.BatchNorm1d(3)))
+    with interpreted(passes=False):
+        got = run(cg, mine, lambda step: cg.compile(step, disable=not compiled))
+    assert_same(got, run(torch, theirs, lambda step: step), 1e-6)
 
 
 def test_refusals():

@@ -4,8 +4,11 @@ import functools
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
+from interpreted import interpreted
+from modes import Counted
 
 import compiled_grad as cg
 
@@ -31,7 +34,21 @@ def subclassed(s, o):
     return s.SequentialLR(o, [Halving(o), s.ConstantLR(o), Halving(o)], [3, 6])
 
 
+def warm_cosine(step, warm, total=40):
+    if step < warm:
+        return float(step) / float(max(1, warm))
+    return max(0.0, 0.5 + 0.5 * math.cos(math.pi * float(step - warm) / float(total - warm)))
+
+
+def averaging(s, *args):
+    return (torch if s is torch.optim.lr_scheduler else cg).optim.swa_utils.SWALR(*args)
+
+
 SCHEDULES = {
+    "by math": lambda s, o: s.LambdaLR(o, functools.partial(warm_cosine, warm=4)),
+    "by numpy": lambda s, o: s.LambdaLR(o, lambda e: np.sqrt(2) * np.exp(-e / 9) / (1 + e**2)),
+    "averaging": lambda s, o: averaging(s, o, [0.02, 0.5], 7),
+    "averaging at once": lambda s, o: averaging(s, o, 0.02, 0, "linear"),
     "lambda": lambda s, o: s.LambdaLR(o, [lambda e: 1 / (e + 1), lambda e: e / 4]),
     "multiplicative": lambda s, o: s.MultiplicativeLR(o, lambda e: 1 - 0.01 * e),
     "step": lambda s, o: s.StepLR(o, 3, 0.5),
@@ -70,7 +87,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Detected call", "ignore:The epoc
 
 
 def make(library, name, kind="SGD"):
-    groups = [{"params": [library.ones(1, requires_grad=True)], "lr": lr} for lr in (0.1, 0.3)]
+    groups = [{"params": [library.ones(1).double().requires_grad_()], "lr": lr} for lr in (0.1, 0.3)]
     optimizer = getattr(library.optim, kind)(groups)
     return optimizer, SCHEDULES[name](library.optim.lr_scheduler, optimizer)
 
@@ -186,3 +203,67 @@ def test_a_compiled_step_follows_without_a_new_trace(name, kind):
 
     assert train(cg, cg.compile) == pytest.approx(train(torch, lambda step: step), rel=1e-5)
     assert traces.count(cg) == 1
+
+
+def stepped_inside(library, compile, name, is_first=False, as_rate=float):
+    optimizer, scheduler = make(library, name)
+    weights = [group["params"][0] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["lr"] = as_rate(group["lr"])
+
+    def step(metric):
+        for part in (optimizer, scheduler)[:: -1 if is_first else 1]:
+            optimizer.zero_grad()
+            (weights[0] * weights[1]).sin().backward()
+            part.step(*[metric] * (part is scheduler and "plateau" in name))
+        return scheduler.get_last_lr()
+
+    step, seen = compile(step), []
+    for epoch in range(20):
+        rates = getattr(step, "call", step)(library.tensor(math.sin(epoch / 2)))
+        seen += [float(x) for x in (*rates, *settings(optimizer, scheduler), *(x.item() for x in weights))]
+    return seen, len(getattr(step, "traces", ()))
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_step_inside_needs_a_trace_only_for_each_phase(name):
+    is_first = len(name) % 2
+    with interpreted(passes=False):
+        got, traces = stepped_inside(cg, Counted, name, is_first)
+    assert got == pytest.approx(stepped_inside(torch, lambda step: step, name, is_first)[0], rel=1e-7)
+    assert traces <= (7 if name in ("sequential", "subclassed", "chain first", "then cyclic") else 3)
+
+
+@pytest.mark.parametrize("name", ["cosine", "plateau"])
+def test_a_rate_that_is_a_tensor_is_stepped_inside(name):
+    got, traces = stepped_inside(cg, Counted, name, True, lambda x: cg.tensor(x, dtype=cg.float64))
+    assert got == pytest.approx(stepped_inside(torch, lambda step: step, name, True)[0], rel=1e-7)
+    assert traces <= 2
+
+
+def test_python_cannot_read_what_a_traced_metric_decides():
+    optimizer, scheduler = make(cg, "plateau")
+    with pytest.raises(RuntimeError, match="only after the call"):
+        cg.compile(lambda loss: scheduler.step(loss) or optimizer.param_groups[0]["lr"] < 0.1)(cg.ones(()))
+    assert scheduler.last_epoch == 0
+
+
+def test_float_and_math_keep_their_meaning_in_a_function_that_counts():
+    counts = [2]
+
+    def step(x):
+        counts[0] -= 1
+        return x * {float: abs}[float](math.log(float(counts[0]) + math.e))
+
+    def falling(x):
+        counts[0] -= 1
+        return x * math.sqrt(counts[0])
+
+    with interpreted(passes=False):
+        code, run = step.__code__, cg.compile(step)
+        assert [run(cg.ones(())).item() for _ in range(2)] == pytest.approx([math.log(1 + math.e), 1])
+        assert step.__code__ is code
+        counts[0], run = 2, cg.compile(falling)
+        assert [run(cg.ones(())).item() for _ in range(2)] == [1, 0]
+        with pytest.raises(ValueError, match=r"math domain|nonnegative"):
+            run(cg.ones(()))

@@ -1,6 +1,7 @@
 """`save` and `load`, against the safetensors library and against runs that were never interrupted."""
 
 import argparse
+import dataclasses
 import io
 import math
 import os
@@ -86,8 +87,8 @@ def test_what_cannot_be_saved_is_named_and_the_old_file_stays(path):
     cg.save("old", path)
     with pytest.raises(TypeError, match=r"run\.0 is a Namespace"):
         cg.save({"run": [argparse.Namespace()]}, path)
-    with pytest.raises(TypeError, match="state_dict"):
-        cg.save(nn.Linear(1, 1), path)
+    with pytest.raises(TypeError, match="activation is a function"):
+        cg.save(nn.TransformerEncoderLayer(1, 1, 1, activation=lambda x: x), path)
     assert cg.load(path) == "old"
 
 
@@ -210,3 +211,34 @@ def test_a_file_that_may_not_be_written_is_not_replaced(path, monkeypatch):
     with pytest.raises(PermissionError, match=path.name):
         cg.save("new", path)
     assert cg.load(path) == "old"
+
+
+@dataclasses.dataclass
+class Settings:
+    gain: float
+
+
+class Tied(nn.Module):
+    _version = 3
+
+    def __init__(self):
+        self.settings, self.layer = Settings(2.0), nn.TransformerEncoderLayer(2, 1, 2, 0.0)
+        self.again = nn.Sequential(self.layer, nn.Linear(2, 2), nn.BatchNorm1d(2))
+        self.again[1].weight = self.layer.linear1.weight
+
+    def forward(self, x):
+        return self.again(self.layer(x)) * self.settings.gain
+
+
+def test_a_whole_model_loads_only_with_its_classes_trusted(tmp_path):
+    model, x, path = Tied(), cg.randn(3, 2), tmp_path / "model"
+    cg.save([cg.compile(model), model.state_dict()], path)
+    with pytest.raises(RuntimeError, match=r"\.Tied`.*not been told"):
+        cg.load(path)
+    with pytest.raises(RuntimeError, match=r"\.Settings`.*not been told"):
+        cg.load(path, weights_only=False)
+    with cg.serialization.safe_globals([Tied, Settings]):
+        loaded, state = cg.load(path)
+    assert type(loaded) is Tied and cg.equal(loaded(x), model(x)) and state._metadata == {"": {"version": 3}}
+    assert loaded.again[0] is loaded.layer and loaded.again[1].weight is loaded.layer.linear1.weight
+    assert list(loaded.state_dict()) == list(state) and not cg.serialization.get_safe_globals()

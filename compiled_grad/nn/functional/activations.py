@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from ...core.autocast import autocasting
@@ -24,6 +25,7 @@ from ...ops.views import detach
 
 _SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+LEAST_SELU = -_SELU_ALPHA * _SELU_SCALE
 
 
 def activate(compute: Compute, input: Tensor, *options: Any, inplace: bool = False) -> Tensor:
@@ -109,6 +111,19 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return activate(_leaky, input, negative_slope, inplace=inplace)
 
 
+def rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """A `leaky_relu` whose slope is drawn for each element in training, and is the mean otherwise."""
+    if lower > upper:
+        raise ProgramError(f"lower {lower} is greater than upper {upper}")
+
+    def compute(x: Value, low: Value, width: Value) -> Value:
+        return _leaky(x, low + width * (uniform(x.shape, x.dtype) if training else 0.5))
+
+    return activate(compute, input, lower, upper - lower, inplace=inplace)
+
+
 @autocasting
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """x where x > 0, and elsewhere x times the one `weight`, or its channel's."""
@@ -139,6 +154,19 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """An `elu` that is scaled to keep a mean of 0 and a variance of 1."""
     return activate(lambda x: _elu(x, _SELU_ALPHA, x) * _SELU_SCALE, input, inplace=inplace)
+
+
+def _always_in_place(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def update(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        return activation(input, *args, **keywords, inplace=True)
+
+    update.__name__ = update.__qualname__ = f"{activation.__name__}_"
+    update.__doc__ = f"Like `{activation.__name__}`, but in place."
+    return update
+
+
+celu_, elu_, hardtanh_, leaky_relu_ = map(_always_in_place, (celu, elu, hardtanh, leaky_relu))
+relu_, rrelu_, selu_, threshold_ = map(_always_in_place, (relu, rrelu, selu, threshold))
 
 
 def _normal_cdf(x: Value) -> Value:

@@ -1,7 +1,9 @@
 """Losses over classes."""
 
+from typing import Any
+
 from ...core.autocast import autocasting
-from ...core.options import require_probability
+from ...core.options import require_one_of, require_probability
 from ...core.tensor import Tensor, read, state_of, wrap
 from ...ir.eager.checks import checked
 from ...ir.eager.value import Value, full
@@ -12,6 +14,8 @@ from ...ir.types import int64
 from ...ops.convert import to
 from ...ops.promotion import value_of, working
 from ...ops.reductions import log_softmax_of, positions_along
+from .activations import relu
+from .dense import linear, one_hot
 from .losses import loss, reduced
 
 
@@ -103,3 +107,63 @@ def cross_entropy(
             scores, axis, target, weight, ignore_index, reduction, label_smoothing
         )
     return to(result, input.dtype)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+) -> Tensor:
+    """The `cross_entropy` of a `linear` layer's logits. `options` changes nothing."""
+    bias = None if linear_bias is None else linear_bias.flatten()
+    logits = linear(input, linear_weight.flatten(0, -2), bias).unflatten(-1, linear_weight.shape[:-1])
+    ignored = -100 if ignore_index is None else ignore_index
+    return cross_entropy(
+        logits, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=label_smoothing
+    )
+
+
+def _as_classes(labels: Tensor, input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise ProgramError(f"a margin loss needs a vector or a matrix, and the shape is {tuple(input.shape)}")
+    return one_hot(labels, input.shape[-1] if input.ndim else 1)
+
+
+@loss
+def multi_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    """What the target's lead over each other class lacks of `margin`, to the power `p`, averaged."""
+    require_one_of("p", p, (1, 2))
+    is_target = _as_classes(target.reshape(input.shape[:-1]), input).bool()
+    lacking = relu(margin + input - input.where(is_target, 0).sum(-1, True)).masked_fill(is_target, 0)
+    losses = (lacking**p).mean(-1)
+    return reduced(losses, reduction, None if weight is None else weight[target].view_as(losses))
+
+
+@loss
+def multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """`multi_margin_loss` for several targets: the classes in each row before its first -1."""
+    if target.shape != input.shape:
+        raise ProgramError(
+            f"the target's shape {tuple(target.shape)} is not the input's, {tuple(input.shape)}"
+        )
+    x, labels = (input, target) if input.ndim else (input[None], target[None])
+    is_listed = (labels == -1).cumsum(-1) == 0
+    listings = (_as_classes(labels.where(is_listed, 0), x) * is_listed[..., None]).sum(-2)
+    pairs = listings[..., :, None] * (listings == 0)[..., None, :]
+    lacking = relu(1 - x[..., :, None] + x[..., None, :]).where(pairs > 0, 0)
+    return reduced((lacking * pairs).sum((-2, -1)) / x.shape[-1], reduction)

@@ -10,6 +10,7 @@ from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.value import Value, full, with_derivative
 from ...ir.eager.variable import Variable
 from ...ir.errors import ProgramError
+from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import contract
 from ...ir.sizes import product
 from ...ops.arguments import integers, repeated
@@ -202,3 +203,28 @@ def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0,
     patches = windows_of(read(input), sliding(repeated(kernel_size, 2), stride, padding, dilation))
     shape = (patches.shape[0], product(patches.shape[3:]), product(patches.shape[1:3]))
     return wrap(patches.permute([0, 3, 4, 5, 1, 2]).reshape(shape))
+
+
+def fold(
+    input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Tensor:
+    """The adjoint of `unfold`: each column is added to its window of an image."""
+    sizes, windows = repeated(output_size, 2), sliding(repeated(kernel_size, 2), stride, padding, dilation)
+    area = product(sizes)  # also the place of the padding
+    places = wrap(windows_of(iota(size=area).reshape((1, 1, *sizes)), windows, area)).flatten(3).flatten(0, 2)
+    if input.ndim not in (2, 3) or input.shape[-1] != len(places) or input.shape[-2] % places.shape[1]:
+        raise ProgramError(
+            f"an input of shape {tuple(input.shape)} is not {len(places)} windows of size {kernel_size}"
+        )
+    columns = input.unflatten(-2, (input.shape[-2] // places.shape[1], places.shape[1])).flatten(-2)
+    total = columns.new_zeros((*columns.shape[:-1], area + 1)).index_add(-1, places.T.flatten(), columns)
+    image: Tensor = total[..., :area].unflatten(-1, sizes).contiguous()
+    return image
+
+
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    """`conv1d` of (time, batch, channels), with a weight of shape (kernel, in, out)."""
+    result: Tensor = (
+        conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, 1, pad).permute(2, 0, 1).contiguous()
+    )
+    return result

@@ -2,15 +2,18 @@
 
 from ...autograd.modes import no_grad
 from ...core.autocast import autocasting
-from ...core.options import refuse
+from ...core.options import refuse, require_one_of
 from ...core.tensor import Tensor, read, wrap
-from ...ir.eager.checks import checked
+from ...ir.eager.checks import checked, require_none
 from ...ir.eager.value import Value, with_derivative
-from ...ir.errors import ProgramError
+from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import gather, iota
 from ...ir.types import int64
+from ...ops.convert import clone
+from ...ops.creation import arange
 from ...ops.products import einsum, matmul, same_dtype
+from ...ops.sorting import searchsorted
 from ...ops.views import position
 from ...ops.yielding import yielding
 
@@ -67,6 +70,57 @@ def embedding(
         is_padding = eq(_with_last_axis(index), position(padding_idx, count, 0))
         rows = where(is_padding, rows.with_step(None), rows)
     return wrap(rows)
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The "sum", "mean" or "max" of each bag's embeddings. A bag is a row, or starts at an offset."""
+    require_one_of("mode", mode, ("sum", "mean", "max"))
+    index, (bags, count) = input.flatten(), _bags(input, offsets, include_last_offset)
+    rows = embedding(index, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse)
+    if per_sample_weights is not None:
+        if mode != "sum" or per_sample_weights.shape != input.shape:
+            raise ArgumentError('per_sample_weights need the mode "sum", and the shape of the input')
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    if padding_idx is not None:
+        bags = bags.where(index != position(padding_idx, len(weight), 0), count)
+    total = rows.new_zeros(count + 1, rows.shape[1])  # the last takes what is in no bag
+    if mode == "max":  # only the first of equal elements gets the gradient
+        spread, turn = bags[:, None].expand_as(rows), arange(len(rows))[:, None]
+        largest = total.scatter_reduce(0, spread, rows.detach(), "amax", include_self=False)
+        turns = turn.where((rows == largest[bags]) | rows.isnan(), len(rows))
+        first = total.long().scatter_reduce(0, spread, turns, "amin", include_self=False)
+        rows = rows.where(turn == first[bags], 0)
+    total = total.index_add(0, bags, rows)
+    if mode == "mean":
+        total = (
+            total
+            / bags.new_zeros(count + 1).index_add(0, bags, bags.new_ones(len(bags))).clamp_min(1)[:, None]
+        )
+    return clone(total[:count])
+
+
+def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
+    """The number of each element's bag, and how many bags there are."""
+    turn = arange(input.numel())
+    if input.ndim == 2 and offsets is None:
+        return turn // (input.shape[1] or 1), len(input)
+    if input.ndim != 1 or offsets is None or offsets.ndim != 1:
+        raise ArgumentError("embedding_bag needs a matrix, or a vector and a vector of offsets")
+    is_wrong = (offsets[:1] != 0).any() | (offsets[1:] < offsets[:-1]).any() | (offsets > len(input)).any()
+    require_none(read(is_wrong), "offsets must start at 0, never fall, and stay within the input")
+    return searchsorted(offsets[1:].long(), turn, right=True), len(offsets) - include_last_offset
 
 
 def _shorten_rows(weight: Tensor, index: Tensor, max_norm: float, norm_type: float) -> None:

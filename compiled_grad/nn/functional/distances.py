@@ -1,7 +1,10 @@
 """How near two vectors are."""
 
+import numpy as np
+
 from ...core.autocast import autocasting
 from ...core.tensor import Tensor
+from ...ir.errors import ProgramError
 from ...ir.types import broadcast_shapes
 from ...ops import reductions
 from .normalization import normalize
@@ -21,3 +24,11 @@ def pairwise_distance(
     """The `p`-norm of the difference, along the last dimension."""
     distance: Tensor = (x1 - x2 + eps).norm(p, -1, keepdim)
     return distance
+
+
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    """The `p`-norm of the difference of each two rows, in the order of a matrix's upper triangle."""
+    if input.ndim != 2 or p < 0:
+        raise ProgramError(f"pdist needs a matrix and p >= 0, and got shape {tuple(input.shape)} and {p}")
+    first, second = np.triu_indices(len(input), 1)
+    return pairwise_distance(input[first], input[second], p, 0)

@@ -8,7 +8,7 @@ from ...ir.primitives.elementwise import where
 from ...ir.sizes import Shape
 from ...ops.promotion import value_of
 from ...ops.random import uniform
-from .activations import activate
+from .activations import LEAST_SELU, activate
 
 
 def _drop(input: Tensor, shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
@@ -51,3 +51,28 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
 def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Like `dropout`, for whole channels of a batch of volumes."""
     return _drop(input, _channels(input, 2 if input.ndim == 5 else 1), p, training, inplace)
+
+
+def _saturate(input: Tensor, shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
+    if not training or not 0 < p < 1:
+        return _drop(input, shape, p, training, inplace)
+
+    def compute(x: Value, gain: Value, shift: Value) -> Value:
+        drawn = uniform(shape)
+        return (where(drawn < value_of(p, drawn.dtype), LEAST_SELU, x) - shift) * gain
+
+    return activate(
+        compute, input, ((1 - p) * (1 + p * LEAST_SELU**2)) ** -0.5, p * LEAST_SELU, inplace=inplace
+    )
+
+
+def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    """Dropout after `selu`: it drops to that function's least value, and keeps mean 0 and variance 1."""
+    return _saturate(input, input.shape, p, training, inplace)
+
+
+def feature_alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """Like `alpha_dropout`, for whole channels of a batch."""
+    return _saturate(input, _channels(input, 2) if training and 0 < p < 1 else (), p, training, inplace)

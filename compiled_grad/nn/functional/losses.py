@@ -300,8 +300,26 @@ def triplet_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """How far `negative` falls short of being `margin` further from `anchor` than `positive`."""
+    distance = functools.partial(pairwise_distance, p=p, eps=eps)
+    return triplet_margin_with_distance_loss(
+        anchor, positive, negative, distance_function=distance, margin=margin, swap=swap, reduction=reduction
+    )
+
+
+def triplet_margin_with_distance_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    *,
+    distance_function: Callable[[Tensor, Tensor], Tensor] | None = None,
+    margin: float = 1.0,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> Tensor:
+    """`triplet_margin_loss` with any distance."""
     if margin <= 0:
         raise ArgumentError(f"margin must be positive, and is {margin}")
-    near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
-    far = far.minimum(pairwise_distance(positive, negative, p, eps)) if swap else far
+    distance = pairwise_distance if distance_function is None else distance_function
+    near, far = distance(anchor, positive), distance(anchor, negative)
+    far = far.minimum(distance(positive, negative)) if swap else far
     return reduced((margin + near - far).clamp_min(0), reduction)

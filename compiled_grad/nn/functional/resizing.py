@@ -61,6 +61,27 @@ def interpolate(
     return wrap(copy(x).cast(input.dtype), image_order(input))
 
 
+def upsample(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """An older name of `interpolate`."""
+    return interpolate(input, size, scale_factor, mode, align_corners)
+
+
+def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    """`interpolate` in the mode "nearest"."""
+    return interpolate(input, size, scale_factor)
+
+
+def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    """`interpolate` in the mode "bilinear", with aligned corners."""
+    return interpolate(input, size, scale_factor, "bilinear", True)
+
+
 def _take(x: Value, axis: int, positions: Array) -> Value:
     return slices_at(x, constant(value=positions.astype(np.int64).clip(0, int(x.shape[axis]) - 1)), axis)
 
@@ -118,3 +139,14 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     return wrap(
         copy(read(blocks)).reshape((*batch, channels * r * r, height // r, width // r)), image_order(input)
     )
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    """Interleave the groups of channels."""
+    if input.ndim < 3 or groups < 1 or input.shape[1] % groups:
+        raise ProgramError(f"the channels of shape {tuple(input.shape)} do not divide into {groups} groups")
+    blocks = input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2)
+    return wrap(copy(read(blocks)).reshape(input.shape), image_order(input))
+
+
+native_channel_shuffle = channel_shuffle

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...core.tensor import Tensor
+from ...ir.errors import ArgumentError
 from ...ir.types import DType
 from .. import functional as F
 from .. import init
@@ -21,6 +22,12 @@ class LeakyReLU(Functional, function=F.leaky_relu):
     """x, times `negative_slope` where it is negative."""
 
     _printed = "negative_slope="
+
+
+class RReLU(Functional, function=F.rrelu):
+    """A leaky ReLU whose slope is random while training."""
+
+    _printed = "lower= upper="
 
 
 class ELU(Functional, function=F.elu):
@@ -117,6 +124,15 @@ class Softmin(Functional, function=F.softmin):
 
 class LogSoftmax(Functional, function=F.log_softmax):
     """log(softmax(x)), without overflow."""
+
+
+class Softmax2d(Layer):
+    """A softmax over the channels of an image."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim not in (3, 4):
+            raise ArgumentError(f"Softmax2d needs 3 or 4 dimensions, and the shape is {tuple(input.shape)}")
+        return F.softmax(input, -3)
 
 
 class PReLU(Layer):

@@ -3,10 +3,12 @@
 from typing import Any, ClassVar
 
 from ...core.tensor import Tensor
-from ...ir.errors import ArgumentError
+from ...distributed import get_world_size, is_initialized
+from ...ir.errors import ArgumentError, UnsupportedError
 from ...ir.types import DType, int64
 from ...ops.creation import ones, zeros
 from .. import functional as F
+from ..module import Module
 from .normalization import Affine
 
 
@@ -112,6 +114,43 @@ class BatchNorm3d(_BatchNorm):
     """Normalizes each channel over a batch of volumes."""
 
     _ranks = (5,)
+
+
+class SyncBatchNorm(_BatchNorm):
+    """Batch norm of any rank. Training it in more than one process is refused."""
+
+    _ranks = tuple(range(2, 6))
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        *args: Any,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, *args, **keywords)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and is_initialized() and get_world_size() > 1:
+            raise UnsupportedError(
+                "SyncBatchNorm cannot share statistics between processes", help="use BatchNorm or GroupNorm"
+            )
+        return super().forward(input)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Module, process_group: Any = None) -> Module:
+        """The module, with each batch norm replaced by one of this class that has the same tensors."""
+        if isinstance(module, _BatchNorm):
+            converted = cls.__new__(cls)
+            vars(converted).update(vars(module))
+            return converted
+        for name, child in module._modules.items():
+            module.add_module(name, cls.convert_sync_batchnorm(child))
+        return module
 
 
 class InstanceNorm1d(_InstanceNorm):

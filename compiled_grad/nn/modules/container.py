@@ -32,7 +32,7 @@ class _Container(Module):
             self._keys += (key,)
 
     def _entries(self) -> dict[str, Any]:
-        return {key: vars(self)[key] for key in self._keys}
+        return {key: getattr(self, key) for key in self._keys}
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -53,7 +53,7 @@ class _List(_Container):
         return iter(self._entries().values())
 
     def __getitem__(self, index: Any) -> Any:
-        return self._slice(index) if isinstance(index, slice) else vars(self)[self._key(index)]
+        return self._slice(index) if isinstance(index, slice) else getattr(self, self._key(index))
 
     def _slice(self, index: slice) -> Any:
         return (ModuleList if self._kind is Module else ParameterList)(list(self)[index])
@@ -178,6 +178,15 @@ class ParameterDict(_Dict):
     def __init__(self, parameters: Any = None) -> None:
         self.update(parameters or {})
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """The parameter of this name, if there is one."""
+        return self._entries().get(key, default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        """The parameter of this name, which is `default` if there was none."""
+        self[key] = self.get(key, default)
+        return self[key]
+
 
 class Sequential(_List):
     """Calls its modules one after another. Give it the modules, or one dict that names them."""
@@ -186,6 +195,11 @@ class Sequential(_List):
         named = len(modules) == 1 and isinstance(modules[0], Mapping)
         for key, module in modules[0].items() if named else enumerate(modules):
             self._put(str(key), module)
+
+    def __mul__(self, count: int) -> "Sequential":
+        return Sequential(*list(self) * count)
+
+    __rmul__ = __mul__
 
     def _slice(self, index: slice) -> Any:
         return Sequential(dict(list(self._entries().items())[index]))

@@ -58,14 +58,16 @@ class _ConvNd(Layer):
         reset_uniformly(math.prod(self.weight.shape[1:]), self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Subclasses that change the weight call this, under PyTorch's name."""
         padding = self.padding
         if self.padding_mode != "zeros":
             windows = reversed(sliding(self.kernel_size, self.stride, padding, self.dilation))
             input = F.pad(input, [n for w in windows for n in (w.before, w.after)], self.padding_mode)
             padding = "valid"
-        return type(self)._convolve(
-            input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
-        )
+        return type(self)._convolve(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTransposeNd(_ConvNd):

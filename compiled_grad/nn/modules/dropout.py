@@ -27,3 +27,11 @@ class Dropout2d(_Dropout, function=F.dropout2d):
 
 class Dropout3d(_Dropout, function=F.dropout3d):
     """Drops whole channels of a volume."""
+
+
+class AlphaDropout(_Dropout, function=F.alpha_dropout):
+    """Dropout that keeps the mean and the variance after `SELU`."""
+
+
+class FeatureAlphaDropout(_Dropout, function=F.feature_alpha_dropout):
+    """`AlphaDropout` of whole channels."""

@@ -49,6 +49,10 @@ class Linear(Layer):
         return F.linear(input, self.weight, self.bias)
 
 
+class NonDynamicallyQuantizableLinear(Linear):
+    """Scripts name this among their `safe_globals`."""
+
+
 class Bilinear(Layer):
     """x1 @ weight[i] @ x2 + bias[i], for each output i."""
 
@@ -76,9 +80,7 @@ class Bilinear(Layer):
         return F.bilinear(input1, input2, self.weight, self.bias)
 
 
-class Embedding(Layer):
-    """A learned vector for each integer."""
-
+class _Table(Layer):
     _printed = "num_embeddings embedding_dim"
 
     def __init__(
@@ -119,7 +121,51 @@ class Embedding(Layer):
         if self.padding_idx is not None:
             self.weight.data[self.padding_idx] = 0
 
+
+class Embedding(_Table):
+    """A learned vector for each integer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(
             input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
+        )
+
+
+class EmbeddingBag(_Table):
+    """The sum, the mean or the maximum of the learned vectors of each bag of integers."""
+
+    _printed = "num_embeddings embedding_dim mode="
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: DType | None = None,
+        _freeze: bool = False,
+    ) -> None:
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(num_embeddings, embedding_dim, *options, _weight, _freeze, device, dtype)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, False
+        return F.embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            *options,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
         )

@@ -82,3 +82,19 @@ class CosineEmbeddingLoss(_Loss, function=F.cosine_embedding_loss, inputs=3):
 
 class TripletMarginLoss(_Loss, function=F.triplet_margin_loss, inputs=3):
     """Keeps an anchor nearer to its positive than to its negative, by `margin`."""
+
+
+class TripletMarginWithDistanceLoss(_Loss, function=F.triplet_margin_with_distance_loss, inputs=3):
+    """`TripletMarginLoss` with any distance."""
+
+
+class MultiMarginLoss(_Loss, function=F.multi_margin_loss):
+    """What the target's lead over each other class lacks of `margin`."""
+
+
+class MultiLabelMarginLoss(_Loss, function=F.multilabel_margin_loss):
+    """`MultiMarginLoss` for several targets."""
+
+
+class NLLLoss2d(NLLLoss):
+    """An older name of `NLLLoss`."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...core.tensor import Tensor
 from .. import functional as F
 from .layer import Functional
 
@@ -26,6 +27,11 @@ class _AvgPool(Functional):
 
     def __init__(self, kernel_size: Any, stride: Any = None, *args: Any, **keywords: Any) -> None:
         super().__init__(kernel_size, stride or kernel_size, *args, **keywords)
+
+
+class _MaxUnpool(Functional):
+    def forward(self, input: Tensor, indices: Tensor, output_size: Any = None) -> Any:
+        return type(self)._function(input, indices, self.kernel_size, self.stride, self.padding, output_size)
 
 
 class MaxPool1d(_MaxPool, function=F.max_pool1d):
@@ -74,3 +80,35 @@ class AdaptiveAvgPool2d(Functional, function=F.adaptive_avg_pool2d):
 
 class AdaptiveAvgPool3d(Functional, function=F.adaptive_avg_pool3d):
     """The means of `output_size` windows that cover a volume."""
+
+
+class LPPool1d(Functional, function=F.lp_pool1d):
+    """The norm of each window of a sequence."""
+
+
+class LPPool2d(Functional, function=F.lp_pool2d):
+    """The norm of each window of an image."""
+
+
+class LPPool3d(Functional, function=F.lp_pool3d):
+    """The norm of each window of a volume."""
+
+
+class FractionalMaxPool2d(Functional, function=F.fractional_max_pool2d):
+    """The maxima of windows at random steps over an image."""
+
+
+class FractionalMaxPool3d(Functional, function=F.fractional_max_pool3d):
+    """The maxima of windows at random steps over a volume."""
+
+
+class MaxUnpool1d(_MaxUnpool, function=F.max_unpool1d, inputs=2):
+    """Puts the maxima of a sequence back, among zeros."""
+
+
+class MaxUnpool2d(_MaxUnpool, function=F.max_unpool2d, inputs=2):
+    """Puts the maxima of an image back, among zeros."""
+
+
+class MaxUnpool3d(_MaxUnpool, function=F.max_unpool3d, inputs=2):
+    """Puts the maxima of a volume back, among zeros."""

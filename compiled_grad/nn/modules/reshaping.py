@@ -1,6 +1,7 @@
 """Layers that rearrange or resample their input."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ...core.tensor import Tensor
 from ...ops import views
@@ -34,6 +35,20 @@ class Upsample(Functional, function=F.interpolate):
     """Resizes the dimensions after the channels."""
 
 
+class UpsamplingNearest2d(Upsample):
+    """`Upsample` in the mode "nearest"."""
+
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    """`Upsample` in the mode "bilinear", with aligned corners."""
+
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", True)
+
+
 class PixelShuffle(Functional, function=F.pixel_shuffle):
     """Trades channels for resolution."""
 
@@ -44,3 +59,11 @@ class PixelUnshuffle(Functional, function=F.pixel_unshuffle):
 
 class Unfold(Functional, function=F.unfold):
     """Each window of an image as a column."""
+
+
+class Fold(Functional, function=F.fold):
+    """Adds each column to its window of an image."""
+
+
+class ChannelShuffle(Functional, function=F.channel_shuffle):
+    """Interleaves the groups of channels."""

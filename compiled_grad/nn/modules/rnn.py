@@ -1,6 +1,6 @@
 """Recurrent layers. Each is a `scan` over time, so compiling one costs the same for any length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...control import scan
@@ -40,12 +40,19 @@ class _Recurrent(Layer):
         """Give the parameters their initial values again."""
         reset_uniformly(self.hidden_size, *self.parameters())
 
-    def _linear(self, x: Tensor, name: str) -> Tensor:
-        return F.linear(x, getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None))
+    def _linear(self, name: str) -> Callable[[Tensor], Tensor]:
+        """The weights are taken once for all steps, since a parametrization may compute them."""
+        weight, bias = getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}", None)
+        return lambda x: F.linear(x, weight, bias)
 
-    def _step(self, from_input: Tensor, state: State, suffix: str) -> State:
-        hidden, *rest = self._advance(from_input, self._linear(state[0], f"hh{suffix}"), state)
-        return [self._linear(hidden, f"hr{suffix}") if self.proj_size else hidden, *rest]
+    def _stepper(self, suffix: str) -> Callable[[Tensor, State], State]:
+        recur, project = self._linear(f"hh{suffix}"), self.proj_size and self._linear(f"hr{suffix}")
+
+        def step(from_input: Tensor, state: State) -> State:
+            hidden, *rest = self._advance(from_input, recur(state[0]), state)
+            return [project(hidden) if project else hidden, *rest]
+
+        return step
 
     def _first_state(self, hx: Any, input: Tensor, leading: tuple[int, ...]) -> State:
         shapes = [(*leading, self.proj_size or self.hidden_size)]
@@ -118,7 +125,7 @@ class RNNCellBase(_Recurrent):
         """The state after one step."""
         self._require_rank(input, 1)
         state = self._first_state(hx, input, input.shape[:-1])
-        return self._as_given(self._step(self._linear(input, "ih"), state, ""))
+        return self._as_given(self._stepper("")(self._linear("ih")(input), state))
 
 
 class RNNBase(_Recurrent):
@@ -191,11 +198,11 @@ class RNNBase(_Recurrent):
 
     def _scan(self, x: Tensor, state: State, suffix: str, sizes: list[int] | None) -> tuple[Tensor, State]:
         """If x is packed, `sizes` says how many sequences are under way at each step."""
-        from_input = self._linear(x, f"ih{suffix}")  # one product for all steps
-        reverse = suffix.endswith("reverse")
+        from_input = self._linear(f"ih{suffix}")(x)  # one product for all steps
+        move, reverse = self._stepper(suffix), suffix.endswith("reverse")
 
         def advance(state: State, step: Tensor) -> tuple[State, Tensor]:
-            moved = self._step(step, state, suffix)
+            moved = move(step, state)
             # Autocast may narrow a step's result, and a loop's carry must keep its dtype.
             return [new.to(old.dtype) for new, old in zip(moved, state)], moved[0]
 

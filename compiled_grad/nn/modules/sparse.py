@@ -1,5 +1,5 @@
-"""PyTorch's path to `Embedding`."""
+"""PyTorch's path to the embeddings."""
 
-from .linear import Embedding
+from .linear import Embedding, EmbeddingBag
 
-__all__ = ["Embedding"]
+__all__ = ["Embedding", "EmbeddingBag"]

@@ -3,19 +3,35 @@
 from typing import Any
 
 from ...core.names import unknown_name
-from . import rnn
-from .parameters import clip_grad_norm_, clip_grad_value_, parameters_to_vector, vector_to_parameters
-from .reparametrize import spectral_norm, weight_norm
+from . import parametrizations, parametrize, rnn
+from .parameters import (
+    clip_grad_norm_,
+    clip_grad_value_,
+    clip_grads_with_norm_,
+    get_total_norm,
+    parameters_to_vector,
+    vector_to_parameters,
+)
+from .reparametrize import remove_spectral_norm, remove_weight_norm, spectral_norm, weight_norm
 
 __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "get_total_norm",
     "parameters_to_vector",
+    "parametrizations",
+    "parametrize",
+    "remove_spectral_norm",
+    "remove_weight_norm",
     "rnn",
     "spectral_norm",
     "vector_to_parameters",
     "weight_norm",
 ]
+
+
+clip_grad_norm = clip_grad_norm_  # its older name
 
 
 def __getattr__(name: str) -> Any:

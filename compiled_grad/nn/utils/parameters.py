@@ -12,9 +12,12 @@ from ...ops.promotion import working
 Tensors = Tensor | Iterable[Tensor]
 
 
+def _listed(tensors: Tensors) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
 def _gradients(parameters: Tensors) -> list[Tensor]:
-    listed = [parameters] if isinstance(parameters, Tensor) else parameters
-    return [parameter.grad for parameter in listed if parameter.grad is not None]
+    return [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
 
 
 def clip_grad_norm_(
@@ -25,20 +28,32 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """Scale the gradients down until their norm is at most `max_norm`, and return the norm that they had."""
-    gradients, p = _gradients(parameters), float(norm_type)
-    if not gradients:
-        return zeros(())
-    with no_grad():
-        norms = [gradient.norm(p, dtype=working(gradient.dtype)) for gradient in gradients]
-        total: Tensor = stack(norms).norm(p)
-        if error_if_nonfinite:
-            require_none(
-                read(~total.isfinite()), "the gradients' norm is not finite, so it cannot be clipped"
-            )
-        factor = (max_norm / (total + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            gradient.mul_(factor)
+    parameters = _listed(parameters)
+    total = get_total_norm(_gradients(parameters), norm_type, error_if_nonfinite)
+    clip_grads_with_norm_(parameters, max_norm, total)
     return total
+
+
+def get_total_norm(
+    tensors: Tensors, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
+) -> Tensor:
+    """The norm of all their elements."""
+    with no_grad():
+        norms = [tensor.norm(float(norm_type), dtype=working(tensor.dtype)) for tensor in _listed(tensors)]
+        total: Tensor = stack(norms).norm(float(norm_type)) if norms else zeros(())
+    if error_if_nonfinite:
+        require_none(read(~total.isfinite()), "the gradients' norm is not finite, so it cannot be clipped")
+    return total
+
+
+def clip_grads_with_norm_(
+    parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
+) -> None:
+    """`clip_grad_norm_`, given the norm that the gradients have."""
+    with no_grad():
+        factor = (max_norm / (total_norm + 1e-6)).clamp(max=1)
+        for gradient in _gradients(parameters):
+            gradient.mul_(factor)
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:

@@ -1,6 +1,7 @@
 """Weights that are computed from other parameters before each call of their module."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from ...autograd.modes import no_grad
@@ -15,7 +16,7 @@ from ..parameter import Parameter
 M = TypeVar("M", bound=Module)
 
 
-def _lengths(weight: Tensor, dim: int | None) -> Any:
+def lengths(weight: Tensor, dim: int | None) -> Any:
     """Of each slice along `dim`. As in PyTorch, -1 means the whole tensor."""
     if dim is None or dim == -1:
         return weight.norm()
@@ -25,13 +26,13 @@ def _lengths(weight: Tensor, dim: int | None) -> Any:
 
 def _set_scaled_direction(name: str, dim: int | None, module: Module, args: Any = ()) -> None:
     length, direction = getattr(module, f"{name}_g"), getattr(module, f"{name}_v")
-    setattr(module, name, direction * (length / _lengths(direction, dim)))
+    setattr(module, name, direction * (length / lengths(direction, dim)))
 
 
 def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
     """Train the weight's length, `weight_g`, apart from its direction, `weight_v`."""
     weight = module.get_parameter(name).detach()
-    length = _lengths(weight, dim)
+    length = lengths(weight, dim)
     delattr(module, name)
     module.register_parameter(f"{name}_g", Parameter(length))
     module.register_parameter(f"{name}_v", Parameter(weight))
@@ -42,13 +43,23 @@ def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
     return module
 
 
-def _as_matrix(weight: Tensor, dim: int) -> Any:
+def as_matrix(weight: Tensor, dim: int) -> Any:
     return weight.movedim(dim, 0).reshape(weight.shape[dim], -1)
+
+
+def output_dim(module: Module, dim: int | None) -> int:
+    is_transposed = isinstance(module, ConvTranspose1d | ConvTranspose2d | ConvTranspose3d)
+    return int(is_transposed) if dim is None else dim
+
+
+def random_directions(matrix: Tensor, eps: float) -> list[Tensor]:
+    """One among the columns, and one among the rows."""
+    return [normalize(matrix.new_empty(size).normal_(), dim=0, eps=eps) for size in matrix.shape]
 
 
 def _set_bounded(name: str, dim: int, iterations: int, eps: float, module: Module, args: Any) -> None:
     weight, u, v = (getattr(module, f"{name}_{part}") for part in ("orig", "u", "v"))
-    matrix = _as_matrix(weight, dim)
+    matrix = as_matrix(weight, dim)
     with no_grad():
         for _ in range(iterations if module.training else 0):
             v.copy_(normalize(matrix.T.mv(u), dim=0, eps=eps))
@@ -62,14 +73,40 @@ def spectral_norm(
     """Divide the weight by its largest singular value, whose estimate each call in training improves."""
     if n_power_iterations < 1:
         raise ArgumentError(f"n_power_iterations must be positive, and is {n_power_iterations}")
-    if dim is None:
-        dim = int(isinstance(module, ConvTranspose1d | ConvTranspose2d | ConvTranspose3d))
-    weight = module.get_parameter(name)
-    sizes = _as_matrix(weight, dim).shape
+    weight, dim = module.get_parameter(name), output_dim(module, dim)
+    directions = random_directions(as_matrix(weight, dim), eps)
     delattr(module, name)
     module.register_parameter(f"{name}_orig", weight)
-    for part, size in zip("uv", sizes):
-        module.register_buffer(f"{name}_{part}", normalize(weight.new_empty(size).normal_(), dim=0, eps=eps))
+    for part, direction in zip("uv", directions):
+        module.register_buffer(f"{name}_{part}", direction)
     setattr(module, name, weight.detach())
     module.register_forward_pre_hook(functools.partial(_set_bounded, name, dim, n_power_iterations, eps))
     return module
+
+
+def _take_hook(module: Module, function: Any, name: str) -> Any:
+    for key, hook in module._forward_pre_hooks.items():
+        if getattr(hook, "func", None) is function and hook.args[0] == name:
+            return module._forward_pre_hooks.pop(key)
+    raise ArgumentError(f"{name!r} of this {type(module).__name__} has no such norm")
+
+
+def _settle(module: M, name: str, parts: Sequence[str]) -> M:
+    weight = getattr(module, name)
+    for attribute in (name, *(f"{name}_{part}" for part in parts)):
+        delattr(module, attribute)
+    module.register_parameter(name, Parameter(weight))
+    return module
+
+
+def remove_weight_norm(module: M, name: str = "weight") -> M:
+    """Make the weight one parameter again, with its present value."""
+    _take_hook(module, _set_scaled_direction, name)(module)
+    return _settle(module, name, ["g", "v"])
+
+
+def remove_spectral_norm(module: M, name: str = "weight") -> M:
+    """Make the weight one parameter again, with its present value."""
+    _, dim, _, eps = _take_hook(module, _set_bounded, name).args
+    _set_bounded(name, dim, 0, eps, module, ())
+    return _settle(module, name, ["orig", "u", "v"])

@@ -14,7 +14,15 @@ from ...ops.exchange import array_of
 from ...ops.joining import stack
 from ..functional import pad
 
-__all__ = ["PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence"]
+__all__ = [
+    "PackedSequence",
+    "pack_padded_sequence",
+    "pack_sequence",
+    "pad_packed_sequence",
+    "pad_sequence",
+    "unpack_sequence",
+    "unpad_sequence",
+]
 
 
 class _Packed(NamedTuple):
@@ -103,3 +111,15 @@ def pad_packed_sequence(
     padded[running.nonzero()] = data
     order = slice(None) if sequence.unsorted_indices is None else sequence.unsorted_indices
     return padded[:, order].transpose(0, int(batch_first)), tensor(running.sum(0))[order]
+
+
+def unpad_sequence(padded_sequences: Tensor, lengths: Any, batch_first: bool = False) -> list[Tensor]:
+    """Each sequence without its padding."""
+    return [
+        x[: int(n)] for x, n in zip(padded_sequences.unbind(0 if batch_first else 1), lengths, strict=True)
+    ]
+
+
+def unpack_sequence(packed_sequences: PackedSequence) -> list[Tensor]:
+    """The list that `pack_sequence` was given."""
+    return unpad_sequence(*pad_packed_sequence(packed_sequences))

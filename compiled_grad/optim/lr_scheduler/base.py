@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from ...core.number import as_float, number_from
 from ...core.tensor import Tensor
+from ...ir.context import context
 from ...ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..optimizer import Optimizer
 
@@ -22,7 +22,7 @@ class LRScheduler:
                     "resuming from last_epoch needs 'initial_lr' in each parameter group",
                     help="load the optimizer's state_dict first",
                 )
-            group.setdefault("initial_lr", _as_float(group["lr"]))
+            group.setdefault("initial_lr", as_float(group["lr"]))
         self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
         self.last_epoch, self._step_count = last_epoch, 0
         self.step()
@@ -60,7 +60,7 @@ class LRScheduler:
         self.step()
 
     def _rates(self) -> list[float]:
-        return [_as_float(group["lr"]) for group in self.optimizer.param_groups]
+        return [_read(group["lr"]) for group in self.optimizer.param_groups]
 
     def _set_rates(self, rates: Sequence[float]) -> None:
         groups = self.optimizer.param_groups
@@ -68,7 +68,7 @@ class LRScheduler:
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(rate)
             else:
-                group["lr"] = _as_float(rate)
+                group["lr"] = _read(rate)
         self._last_lr = self._rates()
 
     def state_dict(self) -> dict[str, Any]:
@@ -81,9 +81,9 @@ class LRScheduler:
             setattr(self, name, _restored(vars(self).get(name), saved))
 
 
-def _as_float(rate: Any) -> float:
-    """`float` would tie a trace to the present value of a rate that is read at run time."""
-    return rate if isinstance(rate, float) and not isinstance(rate, np.generic) else float(rate)
+def _read(rate: Any) -> Any:
+    is_traced = isinstance(rate, Tensor) and context.graph is not None
+    return number_from(rate.detach().double().reshape(()).clone()) if is_traced else as_float(rate)
 
 
 def _saved(value: Any) -> Any:

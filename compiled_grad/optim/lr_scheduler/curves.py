@@ -4,18 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ...core.number import MATH
 from ...core.options import require_one_of, require_probability
 from ...ir.errors import ArgumentError
 from ..optimizer import Optimizer
 from .base import LRScheduler, per_group
 
 
-def _between(start: float, end: float, share: float) -> float:
+def between(start: float, end: float, share: float) -> float:
     return start + (end - start) * share
 
 
-def _eased(share: float) -> float:
-    return (1 - math.cos(math.pi * share)) / 2
+def eased(share: float) -> float:
+    return (1 - MATH["cos"](math.pi * share)) / 2
 
 
 class LambdaLR(LRScheduler):
@@ -44,7 +45,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         time, period = self.last_epoch, self.T_0
         while time >= period and self.T_mult > 1:
             time, period = time - period, period * self.T_mult
-        return [_between(base, self.eta_min, _eased(time % period / period)) for base in self.base_lrs]
+        return [between(base, self.eta_min, eased(time % period / period)) for base in self.base_lrs]
 
 
 class _WithMomentum(LRScheduler):
@@ -76,7 +77,7 @@ class _WithMomentum(LRScheduler):
         if self.cycle_momentum:
             groups = self.optimizer.param_groups
             for group, most, least in zip(groups, self.max_momentums, self.base_momentums):
-                momentum = _between(*self._momentum_range(group, most, least), self._height())
+                momentum = between(*self._momentum_range(group, most, least), self._height())
                 if "betas" in group:
                     group["betas"] = momentum, *group["betas"][1:]
                 else:
@@ -117,16 +118,19 @@ class CyclicLR(_WithMomentum):
         self.base_lrs = base_lrs
 
     def _height(self) -> float:
-        cycles, share = divmod(self.last_epoch / self.total_size, 1)
+        cycles, share = (
+            self.last_epoch // self.total_size,
+            self.last_epoch % self.total_size / self.total_size,
+        )
         height = share / self.step_ratio if share <= self.step_ratio else (1 - share) / (1 - self.step_ratio)
         if self.scale_fn:
-            return height * self.scale_fn(int(cycles) + 1 if self.scale_mode == "cycle" else self.last_epoch)
+            return height * self.scale_fn(cycles + 1 if self.scale_mode == "cycle" else self.last_epoch)
         if self.mode == "exp_range":
             return height * self.gamma**self.last_epoch
-        return height * (math.pow(0.5, cycles) if self.mode == "triangular2" else 1)
+        return height * (0.5**cycles if self.mode == "triangular2" else 1)
 
     def get_lr(self) -> list[float]:
-        return [_between(low, high, self._height()) for low, high in zip(self.base_lrs, self.max_lrs)]
+        return [between(low, high, self._height()) for low, high in zip(self.base_lrs, self.max_lrs)]
 
 
 class OneCycleLR(_WithMomentum):
@@ -176,8 +180,8 @@ class OneCycleLR(_WithMomentum):
         phase = sum(self.last_epoch > step for step, _ in self.corners[1:-1])
         (start, first), (end, last) = self.corners[phase : phase + 2]
         share = (self.last_epoch - start) / (end - start) if end != start else 1
-        return _between(
-            value_at(first), value_at(last), _eased(share) if self.anneal_strategy == "cos" else share
+        return between(
+            value_at(first), value_at(last), eased(share) if self.anneal_strategy == "cos" else share
         )
 
     def _height(self) -> float:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from ...core.number import MATH, answer, as_float
 from ...core.options import require_probability
 from ...ir.errors import ArgumentError
 from ..optimizer import Optimizer
@@ -41,11 +42,11 @@ class MultiplicativeLR(_Relative):
         super().__init__(optimizer, last_epoch)
 
     def _next_rate(self, rate: float, epoch: int, group: int) -> float:
-        return rate * float(self.lr_lambdas[group](epoch)) if epoch else rate
+        return rate * as_float(self.lr_lambdas[group](epoch)) if epoch else rate
 
     def _get_closed_form_lr(self) -> list[float]:
         """It has none, so a jump multiplies the present rate."""
-        factors = (float(factor(self.last_epoch)) for factor in self.lr_lambdas)
+        factors = (as_float(factor(self.last_epoch)) for factor in self.lr_lambdas)
         return [rate * factor for rate, factor in zip(self._rates(), factors)]
 
 
@@ -87,7 +88,7 @@ class MultiStepLR(_Relative):
         super().__init__(optimizer, last_epoch)
 
     def _next_rate(self, rate: float, epoch: int, group: int) -> float:
-        return rate * self.gamma ** self.milestones.get(epoch, 0)
+        return rate * self.gamma ** answer(Counter(self.milestones).__getitem__, epoch)
 
 
 class _Ramp(_Relative):
@@ -157,7 +158,7 @@ class PolynomialLR(_Ramp):
         super().__init__(optimizer, last_epoch)
 
     def _factor(self, epoch: int) -> float:
-        return math.pow(1 - epoch / (self.total_iters or 1), self.power)
+        return MATH["pow"](1 - epoch / (self.total_iters or 1), self.power)  # type: ignore[no-any-return]
 
 
 class CosineAnnealingLR(_Relative):
@@ -168,7 +169,7 @@ class CosineAnnealingLR(_Relative):
         super().__init__(optimizer, last_epoch)
 
     def _next_rate(self, rate: float, epoch: int, group: int) -> float:
-        before, now = ((1 + math.cos(math.pi * e / self.T_max)) / 2 for e in (epoch - 1, epoch))
+        before, now = ((1 + MATH["cos"](math.pi * e / self.T_max)) / 2 for e in (epoch - 1, epoch))
         if epoch and (epoch - 1) % (2 * self.T_max) == self.T_max:  # no factor leads up from the bottom
-            return rate + float(self.base_lrs[group] - self.eta_min) * now
+            return rate + as_float(self.base_lrs[group] - self.eta_min) * now
         return self.eta_min + (rate - self.eta_min) * now / before if epoch else rate

@@ -1,8 +1,14 @@
 import math
 from typing import Any
 
+from ...core.number import number_from
 from ...core.options import require_one_of
+from ...core.tensor import Tensor
+from ...ir.context import context
 from ...ir.errors import ArgumentError
+from ...ir.types import DType, float64, int64
+from ...ops.arithmetic import where
+from ...ops.creation import as_tensor
 from ..optimizer import Optimizer
 from .base import LRScheduler, per_group
 
@@ -34,25 +40,40 @@ class ReduceLROnPlateau(LRScheduler):
         self.best = math.inf if mode == "min" else -math.inf
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
 
-    def _improves(self, metric: float) -> bool:
+    def _improves(self, metric: Any) -> Any:
         margin = -self.threshold if self.mode == "min" else self.threshold
         bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
         return metric < bar if self.mode == "min" else metric > bar
 
     def step(self, metrics: Any, epoch: Any = None) -> None:  # type: ignore[override]
         """Note this value of the metric, and lower the rates if it has stopped improving."""
-        metric, rates = float(metrics), self._rates()
+        metric, rates = _operand(metrics, float64), [_operand(rate, float64) for rate in self._rates()]
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self.num_bad_epochs += 1
-        if self._improves(metric):
-            self.best, self.num_bad_epochs = metric, 0
-        if self.cooldown_counter:
-            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
-        if self.num_bad_epochs > self.patience:
-            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-            if len(self.min_lrs) != len(rates):
-                least = self.min_lrs if self.default_min_lr is None else self.default_min_lr
-                self.min_lrs = per_group("min_lr", least, self.optimizer)
-            lowered = [max(rate * self.factor, least) for rate, least in zip(rates, self.min_lrs)]
-            rates = [new if old - new > self.eps else old for old, new in zip(rates, lowered)]
+        cooling, improves = _operand(self.cooldown_counter, int64), self._improves(metric)
+        bad_epochs = _choose(improves | (cooling > 0), 0, _operand(self.num_bad_epochs, int64) + 1)
+        lowers = bad_epochs > self.patience
+        if lowers is not False and len(self.min_lrs) != len(rates):
+            least = self.min_lrs if self.default_min_lr is None else self.default_min_lr
+            self.min_lrs = per_group("min_lr", least, self.optimizer)
+        self.best = number_from(_choose(improves, metric, self.best))
+        self.num_bad_epochs = number_from(_choose(lowers, 0, bad_epochs))
+        self.cooldown_counter = number_from(
+            _choose(lowers, self.cooldown, _choose(cooling > 0, cooling - 1, 0))
+        )
+        for group, (rate, least) in enumerate(zip(rates, self.min_lrs)):
+            lower = _choose(rate * self.factor < least, least, rate * self.factor)
+            rates[group] = _choose(lowers & (rate - lower > self.eps), lower, rate)
         self._set_rates(rates)
+
+
+def _operand(x: Any, dtype: DType) -> Any:
+    """While tracing it is a tensor, so that the graph decides and no outcome needs a trace of its own."""
+    if context.graph is None:
+        return float(x) if dtype is float64 else x
+    return as_tensor(x, dtype).detach().reshape(())
+
+
+def _choose(condition: Any, first: Any, second: Any) -> Any:
+    return (
+        where(condition, first, second) if isinstance(condition, Tensor) else first if condition else second
+    )
