@@ -1,7 +1,7 @@
 """What code can ask of `compile`, and tell it, as in `torch.compiler`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .autograd.modes import Mode, Switch
 from .compiling.compiled import compile, disabled
@@ -88,5 +88,7 @@ def cudagraph_mark_step_begin() -> None:
     """Does nothing: a call never overwrites the results of another."""
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -1,6 +1,6 @@
 """`torch.jit.script` only makes code faster, which here is the job of `compile`."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .core.names import unknown_name
 
@@ -30,5 +30,7 @@ def is_scripting() -> bool:
 is_tracing = is_scripting
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ..ir.types import float64
 from .state import State
 from .tensor import Tensor, current_trace, state_of, wrap
 
+T = TypeVar("T")
 Formula = Callable[[Sequence[State]], Any]  # from a call's inputs
 EXACT = 2**53  # integers from here on are not computed with at run time
 
@@ -67,9 +68,10 @@ def _question(ask: Any) -> Callable[..., Any]:
     return answer
 
 
-def answer(ask: Callable[[Any], Any], x: Any) -> Any:
+def answer(ask: Callable[[Any], T], x: Any) -> T:
     """`ask(x)`, with a trace for each answer rather than for each x. `ask` must depend on nothing else."""
-    return _question(ask)(x) if type(x) is Number else ask(x)
+    asked: Callable[[Any], T] = _question(ask) if type(x) is Number else ask
+    return asked(x)
 
 
 def _pinned(x: Any) -> Any:
@@ -184,15 +186,17 @@ _UFUNCS = {getattr(np, name): name for name in _UNARY if hasattr(np, name)} | {
 }
 
 # Python's own would take the number's present value, and so need a trace for each.
-MATH = {name: _lifted(getattr(math, name), name) for name in (*_UNARY, "pow")}
+MATH: dict[str, Callable[..., float]] = {
+    name: _lifted(getattr(math, name), name) for name in (*_UNARY, "pow")
+}
 
 
-def as_float(*given: Any) -> Any:
+def as_float(*given: Any) -> float:
     """`float`, for run-time numbers too."""
     if list(map(type, given)) != [Number]:
         return float(*given)
     exact = given[0].formula
-    return Number(given[0].tensor.double(), lambda inputs: float(exact(inputs)))
+    return Number(given[0].tensor.double(), lambda inputs: float(exact(inputs)))  # type: ignore[return-value]
 
 
 class UnknownValue(ProgramError):

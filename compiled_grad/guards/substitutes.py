@@ -18,9 +18,9 @@ _SUBSTITUTES[id(float)] = as_float
 
 def with_substitutes(function: FunctionType, code: CodeType) -> CodeType:
     """`code` is the function's, or nested in that. It is returned itself if there is nothing to change."""
-    built_in, names = function.__builtins__, list(code.co_names)  # type: ignore[attr-defined]
+    built_in, names = function.__builtins__, list(code.co_names)
     for position, name in enumerate(names):
-        item = function.__globals__.get(name, built_in.get(name))
+        item: Any = function.__globals__.get(name, built_in.get(name))
         if (item is math or id(item) in _SUBSTITUTES) and _is_only_used(code, name, item is math):
             names[position] = f"<{item.__name__}>"
             built_in.setdefault(names[position], _Math() if item is math else _SUBSTITUTES[id(item)])

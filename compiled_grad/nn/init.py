@@ -1,7 +1,7 @@
 """Ways to fill a parameter, as in `torch.nn.init`. Each returns the tensor that it filled."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -195,5 +195,7 @@ kaiming_normal, kaiming_uniform, uniform = kaiming_normal_, kaiming_uniform_, un
 xavier_normal, xavier_uniform = xavier_normal_, xavier_uniform_
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeGuard
 
 from ..core.tensor import Tensor, state_of
 from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
@@ -56,7 +56,7 @@ class UninitializedTensorMixin(Tensor):
     """It has a dtype and a device, and any other use raises until `materialize`."""
 
     __slots__ = ()
-    __deepcopy__ = None
+    __deepcopy__: Any = None  # so that `copy` goes by `__reduce_ex__`
     cls_to_become: type[Tensor]
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
@@ -72,6 +72,7 @@ class UninitializedTensorMixin(Tensor):
         self.__class__ = self.cls_to_become  # type: ignore[assignment]
 
     def _refuse(self) -> NoReturn:
+        """Raises: there is no shape yet."""
         raise ProgramError(_UNINITIALIZED, help="call the model once first")
 
     shape = property(_refuse)
@@ -101,7 +102,7 @@ class UninitializedBuffer(UninitializedTensorMixin):
         super().__init__(requires_grad, device, dtype)
 
 
-def is_lazy(param: Any) -> bool:
+def is_lazy(param: Any) -> TypeGuard[UninitializedTensorMixin]:
     """Whether it is a parameter or a buffer that has no shape yet."""
     return issubclass(type(param), UninitializedTensorMixin)
 

@@ -32,7 +32,7 @@ Average = Callable[[Tensor, Tensor, Any], Tensor]
 AverageAll = Callable[[Sequence[Tensor], Sequence[Tensor], Any], None]
 
 
-def _mean(average: Tensor, current: Tensor, count: Any) -> Tensor:
+def _mean(average: Tensor, current: Tensor, count: Tensor) -> Tensor:
     return average + (current - average) / (count + 1)
 
 

@@ -43,6 +43,7 @@ def instance() -> Any:
 @cache
 def _device(driver: str) -> Any:
     """Never freed: a buffer does not keep its device alive, and a forked process lacks the threads to end."""
+    instance()
     # Under mpirun, IREE would start an MPI of its own, and fail where it finds no `libmpi.so`.
     hidden = {name: os.environ.pop(name) for name in _SIGNS_OF_MPI if name in os.environ}
     try:

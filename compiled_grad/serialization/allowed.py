@@ -51,7 +51,7 @@ def name_of(item: Any) -> str:
     )
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         yield from (subclass, *_subclasses(subclass))
 

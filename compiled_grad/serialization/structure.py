@@ -66,9 +66,10 @@ class Encoder:
             if self._depth and "<" not in (name := name_of(item)):  # no lambda, and nothing local
                 return {"global": name}
         elif isinstance(item, Module) or (self._depth and is_dataclass(item)):
-            item = item._orig_mod if hasattr(type(item), "__traced__") else item
-            if isinstance(state := item.__getstate__() or {}, dict):
-                return self._object(item, state, path)
+            whole: Any = item
+            whole = whole._orig_mod if hasattr(type(item), "__traced__") else whole  # if it is compiled
+            if isinstance(attributes := whole.__getstate__() or {}, dict):
+                return self._object(whole, attributes, path)
         raise ArgumentTypeError(
             f"only tensors, modules, plain values and containers of them can be saved, and "
             f"{path or 'this'} is a {type(item).__name__}",

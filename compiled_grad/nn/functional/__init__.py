@@ -1,13 +1,11 @@
 """Layers as functions, as in `torch.nn.functional`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.names import unknown_name
 from .activations import (
     celu,
-    celu_,
     elu,
-    elu_,
     gelu,
     glu,
     gumbel_softmax,
@@ -15,20 +13,15 @@ from .activations import (
     hardsigmoid,
     hardswish,
     hardtanh,
-    hardtanh_,
     leaky_relu,
-    leaky_relu_,
     log_softmax,
     logsigmoid,
     mish,
     prelu,
     relu,
     relu6,
-    relu_,
     rrelu,
-    rrelu_,
     selu,
-    selu_,
     sigmoid,
     silu,
     softmax,
@@ -39,7 +32,6 @@ from .activations import (
     tanh,
     tanhshrink,
     threshold,
-    threshold_,
 )
 from .attention import scaled_dot_product_attention
 from .classification import (
@@ -50,13 +42,7 @@ from .classification import (
     nll_loss,
 )
 from .convolution import (
-    conv1d,
-    conv2d,
-    conv3d,
     conv_tbc,
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
     fold,
     unfold,
 )
@@ -92,38 +78,6 @@ from .normalization import (
     rms_norm,
 )
 from .padding import pad
-from .pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-)
-from .rare_pooling import (
-    adaptive_max_pool1d_with_indices,
-    adaptive_max_pool2d_with_indices,
-    adaptive_max_pool3d_with_indices,
-    fractional_max_pool2d,
-    fractional_max_pool2d_with_indices,
-    fractional_max_pool3d,
-    fractional_max_pool3d_with_indices,
-    lp_pool1d,
-    lp_pool2d,
-    lp_pool3d,
-    max_pool1d_with_indices,
-    max_pool2d_with_indices,
-    max_pool3d_with_indices,
-    max_unpool1d,
-    max_unpool2d,
-    max_unpool3d,
-)
 from .resizing import (
     channel_shuffle,
     interpolate,
@@ -134,6 +88,44 @@ from .resizing import (
     upsample_bilinear,
     upsample_nearest,
 )
+
+if TYPE_CHECKING:
+    from ...stubs.functional import *  # noqa: F403
+else:
+    from .activations import celu_, elu_, hardtanh_, leaky_relu_, relu_, rrelu_, selu_, threshold_
+    from .convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+    from .pooling import (
+        adaptive_avg_pool1d,
+        adaptive_avg_pool2d,
+        adaptive_avg_pool3d,
+        adaptive_max_pool1d,
+        adaptive_max_pool2d,
+        adaptive_max_pool3d,
+        avg_pool1d,
+        avg_pool2d,
+        avg_pool3d,
+        max_pool1d,
+        max_pool2d,
+        max_pool3d,
+    )
+    from .rare_pooling import (
+        adaptive_max_pool1d_with_indices,
+        adaptive_max_pool2d_with_indices,
+        adaptive_max_pool3d_with_indices,
+        fractional_max_pool2d,
+        fractional_max_pool2d_with_indices,
+        fractional_max_pool3d,
+        fractional_max_pool3d_with_indices,
+        lp_pool1d,
+        lp_pool2d,
+        lp_pool3d,
+        max_pool1d_with_indices,
+        max_pool2d_with_indices,
+        max_pool3d_with_indices,
+        max_unpool1d,
+        max_unpool2d,
+        max_unpool3d,
+    )
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -265,5 +257,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

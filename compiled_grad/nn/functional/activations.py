@@ -156,9 +156,9 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return activate(lambda x: _elu(x, _SELU_ALPHA, x) * _SELU_SCALE, input, inplace=inplace)
 
 
-def _always_in_place(activation: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _always_in_place(activation: Any) -> Callable[..., Tensor]:
     def update(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
-        return activation(input, *args, **keywords, inplace=True)
+        return activation(input, *args, **keywords, inplace=True)  # type: ignore[no-any-return]
 
     update.__name__ = update.__qualname__ = f"{activation.__name__}_"
     update.__doc__ = f"Like `{activation.__name__}`, but in place."

@@ -1,5 +1,6 @@
 """Pooling by a norm or over random windows, and the way back from a maximum's position."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -105,6 +106,7 @@ def _fractional_max_pool(rank: int) -> Callable[..., Any]:
 def _with_indices(pool: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(pool)
 
+    @functools.wraps(pool)
     def call(*args: Any, **keywords: Any) -> Any:
         return pool(**signature.bind(*args, **keywords).arguments | {"return_indices": True})
 

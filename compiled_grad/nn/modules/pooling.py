@@ -30,6 +30,11 @@ class _AvgPool(Functional):
 
 
 class _MaxUnpool(Functional):
+    _printed = "kernel_size= stride= padding="
+
+    def __init__(self, kernel_size: Any, stride: Any = None, padding: Any = 0) -> None:
+        super().__init__(kernel_size, stride or kernel_size, padding)
+
     def forward(self, input: Tensor, indices: Tensor, output_size: Any = None) -> Any:
         return type(self)._function(input, indices, self.kernel_size, self.stride, self.padding, output_size)
 

@@ -1,6 +1,6 @@
 """Gradient clipping and other helpers, as in `torch.nn.utils`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...core.names import unknown_name
 from . import parametrizations, parametrize, rnn
@@ -34,5 +34,7 @@ __all__ = [
 clip_grad_norm = clip_grad_norm_  # its older name
 
 
-def __getattr__(name: str) -> Any:
-    raise unknown_name(__name__, name, __all__)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

@@ -158,7 +158,7 @@ class PolynomialLR(_Ramp):
         super().__init__(optimizer, last_epoch)
 
     def _factor(self, epoch: int) -> float:
-        return MATH["pow"](1 - epoch / (self.total_iters or 1), self.power)  # type: ignore[no-any-return]
+        return MATH["pow"](1 - epoch / (self.total_iters or 1), self.power)
 
 
 class CosineAnnealingLR(_Relative):
