@@ -128,6 +128,11 @@ class Tensor(Methods):
         if source.variable.storage is not state.variable.storage or source.layout != state.layout:
             state.rebind(source.variable.storage, source.layout)
 
+    @staticmethod
+    def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) -> Any:
+        """Subclasses written for PyTorch call this in `__new__`."""
+        return tensor_of(state_of(data).detached(), cls).requires_grad_(require_grad)
+
     def __len__(self) -> int:
         if not self.shape:
             raise ArgumentTypeError("len() of a 0-d tensor")

@@ -7,7 +7,7 @@ the old does, so it is harmless if another thread runs it, or a closure keeps it
 import dis
 import math
 from itertools import pairwise
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 from ..core.number import MATH, as_float
@@ -16,7 +16,7 @@ _SUBSTITUTES: dict[int, Any] = {id(getattr(math, name)): lifted for name, lifted
 _SUBSTITUTES[id(float)] = as_float
 
 
-def with_substitutes(function: FunctionType, code: CodeType) -> CodeType:
+def with_substitutes(function: Any, code: CodeType) -> CodeType:
     """`code` is the function's, or nested in that. It is returned itself if there is nothing to change."""
     built_in, names = function.__builtins__, list(code.co_names)
     for position, name in enumerate(names):

@@ -1,11 +1,10 @@
 """The tensors that a module lists."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeGuard
 
 from ..core.tensor import Tensor, state_of
-from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
+from ..ir.errors import Error, ProgramError, UnsupportedError
 from ..ir.types import DType
 from ..ops.creation import zeros
 
@@ -19,12 +18,15 @@ class Parameter(Tensor):
 
     def __new__(cls, data: Any = None, requires_grad: Any = True, *args: Any, **keywords: Any) -> Self:
         self = super().__new__(cls)
-        # The arguments of a subclass's own `__init__` may mean anything. It then passes the data up.
-        with contextlib.suppress(*[ArgumentTypeError, ProgramError] * (cls.__new__ is Parameter.__new__)):
+        try:
             self._hold(data, requires_grad)
+        except Error:  # the arguments of a subclass's own `__init__` may mean anything
+            if cls.__new__ is not Parameter.__new__:
+                raise
         return self
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
+        """A subclass that leaves `__new__` alone may pass its data here."""
         if (args or keywords) and type(self).__new__ is Parameter.__new__:
             self._hold(*args, **keywords)
 

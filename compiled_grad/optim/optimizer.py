@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -27,12 +27,14 @@ from ..ops.exchange import is_foreign
 from .counts import advance, lies_in, new_count, pack
 from .group import ParamGroup, complete, is_live, options_of
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _warned = weakref.WeakSet[Any]()  # not an attribute, since a trace watches those for changes
 # Off in a state_dict that is older than they are.
 _SWITCHES = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
 
 
-def _with_hooks(step: Any) -> Any:
+def _with_hooks(step: F) -> F:
     @functools.wraps(step)
     def hooked(self: "Optimizer", *args: Any, **keywords: Any) -> Any:
         if not self._hooks or type(self).step is not hooked:  # a subclass's has run them
@@ -45,7 +47,7 @@ def _with_hooks(step: Any) -> Any:
             hook.function(self, args, keywords)
         return result
 
-    return hooked
+    return cast(F, hooked)
 
 
 class Optimizer(HookHolder):
@@ -56,8 +58,8 @@ class Optimizer(HookHolder):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if inspect.isfunction(step := vars(cls).get("step")):
-            cls.step = _with_hooks(step)  # type: ignore[method-assign]
+        if getattr(cls.step, "__code__", None) is not Optimizer.step.__code__:  # or it has them
+            cls.step = _with_hooks(cls.step)  # type: ignore[method-assign]
 
     def __init__(
         self,

@@ -152,13 +152,19 @@ def test_subclasses_of_parameter():
             super().__init__(cg.ones(size))
             self.gain = gain
 
+    class Made(nn.Parameter):
+        gain = 5
+
+        def __new__(cls, data):
+            return cg.Tensor._make_subclass(cls, data, True)
+
     class Tagged(nn.Parameter):
         def __init__(self, data):
             self.gain = 4
 
-    model = nn.ParameterList([ByNew(2, cg.ones(1)), ByInit(1, 3), Tagged(cg.ones(1))])
+    model = nn.ParameterList([ByNew(2, cg.ones(1)), ByInit(1, 3), Tagged(cg.ones(1)), Made(cg.ones(1))])
     found = [(type(x), x.requires_grad, (x * x.gain).item()) for x in copy.deepcopy(model).parameters()]
-    assert found == [(ByNew, False, 2), (ByInit, True, 3), (Tagged, True, 4)]
+    assert found == [(ByNew, False, 2), (ByInit, True, 3), (Tagged, True, 4), (Made, True, 5)]
     with pytest.raises(NotImplementedError, match="__torch_function__"):
         type("Intercepting", (nn.Parameter,), {"__torch_function__": None})
 

@@ -7,6 +7,7 @@ from ...ir.errors import ArgumentError
 from ...ir.types import DType
 from .. import functional as F
 from .. import init
+from .attention import MultiheadAttention as MultiheadAttention  # PyTorch has it here
 from .layer import Functional, Layer, new_parameter
 
 
