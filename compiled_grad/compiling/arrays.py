@@ -87,7 +87,7 @@ def _example(item: Any) -> Any:
     if type(item) is slice:
         return slice(*map(_example, (item.start, item.stop, item.step)))
     if type(item) is Number:
-        return item.__class__(1)
+        return item.example()
     if isinstance(item, tuple | list):
         return tuple(map(_example, item)) if isinstance(item, tuple) else list(map(_example, item))
     return estimate(item) if issubclass(type(item), Symbolic) else item

@@ -42,12 +42,13 @@ def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
         def is_exact(inputs: Sequence[State]) -> bool:
             return type(result := formula(inputs)) is int and abs(result) < EXACT
 
-        is_power = compute is operator.pow and type(y) is Number
-        if is_integer and (is_power or not current_trace().assume(is_exact)):
+        has_unknown_power = compute is operator.pow and type(y) is Number
+        if is_integer and (has_unknown_power or not current_trace().assume(is_exact)):
             return compute(_pinned(x), _pinned(y))
         operands = [z.tensor if is_integer else z.tensor.double() for z in (x, y) if type(z) is Number]
         tensor = compute(*(operands.pop(0) if type(z) is Number else z for z in (x, y)))
-        return Number(tensor, formula) if isinstance(tensor, Tensor) else tensor
+        is_numpy = any(z.is_numpy if type(z) is Number else type(z) is np.float64 for z in (x, y))
+        return Number(tensor, formula, is_numpy) if isinstance(tensor, Tensor) else tensor
 
     return combine, lambda y, x: combine(x, y)
 
@@ -88,10 +89,14 @@ def _pinning(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Ca
 class Number:
     """Passes for a float or an int without being one, so that no C function can read it unseen."""
 
-    __slots__ = ("formula", "tensor")
+    __slots__ = ("formula", "is_numpy", "tensor")
 
-    def __init__(self, tensor: Tensor, formula: Formula) -> None:
-        self.tensor, self.formula = tensor, formula
+    def __init__(self, tensor: Tensor, formula: Formula, is_numpy: bool = False) -> None:
+        """`is_numpy` says that it stands for a `numpy.float64`."""
+        self.tensor, self.formula, self.is_numpy = tensor, formula, is_numpy
+
+    def example(self) -> Any:
+        return np.float64(1) if self.is_numpy else self.__class__(1)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -141,7 +146,7 @@ class Number:
         return np.array(_pinned(self), dtype)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self.__class__(), name)
+        getattr(self.example(), name)
         return getattr(_pinned(self), name)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
@@ -172,7 +177,7 @@ def _lifted(function: Callable[..., Any], op: str) -> Callable[..., Any]:
                 x.tensor.double() if type(x) is Number else wrap(full(x, float64)) for x in operands
             )
             if current_trace().assume(is_finite):
-                return Number(getattr(first, op)(*others), formula)
+                return Number(getattr(first, op)(*others), formula, isinstance(function, np.ufunc))
         return function(*map(_pinned, operands), **keywords)
 
     return call
@@ -181,9 +186,8 @@ def _lifted(function: Callable[..., Any], op: str) -> Callable[..., Any]:
 _UNARY = ["acos", "asin", "atan", "cos", "cosh", "erf", "exp", "expm1", "log", "log10", "log1p", "log2"]
 _UNARY += ["sin", "sinh", "sqrt", "tan", "tanh"]
 _BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
-_UFUNCS = {getattr(np, name): name for name in _UNARY if hasattr(np, name)} | {
-    x: name for name, x in _BINARY.items()
-}
+_UFUNCS = {getattr(np, name): name for name in _UNARY if hasattr(np, name)}
+_UFUNCS |= {ufunc: name for name, ufunc in _BINARY.items()}
 
 # Python's own would take the number's present value, and so need a trace for each.
 MATH: dict[str, Callable[..., float]] = {

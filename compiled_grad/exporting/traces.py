@@ -1,5 +1,6 @@
 """Trace a function for export, on arguments like those that the module will get."""
 
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -143,6 +144,10 @@ def _nesting(structure: Any, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, children = structure
     items = [_nesting(child, leaves) for child in children]
+    if issubclass(kind, UserDict) and not any(
+        nesting.names(x, "") for key, x in zip(keys, items) if key != "data"
+    ):
+        return items[keys.index("data")]
     if keys is None:
         return ["list" if kind is list else "tuple", items]
     if not all(type(key) in (str, int) for key in keys):

@@ -57,6 +57,7 @@ def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor, without history."""
     dtype, data = as_dtype(dtype), from_numpy(data) if is_traced_array(data) else data
     if isinstance(data, Tensor | Number | Symbolic):
+        dtype = dtype or (float64 if type(data) is Number and data.is_numpy else None)
         copy = new(value_of(data, dtype or result_type(data)), **options)
         if isinstance(data, Tensor) and data.requires_grad and not copy.requires_grad:
             detached = state_of(data).detached("`tensor` copies no history")

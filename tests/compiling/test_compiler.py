@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import types
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -106,6 +107,14 @@ def test_a_tokenizers_batch(kind):
     assert [counted.call(batch).item() for batch in batches] == [111, 210] and len(counted.traces) == 1
     with pytest.raises(NotImplementedError, match="only the items"):
         cg.compile(lambda batch: batch.word_ids(0))(tokenize(["a"], return_tensors=kind))
+
+
+def test_an_exported_function_takes_a_mapping_by_its_items(tmp_path):
+    def double(batch):
+        return batch["x"] * (1 + cg.compiler.is_exporting())
+
+    cg.export(tmp_path / "m.vmfb", {"double": (double, (collections.UserDict(x=cg.ones(1)),))})
+    assert cg.load_module(tmp_path / "m.vmfb").double({"x": np.ones(1, np.float32)}).tolist() == [2]
 
 
 def test_a_distribution_goes_in_and_comes_out():

@@ -42,3 +42,10 @@ def test_new_values_give_new_results_without_new_traces():
         for ours, theirs in zip(compiled(cg.tensor(x), a), uses(torch, torch.tensor(x), a), strict=True):
             np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-5)
     assert len(traces) <= 2
+
+
+def test_what_numpy_makes_of_a_float_is_numpys_own():
+    def compute(t):
+        return cg.tensor(np.sqrt(t) + 1), cg.tensor(float(np.sqrt(t))), np.cos(t).astype(np.float32)
+
+    assert repr(cg.compile(compute)(4.0)) == repr(compute(4.0))
