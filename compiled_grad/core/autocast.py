@@ -36,7 +36,7 @@ addbmm addmm baddbmm conv conv_transpose halved linear matmul prelu scaled_dot_p
 _LOSSES = """
 binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy hinge_embedding_loss huber_loss kl_div
 l1_loss margin_ranking_loss mse_loss nll_loss poisson_nll_loss smooth_l1_loss soft_margin_loss
-triplet_margin_loss
+multi_margin_loss multilabel_margin_loss triplet_margin_loss
 """
 _ON_CPU = _rules(
     half=_PRODUCTS,

@@ -137,6 +137,7 @@ def _as_classes(labels: Tensor, input: Tensor) -> Tensor:
 
 
 @loss
+@autocasting
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -155,6 +156,7 @@ def multi_margin_loss(
 
 
 @loss
+@autocasting
 def multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """`multi_margin_loss` for several targets: the classes in each row before its first -1."""
     if target.shape != input.shape:
