@@ -7,6 +7,7 @@ from . import (
     amp,
     autograd,
     backends,
+    compiler,
     cuda,
     distributed,
     distributions,
@@ -16,6 +17,7 @@ from . import (
     nn,
     onnx,
     optim,
+    serialization,
     special,
     utils,
 )
@@ -58,8 +60,9 @@ from .ops.assertions import _assert as _assert  # these three are private in PyT
 from .ops.assertions import _assert_async as _assert_async
 from .ops.assertions import _check as _check
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
+from .ops.foreach import table as _foreach_table
 from .ops.formats import layout, memory_format
-from .ops.random import Generator
+from .ops.random import Generator, default_generator
 from .serialization import load, save
 
 __all__ = [
@@ -74,8 +77,10 @@ __all__ = [
     "autograd",
     "backends",
     "compile",
+    "compiler",
     "cond",
     "cuda",
+    "default_generator",
     "device",
     "distributed",
     "distributions",
@@ -106,6 +111,7 @@ __all__ = [
     "profile",
     "save",
     "scan",
+    "serialization",
     "set_default_device",
     "set_float32_matmul_precision",
     "set_flush_denormal",
@@ -129,3 +135,6 @@ _GENERATED = (
 _GENERATED |= {constant.name: constant for constant in (*layout, *memory_format)}
 globals().update(_GENERATED)
 __all__ += list(_GENERATED)
+
+FOREACH = _foreach_table()  # not in __all__, since PyTorch's names for them look private
+globals().update(FOREACH)

@@ -148,7 +148,8 @@ def _layer_members(layer: Any) -> Iterator[str]:
             constructor = constructor.replace(parameters=[SELF, *options])
         yield from (f"{x.name}: {x.annotation}" for x in options)
         yield from _function("__init__", [constructor])
-        yield from _function("forward", [function.replace(parameters=[SELF, *inputs])], layer.__doc__)
+        if layer.forward is Functional.forward:
+            yield from _function("forward", [function.replace(parameters=[SELF, *inputs])], layer.__doc__)
     elif list(constructor.parameters) != list(inspect.signature(layer.__init__).parameters):
         yield from _function("__init__", [constructor])
 

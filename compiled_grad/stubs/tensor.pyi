@@ -327,9 +327,15 @@ class Methods(Casts):
     @property
     def is_cuda(self) -> bool: 'Whether it is on cuda.'
     def is_floating_point(self) -> bool: 'Whether the dtype is one of the four kinds of float.'
+    is_meta: bool
+    is_mps: bool
+    is_nested: bool
+    is_quantized: bool
     is_sparse: bool
     @property
     def is_vulkan(self) -> bool: 'Whether it is on vulkan.'
+    is_xla: bool
+    is_xpu: bool
     def isclose(self, other: Tensor, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Tensor: 'Where `abs(input - other) <= atol + rtol * abs(other)`.'
     def isfinite(self) -> Tensor: 'Where an element is neither infinite nor NaN.'
     def isinf(self) -> Tensor: 'Where an element is infinite.'
@@ -497,6 +503,7 @@ class Methods(Casts):
     def reciprocal(self) -> Tensor: '`1 / x`.'
     def reciprocal_(self) -> Tensor: 'Like `reciprocal`, but in place.'
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle: "Call `hook` with this tensor's gradient in each backward. It may return a replacement."
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle: 'Call `hook` with this leaf each time that a backward has added to its `.grad`.'
     def relu(self) -> Tensor: '`max(x, 0)`.'
     def relu_(self) -> Tensor: 'Like `relu`, but in place.'
     def remainder(self, other: Any) -> Tensor: 'The remainder with the sign of the divisor, as for `%`.'
