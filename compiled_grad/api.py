@@ -50,6 +50,7 @@ from .core.tensor import Size, Tensor
 from .exporting.capture import export
 from .exporting.loader import load_module
 from .func import vmap
+from .importing import from_torch
 from .ir.errors import Error
 from .ir.types import DTYPES as _DTYPES
 from .ir.types import DType as dtype
@@ -81,6 +82,7 @@ __all__ = [
     "explain",
     "export",
     "fori_loop",
+    "from_torch",
     "func",
     "get_autocast_dtype",
     "get_default_device",

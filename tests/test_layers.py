@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 LAYERS = """
     moved ir passes files runtime core ops guards autograd control distributed nn optim func
-    compiling exporting
+    compiling exporting pytorch importing
     amp backends cuda accelerator distributions jit linalg onnx random serialization special utils api
     cli __init__ __main__
 """.split()  # noqa: SIM905

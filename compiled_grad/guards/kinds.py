@@ -53,7 +53,7 @@ class Kind:
         self.depth = self._least_depth(origins)
         self._is_file = issubclass(kind, io.IOBase)
         is_logger = issubclass(kind, logging.Filterer | logging.LoggerAdapter)
-        self._is_opaque = is_logger or bool(_INTERNAL.match(str(kind.__module__)))
+        self.is_internal = is_logger or bool(_INTERNAL.match(str(kind.__module__)))
 
     def _least_depth(self, origins: set[Origin]) -> Depth:
         """Its own code may read it without naming its attributes, unless the walk reads all of that code."""
@@ -67,4 +67,4 @@ class Kind:
     def is_opaque(self, item: Any) -> bool:
         """Whether only its identity counts: it takes output, or is a part of our machinery or Python's."""
         is_output = self._is_file and not item.closed and item.writable()
-        return self._is_opaque or is_output or item is sys.modules
+        return self.is_internal or is_output or item is sys.modules

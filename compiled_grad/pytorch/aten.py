@@ -1,0 +1,191 @@
+"""ATen's ops in terms of ours: by name, from a table, or through PyTorch's own decompositions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, MethodDescriptorType
+from typing import Any
+
+import torch
+
+from .. import func
+from ..core.tensor import Tensor
+from ..ir.types import float32
+from ..nn import functional as F
+from ..ops import FUNCTIONS
+from ..ops.creation import arange, zeros
+from . import namesakes
+
+Function = Callable[..., Any]
+_OPS: dict[str, Function] = {}
+# These take the arguments that their namesakes in `nn.functional` do.
+_FUNCTIONAL = """
+adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d gelu hardtanh leaky_relu linear silu softplus
+scaled_dot_product_attention
+"""
+_ALIASES = {"_unsafe_view": "view", "_local_scalar_dense": "item", "sym_numel": "numel", "sym_size": "size"}
+_ALIASES |= {"sym_stride": "stride", "sym_storage_offset": "storage_offset"}
+_ALIASES |= {"sym_is_contiguous": "is_contiguous", "_pdist_forward": "pdist", "_unsafe_index_put": "index_put"}
+
+
+def _op(*names: str) -> Callable[[Function], Function]:
+    return lambda function: [_OPS.setdefault(name, function) for name in names][0]
+
+
+@functools.cache
+def find(op: Any) -> Function | None:
+    namespace, _, name = op._schema.name.partition("::")
+    if namespace != "aten" or any(argument.is_out for argument in op._schema.arguments):
+        return None
+    if ours := _OPS.get(f"{name}.{op._overloadname}") or _OPS.get(name):
+        return ours
+    if name in _FUNCTIONAL.split():
+        return getattr(F, name)  # type: ignore[no-any-return]
+    name, (prefix, _, rest) = _ALIASES.get(name, name), name.partition("_")
+    # What PyTorch has written in Python may take other arguments than the op of that name.
+    for owner, key in ((torch, name), (torch.Tensor, name), (getattr(torch, prefix, None), rest)):
+        theirs = getattr(owner, key, None) if owner in (torch, torch.Tensor, torch.linalg, torch.special) else None
+        if type(theirs) in (BuiltinFunctionType, MethodDescriptorType) and (ours := namesakes.find(theirs)):
+            return ours
+    return None
+
+
+def decomposition(op: Any) -> Function | None:
+    import torch._refs  # noqa: F401
+    from torch._decomp import decomposition_table
+
+    return getattr(op, "impl_aten", None) or decomposition_table.get(op)  # type: ignore[no-any-return]
+
+
+def overload_for(packet: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Which of its overloads a call of `aten.name` means."""
+    if len(names := packet.overloads()) > 1:
+        args, keywords = torch.utils._pytree.tree_map_only(torch.SymInt, lambda _: 1, (args, keywords))
+        with torch._C.DisableTorchFunction():
+            names = [torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **keywords)]
+    return getattr(packet, names[0])
+
+
+# Memory and indices
+
+_OPS["alias"] = lambda x: x[...]
+_OPS["lift_fresh"] = _OPS["lift_fresh_copy"] = lambda x: x.clone()
+_OPS["_to_copy"] = lambda x, dtype=None, non_blocking=False, **format: x.to(dtype or x.dtype, copy=True, **format)
+_OPS["copy"] = lambda x, source, non_blocking=False: x.clone().copy_(source)
+_OPS["expand"] = lambda x, size, implicit=False: x.expand(size)
+_OPS["split"] = _OPS["split_with_sizes"] = lambda x, sizes, dim=0: x.split(sizes, dim)
+_OPS["_assert_tensor_metadata"] = lambda *args, **keywords: None
+
+
+@_op("slice")
+def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    end = None if type(end) is int and end >= 2**62 else end
+    return x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))]
+
+
+def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+_OPS["index"] = _OPS["_unsafe_index"] = lambda x, indices: x[_key(indices)]
+
+
+@_op("index_put_", "_index_put_impl_")
+def _index_put_(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
+    if accumulate and any(index is None for index in indices):
+        flat = arange(x.numel()).view(x.shape)[_key(indices)]
+        return x.add_(x.new_zeros(x.numel()).index_put((flat,), values, True).view(x.shape))
+    if accumulate:
+        return x.index_put_(tuple(indices), values, True)
+    x[_key(indices)] = values
+    return x
+
+
+_OPS["index_put"] = _OPS["_unsafe_index_put"] = lambda x, *args, **options: _index_put_(x.clone(), *args, **options)
+
+
+@_op("empty_strided")
+def _empty_strided(size: Any, stride: Any, dtype: Any = None) -> Any:
+    span = 1 + sum((length - 1) * step for length, step in zip(size, stride))
+    return zeros(span if all(size) else 0, dtype=dtype).as_strided(size, stride)
+
+
+# Layers
+
+_OPS["_softmax"] = lambda x, dim, widen: x.softmax(dim, float32 if widen else None)
+_OPS["_log_softmax"] = lambda x, dim, widen: x.log_softmax(dim, float32 if widen else None)
+_OPS["_cdist_forward"] = lambda x, y, p, mode: FUNCTIONS["cdist"](x, y, p)
+_OPS["constant_pad_nd"] = lambda x, pad, value=0: F.pad(x, pad, value=value)
+
+
+@_op("embedding")
+def _embedding(weight: Tensor, indices: Tensor, padding_idx: int = -1, *options: Any, **keywords: Any) -> Any:
+    return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx, None, 2.0, *options, **keywords)
+
+
+@_op("convolution", "_convolution")
+def _convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
+    stride, padding, dilation, transposed, extra = (y[0] if type(y) is list and len(y) == 1 else y for y in options[:5])
+    if transposed:
+        return getattr(F, f"conv_transpose{x.ndim - 2}d")(x, weight, bias, stride, padding, extra, options[5], dilation)
+    return getattr(F, f"conv{x.ndim - 2}d")(x, weight, bias, stride, padding, dilation, options[5])
+
+
+def _pool(name: str, **fixed: Any) -> Function:
+    def pool(x: Tensor, kernel_size: Any, stride: Any = (), *args: Any, **keywords: Any) -> Any:
+        sizes = (y[0] if type(y) is list and len(y) == 1 else y for y in (kernel_size, stride or None, *args))
+        return getattr(F, name)(x, *sizes, **keywords, **fixed)
+
+    return pool
+
+
+for _rank in ("1d", "2d", "3d"):
+    _OPS[f"_adaptive_avg_pool{_rank}"] = getattr(F, f"adaptive_avg_pool{_rank}")
+    _OPS[f"avg_pool{_rank}"] = _pool(f"avg_pool{_rank}")
+    _OPS[f"max_pool{_rank}_with_indices"] = _pool(f"max_pool{_rank}", return_indices=True)
+    _OPS[f"reflection_pad{_rank}"] = functools.partial(F.pad, mode="reflect")
+    _OPS[f"replication_pad{_rank}"] = functools.partial(F.pad, mode="replicate")
+
+
+@_op("_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> Any:
+    """Its other results serve only PyTorch's backward."""
+    options = scale_grad_by_freq, ("sum", "mean", "max")[mode], sparse, per_sample_weights, include_last_offset
+    padding = None if padding_idx < 0 else padding_idx
+    return F.embedding_bag(indices, weight, offsets, None, 2.0, *options, padding), None, None, None
+
+
+# Backward ops, of linear forwards
+
+
+def _transposed(forward: Function, like: Tensor, gradient: Tensor) -> Any:
+    return func.vjp(forward, like.detach())[1](gradient)[0]
+
+
+@_op("avg_pool2d_backward")
+def _avg_pool2d_backward(gradient: Tensor, x: Tensor, *options: Any) -> Any:
+    return _transposed(lambda x: _OPS["avg_pool2d"](x, *options), x, gradient)
+
+
+@_op("_adaptive_avg_pool2d_backward")
+def _adaptive_avg_pool2d_backward(gradient: Tensor, x: Tensor) -> Any:
+    return _transposed(lambda x: F.adaptive_avg_pool2d(x, gradient.shape[-2:]), x, gradient)
+
+
+@_op("convolution_backward")
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *options: Any) -> Any:
+    wanted = options[-1]
+    return (
+        _transposed(lambda x: _convolution(x, weight, None, *options), x, gradient) if wanted[0] else None,
+        _transposed(lambda w: _convolution(x, w, None, *options), weight, gradient) if wanted[1] else None,
+        gradient.sum([0, *range(2, gradient.ndim)]) if wanted[2] else None,
+    )

@@ -1,0 +1,94 @@
+"""Calls from our code into PyTorch's, and back. Whatever crosses is converted, inside any object."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import _pop_mode_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..autograd.function import Function
+from ..ir.context import context, setting
+from ..ir.locks import new_lock
+from .conversion import Conversion
+from .interpreter import Interpreter
+
+_lock = new_lock()  # PyTorch's patches, and the objects that are converted in place, are not per thread
+
+
+class _Running(threading.local):
+    call: tuple[Interpreter, Conversion] | None = None
+
+
+_running = _Running()
+
+
+def call_torch(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """Our tensors become wrappers and our modules twins, until it returns."""
+    conversion, outer = Conversion(), _running.call
+    with _lock, setting(location=None):
+        given = conversion.enter([function, args, keywords])
+        try:
+            _running.call = (interpreter := Interpreter()), conversion
+            with _patched(), interpreter.running():
+                given.append(given[0](*given[1], **given[2]))
+        finally:
+            _running.call = outer
+            conversion.leave(given)
+    return given[3]
+
+
+def call_ours(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """From within `call_torch`."""
+    assert _running.call
+    interpreter, conversion = call = _running.call
+    with interpreter.modes(), _pop_mode_temporarily(), _disable_current_modes():
+        given = conversion.leave([args, keywords])
+        try:
+            _running.call = None
+            with setting(location=None):
+                given.append(function(*given[0], **given[1]))
+        finally:
+            _running.call = call
+            conversion.enter(given)
+    return given[2]
+
+
+def current_interpreter() -> Interpreter:
+    assert _running.call
+    return _running.call[0]
+
+
+@contextlib.contextmanager
+def _patched() -> Iterator[None]:
+    """PyTorch has no hook for a Function. Models avoid `if` on tensors when it says that it is compiling."""
+    with (
+        mock.patch.object(_SingleLevelFunction, "apply", classmethod(_apply)),
+        mock.patch.object(torch.compiler, "_is_compiling_flag", context.trace is not None),
+    ):
+        yield
+
+
+def _apply(cls: Any, *args: Any, **keywords: Any) -> Any:
+    if not _running.call:  # on another thread
+        return super(_SingleLevelFunction, cls).apply(*args, **keywords)
+    return call_ours(_function_like(cls).apply, *args, **keywords)
+
+
+@functools.lru_cache(maxsize=1 << 8)
+def _function_like(theirs: Any) -> type[Function]:
+    """Ours, whose methods call theirs."""
+    names = (name for name in ("forward", "setup_context", "backward", "vjp", "jvp"))
+    own = (name for name in names if getattr(theirs, name) is not getattr(torch.autograd.Function, name))
+    methods = {
+        "backward" if name == "vjp" else name: staticmethod(functools.partial(call_torch, getattr(theirs, name)))
+        for name in own
+    }
+    return type(theirs.__name__, (Function,), methods)

@@ -1,0 +1,119 @@
+"""Swap our tensors and modules for what PyTorch code expects, and back, wherever they are held.
+
+A module gets a *twin*: an instance of its PyTorch class, made for one call. Any other object is changed in
+place, so that what the code does to it, as to a key-value cache, is there afterwards.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from ..autograd.ctx import FunctionCtx
+from ..guards import holders
+from ..guards.kinds import Kind
+from ..guards.origins import Origin
+from ..nn.module import Module
+from . import twins
+from .wrappers import Wrapper, shared, unwrap_leaf, wrap_leaf
+
+
+class Conversion:
+    """For one call, and the calls back to our code within it."""
+
+    def __init__(self) -> None:
+        self._twins: dict[Module, Any] = {}
+        self._foreign: dict[int, Any] = {}  # PyTorch's own tensors and modules that were given, and stay so
+        self._originals: dict[int, tuple[Any, Any]] = {}  # what cannot change in place: a copy, and its source
+
+    def enter(self, item: Any) -> Any:
+        return _Pass(self._entering, self._remember).visit(item)
+
+    def leave(self, item: Any) -> Any:
+        return _Pass(self._leaving, self._recall).visit(item)
+
+    def _entering(self, item: Any, walk: _Pass) -> Any:
+        if isinstance(item, Module):
+            twin = walk.seen[id(item)] = self._twins[item] = twins.blank(item, self._twins.get(item))
+            twins.fill(twin, item, walk.visit)
+            return twin
+        if isinstance(item, torch.Tensor | torch.nn.Module):
+            return self._foreign.setdefault(id(item), item)
+        return wrap_leaf(item)
+
+    def _leaving(self, item: Any, walk: _Pass) -> Any:
+        if id(item) in self._foreign and type(item) is not Wrapper:
+            return item
+        if isinstance(item, torch.nn.Module):
+            module = walk.seen[id(item)] = twins.module_of(item)
+            twins.write_back(item, module, walk.visit)
+            self._twins[module] = item
+            return module
+        if isinstance(item, torch.Tensor) and type(item) is not Wrapper:
+            return shared(item).clone()
+        return unwrap_leaf(item)
+
+    def _remember(self, old: Any, new: Any) -> Any:
+        self._originals[id(new)] = new, old
+        return new
+
+    def _recall(self, old: Any, new: Any) -> Any:
+        """So that a compiled function sees no change."""
+        return self._originals.get(id(old), (old, new))[1]
+
+
+class _Pass:
+    """One visit to each object."""
+
+    def __init__(self, convert: Callable[[Any, _Pass], Any], copied: Callable[[Any, Any], Any]) -> None:
+        self._convert, self._copied = convert, copied
+        self.seen: dict[int, Any] = {}
+        self._alive: list[Any] = []
+
+    def visit(self, item: Any) -> Any:
+        if type(item) in holders.PLAIN:
+            return item
+        if id(item) not in self.seen:
+            self._alive.append(item)
+            self.seen[id(item)] = item
+            self.seen[id(item)] = self._visit(item)
+        return self.seen[id(item)]
+
+    def _visit(self, item: Any) -> Any:
+        kind = type(item)
+        if (fields := _fields(kind)) is not None:
+            for key, value in holders.contents(item, fields).items():
+                if (new := self.visit(value)) is not value:
+                    holders.put(item, key, new)
+        elif kind is FunctionType:
+            self.visit(item.__closure__)
+        elif kind is MethodType:
+            return self._rebuilt(item, (item.__func__, item.__self__), lambda parts: kind(*parts))
+        elif kind is functools.partial:
+            self.visit(item.keywords)
+            return self._rebuilt(item, (item.func, *item.args), lambda parts: kind(*parts, **item.keywords))
+        elif kind is tuple or (isinstance(item, tuple) and hasattr(kind, "__match_args__")):
+            return self._rebuilt(item, item, functools.partial(tuple.__new__, kind) if hasattr(kind, "_make") else kind)
+        else:
+            new = self._convert(item, self)
+            return self._copied(item, new) if isinstance(item, tuple) else new
+        return item
+
+    def _rebuilt(self, item: Any, parts: Iterable[Any], make: Callable[[list[Any]], Any]) -> Any:
+        new = list(map(self.visit, parts))
+        return item if all(a is b for a, b in zip(parts, new)) else self._copied(item, make(new))
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _fields(kind: type) -> list[Any] | None:
+    """Those to look into, if objects of this class are changed in place."""
+    about = Kind(kind)
+    is_ours = about.origin is Origin.LIBRARY and kind is not FunctionCtx
+    is_special = issubclass(kind, Module | torch.nn.Module | FunctionType | type) or about.is_module
+    if is_ours or is_special or about.is_tensor or about.is_internal or not (about.is_assignable or kind is CellType):
+        return None
+    return [field for field in about.fields.values() if field is not holders.CLASS]

@@ -1,0 +1,78 @@
+"""PyTorch's functions and methods, each with ours of the same name."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from types import FunctionType, GetSetDescriptorType, MethodWrapperType
+from typing import Any
+
+import torch
+
+from .. import autograd, linalg, special
+from ..core.tensor import Tensor
+from ..nn import functional, init
+from ..ops import FUNCTIONS
+from . import recurrent
+
+Function = Callable[..., Any]
+_DEVICE = "device", "is_cpu", "is_cuda", "get_device"  # PyTorch answers these: the code sees only the CPU
+
+
+def _to(tensor: Tensor, *args: Any, **keywords: Any) -> Any:
+    given = [x for x in args if not isinstance(x, str | torch.device | None) and type(x) is not int]
+    return tensor.to(*given, **keywords) if given or keywords else tensor
+
+
+def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    if isinstance(dtype, type):  # as in torch.FloatTensor
+        dtype = f"torch.{dtype.__name__}"
+    return tensor.type(dtype)
+
+
+def _method(name: str) -> Function:
+    """Looked up on the tensor, since its class may have its own."""
+    return lambda tensor, *args, **keywords: getattr(tensor, name)(*args, **keywords)
+
+
+def _setter(name: str) -> Function:
+    return lambda tensor, value: setattr(tensor, name, value)
+
+
+@functools.cache
+def _table() -> dict[Any, Function]:
+    table: dict[Any, Function] = {}
+    modules = {torch.nn.functional: functional, torch.nn.init: init, torch.linalg: linalg, torch.special: special}
+    for theirs, ours in (*modules.items(), (torch.autograd, autograd)):
+        table |= {getattr(theirs, name): getattr(ours, name) for name in ours.__all__ if hasattr(theirs, name)}
+    table |= {getattr(torch, name): ours for name, ours in FUNCTIONS.items() if hasattr(torch, name)}
+    for name in (name for name in dir(Tensor) if hasattr(torch.Tensor, name) and name not in _DEVICE):
+        member = getattr(torch.Tensor, name)
+        if isinstance(member, GetSetDescriptorType):
+            table |= {member.__get__: operator.attrgetter(name), member.__set__: _setter(name)}
+        elif callable(member):
+            table[member] = _method(name)
+    table |= {torch.Tensor.to: _to, torch.Tensor.type: _type}
+    table |= dict.fromkeys([torch.Tensor.cpu, torch.Tensor.cuda], lambda tensor, *_, **__: tensor)
+    return table | recurrent.FUNCTIONS
+
+
+def find(func: Any) -> Function | None:
+    return _table().get(func)
+
+
+def is_attribute(func: Any) -> bool:
+    return isinstance(func, MethodWrapperType)
+
+
+def without_defaults(func: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """A function that is written in Python passes on all of its options, also those that we do not have."""
+    if type(func) is not FunctionType:
+        return keywords
+    defaults = _defaults(func)
+    return {name: x for name, x in keywords.items() if x is not defaults.get(name, keywords)}
+
+
+@functools.cache
+def _defaults(func: Function) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(func).parameters.items()}

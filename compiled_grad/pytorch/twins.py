@@ -1,0 +1,94 @@
+"""The same module in two forms: ours, which has the state, and an instance of its PyTorch class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..guards.holders import MISSING, is_same
+from ..nn.module import Module
+from ..nn.parameter import Parameter
+
+Convert = Callable[[Any], Any]
+CLASS = "_torch_class"  # on our module
+_SOURCE = "_compiled_grad_source"  # on a twin: our module, and its attributes when the twin was filled
+_MEMBERS = "_parameters", "_buffers", "_modules"
+_OURS = CLASS, "_buffer_names", "_unsaved_names", "_hooks", "_original"
+_DERIVED = "_flat_weights", "_flat_weight_refs"  # a recurrent layer's lists of its own parameters
+# PyTorch's bookkeeping, as it is while unused. Ours leaves that out, since a compiled call would guard it.
+_BLANK = {name: x for name, x in vars(torch.nn.Module()).items() if name != "training"}
+_EMPTY = {name: type(x) for name, x in _BLANK.items() if x is not None}
+
+
+class Native(torch.nn.Module):
+    """The twin of a module that was written for this library, and has been put into an imported one."""
+
+    def train(self, mode: bool = True) -> Native:
+        from .boundary import call_ours
+
+        call_ours(lambda module: module.train(mode), self)
+        return self
+
+
+def blank(module: Module, old: Any) -> Any:
+    return object.__new__(vars(module).get(CLASS, Native)) if old is None else old
+
+
+def fill(twin: Any, module: Module, convert: Convert) -> None:
+    from .boundary import call_ours
+
+    attributes = _BLANK | {name: make() for name, make in _EMPTY.items()} | {"training": module.training}
+    for name, value in vars(module).items():
+        if name not in _OURS:
+            is_buffer = name in module._buffer_names
+            group = 1 if is_buffer else 0 if isinstance(value, Parameter) else 2 if isinstance(value, Module) else None
+            (attributes if group is None else attributes[_MEMBERS[group]])[name] = convert(value)
+    attributes["_non_persistent_buffers_set"] = set(module._unsaved_names)
+    if module._hooks or type(twin) is Native:
+        attributes["_compiled_call_impl"] = lambda *args, **keywords: call_ours(_call, twin, *args, **keywords)
+    vars(twin).clear()
+    vars(twin).update(attributes, **{_SOURCE: (module, dict(vars(module)))})
+    if isinstance(twin, torch.nn.RNNBase):
+        twin._flat_weight_refs = [None] * len(twin._flat_weights_names)
+        twin._flat_weights = [getattr(twin, name, None) for name in twin._flat_weights_names]
+
+
+def _call(module: Module, /, *args: Any, **keywords: Any) -> Any:
+    return module(*args, **keywords)
+
+
+def module_of(twin: Any) -> Module:
+    """A new one for a module that is not a twin yet."""
+    from .module import TorchContainer, TorchModule
+
+    if _SOURCE not in vars(twin):
+        module = object.__new__(TorchContainer if hasattr(type(twin), "__len__") else TorchModule)
+        vars(module)[CLASS] = type(twin)
+        vars(twin)[_SOURCE] = module, {}
+    return vars(twin)[_SOURCE][0]  # type: ignore[no-any-return]
+
+
+def write_back(twin: Any, module: Module, convert: Convert) -> None:
+    """Only what the twin's code has changed, so that a twin which outlives its call does no harm."""
+    before, found = vars(twin)[_SOURCE][1], {}
+    for name, value in vars(twin).items():
+        is_unused = name in _BLANK and name not in before and (value is None or name in _EMPTY) and not value
+        if not (is_unused or name in (*_MEMBERS, *_DERIVED, _SOURCE, "_compiled_call_impl")):
+            found[name] = value
+    found.pop("_non_persistent_buffers_set", None)
+    for group in _MEMBERS:
+        found |= vars(twin)[group]
+    after = {name: convert(value) for name, value in found.items()}
+    names = {
+        "_buffer_names": tuple(twin._buffers),
+        "_unsaved_names": tuple(name for name in twin._buffers if name in twin._non_persistent_buffers_set),
+    }
+    after |= {name: x for name, x in names.items() if set(x) != set(getattr(module, name))}
+    for name in before.keys() - after.keys() - set(_OURS):
+        vars(module).pop(name, None)
+    for name, value in after.items():
+        if not is_same(before.get(name, module.training if name == "training" and before else MISSING), value):
+            vars(module)[name] = value
+    vars(twin)[_SOURCE] = module, dict(vars(module))
