@@ -53,6 +53,7 @@ class Interpreter(TorchFunctionMode):
         self.missing: dict[str, Location] = {}
         self.location: Location | None = None  # for generated code, in place of the stack's
         self._dispatcher, self._drawn = _Dispatcher(self), None
+        self._decomposing: list[Any] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -96,10 +97,13 @@ class Interpreter(TorchFunctionMode):
             result = self._apply(ours, args, namesakes.without_defaults(func, kwargs))
             self._drawn = result if func is torch.rand else None
             return result
-        if type(func) is not FunctionType and not namesakes.is_attribute(func):
+        if type(func) is FunctionType:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if not namesakes.is_attribute(func):
             self.require_static(func, args, kwargs)
-        with self:
-            return redispatch_function(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
 
     def _apply(self, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self.modes():
@@ -111,14 +115,19 @@ class Interpreter(TorchFunctionMode):
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if ours := aten.find(op):
             return self._apply(ours, args, kwargs)
-        with self, contextlib.nullcontext() if self._dispatcher.is_active else self._dispatcher:
-            if simpler := aten.decomposition(op):
+        simpler = aten.decomposition(op)
+        if not simpler and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            self.require_static(op, args, kwargs)
+            simpler = op.decompose
+        if not simpler or op in self._decomposing:  # a decomposition may lead back to its own op
+            self.missing.setdefault(str(op.overloadpacket), self.location or models_line())
+            return _stand_in(op, args, kwargs)
+        self._decomposing.append(op)
+        try:
+            with self, contextlib.nullcontext() if self._dispatcher.is_active else self._dispatcher:
                 return simpler(*args, **kwargs)
-            if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-                self.require_static(op, args, kwargs)
-                return op.decompose(*args, **kwargs)
-        self.missing.setdefault(str(op.overloadpacket), self.location or models_line())
-        return _stand_in(op, args, kwargs)
+        finally:
+            self._decomposing.pop()
 
     def require_static(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """PyTorch's C++ would not know such sizes."""

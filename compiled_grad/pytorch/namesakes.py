@@ -75,4 +75,4 @@ def without_defaults(func: Any, keywords: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _defaults(func: Function) -> dict[str, Any]:
-    return {name: parameter.default for name, parameter in inspect.signature(func).parameters.items()}
+    return {name: x.default for name, x in inspect.signature(func, follow_wrapped=False).parameters.items()}
