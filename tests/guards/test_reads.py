@@ -125,6 +125,8 @@ def test_code_that_is_replaced_is_traced_again(monkeypatch):
     ],
 )
 def test_a_variable_is_guarded_though_no_code_names_it(read, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("tests.")]:
+        monkeypatch.delitem(sys.modules, name)  # such a function can reach all of the user's modules
     module = types.ModuleType("the_settings")
     monkeypatch.setitem(sys.modules, "the_settings", module)
     vars(module).update(sys=sys, importlib=importlib)
