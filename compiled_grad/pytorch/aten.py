@@ -1,6 +1,7 @@
 """ATen's ops in terms of ours: by name, from a table, or through PyTorch's own decompositions."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from .. import func
 from ..core.tensor import Tensor
+from ..ir.layout import inverse_order
 from ..ir.types import float32
 from ..nn import functional as F
 from ..ops import FUNCTIONS
@@ -24,11 +26,15 @@ scaled_dot_product_attention
 """
 _ALIASES = {"_unsafe_view": "view", "_local_scalar_dense": "item", "sym_numel": "numel", "sym_size": "size"}
 _ALIASES |= {"sym_stride": "stride", "sym_storage_offset": "storage_offset"}
-_ALIASES |= {"sym_is_contiguous": "is_contiguous", "_pdist_forward": "pdist", "_unsafe_index_put": "index_put"}
+_ALIASES |= {"sym_is_contiguous": "is_contiguous", "_unsafe_index_put": "index_put"}
 
 
 def _op(*names: str) -> Callable[[Function], Function]:
-    return lambda function: [_OPS.setdefault(name, function) for name in names][0]
+    def register(function: Function) -> Function:
+        _OPS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
 
 
 @functools.cache
@@ -43,7 +49,9 @@ def find(op: Any) -> Function | None:
     name, (prefix, _, rest) = _ALIASES.get(name, name), name.partition("_")
     # What PyTorch has written in Python may take other arguments than the op of that name.
     for owner, key in ((torch, name), (torch.Tensor, name), (getattr(torch, prefix, None), rest)):
-        theirs = getattr(owner, key, None) if owner in (torch, torch.Tensor, torch.linalg, torch.special) else None
+        theirs = (
+            getattr(owner, key, None) if owner in (torch, torch.Tensor, torch.linalg, torch.special) else None
+        )
         if type(theirs) in (BuiltinFunctionType, MethodDescriptorType) and (ours := namesakes.find(theirs)):
             return ours
     return None
@@ -69,7 +77,9 @@ def overload_for(packet: Any, args: Sequence[Any], keywords: dict[str, Any]) -> 
 
 _OPS["alias"] = lambda x: x[...]
 _OPS["lift_fresh"] = _OPS["lift_fresh_copy"] = lambda x: x.clone()
-_OPS["_to_copy"] = lambda x, dtype=None, non_blocking=False, **format: x.to(dtype or x.dtype, copy=True, **format)
+_OPS["_to_copy"] = lambda x, dtype=None, non_blocking=False, **format: x.to(
+    dtype or x.dtype, copy=True, **format
+)
 _OPS["copy"] = lambda x, source, non_blocking=False: x.clone().copy_(source)
 _OPS["expand"] = lambda x, size, implicit=False: x.expand(size)
 _OPS["split"] = _OPS["split_with_sizes"] = lambda x, sizes, dim=0: x.split(sizes, dim)
@@ -90,7 +100,9 @@ _OPS["index"] = _OPS["_unsafe_index"] = lambda x, indices: x[_key(indices)]
 
 
 @_op("index_put_", "_index_put_impl_")
-def _index_put_(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
+def _index_put_(
+    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Any:
     if accumulate and any(index is None for index in indices):
         flat = arange(x.numel()).view(x.shape)[_key(indices)]
         return x.add_(x.new_zeros(x.numel()).index_put((flat,), values, True).view(x.shape))
@@ -100,7 +112,9 @@ def _index_put_(x: Tensor, indices: Any, values: Tensor, accumulate: bool = Fals
     return x
 
 
-_OPS["index_put"] = _OPS["_unsafe_index_put"] = lambda x, *args, **options: _index_put_(x.clone(), *args, **options)
+_OPS["index_put"] = _OPS["_unsafe_index_put"] = lambda x, *args, **options: _index_put_(
+    x.clone(), *args, **options
+)
 
 
 @_op("empty_strided")
@@ -109,24 +123,50 @@ def _empty_strided(size: Any, stride: Any, dtype: Any = None) -> Any:
     return zeros(span if all(size) else 0, dtype=dtype).as_strided(size, stride)
 
 
+@_op("empty_permuted")
+def _empty_permuted(size: Any, order: Any, dtype: Any = None) -> Any:
+    return zeros([size[axis] for axis in order], dtype=dtype).permute(inverse_order(order))
+
+
+@_op("resize_")
+def _resize_(x: Tensor, size: Any, memory_format: Any = None) -> Tensor:
+    flat, count = x.reshape(-1), math.prod(size)
+    x.data = (flat[:count] if count <= len(flat) else F.pad(flat, (0, count - len(flat)))).view(size)
+    return x
+
+
+@_op("as_strided_scatter")
+def _as_strided_scatter(x: Tensor, source: Tensor, *layout: Any) -> Tensor:
+    result = x.clone()
+    result.as_strided(*layout).copy_(source)
+    return result
+
+
 # Layers
 
 _OPS["_softmax"] = lambda x, dim, widen: x.softmax(dim, float32 if widen else None)
 _OPS["_log_softmax"] = lambda x, dim, widen: x.log_softmax(dim, float32 if widen else None)
 _OPS["_cdist_forward"] = lambda x, y, p, mode: FUNCTIONS["cdist"](x, y, p)
+_OPS["_pdist_forward"] = lambda x, p=2.0: F.pdist(x, p)
 _OPS["constant_pad_nd"] = lambda x, pad, value=0: F.pad(x, pad, value=value)
 
 
 @_op("embedding")
 def _embedding(weight: Tensor, indices: Tensor, padding_idx: int = -1, *options: Any, **keywords: Any) -> Any:
-    return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx, None, 2.0, *options, **keywords)
+    return F.embedding(
+        indices, weight, None if padding_idx < 0 else padding_idx, None, 2.0, *options, **keywords
+    )
 
 
 @_op("convolution", "_convolution")
 def _convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
-    stride, padding, dilation, transposed, extra = (y[0] if type(y) is list and len(y) == 1 else y for y in options[:5])
+    stride, padding, dilation, transposed, extra = (
+        y[0] if type(y) is list and len(y) == 1 else y for y in options[:5]
+    )
     if transposed:
-        return getattr(F, f"conv_transpose{x.ndim - 2}d")(x, weight, bias, stride, padding, extra, options[5], dilation)
+        return getattr(F, f"conv_transpose{x.ndim - 2}d")(
+            x, weight, bias, stride, padding, extra, options[5], dilation
+        )
     return getattr(F, f"conv{x.ndim - 2}d")(x, weight, bias, stride, padding, dilation, options[5])
 
 
@@ -140,6 +180,9 @@ def _pool(name: str, **fixed: Any) -> Function:
 
 for _rank in ("1d", "2d", "3d"):
     _OPS[f"_adaptive_avg_pool{_rank}"] = getattr(F, f"adaptive_avg_pool{_rank}")
+    _OPS[f"adaptive_max_pool{_rank}"] = functools.partial(
+        getattr(F, f"adaptive_max_pool{_rank}"), return_indices=True
+    )
     _OPS[f"avg_pool{_rank}"] = _pool(f"avg_pool{_rank}")
     _OPS[f"max_pool{_rank}_with_indices"] = _pool(f"max_pool{_rank}", return_indices=True)
     _OPS[f"reflection_pad{_rank}"] = functools.partial(F.pad, mode="reflect")
@@ -159,7 +202,13 @@ def _embedding_bag(
     padding_idx: int = -1,
 ) -> Any:
     """Its other results serve only PyTorch's backward."""
-    options = scale_grad_by_freq, ("sum", "mean", "max")[mode], sparse, per_sample_weights, include_last_offset
+    options = (
+        scale_grad_by_freq,
+        ("sum", "mean", "max")[mode],
+        sparse,
+        per_sample_weights,
+        include_last_offset,
+    )
     padding = None if padding_idx < 0 else padding_idx
     return F.embedding_bag(indices, weight, offsets, None, 2.0, *options, padding), None, None, None
 

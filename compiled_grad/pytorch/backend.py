@@ -6,31 +6,22 @@ It works in PyTorch's own memory. To PyTorch it is one `autograd.Function`, whos
 from __future__ import annotations
 
 import contextlib
-import re
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from ..autograd.engine import grad
 from ..compiling.compiled import compile
-from ..core.state import State
-from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of
-from ..ir.context import Location, setting
-from ..ir.eager.storage import Storage
-from ..ir.errors import Error, UnsupportedError
-from ..ir.layout import Layout
+from ..core.tensor import Tensor, current_trace, state_of
+from ..ir.context import setting
+from ..ir.errors import Error
 from ..ir.placement import HOST
-from ..ir.types import Type
-from ..ops.capsules import capsule_of
 from ..ops.exchange import array_of
 from ..ops.random import default_state
-from ..runtime.device import memory
-from .boundary import call_torch, current_interpreter
+from .dynamo import Body
+from .exchange import Call
 from .wrappers import our_constant
-
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
 def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> _Backend:
@@ -38,21 +29,11 @@ def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> _Back
     return _Backend(graph)
 
 
-class _Located(torch.fx.Interpreter):
-    """Errors and profiles name the line that a node came from."""
-
-    def run_node(self, node: torch.fx.Node) -> Any:
-        frames = [x for x in _FRAME.findall(node.stack_trace or "") if not x[0].startswith(torch.__path__[0])]
-        if frames:
-            current_interpreter().location = Location(frames[-1][0], int(frames[-1][1]))
-        return super().run_node(node)
-
-
 class _Graph:
     """A function of the graph's inputs, by name. It also says which of them it writes."""
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
-        self._module, self.__name__ = module, "graph"
+        self._body, self.__name__ = Body(module), "graph"
         self.names = [f"x{i}" for i, _ in enumerate(module.graph.find_nodes(op="placeholder"))]
         examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         self.axes = {
@@ -62,18 +43,15 @@ class _Graph:
         }
         homes = {symbol: (name, axis) for name, axes in self.axes.items() for axis, symbol in axes.items()}
         # The inputs that are sizes of others.
-        self.sizes = {name: homes[str(x)] for name, x in zip(self.names, examples) if _is_symbol(x) and str(x) in homes}
-
-    def __traced__(self) -> tuple[()]:
-        return ()  # Dynamo has guarded all that it depends on
+        self.sizes = {
+            name: homes[str(x)] for name, x in zip(self.names, examples) if _is_symbol(x) and str(x) in homes
+        }
 
     def __call__(self, **given: Any) -> tuple[Any, list[str]]:
         given |= {name: given[owner].shape[axis] for name, (owner, axis) in self.sizes.items()}
         tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         before = {name: self._contents(x) for name, x in tensors.items()}
-        interpreter = _Located(self._module)
-        interpreter.extra_traceback = False
-        results = call_torch(lambda *inputs: _Located.run(self._keep(interpreter), *inputs), *map(given.get, self.names))
+        results = self._body(*map(given.get, self.names))
         return list(results), [name for name, x in tensors.items() if self._contents(x) is not before[name]]
 
     @staticmethod
@@ -83,3 +61,44 @@ class _Graph:
 
 def _is_symbol(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
+
+
+class _Backend:
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        self._graph = graph = _Graph(module)
+        self._static = compile(graph)
+        self._compiled = compile(graph, dynamic=graph.axes) if graph.axes else self._static
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        call = Call(inputs)
+        half = torch.is_autocast_enabled(HOST) and our_constant(torch.get_autocast_dtype(HOST))
+        modes = setting(recording=torch.is_grad_enabled(), autocast=((HOST, half),) if half else ())
+        with modes, _seeded_by_torch():
+            results, written = self._run(call.arguments)
+        return call.finish(results, [self._graph.names.index(name) for name in written])
+
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        graph = self._graph
+        given = {name: x for name, x in zip(graph.names, arguments) if name not in graph.sizes}
+        try:
+            return self._compiled(**given)
+        except Error:
+            if self._compiled is self._static:
+                raise
+        result = self._static(**given)  # an op could not take a dynamic size, so each gets its own program
+        self._compiled = self._static
+        return result
+
+
+@contextlib.contextmanager
+def _seeded_by_torch() -> Iterator[None]:
+    """So that `torch.manual_seed` counts. PyTorch's generator moves on only if the graph has drawn."""
+    state = array_of(default_state())
+    before, state[:] = state.copy(), (zlib.crc32(torch.get_rng_state().numpy()), 0)
+    try:
+        yield
+    finally:
+        state = array_of(default_state())  # the first compiled call moves it
+        if state[1]:
+            torch.rand(())
+        state[:] = before

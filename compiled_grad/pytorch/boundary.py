@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
@@ -17,10 +18,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..autograd.function import Function
 from ..ir.context import context, setting
 from ..ir.locks import new_lock
+from ..utils.checkpoint import checkpoint
+from . import namesakes
 from .conversion import Conversion
 from .interpreter import Interpreter
 
 _lock = new_lock()  # PyTorch's patches, and the objects that are converted in place, are not per thread
+_their_checkpoint = torch.utils.checkpoint.checkpoint.__wrapped__
 
 
 class _Running(threading.local):
@@ -68,12 +72,26 @@ def current_interpreter() -> Interpreter:
 
 @contextlib.contextmanager
 def _patched() -> Iterator[None]:
-    """PyTorch has no hook for a Function. Models avoid `if` on tensors when it says that it is compiling."""
+    """PyTorch has no hook for a Function or a checkpoint. While it is "compiling", models avoid `if`."""
     with (
         mock.patch.object(_SingleLevelFunction, "apply", classmethod(_apply)),
+        mock.patch.object(_their_checkpoint, "__dynamo_disable", _checkpoint, create=True),
         mock.patch.object(torch.compiler, "_is_compiling_flag", context.trace is not None),
     ):
         yield
+
+
+def _checkpoint(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    if not _running.call:
+        return _their_checkpoint(function, *args, **keywords)
+    return call_ours(checkpoint, functools.partial(call_torch, function), *args, **keywords)
+
+
+def _register_hook(tensor: Any, hook: Callable[..., Any]) -> Any:
+    return tensor.register_hook(functools.partial(call_torch, hook))
+
+
+namesakes.SPECIAL[torch.Tensor.register_hook] = _register_hook
 
 
 def _apply(cls: Any, *args: Any, **keywords: Any) -> Any:
@@ -88,7 +106,9 @@ def _function_like(theirs: Any) -> type[Function]:
     names = (name for name in ("forward", "setup_context", "backward", "vjp", "jvp"))
     own = (name for name in names if getattr(theirs, name) is not getattr(torch.autograd.Function, name))
     methods = {
-        "backward" if name == "vjp" else name: staticmethod(functools.partial(call_torch, getattr(theirs, name)))
+        "backward" if name == "vjp" else name: staticmethod(
+            functools.partial(call_torch, getattr(theirs, name))
+        )
         for name in own
     }
     return type(theirs.__name__, (Function,), methods)

@@ -28,7 +28,9 @@ class Conversion:
     def __init__(self) -> None:
         self._twins: dict[Module, Any] = {}
         self._foreign: dict[int, Any] = {}  # PyTorch's own tensors and modules that were given, and stay so
-        self._originals: dict[int, tuple[Any, Any]] = {}  # what cannot change in place: a copy, and its source
+        self._originals: dict[
+            int, tuple[Any, Any]
+        ] = {}  # what cannot change in place: a copy, and its source
 
     def enter(self, item: Any) -> Any:
         return _Pass(self._entering, self._remember).visit(item)
@@ -84,7 +86,7 @@ class _Pass:
         return self.seen[id(item)]
 
     def _visit(self, item: Any) -> Any:
-        kind = type(item)
+        kind: Any = type(item)
         if (fields := _fields(kind)) is not None:
             for key, value in holders.contents(item, fields).items():
                 if (new := self.visit(value)) is not value:
@@ -97,7 +99,9 @@ class _Pass:
             self.visit(item.keywords)
             return self._rebuilt(item, (item.func, *item.args), lambda parts: kind(*parts, **item.keywords))
         elif kind is tuple or (isinstance(item, tuple) and hasattr(kind, "__match_args__")):
-            return self._rebuilt(item, item, functools.partial(tuple.__new__, kind) if hasattr(kind, "_make") else kind)
+            return self._rebuilt(
+                item, item, functools.partial(tuple.__new__, kind) if hasattr(kind, "_make") else kind
+            )
         else:
             new = self._convert(item, self)
             return self._copied(item, new) if isinstance(item, tuple) else new
@@ -109,11 +113,17 @@ class _Pass:
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _fields(kind: type) -> list[Any] | None:
+def _fields(kind: Any) -> list[Any] | None:
     """Those to look into, if objects of this class are changed in place."""
     about = Kind(kind)
     is_ours = about.origin is Origin.LIBRARY and kind is not FunctionCtx
     is_special = issubclass(kind, Module | torch.nn.Module | FunctionType | type) or about.is_module
-    if is_ours or is_special or about.is_tensor or about.is_internal or not (about.is_assignable or kind is CellType):
+    if (
+        is_ours
+        or is_special
+        or about.is_tensor
+        or about.is_internal
+        or not (about.is_assignable or kind is CellType)
+    ):
         return None
     return [field for field in about.fields.values() if field is not holders.CLASS]

@@ -90,11 +90,15 @@ class Interpreter(TorchFunctionMode):
             func = aten.overload_for(func, args, kwargs)
         if isinstance(func, torch._ops.OpOverload):
             return self.dispatch(func, args, kwargs)
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            raise UnsupportedError(
+                f"the model uses an op that this library lacks: {func.name()}", (models_line(), "")
+            )
         # Speech and translation models skip a layer `if rand([]) < p`, where p is mostly 0.
         if func is torch.Tensor.lt and args[0] is drawn and type(args[1]) is float and args[1] == 0:
             return wrap(zeros(drawn.inner.shape, dtype=bool))
-        if ours := namesakes.find(func):
-            result = self._apply(ours, args, namesakes.without_defaults(func, kwargs))
+        if ours := namesakes.find(func, options := namesakes.without_defaults(func, kwargs)):
+            result = self._apply(ours, args, options)
             self._drawn = result if func is torch.rand else None
             return result
         if type(func) is FunctionType:
@@ -163,7 +167,11 @@ class _Dispatcher(TorchDispatchMode):
 def _stand_in(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Zeros in the shape of the results, with which the model goes on to show what else it needs."""
     with torch._C.DisableTorchFunction(), no_dispatch():
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs))
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs)
+        )
         return tree_map_only(
-            torch.Tensor, lambda x: wrap(zeros(tuple(x.shape), dtype=our_constant(x.dtype))), op(*args, **kwargs)
+            torch.Tensor,
+            lambda x: wrap(zeros(tuple(x.shape), dtype=our_constant(x.dtype))),
+            op(*args, **kwargs),
         )

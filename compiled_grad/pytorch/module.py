@@ -36,7 +36,7 @@ class TorchModule(Module):
         return [*vars(self), "_hooks"]
 
     @property
-    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+    def forward(self) -> Callable[..., Any]:
         """With the signature of the PyTorch class's."""
         return self._method("forward", _forward)
 
@@ -52,8 +52,14 @@ class TorchModule(Module):
         if theirs is None or name.startswith("__"):
             return super().__getattr__(name)
         member = inspect.getattr_static(theirs, name, None)
-        if hasattr(member, "__get__") and not isinstance(member, property) and callable(getattr(theirs, name)):
-            return self._method(name, lambda twin, /, *args, **keywords: getattr(twin, name)(*args, **keywords))
+        if (
+            hasattr(member, "__get__")
+            and not isinstance(member, property)
+            and callable(getattr(theirs, name))
+        ):
+            return self._method(
+                name, lambda twin, /, *args, **keywords: getattr(twin, name)(*args, **keywords)
+            )
         if not hasattr(theirs, name) and theirs.__getattr__ is torch.nn.Module.__getattr__:
             return super().__getattr__(name)
         found = call_torch(getattr, self, name)
@@ -70,14 +76,14 @@ class TorchModule(Module):
         return call_torch(repr, self)  # type: ignore[no-any-return]
 
     def to_torch(self) -> Any:
-        """Write the parameters and buffers into the PyTorch module that this was made from, and return that."""
+        """Write the parameters and buffers into the module that this was made from, and return that."""
         module = self._original.module
         ours, theirs = (
             dict([*x.named_parameters(remove_duplicate=False), *x.named_buffers(remove_duplicate=False)])
             for x in (self, module)
         )
-        reshaped = {name for name, x in module.named_parameters() if name in ours and x.shape != ours[name].shape}
-        if differing := sorted((ours.keys() ^ theirs.keys()) | reshaped):
+        first, second = _forms(ours), _forms(theirs)
+        if differing := [name for name in ours | theirs if first.get(name) != second.get(name)]:
             raise ProgramError(
                 f"the PyTorch module differs from this one in {', '.join(differing)}",
                 help="make the same change to it first",
@@ -90,6 +96,18 @@ class TorchModule(Module):
                 else:
                     tensor.data = value.to(tensor.device)
         return module
+
+
+def _forms(tensors: dict[str, Any]) -> dict[str, Any]:
+    """What each is tied to, and the shape of a parameter. A buffer may grow."""
+    names: dict[int, str] = {}
+    return {
+        name: (
+            names.setdefault(id(x), name),
+            isinstance(x, Parameter | torch.nn.Parameter) and tuple(x.shape),
+        )
+        for name, x in sorted(tensors.items())
+    }
 
 
 def _forward(twin: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -105,7 +123,7 @@ class TorchContainer(TorchModule):
         return call_torch(len, self)  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(call_torch(list, self))
+        yield from call_torch(list, self)
 
     def __getitem__(self, key: Any) -> Any:
         return call_torch(operator.getitem, self, key)
@@ -132,21 +150,39 @@ def imported(module: Any) -> TorchModule:
         raise ArgumentTypeError(f"from_torch needs a torch.nn.Module, and got {type(module).__name__}")
     module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise UnsupportedError("a TorchScript module has no Python to run", help="pass it before torch.jit.script")
+        raise UnsupportedError(
+            "a TorchScript module has no Python to run", help="pass it before torch.jit.script"
+        )
     parts = {id(x) for x in (*module.modules(), *module.parameters(), *module.buffers())}
     blueprint = Blueprint(module, functools.partial(_is_kept, parts))
-    copy = blueprint.build([Wrapper.of(_copy(x)) if isinstance(x, torch.Tensor) else x for x in blueprint.leaves])[0]
+    copy = blueprint.build(
+        [Wrapper.of(_copy(x)) if isinstance(x, torch.Tensor) else x for x in blueprint.leaves]
+    )[0]
     result: TorchModule = Conversion().leave(copy)
     originals = dict(module.named_modules())
     for name, part in result.named_modules():
         vars(part)["_original"] = _Original(originals[name])
+        if vars(part).get("_is_full_backward_hook"):
+            _adopt_hooks(part)
     return result
+
+
+def _adopt_hooks(module: Module) -> None:
+    """PyTorch's backward hooks need its own history. The others move too, to keep their order."""
+    take = vars(module).pop
+    for name in ("forward_pre", "forward"):
+        with_kwargs = take(f"_{name}_hooks_with_kwargs", ())
+        for key, hook in take(f"_{name}_hooks", {}).items():
+            register = getattr(module, f"register_{name}_hook")
+            register(functools.partial(call_torch, hook), with_kwargs=key in with_kwargs)
+    for hook in take("_backward_hooks", {}).values():
+        module.register_full_backward_hook(functools.partial(call_torch, hook))
 
 
 def _is_kept(parts: set[int], item: Any) -> bool:
     """Whether the copy of a module shares it. A closure is copied only if it holds a part of the module."""
     if type(item) is FunctionType:
-        cells = (inspect.getclosurevars(item).nonlocals.values() if item.__closure__ else ())
+        cells = inspect.getclosurevars(item).nonlocals.values() if item.__closure__ else ()
         return not any(id(getattr(x, "__self__", x)) in parts for x in cells)
     return isinstance(item, torch.Tensor | type)
 
@@ -158,5 +194,9 @@ def _copy(tensor: Any) -> Tensor:
         result = shared(tensor).clone()
     if isinstance(tensor, torch.nn.Parameter):
         result = Parameter(result, tensor.requires_grad)
+    for hook in (tensor._backward_hooks or {}).values():
+        result.register_hook(functools.partial(call_torch, hook))
+    if tensor._post_accumulate_grad_hooks:
+        raise UnsupportedError("a parameter has a post-accumulate hook", help="register it after from_torch")
     vars(result).update((name, x) for name, x in vars(tensor).items() if name not in _BOOKKEEPING)
     return result

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FunctionType, GetSetDescriptorType, MethodWrapperType
 from typing import Any
 
@@ -39,12 +39,23 @@ def _setter(name: str) -> Function:
     return lambda tensor, value: setattr(tensor, name, value)
 
 
+SPECIAL: dict[Any, Function] = {torch.Tensor.to: _to, torch.Tensor.type: _type, **recurrent.FUNCTIONS}
+SPECIAL |= dict.fromkeys([torch.Tensor.cpu, torch.Tensor.cuda], lambda tensor, *_, **__: tensor)
+
+
 @functools.cache
 def _table() -> dict[Any, Function]:
     table: dict[Any, Function] = {}
-    modules = {torch.nn.functional: functional, torch.nn.init: init, torch.linalg: linalg, torch.special: special}
+    modules = {
+        torch.nn.functional: functional,
+        torch.nn.init: init,
+        torch.linalg: linalg,
+        torch.special: special,
+    }
     for theirs, ours in (*modules.items(), (torch.autograd, autograd)):
-        table |= {getattr(theirs, name): getattr(ours, name) for name in ours.__all__ if hasattr(theirs, name)}
+        table |= {
+            getattr(theirs, name): getattr(ours, name) for name in ours.__all__ if hasattr(theirs, name)
+        }
     table |= {getattr(torch, name): ours for name, ours in FUNCTIONS.items() if hasattr(torch, name)}
     for name in (name for name in dir(Tensor) if hasattr(torch.Tensor, name) and name not in _DEVICE):
         member = getattr(torch.Tensor, name)
@@ -52,13 +63,22 @@ def _table() -> dict[Any, Function]:
             table |= {member.__get__: operator.attrgetter(name), member.__set__: _setter(name)}
         elif callable(member):
             table[member] = _method(name)
-    table |= {torch.Tensor.to: _to, torch.Tensor.type: _type}
-    table |= dict.fromkeys([torch.Tensor.cpu, torch.Tensor.cuda], lambda tensor, *_, **__: tensor)
-    return table | recurrent.FUNCTIONS
+    return table | SPECIAL
 
 
-def find(func: Any) -> Function | None:
-    return _table().get(func)
+def find(func: Any, keywords: Collection[str] = ()) -> Function | None:
+    """If ours lacks an option of a function that is written in Python, that code runs instead."""
+    ours = _table().get(func)
+    if ours and keywords and getattr(func, "__module__", "") == "torch.nn.functional":
+        names = _parameters(ours)
+        return ours if names is None or names.issuperset(keywords) else None
+    return ours
+
+
+@functools.cache
+def _parameters(ours: Function) -> set[str] | None:
+    parameters = inspect.signature(ours).parameters.values()
+    return None if any(x.kind is x.VAR_KEYWORD for x in parameters) else {x.name for x in parameters}
 
 
 def is_attribute(func: Any) -> bool:

@@ -39,15 +39,20 @@ def blank(module: Module, old: Any) -> Any:
 def fill(twin: Any, module: Module, convert: Convert) -> None:
     from .boundary import call_ours
 
-    attributes = _BLANK | {name: make() for name, make in _EMPTY.items()} | {"training": module.training}
+    attributes: dict[str, Any] = _BLANK | {name: make() for name, make in _EMPTY.items()}
+    attributes["training"] = module.training
     for name, value in vars(module).items():
-        if name not in _OURS:
-            is_buffer = name in module._buffer_names
-            group = 1 if is_buffer else 0 if isinstance(value, Parameter) else 2 if isinstance(value, Module) else None
-            (attributes if group is None else attributes[_MEMBERS[group]])[name] = convert(value)
+        if name in module._buffer_names:
+            attributes["_buffers"][name] = convert(value)
+        elif isinstance(value, Parameter | Module):
+            attributes["_modules" if isinstance(value, Module) else "_parameters"][name] = convert(value)
+        elif name not in _OURS:
+            attributes[name] = convert(value)
     attributes["_non_persistent_buffers_set"] = set(module._unsaved_names)
     if module._hooks or type(twin) is Native:
-        attributes["_compiled_call_impl"] = lambda *args, **keywords: call_ours(_call, twin, *args, **keywords)
+        attributes["_compiled_call_impl"] = lambda *args, **keywords: call_ours(
+            _call, twin, *args, **keywords
+        )
     vars(twin).clear()
     vars(twin).update(attributes, **{_SOURCE: (module, dict(vars(module)))})
     if isinstance(twin, torch.nn.RNNBase):
@@ -89,6 +94,8 @@ def write_back(twin: Any, module: Module, convert: Convert) -> None:
     for name in before.keys() - after.keys() - set(_OURS):
         vars(module).pop(name, None)
     for name, value in after.items():
-        if not is_same(before.get(name, module.training if name == "training" and before else MISSING), value):
+        if not is_same(
+            before.get(name, module.training if name == "training" and before else MISSING), value
+        ):
             vars(module)[name] = value
     vars(twin)[_SOURCE] = module, dict(vars(module))

@@ -12,8 +12,8 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 
 from ..core.number import Number
-from ..core.state import Region, State
-from ..core.tensor import Size, Tensor, state_of, tensor_of
+from ..core.state import Region
+from ..core.tensor import Size, Tensor, state_of
 from ..ir.context import context
 from ..ir.eager.variable import Variable
 from ..ir.errors import UnsupportedError
@@ -74,7 +74,11 @@ def _static_layout(tensor: Tensor) -> Layout | None:
     if isinstance(tensor, Masked):
         return None
     found = state_of(tensor).layout
-    return found if all(type(x) is int and x >= 0 for x in (*found.shape, *found.strides, found.offset)) else None
+    return (
+        found
+        if all(type(x) is int and x >= 0 for x in (*found.shape, *found.strides, found.offset))
+        else None
+    )
 
 
 def _delegating(name: str, compute: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
@@ -134,7 +138,9 @@ def wrap_leaf(item: Any) -> Any:
 
 def wrap(item: Any) -> Any:
     """An op's result."""
-    return _mapped(wrap, item) if isinstance(item, tuple | list) and type(item) is not Size else wrap_leaf(item)
+    return (
+        _mapped(wrap, item) if isinstance(item, tuple | list) and type(item) is not Size else wrap_leaf(item)
+    )
 
 
 def unwrap_leaf(item: Any) -> Any:
@@ -179,7 +185,7 @@ def borrowed(tensor: Any) -> Tensor:
     with torch._C.DisableTorchFunction():
         if tensor.requires_grad and context.recording:
             raise UnsupportedError(
-                "this line uses a tensor of PyTorch's that requires grad, and is no part of the imported model",
+                "a tensor of PyTorch's requires grad here, and is no part of the imported model",
                 help="make it a parameter of the model, or detach() it",
             )
         result = shared(tensor)

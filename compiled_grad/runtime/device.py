@@ -100,11 +100,15 @@ class Memory:
     def allocate_bytes(self, count: int) -> Any:
         try:
             if self._is_host and count >= _LARGE_BYTES:
-                # DLPack hands the array over. With `import_host_allocation`, only Python would keep it alive.
-                return self._device.from_dlpack_capsule(_uninitialized(count).__dlpack__()).get_buffer()
+                return self.buffer_over(_uninitialized(count))
             return self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
         except (RuntimeError, MemoryError):
             raise ProgramError(f"out of memory: could not allocate {count:,} bytes") from None
+
+    def buffer_over(self, memory: Array) -> Any:
+        """For bytes of the host that start a cache line."""
+        # DLPack hands the array over. With `import_host_allocation`, only Python would keep it alive.
+        return self._device.from_dlpack_capsule(memory.__dlpack__()).get_buffer()
 
     def allocate(self, type: Type) -> Storage:
         """Uninitialized."""
