@@ -14,6 +14,7 @@ nav:
   - tutorial.md
   - gradients.md
   - from-pytorch.md
+  - importing.md
   - compiling.md
   - python-state.md
   - loops.md

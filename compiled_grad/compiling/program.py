@@ -26,7 +26,7 @@ from ..ir.placement import common_device
 from ..ir.types import Type
 from ..runtime.executable import Executable
 from .backward import History
-from .recipe import Exports, Template, TensorSpec
+from .recipe import Exports, Template, TensorSpec, as_data
 from .trace import Buffer, ProgramTrace
 
 
@@ -53,6 +53,7 @@ class Program:
         with trace.inside():
             # A later backward gets an argument of dynamic size as a saved value, which has its symbols.
             trace.provided |= {x: trace.proxy(x) for x in trace.states[:fresh] if trace.is_dynamic(x)}
+            result = as_data(result, snapshot.index) if options.by_value else result
             exports = self.exports = Exports(trace, snapshot.index, options.by_value)
             hooks = exports.new_hooks(fresh)
             exports.plan([result, trace.prints, hooks, [edit[1:3] for edit in snapshot.edits]])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from ..autograd.hooks import Hook
@@ -259,3 +259,24 @@ class Exports:
         """The ends of the history that outlives the trace."""
         steps = [spec.step for spec in self.tensors] + [step for _, step in self.rewritten]
         return list(dict.fromkeys(step for step in steps if step and not isinstance(step, Leaf)))
+
+
+def as_data(value: Any, known: Container[int]) -> Any:
+    """Each new object in it that holds tensors, as a key-value cache does, becomes a dict of those parts."""
+    seen: set[int] = set()
+
+    def convert(value: Any) -> Any:
+        leaves, structure = tree.flatten(value)
+        return tree.unflatten(structure, map(opened, leaves))
+
+    def opened(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) or callable(leaf) or id(leaf) in known or id(leaf) in seen:
+            return leaf
+        seen.add(id(leaf))
+        parts = {name: convert(x) for name, x in getattr(leaf, "__dict__", {}).items()}
+        held = {
+            name: x for name, x in parts.items() if any(isinstance(y, Tensor) for y in tree.flatten(x)[0])
+        }
+        return held or leaf
+
+    return convert(value)

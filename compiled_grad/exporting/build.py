@@ -49,7 +49,8 @@ def write_module(
 ) -> None:
     if weights is not None and (Path(weights).suffix != ".safetensors" or Path(weights) == Path(path)):
         raise ArgumentError(f"the weights need a .safetensors file of their own, not {os.fspath(weights)}")
-    if (nbytes := sum(x.value.nbytes for x in bundle.slots if weights is None or not x.role)) > MAX_EMBEDDED:
+    embedded = (x for x in bundle.slots if (weights is None or not x.role) and not x.is_empty_cache)
+    if (nbytes := sum(slot.value.nbytes for slot in embedded)) > MAX_EMBEDDED:
         raise ArgumentError(
             f"a module holds at most {MAX_EMBEDDED:,} bytes of state, and this has {nbytes:,}",
             help="name a .safetensors file for the weights",
@@ -86,11 +87,12 @@ def write_module(
             if slot.role
         ],
         weights=None if weights is None else Path(os.path.relpath(weights, Path(path).parent)).as_posix(),
+        caches=[slot.name for slot in bundle.slots if slot.is_empty_cache],
         failures=host.failures,
         source=source,
     )
     if weights is not None:
-        write_whole(weights, safetensors.encode(bundle.state))
+        write_whole(weights, safetensors.encode(bundle.weights))
     write_whole(path, manifest.seal(code, description))
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from ..ir.alias import may_overlap
 from ..ir.effects import updates
@@ -28,6 +31,12 @@ class Slot:
     name: str
     value: Array
     role: Role | None
+
+    @cached_property
+    def is_empty_cache(self) -> bool:
+        """Then no file holds it, and the module starts it as zeros. Statistics have just one axis."""
+        is_blank = self.value.ndim > 1 and not self.value.reshape(-1).view(np.uint8).any()
+        return self.role == "buffer" and is_blank
 
     def __str__(self) -> str:
         return self.name
@@ -103,6 +112,10 @@ class Bundle(NamedTuple):
     @property
     def state(self) -> dict[str, Array]:
         return {slot.name: slot.value for slot in self.slots if slot.role}
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        return {slot.name: slot.value for slot in self.slots if slot.role and not slot.is_empty_cache}
 
 
 def pair(

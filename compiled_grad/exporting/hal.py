@@ -98,6 +98,11 @@ class HalWriter(Writer):
             operands = f"source({source} : {BUFFER})[{self.index(start)}] {self._target(target, to, nbytes)}"
             self._transfer("hal.device.queue.copy", operands)
 
+    def clear(self, buffer: str, nbytes: int) -> None:
+        """Vulkan fills whole words, for which the buffer has room."""
+        span = f"target({buffer} : {BUFFER})[{self.index(0)}] length({self.index(nbytes + 4 - nbytes % 4)})"
+        self._transfer("hal.device.queue.fill", f'{span} pattern({self.number(0)} : i32) flags("None")')
+
     def data(self, data: bytes) -> str:
         elements = f'dense<"0x{data.hex()}"> : vector<{len(data)}xi8>'
         return self.effect(f"util.buffer.constant <alignment = 64> : !util.buffer = {elements}")

@@ -129,7 +129,9 @@ class Host:
             writer.store("@_scratch", writer.allocate(0))
             for slot, name in self._globals.items():
                 writer.store(name, buffer := writer.allocate(slot.value.nbytes))
-                if self._embed or not slot.role:
+                if slot.is_empty_cache:
+                    writer.clear(buffer, slot.value.nbytes)
+                elif self._embed or not slot.role:
                     writer.upload(slot.value.tobytes(), buffer)
                 else:
                     writer.read_parameter(slot.name, buffer, slot.value.nbytes)

@@ -68,9 +68,10 @@ class ExportedModule:
         cpu_driver = "local-task" if manifest["parallel"] and team.size() > 1 else "local-sync"
         self._driver = usable_driver(cpu_driver if target == "cpu" else target)
         self._transfer = Transfer(device(self._driver), target == "cpu")
+        self._caches, given = manifest.get("caches", []), {}
         modules = [iree.create_hal_module(instance(), device(self._driver))]
         if weights:
-            self._require_state(safetensors.read(weights), os.fspath(weights), whole=True)
+            given = self._require_state(safetensors.read(weights), os.fspath(weights), whole=True)
             index = iree.ParameterIndex()
             index.load(os.fspath(weights), format="safetensors", mmap=False)
             modules.append(iree.create_io_parameters_module(instance(), index.create_provider(scope="model")))
@@ -79,6 +80,8 @@ class ExportedModule:
             self._context = iree.VmContext(instance(), [*modules, self._code])
         except (RuntimeError, ValueError) as error:
             raise ProgramError(f"the module cannot be loaded: {_reason(error)}") from None
+        if filled := {name: given[name] for name in self._caches if name in given}:
+            self.load_state(filled, strict=False)
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *self._manifest["functions"]})
@@ -132,6 +135,9 @@ class ExportedModule:
                 if is_count and given[name].dtype == np.int64:
                     given[name] = given[name].astype(spec["dtype"])
             new = self._require_state(given, os.fspath(source), strict)
+        for name in self._caches if strict else ():
+            spec = self._tensors[name]
+            new.setdefault(name, np.zeros([int(size) for size in spec["shape"]], DTYPES[spec["dtype"]].numpy))
         with self._turns.lock:
             whole = new if len(new) == len(self._tensors) else self.state() | new
             self._invoke("set_state", [np.frombuffer(safetensors.encode(whole), np.uint8)])
@@ -139,7 +145,8 @@ class ExportedModule:
     def _require_state(self, given: Mapping[str, Any], source: str, whole: bool) -> dict[str, Array]:
         if unknown := [name for name in given if name not in self._tensors]:
             raise ArgumentError(f"{source} has {_some(unknown)}, which the module's state has not")
-        if whole and (missing := [name for name in self._tensors if name not in given]):
+        missing = [name for name in self._tensors if name not in given and name not in self._caches]
+        if whole and missing:
             raise ArgumentError(
                 f"{source} lacks {_some(missing)} of the module's state",
                 help="load_state(..., strict=False) restores a part",

@@ -12,7 +12,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from ..files.atomic import PathLike
 from ..ir.errors import ArgumentError, UnsupportedError
 
-FORMAT = 1
+FORMAT = 2
 _MARK = b"compiled_grad"
 _LENGTH_BYTES, _DIGEST_BYTES = 8, 32
 
@@ -48,6 +48,7 @@ class Manifest(TypedDict):
     functions: dict[str, Signature]
     state: list[Kept]
     weights: str | None  # the file of the first state, from the module's folder
+    caches: NotRequired[list[str]]  # the state that starts as zeros, and is not in that file; since format 2
     failures: list[tuple[str, str]]  # the kind and the text of each check and guard
     source: Span  # see `source`
 
@@ -84,9 +85,9 @@ def unseal(path: PathLike) -> tuple[memoryview, Manifest]:
         raise ArgumentError(f"{name} is damaged: its checksum does not match", help="copy it again")
     start = len(body) - _LENGTH_BYTES - int.from_bytes(body[-_LENGTH_BYTES:], "little")
     manifest: Manifest = json.loads(bytes(body[start:-_LENGTH_BYTES]))
-    if manifest["format"] != FORMAT:
+    if manifest["format"] not in range(1, FORMAT + 1):
         raise UnsupportedError(
-            f"{name} has format {manifest['format']}, and this compiled_grad reads format {FORMAT}",
+            f"{name} has format {manifest['format']}, and this compiled_grad reads formats up to {FORMAT}",
             help="load it with the version that exported it",
         )
     return body[:start], manifest

@@ -30,7 +30,8 @@ def with_source(code: bytes, bundle: Bundle, embed: bool) -> tuple[bytes, Span]:
     """The code followed by the bundle, and where that lies. Unless `embed`, the state's values stay out."""
     writer = _Writer(code, bundle.slots)
     slots = [
-        {"name": slot.name, "role": slot.role, **writer.array(slot.value, embed or not slot.role)}
+        {"name": slot.name, "role": slot.role}
+        | writer.array(slot.value, (embed or not slot.role) and not slot.is_empty_cache)
         for slot in bundle.slots
     ]
     functions = list(map(writer.function, bundle.functions))
@@ -84,6 +85,8 @@ def read_source(path: PathLike) -> Bundle:
     slots = []
     for entry in source["slots"]:
         value = _array(entry, file) if entry["span"] else weights.get(entry["name"])
+        if entry["name"] in manifest.get("caches", ()):
+            value = np.zeros(entry["shape"], DTYPES[entry["dtype"]].numpy)
         if value is None or [value.dtype.name, list(value.shape)] != [entry["dtype"], entry["shape"]]:
             raise ArgumentError(f"{beside} has no `{entry['name']}` that fits {os.fspath(path)}")
         slots.append(Slot(entry["name"], value, entry["role"]))

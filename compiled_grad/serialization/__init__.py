@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -37,11 +38,28 @@ def save(obj: Any, f: File) -> None:
 
 
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
-    """What `save` was given or, from any other safetensors file, a dict of its tensors."""
+    """What `save` was given or, from any other safetensors file or an index of several, a dict of tensors."""
+    if isinstance(f, str | os.PathLike) and os.fspath(f).endswith(".index.json"):
+        return _read_shards(Path(f), map_location)
     if not callable(map_location):
         device = check_device(map_location.get("cpu") if isinstance(map_location, dict) else map_location)
         return _read(f, lambda tensor: tensor.to(device))
     return _read(f, lambda tensor: tensor if (moved := map_location(tensor, "cpu")) is None else moved)
+
+
+def _read_shards(index: Path, map_location: Any) -> dict[str, Tensor]:
+    try:
+        homes = dict(json.loads(index.read_bytes())["weight_map"])
+        if any(Path(file).name != file or file.endswith(".json") for file in homes.values()):
+            raise ValueError("a shard must be a safetensors file beside the index")
+    except (ValueError, TypeError, KeyError) as error:
+        raise ProgramError(f"{index} is no index of safetensors files: {error}") from None
+    shards = {file: load(index.parent / file, map_location) for file in dict.fromkeys(homes.values())}
+    for name, file in homes.items():
+        if name not in shards[file]:
+            raise ProgramError(f"{index} puts `{name}` in {file}, which does not have it")
+    unlisted = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    return unlisted | {name: shards[file][name] for name, file in homes.items()}
 
 
 def _read(f: File, place: Callable[[Tensor], Tensor]) -> Any:

@@ -204,10 +204,12 @@ def test_transforms(quick):
 
 
 def test_an_exported_model_needs_no_pytorch(tmp_path):
-    theirs, ids = build("BertForMaskedLM").eval(), torch.tensor([[3, 4, 5]])
-    cg.export(tmp_path / "bert.vmfb", {"predict": (cg.from_torch(theirs), (ours(ids),))})
-    got = cg.load_module(tmp_path / "bert.vmfb").predict(ids.numpy())
-    assert_same(torch.tensor(got["logits"]), theirs(ids).logits, 1e-5)
+    theirs, ids = build("GPT2LMHeadModel").eval(), torch.tensor([[3, 4, 5]])
+    cg.export(tmp_path / "model.vmfb", {"predict": (cg.from_torch(theirs), (ours(ids),))})
+    got = cg.load_module(tmp_path / "model.vmfb").predict(ids.numpy())
+    keys, expected = got["past_key_values"]["layers"][0]["keys"], theirs(ids)
+    assert_same(torch.tensor(got["logits"]), expected.logits, 1e-5)
+    assert_same(torch.tensor(keys), expected.past_key_values.layers[0].keys, 1e-5)
 
 
 def test_the_ops_that_we_lack_are_listed_at_once():
