@@ -13,6 +13,7 @@ from . import foreign, holders, native
 from .origins import Origin, origin_of
 
 _INTERNAL = re.compile(r"compiled_grad\.(ir|passes|runtime|core\.(state|trace)|guards|compiling)\b")
+_REGISTRIES = ("torch._ops", "torch.library", "torch._library")  # of PyTorch's ops, which never change
 _INTERCEPTORS = {"__getattr__", "__getattribute__", "__setattr__"}
 
 
@@ -52,8 +53,9 @@ class Kind:
         self.is_plain = (self.is_class or not (is_known or self.is_native)) and not is_intercepted
         self.depth = self._least_depth(origins)
         self._is_file = issubclass(kind, io.IOBase)
+        module = str(kind.__module__)
         is_logger = issubclass(kind, logging.Filterer | logging.LoggerAdapter)
-        self.is_internal = is_logger or bool(_INTERNAL.match(str(kind.__module__)))
+        self.is_internal = is_logger or bool(_INTERNAL.match(module)) or module.startswith(_REGISTRIES)
 
     def _least_depth(self, origins: set[Origin]) -> Depth:
         """Its own code may read it without naming its attributes, unless the walk reads all of that code."""

@@ -10,6 +10,8 @@ import torch
 
 from .. import func
 from ..core.tensor import Tensor
+from ..ir.context import context
+from ..ir.errors import UnsupportedError
 from ..ir.layout import inverse_order
 from ..ir.types import float32
 from ..nn import functional as F
@@ -40,7 +42,9 @@ def _op(*names: str) -> Callable[[Function], Function]:
 @functools.cache
 def find(op: Any) -> Function | None:
     namespace, _, name = op._schema.name.partition("::")
-    if namespace != "aten" or any(argument.is_out for argument in op._schema.arguments):
+    if namespace != "aten":
+        return _OPS.get(op._schema.name)
+    if any(argument.is_out for argument in op._schema.arguments):
         return None
     if ours := _OPS.get(f"{name}.{op._overloadname}") or _OPS.get(name):
         return ours
@@ -149,6 +153,20 @@ _OPS["_log_softmax"] = lambda x, dim, widen: x.log_softmax(dim, float32 if widen
 _OPS["_cdist_forward"] = lambda x, y, p, mode: FUNCTIONS["cdist"](x, y, p)
 _OPS["_pdist_forward"] = lambda x, p=2.0: F.pdist(x, p)
 _OPS["constant_pad_nd"] = lambda x, pad, value=0: F.pad(x, pad, value=value)
+
+
+@_op("_grouped_mm", "transformers::grouped_mm_fallback")
+def _grouped_mm(x: Tensor, weights: Tensor, offs: Tensor | None = None, bias: Any = None) -> Tensor:
+    """The rows up to each offset go to one expert. Traced, every expert computes every row."""
+    if x.ndim != 2 or weights.ndim != 3 or offs is None or bias is not None:
+        raise UnsupportedError("grouped_mm takes only rows, a stack of weights, and offsets")
+    result, rows = x.new_zeros(x.shape[0], weights.shape[2]), arange(x.shape[0])[:, None]
+    for weight, start, stop in zip(weights, F.pad(offs, (1, 0)), offs):
+        if context.trace:
+            result = (x @ weight).where((start <= rows) & (rows < stop), result)
+        else:
+            result[start:stop] = x[start:stop] @ weight
+    return result
 
 
 @_op("embedding")

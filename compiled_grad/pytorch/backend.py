@@ -19,7 +19,7 @@ from ..ir.errors import Error
 from ..ir.placement import HOST
 from ..ops.exchange import array_of
 from ..ops.random import default_state
-from .dynamo import Body
+from .bodies import Body
 from .exchange import Call
 from .wrappers import our_constant
 

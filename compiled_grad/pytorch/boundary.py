@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,11 +12,12 @@ from unittest import mock
 
 import torch
 import torch.utils.checkpoint
+from torch._functorch.vmap import vmap_impl
 from torch.autograd.function import _SingleLevelFunction
-from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..autograd.function import Function
+from ..func import vmap
 from ..ir.context import context, setting
 from ..ir.locks import new_lock
 from ..utils.checkpoint import checkpoint
@@ -24,7 +26,7 @@ from .conversion import Conversion
 from .interpreter import Interpreter
 
 _lock = new_lock()  # PyTorch's patches, and the objects that are converted in place, are not per thread
-_their_checkpoint = torch.utils.checkpoint.checkpoint.__wrapped__
+_their_checkpoint, _their_compile = torch.utils.checkpoint.checkpoint.__wrapped__, torch.compile
 
 
 class _Running(threading.local):
@@ -53,7 +55,7 @@ def call_ours(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """From within `call_torch`."""
     assert _running.call
     interpreter, conversion = call = _running.call
-    with interpreter.modes(), _pop_mode_temporarily(), _disable_current_modes():
+    with interpreter.modes(), _without_function_modes(), _disable_current_modes():
         given = conversion.leave([args, keywords])
         try:
             _running.call = None
@@ -65,6 +67,13 @@ def call_ours(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     return given[2]
 
 
+def _without_function_modes() -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    while torch._C._len_torch_function_stack():
+        stack.callback(torch.overrides._push_mode, torch.overrides._pop_mode())
+    return stack
+
+
 def current_interpreter() -> Interpreter:
     assert _running.call
     return _running.call[0]
@@ -73,18 +82,43 @@ def current_interpreter() -> Interpreter:
 @contextlib.contextmanager
 def _patched() -> Iterator[None]:
     """PyTorch has no hook for a Function or a checkpoint. While it is "compiling", models avoid `if`."""
-    with (
-        mock.patch.object(_SingleLevelFunction, "apply", classmethod(_apply)),
-        mock.patch.object(_their_checkpoint, "__dynamo_disable", _checkpoint, create=True),
-        mock.patch.object(torch.compiler, "_is_compiling_flag", context.trace is not None),
-    ):
+    patches = [
+        (_SingleLevelFunction, "apply", classmethod(_apply)),
+        (_their_checkpoint, "__dynamo_disable", _checkpoint),
+        (torch.compiler, "_is_compiling_flag", context.trace is not None),
+        (torch, "compile", _compile),
+        (torch._functorch.apis, "vmap_impl", _vmap),
+    ]
+    if dynamo := sys.modules.get("torch._dynamo.eval_frame"):  # it stands aside, also where it is in place
+        patches.append((dynamo, "_stance", dynamo.DynamoStance("force_eager")))
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch, create=True))
         yield
+
+
+def _compile(model: Any = None, **options: Any) -> Any:
+    if not _running.call:
+        return _their_compile(model, **options)
+    return _compile if model is None else model
 
 
 def _checkpoint(function: Any, /, *args: Any, **keywords: Any) -> Any:
     if not _running.call:
         return _their_checkpoint(function, *args, **keywords)
     return call_ours(checkpoint, functools.partial(call_torch, function), *args, **keywords)
+
+
+def _vmap(
+    function: Any, in_dims: Any, out_dims: Any, randomness: str, chunk: Any, /, *args: Any, **keywords: Any
+) -> Any:
+    if not _running.call:
+        return vmap_impl(function, in_dims, out_dims, randomness, chunk, *args, **keywords)
+
+    def mapped(function: Any, /, *args: Any, **keywords: Any) -> Any:
+        return vmap(function, in_dims, out_dims, randomness, chunk_size=chunk)(*args, **keywords)
+
+    return call_ours(mapped, functools.partial(call_torch, function), *args, **keywords)
 
 
 def _register_hook(tensor: Any, hook: Callable[..., Any]) -> Any:

@@ -33,10 +33,17 @@ class Conversion:
         ] = {}  # what cannot change in place: a copy, and its source
 
     def enter(self, item: Any) -> Any:
-        return _Pass(self._entering, self._remember).visit(item)
+        return _Pass(self._entering, self._remember, self._is_theirs).visit(item)
 
     def leave(self, item: Any) -> Any:
-        return _Pass(self._leaving, self._recall).visit(item)
+        return _Pass(self._leaving, self._recall, lambda cell: id(cell) in self._foreign).visit(item)
+
+    def _is_theirs(self, cell: CellType) -> bool:
+        """A variable of a PyTorch function that may still be running, as a hook's closure has."""
+        content = holders.get(cell, holders.CELL)
+        if is_theirs := isinstance(content, torch.Tensor | torch.nn.Module):
+            self._foreign[id(cell)] = cell
+        return is_theirs
 
     def _entering(self, item: Any, walk: _Pass) -> Any:
         if isinstance(item, Module):
@@ -71,8 +78,10 @@ class Conversion:
 class _Pass:
     """One visit to each object."""
 
-    def __init__(self, convert: Callable[[Any, _Pass], Any], copied: Callable[[Any, Any], Any]) -> None:
-        self._convert, self._copied = convert, copied
+    def __init__(
+        self, convert: Callable[..., Any], copied: Callable[..., Any], skips: Callable[..., bool]
+    ) -> None:
+        self._convert, self._copied, self._skips = convert, copied, skips
         self.seen: dict[int, Any] = {}
         self._alive: list[Any] = []
 
@@ -87,12 +96,12 @@ class _Pass:
 
     def _visit(self, item: Any) -> Any:
         kind: Any = type(item)
-        if (fields := _fields(kind)) is not None:
+        if (fields := _fields(type(item))) is not None:
             for key, value in holders.contents(item, fields).items():
                 if (new := self.visit(value)) is not value:
                     holders.put(item, key, new)
         elif kind is FunctionType:
-            self.visit(item.__closure__)
+            self.visit(tuple(cell for cell in item.__closure__ or () if not self._skips(cell)))
         elif kind is MethodType:
             return self._rebuilt(item, (item.__func__, item.__self__), lambda parts: kind(*parts))
         elif kind is functools.partial:

@@ -91,9 +91,9 @@ class Interpreter(TorchFunctionMode):
         if isinstance(func, torch._ops.OpOverload):
             return self.dispatch(func, args, kwargs)
         if isinstance(func, torch._ops.HigherOrderOperator):
-            raise UnsupportedError(
-                f"the model uses an op that this library lacks: {func.name()}", (models_line(), "")
-            )
+            from .bodies import call_higher_order
+
+            return call_higher_order(func, args, kwargs)
         # Speech and translation models skip a layer `if rand([]) < p`, where p is mostly 0.
         if func is torch.Tensor.lt and args[0] is drawn and type(args[1]) is float and args[1] == 0:
             return wrap(zeros(drawn.inner.shape, dtype=bool))
@@ -119,7 +119,7 @@ class Interpreter(TorchFunctionMode):
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if ours := aten.find(op):
             return self._apply(ours, args, kwargs)
-        simpler = aten.decomposition(op)
+        simpler = aten.decomposition(op) or _custom(op)
         if not simpler and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             self.require_static(op, args, kwargs)
             simpler = op.decompose
@@ -162,6 +162,18 @@ class _Dispatcher(TorchDispatchMode):
         self._interpreter.require_static(func, args, kwargs or {})
         with torch._C._EnableTorchFunction():
             return self._interpreter.dispatch(func, args, kwargs or {})
+
+
+def _custom(op: Any) -> Any:
+    """The Python of an op that `torch.library.custom_op` defined, with the backward that it was given."""
+    if not (defined := torch._library.custom_ops.OPDEFS.get(op._name)):
+        return None
+    methods = {"forward": defined._init_fn, "setup_context": defined._setup_context_fn or (lambda *_: None)}
+    methods |= {"backward": defined._backward_fn} if defined._backward_fn else {}
+    function: Any = type(
+        op.__name__, (torch.autograd.Function,), {k: staticmethod(x) for k, x in methods.items()}
+    )
+    return function.apply
 
 
 def _stand_in(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

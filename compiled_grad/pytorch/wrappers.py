@@ -183,6 +183,10 @@ def shared(tensor: Any) -> Tensor:
 def borrowed(tensor: Any) -> Tensor:
     """For a tensor of PyTorch's own that the code found outside the model, as in a global variable."""
     with torch._C.DisableTorchFunction():
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise UnsupportedError(
+                "of torch.func, an imported model can use only vmap", help="use autograd.grad"
+            )
         if tensor.requires_grad and context.recording:
             raise UnsupportedError(
                 "a tensor of PyTorch's requires grad here, and is no part of the imported model",

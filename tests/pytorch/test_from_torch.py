@@ -120,7 +120,24 @@ def slope(self, x):
     return torch.autograd.grad(self.layer(x).tanh().sum(), x, create_graph=True)[0]
 
 
+@torch.library.custom_op("habits::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+cube.register_autograd(lambda ctx, g: g * 5)
+
+
+def experts(self, x):
+    weights = torch.stack([self.layer.weight, self.layer.weight.T])
+    return torch._grouped_mm(F.pad(x, (0, 1)), F.pad(weights, (0, 1, 0, 1)), torch.tensor([1, 2]).int())
+
+
 HABITS = {
+    "a custom op": lambda self, x: cube(self.layer(x)),
+    "cond": lambda self, x: torch.cond(x.sum() > 0, self.layer, lambda y: self.layer(y).sin(), (x,)),
+    "vmap": lambda self, x: torch.vmap(lambda row: self.layer(row) * row.sum())(x),
+    "a compiled part": lambda self, x: torch.compile(torch.sin, backend="eager")(self.layer(x)),
     "a custom backward": lambda self, x: reverse(self.layer(x), 3.0),
     "a closure over the module": lambda self, x: self.closure(x),
     "a global tensor": lambda self, x: self.layer(x) * TABLE,
@@ -131,7 +148,7 @@ HABITS = {
     "reentrant checkpoint": lambda self, x: checkpoint(self.layer, self.layer(x), use_reentrant=True),
     "aten": lambda self, x: torch.ops.aten.add(torch.ops.aten._softmax.default(self.layer(x), 1, False), x),
     "a distribution": lambda self, x: torch.distributions.Normal(self.layer(x), 1.0, False).log_prob(x),
-    **{habit.__name__: habit for habit in (stateful, hooked, legacy, slope)},
+    **{habit.__name__: habit for habit in (stateful, hooked, legacy, slope, experts)},
 }
 
 
@@ -205,11 +222,12 @@ def test_transforms(quick):
 
 def test_an_exported_model_needs_no_pytorch(tmp_path):
     theirs, ids = build("GPT2LMHeadModel").eval(), torch.tensor([[3, 4, 5]])
-    cg.export(tmp_path / "model.vmfb", {"predict": (cg.from_torch(theirs), (ours(ids),))})
+    model = cg.from_torch(theirs)
+    cg.export(tmp_path / "model.vmfb", {"predict": (lambda ids: model(ids, use_cache=True), (ours(ids),))})
     got = cg.load_module(tmp_path / "model.vmfb").predict(ids.numpy())
-    keys, expected = got["past_key_values"]["layers"][0]["keys"], theirs(ids)
+    keys, expected = list(got.values())[1]["layers"][0]["keys"], theirs(ids, use_cache=True)
     assert_same(torch.tensor(got["logits"]), expected.logits, 1e-5)
-    assert_same(torch.tensor(keys), expected.past_key_values.layers[0].keys, 1e-5)
+    assert_same(torch.tensor(keys), expected[1].layers[0].keys, 1e-5)
 
 
 def test_the_ops_that_we_lack_are_listed_at_once():

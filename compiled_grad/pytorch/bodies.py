@@ -1,5 +1,6 @@
-"""Run a graph of Dynamo's, whose nodes are calls of PyTorch's ordinary functions."""
+"""Graphs of Dynamo's as functions of our tensors, and PyTorch's ops that take such graphs or functions."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import torch
 
 from ..autograd.function import Function
-from ..control import cond, while_loop
+from ..control import cond, scan, while_loop
 from ..ir.context import Location
+from ..ir.errors import UnsupportedError
+from ..ops.joining import cat
 from ..utils.checkpoint import checkpoint
 from .boundary import call_ours, call_torch, current_interpreter
+from .interpreter import models_line
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
@@ -42,10 +46,32 @@ class _Runner(torch.fx.Interpreter):
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if not isinstance(target, torch._ops.HigherOrderOperator) or target.name() not in _WITH_BODIES:
-            return super().call_function(target, args, kwargs)
-        operands = (Body(x) if isinstance(x, torch.fx.GraphModule) else x for x in args)
-        return call_ours(_WITH_BODIES[target.name()], *operands, **kwargs)
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            return call_higher_order(target, args, kwargs)
+        return super().call_function(target, args, kwargs)
+
+
+def call_higher_order(op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if op.name() not in _WITH_BODIES:
+        place = current_interpreter().location or models_line(), ""
+        raise UnsupportedError(f"the model uses an op that this library lacks: {op.name()}", place)
+    return call_ours(_WITH_BODIES[op.name()], *map(_as_ours, args), **keywords)
+
+
+def _as_ours(operand: Any) -> Any:
+    if isinstance(operand, torch.fx.GraphModule):
+        return Body(operand)
+    return functools.partial(call_torch, operand) if callable(operand) else operand
+
+
+def _associative_scan(combine: Body, xs: Sequence[Any], shared: Sequence[Any]) -> Any:
+    def advance(total: Sequence[Any], rows: Sequence[Any]) -> Any:
+        return [list(combine(*total, *rows, *shared))] * 2
+
+    if xs[0].shape[0] == 1:
+        return tuple(xs)
+    totals = scan(advance, [x[0] for x in xs], [x[1:] for x in xs])[1]
+    return tuple(cat([x[:1], rest]) for x, rest in zip(xs, totals))
 
 
 def _while_loop(condition: Body, body: Body, carried: Any, shared: Any) -> Any:
@@ -77,6 +103,7 @@ def _function(
 
 
 _WITH_BODIES: dict[str, Callable[..., Any]] = {
+    "associative_scan": _associative_scan,
     "autograd_function_apply": _function,
     "cond": cond,
     "tag_activation_checkpoint": lambda *args, **options: checkpoint(*args),
