@@ -96,17 +96,19 @@ class _Pass:
 
     def _visit(self, item: Any) -> Any:
         kind: Any = type(item)
-        if (fields := _fields(type(item))) is not None:
+        if (fields := _fields(kind)) is not None:
             for key, value in holders.contents(item, fields).items():
                 if (new := self.visit(value)) is not value:
                     holders.put(item, key, new)
         elif kind is FunctionType:
             self.visit(tuple(cell for cell in item.__closure__ or () if not self._skips(cell)))
         elif kind is MethodType:
-            return self._rebuilt(item, (item.__func__, item.__self__), lambda parts: kind(*parts))
+            return self._rebuilt(item, (item.__func__, item.__self__), lambda parts: MethodType(*parts))
         elif kind is functools.partial:
             self.visit(item.keywords)
-            return self._rebuilt(item, (item.func, *item.args), lambda parts: kind(*parts, **item.keywords))
+            return self._rebuilt(
+                item, (item.func, *item.args), lambda x: functools.partial(*x, **item.keywords)
+            )
         elif kind is tuple or (isinstance(item, tuple) and hasattr(kind, "__match_args__")):
             return self._rebuilt(
                 item, item, functools.partial(tuple.__new__, kind) if hasattr(kind, "_make") else kind
