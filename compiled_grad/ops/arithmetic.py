@@ -4,10 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, overload
 
-from ..core.autocast import (
-    SINGLE_ON_GPU,
-    WIDEST_ON_GPU,
-)
+from ..core.autocast import SINGLE_ON_GPU, WIDEST_ON_GPU
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_divisor
 from ..ir.eager.value import Literal, Value, full, with_derivative

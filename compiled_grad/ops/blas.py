@@ -3,13 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..core.autocast import (
-    HALF,
-    WIDEST_ON_GPU,
-    Autocast,
-    to_half,
-    untouched,
-)
+from ..core.autocast import HALF, WIDEST_ON_GPU, Autocast, to_half, untouched
 from ..core.tensor import Tensor, read, wrap
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, where

@@ -4,11 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.autocast import (
-    Autocast,
-    to_single,
-    untouched,
-)
+from ..core.autocast import Autocast, to_single, untouched
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError

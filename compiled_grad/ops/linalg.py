@@ -5,11 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from ..core.autocast import (
-    HALF,
-    SINGLE_ON_CPU,
-    autocasting,
-)
+from ..core.autocast import HALF, SINGLE_ON_CPU, autocasting
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.value import Value, with_derivative

@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-from ..core.autocast import (
-    SINGLE_ON_GPU,
-)
+from ..core.autocast import SINGLE_ON_GPU
 from ..core.tensor import Tensor
 from ..ir.eager.value import Value, with_derivative
 from ..ir.primitives import elementwise as prim

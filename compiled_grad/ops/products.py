@@ -5,15 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.autocast import (
-    HALF,
-    WIDEST_ON_GPU,
-    Autocast,
-    halved,
-    to_half,
-    to_widest,
-    untouched,
-)
+from ..core.autocast import HALF, WIDEST_ON_GPU, Autocast, halved, to_half, to_widest, untouched
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError

@@ -4,10 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..core.autocast import (
-    SINGLE,
-    SINGLE_ON_GPU,
-)
+from ..core.autocast import SINGLE, SINGLE_ON_GPU
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.composite import composite

@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..core.autocast import (
-    SINGLE_ON_GPU,
-)
+from ..core.autocast import SINGLE_ON_GPU
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError

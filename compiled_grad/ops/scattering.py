@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from ..core.autocast import (
-    WIDEST_ON_GPU,
-    Autocast,
-    to_widest,
-)
+from ..core.autocast import WIDEST_ON_GPU, Autocast, to_widest
 from ..core.state import Region
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.context import setting

@@ -3,9 +3,7 @@
 import math
 from typing import Any, overload
 
-from ..core.autocast import (
-    SINGLE_ON_CPU,
-)
+from ..core.autocast import SINGLE_ON_CPU
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.value import Value, full

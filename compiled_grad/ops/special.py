@@ -7,9 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from ..core.autocast import (
-    SINGLE_ON_GPU,
-)
+from ..core.autocast import SINGLE_ON_GPU
 from ..ir.eager.value import Value, full
 from ..ir.primitives.elementwise import (
     absolute,

@@ -3,12 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ..core.autocast import (
-    SINGLE,
-    SINGLE_ON_GPU,
-    Autocast,
-    untouched,
-)
+from ..core.autocast import SINGLE, SINGLE_ON_GPU, Autocast, untouched
 from ..core.tensor import Tensor, read
 from ..ir.eager.checks import require_none
 from ..ir.errors import ProgramError

@@ -2,10 +2,7 @@
 
 import math
 
-from ..core.autocast import (
-    SINGLE_ON_GPU,
-    WIDEST_ON_GPU,
-)
+from ..core.autocast import SINGLE_ON_GPU, WIDEST_ON_GPU
 from ..ir.eager.value import Value
 from ..ir.primitives.elementwise import (
     absolute,

@@ -3,10 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.autocast import (
-    WIDEST_ON_GPU,
-    Autocast,
-)
+from ..core.autocast import WIDEST_ON_GPU, Autocast
 from ..core.state import Region
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.eager.checks import require_none

@@ -5,11 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ...core.autocast import (
-    HALF,
-    SINGLE_ON_GPU,
-    autocasting,
-)
+from ...core.autocast import HALF, SINGLE_ON_GPU, autocasting
 from ...core.tensor import Tensor, not_a_tensor, wrap
 from ...ir.eager.blocks import blockwise
 from ...ir.eager.value import Operand, Value, with_derivative

@@ -2,10 +2,7 @@
 
 import math
 
-from ...core.autocast import (
-    HALF,
-    autocasting,
-)
+from ...core.autocast import HALF, autocasting
 from ...core.tensor import Tensor, read, wrap
 from ...ir.context import context
 from ...ir.eager.composite import composite

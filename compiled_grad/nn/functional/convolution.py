@@ -5,10 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...core.autocast import (
-    HALF,
-    autocasting,
-)
+from ...core.autocast import HALF, autocasting
 from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.value import Value, full, with_derivative
 from ...ir.eager.variable import Variable

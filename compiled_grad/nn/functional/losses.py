@@ -7,13 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ...core.autocast import (
-    SINGLE,
-    Autocast,
-    autocasting,
-    to_single,
-    untouched,
-)
+from ...core.autocast import SINGLE, Autocast, autocasting, to_single, untouched
 from ...core.options import require_one_of
 from ...core.tensor import Tensor, read
 from ...ir.eager.checks import require_none

@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...autograd.modes import no_grad
-from ...core.autocast import (
-    SINGLE_ON_GPU,
-    autocasting,
-)
+from ...core.autocast import SINGLE_ON_GPU, autocasting
 from ...core.tensor import Tensor, wrap
 from ...ir.context import context
 from ...ir.eager.blocks import blockwise

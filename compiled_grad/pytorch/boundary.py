@@ -1,0 +1,148 @@
+"""Calls from our code into PyTorch's, and back. Whatever crosses is converted, inside any object."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch._functorch.vmap import vmap_impl
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..autograd.function import Function
+from ..func import vmap
+from ..ir.context import context, setting
+from ..ir.locks import new_lock
+from ..utils.checkpoint import checkpoint
+from . import namesakes
+from .conversion import Conversion
+from .interpreter import Interpreter
+
+_lock = new_lock()  # PyTorch's patches, and the objects that are converted in place, are not per thread
+_their_checkpoint, _their_compile = torch.utils.checkpoint.checkpoint.__wrapped__, torch.compile
+
+
+class _Running(threading.local):
+    call: tuple[Interpreter, Conversion] | None = None
+
+
+_running = _Running()
+
+
+def call_torch(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """Our tensors become wrappers and our modules twins, until it returns."""
+    conversion, outer = Conversion(), _running.call
+    with _lock, setting(location=None):
+        given = conversion.enter([function, args, keywords])
+        try:
+            _running.call = (interpreter := Interpreter()), conversion
+            with _patched(), interpreter.running():
+                given.append(given[0](*given[1], **given[2]))
+        finally:
+            _running.call = outer
+            conversion.leave(given)
+    return given[3]
+
+
+def call_ours(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """From within `call_torch`."""
+    assert _running.call
+    interpreter, conversion = call = _running.call
+    with interpreter.modes(), _without_function_modes(), _disable_current_modes():
+        given = conversion.leave([args, keywords])
+        try:
+            _running.call = None
+            with setting(location=None):
+                given.append(function(*given[0], **given[1]))
+        finally:
+            _running.call = call
+            conversion.enter(given)
+    return given[2]
+
+
+def _without_function_modes() -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    while torch._C._len_torch_function_stack():
+        stack.callback(torch.overrides._push_mode, torch.overrides._pop_mode())
+    return stack
+
+
+def current_interpreter() -> Interpreter:
+    assert _running.call
+    return _running.call[0]
+
+
+@contextlib.contextmanager
+def _patched() -> Iterator[None]:
+    """PyTorch has no hook for a Function or a checkpoint. While it is "compiling", models avoid `if`."""
+    patches = [
+        (_SingleLevelFunction, "apply", classmethod(_apply)),
+        (_their_checkpoint, "__dynamo_disable", _checkpoint),
+        (torch.compiler, "_is_compiling_flag", context.trace is not None),
+        (torch, "compile", _compile),
+        (torch._functorch.apis, "vmap_impl", _vmap),
+    ]
+    if dynamo := sys.modules.get("torch._dynamo.eval_frame"):  # it stands aside, also where it is in place
+        patches.append((dynamo, "_stance", dynamo.DynamoStance("force_eager")))
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch, create=True))
+        yield
+
+
+def _compile(model: Any = None, **options: Any) -> Any:
+    if not _running.call:
+        return _their_compile(model, **options)
+    return _compile if model is None else model
+
+
+def _checkpoint(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    if not _running.call:
+        return _their_checkpoint(function, *args, **keywords)
+    return call_ours(checkpoint, functools.partial(call_torch, function), *args, **keywords)
+
+
+def _vmap(
+    function: Any, in_dims: Any, out_dims: Any, randomness: str, chunk: Any, /, *args: Any, **keywords: Any
+) -> Any:
+    if not _running.call:
+        return vmap_impl(function, in_dims, out_dims, randomness, chunk, *args, **keywords)
+
+    def mapped(function: Any, /, *args: Any, **keywords: Any) -> Any:
+        return vmap(function, in_dims, out_dims, randomness, chunk_size=chunk)(*args, **keywords)
+
+    return call_ours(mapped, functools.partial(call_torch, function), *args, **keywords)
+
+
+def _register_hook(tensor: Any, hook: Callable[..., Any]) -> Any:
+    return tensor.register_hook(functools.partial(call_torch, hook))
+
+
+namesakes.SPECIAL[torch.Tensor.register_hook] = _register_hook
+
+
+def _apply(cls: Any, *args: Any, **keywords: Any) -> Any:
+    if not _running.call:  # on another thread
+        return super(_SingleLevelFunction, cls).apply(*args, **keywords)
+    return call_ours(_function_like(cls).apply, *args, **keywords)
+
+
+@functools.lru_cache(maxsize=1 << 8)
+def _function_like(theirs: Any) -> type[Function]:
+    """Ours, whose methods call theirs."""
+    names = (name for name in ("forward", "setup_context", "backward", "vjp", "jvp"))
+    own = (name for name in names if getattr(theirs, name) is not getattr(torch.autograd.Function, name))
+    methods = {
+        "backward" if name == "vjp" else name: staticmethod(
+            functools.partial(call_torch, getattr(theirs, name))
+        )
+        for name in own
+    }
+    return type(theirs.__name__, (Function,), methods)
