@@ -9,9 +9,9 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 LAYERS = """
     moved ir passes files runtime core ops guards autograd control distributed nn optim func
-    compiling exporting pytorch importing
+    compiling exporting
     amp backends cuda accelerator compiler distributions jit linalg onnx random serialization special
-    utils api cli __init__ __main__
+    utils pytorch importing api cli __init__ __main__
 """.split()  # noqa: SIM905
 FOR_THE_COMPILER = {"compiled_grad", "numpy", "ml_dtypes", "lark", *sys.stdlib_module_names}
 

@@ -106,9 +106,8 @@ class _Pass:
             return self._rebuilt(item, (item.__func__, item.__self__), lambda parts: MethodType(*parts))
         elif kind is functools.partial:
             self.visit(item.keywords)
-            return self._rebuilt(
-                item, (item.func, *item.args), lambda x: functools.partial(*x, **item.keywords)
-            )
+            parts = item.func, *item.args
+            return self._rebuilt(item, parts, lambda new: kind(*new, **item.keywords))
         elif kind is tuple or (isinstance(item, tuple) and hasattr(kind, "__match_args__")):
             return self._rebuilt(
                 item, item, functools.partial(tuple.__new__, kind) if hasattr(kind, "_make") else kind
