@@ -67,6 +67,8 @@ def get_autocast_dtype(device_type: str) -> DType:
 
 
 class _Unscaled(NamedTuple):
+    """An optimizer whose gradients have been unscaled since the last `update`."""
+
     optimizer: Optimizer
     finite: Tensor
     stepped: bool = False

@@ -43,6 +43,8 @@ def is_exporting() -> bool:
 
 
 class _Disabled(Mode):
+    """The mode in which `is_compiling()` says no."""
+
     _modes = dict.fromkeys(["is_compiling"], False)
 
 

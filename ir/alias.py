@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from .layout import Layout
-from .sizes import Shape, Size, at_most, divide, estimate, given_a_turn, symbols
+from .sizes import Shape, Size, at_most, divide, estimate, given_an_iteration, symbols
 from .types import Array
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ def overlaps_itself(layout: Layout) -> bool:
     """Whether two elements of one view may share a position."""
     if layout.size == 0:
         return False
-    layout = layout.substitute(given_a_turn(layout.offset))
+    layout = layout.substitute(given_an_iteration(layout.offset))
     # Two elements first differ on some axis; the axes before it cancel.
     axes = layout.permute(a for a in layout.order if layout.shape[a] != 1)
     for size in axes.shape:

@@ -34,6 +34,8 @@ class Location(NamedTuple):
 
 
 class Context(threading.local):
+    """This thread's modes."""
+
     graph: Graph | None = None  # where ops add their nodes; without one they are evaluated at once
     recording = True  # whether ops keep history for backward
     strict = False  # on_overwrite="error"

@@ -61,7 +61,7 @@ def writes(node: Node) -> list[Write]:
 
 
 def sweep(layout: Layout, index: Size) -> Layout | None:
-    """Where a layout lies in each turn of a loop, along a new first axis, if strides can say that."""
+    """Where a layout lies in each iteration of a loop, along a new first axis, if strides can say that."""
     for name in loop_indices([index]):
         step = slope(layout.offset, name)
         if step is None or loop_indices([step]) or not (step == 0 or at_most(1, name.times)):
@@ -72,5 +72,5 @@ def sweep(layout: Layout, index: Size) -> Layout | None:
 
 
 def rows(times: Size) -> Size:
-    """Room for something of each turn. A symbolic size may not be 0, though a loop's count may."""
+    """Room for something of each iteration. A symbolic size may not be 0, though a loop's count may."""
     return times if at_most(1, times) else times + 1

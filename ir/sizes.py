@@ -30,7 +30,7 @@ class Bounded(str):
 
 
 class LoopIndex(Bounded):
-    """The name of a symbol that counts a loop's turns, from 0 to `times - 1`."""
+    """The name of a symbol that counts a loop's iterations, from 0 to `times - 1`."""
 
     least = 0
     times: Size
@@ -133,13 +133,13 @@ def loop_indices(sizes: Iterable[Size]) -> list[LoopIndex]:
     return [name for name in symbols(sizes) if isinstance(name, LoopIndex)]
 
 
-def given_a_turn(size: Size) -> dict[str, Size]:
+def given_an_iteration(size: Size) -> dict[str, Size]:
     """What follows from a size's being in use: if it has an index below `n - 1`, then `n` is 2 or more."""
     found: dict[str, Size] = {}
     for index in loop_indices([size]):
         for name in symbols([index.times]):
             if isinstance(skipped := symbol(name) - index.times, int) and skipped >= _limits(name)[0]:
-                found[name] = symbol(f"turns of {index}") + skipped
+                found[name] = symbol(f"iterations of {index}") + skipped
     return found
 
 

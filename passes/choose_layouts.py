@@ -140,8 +140,10 @@ class _Chooser(Rewriter):
             if layout_of(right).strides[axes[-1]] != 1:
                 right = self._copy(right, (*range(axes[0]), len(shape) - 1, *axes))
         elif not self.target.is_gpu:
-            turns = not is_fixed[form.side] and _turns(vectors.permute(order), scalars.permute(order), axes)
-            if vectors.strides[form.axis] != 1 and not turns:
+            transposes = not is_fixed[form.side] and _transposes(
+                vectors.permute(order), scalars.permute(order), axes
+            )
+            if vectors.strides[form.axis] != 1 and not transposes:
                 right = self._pack(right)
             if _crowds_the_cache(layout_of(left), axes, estimate(shape[form.axis])):
                 left = self._copy(left, tuple(range(len(shape))))
@@ -178,7 +180,7 @@ class _Chooser(Rewriter):
         )
 
 
-def _turns(vectors: Layout, scalars: Layout, axes: tuple[int, ...]) -> bool:
+def _transposes(vectors: Layout, scalars: Layout, axes: tuple[int, ...]) -> bool:
     """Whether a product on the CPU can transpose the vectors by itself: its depth is one long run of them."""
     depth, other = (merged_axes(layout.permute(axes)) for layout in (vectors, scalars))
     if len(depth) != 1 or len(other) != 1:
@@ -229,7 +231,7 @@ def _best_form(
             cycles = multiply_adds(axis) * (1 if has_rows else _UNTILED)
             cycles *= 1.3 if shape[axis] <= lanes else 1  # a narrow tile waits on loads
             cycles *= 1.3 if abs(estimate(vectors.strides[axis])) in _other_strides(vectors, axis) else 1
-            if packing(side, axis) and lanes > 1 and _turns(vectors, scalars, axes):
+            if packing(side, axis) and lanes > 1 and _transposes(vectors, scalars, axes):
                 turned = max(estimate(vectors.unexpand().size), work / _BLOCK_ROWS)
                 cycles += turned / lanes * lanes.bit_length()  # a shuffle for each bit, and a store
             else:

@@ -11,7 +11,7 @@ from compiled_grad.ir.sizes import Size, loop_index
 from compiled_grad.ir.types import int64
 
 from .autodiff.loop import repeat
-from .autodiff.scope import LoopScope, Turns
+from .autodiff.scope import Iterations, LoopScope
 
 _MOST_ROUNDS = 31  # a tensor has fewer than 2 ** 31 elements
 Round = Callable[..., Sequence[Value]]
@@ -27,18 +27,18 @@ def for_powers_of_two(
         return carried
     rounds = ((full(1, int64) << iota(size=_MOST_ROUNDS)) < below).cast(int64).sum([0]).reshape(())
     # In reverse, the host reads the count back only once.
-    turns = Turns(loop_index(_MOST_ROUNDS), Variable.holding(copy(rounds)), reverse=True)
+    iterations = Iterations(loop_index(_MOST_ROUNDS), Variable.holding(copy(rounds)), reverse=True)
     variables = [Variable.holding(copy(x)) for x in carried]
 
-    def turn(scope: LoopScope) -> Sequence[Value]:
-        bit = full(turns.index, int64)
+    def iteration(scope: LoopScope) -> Sequence[Value]:
+        bit = full(iterations.index, int64)
         power = full(1, int64) << (scope.value(rounds) - 1 - bit if rising else bit)
         before = (scope.variable(x).read(x.whole) for x in variables)
         for variable, value in zip(variables, run(power, *before, *map(scope.value, read))):
             scope.assign(variable, value)
         return ()
 
-    repeat(LoopScope, "scan", turns, turn)
+    repeat(LoopScope, "scan", iterations, iteration)
     return [variable.finish() for variable in variables]
 
 

@@ -66,7 +66,7 @@ def batched_nodes(graph: Graph, inputs: Collection[Node]) -> set[Node]:
 
 
 def _batched_operands(loop: Node, batched: Collection[Node]) -> set[int]:
-    """The positions of those that differ between examples, from the start or after some turns."""
+    """The positions of those that differ between examples, from the start or after some iterations."""
     body, grown = loop.attrs["body"], {i for i, arg in enumerate(loop.args) if arg in batched}
     found: set[int] = set()
     while grown != found:

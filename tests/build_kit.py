@@ -19,7 +19,7 @@ from workloads import ODD_WORKLOADS, WORKLOADS
 import compiled_grad as cg
 from compiled_grad.exporting import nesting
 from compiled_grad.exporting.build import write_module
-from compiled_grad.exporting.bundle import Bundle, Function
+from compiled_grad.exporting.bundle import Bundle, ModuleFunction
 from compiled_grad.files import safetensors
 from compiled_grad.ir import interpret
 
@@ -35,7 +35,9 @@ def export_op_table(path, dtype, targets):
     expected = interpret(graph, *(x.copy() for x in arguments))
     names = [f"x{position}" for position in range(len(arguments))]
     takes, returns = dict.fromkeys(names, nesting.TENSOR), ["list", [nesting.TENSOR] * len(cases)]
-    write_module(path, Bundle([Function("main", graph, names, takes, returns)], []), targets, "portable")
+    write_module(
+        path, Bundle([ModuleFunction("main", graph, names, takes, returns)], []), targets, "portable"
+    )
     limits = []
     for (op, sample), wanted in zip(cases, expected):
         rounds = TABLE[op].rounds and dtype.is_floating_point and wanted.dtype == dtype.numpy

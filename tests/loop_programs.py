@@ -92,7 +92,7 @@ def history_buffer(T, x, w):
 
 
 @program
-def overwritten_by_a_later_turn(T, x, w):
+def overwritten_by_a_later_iteration(T, x, w):
     y = x * 1
 
     def step(t):

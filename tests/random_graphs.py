@@ -58,7 +58,7 @@ class _Maker:
         self.variables = []
         self.bounds = {}  # on the magnitudes in each storage
         self.in_loop = False
-        self.turns = []  # the index and the count of each loop around
+        self.iterations = []  # the index and the count of each loop around
         self.is_dynamic = kind == "dynamic" or (kind == "calls" and rng.random() < 0.3)
         self.large = kind == "large" or (kind == "smooth" and rng.random() < 0.15)
 
@@ -132,7 +132,7 @@ class _Maker:
         return layout
 
     def position(self, size):
-        fitting = [(index, times) for index, times in self.turns if at_most(times, size)]
+        fitting = [(index, times) for index, times in self.iterations if at_most(times, size)]
         if fitting and self.rng.random() < 0.7:
             index, times = self.rng.choice(fitting)
             return self.rng.choice([index, index, size - 1 - index, index + size - times])
@@ -390,7 +390,7 @@ class _Maker:
         attrs = {"body": body.graph, "times": times, "index": loop_index(times)}
         attrs |= {flag: True for flag in ("limited", "reverse") if rng.random() < 0.35}
         body.in_loop, body.large, body.is_dynamic = True, False, False
-        body.turns = [*self.turns, (attrs["index"], times)] if times != 0 else []
+        body.iterations = [*self.iterations, (attrs["index"], times)] if times != 0 else []
         limits = [Variable.holding(full(rng.randint(-1, 5), int64))] if "limited" in attrs else []
         with setting(graph=body.graph):
             for limit in [body.input(x.storage.type) for x in limits]:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -58,3 +59,16 @@ def test_a_pickle_of_the_first_release_opens_in_a_new_process():
     with (ROOT / "tests/data/objects1.pickle").open("rb") as file:
         done = subprocess.run([sys.executable, "-c", code], stdin=file, capture_output=True, text=True)
     assert done.stdout == "[[3.0]] [9.0] compiled_grad.Size([1, 1]) cpu 2.0\n", done.stderr
+
+
+def test_every_class_says_what_it_is():
+    trees = ((place, ast.parse(path.read_text(encoding="utf-8"))) for path, place in sources())
+    classes = ((place, x) for place, tree in trees for x in ast.walk(tree) if isinstance(x, ast.ClassDef))
+    assert [(place, x.name) for place, x in classes if not ast.get_docstring(x)] == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
+    files = [path for path, _ in sources()] + list((ROOT / "tests").rglob("*.py"))
+    assert [name for name in named if not any(path.match(name) for path in files)] == []
+    assert len(named) > 40

@@ -17,6 +17,8 @@ def tie_to_input(output: State, input: State, step: Step, argument: int, positio
 
 
 class _Alias:
+    """The tie between a Function's output and the input that it views."""
+
     def __init__(self, output: State, input: State, step: Step, argument: int, position: int) -> None:
         self._output, self._layout, self._type = weakref.ref(output.variable), output.layout, output.type
         self._input, self._source = input, input.variable
@@ -52,7 +54,7 @@ class _Alias:
         """The output, had the Function been applied to the input as it is now."""
         parents: list[Step | None] = [None] * len(self._step.parents)
         parents[self._argument] = self._input.uncut_history()
-        step = self._step.twin(parents)
+        step = self._step.with_parents(parents)
         result = Variable(self._source.storage)
         place(result, self._layout, OutputStep(step, self._position, self._type))
         return result

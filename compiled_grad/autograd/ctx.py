@@ -65,14 +65,14 @@ def _has_tensor(item: Any, depth: int = 4) -> bool:
 
 @contextmanager
 def showing(
-    ctx: FunctionCtx, attributes: Mapping[str, Any], stand_ins: Iterable[tuple[Tensor, Tensor]]
+    ctx: FunctionCtx, attributes: Mapping[str, Any], proxies: Iterable[tuple[Tensor, Tensor]]
 ) -> Iterator[None]:
     """For the length of a block `ctx` has these attributes, and each pair's first tensor is its second.
 
     What is shown may have the Function in its history, so it would make a cycle if it stayed.
     """
     changes: list[tuple[Any, str, Any]] = [(ctx, name, value) for name, value in attributes.items()]
-    changes += [(tensor, "_state", other._state) for tensor, other in stand_ins if tensor is not other]
+    changes += [(tensor, "_state", other._state) for tensor, other in proxies if tensor is not other]
     before = [getattr(holder, name) for holder, name, _ in changes]
     try:
         for change in changes:

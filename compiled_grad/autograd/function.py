@@ -24,7 +24,7 @@ from .aliased import tie_to_input
 from .ctx import FunctionCtx, showing
 from .kept import NO_OUTPUT, KeepingStep
 from .rerun import Forward
-from .watch import Watch
+from .watch import ForwardWatch
 
 _TWICE = "trying to differentiate twice a Function that is marked once_differentiable"
 
@@ -40,7 +40,7 @@ class FunctionStep(KeepingStep):
         super().__init__(forward.function, ctx, parents)
         self.inputs, self.outputs = _types(forward.args), _types(outputs)
 
-    def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+    def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         if NO_OUTPUT in gradient:
             raise ProgramError(_TWICE)
         function, ctx = self.callback.function, self.callback.ctx
@@ -138,7 +138,7 @@ class Function:
 def _record(forward: Forward, inputs: Sequence[State | None]) -> Any:
     parents, name = [x.history() if x else None for x in inputs], forward.function.__name__
     trail = trail_of(name, [x.read() for x in inputs if x], next(filter(None, parents)))
-    watch = Watch()
+    watch = ForwardWatch()
     # A compiled function that forward calls would use the generator unseen.
     for tensor in (*forward.args, None if context.graph else default_state()):
         if isinstance(tensor, Tensor):
@@ -226,7 +226,7 @@ def _output(
 
 
 class _Transposed(Function):
-    """Forward mode differentiates a backward at zero. This stands for one whose derivative is `jvp`."""
+    """A backward whose derivative is `jvp`, since forward mode differentiates a backward at zero."""
 
     @staticmethod
     def forward(ctx: Any, function: Any, original: FunctionCtx, types: Any, *cotangents: Any) -> Any:
@@ -241,8 +241,8 @@ class _Transposed(Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
         saved = iter(ctx.saved_tensors)
-        stand_ins, attributes = list(zip(ctx.made, saved)), dict(zip(ctx.named, saved))
-        with showing(ctx.original, attributes | {"_saved": tuple(saved)}, stand_ins):
+        proxies, attributes = list(zip(ctx.made, saved)), dict(zip(ctx.named, saved))
+        with showing(ctx.original, attributes | {"_saved": tuple(saved)}, proxies):
             results = ctx.function.jvp(ctx.original, *tangents)
         return None, None, None, *(results if isinstance(results, tuple) else [results])
 
@@ -265,6 +265,8 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Final(Function):
+    """Passes gradients on, and refuses to be differentiated."""
+
     @staticmethod
     def forward(ctx: Any, results: Any, *sources: Tensor) -> Any:
         return results

@@ -27,6 +27,8 @@ class RemovableHandle:
 
 @dataclass(eq=False)
 class Hook:
+    """One function that was registered on a tensor."""
+
     function: Callable[[Tensor], Tensor | None]
     too_late: bool = (
         False  # to change what flows on, because a compiled backward has already used the gradient
@@ -54,7 +56,7 @@ class Hook:
 
 @dataclass(eq=False, kw_only=True)
 class PostHook(Hook):
-    """It leaves the gradient alone. `accumulate` calls its function once `.grad` is set."""
+    """A hook that `accumulate` calls once `.grad` is set. It leaves the gradient alone."""
 
     tensor: Tensor
 

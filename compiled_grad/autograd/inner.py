@@ -44,7 +44,7 @@ class InnerHistory:
             )
         copies: dict[Any, Any] = dict(ends)
         for step in self.steps:
-            copy = copies[step] = step.twin([copies.get(parent, parent) for parent in step.parents])
+            copy = copies[step] = step.with_parents([copies.get(parent, parent) for parent in step.parents])
             copy.hooks, copy.guards, copy.leaves = step.hooks, None, step.leaves
             renew_literals(copy)
         for (step, name), history in self._histories.items():

@@ -1,7 +1,7 @@
 """The tensors that a Function's `forward` leaves for its `backward`, and how they get there.
 
 Their values are saved values of the step, like any op's. Backward gets the very tensor while that still has
-the values and the history that it had, and otherwise a stand-in that does.
+the values and the history that it had, and otherwise a proxy that does.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..ir.types import NOTHING
 from .ctx import FunctionCtx, holds_data
 from .inner import InnerHistory
 from .rerun import Forward, RerunStep
-from .watch import Watch, held, hold, is_derived, snapshot
+from .watch import ForwardWatch, held, hold, is_derived, snapshot
 
 NO_OUTPUT = -1  # the position of what a `once_differentiable` Function made, which has no derivative
 _LISTS = ("_saved", "_saved_for_forward")
@@ -65,7 +65,7 @@ class KeepingStep(Step):
         self.modes = {"autocast": context.autocast, "examples": context.examples}
 
     def keep(
-        self, forward: Forward, watch: Watch, outputs: Mapping[State, int], memory: Collection[Storage]
+        self, forward: Forward, watch: ForwardWatch, outputs: Mapping[State, int], memory: Collection[Storage]
     ) -> None:
         """`outputs` has the position of each differentiable one, and `memory` is theirs."""
         ctx = self.callback.ctx
@@ -89,7 +89,7 @@ class KeepingStep(Step):
                 self.save(i, value.with_step(None) if i in self.roots or i in self.results else value)
         self._note_data()
 
-    def _keep_made(self, made: Sequence[Tensor], forward: Forward, watch: Watch) -> None:
+    def _keep_made(self, made: Sequence[Tensor], forward: Forward, watch: ForwardWatch) -> None:
         """Keep what it takes to give each of them a history."""
         intermediates = []
         for i, state in enumerate(map(state_of, made)):
@@ -107,7 +107,7 @@ class KeepingStep(Step):
         if self.roots:
             self._keep_inner(watch)
 
-    def _keep_inner(self, watch: Watch) -> None:
+    def _keep_inner(self, watch: ForwardWatch) -> None:
         outside = {x.value.step: x for x in watch.sources.values() if x.value.step}
         self.inner = InnerHistory(self.roots.values(), outside, watch.start)
         self.saved |= self.inner.values()
@@ -204,5 +204,5 @@ def _lend(value: Value, original: Tensor | None) -> Tensor:
 
 
 def _is_same_history(first: Step, second: Step) -> bool:
-    """A trace may have two stand-ins for one history outside."""
+    """A trace may have two proxies for one history outside."""
     return first is second or bool(context.trace and current_trace().is_same_history(first, second))

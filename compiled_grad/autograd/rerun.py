@@ -21,7 +21,7 @@ from ..ops.floats import finfo
 from ..passes.autodiff.backward import backpropagate, unanchored, upstream
 from .ctx import FunctionCtx
 from .effects import taken_back
-from .watch import Held, Watch, held, hold, is_derived, snapshot
+from .watch import ForwardWatch, Held, held, hold, is_derived, snapshot
 
 _INSTEAD = "save the inputs, and compute the rest from them in backward"
 
@@ -44,7 +44,7 @@ class Forward:
         self.function.setup_context(ctx, self.args, result)
         return ctx, result
 
-    def for_later(self, watch: Watch) -> Forward:
+    def for_later(self, watch: ForwardWatch) -> Forward:
         numbers = {state: number for number, state in enumerate(watch.sources)}
         return replace(
             self,
@@ -63,7 +63,7 @@ def _is_left_out(argument: Any) -> bool:
     return isinstance(argument, Tensor) and not is_weak(argument)
 
 
-class _StandIns(Watch):
+class _Proxies(ForwardWatch):
     """Each tensor from outside gets a copy, so that no write and no random draw counts twice."""
 
     def __init__(self, forward: Forward, values: Sequence[Value]) -> None:
@@ -111,10 +111,10 @@ class RerunStep(Step):
         self.callback = replace(self.callback, args=(), keywords={}, sources=())
         super().release(location)
 
-    def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+    def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         sources = [_start(self.saved[i], parent) for i, parent in enumerate(self.parents)]
         with setting(recording=True, strict=False, transposing=False, location=None, **self.modes):
-            watch = _StandIns(self.callback, sources)
+            watch = _Proxies(self.callback, sources)
             made = self._matched(self._run(watch))
         seeds = []
         for position, cotangent in gradient.items():
@@ -127,7 +127,7 @@ class RerunStep(Step):
         found = backpropagate(seeds, targets, retain=True, create_graph=context.recording)
         return [unanchored(found[x.step]) if x.step in found else None for x in sources]
 
-    def _run(self, watch: _StandIns) -> list[State]:
+    def _run(self, watch: _Proxies) -> list[State]:
         try:
             with taken_back([self.callback.run]):
                 with setting(watch=watch, hidden=True):

@@ -7,6 +7,8 @@ from ..core.tensor import Tensor, state_of, tensor_of
 
 
 class _EveryTensor(type):
+    """The metaclass by which every tensor is a `Variable`."""
+
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor)
 

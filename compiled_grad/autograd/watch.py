@@ -39,19 +39,21 @@ def is_derived(state: State) -> bool:
     return bool(state.variable.head or cuts(state.variable.trail))
 
 
-class Source(NamedTuple):
+class Taken(NamedTuple):
+    """A tensor that `forward` took from outside."""
+
     tensor: Tensor
     value: Value  # when it was first used
 
 
-class Watch:
-    """As `context.watch`, it hears of each tensor that is made or used."""
+class ForwardWatch:
+    """The `context.watch` of a `forward`, which hears of each tensor that is made or used."""
 
     def __init__(self) -> None:
         self._outer, self._graph, self._trace = context.watch, context.graph, context.trace
         self.replaces: bool = bool(self._outer and self._outer.replaces)  # whether `using` gives other states
         self.start = Step("forward", (), NOTHING).time
-        self.sources: dict[State, Source] = {}
+        self.sources: dict[State, Taken] = {}
         self.made = weakref.WeakKeyDictionary[State, None]()
         self._met: dict[State, State] = {}
 
@@ -71,7 +73,7 @@ class Watch:
 
     def _meet(self, tensor: Tensor) -> State:
         state = state_of(tensor)
-        self.sources.setdefault(state, Source(tensor, snapshot(state)))
+        self.sources.setdefault(state, Taken(tensor, snapshot(state)))
         return self._outer.using(tensor) if self._outer else tensor._state
 
     def made_and_kept(self, holder: Any) -> list[Tensor]:

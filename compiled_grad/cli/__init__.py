@@ -189,10 +189,10 @@ def run(
     A backward takes the arguments of its forward, which runs first, and then its own.
     """
     from ..ir.context import printable
-    from .calls import Call
+    from .calls import Invocation
     from .values import format_literal, save
 
-    call = Call(source, inputs or [], function, target, state)
+    call = Invocation(source, inputs or [], function, target, state)
     results = call()
     if outputs:
         save(results, outputs)
@@ -217,14 +217,14 @@ def bench(
     json: Json = False,
 ) -> None:
     """Time calls from Python, with their copies in and out."""
-    from .calls import Call, time_calls
+    from .calls import Invocation, time_calls
     from .sources import load
 
     if profile and (json or state or function):
         raise typer.BadParameter("it takes neither --json, --state nor --function", param_hint="--profile")
     if profile:
         return _show(load(source, inputs or [], runs=True).profile(target or "cpu"))
-    _show(time_calls(Call(source, inputs or [], function, target, state), runs, json))
+    _show(time_calls(Invocation(source, inputs or [], function, target, state), runs, json))
 
 
 @app.command(epilog="Example: compiled-grad inspect model.vmfb --json")

@@ -21,7 +21,7 @@ from .sources import load
 from .values import read_inputs
 
 
-class Call:
+class Invocation:
     """A function of a module, loaded, with the inputs that the command line gives it."""
 
     def __init__(
@@ -80,7 +80,7 @@ def _choose(manifest: Manifest, name: str | None) -> str:
     return name
 
 
-def time_calls(call: Call, runs: int, as_json: bool) -> str:
+def time_calls(call: Invocation, runs: int, as_json: bool) -> str:
     call()  # the first call also allocates
     times = []
     for _ in range(runs):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..exporting.manifest import Tensor, describe, unseal
+from ..exporting.manifest import TensorInfo, describe, unseal
 from ..ir import parse
 from ..ir.context import printable
 from ..ir.errors import Error
@@ -42,7 +42,7 @@ def describe_module(path: Path, as_json: bool) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _listed(tensors: Iterable[Tensor]) -> str:
+def _listed(tensors: Iterable[TensorInfo]) -> str:
     return ", ".join(f"{tensor['name']}: {describe(tensor)}" for tensor in tensors)
 
 

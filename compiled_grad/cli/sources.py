@@ -11,7 +11,7 @@ import typer
 
 from ..compiling.findings import Findings
 from ..exporting import nesting
-from ..exporting.bundle import Bundle, Function, pair
+from ..exporting.bundle import Bundle, ModuleFunction, pair
 from ..ir import parse, parse_file
 from ..ir.context import setting
 from ..ir.errors import ArgumentError, ProgramError
@@ -27,7 +27,7 @@ from .stages import NamedPair
 from .values import read_inputs
 
 
-class Program(Protocol):
+class ProgramSource(Protocol):
     """What the commands need of a source."""
 
     @property
@@ -47,7 +47,9 @@ class Program(Protocol):
     def profile(self, target: str) -> str: ...
 
 
-def load(source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None, runs: bool = False) -> Program:
+def load(
+    source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None, runs: bool = False
+) -> ProgramSource:
     """`wrt` is None for no gradients, and empty for those of all floating-point arguments."""
     if python := re.fullmatch(r"(.+\.py)(?::(.*))?", source, re.DOTALL):
         from .python import PythonProgram
@@ -115,7 +117,7 @@ class TextProgram:
     def bundle(self) -> Bundle:
         takes = dict.fromkeys(self._names, nesting.TENSOR)
         if self._wrt is None:
-            return Bundle([Function.of("main", self.graph, self._names, takes, self._returns)], [])
+            return Bundle([ModuleFunction.of("main", self.graph, self._names, takes, self._returns)], [])
         joint, cotangents, gradients = self._joint()
         return Bundle(pair("main", joint, self._names, takes, self._returns, cotangents, gradients), [])
 

@@ -29,7 +29,7 @@ _HELP = "convert it with as_tensor() and use the tensor's ops, or do this outsid
 
 
 class ArrayRefusal(ProgramError):
-    """NumPy could do this, and a graph cannot."""
+    """The error for what NumPy could do, and a graph cannot."""
 
 
 def _reduction(name: str) -> Callable[..., Any]:
@@ -143,6 +143,8 @@ def _in_place(name: str) -> Callable[..., Any]:
 
 
 class ArrayArgument:
+    """The proxy of an array argument: a tensor that behaves as an array does, or refuses."""
+
     __slots__ = ("example", "refusals", "tensor")
     __class__ = np.ndarray  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]

@@ -41,10 +41,10 @@ from ..passes.autodiff.backward import (
     upstream,
 )
 from ..passes.autodiff.saved import SavedValues
-from .callbacks import Callbacks, Code
+from .callbacks import Callbacks, CallCode
 from .calls import Call, global_holders
 from .forms import Form, Symbols
-from .recipe import Exports
+from .recipe import Recipe
 from .trace import ProgramTrace
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ Locate = Callable[[int, Layout], tuple[Storage, Layout]]  # a region of a graph'
 
 
 class Residual(NamedTuple):
+    """A value that a compiled forward leaves for its backward."""
+
     memory: int
     layout: Layout
     step: Step | None
@@ -82,43 +84,43 @@ class Released(Step):
 class History:
     """A trace's own history, kept to be differentiated later."""
 
-    def __init__(self, trace: ProgramTrace, exports: Exports, programs: Programs) -> None:
+    def __init__(self, trace: ProgramTrace, recipe: Recipe, programs: Programs) -> None:
         self._programs, self._lock = programs, new_lock()
         self.inputs: dict[Step, int] = {}  # where it ends, with the index of the state outside
         for entry in trace.captures.values():
             self.inputs |= {step: entry.index for step in (entry.step, entry.proxy.leaf) if step}
-        leaves = (spec.step for spec in exports.tensors if isinstance(spec.step, Leaf))
+        leaves = (spec.step for spec in recipe.tensors if isinstance(spec.step, Leaf))
         self.leaves = [leaf for leaf in leaves if leaf not in self.inputs]
-        ends = [step for step in exports.steps() if step not in self.inputs]
+        ends = [step for step in recipe.steps() if step not in self.inputs]
         self.released = _released(ends)
         self.results = [step for step in ends if step not in self.released]
         self.positions = {step: position for position, step in enumerate(self.results)}
         self.residuals: dict[Residual, int] = {}
         self.guards: dict[Guard, int] = {}  # those on memory that outlives the call
         self._dimensions, self._buffers = trace.dimensions, dict[int, Type]()
-        self._saved = self._collect(exports)
+        self._saved = self._collect(recipe)
         self.shown = self._saved.shown
         parents = {parent for step in self._saved.by_step for parent in step.parents}
         # The whole gradient of these is known only inside: other results depend on them, or they have hooks.
         self.inner = [step for step in self.results if step in parents or step.hooks]
         self.targets: list[Any] = [*self.inputs, *self.leaves, *self.inner]
         callers = list(dict.fromkeys(x for step in self._saved.by_step for x in step.callers()))
-        self.callbacks = Callbacks(callers, exports) if callers else None
+        self.callbacks = Callbacks(callers, recipe) if callers else None
         self._behind: dict[Step, list[Step]] = {}
         self._visits: dict[Any, Visit] = {}
-        self._reaches: dict[bool, Reach] = {}  # as in `Code`, if there is none
+        self._reaches: dict[bool, Reach] = {}  # as in `CallCode`, if there is none
         self._kept: dict[frozenset[Step], set[int]] = {}
 
-    def _collect(self, exports: Exports) -> SavedValues:
+    def _collect(self, recipe: Recipe) -> SavedValues:
         def keep(value: Value, step: Step | None) -> int:
             if step and step not in self.inputs:
                 self.positions.setdefault(step, len(self.positions))
-            entry = Residual(exports.memory(value.storage), value.layout, step)
+            entry = Residual(recipe.memory(value.storage), value.layout, step)
             self._buffers[entry.memory] = value.storage.type
             return self.residuals.setdefault(entry, len(self.residuals))
 
         saved = SavedValues(self.results, keep, captured_by)
-        self.guards = {g: exports.memory(g.storage) for g in saved.hits if exports.outlives(g.storage)}
+        self.guards = {g: recipe.memory(g.storage) for g in saved.hits if recipe.outlives(g.storage)}
         return saved
 
     def joined_ends(self, outer: dict[Step, Step]) -> Step:
@@ -282,7 +284,7 @@ class CompiledStep(Step):
         self.program, self.history, self.outputs, self.positions = program, history, {}, {}
         self.releases: list[tuple[frozenset[Step], Location]] = []
         self.visiting = frozenset[Step]()
-        self.code: Code | None = None
+        self.code: CallCode | None = None
         for step in history.results:
             output = results[step] = OutputStep(
                 self, history.positions[step], concrete(step.type), step.location
@@ -305,7 +307,7 @@ class CompiledStep(Step):
         known = self.outputs.get(self.positions[name])
         return (known and known()) or OutputStep(self, self.positions[name], self.saved[name].type)
 
-    def pulls_with_code(self) -> bool:
+    def runs_user_code(self) -> bool:
         return self.code is not None
 
     def shown(self) -> set[int]:
@@ -318,7 +320,7 @@ class CompiledStep(Step):
         behind = influences(self.inner_result(position))
         return [parent for inner, parent in zip(self.history.targets, self.parents) if inner in behind]
 
-    def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+    def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         return self.history.differentiate(self, gradient, wanted)
 
     def begin(self, visit: Visit) -> None:

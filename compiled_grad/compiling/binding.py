@@ -24,6 +24,8 @@ _BORROWS, _GRAD_STAMP = attrgetter("borrows"), attrgetter("grad_stamp")
 
 
 class Binding:
+    """One program with one set of captured tensors, ready to run."""
+
     def __init__(self, program: Program, states: list[Any]) -> None:
         self.program = program
         self._executable, self._memory = program.executable, program.executable.memory
@@ -43,7 +45,7 @@ class Binding:
         self._written = {program.buffers[p].locate(states)[0] for p in program.writes}
         self._captured = states[program.fresh :]
         # A forward alone neither reads nor sets a `.grad`, so `zero_grad` and `backward` leave it bound.
-        uses_grads = program.read_grads or any(kind == "state" for (kind, _), _ in program.exports.grads)
+        uses_grads = program.read_grads or any(kind == "state" for (kind, _), _ in program.recipe.grads)
         self._graded = list(filter(None, self._captured)) if uses_grads else []
         self._taken = self._written | set(self._captured)
         for state in filter(None, self._captured):

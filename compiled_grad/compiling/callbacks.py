@@ -15,19 +15,19 @@ from ..core.tensor import Tensor
 from ..guards.blueprint import Blueprint
 from ..guards.reach import Reach
 from ..ir.eager.history import Step
-from .recipe import Exports
+from .recipe import Recipe
 
 
 class Callbacks:
-    """Those of one trace. Its steps hold none of them, but while a backward is traced."""
+    """The user's backward code of one trace. Its steps hold that only while a backward is traced."""
 
-    def __init__(self, steps: Sequence[Step], exports: Exports) -> None:
+    def __init__(self, steps: Sequence[Step], recipe: Recipe) -> None:
         def is_leaf(item: Any) -> bool:
-            return isinstance(item, Tensor) or type(item) is Number or exports.is_outside(item)
+            return isinstance(item, Tensor) or type(item) is Number or recipe.is_outside(item)
 
         self._steps = steps
         self.blueprint = Blueprint([(step.hooks, step.callback) for step in steps], is_leaf)
-        self.leaves = list(map(exports.leaf_for_backward, self.blueprint.leaves))
+        self.leaves = list(map(recipe.leaf_for_backward, self.blueprint.leaves))
         self.blueprint.forget()
         self._install([(step.hooks and [_absent], None) for step in steps])
 
@@ -45,8 +45,8 @@ class Callbacks:
             self._install(before)
 
 
-class Code:
-    """Those of one call. Calls with the same leaves share them, until a backward changes something."""
+class CallCode:
+    """One call's callbacks. Calls with the same leaves share them, until a backward changes something."""
 
     def __init__(self, callbacks: Callbacks, leaves: list[Any]) -> None:
         self._callbacks, self.leaves = callbacks, leaves
@@ -66,24 +66,24 @@ class Code:
         """The run-time numbers of the forward are run-time numbers of the backward too."""
         return not self._numbers.isdisjoint(map(id, value if type(value) is tuple else [value]))
 
-    def detached(self) -> Code:
+    def detached(self) -> CallCode:
         """Takes the objects away from the calls that shared them."""
-        own = Code(self._callbacks, self.leaves)
+        own = CallCode(self._callbacks, self.leaves)
         own._objects, self._objects, self.reaches = self._objects, None, {}
         return own
 
-    def released(self) -> Code:
+    def released(self) -> CallCode:
         """One that does not keep the call's arguments alive."""
         is_argument = [
             kind == "state" and type(x) is not _Weak
             for x, (kind, _) in zip(self.leaves, self._callbacks.leaves)
         ]
         leaves = [_Weak(x) if weakly else x for x, weakly in zip(self.leaves, is_argument)]
-        return Code(self._callbacks, leaves) if any(is_argument) else self
+        return CallCode(self._callbacks, leaves) if any(is_argument) else self
 
 
 class _Weak(weakref.ref[Any]):
-    """Unlike a reference of the user's, this stands for its object."""
+    """A weak reference that stands for its object, unlike one of the user's."""
 
 
 def _absent(gradient: Any) -> NoReturn:

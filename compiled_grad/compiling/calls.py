@@ -17,6 +17,8 @@ Run = Callable[[Snapshot, Walk], Any]
 
 
 class Call(NamedTuple):
+    """What chooses a program: a key, the tensors, and the Python state that can be reached."""
+
     key: tuple[Any, ...]
     states: list[State]
     function: Any  # with the objects, all that can reach Python state

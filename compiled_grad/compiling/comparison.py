@@ -50,7 +50,6 @@ def _behaviour(program: Program, states: Sequence[Any], objects: Sequence[Any]) 
         "the tensors that it uses": [memory(x.index) for buffer in program.buffers for x in buffer.members],
         "its result": value(program.result),
         "what it changes": [(leaf("object", x.holder), value(x.key), value(x.value)) for x in program.edits],
-        "what it constructs": program.makes_objects
-        and (program.exports.blueprint.data, value(program.parts)),
+        "what it constructs": program.makes_objects and (program.recipe.blueprint.data, value(program.parts)),
         "what it prints": list(map(value, program.prints)),
     }

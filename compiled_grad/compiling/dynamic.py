@@ -22,6 +22,8 @@ _EXAMPLE = 'write dynamic={"x": {0: "batch"}}'
 
 
 class DynamicCall(NamedTuple):
+    """The sizes that one call gives to the named axes."""
+
     key: tuple[Any, ...]  # like that of the arguments, but the same for all sizes
     sizes: Sizes
     layouts: dict[int, Layout]  # by the index of the state
@@ -36,6 +38,8 @@ class DynamicCall(NamedTuple):
 
 
 class _Axis(NamedTuple):
+    """One named axis of an argument."""
+
     position: int  # of its tensor among the arguments' leaves
     axis: int
     name: str
@@ -51,6 +55,8 @@ def parameters_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 class DynamicAxes:
+    """The named axes of a function's arguments."""
+
     def __init__(self, function: Callable[..., Any], axes: Axes) -> None:
         if not isinstance(axes, Mapping) or not all(isinstance(named, Mapping) for named in axes.values()):
             raise ArgumentTypeError("`dynamic` maps arguments to the names of their axes", help=_EXAMPLE)

@@ -25,6 +25,8 @@ from .program import Program
 
 @dataclass
 class _Saved:
+    """A value that an op saved for backward."""
+
     op: str
     location: Location
     storage: Storage
@@ -39,7 +41,7 @@ class _Saved:
 
     def __str__(self) -> str:
         text = f"{_region(self.storage, self.layout)}, {self.nbytes} bytes"
-        return f"{text} a turn" if self.is_in_loop else text
+        return f"{text} an iteration" if self.is_in_loop else text
 
 
 def _region(storage: Storage, layout: Layout) -> str:
@@ -64,6 +66,8 @@ def _subscript(span: range, size: Any) -> str:
 
 
 class _Observer:
+    """Notes each save and each write while a function is traced."""
+
     def __init__(self) -> None:
         self.saved: dict[Storage, list[_Saved]] = {}
         self._outer: dict[Graph, Graph | None] = {}  # of each loop's body
@@ -72,7 +76,7 @@ class _Observer:
         return graph is not None and (graph is whole or self.is_part(self._outer.get(graph), whole))
 
     def looping(self, step: Step, body: Graph, tape: Tape) -> None:
-        """A value that outlasts its own turn meets the writes of the later ones, and those after the loop."""
+        """A value that outlasts its iteration meets the writes of later ones, and those after the loop."""
         self._outer[body] = context.graph
         for entry in (x for storage, saved in self.saved.items() if storage.graph is body for x in saved):
             entry.is_in_loop = True
@@ -98,7 +102,7 @@ class _Observer:
 
 
 def _findings(saved: list[_Saved], program: Program) -> Findings:
-    lent = dict(enumerate(buffer.storage for buffer in program.buffers)) | program.exports.visible()
+    lent = dict(enumerate(buffer.storage for buffer in program.buffers)) | program.recipe.visible()
     borrowed = {(lent[memory], layout) for memory, layout, _ in program.history.residuals if memory in lent}
     found = Findings([], [], [], [])
     for x in saved:

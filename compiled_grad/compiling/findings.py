@@ -10,12 +10,16 @@ _TITLES = ("saved for backward", "aliases", "copies", "guards for a backward aft
 
 
 class Finding(NamedTuple):
+    """One line of the report."""
+
     location: Location
     text: str
     bytes: Size | None = None
 
 
 class Findings(NamedTuple):
+    """The report, by section."""
+
     saved: list[Finding]
     aliases: list[Finding]
     copies: list[Finding]

@@ -7,7 +7,7 @@ V = TypeVar("V")
 
 
 class LimitedDict(dict[K, V]):
-    """Once it is full, a new key drives out the oldest."""
+    """A dict in which, once it is full, a new key drives out the oldest."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

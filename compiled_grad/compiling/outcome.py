@@ -21,7 +21,7 @@ from ..ir.eager.variable import Variable
 from ..ir.errors import UnsupportedError
 from ..ir.layout import Layout
 from .backward import CompiledStep, Released
-from .callbacks import Code
+from .callbacks import CallCode
 from .program import Program
 from .recipe import Filled, Template, TensorSpec
 
@@ -29,6 +29,8 @@ Steps = dict[Step, Step]  # outside, for each end of the trace's history
 
 
 class Outcome:
+    """One call's tensors, made from its output buffers by the program's recipe."""
+
     def __init__(
         self, program: Program, states: list[Any], outputs: dict[int, Storage], lasting: Steps | None
     ) -> None:
@@ -39,27 +41,27 @@ class Outcome:
         self._bases: dict[int, State] = {}
         self.tensors: dict[int, Tensor] = {}
         # Where inputs lay during the call, if its effects will move them.
-        self._homes = [buffer.locate(states) for buffer in program.buffers] if program.exports.moved else []
+        self._homes = [buffer.locate(states) for buffer in program.buffers] if program.recipe.moved else []
         self.step: CompiledStep | None = None
         self.is_settled = not program.crossings  # whether every `.grad` that the call read is as it was
 
     def finish(self, objects: Sequence[Any]) -> Any:
         """`objects` are those that the function could reach, then the other holders of its snapshot."""
-        program, exports, states, self._objects = self._program, self._program.exports, self._states, objects
+        program, recipe, states, self._objects = self._program, self._program.recipe, self._states, objects
         crossed = [[states[i].uncut_history() for i in indices] for _, indices, _ in program.crossings]
-        for index, required in exports.flags:
+        for index, required in recipe.flags:
             states[index].require_grad(required)
         if self._lasting is not None and program.has_fixed_history:
             self.steps = self._lasting
         else:
             self._connect()
-        for index, step in exports.rewritten:
+        for index, step in recipe.rewritten:
             if step:
                 rewrite_history(states[index], self.steps[step])
             else:
                 states[index].cut.clear()
         tensors, grads = (
-            (enumerate(exports.tensors), exports.grads) if self._lasting is None else program.unrecycled
+            (enumerate(recipe.tensors), recipe.grads) if self._lasting is None else program.unrecycled
         )
         for number, spec in tensors:
             self._make(number, spec)
@@ -74,7 +76,7 @@ class Outcome:
             with setting(recording=True):
                 resume(crossing, list(zip(steps, map(read, self._fill(gradients)))))
         if self.step and (callbacks := program.history.callbacks):
-            self.step.code = Code(callbacks, [self._leaf(*leaf) for leaf in callbacks.leaves])
+            self.step.code = CallCode(callbacks, [self._leaf(*leaf) for leaf in callbacks.leaves])
         for index, template in program.hooks:
             attach(states[index], self._fill(template))
         for edit in program.edits:
@@ -92,7 +94,7 @@ class Outcome:
     def _locate(self, memory: int, layout: Layout) -> tuple[Storage, Layout]:
         if memory < 0:
             storage = self._outputs[~memory]
-            storage.owned, storage.device = True, self._program.exports.devices[~memory]
+            storage.owned, storage.device = True, self._program.recipe.devices[~memory]
             return storage, layout
         storage, shift = (
             self._homes[memory] if self._homes else self._program.buffers[memory].locate(self._states)
@@ -114,7 +116,7 @@ class Outcome:
             self.step = CompiledStep(self._program, steps, self._locate, history.joined_ends(steps), steps)
 
     def _make(self, number: int, spec: TensorSpec) -> None:
-        memory, input, trail, is_tied = self._program.exports.variables[spec.variable]
+        memory, input, trail, is_tied = self._program.recipe.variables[spec.variable]
         storage, layout = self._locate(memory, spec.layout)
         step = spec.step and self.steps[spec.step]
         replaced: State | None = None if spec.input is None else self._states[spec.input]
@@ -159,7 +161,7 @@ class Outcome:
     @cached_property
     def _made(self) -> dict[int, Any]:
         program = self._program
-        return program.exports.blueprint.build([self._leaf(*leaf) for leaf in program.parts.leaves])[1]
+        return program.recipe.blueprint.build([self._leaf(*leaf) for leaf in program.parts.leaves])[1]
 
 
 def given_leaf(kind: str, which: Any, states: Sequence[State], objects: Sequence[Any]) -> Any:

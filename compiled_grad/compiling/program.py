@@ -26,12 +26,12 @@ from ..ir.placement import common_device
 from ..ir.types import Type
 from ..runtime.executable import Executable
 from .backward import History
-from .recipe import Exports, Template, TensorSpec, as_data
+from .recipe import Recipe, Template, TensorSpec, as_data
 from .trace import Buffer, ProgramTrace
 
 
 class Options(NamedTuple):
-    """Those of a compiled function."""
+    """The options of a compiled function."""
 
     name: str
     target: str | None = None
@@ -40,7 +40,7 @@ class Options(NamedTuple):
 
 
 class Program:
-    """The first `fresh` of the trace's states are arguments, which differ from call to call."""
+    """A graph with its recipe and its guards. The first `fresh` of its states are the arguments."""
 
     sizes = NO_SIZES  # of the symbols: see `SizedProgram`
     is_exceptional = False
@@ -54,30 +54,30 @@ class Program:
             # A later backward gets an argument of dynamic size as a saved value, which has its symbols.
             trace.provided |= {x: trace.proxy(x) for x in trace.states[:fresh] if trace.is_dynamic(x)}
             result = as_data(result, snapshot.index) if options.by_value else result
-            exports = self.exports = Exports(trace, snapshot.index, options.by_value)
-            hooks = exports.new_hooks(fresh)
-            exports.plan([result, trace.prints, hooks, [edit[1:3] for edit in snapshot.edits]])
+            recipe = self.recipe = Recipe(trace, snapshot.index, options.by_value)
+            hooks = recipe.new_hooks(fresh)
+            recipe.plan([result, trace.prints, hooks, [edit[1:3] for edit in snapshot.edits]])
             self._describe(result, trace.prints, hooks, snapshot.edits)
             self.crossings = [  # each with the states whose histories it enters, and their gradients
                 (
                     x,
                     list(map(trace.ends.__getitem__, x.gradients)),
-                    exports.template(list(map(wrap, x.gradients.values()))),
+                    recipe.template(list(map(wrap, x.gradients.values()))),
                 )
                 for x in trace.crossings
             ]
-            exports.add_changes_to_inputs()
+            recipe.add_changes_to_inputs()
             inputs = (buffer.storage.device for buffer in trace.buffers)
-            self.target = options.target or common_device([*inputs, *exports.devices])
-            self.history = History(trace, exports, programs.for_backward(self.target))
-            if exports.shared:
+            self.target = options.target or common_device([*inputs, *recipe.devices])
+            self.history = History(trace, recipe, programs.for_backward(self.target))
+            if recipe.shared:
                 self._describe(result, trace.prints, hooks, snapshot.edits)
             callbacks = self.history.callbacks
             self.needs_objects |= bool(callbacks and any(kind == "object" for kind, _ in callbacks.leaves))
         self.assumed = list(_assumed(snapshot, trace.states[:fresh]))
         self.dimensions = trace.dimensions
         if self.dimensions:
-            visible = [storage.data for storage in exports.visible().values()]
+            visible = [storage.data for storage in recipe.visible().values()]
             require_elements(self.dimensions, trace.graph)
             require_unseen_copies(self.dimensions, trace.graph, visible)
             self.dimensions.is_settled = True
@@ -99,11 +99,11 @@ class Program:
             buffer.position for buffer in self.buffers if any(x.index in self.varying for x in buffer.members)
         }
         trace.forget_states()
-        exports.forget()
+        recipe.forget()
 
     def _describe(self, result: Any, prints: list[Any], hooks: list[Any], edits: list[Edit]) -> None:
         """What each call returns, and does in Python."""
-        exports, template = self.exports, self.exports.template
+        recipe, template = self.recipe, self.recipe.template
         self.result, self.prints = template(result), list(map(template, prints))
         self.result.leaves[:] = [x if kind == "array" else (kind, x) for kind, x in self.result.leaves]
         for tensor in (x for kind, x in self.result.leaves if kind == "constant" and isinstance(x, Tensor)):
@@ -112,11 +112,9 @@ class Program:
         self.edits = [edit._replace(key=template(edit.key), value=template(edit.value)) for edit in edits]
         templates = [self.result, *self.prints, *(x for _, x in self.hooks)]
         templates += (x for edit in self.edits for x in (edit.key, edit.value))
-        makes = exports.shared or any(kind == "made" for x in templates for kind, _ in x.leaves)
+        makes = recipe.shared or any(kind == "made" for x in templates for kind, _ in x.leaves)
         # The leaves of the blueprint, if a call needs it.
-        self.parts = Template(
-            None, [exports.leaf(x, True) for x in exports.blueprint.leaves] if makes else []
-        )
+        self.parts = Template(None, [recipe.leaf(x, True) for x in recipe.blueprint.leaves] if makes else [])
         self.makes_objects = bool(makes)
         self.needs_objects = bool(makes or edits) or any(
             kind == "object" for x in templates for kind, _ in x.leaves
@@ -142,28 +140,23 @@ class Program:
     @cached_property
     def recycled(self) -> dict[int, int]:
         """Outputs that hold only a captured tensor's `.grad`. Until that is read, they can be reused."""
-        exports, found = self.exports, {}
-        for number, ((kind, index), template) in enumerate(exports.grads):
+        recipe, found = self.recipe, {}
+        for number, ((kind, index), template) in enumerate(recipe.grads):
             what, which = template.leaves[0]
             if kind == "state" and index not in self.varying and what == "tensor":
-                spec = exports.tensors[which]
-                memory = exports.variables[spec.variable].memory
-                if (
-                    memory < 0
-                    and exports.uses[~memory] == 1
-                    and exports.mentions[which] == 1
-                    and not spec.step
-                ):
+                spec = recipe.tensors[which]
+                memory = recipe.variables[spec.variable].memory
+                if memory < 0 and recipe.uses[~memory] == 1 and recipe.mentions[which] == 1 and not spec.step:
                     found[~memory] = number
         return found
 
     @cached_property
     def unrecycled(self) -> tuple[list[tuple[int, TensorSpec]], list[Any]]:
         """The tensors to make and the gradients to set when those of the last call are written again."""
-        exports, numbers = self.exports, set(self.recycled.values())
-        reused = {exports.grads[number][1].leaves[0][1] for number in numbers}
-        tensors = [(number, spec) for number, spec in enumerate(exports.tensors) if number not in reused]
-        return tensors, [grad for number, grad in enumerate(exports.grads) if number not in numbers]
+        recipe, numbers = self.recipe, set(self.recycled.values())
+        reused = {recipe.grads[number][1].leaves[0][1] for number in numbers}
+        tensors = [(number, spec) for number, spec in enumerate(recipe.tensors) if number not in reused]
+        return tensors, [grad for number, grad in enumerate(recipe.grads) if number not in numbers]
 
     @cached_property
     def has_fixed_history(self) -> bool:
@@ -178,9 +171,9 @@ class Program:
     @cached_property
     def only_returns_tensors(self) -> bool:
         """Whether all that a repeated call leaves to do is to return new tensors that share no memory."""
-        exports, (tensors, grads), leaves = self.exports, self.unrecycled, self.result.leaves
-        effects = exports.flags, exports.rewritten, exports.moved, self.crossings, self.prints, self.hooks
-        variables = [exports.variables[spec.variable] for _, spec in tensors]
+        recipe, (tensors, grads), leaves = self.recipe, self.unrecycled, self.result.leaves
+        effects = recipe.flags, recipe.rewritten, recipe.moved, self.crossings, self.prints, self.hooks
+        variables = [recipe.variables[spec.variable] for _, spec in tensors]
         for_backward = self.history.callbacks.leaves if self.history.callbacks else ()
         return (
             not (self.history.leaves or self.varying_ends or self.edits or self.makes_objects or any(effects))

@@ -34,13 +34,15 @@ _MODES = ("recording", "autocast")  # those that a function can change for good
 
 
 class Match(NamedTuple):
+    """A program that fits a call, with the tensors that it is to run on."""
+
     program: Program
     states: list[Any]
     reach: Reach
 
 
 class Programs:
-    """By key. The least recently added go when there are too many."""
+    """A function's programs, by key. The least recently added go when there are too many."""
 
     LIMIT = 256
     all: ClassVar[weakref.WeakSet[Programs]] = weakref.WeakSet()

@@ -21,6 +21,8 @@ _ENTRIES = 64
 
 @dataclass(slots=True)
 class Entry:
+    """What was found for one kind of call."""
+
     reach: Reach
     owners: list[Any]  # references to the objects among the arguments, which end this when one dies
     binding: Binding | None = None
@@ -28,7 +30,7 @@ class Entry:
 
 
 class Recent:
-    """For one thread, since a binding has buffers that two calls must not share."""
+    """One thread's latest calls. A binding has buffers that two calls must not share."""
 
     all: ClassVar[weakref.WeakSet[Recent]] = weakref.WeakSet()
 
@@ -64,5 +66,7 @@ gc.callbacks.append(_before_collection)
 
 
 class PerThread(threading.local):
+    """Each thread's own recent calls."""
+
     def __init__(self) -> None:
         self.recent = Recent()

@@ -25,6 +25,8 @@ from .trace import Input, ProgramTrace
 
 
 class VariableSpec(NamedTuple):
+    """How to make, or where to find, one variable after a call."""
+
     memory: int  # an input of the graph, or ~n for its output n
     input: int | None  # the state whose variable it is, if it is not new
     trail: Trail
@@ -40,6 +42,8 @@ class Filled(NamedTuple):
 
 
 class TensorSpec(NamedTuple):
+    """How to make one tensor after a call."""
+
     variable: int
     layout: Layout
     step: Step | None  # in the trace's own history
@@ -63,7 +67,9 @@ class Template(NamedTuple):
     leaves: list[tuple[str, Any]]
 
 
-class Exports:
+class Recipe:
+    """How a call's results and effects are made of the graph's outputs."""
+
     def __init__(self, trace: ProgramTrace, objects: dict[int, int], by_value: bool) -> None:
         """`objects` numbers those that are there before a call. `by_value` lets containers be copied."""
         self._trace, self._objects, self._by_value = trace, objects, by_value

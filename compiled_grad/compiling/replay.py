@@ -17,15 +17,17 @@ from ..ir.eager.history import Step
 from ..ir.eager.storage import Storage
 from ..ir.layout import Layout
 from .backward import CompiledStep
-from .callbacks import Code
+from .callbacks import CallCode
 from .outcome import Outcome, given_leaf
 from .program import Program
 
 
 class Replay:
+    """The part of a recipe that such a call needs, worked out once."""
+
     def __init__(self, program: Program, last: Outcome) -> None:
         """`last` has just finished. All its history but the call's own step serves later calls too."""
-        exports, history, leaves = program.exports, program.history, program.result.leaves
+        recipe, history, leaves = program.recipe, program.history, program.result.leaves
         self._program, self._leaves = program, [which for _, which in leaves]
         self._steps = {inner: outer for inner, outer in last.steps.items() if inner not in history.results}
         self._ends = history.joined_ends(self._steps)
@@ -33,8 +35,8 @@ class Replay:
         self._tensors = []
         for position, (kind, number) in enumerate(leaves):
             if kind == "tensor":
-                spec, grad = exports.tensors[number], last.tensors[number]._state.grad
-                self._tensors.append((position, spec, exports.variables[spec.variable], grad))
+                spec, grad = recipe.tensors[number], last.tensors[number]._state.grad
+                self._tensors.append((position, spec, recipe.variables[spec.variable], grad))
 
     def __call__(
         self, states: Sequence[State], outputs: Mapping[int, Storage], objects: Sequence[Any]
@@ -42,7 +44,7 @@ class Replay:
         program, leaves = self._program, self._leaves.copy()
         made: dict[Step, Step] = {}
         for n, storage in outputs.items():
-            storage.owned, storage.device = True, program.exports.devices[n]
+            storage.owned, storage.device = True, program.recipe.devices[n]
         if program.history.results:
             call = CompiledStep(
                 program, self._steps, partial(self._locate, states, outputs), self._ends, made
@@ -50,7 +52,7 @@ class Replay:
             if (callbacks := program.history.callbacks) and self._code:
                 parts = [given_leaf(*leaf, states, objects) for leaf in callbacks.leaves]
                 is_same = all(map(operator.is_, parts, self._code.leaves))
-                call.code = self._code if is_same else Code(callbacks, parts)
+                call.code = self._code if is_same else CallCode(callbacks, parts)
         for position, spec, (memory, _, trail, _), grad in self._tensors:
             step = spec.step and (made.get(spec.step) or self._steps[spec.step])
             state = State.over(outputs[~memory], spec.layout, step, trail)

@@ -36,6 +36,8 @@ def _forms(args: Sequence[Any]) -> list[Any] | None:
 
 
 class Shortcut:
+    """The last call's binding, and what a call must share with that one to use it."""
+
     def __init__(self, args: Sequence[Any], modes: Hashable, reach: Reach, binding: Binding) -> None:
         self._forms, self._modes, self._reach, self.binding = _forms(args), modes, reach, binding
         self.objects = reach.objects([])

@@ -20,6 +20,8 @@ from .trace import Buffer
 
 
 class SizedProgram(Program):
+    """A `Program` whose symbols have values."""
+
     def __init__(self, general: Program, sizes: Sizes) -> None:
         vars(self).update(vars(general))
         self.general, self.sizes, self._known = general, sizes, dict[Any, Any]()
@@ -35,9 +37,9 @@ class SizedProgram(Program):
             position: {self.concrete(region): writer for region, writer in regions.items()}
             for position, regions in general.writes.items()
         }
-        exports = self.exports = copy.copy(general.exports)
-        exports.tensors = [spec._replace(layout=self.concrete(spec.layout)) for spec in exports.tensors]
-        exports.grads = [(owner, self._template(grad)) for owner, grad in exports.grads]
+        recipe = self.recipe = copy.copy(general.recipe)
+        recipe.tensors = [spec._replace(layout=self.concrete(spec.layout)) for spec in recipe.tensors]
+        recipe.grads = [(owner, self._template(grad)) for owner, grad in recipe.grads]
         self.result, self.prints = self._template(general.result), list(map(self._template, general.prints))
         self.edits = [edit._replace(value=self._template(edit.value)) for edit in general.edits]
         self.parts = self._template(general.parts)

@@ -37,7 +37,7 @@ from ..ops.exchange import from_numpy
 from ..passes.loops.invariants import mentioned
 from .calls import Call
 from .forms import Form, Symbols
-from .values import Source, ValueGuard
+from .values import GuardedInput, ValueGuard
 
 Stray = Callable[[], State]  # a tensor that the function got in a way that no walk follows
 
@@ -159,9 +159,9 @@ class ProgramTrace(Trace):
                 require_none(ne(value, constant(value=self._answers[key])), message)
         return self._answers[key]
 
-    def _source(self, input: Node) -> Source:
+    def _source(self, input: Node) -> GuardedInput:
         member = self.buffers[self.contents.result.inputs.index(input)].members[0]
-        return Source(member.index, member.layout.offset, member.index < self._arguments)
+        return GuardedInput(member.index, member.layout.offset, member.index < self._arguments)
 
     def number(self, tensor: Tensor) -> Any:
         index = self.captures[proxy := state_of(tensor)].index

@@ -24,7 +24,7 @@ _FREE_PASSES = 16  # over the arguments, which may be as large as they like
 _view = PRIMITIVES["view"].evaluate
 
 
-class Source(NamedTuple):
+class GuardedInput(NamedTuple):
     """Where an input of the graph lies: it starts `before` elements ahead of one of a call's states."""
 
     state: int
@@ -39,7 +39,7 @@ class Source(NamedTuple):
         return _view(storage.data, layout=contiguous(type.shape).shift(start))  # type: ignore[no-any-return]
 
 
-def _runner(graph: Graph, sources: dict[Node, Source], sizes: Sizes) -> Formula:
+def _runner(graph: Graph, sources: dict[Node, GuardedInput], sizes: Sizes) -> Formula:
     sized = specialize(graph, sizes) if sizes else graph
     inputs = [(sources[node], own.type) for node, own in zip(graph.inputs, sized.inputs)]
     return lambda states: interpret(sized, *(x.read(states, type, sizes) for x, type in inputs))
@@ -49,11 +49,13 @@ class ValueGuard:
     """One graph for all of them, so that what they share is computed once."""
 
     def __init__(self) -> None:
-        self.sources: dict[Node, Source] = {}
+        self.sources: dict[Node, GuardedInput] = {}
         self._nodes: dict[Node, None] = {}
         self._answers: dict[Node, Array] = {}
 
-    def add(self, graph: Graph, sources: dict[Node, Source], states: Sequence[State], sizes: Sizes) -> Array:
+    def add(
+        self, graph: Graph, sources: dict[Node, GuardedInput], states: Sequence[State], sizes: Sizes
+    ) -> Array:
         """The graph's output now. The guard holds while it stays the same."""
         nodes, all_sources = self._nodes | dict.fromkeys(graph.nodes), self.sources | sources
         if any(node.op == "contract" or "body" in node.attrs for node in graph.nodes):

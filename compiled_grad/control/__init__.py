@@ -16,9 +16,9 @@ from ..ir.types import int64
 from ..ops.arguments import axis_of, integer
 from ..ops.creation import as_tensor
 from ..ops.yielding import weakened
-from .bounds import count_turns, end_of
-from .carry import Carry, Form, as_tensors
-from .turns import run_turns
+from .bounds import count_iterations, end_of
+from .carry import Carry, Nesting, as_tensors
+from .iterations import run_iterations
 
 __all__ = ["cond", "fori_loop", "scan", "while_loop"]
 _NOTHING: Any = object()
@@ -31,15 +31,15 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[..., Any], init_val: An
     """
     carry = Carry("fori_loop", None if init_val is _NOTHING else init_val)
     first, stop = end_of(lower), end_of(upper)
-    times, limit = count_turns(first, stop)
+    times, limit = count_iterations(first, stop)
 
-    def turn(index: Tensor) -> None:
+    def iteration(index: Tensor) -> None:
         if init_val is _NOTHING:
             body_fun(weakened(index + first))
         else:
             carry.set(body_fun(weakened(index + first), carry.get()))
 
-    run_turns("fori_loop", body_fun, times, turn, limit)
+    run_iterations("fori_loop", body_fun, times, iteration, limit)
     return carry.get()
 
 
@@ -56,22 +56,22 @@ def scan(
     leaves, structure = tree.flatten(xs)
     sequences = [None if x is None else _leading(as_tensor(x), dim) for x in leaves]
     times = _length(sequences, length)
-    carry, forms = Carry("scan", init), list[Form]()
+    carry, forms = Carry("scan", init), list[Nesting]()
 
-    def turn(index: Tensor) -> list[Value]:
+    def iteration(index: Tensor) -> list[Value]:
         slices = (None if x is None else x[index] for x in sequences)
         returned = combine_fn(carry.get(), tree.unflatten(structure, slices))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise ProgramError("the function given to scan must return a pair: the new carry, and an output")
         ys = as_tensors("scan", returned[1])
         if context.graph or not forms:  # of a body's traces, only the last counts
-            forms[:] = [Form(ys)]
+            forms[:] = [Nesting(ys)]
         forms[0].admit(ys, "the outputs of scan must be alike: one is {}, and another {}")
         outputs = forms[0].values(ys)
         carry.set(returned[0])
         return outputs
 
-    stacked = run_turns("scan", combine_fn, times, turn, reverse=reverse)
+    stacked = run_iterations("scan", combine_fn, times, iteration, reverse=reverse)
     return carry.get(), forms[0].rebuild(stacked)
 
 
@@ -107,13 +107,13 @@ def while_loop(
     goes_on = _truth("while_loop", cond_fn(*carry.get())).clone()
     limit = goes_on * times
 
-    def turn(index: Tensor) -> None:
+    def iteration(index: Tensor) -> None:
         returned = body_fn(*carry.get())
         carry.set(tuple(returned) if is_several and isinstance(returned, tuple | list) else (returned,))
         goes_on.copy_(_truth("while_loop", cond_fn(*carry.get())))
         limit.copy_(limit.where(goes_on, index + 1))
 
-    run_turns("while_loop", (cond_fn, body_fn), times, turn, limit)
+    run_iterations("while_loop", (cond_fn, body_fn), times, iteration, limit)
     bound = "the limit of {detail}" if max_steps is None else "max_steps={detail}"
     message = f"the condition of while_loop still holds after {bound} steps"
     check(~read(goes_on), full(times, int64), kind="runtime", message=message)
@@ -129,7 +129,7 @@ def cond(
         return Carry("cond", (true_fn if holds else false_fn)(*operands)).get()
     holds, made = _truth("cond", pred), list[Carry]()
 
-    def turn(branch: Callable[..., Any]) -> None:
+    def iteration(branch: Callable[..., Any]) -> None:
         returned = branch(*operands)
         if not made:
             made.append(Carry.like("cond", returned))
@@ -137,7 +137,7 @@ def cond(
 
     limits = holds.long(), (~holds).long()
     for branch, limit in zip((true_fn, false_fn), limits):
-        run_turns("cond", (branch, operands), 1, lambda _, branch=branch: turn(branch), limit)  # type: ignore[misc]
+        run_iterations("cond", (branch, operands), 1, lambda _, branch=branch: iteration(branch), limit)  # type: ignore[misc]
     return made[0].get()
 
 

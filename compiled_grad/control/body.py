@@ -27,7 +27,7 @@ from .printing import Line, emit
 
 
 class BodyTrace(Trace):
-    """It sees the history outside, so it decides at once what a compiled function checks in each call."""
+    """A trace that sees the history outside, and so decides at once what `compile` checks in each call."""
 
     def refuse(self, what: str, help: str) -> NoReturn:
         raise UnsupportedError(f"the body of {self.name} cannot {what}", (here(), ""), help=help)

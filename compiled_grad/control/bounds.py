@@ -1,4 +1,4 @@
-"""How many turns a `fori_loop` has. More than a loop's index can count are refused, and never cut short."""
+"""How many iterations a `fori_loop` has. More than its index can count are refused, and never cut short."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from ..ir.types import int64
 from ..ops.arguments import integer
 from .positions import highest
 
-_TOO_MANY = f"a loop has at most {UNBOUNDED:,} turns, and this one has "
+_TOO_MANY = f"a loop has at most {UNBOUNDED:,} iterations, and this one has "
 
 
 def end_of(given: Any) -> Any:
@@ -23,8 +23,8 @@ def end_of(given: Any) -> Any:
     return given.reshape(()).to(int64, copy=True)
 
 
-def count_turns(first: Any, stop: Any) -> tuple[Size, Tensor | None]:
-    """A bound on the turns and, if only the run will tell, their number."""
+def count_iterations(first: Any, stop: Any) -> tuple[Size, Tensor | None]:
+    """A bound on the iterations and, if only the run will tell, their number."""
     count = stop - first
     if not isinstance(count, Tensor):
         return count, _checked_size(count)

@@ -27,7 +27,7 @@ _SAME = "the body of {name} must return a carry like the one that it was given: 
 _NUMBERS = "shapes and dtypes must agree; a Python number takes the dtype of the tensor in its place"
 
 
-class Slot(NamedTuple):
+class Carried(NamedTuple):
     """One tensor of a nest."""
 
     shape: Shape
@@ -36,14 +36,14 @@ class Slot(NamedTuple):
     is_open: bool  # it has been weak, so its dtype is not the user's choice
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Slot:
+    def of(cls, tensor: Tensor) -> Carried:
         return cls(*state_of(tensor).type, is_weak(tensor), is_weak(tensor))
 
     @property
     def stored(self) -> DType:
         return float64 if self.is_weak and self.dtype.is_floating_point else self.dtype
 
-    def joined(self, other: Slot) -> Slot | None:
+    def joined(self, other: Carried) -> Carried | None:
         """What this slot must become to take the other's tensor, if it may."""
         if self.shape != other.shape:
             return None
@@ -53,19 +53,19 @@ class Slot(NamedTuple):
             return self if self.dtype is other.dtype else None
         yields = self.is_weak and other.dtype.is_floating_point
         dtype = other.dtype if yields else promote_types(self.dtype, other.dtype)
-        return Slot(self.shape, dtype, other.is_weak and (self.is_weak or dtype is not self.dtype), True)
+        return Carried(self.shape, dtype, other.is_weak and (self.is_weak or dtype is not self.dtype), True)
 
     def __str__(self) -> str:
         return str(Type(self.shape, self.dtype))
 
 
-class Form:
+class Nesting:
     """A nest of tensors, without their values. None may stand in a tensor's place."""
 
     def __init__(self, nest: Any) -> None:
         leaves, self._structure = tree.flatten(nest)
         self._present = [x is not None for x in leaves]
-        self.slots = [Slot.of(x) for x in leaves if x is not None]
+        self.slots = [Carried.of(x) for x in leaves if x is not None]
 
     def rebuild(self, tensors: Sequence[Tensor]) -> Any:
         """From what `values` gave."""
@@ -80,8 +80,8 @@ class Form:
 
     def admit(self, nest: Any, message: str) -> bool:
         """Change the slots that were numbers so that the nest fits, and say whether there were any."""
-        other = Form(nest)
-        slots = list(filter(None, map(Slot.joined, self.slots, other.slots)))
+        other = Nesting(nest)
+        slots = list(filter(None, map(Carried.joined, self.slots, other.slots)))
         if (self._structure, self._present, len(slots)) != (
             other._structure,
             other._present,
@@ -111,11 +111,11 @@ def tensors_of(nest: Any) -> list[Tensor]:
 
 
 class Carry:
-    """Each turn gets tensors that share memory with no other."""
+    """Each iteration gets tensors that share memory with no other."""
 
     def __init__(self, name: str, first: Any, values: Sequence[Value] | None = None) -> None:
         first = as_tensors(name, first)
-        self._name, self._form, self._graph = name, Form(first), context.graph
+        self._name, self._form, self._graph = name, Nesting(first), context.graph
         values = self._form.values(first) if values is None else values
         self._variables = [Variable.holding(copy(value)) for value in values]
 

@@ -26,9 +26,9 @@ from ..ir.primitives.control import UNBOUNDED
 from ..ir.primitives.memory import copy
 from ..ir.sizes import Size, at_most
 from ..ir.types import Type, int64
-from ..ops.selected import Selection
+from ..ops.selected import SelectionLink
 from ..passes.autodiff.backward import Ancestry, Seeds, upstream
-from ..passes.autodiff.scope import LoopScope, Turns
+from ..passes.autodiff.scope import Iterations, LoopScope
 from .body import BodyTrace
 from .overlap import Overlap
 from .printing import Rows, map_tensors
@@ -39,9 +39,9 @@ _DETACH = "detach() what comes from there, or call backward() after the loop"
 class LoopTrace(BodyTrace, LoopScope):
     """One trace stands for every iteration, so what one leaves for the next is kept in tensors outside."""
 
-    def __init__(self, name: str, turns: Turns, earlier: Self | None) -> None:
+    def __init__(self, name: str, iterations: Iterations, earlier: Self | None) -> None:
         contents = Contents()
-        LoopScope.__init__(self, name, turns, earlier, contents.source)
+        LoopScope.__init__(self, name, iterations, earlier, contents.source)
         BodyTrace.__init__(self, name, contents)
         self.code: list[Any] = []  # the user's part of the body
         # The tensors outside that were given a `.grad` of their own, for the iterations to pass on.
@@ -65,7 +65,7 @@ class LoopTrace(BodyTrace, LoopScope):
         """`x` and a `x[tensor]` come in together, since a write to one shows in the other."""
         ties = () if outer in self.variables else list(outer.links)
         inner = super().variable(outer)
-        for tie in (tie for tie in ties if isinstance(tie, Selection | Overlap)):
+        for tie in (tie for tie in ties if isinstance(tie, SelectionLink | Overlap)):
             if tie.is_copy(outer):
                 tie.repeat_in(self, outer)
             elif copy := tie.other(outer):
@@ -85,7 +85,9 @@ class LoopTrace(BodyTrace, LoopScope):
 
     def _require_unwritten(self) -> None:
         for outer, location in self._evaluated.items():
-            if (writer := self._written.get(self.storages[outer].data)) and not at_most(self.turns.times, 1):
+            if (writer := self._written.get(self.storages[outer].data)) and not at_most(
+                self.iterations.times, 1
+            ):
                 raise ProgramError(
                     f"this line needs a tensor's value, and it differs between iterations of {self.name}",
                     (writer, "written here"),
@@ -118,7 +120,7 @@ class LoopTrace(BodyTrace, LoopScope):
         if {self.starts.get(outer) for outer in self.carried}.intersection(reached):
             self.refuse("take a gradient through an earlier iteration", _DETACH)
 
-    def end_turn(self) -> list[Value]:
+    def end_iteration(self) -> list[Value]:
         for state in list(self._consulted):  # the next iteration does that after this one's backward
             self.consulting_grad(state)
         self._carry_grads()
@@ -129,7 +131,7 @@ class LoopTrace(BodyTrace, LoopScope):
             if position is not None and self.storages[outer].data in self._written:
                 self._changing.add(outer)
                 self.is_stale = True
-        if self.prints and self.turns.times == UNBOUNDED:
+        if self.prints and self.iterations.times == UNBOUNDED:
             self.refuse("print, since it has no bound", "give while_loop its `max_steps`")
         printed: list[Value] = []
         map_tensors(lambda x: printed.append(read(x)), self.prints)
@@ -155,7 +157,7 @@ class LoopTrace(BodyTrace, LoopScope):
         for number, crossing in enumerate(self.crossings):
             with setting(recording=crossing.create_graph, location=crossing.location):
                 behind = upstream(map(self.outer_steps.__getitem__, crossing.gradients))
-                if self.turns.times != 1 and any(map(self.runs_code, behind)):
+                if self.iterations.times != 1 and any(map(self.runs_code, behind)):
                     self.refuse("call a backward that reaches a hook or a Function outside it", _DETACH)
                 for end, gradient in crossing.gradients.items():
                     if (key := (number, self.outer_steps[end])) not in self._sums:
@@ -167,12 +169,12 @@ class LoopTrace(BodyTrace, LoopScope):
 
     def runs_code(self, outer: Step) -> bool:
         return bool(
-            outer.hooks or outer.pulls_with_code() or (self.parent and self.parent.has_hooks_outside(outer))
+            outer.hooks or outer.runs_user_code() or (self.parent and self.parent.has_hooks_outside(outer))
         )
 
     def close(self) -> None:
         for original, inner in self.variables.items():
-            is_tied = not all(isinstance(tie, Selection | Overlap) for tie in original.links)
+            is_tied = not all(isinstance(tie, SelectionLink | Overlap) for tie in original.links)
             if is_tied and (location := self._written.get(inner.storage.data)):
                 raise UnsupportedError(
                     f"the body of {self.name} cannot write to what a Function's input and output share",
@@ -184,27 +186,33 @@ class LoopTrace(BodyTrace, LoopScope):
         for proxy, outer in self.originals.items():
             if not proxy.cut:
                 outer.cut.clear()
-            if proxy.grad is None and self.turns.is_certain:
+            if proxy.grad is None and self.iterations.is_certain:
                 set_grad(outer, None)
 
     def _repeated(self, hooks: list[tuple[Step, Hook]]) -> list[tuple[Step, Hook]]:
         """Each iteration leaves its own."""
-        times = self.turns.times
-        if not hooks or (times == 1 and self.turns.is_certain):
+        times = self.iterations.times
+        if not hooks or (times == 1 and self.iterations.is_certain):
             return hooks
         functions = [hook.function for _, hook in hooks]
         attributes = {id(getattr(function, "__dict__", None)) for function in functions}
-        has_state = not attributes.issuperset(map(id, self.made_by_turn(functions)))
-        if has_state or self._has_backward or not (self.turns.is_certain and isinstance(times, int)):
+        has_state = not attributes.issuperset(map(id, self.made_by_iteration(functions)))
+        if has_state or self._has_backward or not (self.iterations.is_certain and isinstance(times, int)):
             self.refuse("leave a hook on a tensor outside it", "register it outside, or on a clone()")
         return [(step, replace(hook)) for _ in range(times) for step, hook in hooks]
 
     def finish(self, rows: Sequence[Value]) -> None:
-        lines, printed, turns = [], iter(rows), self.turns
+        lines, printed, iterations = [], iter(rows), self.iterations
         if self.prints:
-            length = wrap(full(turns.times, int64))
-            length = length.minimum(wrap(turns.limit.read(turns.limit.whole))) if turns.limit else length
-            lines = [Rows(map_tensors(lambda _: wrap(next(printed)), self.prints), length, turns.reverse)]
+            length = wrap(full(iterations.times, int64))
+            length = (
+                length.minimum(wrap(iterations.limit.read(iterations.limit.whole)))
+                if iterations.limit
+                else length
+            )
+            lines = [
+                Rows(map_tensors(lambda _: wrap(next(printed)), self.prints), length, iterations.reverse)
+            ]
         self.hand_over(map(self._summed, range(len(self.crossings))), self._hooks, lines)
 
     def _summed(self, number: int) -> Crossing:
@@ -213,7 +221,7 @@ class LoopTrace(BodyTrace, LoopScope):
             sums = {end: self._sums[number, self.outer_steps[end]].finish() for end in crossing.gradients}
         return crossing._replace(gradients=sums)
 
-    def made_by_turn(self, callbacks: list[Any]) -> list[Any]:
+    def made_by_iteration(self, callbacks: list[Any]) -> list[Any]:
         if not callbacks:
             return []
         shared = set(map(id, changeable(self.code)))
@@ -221,14 +229,14 @@ class LoopTrace(BodyTrace, LoopScope):
 
     @contextmanager
     def calling(self, callbacks: list[Any], own: list[Any]) -> Iterator[None]:
-        """The body is traced more than once, and each trace stands for any turn."""
+        """The body is traced more than once, and each trace stands for any iteration."""
         self.code = callbacks
         with taken_back(callbacks) as changed:
             yield
         if not set(map(id, changed)).issubset(map(id, own)):
             raise ProgramError(
                 f"a backward or a hook in the body of {self.name} changes a Python object "
-                "that the turns share, but its Python runs only while tracing",
+                "that the iterations share, but its Python runs only while tracing",
                 help="keep the value in a tensor, and write it with copy_()",
             )
 

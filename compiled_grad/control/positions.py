@@ -28,7 +28,7 @@ def position_of(
 
 
 def highest(size: Size) -> Size | None:
-    """A bound over all turns that is never negative, if the size moves one way with each index."""
+    """A bound over all iterations that is never negative, if the size moves one way with each index."""
     while indices := loop_indices([size]):
         index, step = indices[0], slope(size, indices[0])
         if step is None or not (at_most(0, step) or at_most(step, 0)):

@@ -10,7 +10,7 @@ from ..core.tensor import Tensor, current_trace
 from ..ir.context import context
 
 
-class Call(NamedTuple):
+class Print(NamedTuple):
     """The arguments of one `print`."""
 
     values: tuple[Any, ...]
@@ -25,12 +25,12 @@ class Rows(NamedTuple):
     reverse: bool
 
 
-Line = Call | Rows
+Line = Print | Rows
 
 
 def print(*values: Any, **keywords: Any) -> None:
     """Like Python's `print`, but in a compiled function it prints on every call, once the call has run."""
-    line = Call(values, keywords)
+    line = Print(values, keywords)
     emit([map_tensors(lambda x: x.detach().clone(), line) if context.trace else line])
 
 
@@ -39,7 +39,7 @@ def emit(lines: Sequence[Line]) -> None:
         current_trace().prints += lines
         return
     for line in lines:
-        if isinstance(line, Call):
+        if isinstance(line, Print):
             builtins.print(*line.values, **line.keywords)
         else:
             for index in range(int(line.length))[:: -1 if line.reverse else 1]:

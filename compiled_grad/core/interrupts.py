@@ -5,6 +5,8 @@ from typing import Any
 
 
 class HeldInterrupts:
+    """A block in which Ctrl-C waits, to be raised at its end."""
+
     __slots__ = ("_handler", "_pending")
 
     def __enter__(self) -> None:

@@ -204,7 +204,7 @@ def as_float(*given: Any) -> float:
 
 
 class UnknownValue(ProgramError):
-    """Python asks about a number that only the running graph knows."""
+    """The error when Python asks about a number that only the running graph knows."""
 
 
 def number_from(tensor: Any) -> Any:

@@ -46,6 +46,8 @@ class Link(Protocol):
 
 
 class State:
+    """The inside of a tensor, which `Tensor` wraps to give it PyTorch's methods."""
+
     __slots__ = (
         "__weakref__",
         "base",

@@ -74,7 +74,7 @@ class NoValue(Exception):
 
 
 class Trace(Scope, ABC):
-    """All that tensors and ops can ask while they are traced."""
+    """One run of a function on proxies, and all that tensors and ops can ask of it."""
 
     parent: Trace | None
 

@@ -21,6 +21,8 @@ from .tensor import Tensor, state_of
 
 
 class Copy(NamedTuple):
+    """A copy in the graph, and the sizes at which PyTorch would give a view instead."""
+
     graph: Graph
     source: Node
     region: Layout
@@ -100,6 +102,8 @@ def _require_unseen(source: Node, family: Sequence[Copy], used: _Uses) -> None:
 
 
 class _Uses:
+    """Where each storage of a graph is read and written, and whether it outlives the call."""
+
     def __init__(self, graph: Graph, outputs: Collection[Node]) -> None:
         self.position = {node: position for position, node in enumerate(graph.nodes)}
         self.outliving = {node.as_view()[0] for node in (*graph.inputs, *outputs)}

@@ -1,6 +1,6 @@
 """A tensor that stands for Python numbers: a loop's index, a carried number, and what follows from those.
 
-A weak float is an ordinary tensor of the default dtype, as `tensor(0.1)` would be, with a float64 twin.
+A weak float is an ordinary tensor of the default dtype, as `tensor(0.1)` would be, with a float64 shadow.
 Code that knows nothing of this sees only the first, and an op that promotes its operands uses the second.
 """
 
@@ -19,7 +19,7 @@ from .tensor import Tensor, current_trace, read, state_of, tensor_of
 
 
 class Weak(Tensor):
-    """It takes the dtype of any floating tensor that it meets. With a history it is like any other."""
+    """A tensor that takes the dtype of any floating one that it meets, unless it has a history."""
 
     __slots__ = ()
     exact: Tensor | None = None
@@ -43,17 +43,17 @@ def is_weak_float(operand: Any) -> TypeGuard[Weak]:
     return is_weak(operand) and operand.dtype.is_floating_point
 
 
-def twin_of(tensor: Any) -> Tensor | None:
+def shadow_of(tensor: Any) -> Tensor | None:
     """The float64 one, unless the tensor has since got a history or another shape."""
     exact = tensor.exact if is_weak_float(tensor) else None
     return exact if exact is not None and exact.shape == tensor.shape else None
 
 
 def exact_value(tensor: Tensor) -> Value:
-    """All of the digits. The twin counts only where it rounds to the tensor, which anything may write to."""
-    if (twin := twin_of(tensor)) is None:
+    """All digits. The shadow counts only where it rounds to the tensor, which anything may write to."""
+    if (shadow := shadow_of(tensor)) is None:
         return read(tensor)
-    exact, value = read(twin), read(tensor)
+    exact, value = read(shadow), read(tensor)
     rounded = exact.cast(value.dtype)
     return exact if _are_equal(rounded, value) else where(eq(rounded, value), exact, value.cast(float64))
 

@@ -31,7 +31,7 @@ class Replica(Finisher):
             state.changed()
 
     def require_hooked(self, name: str, parameter: Tensor) -> None:
-        leaf = parameter._state.leaf  # its own, and not that of its stand-in in a trace
+        leaf = parameter._state.leaf  # its own, and not that of its proxy in a trace
         if parameter.requires_grad and leaf and self not in (leaf.hooks or ()):
             raise ProgramError(
                 f"`{name}` was replaced, converted or copied, and its gradient would not be averaged",

@@ -14,7 +14,7 @@ from ..runtime import denormals
 from ..runtime.compiler import run_compiler
 from ..runtime.self_test import long_loop
 from . import manifest
-from .bundle import Bundle, Function
+from .bundle import Bundle, ModuleFunction
 from .host import Host, ports
 from .loader import ExportedModule
 from .pieces import compile_piece
@@ -66,7 +66,7 @@ def write_module(
     self_tests = {}
     for number, variant in enumerate(chosen):
         if variant.backend.name == "vulkan":
-            test = self_tests[number] = Function.of("_test", long_loop(), [], {}, ["tuple", []])
+            test = self_tests[number] = ModuleFunction.of("_test", long_loop(), [], {}, ["tuple", []])
             pieces[test] = [compile_piece(test.graph, variant.backend, test.name, number)]
     host = Host(bundle, chosen, pieces, self_tests, embed=weights is None)
     code = run_compiler(host.text, ["--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"]).data
@@ -96,12 +96,12 @@ def write_module(
     write_whole(path, manifest.seal(code, description))
 
 
-def _tensor(name: str, type: Type) -> manifest.Tensor:
+def _tensor(name: str, type: Type) -> manifest.TensorInfo:
     shape = [size if isinstance(size, int) else str(size) for size in type.shape]
     return {"name": name, "dtype": type.dtype.name, "shape": shape}
 
 
-def _signature(function: Function, stack: int) -> manifest.Signature:
+def _signature(function: ModuleFunction, stack: int) -> manifest.FunctionInfo:
     arguments, results = ([_tensor(*port) for port in side] for side in ports(function))
     return {
         "arguments": arguments,

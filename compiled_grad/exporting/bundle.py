@@ -17,7 +17,7 @@ from ..ir.graph import Graph, Node
 from ..ir.primitives.control import failure
 from ..ir.sizes import Size
 from ..ir.types import Array
-from ..passes.autodiff.split import Region, split
+from ..passes.autodiff.split import Borrowed, split
 from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
 from . import nesting
@@ -58,8 +58,8 @@ class Limit(NamedTuple):
 
 
 @dataclass(eq=False)
-class Function:
-    """The graph's outputs are the results, the saved values, and the new contents of written arguments."""
+class ModuleFunction:
+    """A module's function. Its graph returns the results, the saved values and the written arguments."""
 
     name: str
     graph: Graph
@@ -71,7 +71,7 @@ class Function:
     limits: Sequence[Limit] = ()
     saves: int = 0
     forward: str | None = None
-    guards: Sequence[Region] = ()  # what a backward borrows of its inputs
+    guards: Sequence[Borrowed] = ()  # what a backward borrows of its inputs
     spoilers: dict[str, str] = field(default_factory=dict)  # the functions that trip those, with the message
 
     @classmethod
@@ -82,7 +82,7 @@ class Function:
         inputs: Sequence[str | Slot | Saved],
         takes: dict[str, Any],
         returns: Any,
-    ) -> Function:
+    ) -> ModuleFunction:
         # Arguments are never written in place: the caller may have passed one buffer twice.
         graph = functionalize(graph)
         arguments = [node for node, feed in zip(graph.inputs, inputs) if isinstance(feed, str)]
@@ -105,7 +105,9 @@ class Function:
 
 
 class Bundle(NamedTuple):
-    functions: list[Function]
+    """A module before it is compiled: its functions, and the slots of its state."""
+
+    functions: list[ModuleFunction]
     slots: list[Slot]
     keeps_denormals: bool = False  # on the CPU
 
@@ -126,13 +128,13 @@ def pair(
     returns: Any,
     cotangents: Sequence[str],
     gradients: Sequence[str],
-) -> list[Function]:
+) -> list[ModuleFunction]:
     """A forward and its backward. `joint` also takes the cotangents, and also returns the gradients."""
     slots = {position: feed for position, feed in enumerate(inputs) if isinstance(feed, Slot)}
     halves = split(joint, len(cotangents), len(joint.outputs) - len(gradients), slots)
     saved = [Saved(name, number) for number in range(len(halves.saved))]
-    forward = Function.of(name, halves.forward, inputs, takes, returns)
-    backward = Function.of(
+    forward = ModuleFunction.of(name, halves.forward, inputs, takes, returns)
+    backward = ModuleFunction.of(
         f"{name}_backward",
         halves.backward,
         [*saved, *(slots[position] for position in halves.borrowed), *cotangents],
@@ -144,7 +146,7 @@ def pair(
     return [forward, backward]
 
 
-def find_spoilers(functions: Sequence[Function]) -> None:
+def find_spoilers(functions: Sequence[ModuleFunction]) -> None:
     """Tell each backward which calls overwrite what it borrows."""
     for function in functions:
         feeds = dict(zip(function.graph.inputs, function.inputs))

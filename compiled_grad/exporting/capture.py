@@ -13,13 +13,13 @@ from ..ir.types import Type, dtype_of, float64
 from ..runtime import denormals
 from . import nesting
 from .build import require_names, write_module
-from .bundle import Bundle, Function, Slot, find_spoilers, pair
+from .bundle import Bundle, ModuleFunction, Slot, find_spoilers, pair
 from .joint import trace_joint
 from .naming import Labels
 from .refusals import require_repeatable
 from .sizes import limits, named_sizes
 from .slots import Slots
-from .traces import Trace, name_arguments, trace
+from .traces import TracedFunction, name_arguments, trace
 
 Entries = Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]
 
@@ -68,7 +68,7 @@ def capture(entries: Entries, grad: Collection[str] = (), dynamic: Axes | None =
             names = joint.cotangents, joint.gradients
             made = pair(traced.name, graph, inputs[:count], forward.takes, forward.returns, *names)
         else:
-            made = [Function.of(traced.name, graph, inputs, traced.takes, traced.returns)]
+            made = [ModuleFunction.of(traced.name, graph, inputs, traced.takes, traced.returns)]
         made[0].limits = list(limits(traced))  # a backward has the sizes of its forward
         functions += made
     if rates := [slot for slot in slots.all if slot.role == "learning rate"]:
@@ -104,7 +104,7 @@ def _require_axes(entries: Entries, dynamic: Axes) -> Axes:
     return dynamic
 
 
-def module_graph(traced: Trace, slots: Slots) -> tuple[Graph, list[str | Slot]]:
+def module_graph(traced: TracedFunction, slots: Slots) -> tuple[Graph, list[str | Slot]]:
     """The trace's graph over slots and then arguments, with just the result's tensors as outputs."""
     program, graph = traced.program, Graph()
     buffers = list(zip(program.graph.inputs, program.buffers))
@@ -127,12 +127,12 @@ def module_graph(traced: Trace, slots: Slots) -> tuple[Graph, list[str | Slot]]:
     return graph, [*kept, *traced.arguments]
 
 
-def _set_learning_rate(slots: Sequence[Slot]) -> Function:
+def _set_learning_rate(slots: Sequence[Slot]) -> ModuleFunction:
     graph = Graph()
     targets = [graph.input(Type((), float64)) for _ in slots]
     rates = graph.input(Type((len(slots),), float64))
     for position, target in enumerate(targets):
         graph.add("write", (target, graph.view(rates, Layout((), (), position), here())), {}, here())
-    return Function.of(
+    return ModuleFunction.of(
         "set_learning_rate", graph, [*slots, "rates"], {"rates": nesting.TENSOR}, ["constant", None]
     )

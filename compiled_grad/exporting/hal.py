@@ -27,6 +27,8 @@ def reference(name: str) -> str:
 
 
 class HalWriter(Writer):
+    """A writer of MLIR that knows the HAL's ops."""
+
     def __init__(self) -> None:
         super().__init__()
         self.globals: dict[str, str] = {}

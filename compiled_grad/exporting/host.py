@@ -7,7 +7,7 @@ from ..files import safetensors
 from ..ir.errors import render
 from ..ir.types import Type, uint8
 from ..passes.emit.mlir import quoted
-from .bundle import Bundle, Function, Saved, Slot
+from .bundle import Bundle, ModuleFunction, Saved, Slot
 from .hal import BUFFER, LIST, VIEW, HalWriter, reference, tensor_type
 from .manifest import FORMAT, with_detail
 from .pieces import Piece
@@ -21,7 +21,7 @@ _OPAQUE = "attributes {inlining_policy = #util.inline.never}"
 Ports = Sequence[tuple[str, Type]]
 
 
-def ports(function: Function) -> tuple[Ports, Ports]:
+def ports(function: ModuleFunction) -> tuple[Ports, Ports]:
     """The name and type of each argument, and of each value that a caller gets."""
     graph, results = function.graph, function.results
     arguments = [(feed, n.type) for feed, n in zip(function.inputs, graph.inputs) if isinstance(feed, str)]
@@ -38,7 +38,7 @@ def _guard(forward: str | None) -> str:
 
 
 class Host:
-    """`pieces` has the code of each function for each variant.
+    """The writer of a module's entry points. `pieces` has the code of each function for each variant.
 
     Each backward has a guard: a global that holds the number of the failure that it would now report.
     """
@@ -47,15 +47,15 @@ class Host:
         self,
         bundle: Bundle,
         variants: Sequence[Variant],
-        pieces: dict[Function, list[Piece]],
-        self_tests: dict[int, Function],
+        pieces: dict[ModuleFunction, list[Piece]],
+        self_tests: dict[int, ModuleFunction],
         embed: bool,
     ) -> None:
         self._variants, self._pieces, self._embed = variants, pieces, embed
         self._writer = HalWriter()
         self._globals = {slot: f"@_slot{number}" for number, slot in enumerate(bundle.slots)}
         self._backwards = [function for function in bundle.functions if function.forward]
-        self._verdicts: dict[Function, dict[int, None]] = {function: {} for function in self._backwards}
+        self._verdicts: dict[ModuleFunction, dict[int, None]] = {function: {} for function in self._backwards}
         self._failures: dict[tuple[str, str], int] = {}
         self._header, self._starts = safetensors.arrange(bundle.state)
         self._file = Type((len(self._header) + sum(x.nbytes for x in bundle.state.values()),), uint8)
@@ -118,7 +118,7 @@ class Host:
         with self._writer.function(f"util.func public {reference(name)}{signature} {attributes}"):
             yield views
 
-    def _initializer(self, self_tests: dict[int, Function]) -> None:
+    def _initializer(self, self_tests: dict[int, ModuleFunction]) -> None:
         writer = self._writer
         with writer.function("util.initializer"):
             writer.call("@_load")
@@ -219,7 +219,7 @@ class Host:
                 writer.copy(file, offset, buffer, 0, nbytes)
             writer.finish()
 
-    def _trip(self, backward: Function, text: str) -> None:
+    def _trip(self, backward: ModuleFunction, text: str) -> None:
         """Make `backward` fail until its forward runs again. The first cause is the one reported."""
         writer, name, number = self._writer, _guard(backward.forward), self._failure("runtime", text)
         self._verdicts[backward][number] = None
@@ -227,7 +227,7 @@ class Host:
         first = writer.effect(f"arith.select {writer.equals(old, 0)}, {writer.number(number)}, {old} : i32")
         writer.store(name, first, "i32")
 
-    def _function(self, function: Function) -> None:
+    def _function(self, function: ModuleFunction) -> None:
         writer = self._writer
         with self._public(function.name, *ports(function)) as arguments:
             if function.forward:
@@ -245,7 +245,7 @@ class Host:
                 writer.store(_guard(function.name), writer.number(0), "i32")
             writer.finish(outputs)
 
-    def _with_state(self, function: Function) -> None:
+    def _with_state(self, function: ModuleFunction) -> None:
         """For tools that make one call and exit: the state comes in first, and goes out first."""
         writer, (arguments, results), state = self._writer, ports(function), ("state", self._file)
         with self._public(f"{function.name}_with_state", [state, *arguments], [state, *results]) as views:
@@ -254,7 +254,7 @@ class Host:
             outputs = writer.call(reference(function.name), operands[1:], [VIEW] * len(results))
             writer.finish([*writer.call("@get_state", [], [VIEW]), *outputs])
 
-    def _run(self, function: Function, arguments: Sequence[str]) -> list[str]:
+    def _run(self, function: ModuleFunction, arguments: Sequence[str]) -> list[str]:
         """Run the graph, fail if one of its checks does, and return a view of each output."""
         writer, graph, pieces = self._writer, function.graph, self._pieces[function]
         inputs = self._inputs(function, arguments)
@@ -284,7 +284,7 @@ class Host:
                 self._fail_if(writer.equals(failed, number, "i64"), self._failure(*check), detail)
         return [writer.wrap(buffer, node.type) for buffer, node in zip(outputs, graph.outputs)]
 
-    def _inputs(self, function: Function, arguments: Sequence[str]) -> list[str]:
+    def _inputs(self, function: ModuleFunction, arguments: Sequence[str]) -> list[str]:
         writer, given = self._writer, iter(arguments)
         feeds = list(zip(function.inputs, function.graph.inputs))
         views = {}

@@ -16,12 +16,14 @@ from ..ops.creation import zeros
 from . import nesting
 from .naming import Labels, unique
 from .refusals import refuse
-from .traces import NamedSizes, Trace, trace
+from .traces import NamedSizes, TracedFunction, trace
 
 
 class Joint(NamedTuple):
-    forward: Trace
-    trace: Trace  # of forward and backward together
+    """A function's trace, and that of the function with its backward."""
+
+    forward: TracedFunction
+    trace: TracedFunction  # of forward and backward together
     cotangents: list[str]
     gradients: list[str]
 
@@ -84,5 +86,5 @@ def _requiring_grad(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree.flatten(value)[0] if isinstance(leaf, Tensor) and leaf.requires_grad]
 
 
-def _count_writes(traced: Trace) -> int:
+def _count_writes(traced: TracedFunction) -> int:
     return sum(write.storage.op == "input" for node in traced.program.graph.nodes for write in writes(node))

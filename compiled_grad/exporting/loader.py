@@ -25,11 +25,11 @@ from ..ir.errors import (
 from ..ir.primitives.control import FAILURES
 from ..ir.types import DTYPES, Array, uint8
 from ..runtime import team
-from ..runtime.call_lock import Turns
+from ..runtime.call_lock import CallLock
 from ..runtime.device import device, instance, usable_driver
 from ..runtime.stack import require_stack
 from . import nesting
-from .manifest import Manifest, Tensor, describe, unseal, with_detail
+from .manifest import Manifest, TensorInfo, describe, unseal, with_detail
 from .transfer import Transfer
 
 _UNSTATED_STACK = 92 << 10  # bytes, for a module that does not say: what the largest product takes
@@ -63,7 +63,7 @@ class ExportedModule:
     """Each exported function is a method, which takes and returns NumPy arrays."""
 
     def __init__(self, code: memoryview, manifest: Manifest, target: str, weights: PathLike | None) -> None:
-        self._manifest, self._turns, self._process = manifest, Turns(), os.getpid()
+        self._manifest, self._calls, self._process = manifest, CallLock(), os.getpid()
         self._tensors = {tensor["name"]: tensor for tensor in manifest["state"]}
         cpu_driver = "local-task" if manifest["parallel"] and team.size() > 1 else "local-sync"
         self._driver = usable_driver(cpu_driver if target == "cpu" else target)
@@ -107,7 +107,7 @@ class ExportedModule:
 
     def state(self, *, trainable: bool = False) -> dict[str, Array]:
         """A copy of all the state, or of only the parameters that require grad."""
-        with self._turns.lock:
+        with self._calls.lock:
             (file,) = self._invoke("get_state", [])
             found = safetensors.decode(self._transfer.receive(file, uint8))
         return {
@@ -138,7 +138,7 @@ class ExportedModule:
         for name in self._caches if strict else ():
             spec = self._tensors[name]
             new.setdefault(name, np.zeros([int(size) for size in spec["shape"]], DTYPES[spec["dtype"]].numpy))
-        with self._turns.lock:
+        with self._calls.lock:
             whole = new if len(new) == len(self._tensors) else self.state() | new
             self._invoke("set_state", [np.frombuffer(safetensors.encode(whole), np.uint8)])
 
@@ -165,7 +165,7 @@ class ExportedModule:
         for number in written:
             _require_writable(values, number, f"`{name}` writes to `{specs[number]['name']}`")
         types = [DTYPES[spec["dtype"]] for spec in (*signature["results"], *(specs[n] for n in written))]
-        with self._turns.lock:
+        with self._calls.lock:
             results = iter(list(map(self._transfer.receive, self._invoke(name, arrays), types)))
         result = nesting.fill(signature["returns"], results)
         for number, contents in zip(written, results):
@@ -179,14 +179,14 @@ class ExportedModule:
         for array in arrays:
             arguments.push_ref(self._transfer.send(array).ref)
         try:
-            self._turns.invoke(self._context, self._code.lookup_function(name), arguments, results)
+            self._calls.invoke(self._context, self._code.lookup_function(name), arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             raise self._failure(name, error) from None
         return [results.get_as_object(i, iree.HalBufferView) for i in range(len(results))]
 
     def _failure(self, name: str, error: Exception) -> Error:
         found = iree.VmVariantList(2)
-        self._turns.invoke(
+        self._calls.invoke(
             self._context, self._code.lookup_function("_last_failure"), iree.VmVariantList(0), found
         )
         if number := found.get_variant(0):
@@ -217,7 +217,7 @@ def _some(names: Sequence[str]) -> str:
     return f"`{names[0]}` and {len(names) - 1} more" if len(names) > 1 else f"`{names[0]}`"
 
 
-def _as_array(value: Any, spec: Tensor, owner: str) -> Array:
+def _as_array(value: Any, spec: TensorInfo, owner: str) -> Array:
     """An array must have the very dtype. Python's numbers and lists take it, if it is of their kind."""
     dtype, array = DTYPES[spec["dtype"]], np.asarray(value)
     kinds = "fiub" if dtype.is_floating_point else "b" if dtype.name == "bool" else "iub"

@@ -20,19 +20,25 @@ Role = Literal["parameter", "buffer", "optimizer", "learning rate"]
 Span = tuple[int, int]  # where some bytes start and stop in the file
 
 
-class Tensor(TypedDict):
+class TensorInfo(TypedDict):
+    """The name and type of an argument or a result."""
+
     name: str
     dtype: str
     shape: list[int | str]  # a string is a size that is known only at run time
 
 
-class Kept(Tensor):
+class StateInfo(TensorInfo):
+    """A tensor of the module's state."""
+
     role: Role
 
 
-class Signature(TypedDict):
-    arguments: list[Tensor]
-    results: list[Tensor]
+class FunctionInfo(TypedDict):
+    """What one function takes and returns."""
+
+    arguments: list[TensorInfo]
+    results: list[TensorInfo]
     written: list[int]  # the arguments whose new contents follow the results
     takes: dict[str, Any]  # how each Python parameter nests the arguments: see `nesting`
     returns: Any
@@ -41,19 +47,21 @@ class Signature(TypedDict):
 
 
 class Manifest(TypedDict):
+    """The JSON that a module carries."""
+
     format: int
     iree: str
     targets: dict[str, list[str]]  # the variants of each, best first
     parallel: bool  # whether several cores are worth waking
-    functions: dict[str, Signature]
-    state: list[Kept]
+    functions: dict[str, FunctionInfo]
+    state: list[StateInfo]
     weights: str | None  # the file of the first state, from the module's folder
     caches: NotRequired[list[str]]  # the state that starts as zeros, and is not in that file; since format 2
     failures: list[tuple[str, str]]  # the kind and the text of each check and guard
     source: Span  # see `source`
 
 
-def describe(tensor: Tensor) -> str:
+def describe(tensor: TensorInfo) -> str:
     return f"{tensor['dtype']}[{', '.join(map(str, tensor['shape']))}]"
 
 

@@ -19,6 +19,8 @@ _ESCAPED = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')  # IREE finds no weights w
 
 
 class Label(NamedTuple):
+    """A captured tensor's name and role in the module."""
+
     name: str
     role: Role | None
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..ir.graph import Graph
 from ..ir.types import Array
-from ..passes.emit.module import Module, constants, emit
+from ..passes.emit.module import EmittedModule, constants, emit
 from ..passes.pipeline import lower
 from ..runtime.compiler import Backend, compile_mlir
 from ..runtime.editing import edit, unexpected
@@ -20,12 +20,14 @@ _STRING_OR_SYMBOL = re.compile(r'"[^"]*"|@([\w$.]+)')
 
 
 class Piece(NamedTuple):
+    """The MLIR of one graph for one variant, and the names of its functions."""
+
     variant: int
     text: str
     main: str
     initializers: list[str]
     constants: list[Array]
-    emitted: Module
+    emitted: EmittedModule
     stack_bytes: int
 
 

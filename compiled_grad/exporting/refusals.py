@@ -7,14 +7,14 @@ from ..compiling.recipe import Template
 from ..guards.snapshot import Edit
 from ..ir.errors import Place, UnsupportedError
 from .naming import Labels
-from .traces import Trace
+from .traces import TracedFunction
 
 
-def refuse(trace: Trace, reason: str, help: str, *places: Place) -> UnsupportedError:
+def refuse(trace: TracedFunction, reason: str, help: str, *places: Place) -> UnsupportedError:
     return UnsupportedError(f"`{trace.name}` cannot be exported: it {reason}", *places, help=help)
 
 
-def require_repeatable(traces: Sequence[Trace], labels: Labels) -> None:
+def require_repeatable(traces: Sequence[TracedFunction], labels: Labels) -> None:
     for trace in traces:
         _require_no_effects(trace, labels)
         _require_free_floats(trace, labels)
@@ -22,12 +22,12 @@ def require_repeatable(traces: Sequence[Trace], labels: Labels) -> None:
         _require_fixed_conditions(trace, traces, labels)
 
 
-def _name(trace: Trace, index: int, labels: Labels) -> str:
+def _name(trace: TracedFunction, index: int, labels: Labels) -> str:
     return f"`{trace.arguments[index] if index < trace.program.fresh else labels[trace.states[index]].name}`"
 
 
-def _require_no_effects(trace: Trace, labels: Labels) -> None:
-    program, exports = trace.program, trace.program.exports
+def _require_no_effects(trace: TracedFunction, labels: Labels) -> None:
+    program, recipe = trace.program, trace.program.recipe
     for edit in (edit for edit in program.edits if not _changes_nothing(edit)):
         places = [(edit.line, "")] if edit.line else []
         if edit.name == "training":
@@ -48,15 +48,15 @@ def _require_no_effects(trace: Trace, labels: Labels) -> None:
     for location in [x.location for x, *_ in program.crossings] + [x.location for x in program.hazards]:
         reason = "differentiates through a tensor that was computed outside it"
         raise refuse(trace, reason, "compute that tensor inside, or detach() it", (location, ""))
-    for index in exports.moved:
+    for index in recipe.moved:
         reason = f"gives {_name(trace, index, labels)} other memory or another shape"
         raise refuse(trace, reason, "write into it with copy_()")
-    for index, _ in exports.flags:
+    for index, _ in recipe.flags:
         raise refuse(
             trace, f"changes requires_grad of {_name(trace, index, labels)}", "set it before exporting"
         )
-    for index, step in exports.rewritten:
-        if step and index >= program.fresh and exports.grads:
+    for index, step in recipe.rewritten:
+        if step and index >= program.fresh and recipe.grads:
             reason = f"leaves history on {_name(trace, index, labels)}, which a later backward would follow"
             raise refuse(
                 trace, reason, "write a detach()ed value, or write under no_grad", (step.location, "")
@@ -85,7 +85,7 @@ class _Watched(list[Any]):
         return super().__getitem__(index)
 
 
-def _require_free_floats(trace: Trace, labels: Labels) -> None:
+def _require_free_floats(trace: TracedFunction, labels: Labels) -> None:
     """The other conditions concern memory and an optimizer's settings, which are fixed in a module."""
     states = _Watched(trace.states)
     for condition in trace.program.conditions:
@@ -98,7 +98,9 @@ def _require_free_floats(trace: Trace, labels: Labels) -> None:
             raise refuse(trace, reason, "use it only in arithmetic, or make it a constant of the function")
 
 
-def _require_fixed_conditions(trace: Trace, traces: Sequence[Trace], labels: Labels) -> None:
+def _require_fixed_conditions(
+    trace: TracedFunction, traces: Sequence[TracedFunction], labels: Labels
+) -> None:
     """A module checks the values that Python saw. It would soon fail on one that it changes itself."""
     for source in (x for x in trace.program.value_guard.sources.values() if not x.is_argument):
         storage = trace.states[source.state].variable.storage
@@ -111,15 +113,15 @@ def _require_fixed_conditions(trace: Trace, traces: Sequence[Trace], labels: Lab
                     raise refuse(trace, reason, "choose with where(condition, a, b) or cond", *places)
 
 
-def _gradients_set(trace: Trace) -> list[tuple[int, Template]]:
-    return [(index, grad) for (kind, index), grad in trace.program.exports.grads if kind == "state"]
+def _gradients_set(trace: TracedFunction) -> list[tuple[int, Template]]:
+    return [(index, grad) for (kind, index), grad in trace.program.recipe.grads if kind == "state"]
 
 
 def _is_none(grad: Template) -> bool:
     return grad.leaves == [("constant", None)]
 
 
-def _require_no_carried_grad(trace: Trace, traces: Sequence[Trace], labels: Labels) -> None:
+def _require_no_carried_grad(trace: TracedFunction, traces: Sequence[TracedFunction], labels: Labels) -> None:
     """A module keeps no `.grad`. That cannot be seen unless a call would read one that another has set."""
     found = {
         trace.states[source]: expected

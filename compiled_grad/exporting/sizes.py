@@ -10,7 +10,7 @@ from ..ir.errors import ArgumentError
 from ..passes.emit.module import MAX_ELEMENTS
 from .bundle import Limit
 from .refusals import refuse
-from .traces import NamedSizes, Trace, stand_ins
+from .traces import NamedSizes, TracedFunction, placeholders
 
 
 def named_sizes(
@@ -21,14 +21,14 @@ def named_sizes(
     axes = own or DynamicAxes(function, {key: named for key, named in shared.items() if key in parameters})
     if not axes.axes:
         return None
-    _, args = stand_ins(name, examples)
+    _, args = placeholders(name, examples)
     arguments = Arguments(args, {})
     if not (call := axes.read(arguments)):
         raise ArgumentError(f"the dynamic arguments of `{name}` need examples that are tensors with elements")
     return NamedSizes([call.layouts.get(i, x.layout) for i, x in enumerate(arguments.states)], call.sizes)
 
 
-def limits(traced: Trace) -> Iterator[Limit]:
+def limits(traced: TracedFunction) -> Iterator[Limit]:
     """A module cannot trace again, so it refuses the sizes that the trace does not hold for."""
     if not (dimensions := traced.program.dimensions):
         return

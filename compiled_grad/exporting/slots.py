@@ -11,7 +11,7 @@ from ..ir.graph import Graph, Node
 from ..ir.layout import Layout, contiguous, inverse_order, invert
 from .bundle import Slot
 from .naming import Labels
-from .traces import Trace
+from .traces import TracedFunction
 
 
 class _Span(NamedTuple):
@@ -24,13 +24,17 @@ class _Span(NamedTuple):
 
 
 class _Home(NamedTuple):
+    """Where in a slot a traced buffer lies."""
+
     slot: Slot
     in_memory_order: Layout  # a view of the slot
     offset: int  # of the buffer in that view
 
 
 class Slots:
-    def __init__(self, traces: Sequence[Trace], labels: Labels) -> None:
+    """The slots of all of a module's functions."""
+
+    def __init__(self, traces: Sequence[TracedFunction], labels: Labels) -> None:
         self._homes: dict[Buffer, _Home] = {}
         spans: dict[Storage, list[_Span]] = defaultdict(list)
         for trace in traces:

@@ -20,7 +20,7 @@ from ..ir.graph import Graph
 from ..ir.printer import format_graph
 from ..ir.sizes import Bounded, Quotient, Size, floor_divide, product, symbol, symbols, terms
 from ..ir.types import DTYPES, Array
-from .bundle import Bundle, Function, Limit, Saved, Slot
+from .bundle import Bundle, Limit, ModuleFunction, Saved, Slot
 from .manifest import Span, unseal
 
 _PLAIN = ("name", "takes", "returns", "written", "checks", "saves", "forward", "spoilers")
@@ -41,6 +41,8 @@ def with_source(code: bytes, bundle: Bundle, embed: bool) -> tuple[bytes, Span]:
 
 
 class _Writer:
+    """Appends a bundle's graphs and arrays to a module's code."""
+
     def __init__(self, code: bytes, slots: Iterable[Slot]) -> None:
         self.file, self._last = bytearray(code), 0
         self._numbers = {slot: number for number, slot in enumerate(slots)}
@@ -60,7 +62,7 @@ class _Writer:
         span = self._place(value.tobytes()) if embed else None
         return {"dtype": value.dtype.name, "shape": value.shape, "span": span}
 
-    def function(self, function: Function) -> dict[str, Any]:
+    def function(self, function: ModuleFunction) -> dict[str, Any]:
         """The graph takes its constants as further inputs."""
         graph = function.graph
         constants = [node for node in graph.nodes if node.op == "constant"]
@@ -118,7 +120,7 @@ def _array(entry: dict[str, Any], file: memoryview) -> Array:
     return elements.reshape(entry["shape"]).copy()
 
 
-def _function(entry: dict[str, Any], slots: list[Slot], file: memoryview) -> Function:
+def _function(entry: dict[str, Any], slots: list[Slot], file: memoryview) -> ModuleFunction:
     # These import lark, which an export should not wait for.
     from ..ir.text.builder import build
     from ..ir.text.syntax import parse_tree
@@ -133,7 +135,7 @@ def _function(entry: dict[str, Any], slots: list[Slot], file: memoryview) -> Fun
     for node, constant in zip(graph.inputs[count:], entry["constants"]):
         node.op, node.attrs = "constant", {"value": _array(constant, file)}
     graph.inputs, graph.nodes = graph.inputs[:count], graph.inputs[count:] + graph.nodes
-    return Function(
+    return ModuleFunction(
         graph=graph,
         inputs=[
             slots[x] if isinstance(x, int) else x if isinstance(x, str) else Saved(*x)

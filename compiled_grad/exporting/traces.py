@@ -31,7 +31,9 @@ class NamedSizes(NamedTuple):
     examples: Sizes
 
 
-class Trace(NamedTuple):
+class TracedFunction(NamedTuple):
+    """A function of the module, with its program and the tensors that it was traced on."""
+
     name: str
     program: Program
     states: list[Any]
@@ -66,24 +68,24 @@ class Trace(NamedTuple):
 
     def results(self) -> Iterator[tuple[Node, Layout, bool]]:
         """Where each tensor of the result lies in the program's graph, and whether it has a gradient."""
-        graph, exports = self.program.graph, self.program.exports
+        graph, recipe = self.program.graph, self.program.recipe
         members = {member.index: member for buffer in self.program.buffers for member in buffer.members}
         for kind, which in self.program.result.leaves:
             if kind == "state":
                 member = members[which]
                 yield graph.inputs[member.buffer], member.layout, member.proxy.history() is not None
             elif kind == "tensor":
-                spec = exports.tensors[which]
-                memory = exports.variables[spec.variable].memory
+                spec = recipe.tensors[which]
+                memory = recipe.variables[spec.variable].memory
                 node = graph.outputs[~memory] if memory < 0 else graph.inputs[memory]
                 yield node, spec.layout, spec.step is not None and not spec.cut
 
 
 def trace(
     name: str, function: Callable[..., Any], examples: dict[str, Any], named: NamedSizes | None = None
-) -> Trace:
+) -> TracedFunction:
     """`examples` are the positional arguments, by name."""
-    takes, args = stand_ins(name, examples)
+    takes, args = placeholders(name, examples)
     arguments = Arguments(args, {})
     floats = set(arguments.states) - {state_of(x) for x in arguments.leaves if isinstance(x, Tensor)}
     types = [state.type for state in arguments.states]
@@ -97,15 +99,15 @@ def trace(
             )
         shapes = (specialize(layout, program.dimensions.given).shape for layout in named.layouts)
         program, types = program.general, [Type(shape, type.dtype) for shape, type in zip(shapes, types)]
-    return Trace(name, program, states, takes, floats, types)
+    return TracedFunction(name, program, states, takes, floats, types)
 
 
-def stand_ins(name: str, examples: dict[str, Any]) -> tuple[dict[str, Any], tuple[Any, ...]]:
+def placeholders(name: str, examples: dict[str, Any]) -> tuple[dict[str, Any], tuple[Any, ...]]:
     """How each example nests, and arguments to trace with."""
     takes, args = {}, []
     for key, example in examples.items():
         leaves, structure = tree.flatten(example)
-        leaves = [_stand_in(leaf, f"`{key}` of `{name}`") for leaf in leaves]
+        leaves = [_placeholder(leaf, f"`{key}` of `{name}`") for leaf in leaves]
         kinds = (nesting.TENSOR if isinstance(x, Tensor | float) else ["constant", x] for x in leaves)
         takes[key] = _nesting(structure, kinds)
         args.append(tree.unflatten(structure, leaves))
@@ -123,7 +125,7 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str)
 
 
-def _stand_in(leaf: Any, what: str) -> Any:
+def _placeholder(leaf: Any, what: str) -> Any:
     """A module's arguments are row-major, share no memory, and have no history."""
     if isinstance(leaf, np.generic):
         leaf = leaf.item()

@@ -21,6 +21,8 @@ def _element_type(dtype: DType) -> Any:
 
 
 class Transfer:
+    """Copies arrays to and from one device."""
+
     def __init__(self, device: Any, is_host: bool) -> None:
         self._device, self._is_host = device, is_host
 

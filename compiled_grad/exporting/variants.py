@@ -27,6 +27,8 @@ _COMPANIONS = {"sse4.2": "crc32 cx16 popcnt sahf", "avx": "xsave", "avx2": "bmi 
 
 
 class Variant(NamedTuple):
+    """A target, with the CPU features that its code needs."""
+
     name: str
     backend: Backend
     format: str  # IREE's name for this kind of code

@@ -19,7 +19,7 @@ Argnums = int | tuple[int, ...]
 LinearMap = Callable[[Sequence[Value]], list[Value]]
 
 
-class Nest(NamedTuple):
+class NestedTypes(NamedTuple):
     """The types of some tensors, and how they are nested."""
 
     types: list[Type]
@@ -44,8 +44,8 @@ class Linearized(NamedTuple):
 
     output: Any
     aux: Any
-    inputs: Nest
-    outputs: Nest
+    inputs: NestedTypes
+    outputs: NestedTypes
     pullback: Pullback
 
     def pushforward(self) -> LinearMap:
@@ -60,7 +60,7 @@ def linearize(name: str, func: Callable[[Any], Any], primals: Any, has_aux: bool
     leaves, structure = tree.flatten(primals)
     _require_floats(leaves, f"{name} differentiates with respect to")
     values = [read(leaf) for leaf in leaves]
-    inputs = Nest([value.type for value in values], structure)
+    inputs = NestedTypes([value.type for value in values], structure)
     with differentiating(values) as steps:
         arguments = [_argument(state_of(leaf), step) for leaf, step in zip(leaves, steps)]
         del values  # or a write in `func` would keep a copy for them
@@ -71,7 +71,7 @@ def linearize(name: str, func: Callable[[Any], Any], primals: Any, has_aux: bool
         leaves, structure = tree.flatten(output)
         _require_floats(leaves, f"a function under {name} must return")
         roots = [state_of(leaf).history() for leaf in leaves]
-    outputs = Nest([state_of(leaf).type for leaf in leaves], structure)
+    outputs = NestedTypes([state_of(leaf).type for leaf in leaves], structure)
     output, aux = _without_private_history((output, aux))
     return Linearized(output, aux, inputs, outputs, Pullback(roots, steps))
 
@@ -153,11 +153,11 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     """Return `func(*primals)`, and a function from its cotangents to a tuple of the primals' gradients."""
     output, aux, inputs, outputs, pullback = linearize("vjp", lambda args: func(*args), primals, has_aux)
 
-    def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
+    def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         with setting(recording=context.recording if create_graph is None else create_graph):
             return inputs.tensors(pullback(outputs.values(cotangents, "cotangent")))
 
-    return (output, pull, aux) if has_aux else (output, pull)
+    return (output, vjp_fn, aux) if has_aux else (output, vjp_fn)
 
 
 def jvp(
@@ -171,7 +171,7 @@ def jvp(
         raise ProgramError(f"jvp takes its primals as a tuple, and got a {type(primals).__name__}")
     leaves, structure = tree.flatten(primals)
     _require_floats(leaves, "jvp differentiates with respect to")
-    directions = Nest([state_of(leaf).type for leaf in leaves], structure).values(tangents, "tangent")
+    directions = NestedTypes([state_of(leaf).type for leaf in leaves], structure).values(tangents, "tangent")
     call = linearize("jvp", lambda args: func(*args), primals, has_aux)
     if strict and not call.pullback.reaches_every_root():
         raise ProgramError("a result does not depend on the primals, which jvp refuses with strict=True")

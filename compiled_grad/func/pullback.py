@@ -53,7 +53,7 @@ def still_wanted(roots: Iterable[Step | None]) -> set[Step]:
 
 
 class Pullback:
-    """Can be called any number of times, also under a `vmap` that was entered since it was made."""
+    """A vjp that can be called any number of times, also under a `vmap` entered since it was made."""
 
     def __init__(self, roots: Sequence[Step | None], targets: Sequence[Step]) -> None:
         self._roots, self._targets = roots, targets
@@ -83,7 +83,9 @@ class Pullback:
         copies: dict[Step, Step] = {}
         with setting(recording=create_graph):
             for step, wanted in reversed(self._plan().items()):
-                copy = copies[step] = step.twin([parent and copies.get(parent) for parent in step.parents])
+                copy = copies[step] = step.with_parents(
+                    [parent and copies.get(parent) for parent in step.parents]
+                )
                 copy.hooks = step.hooks
                 for name in step.needs(wanted) if any(wanted) else ():
                     if step.saved[name] is not None:

@@ -243,7 +243,7 @@ class TransformStep(Step):
     def shown(self) -> Collection[int]:
         return self.saved if any(step.shown() for step in self.inner) else ()
 
-    def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+    def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         body, trace = self.body, TransformTrace(self.body, self.saved)
         is_batched = body.batch_size is not None
         targets = {i: body.ends[i] for i, want in zip(self.saved, wanted) if want}

@@ -25,6 +25,8 @@ _FUNCTION_STATE = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__",
 
 
 class Blueprint:
+    """A pickle of some objects, with holes for their leaves."""
+
     def __init__(self, value: Any, is_leaf: Callable[[Any], bool]) -> None:
         pickler = _Pickler(file := io.BytesIO(), is_leaf)
         try:
@@ -51,6 +53,8 @@ class Blueprint:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Fills a blueprint's holes."""
+
     leaves: Sequence[Any]
 
     def persistent_load(self, position: int) -> Any:
@@ -65,6 +69,8 @@ class _Leaf:
 
 
 class _Pickler(pickle.Pickler):
+    """Leaves a hole for each leaf."""
+
     def __init__(self, file: io.BytesIO, is_leaf: Callable[[Any], bool]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._is_leaf, self._positions = is_leaf, dict[int, int]()

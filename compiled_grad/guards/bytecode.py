@@ -17,6 +17,8 @@ from ..ir.context import Location
 
 
 class How(enum.Enum):
+    """What code does with a value."""
+
     ESCAPES = enum.auto()  # anything may be done with it
     CALLED = enum.auto()
     ASSIGNED = enum.auto()
@@ -24,7 +26,7 @@ class How(enum.Enum):
 
 
 class Use(NamedTuple):
-    """Some attributes are taken, one of the other, and then something is done with the last."""
+    """One use of a variable: a chain of attributes, and what is done with the last."""
 
     path: tuple[str, ...] = ()
     how: How = How.ESCAPES
@@ -35,7 +37,7 @@ Lines = dict[Use, Location | None]
 
 
 class Uses(NamedTuple):
-    """By name. Those of nested functions are included."""
+    """The uses in some code and its nested functions, by name."""
 
     globals: dict[str, Lines]
     locals: dict[str, Lines]

@@ -16,6 +16,8 @@ GLOBALS, MODES = "a module's variables", "a mode"  # names of holders that no co
 
 @dataclass(eq=False, slots=True)
 class Found:
+    """An object that the walk has reached."""
+
     item: Any
     kind: Kind
     name: str  # these three say how it was first reached
@@ -36,7 +38,7 @@ class Found:
         """Its contents as they are now."""
         if self.kind.type is dict and not self.is_opaque:
             return self.item.copy()  # type: ignore[no-any-return]
-        if self.is_opaque or self.kind.is_stand_in:
+        if self.is_opaque or self.kind.is_proxy:
             return {}
         found = holders.contents(self.item, self.kind.fields.values())
         if self.kind.is_native:

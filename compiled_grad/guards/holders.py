@@ -19,6 +19,8 @@ from ..ir.types import DType
 
 
 class _Missing(enum.Enum):
+    """The value of an entry that does not exist."""
+
     NOTHING = enum.auto()
 
 

@@ -26,7 +26,7 @@ class Depth(enum.IntEnum):
 
 
 class Kind:
-    """A class of ours can help with four methods:
+    """How to look into the objects of one class. A class of ours can help with four methods:
 
     - `__traced__` returns what to look into instead of the object;
     - `__before_trace__` prepares the object;
@@ -37,8 +37,8 @@ class Kind:
     def __init__(self, kind: Any) -> None:
         self.type, self.origin = kind, origin_of(kind)
         self.is_class, self.is_module = issubclass(kind, type), issubclass(kind, ModuleType)
-        self.is_stand_in, self.has_parts = hasattr(kind, "__traced__"), hasattr(kind, "__parts__")
-        self.is_tensor = issubclass(kind, Tensor) and not self.is_stand_in
+        self.is_proxy, self.has_parts = hasattr(kind, "__traced__"), hasattr(kind, "__parts__")
+        self.is_tensor = issubclass(kind, Tensor) and not self.is_proxy
         self.container = holders.container_of(kind)
         self.fields = {} if self.is_class else holders.fields(kind)
         self.bases = list(filter(holders.is_mutable_class, kind.__mro__))

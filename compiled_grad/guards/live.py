@@ -71,7 +71,7 @@ class Live:
         self._value = value
         return True
 
-    def stand_in(self) -> Any:
+    def proxy(self) -> Any:
         """What the entry holds while the function is traced."""
         numbers = tuple(current_trace().number(tensor_for(state)) for state in self.states)
         return numbers if isinstance(self.form, tuple) else numbers[0]

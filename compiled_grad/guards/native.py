@@ -126,6 +126,8 @@ def elements(item: Any) -> Any:
 
 
 class Hidden(NamedTuple):
+    """The state of a native object, in a form that can be compared."""
+
     form: Hashable
     data: bytes = b""
 

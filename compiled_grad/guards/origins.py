@@ -15,6 +15,8 @@ _FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "pla
 
 
 class Origin(enum.Enum):
+    """The user's, this library's, or another package's."""
+
     USER = enum.auto()  # which includes an installed package that uses this library
     LIBRARY = enum.auto()
     FOREIGN = enum.auto()

@@ -10,6 +10,8 @@ from ..ir.types import DType, Type
 
 
 class Signature(NamedTuple):
+    """What two tensors must have in common to share a trace."""
+
     shape: Shape
     strides: Shape
     dtype: DType

@@ -29,6 +29,8 @@ _ONCE = "compiled, it would do so only once"
 
 
 class Edit(NamedTuple):
+    """One change to one entry of a Python object."""
+
     holder: int  # among the objects that were found, followed by those that were added
     key: Any
     value: Any
@@ -65,7 +67,7 @@ class Snapshot:
 
     def __enter__(self) -> None:
         for live in self._live.values():
-            self._replace(live.holder, live.key, live.stand_in())
+            self._replace(live.holder, live.key, live.proxy())
         for found in (found for found in self.found if found.kind.is_assignable):
             for key in found.read:
                 if _is_users_cache(value := found.contents.get(key)):

@@ -48,5 +48,7 @@ def _start(instruction: Any) -> tuple[int | None, int | None]:
 
 
 class _Math:
+    """The module `math`, with functions that take run-time numbers."""
+
     def __getattr__(self, name: str) -> Any:
         return _SUBSTITUTES.get(id(item := getattr(math, name)), item)

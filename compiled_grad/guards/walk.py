@@ -38,6 +38,8 @@ _ASSIGN, _CALL = Use((), How.ASSIGNED), Use((), How.CALLED)
 
 
 class Walk:
+    """The search from a function and its arguments through code and objects."""
+
     def __init__(self) -> None:
         self.found: list[Found] = []
         self.index: dict[int, int] = {}  # of each object, by its id
@@ -143,7 +145,7 @@ class Walk:
             return
         if kind.is_module and not is_reflective:
             return self._take_variable(found, name, rest, line)
-        if is_reflective or not kind.is_plain or kind.is_stand_in or found.is_opaque:
+        if is_reflective or not kind.is_plain or kind.is_proxy or found.is_opaque:
             return self._escape(found)
         found.read.update([] if kind.is_class else [holders.CLASS])
         if name in kind.fields:
@@ -178,7 +180,7 @@ class Walk:
             return
         found.has_escaped, item, kind = True, found.item, found.kind
         self._note_powers(found)
-        if kind.is_stand_in:
+        if kind.is_proxy:
             return self.use(self._link(found, item.__traced__()))
         if found.is_opaque:
             return

@@ -25,6 +25,8 @@ def reference(item: Any, on_death: Callable[[Any], Any] | None = None) -> Callab
 
 
 class Watch:
+    """Entries of Python objects, each with the value that it must still have."""
+
     def __init__(self) -> None:
         self._wholes: list[Any] = []  # each must refer to the same objects
         self._sized: list[Any] = []

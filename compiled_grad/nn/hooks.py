@@ -12,6 +12,8 @@ from .entries import entries
 
 
 class _Hook(NamedTuple):
+    """One function that was registered on a module."""
+
     when: str
     function: Callable[..., Any]
     with_kwargs: bool = False

@@ -17,13 +17,13 @@ from ..ops.formats import CHANNELS_LAST_RANKS
 from .entries import entries
 from .parameter import Buffer, Parameter, UninitializedBuffer, clear_gradient, is_lazy, replace_data
 from .saving import IncompatibleKeys as IncompatibleKeys  # where pickles of the first release look
-from .saving import Saved
+from .saving import Saveable
 
 T = TypeVar("T")
 
 
-class Module(Saved):
-    """Its parameters, buffers and submodules are ordinary attributes."""
+class Module(Saveable):
+    """A model or a part of one. Its parameters, buffers and submodules are ordinary attributes."""
 
     training = True
     _buffer_names: tuple[str, ...] = ()

@@ -55,7 +55,7 @@ class Buffer(Tensor):
 
 
 class UninitializedTensorMixin(Tensor):
-    """It has a dtype and a device, and any other use raises until `materialize`."""
+    """A tensor with only a dtype and a device. Any other use raises until `materialize`."""
 
     __slots__ = ()
     __deepcopy__: Any = None  # so that `copy` goes by `__reduce_ex__`

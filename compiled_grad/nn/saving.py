@@ -24,7 +24,7 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Saved(Hooked):
+class Saveable(Hooked):
     """The part of `Module` that saves and loads."""
 
     _version = 1
@@ -76,14 +76,14 @@ class Saved(Hooked):
             child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         for hook in self._hooks_for("after saving"):
             state = state if (changed := hook.function(self, state, prefix, metadata)) is None else changed
-        if metadata != {"version": Saved._version} and isinstance(state, OrderedDict):
+        if metadata != {"version": Saveable._version} and isinstance(state, OrderedDict):
             vars(state).setdefault("_metadata", {})[prefix[:-1]] = metadata
         return state
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, tensor in self._saved_tensors().items():
             destination[prefix + name] = tensor if keep_vars or is_lazy(tensor) else tensor.detach()
-        if type(self).get_extra_state is not Saved.get_extra_state:
+        if type(self).get_extra_state is not Saveable.get_extra_state:
             destination[prefix + _EXTRA] = self.get_extra_state()
 
     def load_state_dict(
@@ -95,7 +95,7 @@ class Saved(Hooked):
         keys, faults = IncompatibleKeys([], []), list[str]()
         metadata = getattr(state_dict, "_metadata", {})
 
-        def load(module: Saved, state: dict[str, Any], prefix: str) -> None:
+        def load(module: Saveable, state: dict[str, Any], prefix: str) -> None:
             local = {**metadata.get(prefix[:-1], {}), "assign_to_params_buffers": assign}
             module._load_from_state_dict(state, prefix, local, True, *keys, faults)
             for name, child in module._modules.items():
@@ -139,7 +139,7 @@ class Saved(Hooked):
         for key in filter(state_dict.__contains__, own):
             if fault := _load(key, own[key], state_dict[key], local_metadata.get("assign_to_params_buffers")):
                 error_msgs.append(f"size mismatch for {key}: {fault}")
-        if type(self).set_extra_state is not Saved.set_extra_state:
+        if type(self).set_extra_state is not Saveable.set_extra_state:
             own[prefix + _EXTRA] = None
             if prefix + _EXTRA in state_dict:
                 self.set_extra_state(state_dict[prefix + _EXTRA])
@@ -152,11 +152,11 @@ class Saved(Hooked):
             )
 
 
-def _without_module(hook: Callable[..., Any], module: Saved, *args: Any) -> None:
+def _without_module(hook: Callable[..., Any], module: Saveable, *args: Any) -> None:
     hook(*args)
 
 
-def _all_tensors(module: Saved) -> list[Tensor]:
+def _all_tensors(module: Saveable) -> list[Tensor]:
     inner = (tensor for child in module._modules.values() for tensor in _all_tensors(child))
     return list(dict.fromkeys([*module._saved_tensors().values(), *inner]))
 

@@ -11,7 +11,7 @@ from ..core.branches import assertion_message, failing_answer, is_condition
 from ..core.state import State, tracking
 from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of, wrap
 from ..core.trace import NoValue, Sources
-from ..core.weak import ordinary, twin_of
+from ..core.weak import ordinary, shadow_of
 from ..ir.context import context, setting
 from ..ir.eager import stamps
 from ..ir.eager.checks import require_none
@@ -116,7 +116,7 @@ def numpy(self: Tensor, *, force: bool = False) -> Array:
         raise ProgramError(
             "an array cannot carry a gradient, and this tensor requires one", help="detach() it first"
         )
-    if twin_of(self) is not None:
+    if shadow_of(self) is not None:
         array = array_of(digits(self)).copy()
         array.flags.writeable = False
         return array

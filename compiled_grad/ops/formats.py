@@ -28,7 +28,7 @@ class memory_format(_Constant):
 
 
 class layout(_Constant):
-    """There are no sparse tensors."""
+    """How a tensor is stored. There are no sparse tensors."""
 
     strided = enum.auto()
 

@@ -14,7 +14,7 @@ from .registry import FUNCTIONS, function, method
 
 
 class _TensorType(builtins.type):
-    """Calling one makes a tensor of its dtype, and every such tensor is an instance."""
+    """A type such as `FloatTensor`. Calling it makes a tensor, and each of its dtype is an instance."""
 
     dtype: DType
 

@@ -19,7 +19,7 @@ from ..ir.types import DType, int64
 
 
 class Masked(Tensor):
-    """Elementwise ops, full reductions and writes through the same mask know it.
+    """The proxy of `x[mask]`. Elementwise ops, full reductions and writes through the same mask know it.
 
     For any other op it turns into a plain tensor, provided that the mask is known while tracing.
     """

@@ -1,4 +1,4 @@
-"""`x[t - 1]` and `x[t : t + 3]` in a compiled loop: plain views, if they are inside `x` in every turn."""
+"""`x[t - 1]` and `x[t : t + 3]` in a compiled loop: plain views, if they always lie inside `x`."""
 
 from typing import Any, NamedTuple
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 from ..core.autocast import Autocast, autocasting, without_autocast
 from ..core.tensor import Tensor, not_a_tensor, state_of
-from ..core.weak import Weak, twin_of
+from ..core.weak import Weak, shadow_of
 from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
@@ -110,8 +110,8 @@ def assign(tensor: Tensor, result: Tensor) -> None:
             f"the result is {source.type}, and cannot be written in place into a {target.type}"
         )
     target.write(source.read().cast(target.type.dtype), derived=True)
-    if type(tensor) is Weak and (twin := twin_of(tensor)) is not None:
-        state_of(twin).write(value_of(result, float64))
+    if type(tensor) is Weak and (shadow := shadow_of(tensor)) is not None:
+        state_of(shadow).write(value_of(result, float64))
     storage, home = source.variable.storage, target.variable.storage
     if context.recording and source.type == target.type and source.base is None and not home.shared:
         # What backward saved of the result is now the target's: a later write there must know.

@@ -1,4 +1,4 @@
-"""Writes to the positions that an index tensor gives, each with the twin that changes a copy."""
+"""Writes to the positions that an index tensor gives, each with its out-of-place form."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ from .gathering import coordinates_along, pick, unravel, vector_index
 from .indexing import at_least_1d, leading
 from .promotion import element_of, working
 from .sorting import sorting_order
-from .writes import copy_, scalar, source_for, with_copying_twin
+from .writes import copy_, scalar, source_for, with_out_of_place
 
 
 def _layout(self: Tensor) -> Layout:
@@ -45,25 +45,25 @@ def _write_along(self: Tensor, dim: int, index: Tensor, source: Value, accumulat
     return self
 
 
-@with_copying_twin(CONTIGUOUS)
+@with_out_of_place(CONTIGUOUS)
 def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     """Add `alpha` times each slice of `source` to the slice along `dim` that `index` names."""
     return _write_along(self, dim, index, times(alpha, source_for(source, self)), accumulate=True)
 
 
-@with_copying_twin(CONTIGUOUS, Autocast(cpu=to_widest))
+@with_out_of_place(CONTIGUOUS, Autocast(cpu=to_widest))
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Copy each slice of the source to the slice along `dim` that `index` names."""
     return _write_along(self, dim, index, source_for(source, self))
 
 
-@with_copying_twin(PRESERVE)
+@with_out_of_place(PRESERVE)
 def index_fill_(self: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """Fill the slices along `dim` that `index` names."""
     return _write_along(self, dim, index, scalar(value, self, "index_fill"))
 
 
-@with_copying_twin(PRESERVE)
+@with_out_of_place(PRESERVE)
 def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     """Write the source's elements at the given positions.
 
@@ -93,7 +93,7 @@ def _scattered(self: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Value, 
     return value, indices
 
 
-@with_copying_twin(CONTIGUOUS)
+@with_out_of_place(CONTIGUOUS)
 def scatter_(
     self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Tensor:
@@ -106,7 +106,7 @@ def scatter_(
     return self
 
 
-@with_copying_twin(CONTIGUOUS, WIDEST_ON_GPU)
+@with_out_of_place(CONTIGUOUS, WIDEST_ON_GPU)
 def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Like `scatter_`, but every value is added."""
     return scatter_(self, dim, index, src, reduce="add")
@@ -138,7 +138,7 @@ def _extremes(
     return Value(best.storage, best.layout, mean.step, mean.trail)
 
 
-@with_copying_twin(CONTIGUOUS)
+@with_out_of_place(CONTIGUOUS)
 def scatter_reduce_(
     self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:

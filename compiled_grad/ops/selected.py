@@ -11,10 +11,10 @@ from ..passes.autodiff.scope import LoopScope
 
 
 def keep_in_step(copy: State, base: State, region: Region) -> None:
-    link(Selection(copy.variable, base, region), copy.variable, base.variable)
+    link(SelectionLink(copy.variable, base, region), copy.variable, base.variable)
 
 
-class Selection:
+class SelectionLink:
     """The link that keeps a copy of the selected elements in step with their base."""
 
     def __init__(self, copy: Variable, base: State, region: Region) -> None:
@@ -24,10 +24,10 @@ class Selection:
         return self._copy() if variable is self._base.variable else self._base.variable
 
     def repeat_in(self, scope: LoopScope, copy: Variable) -> None:
-        """Tie the stand-ins in a loop's body in the same way."""
+        """Tie the proxies in a loop's body in the same way."""
         base = State(scope.variable(self._base.variable), self._base.layout)
         region = self._region._replace(indices=list(map(scope.value, self._region.indices)))
-        link(Selection(inner := scope.variable(copy), base, region), inner, base.variable)
+        link(SelectionLink(inner := scope.variable(copy), base, region), inner, base.variable)
 
     def is_copy(self, variable: Variable) -> bool:
         return variable is self._copy()

@@ -30,7 +30,7 @@ def _bound(end: Any, default: Any, size: Any) -> Any:
 
 
 class Index(NamedTuple):
-    """Slices, integers and None apply first, and then tensors."""
+    """A parsed subscript. Slices, integers and None apply first, and then tensors."""
 
     basic: list[Any]
     tensors: dict[int, Tensor]  # by the axis of the sliced view where each starts

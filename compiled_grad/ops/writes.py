@@ -1,4 +1,4 @@
-"""Ops that change a tensor's elements, each with the twin that changes a copy."""
+"""Ops that change a tensor's elements, each with its out-of-place form."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,16 +24,16 @@ from .registry import function, method, op
 Write = Callable[..., Tensor]
 
 
-def with_copying_twin(format: memory_format, autocast: Autocast | None = None) -> Callable[[Write], Write]:
+def with_out_of_place(format: memory_format, autocast: Autocast | None = None) -> Callable[[Write], Write]:
     """Register `name_`, and `name`, which writes to a copy in the given format."""
 
     def register(write: Write) -> Write:
-        def twin(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        def out_of_place(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
             return write(clone(input, memory_format=format), *args, **keywords)
 
-        twin.__doc__ = f"Like `{write.__name__}`, but on a copy, which it returns."
-        twin.__name__ = write.__name__.removesuffix("_")
-        op(autocast=autocast)(twin)
+        out_of_place.__doc__ = f"Like `{write.__name__}`, but on a copy, which it returns."
+        out_of_place.__name__ = write.__name__.removesuffix("_")
+        op(autocast=autocast)(out_of_place)
         return method()(write)
 
     return register
@@ -103,7 +103,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     return masked_fill_(_broadcast_copy(input, mask), mask, value)
 
 
-@with_copying_twin(PRESERVE, WIDEST_ON_GPU)
+@with_out_of_place(PRESERVE, WIDEST_ON_GPU)
 def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """`self[indices] = values`, or with `accumulate`, add every value."""
     assign(self, tuple(indices), values, accumulate)

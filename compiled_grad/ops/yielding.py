@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from ..core import tree
 from ..core.state import State
 from ..core.tensor import Tensor, read, state_of, wrap
-from ..core.weak import Weak, exact_value, is_weak, is_weak_float, ordinary, twin_of, weak_of
+from ..core.weak import Weak, exact_value, is_weak, is_weak_float, ordinary, shadow_of, weak_of
 from ..ir.eager.value import Value
 from ..ir.types import DType, float64
 from .masked import Masked
@@ -31,10 +31,10 @@ def weakened(tensor: Tensor) -> Tensor:
 
 def digits(operand: Any) -> Any:
     """The other way: an ordinary tensor with all the digits of a weak one."""
-    if (twin := twin_of(operand)) is None:
+    if (shadow := shadow_of(operand)) is None:
         return ordinary(operand)
     value = exact_value(operand)
-    return twin if value.storage is state_of(twin).variable.storage else wrap(value)
+    return shadow if value.storage is state_of(shadow).variable.storage else wrap(value)
 
 
 def _has_weak(items: Iterable[Any]) -> bool:
@@ -90,5 +90,5 @@ def _weak_results(run: Callable[[Callable[[Tensor], Tensor]], Any]) -> Any:
     memory = {state_of(x).variable.storage for x in given if x.dtype is float64}
     if any(isinstance(x, Tensor) and state_of(x).variable.storage in memory for x in results):
         views = tree.flatten(run(ordinary))[0]  # which a write must pass through, as ever
-        return tree.unflatten(structure, (weak_of(state_of(x), twin) for x, twin in zip(views, results)))
+        return tree.unflatten(structure, (weak_of(state_of(x), shadow) for x, shadow in zip(views, results)))
     return tree.unflatten(structure, (weakened(x) if isinstance(x, Tensor) else x for x in results))

@@ -21,7 +21,7 @@ def new_count(value: Any = 0) -> Tensor:
 
 
 def lies_in(count: Tensor, vector: Tensor) -> bool:
-    """Looks past a trace's stand-ins, since each would be one more input."""
+    """Looks past a trace's proxies, since each would be one more input."""
     return count._state.variable.storage is vector._state.variable.storage
 
 

@@ -108,16 +108,16 @@ def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> An
     if state["n_iter"] == 1:
         state.update(old_dirs=[], old_stps=[], ro=[], H_diag=1)
         return -gradient
-    turn, step = gradient - state["prev_flat_grad"], state["d"] * state["t"]
-    if (curvature := turn.dot(step)) > 1e-10:
-        for name, newest in (("old_dirs", turn), ("old_stps", step), ("ro", 1 / curvature)):
+    change, step = gradient - state["prev_flat_grad"], state["d"] * state["t"]
+    if (curvature := change.dot(step)) > 1e-10:
+        for name, newest in (("old_dirs", change), ("old_stps", step), ("ro", 1 / curvature)):
             state[name] = [*state[name], newest][-history_size:]
-        state["H_diag"] = curvature / turn.dot(turn)
+        state["H_diag"] = curvature / change.dot(change)
     history, direction, shares = list(zip(state["old_dirs"], state["old_stps"], state["ro"])), -gradient, []
-    for turn, step, weight in reversed(history):
+    for change, step, weight in reversed(history):
         shares.append(step.dot(direction) * weight)
-        direction = direction - shares[-1] * turn
+        direction = direction - shares[-1] * change
     direction = direction * state["H_diag"]
-    for turn, step, weight in history:
-        direction = direction + (shares.pop() - turn.dot(direction) * weight) * step
+    for change, step, weight in history:
+        direction = direction + (shares.pop() - change.dot(direction) * weight) * step
     return direction

@@ -13,6 +13,8 @@ _DECREASE, _CURVATURE = 1e-4, 0.9
 
 
 class Trial(NamedTuple):
+    """A point on the line that has been evaluated."""
+
     length: float
     loss: float
     gradient: Tensor

@@ -19,8 +19,8 @@ from ..ir.errors import Error
 from ..ir.placement import HOST
 from ..ops.exchange import array_of
 from ..ops.random import default_state
-from .bodies import Body
-from .exchange import Call
+from .bodies import GraphFunction
+from .exchange import TorchCall
 from .wrappers import our_constant
 
 
@@ -33,7 +33,7 @@ class _Graph:
     """A function of the graph's inputs, by name. It also says which of them it writes."""
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
-        self._body, self.__name__ = Body(module), "graph"
+        self._body, self.__name__ = GraphFunction(module), "graph"
         self.names = [f"x{i}" for i, _ in enumerate(module.graph.find_nodes(op="placeholder"))]
         examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         self.axes = {
@@ -64,13 +64,15 @@ def _is_symbol(size: Any) -> bool:
 
 
 class _Backend:
+    """What Dynamo calls in place of one of its graphs."""
+
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self._graph = graph = _Graph(module)
         self._static = compile(graph)
         self._compiled = compile(graph, dynamic=graph.axes) if graph.axes else self._static
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        call = Call(inputs)
+        call = TorchCall(inputs)
         half = torch.is_autocast_enabled(HOST) and our_constant(torch.get_autocast_dtype(HOST))
         modes = setting(recording=torch.is_grad_enabled(), autocast=((HOST, half),) if half else ())
         with modes, _seeded_by_torch():

@@ -19,7 +19,7 @@ from .interpreter import models_line
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
-class Body:
+class GraphFunction:
     """A graph as a function of our tensors."""
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
@@ -60,11 +60,11 @@ def call_higher_order(op: Any, args: Sequence[Any], keywords: dict[str, Any]) ->
 
 def _as_ours(operand: Any) -> Any:
     if isinstance(operand, torch.fx.GraphModule):
-        return Body(operand)
+        return GraphFunction(operand)
     return functools.partial(call_torch, operand) if callable(operand) else operand
 
 
-def _associative_scan(combine: Body, xs: Sequence[Any], shared: Sequence[Any]) -> Any:
+def _associative_scan(combine: GraphFunction, xs: Sequence[Any], shared: Sequence[Any]) -> Any:
     def advance(total: Sequence[Any], rows: Sequence[Any]) -> Any:
         return [list(combine(*total, *rows, *shared))] * 2
 
@@ -74,19 +74,21 @@ def _associative_scan(combine: Body, xs: Sequence[Any], shared: Sequence[Any]) -
     return tuple(cat([x[:1], rest]) for x, rest in zip(xs, totals))
 
 
-def _while_loop(condition: Body, body: Body, carried: Any, shared: Any) -> Any:
+def _while_loop(condition: GraphFunction, body: GraphFunction, carried: Any, shared: Any) -> Any:
     return while_loop(lambda *x: condition(*x, *shared), lambda *x: body(*x, *shared), carried)
 
 
 def _function(
-    forward: Body,
-    backward: Body,
+    forward: GraphFunction,
+    backward: GraphFunction,
     *args: Any,
     non_differentiable_idx: Sequence[int],
     dirty_idx: Any = (),
     **_: Any,
 ) -> Any:
     class Custom(Function):
+        """PyTorch's Function, as one of ours."""
+
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
             outputs, ctx.kept = forward(*args)

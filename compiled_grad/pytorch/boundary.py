@@ -30,6 +30,8 @@ _their_checkpoint, _their_compile = torch.utils.checkpoint.checkpoint.__wrapped_
 
 
 class _Running(threading.local):
+    """This thread's call into PyTorch code, if it is in one."""
+
     call: tuple[Interpreter, Conversion] | None = None
 
 

@@ -23,7 +23,7 @@ from .wrappers import Wrapper, shared, unwrap_leaf, wrap_leaf
 
 
 class Conversion:
-    """For one call, and the calls back to our code within it."""
+    """What has been swapped for one call, and for the calls back to our code within it."""
 
     def __init__(self) -> None:
         self._twins: dict[Module, Any] = {}
@@ -102,12 +102,12 @@ class _Pass:
                     holders.put(item, key, new)
         elif kind is FunctionType:
             self.visit(tuple(cell for cell in item.__closure__ or () if not self._skips(cell)))
-        elif kind is MethodType:
-            return self._rebuilt(item, (item.__func__, item.__self__), lambda parts: MethodType(*parts))
-        elif kind is functools.partial:
-            self.visit(item.keywords)
-            parts = item.func, *item.args
-            return self._rebuilt(item, parts, lambda new: kind(*new, **item.keywords))
+        elif type(item) is MethodType:
+            return self._rebuilt(item, (item.__func__, item.__self__), lambda new: MethodType(*new))
+        elif type(item) is functools.partial:
+            rebuild: Any = functools.partial
+            parts, keywords = (item.func, *item.args), self.visit(item.keywords)
+            return self._rebuilt(item, parts, lambda new: rebuild(*new, **keywords))
         elif kind is tuple or (isinstance(item, tuple) and hasattr(kind, "__match_args__")):
             return self._rebuilt(
                 item, item, functools.partial(tuple.__new__, kind) if hasattr(kind, "_make") else kind

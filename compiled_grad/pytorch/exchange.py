@@ -28,8 +28,8 @@ from .wrappers import our_constant
 _SOLE_USER = 2  # of a storage: its tensor, and whoever asks
 
 
-class Call:
-    """Backward borrows PyTorch's memory, and PyTorch's version counters guard it."""
+class TorchCall:
+    """One call from PyTorch. Backward borrows PyTorch's memory, which its version counters guard."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._inputs, self._storages = inputs, dict[Any, Storage]()
@@ -110,7 +110,7 @@ class Call:
         given = {x: g.contiguous() for x, g in zip(self._outputs, gradients) if g is not None}
         if not given:
             return [None] * len(self._ends)
-        seeds = Call(list(given.values()))
+        seeds = TorchCall(list(given.values()))
         ends = list(map(tensor_of, self._ends.values()))
         found = grad(list(given), ends, seeds.arguments, retain, allow_unused=True)
         theirs = {*seeds._storages.values(), *self._storages.values()}
@@ -120,6 +120,8 @@ class Call:
 
 
 class _Compiled(torch.autograd.Function):
+    """A compiled call as one node of PyTorch's history."""
+
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
         ctx.call = args[-1]

@@ -46,7 +46,7 @@ def _torch_modes() -> tuple[bool, Any]:
 
 
 class Interpreter(TorchFunctionMode):
-    """For one call into PyTorch code."""
+    """The mode that takes over PyTorch's ops, for one call into its code."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class Interpreter(TorchFunctionMode):
                 with self, self._dispatcher:
                     yield
         except Exception:
-            if not self.missing:  # else it may come of a stand-in's values
+            if not self.missing:  # else it may come of a placeholder's values
                 raise
         if self.missing:
             raise UnsupportedError(
@@ -112,7 +112,7 @@ class Interpreter(TorchFunctionMode):
     def _apply(self, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self.modes():
             args, keywords = unwrap(args), {k: unwrap(x) for k, x in kwargs.items() if k not in _PLACEMENT}
-            if self.missing:  # the values are stand-ins now, and must not reach a buffer
+            if self.missing:  # the values are placeholders now, and must not reach a buffer
                 args = tree_map_only(Tensor, lambda x: x.clone(), args)
             return wrap(ours(*args, **keywords))
 
@@ -125,7 +125,7 @@ class Interpreter(TorchFunctionMode):
             simpler = op.decompose
         if not simpler or op in self._decomposing:  # a decomposition may lead back to its own op
             self.missing.setdefault(str(op.overloadpacket), self.location or models_line())
-            return _stand_in(op, args, kwargs)
+            return _placeholder(op, args, kwargs)
         self._decomposing.append(op)
         try:
             with self, contextlib.nullcontext() if self._dispatcher.is_active else self._dispatcher:
@@ -176,7 +176,7 @@ def _custom(op: Any) -> Any:
     return function.apply
 
 
-def _stand_in(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _placeholder(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Zeros in the shape of the results, with which the model goes on to show what else it needs."""
     with torch._C.DisableTorchFunction(), no_dispatch():
         args, kwargs = tree_map_only(

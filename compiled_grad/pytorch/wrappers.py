@@ -32,7 +32,7 @@ _wrappers = weakref.WeakValueDictionary[int, "Wrapper"]()  # by the id of the te
 
 
 class Wrapper(torch.Tensor):
-    """It has no memory and no history. Each op on it is taken over by the `Interpreter`."""
+    """Our tensor as one of PyTorch's, without memory or history. The `Interpreter` runs each op on it."""
 
     inner: Tensor
     known: Layout | None  # what PyTorch's C++ sees of it
@@ -92,7 +92,7 @@ def _delegating(name: str, compute: Callable[..., Any], is_reflected: bool = Fal
 
 
 class _Scalar:
-    """Of PyTorch's symbolic numbers these have only the class. Python's operators go to ours."""
+    """Our run-time number in the class of PyTorch's symbolic ones. Python's operators go to ours."""
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner

@@ -14,7 +14,7 @@ import numpy as np
 from ..ir.graph import Graph
 from ..ir.sizes import Bounded, LoopIndex
 from ..ir.types import Array, Type
-from ..passes.emit.module import Module, constants, emit
+from ..passes.emit.module import EmittedModule, constants, emit
 from ..passes.pipeline import lower
 from . import disk_cache, team
 from .compiler import Backend, compile_mlir, settings
@@ -25,7 +25,7 @@ class Build(NamedTuple):
 
     code: bytes
     stack_bytes: int
-    module: Module  # without its text
+    module: EmittedModule  # without its text
     status: list[Type]  # the outputs that the passes added
     constants: list[tuple[Array, Type]]
 

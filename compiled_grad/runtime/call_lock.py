@@ -14,7 +14,7 @@ _SHUTDOWN = 1  # seconds; a thread that outlives them is still wanted, by anothe
 _is_exiting = False
 
 
-class Turns:
+class CallLock:
     """The lock of one IREE context."""
 
     def __init__(self) -> None:
@@ -28,13 +28,13 @@ class Turns:
         context.invoke(*arguments)
 
 
-_all: weakref.WeakSet[Turns] = weakref.WeakSet()
+_all: weakref.WeakSet[CallLock] = weakref.WeakSet()
 
 
 @atexit.register
 def _wait_for_running_calls() -> None:
     global _is_exiting
     _is_exiting = True
-    for turns in list(_all):
-        with turns.lock:
+    for calls in list(_all):
+        with calls.lock:
             pass

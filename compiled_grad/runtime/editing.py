@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from ..ir.errors import CompilerError
 
-_STAND_IN = """llvm.func @{0}(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) -> i32 {{
+_WRAPPER = """llvm.func @{0}(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) -> i32 {{
   %kernel = llvm.mlir.addressof @{0}_{1} : !llvm.ptr
   llvm.call @{1}(%kernel, %environment, %dispatch, %workgroup)
     : (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> ()
@@ -45,7 +45,7 @@ def wrap_kernels(mlir: str, kernels: Collection[str], wrapper: str, code: str) -
     if not kernels:
         return mlir
     entry, executables = rf"^ *llvm\.func @({'|'.join(kernels)})\(", mlir.count("hal.executable.variant ")
-    mlir = edit(mlir, entry, lambda found: _STAND_IN.format(found[1], wrapper), len(kernels))
+    mlir = edit(mlir, entry, lambda found: _WRAPPER.format(found[1], wrapper), len(kernels))
     return edit(mlir, r"^ *builtin\.module .*\{$", lambda found: f"{found[0]}\n{code}", executables)
 
 

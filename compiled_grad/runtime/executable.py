@@ -16,7 +16,7 @@ from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
 from . import denormals, team
 from .building import build
-from .call_lock import Turns
+from .call_lock import CallLock
 from .device import device, instance, memory, usable_driver
 from .self_test import long_loop
 from .stack import require_stack
@@ -66,7 +66,7 @@ class Executable:
         self._status = list(map(self.memory.allocate, built.status))
         self._constants = [self.memory.copy_of(*constant) for constant in built.constants]
         self._results = iree.VmVariantList(0)
-        self._turns, self._stack_bytes = Turns(), built.stack_bytes
+        self._calls, self._stack_bytes = CallLock(), built.stack_bytes
 
     def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Kept:
         """Prepare the buffers that are not fresh, for any number of calls."""
@@ -86,8 +86,8 @@ class Executable:
             arguments.push_int(sizes[name])
         if self._driver != "local-sync":
             usable_driver(self._driver)  # or it raises
-        with self._turns.lock:
-            self._turns.invoke(self._context, self._main, arguments, self._results)
+        with self._calls.lock:
+            self._calls.invoke(self._context, self._main, arguments, self._results)
             if self._checks and self._status[0].data.item(0):
                 number, detail = self._status[0].data.tolist()
                 attrs, location = self._checks[number - 1]

@@ -21,7 +21,7 @@ _UNUSED = _references((object(), None))  # type: ignore[arg-type]
 
 
 class Spares:
-    """For one thread. It keeps two of each result, since `loss = step()` holds the last during a call."""
+    """One thread's spare results: two of each, since `loss = step()` holds the last during a call."""
 
     def __init__(self, memory: Memory, types: dict[int, Type]) -> None:
         count = 2 * (sum(int(type.nbytes) for type in types.values()) <= _MOST_BYTES)

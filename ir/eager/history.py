@@ -25,7 +25,7 @@ _leaf_numbers = itertools.count()
 
 
 class Guard(Borrow):
-    """Under on_overwrite="error", notes the writes to a region that backward will need."""
+    """A borrow that notes the writes to a region that backward will need, under on_overwrite="error"."""
 
     __slots__ = ("saved_at", "writes")
 
@@ -76,7 +76,7 @@ class Step:
                 leaves |= parent.leaves
         self.leaves: int = leaves  # a bit for each leaf upstream, to tell which cuts concern a parameter
 
-    def twin(self, parents: Sequence[Step | None]) -> Self:
+    def with_parents(self, parents: Sequence[Step | None]) -> Self:
         """The same op, done now, on other operands."""
         step = copy.copy(self)
         Step.__init__(step, self.name, parents, self.type)
@@ -111,7 +111,7 @@ class Step:
         own = [self] if self.hooks or self.callback else []
         return [*own, *(caller for step in self.nested() for caller in step.callers())]
 
-    def pulls_with_code(self) -> bool:
+    def runs_user_code(self) -> bool:
         """Whether its derivative runs code of the user's, which may do more than return gradients."""
         return bool(self.callback) or any(step.callers() for step in self.nested())
 
@@ -139,7 +139,7 @@ class Step:
         """The names of the saved values that the gradients of the wanted parents need."""
         return self.saved
 
-    def pull(self, gradient: Any, wanted: Sequence[bool]) -> Sequence[Value | None]:
+    def vjp(self, gradient: Any, wanted: Sequence[bool]) -> Sequence[Value | None]:
         """The parents' cotangents, given this step's."""
         return ()
 
@@ -202,7 +202,7 @@ class RuleStep(Step):
     def _known(self, wanted: Sequence[bool]) -> dict[str, Any]:
         return self.attrs | {name: self.recall(name) for name in self.needs(wanted)}
 
-    def pull(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
+    def vjp(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
         known = self._known(wanted)
         return [
             rule(gradient, *(known[name] for name in _parameters(rule))) if rule and want else None
@@ -221,7 +221,7 @@ class JointStep(RuleStep):
     def _named(self, wanted: Sequence[bool]) -> list[str]:
         return super()._named([any(wanted)])
 
-    def pull(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
+    def vjp(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
         rule: Any = self.rules[0]
         return tuple(rule(gradient, *map(self._known(wanted).__getitem__, _parameters(rule))))
 
@@ -263,7 +263,7 @@ class WriteStep(Step):
 
 
 class OutputStep(Step):
-    """One result of its parent, which has several and pulls a dictionary of their cotangents."""
+    """One result of its parent, which has several and takes a dictionary of their cotangents."""
 
     __slots__ = ("position", "total")
 

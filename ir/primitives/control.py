@@ -88,21 +88,21 @@ def _loop_type(
     return _region_type(*operands, body=body)
 
 
-def _turns(
+def _iterations(
     operands: tuple[Array, ...], times: int, limited: bool = False, reverse: bool = False
 ) -> Iterator[int]:
     if reverse:
         yield from reversed(range(min(times, int(operands[0])) if limited else times))
         return
-    for turn in range(times):
-        if limited and turn >= operands[0]:
+    for iteration in range(times):
+        if limited and iteration >= operands[0]:
             return
-        yield turn
+        yield iteration
 
 
 def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **how: bool) -> tuple[()]:
-    for turn in _turns(operands, times, **how):
-        interpret(specialize(body, dict.fromkeys(symbols([index]), turn)) if index else body, *operands)
+    for iteration in _iterations(operands, times, **how):
+        interpret(specialize(body, dict.fromkeys(symbols([index]), iteration)) if index else body, *operands)
     return ()
 
 

@@ -20,7 +20,7 @@ from ..calls import inlined
 from ..functionalize import functionalize
 from .backward import backpropagate
 from .loop import repeat
-from .scope import LoopScope, Turns
+from .scope import Iterations, LoopScope
 
 
 def differentiate(graph: Graph, inputs: Sequence[int]) -> Graph:
@@ -79,10 +79,10 @@ def _replay_loop(
 ) -> list[Value]:
     variables = [Variable.holding(apply("copy", operand)) for operand in operands]
     index = index or loop_index(times)
-    # Backward repeats the turns below this limit, so it never falls below those that have run.
+    # Backward repeats the iterations below this limit, so it never falls below those that have run.
     limit = Variable.holding(apply("copy", operands[0])) if limited else None
 
-    def turn(scope: LoopScope) -> list[Value]:
+    def iteration(scope: LoopScope) -> list[Value]:
         inner = map(scope.variable, variables)
         values = {node: variable.read(variable.whole) for node, variable in zip(body.inputs, inner)}
         _replay_all(body, values)
@@ -95,5 +95,5 @@ def _replay_loop(
         return []
 
     if not at_most(times, 0):
-        repeat(LoopScope, "loop", Turns(index, limit, reverse), turn)
+        repeat(LoopScope, "loop", Iterations(index, limit, reverse), iteration)
     return [variable.finish() for variable in variables]

@@ -35,7 +35,7 @@ class Anchor(Step):
         self.target = target
         self.leaves |= target.leaves
 
-    def pull(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value]:
+    def vjp(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value]:
         return (gradient,)
 
 
@@ -92,7 +92,7 @@ def plan(
     steps: Plan = {}
     for step in upstream(roots):
         wanted = [parent in steps for parent in step.parents]
-        if targets is None and not any(wanted) and step.pulls_with_code():
+        if targets is None and not any(wanted) and step.runs_user_code():
             wanted = [parent is not None for parent in step.parents]
         end = step.target if isinstance(step, Anchor) else step
         if any(wanted) or (end in targets if targets is not None else observed(end) or step.hooks):
@@ -145,6 +145,8 @@ def backpropagate(
 
 
 class _Cotangents(dict[Step, Any]):
+    """Each step's cotangent so far, which starts as zero."""
+
     def __missing__(self, step: Step) -> Cotangent:
         self[step] = Cotangent(step.type)
         return self[step]  # type: ignore[no-any-return]
@@ -173,7 +175,7 @@ def _pass_on(step: Step, cotangent: Any, wanted: list[bool], cotangents: _Cotang
         _undo_write(step, cotangent, wanted, cotangents)
     else:
         gradient = cotangent if isinstance(cotangent, dict) else cotangent.total()
-        for parent, want, part in zip(parents, wanted, step.pull(gradient, wanted)):
+        for parent, want, part in zip(parents, wanted, step.vjp(gradient, wanted)):
             if want and part is not None:
                 cotangents[parent].add(part.sum_to(parent.type.shape))
 
@@ -202,10 +204,10 @@ def _only_last_writes(part: Value, step: WriteStep, indices: list[Value]) -> Val
     shape = indexed_shape(indexed, [index.shape for index in indices])
     if product(shape) == 1:
         return part
-    turn = iota(size=product(shape)).reshape(shape)
+    iteration = iota(size=product(shape)).reshape(shape)
     winners = Variable.holding(full(0, int64, indexed))
-    winners.store(winners.whole, turn, indices)
-    won = eq(gather(winners.read(winners.whole), *indices), turn)
+    winners.store(winners.whole, iteration, indices)
+    won = eq(gather(winners.read(winners.whole), *indices), iteration)
     return where(won.reshape(shape + (1,) * (len(part.shape) - len(shape))), part, 0)
 
 

@@ -1,4 +1,4 @@
-"""Trace a loop, and differentiate it: the backward is a loop too, over the same turns in reverse."""
+"""Trace a loop, and differentiate it: the backward is a loop too, over the same iterations in reverse."""
 
 from __future__ import annotations
 
@@ -24,21 +24,23 @@ from compiled_grad.ir.types import NOTHING
 
 from .backward import backpropagate, influences, plan, unanchored, upstream
 from .saved import SavedValues
-from .scope import LoopScope, Turns
+from .scope import Iterations, LoopScope
 from .tape import Tape
 
 S = TypeVar("S", bound=LoopScope)
 _LIMIT = "limit"  # among a loop's saved values
 
 
-def repeat(kind: type[S], name: str, turns: Turns, body: Callable[[S], Sequence[Value]]) -> list[Value]:
-    """Add a loop to the trace. The values that its body returns come back stacked, a row for each turn."""
+def repeat(
+    kind: type[S], name: str, iterations: Iterations, body: Callable[[S], Sequence[Value]]
+) -> list[Value]:
+    """Add a loop to the trace. What its body returns comes back stacked, a row for each iteration."""
     scope = None
     while scope is None or not scope.is_final:
-        scope = kind(name, turns, scope)
+        scope = kind(name, iterations, scope)
         with scope.inside():
             results = body(scope)
-            extras = scope.end_turn()
+            extras = scope.end_iteration()
     scope.close()
     tape = Tape(scope)
     _evict(scope)
@@ -58,9 +60,9 @@ def repeat(kind: type[S], name: str, turns: Turns, body: Callable[[S], Sequence[
 
 
 def _attributes(scope: LoopScope) -> dict[str, Any]:
-    turns = scope.turns
-    flags = {"limited": turns.limit is not None, "reverse": turns.reverse}
-    attrs = {"body": scope.graph, "times": turns.times, "index": turns.index}
+    iterations = scope.iterations
+    flags = {"limited": iterations.limit is not None, "reverse": iterations.reverse}
+    attrs = {"body": scope.graph, "times": iterations.times, "index": iterations.index}
     return attrs | {name: True for name, is_set in flags.items() if is_set}
 
 
@@ -81,17 +83,17 @@ class LoopStep(Step):
     Its parents are the carried variables as they were before, and then the histories that did not change.
     """
 
-    __slots__ = ("carried", "ends", "inner", "kind", "positions", "roots", "shared", "turns")
+    __slots__ = ("carried", "ends", "inner", "iterations", "kind", "positions", "roots", "shared")
 
     def __init__(self, scope: LoopScope, tape: Tape, results: Sequence[Value]) -> None:
         carried = [outer for outer in scope.variables if outer in scope.carried]
         super().__init__(scope.name, [*(outer.head for outer in carried), *scope.ends], NOTHING)
-        self.kind, self.turns = type(scope), replace(scope.turns, limit=None)
+        self.kind, self.iterations = type(scope), replace(scope.iterations, limit=None)
         self.ends: list[Any] = [*(scope.starts[outer] for outer in carried), *scope.ends.values()]
         self.roots = [*(x.step for x in results), *(scope.variables[outer].head for outer in carried)]
         self.carried = dict(enumerate(self.ends[: len(carried)], len(results)))  # by the result's position
         self.positions: dict[int, int] = {}  # of each saved value that is a result
-        self.shared: set[int] = set()  # the saved values that have no axis for the turns
+        self.shared: set[int] = set()  # the saved values that have no axis for the iterations
         numbers: dict[Any, int] = {}
 
         def keep(value: Value, step: Step | None) -> int:
@@ -106,10 +108,10 @@ class LoopStep(Step):
                     self.roots.append(step)
             return number
 
-        roots = [] if self.turns.times == UNBOUNDED else list(filter(None, self.roots))
+        roots = [] if self.iterations.times == UNBOUNDED else list(filter(None, self.roots))
         self.inner = SavedValues(roots, keep, scope.captured_by)
-        self.callback = scope.made_by_turn(self._inner_callbacks())
-        if scope.turns.is_certain:  # then a start that the body ignores does not matter
+        self.callback = scope.made_by_iteration(self._inner_callbacks())
+        if scope.iterations.is_certain:  # then a start that the body ignores does not matter
             used = set(upstream(filter(None, self.roots)))
             self.parents = [parent if end in used else None for end, parent in zip(self.ends, self.parents)]
         self._guard(scope, tape)
@@ -117,12 +119,12 @@ class LoopStep(Step):
             context.observer.looping(self, scope.graph, tape)
 
     def _guard(self, scope: LoopScope, tape: Tape) -> None:
-        """Under on_overwrite="error": the writes of later turns count, and so do those after the loop."""
+        """Under on_overwrite="error": the writes of later iterations count, as do those after the loop."""
         for step, numbers in self.inner.by_step.items():
             for name, guard in (step.guards or {}).items():
                 if (value := step.saved[name]) is None or value.storage is not guard.storage:
                     continue
-                for write, answer in tape.overwrites(value) if scope.turns.limit is None else ():
+                for write, answer in tape.overwrites(value) if scope.iterations.limit is None else ():
                     if answer is Alias.OVERLAPPING and write.is_certain:
                         guard.writes.append((write.location, None))
                         self.inner.hits[guard].append(None)
@@ -134,9 +136,9 @@ class LoopStep(Step):
         """Once the loop has run."""
         carried = (outer for outer in scope.variables if outer in scope.carried)
         for outer, position in zip(carried, self.carried):
-            has_history = self.roots[position] or (outer.head and not scope.turns.is_certain)
+            has_history = self.roots[position] or (outer.head and not scope.iterations.is_certain)
             outer.head = OutputStep(self, position, outer.storage.type) if has_history else None
-        if limit := scope.turns.limit:
+        if limit := scope.iterations.limit:
             self.saved[_LIMIT] = Value(limit.storage, limit.whole)
 
     def nested(self) -> Iterable[Step]:
@@ -162,34 +164,34 @@ class LoopStep(Step):
             OutputStep(self, self.positions[name], self.saved[name].type) if name in self.positions else None
         )
 
-    def pull(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
-        if self.turns.times == UNBOUNDED:
+    def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+        if self.iterations.times == UNBOUNDED:
             with setting(location=None):
                 raise UnsupportedError(
-                    f"this {self.name} has no bound, so backward has no room for what its turns would save",
+                    f"this {self.name} has no bound, so backward has no room for what it would save",
                     (self.location, "the loop"),
                     (here(), "differentiated here"),
                     help="use while_loop with `max_steps`, or detach() the results",
                 )
-        # A carried variable has a cotangent that each turn replaces. Any other has a sum that each adds to.
+        # Each iteration replaces a carried variable's cotangent, and adds to any other's.
         totals = {
             start: Variable.holding(copy(gradient[i])) for i, start in self.carried.items() if i in gradient
         }
         targets = [end for i, end in enumerate(self.ends) if wanted[i] or i < len(self.carried)]
         saved = {name: self.recall(name) for name in self.saved}
         limit = Variable(copy(saved.pop(_LIMIT)).storage) if _LIMIT in saved else None
-        turns = Turns(self.turns.index, limit, not self.turns.reverse)
-        reached = set() if turns.is_certain else set(totals)  # no turn: passed straight on
+        iterations = Iterations(self.iterations.index, limit, not self.iterations.reverse)
+        reached = set() if iterations.is_certain else set(totals)  # no iteration: passed straight on
 
-        def turn(scope: LoopScope) -> Sequence[Value]:
+        def iteration(scope: LoopScope) -> Sequence[Value]:
             with scope.calling(self._inner_callbacks(), self.callback):
-                reached.update(self._turn(scope, gradient, saved, totals, targets))
+                reached.update(self._iteration(scope, gradient, saved, totals, targets))
             return ()
 
-        repeat(self.kind, self.name, turns, turn)
+        repeat(self.kind, self.name, iterations, iteration)
         return [totals[end].finish() if end in reached else None for end in self.ends]
 
-    def _turn(
+    def _iteration(
         self,
         scope: LoopScope,
         gradient: dict[int, Value],
@@ -200,7 +202,7 @@ class LoopStep(Step):
         """Returns the targets that a gradient reaches."""
 
         def row(stacked: Value, is_shown: bool = False) -> Value:
-            inner, index = scope.value(stacked), scope.turns.index
+            inner, index = scope.value(stacked), scope.iterations.index
             step = inner.step and ViewStep(inner.step, contiguous(inner.shape).select(0, index))
             step = step if context.recording or is_shown else None
             return Value(inner.storage, inner.layout.select(0, index), step)

@@ -12,7 +12,7 @@ from .backward import Plan
 
 
 class SavedValues:
-    """`keep` numbers a value with its history. `captured_by` adds those that the user's code reads."""
+    """Saved values, which `keep` numbers. `captured_by` adds those that the user's code reads."""
 
     def __init__(
         self,

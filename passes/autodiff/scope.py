@@ -17,8 +17,8 @@ from compiled_grad.ir.sizes import Size, at_most, loop_indices
 
 
 @dataclass(frozen=True)
-class Turns:
-    """Which turns a loop runs. See the primitive `loop`."""
+class Iterations:
+    """Which iterations a loop runs. See the primitive `loop`."""
 
     index: Size
     limit: Variable | None = None
@@ -30,29 +30,31 @@ class Turns:
 
     @property
     def is_certain(self) -> bool:
-        """Whether the first turn is sure to run."""
+        """Whether the first iteration is sure to run."""
         return self.limit is None and at_most(1, self.times)
 
 
 class LoopScope(Scope):
-    """A variable is *carried* if the body gives it a new history, which the next turn then starts from.
+    """A variable is *carried* if the body gives it a new history, which the next iteration then starts from.
 
     Only a trace shows which those are, so the body is traced again until no more turn up.
     """
 
-    def __init__(self, name: str, turns: Turns, earlier: Self | None, graph: Graph | None = None) -> None:
+    def __init__(
+        self, name: str, iterations: Iterations, earlier: Self | None, graph: Graph | None = None
+    ) -> None:
         Scope.__init__(self, name, graph or Graph())
-        self.turns = turns
+        self.iterations = iterations
         self.carried: set[Variable] = earlier.carried | set(earlier.rewritten()) if earlier else set()
         self.is_stale = False  # whether something else calls for another trace
         self.storages: dict[Storage, Storage] = {}  # these three go from outside to inside
         self.variables: dict[Variable, Variable] = {}
         self.ends: dict[Step, Step] = {}
         self.saved_steps: dict[Step, Step | None] = {}  # in a backward, the histories that saved values had
-        self.starts: dict[Variable, Step | None] = {}  # each variable's history at the start of a turn
+        self.starts: dict[Variable, Step | None] = {}  # each variable's history at the start of an iteration
         self.lent: set[Storage] = set()  # those that values from outside lie in, which must not change
-        if turns.limit:
-            self.storage(turns.limit.storage)  # the first operand
+        if iterations.limit:
+            self.storage(iterations.limit.storage)  # the first operand
 
     def storage(self, outer: Storage) -> Storage:
         if outer not in self.storages:
@@ -63,7 +65,7 @@ class LoopScope(Scope):
         return self.storages[outer]
 
     def end(self, outer: Step | None) -> Step | None:
-        """Where the body's history ends, for one outside that is the same in every turn."""
+        """Where the body's history ends, for one outside that is the same in every iteration."""
         if outer and outer not in self.ends:
             self.ends[outer] = self.new_end(outer, outer.type, isinstance(outer, Leaf))
         return outer and self.ends[outer]
@@ -100,7 +102,7 @@ class LoopScope(Scope):
 
     # Hooks and custom derivatives work on tensors, which a subclass knows about.
 
-    def end_turn(self) -> list[Value]:
+    def end_iteration(self) -> list[Value]:
         """Called inside, after the body. Returns more values to stack."""
         return []
 
@@ -110,8 +112,8 @@ class LoopScope(Scope):
     def finish(self, rows: Sequence[Value]) -> None:
         """Called outside, after the loop, with those stacked."""
 
-    def made_by_turn(self, callbacks: list[Any]) -> list[Any]:
-        """Of the Python objects that this code of the user's can change, those that each turn makes anew."""
+    def made_by_iteration(self, callbacks: list[Any]) -> list[Any]:
+        """Of the Python objects that the user's callbacks can change, those that each iteration makes."""
         return []
 
     def calling(self, callbacks: list[Any], own: list[Any]) -> AbstractContextManager[None]:

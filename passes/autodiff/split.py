@@ -15,7 +15,7 @@ from compiled_grad.ir.types import Type, bool_
 from ..functionalize import functionalize
 
 
-class Region(NamedTuple):
+class Borrowed(NamedTuple):
     """A part of an input that the backward borrows, and the line that needs it."""
 
     input: int
@@ -34,7 +34,7 @@ class Pair(NamedTuple):
     backward: Graph
     saved: list[Node]
     borrowed: list[int]
-    guards: list[Region]
+    guards: list[Borrowed]
 
 
 def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] = ()) -> Pair:
@@ -60,16 +60,16 @@ def split(joint: Graph, cotangents: int, results: int, lenders: Collection[int] 
     early = joint.with_results(early)
     positions, written = {node: i for i, node in enumerate(inputs)}, updates(joint)
 
-    def borrowable(node: Node, reader: Node) -> Region | None:
+    def borrowable(node: Node, reader: Node) -> Borrowed | None:
         base, layout = node.as_region()
         if base not in positions or positions[base] not in lenders:
             return None
         if any(w.storage is base and may_overlap(w.layout, layout) for w in written):
             return None
-        return Region(positions[base], layout, reader.location)
+        return Borrowed(positions[base], layout, reader.location)
 
     saved: dict[Node, None] = {}
-    guards: dict[Region, None] = {}
+    guards: dict[Borrowed, None] = {}
     repeated: set[Node] = set()  # the nodes that the backward computes itself
     wanted = [(node, node) for node in (*joint.outputs[results:], *filter(late.__contains__, checks))]
     while wanted:

@@ -1,4 +1,4 @@
-"""Keep what a value of a loop's body is in every turn. It is copied only if nothing else will hold it."""
+"""Keep a value of a loop's body from every iteration. It is copied only if nothing else will hold it."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from .scope import LoopScope
 
 
 class Tape:
-    """For a scope whose body has been traced. The values that it returns hold once the loop has run."""
+    """The rows that a traced loop keeps. The values that it returns hold once the loop has run."""
 
     def __init__(self, scope: LoopScope) -> None:
-        self._scope, self._index = scope, scope.turns.index
+        self._scope, self._index = scope, scope.iterations.index
         self._outer = {inner: outer for outer, inner in scope.storages.items()}
         self._functionalizer = Functionalizer(scope.graph)
         self._copies: dict[tuple[Storage, Layout], tuple[Storage, Layout]] = {}
@@ -36,7 +36,7 @@ class Tape:
             self.writes[write.storage].append(write)
 
     def stack(self, value: Value, for_user: bool = False) -> Value:
-        """A value outside, without history, whose first axis is the turns."""
+        """A value outside, without history, whose first axis is the iterations."""
         storage, layout = value.storage, value.layout
         swept = sweep(layout, self._index)
         if storage in self._outer and swept and not for_user and not self.overwrites(value):
@@ -55,8 +55,8 @@ class Tape:
         return Value(memory, layout.splice(0, 0, placing.shape[:1], placing.strides[:1]))
 
     def overwrites(self, value: Value) -> list[tuple[Write, Alias]]:
-        """The writes that may reach the value's elements in a later turn."""
-        if self._scope.turns.times == 1:
+        """The writes that may reach the value's elements in a later iteration."""
+        if self._scope.iterations.times == 1:
             return []
         found = (
             (write, self._alias(value.layout, write.layout)) for write in self.writes[value.storage.data]
@@ -69,13 +69,13 @@ class Tape:
             return Alias.MAYBE
         if reads.strides[0] != later.strides[0]:
             return Alias.DISJOINT if alias(reads, later) is Alias.DISJOINT else Alias.MAYBE
-        # Both move alike, so the first turn to run stands for all.
-        last, reverse = reads.shape[0] - 1, self._scope.turns.reverse
+        # Both move alike, so the first iteration to run stands for all.
+        last, reverse = reads.shape[0] - 1, self._scope.iterations.reverse
         return alias(reads.select(0, last * reverse), later.slice(0, int(not reverse), last))
 
     def _copy(self, value: Value) -> tuple[Storage, Layout]:
         """New memory, with rows that are each contiguous, and where they lie."""
-        scope, shape = self._scope, (rows(self._scope.turns.times), *value.shape)
+        scope, shape = self._scope, (rows(self._scope.iterations.times), *value.shape)
         with scope.inside():
             node = self._functionalizer.current(value.data)
         with setting(recording=False):
@@ -97,7 +97,7 @@ class Tape:
 
     def _is_invariant(self, node: Node) -> bool:
         base, layout = node.as_view()
-        is_worth_it = not at_most(self._scope.turns.times, 1)
+        is_worth_it = not at_most(self._scope.iterations.times, 1)
         return is_worth_it and base not in self._varying and not loop_indices([layout.offset])
 
     def _computed_outside(self, node: Node) -> Value:

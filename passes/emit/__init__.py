@@ -4,6 +4,6 @@ At that level buffers are plain memory and dispatches run in the order given, so
 moves no read past a write. Kernels are loops of our own, which go straight to LLVM or SPIR-V.
 """
 
-from .module import Module, emit
+from .module import EmittedModule, emit
 
-__all__ = ["Module", "emit"]
+__all__ = ["EmittedModule", "emit"]

@@ -43,7 +43,7 @@ def vector_of(element: str, lanes: int) -> str:
 
 
 class Writer:
-    """Index arithmetic is done on `Size` polynomials, whose symbols name SSA values."""
+    """A writer of one function. Index arithmetic is on `Size` polynomials, whose symbols are SSA values."""
 
     def __init__(self, target: Target = SSE) -> None:
         self.target = target
@@ -160,13 +160,13 @@ class Writer:
         self.loop(start, stop, step, (), trip)
 
     def loop_while(self, stop: Callable[[], Size], body: Callable[[Size], None]) -> None:
-        """Count from 0, and ask before each turn where to stop."""
+        """Count from 0, and ask before each iteration where to stop."""
         asked, counter = self.fresh(), self.fresh()
         with self.block(f"{self.fresh()} = scf.while ({asked} = {self.index(0)}) : (index) -> index"):
             goes_on = self.pure(f"arith.cmpi slt, {asked}, {self.index(stop())} : index")
             self.line(f"scf.condition({goes_on}) {asked} : index")
         with self.block("do"):
-            self.line(f"^turn({counter}: index):")
+            self.line(f"^iteration({counter}: index):")
             body(symbol(counter))
             self.line(f"scf.yield {self.index(symbol(counter) + 1)} : index")
 

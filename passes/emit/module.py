@@ -33,13 +33,13 @@ from .scratch import ALIGNMENT, Scratch, padded_size
 MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
 _KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compile in parallel
 STEP = "the kernel to run"  # no symbol of a graph has a space in its name
-_TYPICAL_LIMIT = 16  # turns
-_BATCH = 64  # dispatches: short turns of a loop share a command buffer
+_TYPICAL_LIMIT = 16  # iterations
+_BATCH = 64  # dispatches: short iterations of a loop share a command buffer
 _SUBMISSION = 100_000  # cycles that it takes to hand one to other cores
 
 
 @dataclass
-class Module:
+class EmittedModule:
     """A graph's MLIR, and what its caller must know."""
 
     text: str
@@ -67,7 +67,7 @@ def constants(graph: Graph) -> list[Node]:
 
 def emit(
     graph: Graph, target: Target, device: str, fresh: Collection[int] = (), stepwise: bool = False
-) -> Module:
+) -> EmittedModule:
     """`device` is the MLIR attribute that names IREE's target.
 
     With `stepwise`, a last symbol, `STEP`, says which one kernel to run, so that each can be timed.
@@ -95,7 +95,7 @@ def emit(
     ]
     shared = {f"k{number}" for number, code in kernels if code.workgroups > 1 and not target.is_gpu}
     text, scratch = "\n".join(lines), host.scratch
-    return Module(
+    return EmittedModule(
         text, host.symbols, bool(kernels), shared, host.parallel_cycles, scratch.end, scratch.padded
     )
 
@@ -108,8 +108,8 @@ def _export(name: str, workgroups: int) -> str:
   }}"""
 
 
-def _turns_per_batch(body: Graph, times: int) -> int:
-    """A divisor of `times` if one is near, so that no turns are left over."""
+def _iterations_per_batch(body: Graph, times: int) -> int:
+    """A divisor of `times` if one is near, so that no iterations are left over."""
     if any(node.op == "loop" for node in body.nodes):
         return 1
     most = max(1, min(times, 8, _BATCH // (1 + sum(node.op == "kernel" for node in body.nodes))))
@@ -196,7 +196,7 @@ class _Host:
         def count() -> Size:
             return writer.index_op("minsi", self._limit(node.args[0], status), times) if limited else times
 
-        def turns(first: Size, together: int, repeats: int) -> None:
+        def iterations(first: Size, together: int, repeats: int) -> None:
             for number in (first + later for later in range(together)):
                 index = writer.index(stop - 1 - number if reverse else number)
                 writer.symbols |= dict.fromkeys(symbols([node.attrs.get("index", 0)]), index)
@@ -205,15 +205,17 @@ class _Host:
 
         typical = min(estimate(times), _TYPICAL_LIMIT) if limited else estimate(times)
         if limited and not reverse and times != 1:
-            return writer.loop_while(count, lambda first: turns(first, 1, repeats * typical))
-        stop, together = count(), 1 if STEP in self.symbols else _turns_per_batch(body, typical)
+            return writer.loop_while(count, lambda first: iterations(first, 1, repeats * typical))
+        stop, together = count(), 1 if STEP in self.symbols else _iterations_per_batch(body, typical)
         rest = writer.index_op("remui", stop, together) if together > 1 else 0
         if stop != rest:
             writer.repeat(
-                0, stop - rest, together, lambda x: turns(x, together, repeats * typical // together)
+                0, stop - rest, together, lambda x: iterations(x, together, repeats * typical // together)
             )
         if rest != 0:
-            writer.repeat(stop - rest, stop, 1, lambda first: turns(first, 1, repeats * (typical % together)))
+            writer.repeat(
+                stop - rest, stop, 1, lambda first: iterations(first, 1, repeats * (typical % together))
+            )
 
     def _limit(self, limit: Node, status: Node | None) -> Size:
         """After a failed check no kernel runs, so none would set the limit or lower it."""

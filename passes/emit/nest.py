@@ -11,7 +11,7 @@ from compiled_grad.ir.types import broadcast_shapes
 
 
 class Nest:
-    """`shape` has no axis of size 1, and no two that could be one. `strides` has a row for each view."""
+    """A kernel's loops. `shape` has no axis of size 1, nor two that could be one. Each view has `strides`."""
 
     def __init__(self, body: Graph) -> None:
         self.body = body

@@ -47,9 +47,9 @@ def prefetch_pages(frame: Frame, view: Node, index: Index) -> None:
     writer, itemsize = frame.writer, view.type.dtype.itemsize
     page = _PAGE_BYTES // itemsize
     position = writer.index_op("remui", frame.address(view, index), _PAGES * page)
-    turn = writer.index_op("divui", position, frame.lanes)
+    line = writer.index_op("divui", position, frame.lanes)
     wanted = (
-        writer.index_op("remui", turn, _PAGES) * page + writer.index_op("divui", turn, _PAGES) * frame.lanes
+        writer.index_op("remui", line, _PAGES) * page + writer.index_op("divui", line, _PAGES) * frame.lanes
     )
     for lane in range(0, frame.lanes, LINE_BYTES // itemsize):
         prefetch(frame, view, index, _PAGES * page - position + wanted + lane, level=1)

@@ -59,7 +59,7 @@ class Scratch:
 
 
 class _Heap:
-    """Best fit, with neighbouring holes joined."""
+    """An allocator by best fit, which joins neighbouring holes."""
 
     def __init__(self) -> None:
         self.end = 0

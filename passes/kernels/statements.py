@@ -103,7 +103,7 @@ def _scalars_first(graph: Graph) -> list[Node]:
 
 
 class _Size(NamedTuple):
-    """Of the expression that a use of a node would inline."""
+    """The size of the expression that a use of a node would inline."""
 
     ops: int = 0
     loads: int = 1

@@ -1,4 +1,4 @@
-"""Compute before a loop what is the same in each turn, such as a weight that was packed for a product."""
+"""Compute before a loop what is the same in each iteration, such as a weight packed for a product."""
 
 from collections.abc import Iterable
 
@@ -35,7 +35,7 @@ def hoist_invariants(graph: Graph) -> Graph:
 
 
 def varying(body: Graph, written: Iterable[Node], index: Size) -> set[Node]:
-    """The nodes of a functional body that may differ between turns."""
+    """The nodes of a functional body that may differ between iterations."""
     found, names = set(written), set(symbols([index]))
     for node in body.nodes:
         if node.op == "iterate" or not found.isdisjoint(node.args) or names.intersection(mentioned(node)):

@@ -23,7 +23,7 @@ def masked(body: Graph, index: Size) -> Graph:
     def replace(node: Node, args: list[Node]) -> Node | None:
         if node.op == "iterate" and node.attrs.get("limited"):  # on idle values it might never end
             args[0] = if_active(rewriter, args[0], rewriter.full(0, limit.type))
-        elif node in in_place:  # only the region, so that the buffer is not copied in each turn
+        elif node in in_place:  # only the region, so that the buffer is not copied in each iteration
             old = rewriter.view(args[0], node.attrs["layout"])
             if node.attrs.get("accumulate"):
                 old = rewriter.full(0, old.type._replace(shape=()))

@@ -1,7 +1,7 @@
 """Find the stretches of a functional graph that a Python loop left behind.
 
-A stretch is some turns of the same ops. It can be rolled if every operand and offset moves evenly from turn
-to turn: an operand then stays put, comes from a turn just before, or walks through an earlier stretch.
+A stretch is some iterations of the same ops. It can be rolled if every operand and offset moves evenly:
+an operand then stays put, comes from an iteration just before, or walks through an earlier stretch.
 """
 
 from __future__ import annotations
@@ -20,39 +20,39 @@ from compiled_grad.ir.sizes import Size, Symbolic, estimate
 
 from ..rewrite import is_carried
 
-# Short loops stay unrolled, since kernels can then be fused across turns.
-_FEWEST_TURNS, _MANY_TURNS, _MANY_NODES = 16, 128, 1200
-_LONGEST_CYCLE = 4  # turns, of an offset such as `t % 3`
-_FARTHEST = 8  # turns back
+# Short loops stay unrolled, since kernels can then be fused across iterations.
+_FEWEST_ITERATIONS, _MANY_ITERATIONS, _MANY_NODES = 16, 128, 1200
+_LONGEST_CYCLE = 4  # iterations, of an offset such as `t % 3`
+_FARTHEST = 8  # iterations back
 _WASTE = 1 << 16  # elements
 _UNCUTTABLE = 1 << 32  # the cost of a cut between a node and its results
 LITERAL = -(2**40)  # in place of an operand's position
 
 
 class Stretch(NamedTuple):
-    """Consecutive nodes that are some turns of the same ops."""
+    """Consecutive nodes that are some iterations of the same ops."""
 
     start: int
     period: int
-    turns: int
+    iterations: int
 
     @property
     def stop(self) -> int:
-        return self.start + self.period * self.turns
+        return self.start + self.period * self.iterations
 
     @property
     def is_long(self) -> bool:
-        return self.turns >= _MANY_TURNS or (
-            self.turns >= _FEWEST_TURNS and self.stop - self.start >= _MANY_NODES
+        return self.iterations >= _MANY_ITERATIONS or (
+            self.iterations >= _FEWEST_ITERATIONS and self.stop - self.start >= _MANY_NODES
         )
 
     def column(self, place: int) -> range:
-        """The positions of one of the body's nodes, turn by turn."""
+        """The positions of one of the body's nodes, iteration by iteration."""
         return range(self.start + place, self.stop, self.period)
 
 
 def is_literal(node: Node) -> bool:
-    """A loop may give such a node another value in each turn."""
+    """A loop may give such a node another value in each iteration."""
     return node.op == "constant" or (node.op == "full" and not isinstance(node.attrs["value"], Symbolic))
 
 
@@ -73,18 +73,18 @@ class Repeats:
         return found if before and position < (found := self.stretches[before - 1]).stop else None
 
     def sources(self, stretch: Stretch, place: int, operand: int) -> tuple[int, int]:
-        """Where an operand lies in the first turn, and how far that moves in each."""
+        """Where an operand lies in the first iteration, and how far that moves in each."""
         first, second = (self.nodes[i].args[operand] for i in stretch.column(place)[:2])
         return (start := self.position.get(first, LITERAL)), self.position.get(second, LITERAL) - start
 
     def read_later(self, stretch: Stretch, place: int) -> list[int]:
-        """The turns in which that node is still needed after the stretch."""
+        """The iterations in which that node is still needed after the stretch."""
         uses = (self.last_use.get(self.nodes[position], 0) for position in stretch.column(place))
-        return [turn for turn, use in enumerate(uses) if use >= stretch.stop]
+        return [iteration for iteration, use in enumerate(uses) if use >= stretch.stop]
 
     def _cut_at_narrowest(self, stretch: Stretch) -> Stretch:
-        """Start each turn where the fewest values cross into it: no kernel can span two turns."""
-        period, middle = stretch.period, stretch.column(0)[stretch.turns // 2]
+        """Start each iteration where the fewest values cross into it: no kernel can span two iterations."""
+        period, middle = stretch.period, stretch.column(0)[stretch.iterations // 2]
         farthest: dict[int, int] = {}  # from the place of a value to its last use
         for position in range(middle, middle + period):
             for arg in self.nodes[position].args:
@@ -97,12 +97,14 @@ class Repeats:
             cost = _UNCUTTABLE if node.type.results else 1 + (node.op != "update")
             crossing[place + 1 : place + distance + 1] += cost
         shift = int(np.argmin(crossing[:period] + crossing[period:-1]))
-        return Stretch(stretch.start + shift, period, stretch.turns - bool(shift))
+        return Stretch(stretch.start + shift, period, stretch.iterations - bool(shift))
 
     def _add_even_parts(self, whole: Stretch) -> None:
         cycles = list(range(1, _LONGEST_CYCLE + 1))
         for cycle in cycles:
-            parts = list(self._even_parts(Stretch(whole.start, whole.period * cycle, whole.turns // cycle)))
+            parts = list(
+                self._even_parts(Stretch(whole.start, whole.period * cycle, whole.iterations // cycle))
+            )
             gaps = [gap for part in parts for gap in self._sparse_reads(part)]
             if parts and not gaps:
                 self.stretches += parts
@@ -113,18 +115,18 @@ class Repeats:
         starts = whole.column(0) if whole.is_long else ()
         states = [self._state(self.nodes[start : start + whole.period]) for start in starts]
         moves = ([y - x for x, y in zip(*pair)] for pair in itertools.pairwise(states))
-        turn = free = 0
+        iteration = free = 0
         for _, group in itertools.groupby(moves):
-            first, turn = max(turn, free), turn + len(list(group))
-            part = Stretch(whole.start + first * whole.period, whole.period, turn + 1 - first)
+            first, iteration = max(iteration, free), iteration + len(list(group))
+            part = Stretch(whole.start + first * whole.period, whole.period, iteration + 1 - first)
             if part.is_long and self._can_reach_operands(part):
-                free = turn + 1
+                free = iteration + 1
                 yield part
 
-    def _state(self, turn: list[Node]) -> list[Size]:
+    def _state(self, iteration: list[Node]) -> list[Size]:
         """What must move evenly. An operand may not walk out of an earlier stretch."""
-        state: list[Size] = [node.attrs["layout"].offset for node in turn if "layout" in node.attrs]
-        for position in (self.position.get(arg, LITERAL) for node in turn for arg in node.args):
+        state: list[Size] = [node.attrs["layout"].offset for node in iteration if "layout" in node.attrs]
+        for position in (self.position.get(arg, LITERAL) for node in iteration for arg in node.args):
             earlier = self.stretch_at(position)
             state += [position, earlier.start if earlier else LITERAL]
         return state
@@ -137,21 +139,27 @@ class Repeats:
                 is_recent = move == stretch.period and first >= stretch.start - _FARTHEST * move
                 earlier = self.stretch_at(first)
                 if move and not (
-                    _walks(earlier, first + move * (stretch.turns - 1), move) if earlier else is_recent
+                    _walks(earlier, first + move * (stretch.iterations - 1), move) if earlier else is_recent
                 ):
                     return False
         return True
 
     def _sparse_reads(self, stretch: Stretch) -> Iterator[int]:
-        """A loop keeps a value of every turn, or of the last. Checkpoints call for longer turns."""
+        """A loop keeps a value of every iteration, or of the last. Checkpoints call for longer iterations."""
         for place, node in enumerate(self.nodes[stretch.start : stretch.start + stretch.period]):
-            turns = [turn for turn in self.read_later(stretch, place) if turn < stretch.turns - 1]
-            read = sum(self._size_read(self.nodes[stretch.column(place)[turn]]) for turn in turns)
-            if turns and stretch.turns * estimate(node.type.size) > 4 * read + _WASTE:
-                yield turns[1] - turns[0] if turns[1:] else 1
+            iterations = [
+                iteration
+                for iteration in self.read_later(stretch, place)
+                if iteration < stretch.iterations - 1
+            ]
+            read = sum(
+                self._size_read(self.nodes[stretch.column(place)[iteration]]) for iteration in iterations
+            )
+            if iterations and stretch.iterations * estimate(node.type.size) > 4 * read + _WASTE:
+                yield iterations[1] - iterations[0] if iterations[1:] else 1
 
     def _size_read(self, node: Node) -> int:
-        """By its last use. A slice of a buffer does not call for all of the buffer in each turn."""
+        """By its last use. A slice of a buffer does not call for all of the buffer in each iteration."""
         reader = self.nodes[min(self.last_use[node], len(self.nodes) - 1)]
         return estimate((reader if (node.op, reader.op) == ("update", "view") else node).type.size)
 
@@ -170,10 +178,10 @@ def _periodic(nodes: list[Node]) -> list[Stretch]:
         gaps[position - last.get(kind, position)] += 1
         last[kind] = position
     array, found = np.array(kinds), []
-    for period in (gap for gap, count in gaps.items() if gap and count >= _FEWEST_TURNS - 1):
+    for period in (gap for gap, count in gaps.items() if gap and count >= _FEWEST_ITERATIONS - 1):
         edges = np.flatnonzero(np.diff(array[period:] == array[:-period], prepend=False, append=False))
         runs = edges.reshape(-1, 2)
-        for start, stop in runs[runs[:, 1] - runs[:, 0] >= (_FEWEST_TURNS - 1) * period].tolist():
+        for start, stop in runs[runs[:, 1] - runs[:, 0] >= (_FEWEST_ITERATIONS - 1) * period].tolist():
             found.append(Stretch(start, period, (stop - start) // period + 1))
     chosen: list[Stretch] = []
     for x in sorted(found, key=lambda x: (x.start - x.stop, x.period)):
@@ -181,7 +189,7 @@ def _periodic(nodes: list[Node]) -> list[Stretch]:
             if other.start <= x.start < other.stop:
                 x = Stretch(other.stop, x.period, (x.stop - other.stop) // x.period)
             elif x.start < other.start < x.stop:
-                x = x._replace(turns=(other.start - x.start) // x.period)
+                x = x._replace(iterations=(other.start - x.start) // x.period)
         chosen += [x] * x.is_long
     return chosen
 

@@ -28,7 +28,7 @@ class _Roller:
     def __init__(self, source: Graph, repeats: Repeats) -> None:
         self.source, self.repeats, self.graph = source, repeats, Graph(list(source.inputs))
         self.new = {node: node for node in source.inputs}
-        self.tapes: dict[tuple[Stretch, int], Node] = {}  # a row for each turn of a body's node
+        self.tapes: dict[tuple[Stretch, int], Node] = {}  # a row for each iteration of a body's node
 
     def run(self) -> Graph:
         position = len(self.source.inputs)
@@ -45,15 +45,17 @@ class _Roller:
         if node not in self.new and is_literal(node):
             self.new[node] = self.graph.add(node.op, (), node.attrs, node.location)
         elif node not in self.new:
-            tape, turn = self.row_of(self.repeats.position[node])
-            self.new[node] = self.graph.view(tape, contiguous(tape.type.shape).select(0, turn), node.location)
+            tape, iteration = self.row_of(self.repeats.position[node])
+            self.new[node] = self.graph.view(
+                tape, contiguous(tape.type.shape).select(0, iteration), node.location
+            )
         return self.new[node]
 
     def row_of(self, position: int) -> tuple[Node, int]:
         stretch = self.repeats.stretch_at(position)
         assert stretch
-        turn, place = divmod(position - stretch.start, stretch.period)
-        return self.tapes[stretch, place], turn
+        iteration, place = divmod(position - stretch.start, stretch.period)
+        return self.tapes[stretch, place], iteration
 
 
 class _Loop:
@@ -61,16 +63,16 @@ class _Loop:
 
     def __init__(self, roller: _Roller, stretch: Stretch) -> None:
         self.roller, self.repeats, self.stretch = roller, roller.repeats, stretch
-        self.index, self.body = loop_index(stretch.turns), Builder()
+        self.index, self.body = loop_index(stretch.iterations), Builder()
         self.outer = Builder(roller.graph, self._node(0, 0).location)
         self.operands: list[Node] = []
         self.made: list[Node] = []  # the body's node for each place
         self.given: dict[Node, Node] = {}  # the inputs that do not change, by their operands
-        # The inputs that hold a place's node, so many turns ago.
+        # The inputs that hold a place's node, so many iterations ago.
         self.delayed: dict[tuple[int, int], Node] = {}
 
-    def _node(self, turn: int, place: int) -> Node:
-        return self.repeats.nodes[self.stretch.start + turn * self.stretch.period + place]
+    def _node(self, iteration: int, place: int) -> Node:
+        return self.repeats.nodes[self.stretch.start + iteration * self.stretch.period + place]
 
     def add(self) -> None:
         stretch, body = self.stretch, self.body.graph
@@ -78,26 +80,28 @@ class _Loop:
             self.made.append(self._rolled(place))
         tapes = {}
         for place, node in enumerate(self.made):
-            turns = self.repeats.read_later(stretch, place)
+            iterations = self.repeats.read_later(stretch, place)
             if any(
-                (place, stretch.turns - turn) not in self.delayed
-                for turn in turns
-                if turn < stretch.turns - 1
+                (place, stretch.iterations - iteration) not in self.delayed
+                for iteration in iterations
+                if iteration < stretch.iterations - 1
             ):
-                tape = tapes[place] = self._fresh(Type((stretch.turns, *node.type.shape), node.type.dtype))
+                tape = tapes[place] = self._fresh(
+                    Type((stretch.iterations, *node.type.shape), node.type.dtype)
+                )
                 row = contiguous(tape.type.shape).select(0, self.index)
                 body.updates[tape] = body.add("update", [tape, node], {"layout": row}, node.location)
-            elif turns and (place, 1) not in self.delayed:
+            elif iterations and (place, 1) not in self.delayed:
                 self.delayed[place, 1] = self._fresh(node.type)
         for (place, ago), input in self.delayed.items():
             body.updates[input] = self.made[place] if ago == 1 else self.delayed[place, ago - 1]
         loop = self.outer.add(
-            "iterate", *self.operands, body=roll_loops.run(body), times=stretch.turns, index=self.index
+            "iterate", *self.operands, body=roll_loops.run(body), times=stretch.iterations, index=self.index
         )
         last = {x: self.outer.result(loop, i) for i, x in enumerate(body.inputs) if x in body.updates}
         self.roller.tapes |= {(stretch, place): last[tape] for place, tape in tapes.items()}
         for (place, ago), input in self.delayed.items():
-            self.roller.new[self._node(stretch.turns - ago, place)] = last[input]
+            self.roller.new[self._node(stretch.iterations - ago, place)] = last[input]
 
     def _rolled(self, place: int) -> Node:
         first, second = self._node(0, place), self._node(1, place)
@@ -110,20 +114,24 @@ class _Loop:
     def _operand(self, place: int, operand: int) -> Node:
         stretch, (first, move) = self.stretch, self.repeats.sources(self.stretch, place, operand)
         if first == LITERAL:
-            return self._literal([self._node(turn, place).args[operand] for turn in range(stretch.turns)])
+            return self._literal(
+                [self._node(iteration, place).args[operand] for iteration in range(stretch.iterations)]
+            )
         if not move:
             return self._invariant(self.roller.find(self.repeats.nodes[first]))
-        if first + move * (stretch.turns - 1) < stretch.start and (earlier := self.repeats.stretch_at(first)):
-            tape, turn = self.roller.row_of(first)
-            return self._row(tape, turn + move // earlier.period * self.index)
-        turn, source = divmod(first - stretch.start, stretch.period)
-        for ago in range(1, 1 - turn):
+        if first + move * (stretch.iterations - 1) < stretch.start and (
+            earlier := self.repeats.stretch_at(first)
+        ):
+            tape, iteration = self.roller.row_of(first)
+            return self._row(tape, iteration + move // earlier.period * self.index)
+        iteration, source = divmod(first - stretch.start, stretch.period)
+        for ago in range(1, 1 - iteration):
             if (source, ago) not in self.delayed:
                 self.delayed[source, ago] = self._input(self.roller.find(self._node(-ago, source)))
-        return self.delayed[source, -turn] if turn else self.made[source]
+        return self.delayed[source, -iteration] if iteration else self.made[source]
 
     def _literal(self, nodes: list[Node]) -> Node:
-        """The same in each turn, or else a row of a table."""
+        """The same in each iteration, or else a row of a table."""
         type, is_scalar = nodes[0].type, all(node.op == "full" for node in nodes)
         values = [np.asarray(node.attrs["value"], type.dtype.numpy) for node in nodes]
         table = np.stack(
@@ -133,8 +141,8 @@ class _Loop:
             return self.body.add(nodes[0].op, **nodes[0].attrs)
         return self.body.expand(self._row(self.outer.add("constant", value=table), self.index), type.shape)
 
-    def _row(self, table: Node, turn: Size) -> Node:
-        return self.body.view(self._invariant(table), contiguous(table.type.shape).select(0, turn))
+    def _row(self, table: Node, iteration: Size) -> Node:
+        return self.body.view(self._invariant(table), contiguous(table.type.shape).select(0, iteration))
 
     def _invariant(self, operand: Node) -> Node:
         """A view is taken inside, or it would have to be copied to be an operand."""

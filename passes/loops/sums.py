@@ -1,6 +1,6 @@
 """Add up after a loop what it only accumulates, such as a weight's gradient.
 
-One deep product over all turns is faster than a shallow one in each, which goes through the whole total.
+One deep product over all iterations is faster than a shallow one in each, which goes through the whole total.
 Its operands are rows that the loop reads or fills anyway, or new rows that take no more memory than those.
 """
 
@@ -49,8 +49,10 @@ class _Loop:
         self.body = Graph(list(old.inputs), list(old.nodes), [], dict(old.updates))
         self.uses = Counter([*(arg for node in old.nodes for arg in node.args), *old.updates.values()])
         rows = (node.attrs["layout"] for node in old.nodes if "layout" in node.attrs and self._moves(node))
-        self.room = sum(estimate(row.unexpand().size) for row in rows)  # for new rows, in elements a turn
-        # For a value, the input that ends up with a row of it for each turn.
+        self.room = sum(
+            estimate(row.unexpand().size) for row in rows
+        )  # for new rows, in elements an iteration
+        # For a value, the input that ends up with a row of it for each iteration.
         self.tapes: dict[Node, Node] = {}
         self.fills: dict[Node, Node] = {}  # for an addition to a row that is still as it was filled, the fill
 
@@ -83,7 +85,7 @@ class _Loop:
         return contiguous((self.times, *type.shape)).select(0, self.index).canonical()
 
     def _note_rows(self, start: Node, end: Node) -> None:
-        """Each turn may write its own row of a buffer. A fill that it only adds to need not be stored."""
+        """Each iteration may write its own row of a buffer. A fill that it only adds to is not stored."""
         if end.op != "update" or len(end.args) > 2 or end.args[0] is not start:
             return
         value, row = end.args[1], end.attrs["layout"]
@@ -102,7 +104,7 @@ class _Loop:
         return fill and inner.add("add", inner.full(fill.attrs["value"], node.type), args[1])
 
     def _term(self, start: Node, end: Node) -> Node | None:
-        """The product or the sum that a turn adds to a total, if it does nothing else with either."""
+        """The product or the sum that an iteration adds to a total, if it does nothing else with either."""
         if end.op != "add" or start not in end.args:
             return None
         term = end.args[end.args[0] is start]
@@ -112,7 +114,7 @@ class _Loop:
         return term if is_private and is_sum and not self._moves(term) else None
 
     def _pitch(self, operand: Node) -> Size | None:
-        """From turn to turn, if the operand is a view of something that the loop does not change."""
+        """Between iterations, if the operand is a view of something that the loop does not change."""
         base, layout = operand.as_view()
         return (
             slope(layout.offset, self.name)
@@ -139,7 +141,7 @@ class _Loop:
         return True
 
     def _stacked(self, loop: Node, operand: Node) -> Node:
-        """What the operand was in each turn, along a new first axis."""
+        """What the operand was in each iteration, along a new first axis."""
         base, layout = operand.as_view()
         if (pitch := self._pitch(operand)) is not None:
             whole = self.operands[base]

@@ -509,7 +509,7 @@ def test_a_forward_that_cannot_be_repeated_is_refused(cause):
     assert "y = function(cg, forward" in str(caught.value)
 
 
-def test_turns_of_a_compiled_loop_cannot_pass_python_state_back():
+def test_iterations_of_a_compiled_loop_cannot_pass_python_state_back():
     def forward(ctx, x, shared):
         ctx.shared = shared
         return x * 1
@@ -522,7 +522,7 @@ def test_turns_of_a_compiled_loop_cannot_pass_python_state_back():
         step, shared = function(cg, forward, backward), {"factor": 1}
         return cg.fori_loop(0, 3, lambda t, x: step(x, shared), x).sum()
 
-    with pytest.raises(RuntimeError, match="that the turns share"):
+    with pytest.raises(RuntimeError, match="that the iterations share"):
         run("inside", program, leaf(2))
 
 

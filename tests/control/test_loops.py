@@ -21,7 +21,7 @@ from compiled_grad.passes.target import AVX2
 from compiled_grad.utils.checkpoint import checkpoint
 
 
-def test_a_bad_index_in_a_late_turn_names_its_line_and_changes_nothing():
+def test_a_bad_index_in_a_late_iteration_names_its_line_and_changes_nothing():
     @cg.compile
     def fill(y, order):
         def step(t):
@@ -82,7 +82,7 @@ def test_a_branch_that_is_not_taken_checks_and_writes_nothing():
 
 
 @interpreted()
-def test_each_turn_draws_what_it_would_uncompiled():
+def test_each_iteration_draws_what_it_would_uncompiled():
     def walk():
         return cg.scan(lambda x, _: (x + cg.randn(2), x), cg.zeros(2), length=4)[1]
 
@@ -119,7 +119,7 @@ def test_training_steps_in_a_loop(order):
 
 @every_mode
 @interpreted()
-def test_overwrites_are_refused_only_where_a_turn_destroys_what_backward_needs(mode):
+def test_overwrites_are_refused_only_where_an_iteration_destroys_what_backward_needs(mode):
     def program(x, distance):
         y = x * 1
         cg.fori_loop(1, 4, lambda t: y.__setitem__(t, y[t + distance].sin()))
@@ -149,11 +149,11 @@ def _work(graph):
 
 
 @pytest.mark.parametrize("form", ["captured", "carried", "run-time index", "in a branch"])
-def test_no_turn_copies_a_buffer(form):
+def test_no_iteration_copies_a_buffer(form):
     def step(x, w):
         y, places = x * 1, cg.arange(len(x)).flip(0)
 
-        def turn(t, y):
+        def iteration(t, y):
             t = places[t] if form == "run-time index" else t
 
             def write():
@@ -163,9 +163,9 @@ def test_no_turn_copies_a_buffer(form):
             return y
 
         if form == "carried":
-            y = cg.fori_loop(1, len(x), turn, y)
+            y = cg.fori_loop(1, len(x), iteration, y)
         else:
-            cg.fori_loop(1, len(x), lambda t: turn(t, y))
+            cg.fori_loop(1, len(x), lambda t: iteration(t, y))
         (y * y).sum().backward()
 
     short, long = (lower(cg.trace(step, leaf(n, 8), leaf(8)), AVX2) for n in (100, 1000))
@@ -173,7 +173,7 @@ def test_no_turn_copies_a_buffer(form):
     assert _work(long) < 11 * _work(short)
 
 
-def test_backward_saves_only_what_a_turn_destroys():
+def test_backward_saves_only_what_an_iteration_destroys():
     def step(x, w, distance):
         y = x * 1
         cg.fori_loop(1, 99, lambda t: y.__setitem__(t, y[t + distance] * w))
@@ -288,14 +288,14 @@ def test_a_dynamic_size_passes_for_an_int():
 
 @every_mode
 @interpreted()
-def test_a_start_that_no_turn_reads_keeps_no_gradient(mode):
+def test_a_start_that_no_iteration_reads_keeps_no_gradient(mode):
     start, w = leaf(), leaf()
     run(mode, lambda: cg.fori_loop(0, 2, lambda t, h: w * t, start))
     assert (start.grad, w.grad.item()) == (None, 1)
 
 
 @interpreted()
-def test_a_window_fits_whenever_its_loop_has_a_turn():
+def test_a_window_fits_whenever_its_loop_has_an_iteration():
     @cg.compile(dynamic={"x": {1: "n"}})
     def pairs(x):
         cg.fori_loop(0, x.shape[1] - 1, lambda t: x[:, t : t + 2].add_(1))
@@ -311,7 +311,7 @@ def test_explain_looks_into_loops():
         return y
 
     kept, destroyed = (cg.explain(program, leaf(5, 2), distance) for distance in (-1, 1))
-    assert "`sin` saves 2 elements of a float32[5, 2], 8 bytes a turn" in kept
+    assert "`sin` saves 2 elements of a float32[5, 2], 8 bytes an iteration" in kept
     assert "copies: none" in kept
     assert "borrows [0:3, :] of a float32[5, 2]" in kept
     assert "first copies 2 elements" in destroyed

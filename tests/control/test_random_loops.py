@@ -117,7 +117,7 @@ def check_transformed(seed):
 
 def check_rolled(seed, way):
     with mock.patch.multiple(
-        repeats, _FEWEST_TURNS=3, _MANY_TURNS=3, _FARTHEST=2, _WASTE=[0, 1 << 16][seed % 2]
+        repeats, _FEWEST_ITERATIONS=3, _MANY_ITERATIONS=3, _FARTHEST=2, _WASTE=[0, 1 << 16][seed % 2]
     ):
         check(LoopProgram(seed, unrolled=True), seed, way, [9 + seed % 7], cg.compile)
 

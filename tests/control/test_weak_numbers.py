@@ -122,9 +122,9 @@ def test_numbers_leave_a_loop_with_their_digits(compile):
 def test_they_pass_through_compiled_calls():
     time = cg.fori_loop(0, 1, lambda t, time: time + DT, 0.0)
     later, captured = cg.compile(lambda time: time + DT), cg.compile(lambda y: y + time)
-    for turns in (2, 3):
+    for iterations in (2, 3):
         time = later(time)
-        assert_close(captured(cg.zeros((), dtype=cg.float64)), turns * DT, EXACT)
+        assert_close(captured(cg.zeros((), dtype=cg.float64)), iterations * DT, EXACT)
     assert (later(cg.tensor(1.0)) * cg.ones((), dtype=cg.bfloat16)).dtype is cg.float32
 
 
@@ -220,7 +220,7 @@ def test_a_bound_past_the_limit_is_refused(compile):
     count, y, far = compile(count), cg.zeros(()), 2**62 + 5
     for ends in [(0, UNBOUNDED + 1), (0, 2**32 + 3), (-far, far)]:
         for given in (ends, map(cg.tensor, ends)):
-            with pytest.raises(ValueError, match=r"(?s)at most 2,147,483,647 turns.*fori_loop"):
+            with pytest.raises(ValueError, match=r"(?s)at most 2,147,483,647 iterations.*fori_loop"):
                 count(y, *given)
     for ends in [(far, -far), (far, far + 2)]:
         count(y, *map(cg.tensor, ends))
@@ -228,15 +228,15 @@ def test_a_bound_past_the_limit_is_refused(compile):
 
 
 @pytest.mark.parametrize(
-    "turns", [lambda n: n * n, lambda n: n * 2**16 - 2**17 + 4], ids=["square", "linear"]
+    "iterations", [lambda n: n * n, lambda n: n * 2**16 - 2**17 + 4], ids=["square", "linear"]
 )
-def test_so_is_one_that_follows_from_a_dynamic_size(turns):
+def test_so_is_one_that_follows_from_a_dynamic_size(iterations):
     count = cg.compile(
-        lambda x: cg.fori_loop(0, turns(x.size(0)), lambda t, n: n + 1, 0), dynamic={"x": {0: "n"}}
+        lambda x: cg.fori_loop(0, iterations(x.size(0)), lambda t, n: n + 1, 0), dynamic={"x": {0: "n"}}
     )
     assert count(cg.ones(2)).item() == 4
     for size in (50_000, 2**16 + 2):
-        with pytest.raises(ValueError, match="at most 2,147,483,647 turns"):
+        with pytest.raises(ValueError, match="at most 2,147,483,647 iterations"):
             count(cg.ones(size))
 
 

@@ -86,12 +86,12 @@ def test_a_layer_that_returns_no_weights_calls_attention():
 
 
 def looped(T, op, x):
-    """One operand changes with each turn, and the other does not."""
+    """One operand changes with each iteration, and the other does not."""
 
-    def turn(_, y):
+    def iteration(_, y):
         return op(T, y + op(T, x).sum(-1, True)).sum(-1, True) * y.cos()
 
-    return turn(1, turn(0, x)) if T is torch else T.fori_loop(0, 2, turn, x)
+    return iteration(1, iteration(0, x)) if T is torch else T.fori_loop(0, 2, iteration, x)
 
 
 def mapped(T, op, x):
@@ -133,7 +133,7 @@ def test_two_calls_of_the_same_operands_make_the_same_mask():
     assert y.tolist() == [1, 2, 2]
 
 
-def test_a_loop_keeps_only_once_what_a_call_gives_in_every_turn():
+def test_a_loop_keeps_only_once_what_a_call_gives_in_every_iteration():
     def loss(w, x):
         cg.fori_loop(0, 9, lambda _, y: y @ w.softmax(0), x).sum().backward()
 

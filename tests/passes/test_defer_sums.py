@@ -10,7 +10,7 @@ from compiled_grad.passes.pipeline import stages
 from compiled_grad.passes.target import AVX2
 from compiled_grad.utils.checkpoint import checkpoint
 
-TURNS, BATCH, WIDTH = 7, 3, 20
+ITERATIONS, BATCH, WIDTH = 7, 3, 20
 
 
 def scan(T, step, carry, xs, reverse=False):
@@ -66,14 +66,14 @@ def product_that_is_used_again(T, xs, w):
 
 
 def rows_added_to_a_fill(T, xs, w):
-    rows, total = T.full((TURNS, BATCH, WIDTH), 2.0, dtype=xs.dtype), w.clone()
+    rows, total = T.full((ITERATIONS, BATCH, WIDTH), 2.0, dtype=xs.dtype), w.clone()
 
     def step(t):
         y = xs[t].exp()
         rows[t] += y
         total.add_(y.T @ y)
 
-    cg.fori_loop(0, TURNS, step) if T is cg else list(map(step, range(TURNS)))
+    cg.fori_loop(0, ITERATIONS, step) if T is cg else list(map(step, range(ITERATIONS)))
     return rows, total
 
 
@@ -84,7 +84,7 @@ def products_in_loops(function, *arguments):
 
 def arguments(T):
     draw = np.random.default_rng(0).standard_normal
-    arrays = draw((TURNS, BATCH, WIDTH)), draw((WIDTH, WIDTH)) / WIDTH
+    arrays = draw((ITERATIONS, BATCH, WIDTH)), draw((WIDTH, WIDTH)) / WIDTH
     return [T.tensor(array, requires_grad=True) for array in arrays]
 
 

@@ -13,39 +13,39 @@ from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.target import AVX2
 
 
-def cell(T, x, w, turns):
+def cell(T, x, w, iterations):
     h, outputs = T.zeros(3, dtype=x.dtype), []
-    for row in x[:turns].unbind():
+    for row in x[:iterations].unbind():
         h = (h @ w + row).tanh()
         outputs.append(h)
     return T.stack(outputs).pow(2).sum()
 
 
-def leapfrog(T, x, w, turns):
-    """Reads two turns back, and takes another Python number in each turn."""
+def leapfrog(T, x, w, iterations):
+    """Reads two iterations back, and takes another Python number in each iteration."""
     before, now = x[0], x[1]
-    for t in range(turns):
+    for t in range(iterations):
         before, now = now, (now @ w).sin() - before * math.cos(t) + T.tensor([t, 0, 1.0], dtype=x.dtype) / 999
     return (now * before).sum()
 
 
-def ring(T, x, w, turns):
+def ring(T, x, w, iterations):
     y = x[:3] * 1
-    for t in range(turns):
+    for t in range(iterations):
         y[t % 3] = (y[(t + 1) % 3].clone() @ w + x[t]).tanh()
     return y.pow(2).sum()
 
 
-def lookups(T, x, w, turns):
+def lookups(T, x, w, iterations):
     h, tokens = x[0], (T.arange(len(x)) * 7) % 5
-    for t in range(turns):
+    for t in range(iterations):
         h = (h @ w + x[tokens[t : t + 1]][0]).tanh()
     return h.sum()
 
 
-def nested(T, x, w, turns):
+def nested(T, x, w, iterations):
     h, total = x[0], 0
-    for i in range(turns // 8):
+    for i in range(iterations // 8):
         for j in range(8):
             h = (h @ w + x[8 * i + j]).tanh()
         total = total + h.exp().sum() * i

@@ -97,11 +97,11 @@ def embedding_bag(
         bags = bags.where(index != position(padding_idx, len(weight), 0), count)
     total = rows.new_zeros(count + 1, rows.shape[1])  # the last takes what is in no bag
     if mode == "max":  # only the first of equal elements gets the gradient
-        spread, turn = bags[:, None].expand_as(rows), arange(len(rows))[:, None]
+        spread, place = bags[:, None].expand_as(rows), arange(len(rows))[:, None]
         largest = total.scatter_reduce(0, spread, rows.detach(), "amax", include_self=False)
-        turns = turn.where((rows == largest[bags]) | rows.isnan(), len(rows))
-        first = total.long().scatter_reduce(0, spread, turns, "amin", include_self=False)
-        rows = rows.where(turn == first[bags], 0)
+        places = place.where((rows == largest[bags]) | rows.isnan(), len(rows))
+        first = total.long().scatter_reduce(0, spread, places, "amin", include_self=False)
+        rows = rows.where(place == first[bags], 0)
     total = total.index_add(0, bags, rows)
     if mode == "mean":
         total = (
@@ -113,14 +113,14 @@ def embedding_bag(
 
 def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
     """The number of each element's bag, and how many bags there are."""
-    turn = arange(input.numel())
+    place = arange(input.numel())
     if input.ndim == 2 and offsets is None:
-        return turn // (input.shape[1] or 1), len(input)
+        return place // (input.shape[1] or 1), len(input)
     if input.ndim != 1 or offsets is None or offsets.ndim != 1:
         raise ArgumentError("embedding_bag needs a matrix, or a vector and a vector of offsets")
     is_wrong = (offsets[:1] != 0).any() | (offsets[1:] < offsets[:-1]).any() | (offsets > len(input)).any()
     require_none(read(is_wrong), "offsets must start at 0, never fall, and stay within the input")
-    return searchsorted(offsets[1:].long(), turn, right=True), len(offsets) - include_last_offset
+    return searchsorted(offsets[1:].long(), place, right=True), len(offsets) - include_last_offset
 
 
 def _shorten_rows(weight: Tensor, index: Tensor, max_norm: float, norm_type: float) -> None:

@@ -61,9 +61,9 @@ def _max_unpool(rank: int) -> Callable[..., Tensor]:
 
 def _fractional_starts(offsets: Tensor, room: int, count: int) -> Any:
     """Of the windows on one axis, for each channel's random offset. The last one ends with the axis."""
-    turn, step = arange(count), offsets.new_full((), room) / max(count - 1, 1)
-    starts = ((turn + offsets) * step).long() - (offsets * step).long()
-    return starts.where(turn < count - 1, room)
+    position, step = arange(count), offsets.new_full((), room) / max(count - 1, 1)
+    starts = ((position + offsets) * step).long() - (offsets * step).long()
+    return starts.where(position < count - 1, room)
 
 
 def _fractional_max_pool(rank: int) -> Callable[..., Any]:

@@ -13,6 +13,8 @@ from .normalization import Affine
 
 
 class _ChannelNorm(Affine):
+    """A norm with a weight, a bias and running statistics for each channel."""
+
     _printed = "num_features eps= momentum= affine= bias= track_running_stats="
     _ranks: ClassVar[tuple[int, ...]]  # of the inputs that it takes
 
@@ -60,6 +62,8 @@ class _ChannelNorm(Affine):
 
 
 class _BatchNorm(_ChannelNorm):
+    """Batch normalization of any rank."""
+
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         counting = self.training and self.track_running_stats and self.num_batches_tracked is not None
@@ -77,6 +81,8 @@ class _BatchNorm(_ChannelNorm):
 
 
 class _InstanceNorm(_ChannelNorm):
+    """Instance normalization of any rank."""
+
     def __init__(
         self,
         num_features: int,

@@ -12,6 +12,8 @@ from ..parameter import Parameter
 
 
 class _Container(Module):
+    """A module that only holds modules or parameters."""
+
     _kind: type = Module
     _keys: tuple[str, ...] = ()
 
@@ -39,6 +41,8 @@ class _Container(Module):
 
 
 class _List(_Container):
+    """A container with a list's methods."""
+
     def _key(self, index: int) -> str:
         if not -len(self) <= operator.index(index) < len(self):
             raise RangeError(f"index {index} is out of range for a {type(self).__name__} of {len(self)}")
@@ -95,6 +99,8 @@ class _List(_Container):
 
 
 class _Dict(_Container):
+    """A container with a dict's methods."""
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)
 

@@ -15,6 +15,8 @@ from .layer import Layer, new_parameter, reset_uniformly
 
 
 class _ConvNd(Layer):
+    """A convolution of any rank."""
+
     _printed = "in_channels out_channels kernel_size= stride="
     _rank: ClassVar[int]
     _convolve: ClassVar[Callable[..., Tensor]]
@@ -71,6 +73,8 @@ class _ConvNd(Layer):
 
 
 class _ConvTransposeNd(_ConvNd):
+    """A transposed convolution of any rank."""
+
     def __init__(
         self,
         in_channels: int,

@@ -6,6 +6,8 @@ from .layer import Functional
 
 
 class _Dropout(Functional):
+    """A dropout layer of any kind."""
+
     _printed = "p= inplace="
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:

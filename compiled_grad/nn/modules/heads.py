@@ -17,6 +17,8 @@ from .linear import Linear
 
 
 class ASMoutput(NamedTuple):
+    """The log-probability of each target, and the loss."""
+
     output: Tensor
     loss: Tensor
 

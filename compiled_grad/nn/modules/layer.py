@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     R = TypeVar("R", covariant=True)
 
     class _Forward(Protocol[P, R]):
+        """Gives a call of a layer the type of its `forward`."""
+
         def forward(self, *args: P.args, **keywords: P.kwargs) -> R: ...
 
 

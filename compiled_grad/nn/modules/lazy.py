@@ -85,6 +85,8 @@ class LazyLinear(_Lazy, Linear):
 
 
 class _LazyConv(_Lazy, conv._ConvNd):
+    """A convolution that takes its input channels from its first input."""
+
     def _fit(self, input: Tensor) -> tuple[int, ...]:
         channels = input.shape[is_batch(input, self._rank, type(self).__name__)]
         if channels % self.groups:
@@ -97,6 +99,8 @@ class _LazyConv(_Lazy, conv._ConvNd):
 
 
 class _LazyNorm(_Lazy, batchnorm._ChannelNorm):
+    """A norm that takes its channels from its first input."""
+
     def __init__(
         self,
         eps: float = 1e-5,

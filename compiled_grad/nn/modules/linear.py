@@ -81,6 +81,8 @@ class Bilinear(Layer):
 
 
 class _Table(Layer):
+    """A layer whose weight has a row for each index."""
+
     _printed = "num_embeddings embedding_dim"
 
     def __init__(

@@ -8,6 +8,8 @@ from .layer import Functional
 
 
 class _Loss(Functional):
+    """A layer that calls a loss function."""
+
     def __init_subclass__(cls, function: Any = None, inputs: int = 2) -> None:
         super().__init_subclass__(function, inputs)
 

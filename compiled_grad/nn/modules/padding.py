@@ -9,6 +9,8 @@ from .layer import Layer
 
 
 class _Pad(Layer):
+    """A layer that pads the last axes."""
+
     _printed = "padding"
     _form: ClassVar[tuple[str, int]]  # the mode, and how many dimensions are padded
     value: float | None = None
@@ -21,6 +23,8 @@ class _Pad(Layer):
 
 
 class _ConstantPad(_Pad):
+    """A layer that pads with one value."""
+
     def __init__(self, padding: Any, value: float) -> None:
         super().__init__(padding)
         self.value = value

@@ -8,6 +8,8 @@ from .layer import Functional
 
 
 class _MaxPool(Functional):
+    """Max pooling of any rank."""
+
     _printed = "kernel_size= stride= padding= dilation= ceil_mode="
 
     def __init__(
@@ -23,6 +25,8 @@ class _MaxPool(Functional):
 
 
 class _AvgPool(Functional):
+    """Average pooling of any rank."""
+
     _printed = "kernel_size= stride= padding="
 
     def __init__(self, kernel_size: Any, stride: Any = None, *args: Any, **keywords: Any) -> None:
@@ -30,6 +34,8 @@ class _AvgPool(Functional):
 
 
 class _MaxUnpool(Functional):
+    """Max unpooling of any rank."""
+
     _printed = "kernel_size= stride= padding="
 
     def __init__(self, kernel_size: Any, stride: Any = None, padding: Any = 0) -> None:

@@ -17,6 +17,8 @@ State = Sequence[Any]  # the hidden state, and for an LSTM the cell state
 
 
 class _Recurrent(Layer):
+    """What recurrent cells and layers share."""
+
     _printed = "input_size hidden_size"
     _gates: int
     _has_cell_state = False
@@ -79,6 +81,8 @@ class _Recurrent(Layer):
 
 
 class _Elman(_Recurrent):
+    """The step of `RNN` and `RNNCell`."""
+
     _gates = 1
     nonlinearity: str
 
@@ -88,6 +92,8 @@ class _Elman(_Recurrent):
 
 
 class _LongShortTerm(_Recurrent):
+    """The step of `LSTM` and `LSTMCell`."""
+
     _gates, _has_cell_state = 4, True
 
     def _advance(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -97,6 +103,8 @@ class _LongShortTerm(_Recurrent):
 
 
 class _Gated(_Recurrent):
+    """The step of `GRU` and `GRUCell`."""
+
     _gates = 3
 
     def _advance(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:

@@ -23,6 +23,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F
 
 
 class _TransformerLayer(Module):
+    """What an encoder's layer and a decoder's share."""
+
     _attentions: ClassVar[tuple[str, ...]]
 
     def __init__(
@@ -126,6 +128,8 @@ class TransformerDecoderLayer(_TransformerLayer):
 
 
 class _Stack(Module):
+    """Copies of one layer, and a norm after them."""
+
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         self.layers = ModuleList([copy.deepcopy(layer) for _ in range(num_layers)])
         self.num_layers, self.norm = num_layers, norm

@@ -26,6 +26,8 @@ _MOST_SQUARINGS = 16
 
 
 class _WeightNorm(Module):
+    """A weight as a length times a direction."""
+
     def __init__(self, dim: int | None) -> None:
         self.dim = dim
 
@@ -50,6 +52,8 @@ def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
 
 
 class _SpectralNorm(Module):
+    """A weight over its largest singular value."""
+
     def __init__(self, weight: Tensor, n_power_iterations: int, dim: int, eps: float) -> None:
         self.n_power_iterations, self.dim, self.eps = n_power_iterations, dim, eps
         if weight.ndim > 1:
@@ -100,8 +104,8 @@ def _exponential(x: Any) -> Any:
     small, result = skew / 2**halvings, _identity(skew)
     for power in range(12, 0, -1):
         result = _identity(skew) + small @ result / power
-    for turn in range(_MOST_SQUARINGS):
-        result = (result @ result).where(turn < halvings, result)
+    for done in range(_MOST_SQUARINGS):
+        result = (result @ result).where(done < halvings, result)
     return result[..., : x.shape[-1]]
 
 
@@ -123,6 +127,8 @@ _MAPS = {"matrix_exp": _exponential, "cayley": _cayley, "householder": _househol
 
 
 class _Orthogonal(Module):
+    """A weight with orthonormal rows or columns."""
+
     def __init__(self, weight: Tensor, orthogonal_map: str, use_trivialization: bool) -> None:
         self.shape, self.orthogonal_map, self._has_base = weight.shape, orthogonal_map, use_trivialization
         self.register_buffer("base", None)

@@ -26,6 +26,8 @@ __all__ = [
 
 
 class _Packed(NamedTuple):
+    """The fields of a `PackedSequence`."""
+
     data: Tensor
     batch_sizes: Tensor
     sorted_indices: Tensor | None

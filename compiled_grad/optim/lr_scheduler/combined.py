@@ -11,6 +11,8 @@ from .plateau import ReduceLROnPlateau
 
 
 class _Combined(LRScheduler):
+    """A schedule that is made of others."""
+
     def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
         if not schedulers or any(isinstance(part, ReduceLROnPlateau) for part in schedulers):
             raise ArgumentError("there must be one or more schedulers, and none that needs a metric")

@@ -13,6 +13,8 @@ from .base import LRScheduler, per_group
 
 
 class _Relative(LRScheduler):
+    """A schedule that computes each rate from the one before."""
+
     _steps_on_resume = False  # given `last_epoch`, PyTorch's schedules differ in this
 
     def _next_rate(self, rate: float, epoch: int, group: int) -> float:

@@ -31,6 +31,8 @@ _GRACE = 5.0  # seconds in which a worker may finish its batch before it is kill
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """What `get_worker_info` tells a dataset of the worker that it is in."""
+
     id: int
     num_workers: int
     seed: int
@@ -38,6 +40,8 @@ class WorkerInfo:
 
 
 class Job(NamedTuple):
+    """What each worker is started with."""
+
     dataset: Any
     fetch: Callable[[Any], Any]
     stream: Iterable[Any] | None  # what to fetch, if each worker finds that for itself
@@ -78,8 +82,8 @@ class Workers(Iterator[Any]):
         while self._owing:
             self._receive(self._owing.popleft())
         self._tasks, self._pass = iter(tasks), self._pass + 1
-        for turn in range(ahead * len(self._pipes)):
-            self._ask(turn % len(self._pipes))
+        for task in range(ahead * len(self._pipes)):
+            self._ask(task % len(self._pipes))
 
     def __next__(self) -> Any:
         while self._owing:
@@ -193,6 +197,8 @@ def _portable(error: Exception, worker: int) -> Exception:
 
 
 class _Pickler(pickle.Pickler):
+    """Sends tensors by value, and refuses those with a history."""
+
     def reducer_override(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
             return NotImplemented

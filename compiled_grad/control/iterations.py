@@ -1,4 +1,4 @@
-"""Run a function once for each turn: in Python, or while tracing, as a loop in the graph."""
+"""Run a function once for each iteration: in Python, or while tracing, as a loop in the graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,32 +13,32 @@ from ..ir.sizes import at_most, loop_index
 from ..ir.types import int64
 from ..ops.joining import stack
 from ..passes.autodiff.loop import repeat
-from ..passes.autodiff.scope import Turns
+from ..passes.autodiff.scope import Iterations
 from .bounds import require_few
 from .loop import LoopTrace
 
-Turn = Callable[[Tensor], Sequence[Value] | None]  # from the index to a row of each output
+Iteration = Callable[[Tensor], Sequence[Value] | None]  # from the index to a row of each output
 
 
-def run_turns(
-    name: str, code: Any, times: Any, turn: Turn, limit: Tensor | None = None, reverse: bool = False
+def run_iterations(
+    name: str, code: Any, times: Any, iteration: Iteration, limit: Tensor | None = None, reverse: bool = False
 ) -> list[Tensor]:
-    """The rows, stacked. `code` is the user's part of `turn`; `limit` is as in the primitive `loop`."""
+    """The rows, stacked. `code` is the user's part of `iteration`; `limit` is as in the primitive `loop`."""
     if not isinstance(times, int) and not at_most(0, times) and times < 0:
         times = 0
     require_few(times)
     if not context.graph:
-        return _run_in_python(times, turn, limit, reverse)
+        return _run_in_python(times, iteration, limit, reverse)
     if at_most(times, 0):
         return []
-    turns = Turns(loop_index(times), None if limit is None else state_of(limit).variable, reverse)
+    iterations = Iterations(loop_index(times), None if limit is None else state_of(limit).variable, reverse)
 
     def body(scope: LoopTrace) -> Sequence[Value]:
         scope.code = [code]
         with scope.outside():  # where an optimizer that is reached makes its state
             snapshot = Snapshot(walk(code, "operands"))
         with snapshot:
-            rows = turn(wrap(full(turns.index, int64))) or ()
+            rows = iteration(wrap(full(iterations.index, int64))) or ()
         changes = [(edit.name, edit.line) for edit in snapshot.edits if not edit.is_incidental]
         changes += ((log.name, log.line) for log, _ in snapshot.logged if not scope.is_log(log.item))
         for what, location in changes:
@@ -50,16 +50,16 @@ def run_turns(
             )
         return rows
 
-    return [wrap(value) for value in repeat(LoopTrace, name, turns, body)]
+    return [wrap(value) for value in repeat(LoopTrace, name, iterations, body)]
 
 
-def _run_in_python(times: int, turn: Turn, limit: Tensor | None, reverse: bool) -> list[Tensor]:
+def _run_in_python(times: int, iteration: Iteration, limit: Tensor | None, reverse: bool) -> list[Tensor]:
     rows = []
     for index in reversed(range(times)) if reverse else range(times):
         if limit is not None and index >= limit.item():
             break
-        if row := turn(wrap(full(index, int64))):
+        if row := iteration(wrap(full(index, int64))):
             rows.append(list(map(wrap, row)))
-    # A row that was a number takes the dtype that a later turn gave it.
+    # A row that was a number takes the dtype that a later iteration gave it.
     columns = ([x.to(column[-1].dtype) for x in column] for column in zip(*rows))
     return [stack(column[:: -1 if reverse else 1]) for column in columns]
