@@ -48,6 +48,7 @@ class Context(threading.local):
     examples: tuple[Any, ...] = ()  # from each `vmap` that keeps its draws apart: reads the example's number
     is_compiling = is_exporting = False  # what `compiler` tells the user's code
     is_eager = False  # whether compiled functions are just called
+    forward_mode = False  # whether `jvp` is running its function, so that a loop keeps no tape
     transposing = False  # whether `jvp` will differentiate this backward with respect to its cotangents
 
 

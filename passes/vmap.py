@@ -10,6 +10,7 @@ from compiled_grad.ir.batching import Batcher
 from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size, loop_index
 from compiled_grad.ir.types import Type
 
@@ -103,4 +104,9 @@ def _batch_loop(batcher: Batcher, node: Node) -> Node:
 
 
 def _highest(builder: Builder, limits: Node) -> Node:
-    return builder.reshape(builder.add("amax", limits, axes=(0,)), ())
+    """Of ranges, one that holds them all."""
+    shape, ends = limits.type.shape[1:], builder.add("amax", limits, axes=(0,))
+    if shape:
+        lowest = builder.view(builder.add("amin", limits, axes=(0,)), Layout((), ()))
+        ends = builder.add("update", ends, lowest, layout=Layout((), ()))
+    return builder.reshape(ends, shape)

@@ -27,6 +27,7 @@ def sources():
 def imports():
     for path, place in sources():
         package, layer = ".".join(["compiled_grad", *place.parent.parts]), place.parts[0].removesuffix(".py")
+        layer = "func" if place == Path("autograd/functional.py") else layer  # PyTorch has it there
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from ((place, layer, alias.name) for alias in node.names)

@@ -1,5 +1,6 @@
 """Gradients, as in `torch.autograd`."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from ..core.names import unknown_name
@@ -21,6 +22,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "functional",
     "grad",
     "gradcheck",
     "gradgradcheck",
@@ -32,7 +34,11 @@ __all__ = [
 ]
 
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from . import functional
+else:
 
     def __getattr__(name: str) -> Any:
+        if name == "functional":  # it is built on `func`, a layer above
+            return importlib.import_module(f"{__name__}.{name}")
         raise unknown_name(__name__, name, __all__)

@@ -55,7 +55,8 @@ class FunctionStep(KeepingStep):
                 if context.transposing and function.jvp is not Function.jvp:
                     returned = _Transposed.apply(function, ctx, self.inputs, *given)
                 else:
-                    returned = function.backward(ctx, *given)
+                    with setting(transposing=False):  # a backward within it need not start at zero
+                        returned = function.backward(ctx, *given)
             return self._gradients(returned, wanted)
 
     def _gradients(self, returned: Any, wanted: Sequence[bool]) -> list[Value | None]:

@@ -133,7 +133,7 @@ class Compiled:
         return context.strict if self._strict is None else self._strict
 
     def _modes(self) -> Hashable:
-        return context.recording, self._is_strict(), default.dtype, context.autocast
+        return context.recording, self._is_strict(), default.dtype, context.autocast, context.forward_mode
 
     def _call(self, arguments: Arguments, dynamic: DynamicCall | None) -> Call:
         def run(as_arrays: bool, snapshot: Snapshot, walked: Walk) -> Any:

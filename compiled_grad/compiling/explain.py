@@ -16,6 +16,7 @@ from ..ir.graph import Graph
 from ..ir.layout import Layout, coordinates
 from ..ir.sizes import Size
 from ..ir.text.subscripts import Slice
+from ..passes.autodiff.loop import LoopStep
 from ..passes.autodiff.tape import Tape
 from .arguments import Arguments
 from .compiled import trace_afresh
@@ -65,19 +66,39 @@ def _subscript(span: range, size: Any) -> str:
     return str(span.start if len(span) == 1 else Slice(span.start, span.stop, span.step))
 
 
+def _kept_by(loop: LoopStep) -> Finding | None:
+    """All the memory that a loop takes for its backward, beyond its operands."""
+    if loop.replay and (slots := loop.iterations.checkpoints):
+        each = sum(x.nbytes for x in loop.replay.state_types)
+        total, how = slots * each, f"{slots} checkpoints of {each} bytes"
+    else:
+        tape = {x.storage for x in loop.saved.values() if not x.storage.owned}
+        total, how = sum(x.type.nbytes for x in tape), f"rows for {loop.iterations.times} iterations"
+    is_reported = (
+        total != 0 and loop.iterations.times != 1 and (loop.iterations.checkpoints or not loop.replay)
+    )
+    return (
+        Finding(loop.location, f"`{loop.name}` keeps {total} bytes in all: {how}", total)
+        if is_reported
+        else None
+    )
+
+
 class _Observer:
     """Notes each save and each write while a function is traced."""
 
     def __init__(self) -> None:
         self.saved: dict[Storage, list[_Saved]] = {}
+        self.loops: dict[Graph, Finding | None] = {}  # by their bodies
         self._outer: dict[Graph, Graph | None] = {}  # of each loop's body
 
     def is_part(self, graph: Graph | None, whole: Graph) -> bool:
         return graph is not None and (graph is whole or self.is_part(self._outer.get(graph), whole))
 
-    def looping(self, step: Step, body: Graph, tape: Tape) -> None:
+    def looping(self, step: LoopStep, body: Graph, tape: Tape) -> None:
         """A value that outlasts its iteration meets the writes of later ones, and those after the loop."""
         self._outer[body] = context.graph
+        self.loops[body] = _kept_by(step)
         for entry in (x for storage, saved in self.saved.items() if storage.graph is body for x in saved):
             entry.is_in_loop = True
             if (value := entry.value()) and value.storage is entry.storage:
@@ -127,7 +148,11 @@ def examine(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Fin
         if observer.is_part(storage.graph, program.traced)
         for entry in entries
     ]
-    return _findings(sorted(saved, key=lambda entry: entry.location), program)
+    found = _findings(sorted(saved, key=lambda entry: entry.location), program)
+    found.saved.extend(
+        x for body, x in observer.loops.items() if x and observer.is_part(body, program.traced)
+    )
+    return found
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Report:

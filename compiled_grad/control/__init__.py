@@ -19,16 +19,27 @@ from ..ops.yielding import weakened
 from .bounds import count_iterations, end_of
 from .carry import Carry, Nesting, as_tensors
 from .iterations import run_iterations
+from .transform import recomputed
 
 __all__ = ["cond", "fori_loop", "scan", "while_loop"]
 _NOTHING: Any = object()
 
 
-def fori_loop(lower: Any, upper: Any, body_fun: Callable[..., Any], init_val: Any = _NOTHING) -> Any:
+def fori_loop(
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[..., Any],
+    init_val: Any = _NOTHING,
+    *,
+    checkpoints: int | None = None,
+) -> Any:
     """`for t in range(lower, upper): val = body_fun(t, val)`, where `t` is a 0-d tensor. Returns `val`.
 
-    Without `init_val` it calls `body_fun(t)`.
+    Without `init_val` it calls `body_fun(t)`. With `checkpoints`, backward keeps at most that many states.
     """
+    if (slots := _slots(checkpoints)) and not context.graph:
+        ends = end_of(lower), end_of(upper)
+        return recomputed("fori_loop", lambda: fori_loop(*ends, body_fun, init_val, checkpoints=slots))
     carry = Carry("fori_loop", None if init_val is _NOTHING else init_val)
     first, stop = end_of(lower), end_of(upper)
     times, limit = count_iterations(first, stop)
@@ -39,7 +50,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[..., Any], init_val: An
         else:
             carry.set(body_fun(weakened(index + first), carry.get()))
 
-    run_iterations("fori_loop", body_fun, times, iteration, limit)
+    run_iterations("fori_loop", body_fun, times, iteration, limit, checkpoints=slots)
     return carry.get()
 
 
@@ -51,8 +62,15 @@ def scan(
     *,
     dim: int = 0,
     reverse: bool = False,
+    checkpoints: int | None = None,
 ) -> tuple[Any, Any]:
-    """`carry, y = combine_fn(carry, x)` for each slice `x` of `xs`. Returns the carry and all `y`s."""
+    """`carry, y = combine_fn(carry, x)` for each slice `x` of `xs`. Returns the carry and all `y`s.
+
+    With `checkpoints`, backward keeps at most that many states, and computes the others again.
+    """
+    if (slots := _slots(checkpoints)) and not context.graph:
+        options: dict[str, Any] = {"dim": dim, "reverse": reverse, "checkpoints": slots}
+        return recomputed("scan", lambda: scan(combine_fn, init, xs, length, **options))
     leaves, structure = tree.flatten(xs)
     sequences = [None if x is None else _leading(as_tensor(x), dim) for x in leaves]
     times = _length(sequences, length)
@@ -71,8 +89,15 @@ def scan(
         carry.set(returned[0])
         return outputs
 
-    stacked = run_iterations("scan", combine_fn, times, iteration, reverse=reverse)
+    stacked = run_iterations("scan", combine_fn, times, iteration, reverse=reverse, checkpoints=slots)
     return carry.get(), forms[0].rebuild(stacked)
+
+
+def _slots(checkpoints: int | None) -> int:
+    """0 if no backward will want any."""
+    if checkpoints is not None and integer(checkpoints) < 1:
+        raise ArgumentError(f"checkpoints must be None or positive, not {checkpoints}")
+    return int(checkpoints) if checkpoints and context.recording else 0
 
 
 def _leading(x: Tensor, dim: int) -> Tensor:

@@ -21,7 +21,13 @@ Iteration = Callable[[Tensor], Sequence[Value] | None]  # from the index to a ro
 
 
 def run_iterations(
-    name: str, code: Any, times: Any, iteration: Iteration, limit: Tensor | None = None, reverse: bool = False
+    name: str,
+    code: Any,
+    times: Any,
+    iteration: Iteration,
+    limit: Tensor | None = None,
+    reverse: bool = False,
+    checkpoints: int = 0,
 ) -> list[Tensor]:
     """The rows, stacked. `code` is the user's part of `iteration`; `limit` is as in the primitive `loop`."""
     if not isinstance(times, int) and not at_most(0, times) and times < 0:
@@ -31,7 +37,10 @@ def run_iterations(
         return _run_in_python(times, iteration, limit, reverse)
     if at_most(times, 0):
         return []
-    iterations = Iterations(loop_index(times), None if limit is None else state_of(limit).variable, reverse)
+    slots = min(checkpoints, times) if isinstance(times, int) else checkpoints
+    iterations = Iterations(
+        loop_index(times), None if limit is None else state_of(limit).variable, reverse, slots
+    )
 
     def body(scope: LoopTrace) -> Sequence[Value]:
         scope.code = [code]

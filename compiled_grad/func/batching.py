@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..control.traced import Body
+from ..control.transform import TransformTrace
 from ..core import tree
 from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
 from ..core.weak import Weak, weak_of
@@ -12,8 +14,6 @@ from ..ir.eager.value import Value
 from ..ir.errors import ArgumentError, ProgramError, RangeError
 from ..ir.primitives.memory import iota
 from ..ops.joining import cat
-from .body import Body
-from .transform import TransformTrace
 
 
 def vmap(

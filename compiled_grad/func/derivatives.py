@@ -172,7 +172,8 @@ def jvp(
     leaves, structure = tree.flatten(primals)
     _require_floats(leaves, "jvp differentiates with respect to")
     directions = NestedTypes([state_of(leaf).type for leaf in leaves], structure).values(tangents, "tangent")
-    call = linearize("jvp", lambda args: func(*args), primals, has_aux)
+    with setting(forward_mode=True):
+        call = linearize("jvp", lambda args: func(*args), primals, has_aux)
     if strict and not call.pullback.reaches_every_root():
         raise ProgramError("a result does not depend on the primals, which jvp refuses with strict=True")
     derivative = call.outputs.tensors(call.pushforward()(directions))

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core import tree
 from ..core.tensor import Tensor, read, wrap
+from ..ir.context import setting
 from ..ir.eager.value import Value
 from ..ir.errors import UnsupportedError
 from ..ir.primitives.elementwise import eq
@@ -40,7 +41,8 @@ def jacfwd(
 
     @functools.wraps(func, updated=())
     def jacobian(*args: Any, **keywords: Any) -> Any:
-        call = linearize("jacfwd", *of_arguments(func, args, keywords, argnums), has_aux)
+        with setting(forward_mode=True):
+            call = linearize("jacfwd", *of_arguments(func, args, keywords, argnums), has_aux)
         blocks = _images_of_basis(call.pushforward(), call.inputs.types)
 
         def block(output: int, input: int) -> Value:

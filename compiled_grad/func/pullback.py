@@ -6,17 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..control.body import BodyTrace
-from ..core.state import State
-from ..core.tensor import read, tensor_of
+from ..control.outside import backpropagate_outside
 from ..ir.context import context, here, setting
 from ..ir.eager.history import Leaf, Step, ViewStep
 from ..ir.eager.value import Value, full
-from ..ir.eager.variable import Variable
 from ..ir.errors import UnsupportedError
 from ..ir.layout import contiguous
 from ..ir.types import Type
-from ..passes.autodiff.backward import Plan, backpropagate, plan, upstream
-from ..passes.autodiff.saved import renew_literals
+from ..passes.autodiff.backward import backpropagate, influences, plan, upstream
 
 
 class Primal(Leaf):
@@ -60,38 +57,23 @@ class Pullback:
         self._graph, self._location = context.graph, here()
         self._is_wanted = bool(still_wanted(roots))
 
-    def __call__(self, cotangents: Sequence[Value]) -> list[Value]:
-        create_graph = context.recording and (self._is_wanted or any(x.step for x in cotangents))
-        roots, targets = self._roots, self._targets
-        if context.graph is not self._graph:
-            copies = self._copy_history(create_graph)
-            roots = [root and copies.get(root) for root in roots]
-            targets = [copies.get(target, target) for target in targets]
-        seeds = [(root, cotangent) for root, cotangent in zip(roots, cotangents) if root]
-        found = backpropagate(seeds, set(targets), retain=True, create_graph=create_graph)
+    def __call__(self, cotangents: Sequence[Value | None]) -> list[Value]:
+        create_graph = context.recording and (self._is_wanted or any(x and x.step for x in cotangents))
+        seeds, targets = [(root, x) for root, x in zip(self._roots, cotangents) if root and x], self._targets
+        if context.graph is self._graph:
+            found = backpropagate(seeds, set(targets), retain=True, create_graph=create_graph)
+        else:
+            self._require_nested()
+            found = backpropagate_outside(seeds, targets, create_graph)
         return [found.get(target) or full(0, target.type.dtype, target.type.shape) for target in targets]
 
     def reaches_every_root(self) -> bool:
-        return self._plan().keys() >= set(self._roots)
+        return plan(filter(None, self._roots), set(self._targets)).keys() >= set(self._roots)
 
-    def _plan(self) -> Plan:
-        return plan(filter(None, self._roots), set(self._targets))
-
-    def _copy_history(self, create_graph: bool) -> dict[Step, Step]:
-        """The steps between the roots and the targets, with their saved values as inputs of this trace."""
-        self._require_nested()
-        copies: dict[Step, Step] = {}
-        with setting(recording=create_graph):
-            for step, wanted in reversed(self._plan().items()):
-                copy = copies[step] = step.with_parents(
-                    [parent and copies.get(parent) for parent in step.parents]
-                )
-                copy.hooks = step.hooks
-                for name in step.needs(wanted) if any(wanted) else ():
-                    if step.saved[name] is not None:
-                        copy.saved[name] = _captured(step.recall(name), name in step.shown())
-                renew_literals(copy)
-        return copies
+    def dependence(self) -> list[list[bool]]:
+        """For each root, whether it is computed from each target."""
+        behind = (influences(root) if root else set() for root in self._roots)
+        return [[target in steps for target in self._targets] for steps in behind]
 
     def _require_nested(self) -> None:
         trace = context.trace
@@ -105,9 +87,3 @@ class Pullback:
             (here(), "called here"),
             help="call vjp in the same function",
         )
-
-
-def _captured(value: Value, is_shown: bool) -> Value:
-    with setting(recording=context.recording or is_shown):
-        step = value.step if context.recording else None
-        return read(tensor_of(State(Variable(value.storage), value.layout, step)))

@@ -1,16 +1,13 @@
 """Trade time for memory: keep a function's inputs, and compute the rest again in backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..core import tree
-from ..core.tensor import Tensor
-from ..func.body import Body
-from ..func.transform import TransformTrace
+from ..control.transform import recomputed
 from ..ir.context import context
-from ..ir.errors import UnsupportedError
+from ..ir.errors import ArgumentError, UnsupportedError
 
-__all__ = ["checkpoint"]
+__all__ = ["checkpoint", "checkpoint_sequential"]
 
 
 def checkpoint(
@@ -33,10 +30,29 @@ def checkpoint(
         raise UnsupportedError("checkpoint does not support the argument `context_fn`")
     if not context.recording:
         return function(*args, **keywords)
-    trace = TransformTrace(Body("checkpoint"))
-    with trace.inside():
-        leaves, structure = tree.flatten(function(*args, **keywords))
-    tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    for i, result in zip(tensors, trace.returned(list(tensors.values()))):
-        leaves[i] = result
-    return tree.unflatten(structure, leaves)
+    return recomputed("checkpoint", lambda: function(*args, **keywords))
+
+
+def checkpoint_sequential(
+    functions: Iterable[Callable[[Any], Any]],
+    segments: int,
+    input: Any,
+    use_reentrant: bool | None = None,
+    *,
+    preserve_rng_state: bool = True,
+) -> Any:
+    """Apply the functions in turn, in that many segments. Each but the last is under `checkpoint`."""
+    layers = list(functions)
+    if segments < 1 or segments > len(layers):
+        raise ArgumentError(f"segments must lie between 1 and {len(layers)}, and is {segments}")
+
+    def run(segment: Iterable[Callable[[Any], Any]], x: Any) -> Any:
+        for layer in segment:
+            x = layer(x)
+        return x
+
+    length = len(layers) // segments
+    last = length * (segments - 1)
+    for start in range(0, last, length):
+        input = checkpoint(run, layers[start : start + length], input)
+    return run(layers[last:], input)

@@ -29,7 +29,7 @@ def composite(name: str) -> Callable[[F], F]:
                 return decomposition(*operands, **attrs)
             body = Graph()
             with setting(graph=body, location=here()):
-                returned = decomposition(*[_input(body, x) for x in operands], **attrs)
+                returned = decomposition(*[input_like(body, x) for x in operands], **attrs)
                 body.outputs = [x.data for x in (returned if isinstance(returned, tuple) else [returned])]
             results = add_call(operands, {"name": name, **attrs, "body": body})
             return results if isinstance(returned, tuple) else results[0]
@@ -39,7 +39,7 @@ def composite(name: str) -> Callable[[F], F]:
     return decorate
 
 
-def _input(body: Graph, operand: Value) -> Value:
+def input_like(body: Graph, operand: Value) -> Value:
     storage = Storage(body.input(operand.type), operand.type, body, operand.storage.device)
     storage.owned = True  # so that nothing is built in its memory
     return Value(storage, contiguous(operand.shape))

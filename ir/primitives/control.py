@@ -80,19 +80,28 @@ def _region_type(*operands: Type, body: Graph) -> Type:
     return NOTHING
 
 
+RANGE = Type((2,), int64)  # a limit that also says where to start
+
+
 def _loop_type(
     *operands: Type, body: Graph, times: Size, index: Size = 0, limited: bool = False, reverse: bool = False
 ) -> Type:
     first = operands[0] if operands else "no operand"
-    require(not limited or first == Type((), int64), "loop", "an int64[] first, as its limit", first)
+    is_range = first == RANGE
+    is_limit = is_range or first == Type((), int64)
+    require(not limited or is_limit, "loop", "an int64[] or an int64[2] first, as its limit", first)
+    if limited and is_range:
+        is_changed = not {*body.updates, *written_inputs(body)}.isdisjoint(body.inputs[:1])
+        require(not is_changed, "loop", "a body that leaves its range alone", "a write")
     return _region_type(*operands, body=body)
 
 
-def _iterations(
+def iteration_numbers(
     operands: tuple[Array, ...], times: int, limited: bool = False, reverse: bool = False
 ) -> Iterator[int]:
-    if reverse:
-        yield from reversed(range(min(times, int(operands[0])) if limited else times))
+    if reverse or (limited and operands[0].shape):
+        start, stop = [0, *operands[0].flat][-2:] if limited else (0, times)
+        yield from range(max(start, 0), min(stop, times))[:: -1 if reverse else 1]
         return
     for iteration in range(times):
         if limited and iteration >= operands[0]:
@@ -101,13 +110,13 @@ def _iterations(
 
 
 def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **how: bool) -> tuple[()]:
-    for iteration in _iterations(operands, times, **how):
+    for iteration in iteration_numbers(operands, times, **how):
         interpret(specialize(body, dict.fromkeys(symbols([index]), iteration)) if index else body, *operands)
     return ()
 
 
 # Runs its body for each `index` below `times` and, if `limited`, below its first operand, which the body
-# may lower. What it carries is the operands that the body writes.
+# may lower, or within it if that is a `RANGE`. What it carries is the operands that the body writes.
 define("loop", _loop_type, _run_loop, kind="region", effect="writes in body")
 # Runs its body once, as one dispatch.
 define("kernel", _region_type, _run_loop, kind="region", effect="writes in body")

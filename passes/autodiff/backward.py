@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from compiled_grad.ir.context import Location, context, here, setting
@@ -142,6 +142,17 @@ def backpropagate(
             step: Value(g.storage, g.layout, Anchor(g, step) if create_graph else None, trail)
             for step, g in gradients.items()
         }
+
+
+def pushforward(roots: Sequence[Step], tangents: Mapping[Step, Value]) -> list[Value | None]:
+    """The roots' tangents. A backward is linear, so its own backward, at zero, is the derivative itself."""
+    leaves = [Leaf(root.type) for root in roots]
+    zeros = [full(0, leaf.type.dtype, leaf.type.shape).with_step(leaf) for leaf in leaves]
+    with setting(transposing=True):
+        gradients = backpropagate(list(zip(roots, zeros)), tangents.keys(), retain=True, create_graph=True)
+    seeds = [(step, tangents[end]) for end, x in gradients.items() if (step := unanchored(x).step)]
+    found = backpropagate(seeds, set(leaves), retain=True, create_graph=context.recording)
+    return [unanchored(found[leaf]) if leaf in found else None for leaf in leaves]
 
 
 class _Cotangents(dict[Step, Any]):

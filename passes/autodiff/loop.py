@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
+from itertools import compress
+from typing import Any, NamedTuple, TypeVar
 
 from compiled_grad.ir.alias import Alias
 from compiled_grad.ir.context import context, here, setting
@@ -13,22 +14,31 @@ from compiled_grad.ir.eager.history import Guard, OutputStep, Step, ViewStep
 from compiled_grad.ir.eager.storage import run
 from compiled_grad.ir.eager.value import Value, full
 from compiled_grad.ir.eager.variable import Variable
-from compiled_grad.ir.effects import writes
+from compiled_grad.ir.effects import rows, writes
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.primitives.control import UNBOUNDED
 from compiled_grad.ir.primitives.memory import copy
 from compiled_grad.ir.sizes import loop_indices
-from compiled_grad.ir.types import NOTHING
+from compiled_grad.ir.types import NOTHING, Type
 
-from .backward import backpropagate, influences, plan, unanchored, upstream
+from .backward import Plan, backpropagate, influences, plan, pushforward, unanchored, upstream
+from .checkpoints import Schedule
+from .replay import Replay, Replayer
 from .saved import SavedValues
 from .scope import Iterations, LoopScope
 from .tape import Tape
 
 S = TypeVar("S", bound=LoopScope)
+Saved = dict[Any, Value]
 _LIMIT = "limit"  # among a loop's saved values
+
+
+class _Operand(NamedTuple):
+    """Among those too: one that its replay takes, as it was before the loop."""
+
+    position: int
 
 
 def repeat(
@@ -48,15 +58,28 @@ def repeat(
     extras = [tape.stack(value, for_user=True) for value in extras]
     with setting(recording=True):
         step = LoopStep(scope, tape, results) if scope.rewritten() or any(x.step for x in results) else None
-    run("loop", [storage.data for storage in scope.storages], _attributes(scope), NOTHING)
+    if step and step.replay and iterations.checkpoints:
+        step.stack = _run_with_checkpoints(scope, step.replay.schedule(whole=True))
+    else:
+        run("loop", [storage.data for storage in scope.storages], _attributes(scope), NOTHING)
     for outer, inner in scope.variables.items():
         outer.trail = inner.trail
     if step:
         step.finish(scope)
-    for position, (row, rows) in enumerate(zip(results, stacked)):
-        rows.step, rows.trail = step and row.step and OutputStep(step, position, rows.type), row.trail
+    for position, (row, whole) in enumerate(zip(results, stacked)):
+        whole.step, whole.trail = step and row.step and OutputStep(step, position, whole.type), row.trail
     scope.finish(extras)
     return stacked
+
+
+def _run_with_checkpoints(scope: LoopScope, schedule: Schedule) -> list[Value]:
+    """Returns the stack."""
+    operands = [Value(storage, contiguous(storage.type.shape)) for storage in scope.storages]
+    finals, stack = schedule.run(operands, scope.iterations.count())
+    for storage, node, final in zip(scope.storages, schedule.body.inputs, finals):
+        if node in schedule.body.updates:  # whoever needed the old contents has left already
+            run("write", [storage.data, final.data], {}, NOTHING)
+    return stack
 
 
 def _attributes(scope: LoopScope) -> dict[str, Any]:
@@ -81,9 +104,21 @@ class LoopStep(Step):
     """Its results are the rows that the body returned, the carried variables, and the saved values' rows.
 
     Its parents are the carried variables as they were before, and then the histories that did not change.
+    With a `replay`, the rows that would be copies are zeros that take no memory, and only carry the history.
     """
 
-    __slots__ = ("carried", "ends", "inner", "iterations", "kind", "positions", "roots", "shared")
+    __slots__ = (
+        "carried",
+        "ends",
+        "inner",
+        "iterations",
+        "kind",
+        "positions",
+        "replay",
+        "roots",
+        "shared",
+        "stack",
+    )
 
     def __init__(self, scope: LoopScope, tape: Tape, results: Sequence[Value]) -> None:
         carried = [outer for outer in scope.variables if outer in scope.carried]
@@ -94,22 +129,38 @@ class LoopStep(Step):
         self.carried = dict(enumerate(self.ends[: len(carried)], len(results)))  # by the result's position
         self.positions: dict[int, int] = {}  # of each saved value that is a result
         self.shared: set[int] = set()  # the saved values that have no axis for the iterations
+        self.stack: list[Value] = []  # the checkpoints, which only a backward in the same graph can use up
         numbers: dict[Any, int] = {}
+        replayed: dict[int, Value] = {}
+        replays = bool(self.iterations.checkpoints) or context.forward_mode
 
         def keep(value: Value, step: Step | None) -> int:
             number = numbers.setdefault((value.storage, value.layout, step), len(numbers))
-            if number not in self.saved:
-                self.saved[number] = kept = tape.stack(value)
-                if kept.layout.strides[0] == 0 and (outside := _view_outside(step, scope.outer_steps)):
-                    self.saved[number] = Value(kept.storage, kept.layout.select(0, 0), outside)
-                    self.shared.add(number)
-                elif step:
-                    self.positions[number] = len(self.roots)
-                    self.roots.append(step)
+            if number in self.saved:
+                return number
+            kept = tape.viewed(value) if replays else tape.stack(value)
+            if kept and kept.layout.strides[0] == 0 and (outside := _view_outside(step, scope.outer_steps)):
+                kept = Value(kept.storage, kept.layout.select(0, 0), outside)
+                self.shared.add(number)
+            elif step:
+                self.positions[number] = len(self.roots)
+                self.roots.append(step)
+            if not kept:
+                replayed[number] = value
+            self.saved[number] = kept or full(0, value.dtype).expand(
+                (rows(self.iterations.times), *value.shape)
+            )
             return number
 
-        roots = [] if self.iterations.times == UNBOUNDED else list(filter(None, self.roots))
-        self.inner = SavedValues(roots, keep, scope.captured_by)
+        has_room = replays or self.iterations.times != UNBOUNDED
+        self.inner = SavedValues(list(filter(None, self.roots)) if has_room else [], keep, scope.captured_by)
+        self.replay = Replay(scope, replayed) if replays else None
+        for position, operand in enumerate(scope.storages):
+            if self.replay and position in self.replay.operands:
+                value = Value(operand, contiguous(operand.type.shape))
+                self.saved[_Operand(position)] = (
+                    copy(value) if tape.writes[scope.graph.inputs[position]] else value
+                )
         self.callback = scope.made_by_iteration(self._inner_callbacks())
         if scope.iterations.is_certain:  # then a start that the body ignores does not matter
             used = set(upstream(filter(None, self.roots)))
@@ -165,7 +216,8 @@ class LoopStep(Step):
         )
 
     def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
-        if self.iterations.times == UNBOUNDED:
+        is_tapeless = self.replay and (context.transposing or self.iterations.checkpoints)
+        if self.iterations.times == UNBOUNDED and not is_tapeless:
             with setting(location=None):
                 raise UnsupportedError(
                     f"this {self.name} has no bound, so backward has no room for what it would save",
@@ -173,67 +225,142 @@ class LoopStep(Step):
                     (here(), "differentiated here"),
                     help="use while_loop with `max_steps`, or detach() the results",
                 )
+        saved = {name: self.recall(name) for name in self.saved}
+        if context.transposing:
+            step = TransposedStep(self, gradient, saved)
+            return [
+                _zeros(x.type).with_step(OutputStep(step, i, x.type)) if want else None
+                for i, (x, want) in enumerate(zip(self.ends, wanted))
+            ]
         # Each iteration replaces a carried variable's cotangent, and adds to any other's.
         totals = {
             start: Variable.holding(copy(gradient[i])) for i, start in self.carried.items() if i in gradient
         }
         targets = [end for i, end in enumerate(self.ends) if wanted[i] or i < len(self.carried)]
-        saved = {name: self.recall(name) for name in self.saved}
-        limit = Variable(copy(saved.pop(_LIMIT)).storage) if _LIMIT in saved else None
-        iterations = Iterations(self.iterations.index, limit, not self.iterations.reverse)
+        replayer, iterations = self._backwards(saved), self._again(saved, not self.iterations.reverse)
         reached = set() if iterations.is_certain else set(totals)  # no iteration: passed straight on
+        finals = {start: self.roots[position] for position, start in self.carried.items()}
 
         def iteration(scope: LoopScope) -> Sequence[Value]:
+            seeds = [(self.roots[i], _row(scope, x)) for i, x in gradient.items() if i not in self.carried]
+            seeds += [(finals.get(end, end), scope.read(x)) for end, x in totals.items()]
+            roots = [(root, seed) for root, seed in seeds if root]
+            del seeds  # or the sums could not grow in place
             with scope.calling(self._inner_callbacks(), self.callback):
-                reached.update(self._iteration(scope, gradient, saved, totals, targets))
+                self._recall_in(scope, saved, replayer, plan((root for root, _ in roots), set(targets)))
+                found = backpropagate(roots, set(targets), retain=True, create_graph=context.recording)
+            _carry_on(
+                scope, totals, {end: unanchored(found[end]) if end in found else None for end in targets}
+            )
+            reached.update(found)
             return ()
 
         repeat(self.kind, self.name, iterations, iteration)
         return [totals[end].finish() if end in reached else None for end in self.ends]
 
-    def _iteration(
-        self,
-        scope: LoopScope,
-        gradient: dict[int, Value],
-        saved: dict[int, Value],
-        totals: dict[Step, Variable],
-        targets: list[Step],
-    ) -> Iterable[Step]:
-        """Returns the targets that a gradient reaches."""
+    def jvp(self, saved: Saved, tangents: dict[int, Value], results: Sequence[int]) -> dict[int, Value]:
+        """The tangents of some results, given the parents'. This loop runs in the forward's direction."""
+        starts = list(self.carried.values())
+        totals = {
+            start: Variable.holding(copy(tangents[i])) for i, start in enumerate(starts) if i in tangents
+        }
+        roots = {i: root for i in (*results, *self.carried) if (root := self.roots[i])}
+        replayer, returned = self.replay and self.replay.forwards(_operands(saved)), list[int]()
 
-        def row(stacked: Value, is_shown: bool = False) -> Value:
-            inner, index = scope.value(stacked), scope.iterations.index
-            step = inner.step and ViewStep(inner.step, contiguous(inner.shape).select(0, index))
-            step = step if context.recording or is_shown else None
-            return Value(inner.storage, inner.layout.select(0, index), step)
+        def iteration(scope: LoopScope) -> Sequence[Value]:
+            given = {self.ends[i]: scope.value(x) for i, x in tangents.items() if i >= len(starts)}
+            given |= {start: scope.read(total) for start, total in totals.items()}
+            with scope.calling(self._inner_callbacks(), self.callback):
+                self._recall_in(scope, saved, replayer, plan(roots.values(), given.keys()))
+                found = dict(zip(roots, pushforward(list(roots.values()), given)))
+            _carry_on(scope, totals, {start: found.pop(i, None) for i, start in self.carried.items()})
+            returned[:] = filter(found.get, found)
+            return list(filter(None, found.values()))
+
+        stacked = repeat(self.kind, self.name, self._again(saved, self.iterations.reverse), iteration)
+        finals = {i: totals[start].finish() for i, start in self.carried.items() if start in totals}
+        return dict(zip(returned, stacked)) | finals
+
+    def _again(self, saved: Saved, reverse: bool) -> Iterations:
+        """The iterations that the forward ran."""
+        limit = Variable(copy(saved[_LIMIT]).storage) if _LIMIT in saved else None
+        return Iterations(self.iterations.index, limit, reverse)
+
+    def _backwards(self, saved: Saved) -> Replayer | None:
+        if not (replay := self.replay):
+            return None
+        operands, iterations = _operands(saved), self._again(saved, self.iterations.reverse)
+        if self.iterations.checkpoints:
+            is_at_hand = self.stack[0].storage.graph is context.graph
+            stack = self.stack if is_at_hand else replay.schedule().run(operands, iterations.count())[1]
+            return replay.backwards(operands, stack)
+        forwards = replay.forwards(operands)
+        tape = repeat(LoopScope, self.name, iterations, lambda scope: list(forwards(scope).values()))
+        return lambda scope: {number: _row(scope, x) for number, x in zip(replay.numbers, tape)}
+
+    def _recall_in(self, scope: LoopScope, saved: Saved, replayer: Replayer | None, steps: Plan) -> None:
+        """In another loop's body, give the steps and the user's code what that iteration saved."""
+        replayed = replayer(scope) if replayer else {}
 
         @cache  # one tensor has one history, however many steps saved it
         def value(number: int) -> Value:
             if number in self.shared:
                 return scope.value(saved[number])
-            result = row(saved[number], number in self.shown())
+            result = _row(scope, saved[number], number in self.shown())
             if result.step and number in self.positions:
                 scope.saved_steps[result.step] = self.roots[self.positions[number]]
-            return result
+            return replayed[number].with_step(result.step) if number in replayed else result
 
-        finals = {start: self.roots[position] for position, start in self.carried.items()}
-        seeds = [(self.roots[i], row(part)) for i, part in gradient.items() if i not in self.carried]
-        seeds += [(finals.get(end, end), scope.variable(x).read(x.whole)) for end, x in totals.items()]
-        roots = [(root, seed) for root, seed in seeds if root]
-        del seeds  # or the sums could not grow in place
         for key, number in self.inner.captured.items():
             scope.provide(key, value(number))
-        self.inner.substitute(plan((root for root, _ in roots), set(targets)), value)
-        found = backpropagate(roots, set(targets), retain=True, create_graph=context.recording)
-        for end in targets:
-            part = unanchored(found[end]) if end in found else None
-            if end in totals:
-                scope.assign(totals[end], part or full(0, end.type.dtype, end.type.shape))
-            elif part:
-                with scope.outside():
-                    totals[end] = Variable.holding(full(0, end.type.dtype, end.type.shape))
-                totals[end].storage.device, scope.is_stale = part.storage.device, True
-        return found
+        self.inner.substitute(steps, value)
+
+
+class TransposedStep(Step):
+    """A loop's backward as forward mode takes it, at zero. It runs nothing, and its derivative is `jvp`."""
+
+    __slots__ = ("loop", "results")
+
+    def __init__(self, loop: LoopStep, gradient: dict[int, Value], saved: Saved) -> None:
+        super().__init__(loop.name, [x.step for x in (*gradient.values(), *saved.values())], NOTHING)
+        self.loop, self.results, self.saved, self.callback = loop, list(gradient), saved, loop.callback
+
+    def nested(self) -> Iterable[Step]:
+        return self.loop.nested()
+
+    def shown(self) -> set[int]:
+        return self.loop.shown()
+
+    def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
+        found = self.loop.jvp(self.saved, gradient, list(compress(self.results, wanted)))
+        return [*map(found.get, self.results), *[None] * len(self.saved)]
+
+
+def _operands(saved: Saved) -> list[Value]:
+    return [x.with_step(None) for name, x in saved.items() if isinstance(name, _Operand)]
+
+
+def _zeros(type: Type) -> Value:
+    return full(0, type.dtype, type.shape)
+
+
+def _row(scope: LoopScope, stacked: Value, is_shown: bool = False) -> Value:
+    inner, index = scope.value(stacked), scope.iterations.index
+    step = inner.step and ViewStep(inner.step, contiguous(inner.shape).select(0, index))
+    return Value(
+        inner.storage, inner.layout.select(0, index), step if context.recording or is_shown else None
+    )
+
+
+def _carry_on(scope: LoopScope, totals: dict[Step, Variable], parts: dict[Step, Value | None]) -> None:
+    """Leave the parts to the next iteration. One that has no variable yet calls for another trace."""
+    for end, part in parts.items():
+        if end in totals:
+            scope.assign(totals[end], part or _zeros(end.type))
+        elif part:
+            with scope.outside():
+                totals[end] = Variable.holding(_zeros(end.type))
+            totals[end].storage.device, scope.is_stale = part.storage.device, True
 
 
 def _view_outside(step: Step | None, outer_steps: dict[Step, Step]) -> Step | None:

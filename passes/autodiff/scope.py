@@ -10,10 +10,12 @@ from typing import Any, Self
 from compiled_grad.ir.eager.history import Leaf, Step
 from compiled_grad.ir.eager.scope import Scope
 from compiled_grad.ir.eager.storage import Storage
-from compiled_grad.ir.eager.value import Value
+from compiled_grad.ir.eager.value import Value, full
 from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.graph import Graph
+from compiled_grad.ir.primitives.elementwise import minimum
 from compiled_grad.ir.sizes import Size, at_most, loop_indices
+from compiled_grad.ir.types import int64
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Iterations:
     index: Size
     limit: Variable | None = None
     reverse: bool = False
+    checkpoints: int = 0  # how many states backward may keep, in place of a tape
 
     @property
     def times(self) -> Size:
@@ -32,6 +35,11 @@ class Iterations:
     def is_certain(self) -> bool:
         """Whether the first iteration is sure to run."""
         return self.limit is None and at_most(1, self.times)
+
+    def count(self) -> Value:
+        """How many there are, if the body leaves the limit alone."""
+        times = full(self.times, int64)
+        return minimum(self.limit.read(self.limit.whole), times) if self.limit else times
 
 
 class LoopScope(Scope):
@@ -85,6 +93,9 @@ class LoopScope(Scope):
             self.variables[outer] = Variable(self.storage(outer.storage), start, outer.trail)
             self.variables[outer].is_leaf = outer.is_leaf
         return self.variables[outer]
+
+    def read(self, outer: Variable) -> Value:
+        return self.variable(outer).read(outer.whole)
 
     def assign(self, outer: Variable, value: Value) -> None:
         """Replace a variable's contents and history. To the user this is no write, so it trips no guard."""

@@ -37,10 +37,9 @@ class Tape:
 
     def stack(self, value: Value, for_user: bool = False) -> Value:
         """A value outside, without history, whose first axis is the iterations."""
+        if not for_user and (viewed := self.viewed(value)):
+            return viewed
         storage, layout = value.storage, value.layout
-        swept = sweep(layout, self._index)
-        if storage in self._outer and swept and not for_user and not self.overwrites(value):
-            return Value(self._outer[storage], swept)
         core = layout.unexpand()
         if estimate(core.size) >= estimate(storage.type.size) and not (
             for_user or loop_indices([core.offset])
@@ -53,6 +52,12 @@ class Tape:
             self._copies[storage, region] = self._copy(Value(storage, region))
         memory, placing = self._copies[storage, region]
         return Value(memory, layout.splice(0, 0, placing.shape[:1], placing.strides[:1]))
+
+    def viewed(self, value: Value) -> Value | None:
+        """The same without a copy, if an operand will still hold every iteration's."""
+        swept = sweep(value.layout, self._index)
+        is_held = value.storage in self._outer and swept and not self.overwrites(value)
+        return Value(self._outer[value.storage], swept) if is_held and swept else None
 
     def overwrites(self, value: Value) -> list[tuple[Write, Alias]]:
         """The writes that may reach the value's elements in a later iteration."""

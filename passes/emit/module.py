@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.primitives.control import UNBOUNDED
+from compiled_grad.ir.primitives.control import RANGE, UNBOUNDED
 from compiled_grad.ir.sizes import (
     Size,
     Symbolic,
@@ -190,15 +190,19 @@ class _Host:
         writer, body, times = self.writer, node.attrs["body"], node.attrs["times"]
         self._ranges |= {inner: self._ranges[outer] for inner, outer in zip(body.inputs, node.args)}
         limited, reverse = node.attrs.get("limited"), node.attrs.get("reverse")
+        start: Size = 0
         if limited and STEP in self.symbols:  # the kernels that would end the loop do not run
             times, limited = 1, False
+        elif limited and node.args[0].type == RANGE:
+            start, end = (self._limit(node.args[0], status, position) for position in (0, 1))
+            times, limited = writer.index_op("maxsi", writer.index_op("minsi", end, times) - start, 0), False
 
         def count() -> Size:
             return writer.index_op("minsi", self._limit(node.args[0], status), times) if limited else times
 
         def iterations(first: Size, together: int, repeats: int) -> None:
             for number in (first + later for later in range(together)):
-                index = writer.index(stop - 1 - number if reverse else number)
+                index = writer.index(start + (stop - 1 - number if reverse else number))
                 writer.symbols |= dict.fromkeys(symbols([node.attrs.get("index", 0)]), index)
                 self._run(body, repeats, status)
             self._submit(repeats)
@@ -217,9 +221,10 @@ class _Host:
                 stop - rest, stop, 1, lambda first: iterations(first, 1, repeats * (typical % together))
             )
 
-    def _limit(self, limit: Node, status: Node | None) -> Size:
+    def _limit(self, limit: Node, status: Node | None, position: int = 0) -> Size:
         """After a failed check no kernel runs, so none would set the limit or lower it."""
-        writer, number = self.writer, self._commands.read(self._ranges[limit])
+        writer, whole = self.writer, self._ranges[limit]
+        number = self._commands.read(whole._replace(offset=whole.offset + 8 * position))
         if status:
             number = select(self._commands.read(self._ranges[status]).equals(0), number, 0)
         clamped = maximum(minimum(number, UNBOUNDED), 0)  # the host's index has 32 bits

@@ -25,7 +25,8 @@ def trim_loops(graph: Graph) -> Graph:
             else:
                 operands = (loop.args[position],)
         elif node.op == "iterate":
-            _, kept = trimmed[node] = _trim(node, read[node])
+            needed = read[node] | ({0} if node.attrs.get("limited") else set())
+            _, kept = trimmed[node] = needed_part(node.attrs["body"], needed)
             operands = tuple(node.args[position] for position in kept)
         live.update(operands)
 
@@ -50,14 +51,12 @@ def _changes(body: Graph, position: int) -> bool:
     return body.updates.get(start := body.inputs[position], start) is not start
 
 
-def _trim(loop: Node, read: set[int]) -> tuple[Graph, list[int]]:
-    """The body that computes these results, and the positions of the operands that it needs."""
-    body: Graph = loop.attrs["body"]
-    needed = read | ({0} if loop.attrs.get("limited") else set())
+def needed_part(body: Graph, needed: set[int]) -> tuple[Graph, list[int]]:
+    """The body that computes these operands and its outputs, and the positions of those that it takes."""
     while True:
         updates = {body.inputs[i]: body.updates[body.inputs[i]] for i in sorted(needed) if _changes(body, i)}
-        part = trim_loops.run(Graph(body.inputs, body.nodes, [], updates).without_dead_nodes())
-        used = ancestors(part.updates.values())
+        part = trim_loops.run(Graph(body.inputs, body.nodes, body.outputs, updates).without_dead_nodes())
+        used = ancestors([*part.outputs, *part.updates.values()])
         found = needed | {i for i, start in enumerate(body.inputs) if start in used}
         if found == needed:
             part.inputs = [body.inputs[i] for i in sorted(needed)]

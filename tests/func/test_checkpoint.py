@@ -10,7 +10,7 @@ from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.simplify import simplify
 from compiled_grad.runtime.targets import backend
-from compiled_grad.utils.checkpoint import checkpoint
+from compiled_grad.utils.checkpoint import checkpoint, checkpoint_sequential
 
 
 def directly(function, *args):
@@ -97,3 +97,14 @@ def compiled_peak(function, x):
 def test_a_thousand_steps_take_under_a_tenth_of_the_memory(peak):
     plain = peak(lambda x: thousand_steps(directly, x), leaf(1 << 16))
     assert peak(lambda x: thousand_steps(checkpoint, x), leaf(1 << 16)) < plain / 10
+
+
+@pytest.mark.parametrize("segments", [1, 2, 5])
+def test_checkpoint_sequential(segments):
+    model = cg.nn.Sequential(
+        cg.nn.Linear(2, 2), cg.nn.Tanh(), cg.nn.Linear(2, 2), cg.nn.GELU(), cg.nn.Softmax(0)
+    )
+    x = leaf(2)
+    outputs = checkpoint_sequential(model, segments, x, use_reentrant=False), model(x)
+    for actual, expected in zip(*((y, *cg.autograd.grad(y[0], [x, model[0].weight])) for y in outputs)):
+        assert_close(actual, expected)

@@ -7,14 +7,12 @@ trace into the same body, so `detach`, hooks and `Function.backward` count as ev
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NoReturn, TypeVar, cast
 
 from ..autograd.captures import reached_by
-from ..control.body import BodyTrace
-from ..control.overlap import Overlap, Side
-from ..control.printing import Rows, map_tensors
-from ..core.state import Region, State
+from ..core import tree
+from ..core.state import Region, State, receiver
 from ..core.tensor import Tensor, set_grad, state_of, tensor_of, wrap
 from ..core.trace import NoValue
 from ..core.weak import is_weak
@@ -29,10 +27,16 @@ from ..ir.layout import contiguous, inverse_order
 from ..ir.sizes import Size
 from ..ir.types import NOTHING, Type, int64
 from ..ops.yielding import digits, weakened
-from ..passes.autodiff.backward import Seeds, backpropagate, unanchored, upstream
+from ..passes.autodiff.backward import Anchor, Seeds, backpropagate, unanchored, upstream
 from ..passes.vmap import shared_write
-from .body import Body
+from .body import BodyTrace
 from .operands import Operand, axis_first, state_like
+from .outside import backpropagate_outside
+from .overlap import Overlap, Side
+from .printing import Rows, map_tensors
+from .traced import Body
+
+T = TypeVar("T")
 
 
 class TransformTrace(BodyTrace):
@@ -113,7 +117,27 @@ class TransformTrace(BodyTrace):
         lost = set(self.body.ends.values()) - self.outer_steps.keys()
         if targets is None and lost.intersection(upstream(step for step, _ in seeds)):
             self.refuse("call backward() through its forward, from its own backward", "use autograd.grad")
-        return super().propagate(seeds, targets, retain, create_graph)
+        steps = [*(root for root, _ in seeds), *(targets or ())]
+        if targets is None or (outer := self._beyond_vmap(steps, len(seeds))) == steps:
+            return super().propagate(seeds, targets, retain, create_graph)
+        ends = list(map(receiver, outer[len(seeds) :]))
+        found = backpropagate_outside([(root, x) for root, (_, x) in zip(outer, seeds)], ends, create_graph)
+        gradients = {target: found[end] for target, end in zip(targets, ends) if end in found}
+        return {step: x.with_step(x.step and Anchor(unanchored(x), step)) for step, x in gradients.items()}
+
+    def _beyond_vmap(self, steps: list[Step], roots: int) -> list[Step]:
+        """Some roots and then targets, outside each `vmap` that all of them come from outside of."""
+        if self.body.batch_size is None or not self.outer_steps.keys() >= set(steps):
+            return steps
+        steps = [self.outer_steps[end] for end in steps]
+        if (
+            isinstance(self.parent, TransformTrace)
+            and (further := self.parent._beyond_vmap(steps, roots)) != steps
+        ):
+            return further
+        if self.parent:
+            self.parent.require_apart(steps[roots:], steps[:roots])
+        return steps
 
     def returned(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """End a forward. What the function returned becomes tensors outside, and views stay views."""
@@ -257,6 +281,17 @@ class TransformStep(Step):
         # The gradient of an input that the examples share comes as a batch, which backward sums.
         parts = dict(zip(reached, trace.finish((), list(reached.values()), list(gradient.values()))[1]))
         return [parts.get(position) for position in self.saved]
+
+
+def recomputed(name: str, function: Callable[[], T]) -> T:
+    """Call it in a trace, which backward repeats."""
+    trace = TransformTrace(Body(name))
+    with trace.inside():
+        leaves, structure = tree.flatten(function())
+    tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    for i, result in zip(tensors, trace.returned(list(tensors.values()))):
+        leaves[i] = result
+    return cast(T, tree.unflatten(structure, leaves))
 
 
 def _refuse_draw() -> NoReturn:
