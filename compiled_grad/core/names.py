@@ -10,16 +10,15 @@ from ..ir.errors import UnknownNameError
 
 _PACKAGE = __name__.partition(".")[0]
 _COMPLEX = re.compile(
-    r"complex\d*|bcomplex32|c(float|double|half)|fft|i?stft|imag|polar|view_as_(complex|real)"
+    r"complex\d*|bcomplex32|c(float|double|half)|eig(vals)?|fft|i?stft|imag|polar|view_as_(complex|real)"
 )
 # Where the nearest op is not the nearest spelling.
 _INSTEAD = {
     "cholesky": "linalg.cholesky",
-    "cholesky_solve": "linalg.solve_triangular",
     "functional": "compiled_grad.func",
     "histogram": "histc",
     "index_reduce": "scatter_reduce",
-    "lu_solve": "linalg.solve",
+    "lu": "linalg.lu_factor",
     "qr": "linalg.qr",
     "resize_": "reshape",
     "triangular_solve": "linalg.solve_triangular",

@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     convert,
     counting,
     creation,
+    decompositions,
     diagonals,
     exchange,
     extremes,

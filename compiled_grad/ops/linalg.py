@@ -5,25 +5,45 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..core.autocast import HALF, SINGLE_ON_CPU, autocasting
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
-from ..ir.eager.value import Value, with_derivative
-from ..ir.errors import ProgramError, UnsupportedError
-from ..ir.primitives.elementwise import absolute, eq, log, where
-from ..ir.primitives.reductions import prod
-from ..ir.types import DType, broadcast_shapes
-from . import blas, factorizations, reductions, views
+from ..ir.eager.value import Value, apply, full, with_derivative, with_joint_derivative
+from ..ir.errors import ProgramError
+from ..ir.primitives.elementwise import absolute, eq, floor, log, ne, where
+from ..ir.primitives.reductions import amax, amin, prod
+from ..ir.sizes import Size
+from ..ir.types import DType, broadcast_shapes, float64, int32
+from . import blas, factorizations, reductions, spectra, views
 from .arguments import axes_of, integer
 from .convert import clone
 from .creation import identity
-from .diagonals import diagonal_numbers, diagonal_of
-from .factorizations import eliminate, solve_lower, solve_upper, transposed
-from .floats import sign
+from .diagonals import diagonal_of
+from .factorizations import (
+    columns_of,
+    lower_part,
+    matrix_axes,
+    row_numbers,
+    rows_of,
+    solve_lower,
+    solve_upper,
+    transposed,
+    with_lapack,
+    with_unit_diagonal,
+)
+from .floats import negated_where, sign
+from .gathering import pick
+from .iteration import anywhere, for_each
+from .joining import cat, concatenate
 from .pointwise import differentiated
 from .products import matmul, matrix_product, same_dtype
+from .promotion import working
 from .registry import op, with_common_keywords
 from .writes import copy_
+
+_MOST_HALVINGS = 1024
 
 
 class QR(NamedTuple):
@@ -38,6 +58,27 @@ class SignedLog(NamedTuple):
 
     sign: Tensor
     logabsdet: Tensor
+
+
+class SolveEx(NamedTuple):
+    """A solution, and where each matrix's first pivot of 0 is, counted from 1, or else 0."""
+
+    result: Tensor
+    info: Tensor
+
+
+class InvEx(NamedTuple):
+    """The same for an inverse."""
+
+    inverse: Tensor
+    info: Tensor
+
+
+class CholeskyEx(NamedTuple):
+    """A factor, and the order of each matrix's first leading minor that is not positive, or else 0."""
+
+    L: Tensor
+    info: Tensor
 
 
 @with_common_keywords
@@ -60,7 +101,17 @@ def matrix_norm(
     if ord == "fro":
         return vector_norm(A, 2, axes, keepdim, dtype=dtype)
     if ord in ("nuc", 2, -2):
-        raise UnsupportedError(f"the matrix norm of order {ord!r} needs singular values, and there is no svd")
+        stacked = matrices(views.movedim(A.to(dtype or A.dtype), axes, (-2, -1)), "matrix_norm", square=False)
+        values = wrap(spectra.svd(stacked)[1])
+        reduction = (
+            reductions.amin
+            if ord == -2
+            else reductions.amax
+            if ord == 2 and 0 not in A.shape
+            else reductions.sum
+        )
+        result = reduction(values, (-2, -1))
+        return result.reshape([1 if i in axes else n for i, n in enumerate(A.shape)]) if keepdim else result
     if ord not in (1, -1, math.inf, -math.inf):
         raise ProgramError(f"there is no matrix norm of order {ord!r}")
     summed, compared = axes if abs(ord) == 1 else axes[::-1]
@@ -87,7 +138,7 @@ def norm(
     return vector_norm(A, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
 
 
-def _matrices(A: Tensor, name: str, square: bool = True) -> Value:
+def matrices(A: Tensor, name: str, square: bool = True) -> Value:
     a = read(A)
     if len(a.shape) < 2 or (square and a.shape[-1] != a.shape[-2]):
         kind = "square matrices" if square else "matrices"
@@ -97,13 +148,13 @@ def _matrices(A: Tensor, name: str, square: bool = True) -> Value:
     return a
 
 
-def _by_columns(x: Value, device: str | None = None) -> Tensor:
+def by_columns(x: Value, device: str | None = None) -> Tensor:
     """PyTorch's factorizations return their matrices in column-major order."""
     rank = len(x.shape)
     return wrap(x, [*range(rank - 2), rank - 1, rank - 2], device)
 
 
-def _system(a: Value, b: Value, left: bool) -> tuple[Value, Value]:
+def as_system(a: Value, b: Value, left: bool) -> tuple[Value, Value]:
     """As `a @ x = b`, with one batch shape."""
     if len(b.shape) < 2 or b.shape[-2 if left else -1] != a.shape[-1]:
         raise ProgramError(
@@ -114,26 +165,52 @@ def _system(a: Value, b: Value, left: bool) -> tuple[Value, Value]:
     return (a, b) if left else (transposed(a), transposed(b))
 
 
-@differentiated(
-    lambda g, x, out: -matrix_product(_solve(transposed(x), g), transposed(out)),
-    lambda g, x: _solve(transposed(x), g),
-)
-def _solve(a: Value, b: Value) -> Value:
-    upper, b, _ = eliminate(a, b)
-    require_none(eq(diagonal_of(upper), 0), "the matrix is singular, and has no inverse")
-    return solve_upper(upper, b)
+def first_failure(failed: Value) -> Tensor:
+    """LAPACK's `info`, given a column for each matrix: where it first holds, counted from 1, or else 0."""
+    size = failed.shape[-2]
+    first = amin(where(failed, row_numbers(failed), size), axes=(len(failed.shape) - 2,))
+    return wrap(where(first < size, first + 1, 0).cast(int32).reshape(failed.shape[:-2]))
+
+
+def solve_factored(factors: Value, order: Value, b: Value) -> Value:
+    return solve_upper(factors, solve_lower(with_unit_diagonal(factors), pick(b, order, len(b.shape) - 2)))
+
+
+@with_lapack(lambda a, b: (np.linalg.solve(a, b), np.zeros((*a.shape[:-1], 1), bool)))
+def _eliminated(a: Value, b: Value) -> tuple[Value, Value]:
+    factors, _, order = factorizations.lu(a)
+    return solve_factored(factors, order, b), eq(diagonal_of(factors), 0)
+
+
+def _solve_backward(g: Value, x: Value, out: Value) -> tuple[Value, Value]:
+    solved = _solve(transposed(x), g, False)[0]
+    return -matrix_product(solved, transposed(out)), solved
+
+
+def _solve(a: Value, b: Value, is_checked: bool) -> tuple[Value, Value]:
+    """Also gives which pivots are 0."""
+    x, failed = _eliminated(a.with_step(None), b.with_step(None))
+    if is_checked:
+        require_none(failed, "the matrix is singular, and has no inverse")
+    return with_joint_derivative("solve", x, [a, b], _solve_backward), failed
 
 
 @autocasting(SINGLE_ON_CPU)
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """X such that `A @ X == B`, or unless `left`, `X @ A == B`."""
+    return solve_ex(A, B, left=left, check_errors=True).result
+
+
+def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> SolveEx:
+    """Like `solve`, but a singular matrix is reported and no error."""
     same_dtype("solve", A, B)
-    a, b = _matrices(A, "solve"), read(B)
-    if left and (len(b.shape) == 1 or b.shape == a.shape[:-1]):
-        x = _solve(*_system(a, b.reshape((*b.shape, 1)), left))
-        return wrap(x.reshape(x.shape[:-1]))
-    x = _solve(*_system(a, b, left))
-    return _by_columns(x) if left else wrap(transposed(x))
+    a, b = matrices(A, "solve"), read(B)
+    is_vector = left and (len(b.shape) == 1 or b.shape == a.shape[:-1])
+    x, failed = _solve(*as_system(a, b.reshape((*b.shape, 1)) if is_vector else b, left), check_errors)
+    own = (1,) * (len(failed.shape) - len(a.shape)) + a.shape[:-1] + (1,)  # before it was broadcast
+    info = first_failure(amax(failed, axes=tuple(i for i, n in enumerate(own[:-2]) if n == 1)))
+    result = wrap(x.reshape(x.shape[:-1])) if is_vector else by_columns(x) if left else wrap(transposed(x))
+    return SolveEx(result, info.reshape(a.shape[:-2]))
 
 
 def solve_triangular(
@@ -141,57 +218,94 @@ def solve_triangular(
 ) -> Tensor:
     """Like `solve`, for a matrix that is triangular. Its other half is not read."""
     same_dtype("solve_triangular", A, B)
-    a, b = _system(_matrices(A, "solve_triangular"), read(B), left)
-    a = where(eq(diagonal_numbers(a), 0), 1, a) if unitriangular else a
+    a, b = as_system(matrices(A, "solve_triangular"), read(B), left)
+    a = with_unit_diagonal(a) if unitriangular else a
     x = (solve_upper if upper == left else solve_lower)(a, b)
-    return _by_columns(x if left else transposed(x))
+    return by_columns(x if left else transposed(x))
 
 
-@differentiated(lambda g, out: -matrix_product(transposed(out), matrix_product(g, transposed(out))))
-def _inverse(a: Value) -> Value:
+def _inverse(a: Value, is_checked: bool = True) -> tuple[Value, Value]:
     size = int(a.shape[-1])
-    return _solve(a, identity(size, size, a.dtype).expand(a.shape))
+    x, failed = _solve(a.with_step(None), identity(size, size, a.dtype).expand(a.shape), is_checked)
+    return with_derivative("inverse", x, [a], _inverse_backward), failed
+
+
+def _inverse_backward(g: Value, out: Value) -> Value:
+    return -matrix_product(transposed(out), matrix_product(g, transposed(out)))
 
 
 @autocasting(SINGLE_ON_CPU)
 def inv(A: Tensor) -> Tensor:
     """The inverse of each square matrix."""
-    return _by_columns(_inverse(_matrices(A, "inv")))
+    return by_columns(_inverse(matrices(A, "inv"))[0])
 
 
-def _pivots(a: Value) -> tuple[Value, Value]:
-    """A column of numbers and a sign, whose product is the determinant."""
-    a = a.with_step(None)
-    upper, _, swaps = eliminate(a, a.slice(len(a.shape) - 1, 0, 0))
-    return diagonal_of(upper), swaps
+@autocasting(SINGLE_ON_CPU)
+def inv_ex(A: Tensor, *, check_errors: bool = False) -> InvEx:
+    """Like `inv`, but a singular matrix is reported and no error."""
+    inverse, failed = _inverse(matrices(A, "inv"), check_errors)
+    return InvEx(by_columns(inverse), first_failure(failed))
+
+
+def _pivots(a: Value) -> Value:
+    """A column of numbers whose product is the determinant."""
+    factors, pivots, _ = factorizations.lu(a.with_step(None))
+    return negated_where(ne(pivots, row_numbers(pivots)), diagonal_of(factors))
 
 
 def det(A: Tensor) -> Tensor:
     """The determinant. Its gradient needs the inverse, so at a singular matrix backward raises."""
-    a = _matrices(A, "det")
-    pivots, swaps = _pivots(a)
-    result = prod(pivots, axes=(len(a.shape) - 2,)) * swaps
-    result = with_derivative("det", result, [a], lambda g, x, out: g * out * transposed(_inverse(x)))
+    a = matrices(A, "det")
+    result = prod(_pivots(a), axes=(len(a.shape) - 2,))
+    result = with_derivative("det", result, [a], lambda g, x, out: g * out * transposed(_inverse(x)[0]))
     return wrap(result.reshape(a.shape[:-2]))
+
+
+@with_lapack(lambda a: tuple(np.asarray(x)[..., None, None] for x in np.linalg.slogdet(a)))
+def _signed_log(a: Value) -> tuple[Value, Value]:
+    pivots, rows = _pivots(a), (len(a.shape) - 2,)
+    return prod(sign(pivots), axes=rows), log(absolute(pivots)).sum(rows)
 
 
 def slogdet(A: Tensor) -> SignedLog:
     """The sign of each determinant, and the logarithm of its magnitude."""
-    a = _matrices(A, "slogdet")
-    (pivots, swaps), rows = _pivots(a), (len(a.shape) - 2,)
-    size = with_derivative(
-        "slogdet", log(absolute(pivots)).sum(rows), [a], lambda g, x: g * transposed(_inverse(x))
-    )
-    return SignedLog(*(wrap(x.reshape(a.shape[:-2])) for x in (prod(sign(pivots), axes=rows) * swaps, size)))
+    signs, size = _signed_log(a := matrices(A, "slogdet"))
+    size = with_derivative("slogdet", size, [a], lambda g, x: g * transposed(_inverse(x)[0]))
+    return SignedLog(*(wrap(x.reshape(a.shape[:-2])) for x in (signs, size)))
 
 
 @autocasting(SINGLE_ON_CPU)
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangular L with `L @ L.mT == A`, or with `upper`, its transpose."""
-    a = _matrices(A, "cholesky")
+    return cholesky_ex(A, upper=upper, check_errors=True).L
+
+
+@autocasting(SINGLE_ON_CPU)
+def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CholeskyEx:
+    """Like `cholesky`, but a matrix that is not positive-definite is reported and no error."""
+    a = matrices(A, "cholesky")
     lower = factorizations.cholesky(transposed(a) if upper else a)
-    require_none(~(diagonal_of(lower) > 0), "cholesky needs a matrix that is positive-definite")
-    return _by_columns(transposed(lower) if upper else lower)
+    failed = ~(diagonal_of(lower.with_step(None)) > 0)
+    if check_errors:
+        require_none(failed, "cholesky needs a matrix that is positive-definite")
+    return CholeskyEx(by_columns(transposed(lower) if upper else lower), first_failure(failed))
+
+
+@op(autocast=SINGLE_ON_CPU)
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    """X such that `A @ X == input`, where `input2` is the Cholesky factor of A."""
+    same_dtype("cholesky_solve", input, input2)
+    factor, b = as_system(matrices(input2, "cholesky_solve"), read(input), left=True)
+    lower = transposed(factor) if upper else factor
+    return by_columns(solve_upper(transposed(lower), solve_lower(lower, b)))
+
+
+@op(autocast=SINGLE_ON_CPU)
+def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    """The inverse of the matrix whose Cholesky factor this is."""
+    factor = matrices(input, "cholesky_inverse")
+    require_none(eq(diagonal_of(factor), 0), "the matrix is singular, and has no inverse")
+    return cholesky_solve(wrap(identity(input.shape[-1], input.shape[-1], input.dtype)), input, upper)
 
 
 @autocasting(SINGLE_ON_CPU)
@@ -199,9 +313,9 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
     """Q with orthonormal columns and an upper triangular R, whose product is the matrix."""
     if mode not in ("reduced", "complete", "r"):
         raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
-    a = _matrices(A, "qr", square=False)
+    a = matrices(A, "qr", square=False)
     q, r = factorizations.householder(a, width=A.shape[-2] if mode == "complete" else min(A.shape[-2:]))
-    return QR(A.new_empty(0) if mode == "r" else _by_columns(q, a.storage.device), _by_columns(r))
+    return QR(A.new_empty(0) if mode == "r" else by_columns(q, a.storage.device), by_columns(r))
 
 
 def matrix_power(A: Tensor, n: int) -> Tensor:
@@ -214,6 +328,89 @@ def matrix_power(A: Tensor, n: int) -> Tensor:
         return clone(A) if n else copy_(clone(A), wrap(identity(A.shape[-1], A.shape[-1], A.dtype)))
     half = matrix_power(A, n // 2)
     return matmul(matmul(half, half), A) if n % 2 else matmul(half, half)
+
+
+@differentiated(lambda g, x: _exponential_backward(g, x))
+def _matrix_exp(a: Value) -> Value:
+    """Taylor's series of degree 19, in powers of the fourth power, for a halved matrix. Then squarings."""
+    norm = amax(absolute(a).sum([len(a.shape) - 2]), axes=(len(a.shape) - 1,))
+    reach = 1.25 if a.dtype is float64 else 3  # up to which the series is exact
+    halvings = where((norm > reach) & (norm < math.inf), floor(log(norm / reach) / math.log(2)) + 1, 0)
+    powers = [identity(int(a.shape[-1]), int(a.shape[-1]), a.dtype), a * apply("pow", 0.5, halvings)]
+    for _ in range(3):
+        powers.append(matrix_product(powers[-1], powers[1]))
+    parts = (
+        sum((powers[k] / math.factorial(4 * j + k) for k in range(4)), full(0, a.dtype))
+        for j in range(4, -1, -1)
+    )
+    series = reduce(lambda total, part: matrix_product(total, powers[4]) + part, parts)
+
+    def square(_: Size, x: Value, left: Value) -> list[Value]:
+        return [where(left > 0, matrix_product(x, x), x), left - 1]
+
+    return for_each(_MOST_HALVINGS, square, series, halvings, holds=lambda _, left: anywhere(left > 0))[0]
+
+
+def _exponential_backward(g: Value, x: Value) -> Value:
+    """A corner of the exponential of `[[x.T, g], [0, x.T]]`, with a g small enough to cost no halvings."""
+    (rows, columns), size, x = matrix_axes(x), x.shape[-1], transposed(x)
+    unit = absolute(g.with_step(None)).sum([rows, columns])
+    unit = where(unit > 0, unit, 1)
+    halves = [concatenate(parts, columns) for parts in ([x, g / unit], [full(0, x.dtype, x.shape), x])]
+    return columns_of(rows_of(_matrix_exp(concatenate(halves, rows)), 0, size), size, size) * unit
+
+
+def matrix_exp(A: Tensor) -> Tensor:
+    """The exponential of each square matrix."""
+    return wrap(_matrix_exp(matrices(A.to(working(A.dtype)), "matrix_exp")).cast(A.dtype))
+
+
+@autocasting(SINGLE_ON_CPU)
+def householder_product(A: Tensor, tau: Tensor) -> Tensor:
+    """The first columns of a product of reflections, whose normals lie below the diagonal of `A`."""
+    same_dtype("householder_product", A, tau)
+    a = matrices(A, "householder_product", square=False)
+    if (
+        tau.ndim != A.ndim - 1
+        or tau.shape[:-1] != a.shape[:-2]
+        or not tau.shape[-1] <= a.shape[-1] <= a.shape[-2]
+    ):
+        raise ProgramError(f"shapes {a.shape} and {tuple(tau.shape)} do not describe reflections")
+    count = tau.shape[-1]
+
+    def reflect(number: Size, q: Value, normals: Value, tau: Value) -> list[Value]:
+        normal, factor = (columns_of(x, count - 1 - number) for x in (normals, tau))
+        return [q - factor * normal * matrix_product(transposed(normal), q)]
+
+    given = [with_unit_diagonal(lower_part(a)), read(tau).reshape((*a.shape[:-2], 1, count))]
+    first = identity(*A.shape[-2:], a.dtype).expand(a.shape)
+    return by_columns(for_each(count, reflect, first, given=given)[0], a.storage.device)
+
+
+@autocasting(SINGLE_ON_CPU)
+def tensorinv(A: Tensor, ind: int = 2) -> Tensor:
+    """The inverse under `tensordot` over `ind` dimensions."""
+    if ind < 1 or (size := math.prod(A.shape[:ind])) != math.prod(A.shape[ind:]):
+        raise ProgramError(f"tensorinv cannot part shape {tuple(A.shape)} at {ind} into a square matrix")
+    return inv(A.reshape(size, size)).reshape(A.shape[ind:] + A.shape[:ind])
+
+
+@autocasting(SINGLE_ON_CPU)
+def tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    """X such that `tensordot(A, X, X.ndim) == B`, once the dimensions `dims` of `A` have moved to its end."""
+    A = views.movedim(A, tuple(dims), tuple(range(-len(dims), 0))) if dims else A
+    if (size := math.prod(A.shape[B.ndim :])) != B.numel() or A.numel() != size * size:
+        raise ProgramError(f"shapes {tuple(A.shape)} and {tuple(B.shape)} do not make a square system")
+    return solve(A.reshape(size, size), B.reshape(size)).reshape(A.shape[B.ndim :])
+
+
+def vander(x: Tensor, *, N: int | None = None) -> Tensor:
+    """For each vector, a matrix whose columns are its powers from 0 to `N - 1`."""
+    x = x.reshape(1) if x.ndim == 0 else x
+    if (count := x.shape[-1] if N is None else N) < 2:
+        raise ProgramError(f"vander needs an N of 2 or more, and got {count}")
+    powers = x[..., None].expand(*x.shape, count - 1).cumprod(-1)
+    return cat([powers.new_ones(*x.shape, 1), powers], -1)
 
 
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
@@ -255,5 +452,5 @@ def logdet(input: Tensor) -> Tensor:
     return wrap(where(read(signs) < 0, math.nan, read(size)))
 
 
-for _function in (det, slogdet, matrix_power):
+for _function in (det, slogdet, matrix_exp, matrix_power):
     op()(_function)

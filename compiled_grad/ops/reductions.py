@@ -155,7 +155,7 @@ def norm(
     require_float(dtype or input.dtype, "norm")
     p = 2 if p in (None, "fro") else p
     if p == "nuc":
-        raise UnsupportedError("the nuclear norm needs singular values, and there is no svd")
+        raise UnsupportedError("norm has no nuclear norm", help="use linalg.matrix_norm")
     if isinstance(p, str):
         raise ProgramError(f'the norm must be a number or "fro", not {p!r}')
 

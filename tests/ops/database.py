@@ -37,6 +37,16 @@ def _fractional(rank, library):
     return pool
 
 
+def _without_signs(path, library):
+    """Each library has its own signs for the vectors, and its own basis for those that have no value."""
+
+    def decompose(x, *args, **keywords):
+        results, size = operator.attrgetter(path)(library)(x, *args, **keywords), min(x.shape[-2:])
+        return [y if y.ndim < x.ndim else y[..., :size, :size].abs() for y in results]
+
+    return decompose
+
+
 # Entries whose samples do not list their arguments as the function of that name does.
 CALLS = {
     "einsum": lambda library: lambda operands, equation: library.einsum(equation, operands),
@@ -48,6 +58,8 @@ CALLS = {
         lambda weight, index, **keywords: library.nn.functional.embedding_bag(index, weight, **keywords)
     ),
     **{f"nn.functional.fractional_max_pool{rank}d": partial(_fractional, rank) for rank in (2, 3)},
+    **{name: partial(_without_signs, name) for name in ("linalg.eigh", "linalg.svd", "svd")},
+    "linalg.pinv.singular": lambda library: lambda a, b: library.linalg.pinv(a @ b.mT),
     "trace": operator.attrgetter("Tensor.trace"),
     "__getitem__": lambda library: operator.getitem,
     "normal.in_place": lambda library: library.Tensor.normal_,

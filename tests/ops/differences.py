@@ -109,6 +109,11 @@ DIFFERENCES = [
         _holds(lambda x: (x <= 0) & (x == x.round())),
     ),
     Difference(
+        Relaxed.GRADIENTS,
+        "cholesky_inverse cholesky_solve",
+        "The triangle that is not read gets no gradient. PyTorch gives it one.",
+    ),
+    Difference(
         Relaxed.ROUNDING,
         "cov F.hinge_embedding_loss",
         "Terms cancel in some samples, and are rounded in another order.",
@@ -124,14 +129,14 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.STRIDES,
-        "F.max_unpool2d linalg.solve nanquantile quantile unique unique_consecutive unravel_index "
+        "F.max_unpool2d linalg.lstsq linalg.lu_solve linalg.solve linalg.solve_ex linalg.tensorinv lu_solve lu_unpack nanquantile quantile unique unique_consecutive unravel_index "
         "__radd__ __rand__ __rmul__ __ror__ __rxor__",
         "PyTorch's strides follow from the order of its internal steps.",
     ),
     Difference(
         Relaxed.REFUSED,
-        "linalg.matrix_norm linalg.norm norm.nuc",
-        'The matrix norms of order 2, -2 and "nuc" need singular values.',
+        "norm.nuc",
+        "Use `linalg.matrix_norm`.",
     ),
     Difference(Relaxed.REFUSED, "scatter scatter_reduce.prod", "A scatter cannot reduce by multiplying."),
     Difference(Relaxed.REFUSED, "F.embedding F.embedding_bag", "There are no sparse gradients."),

@@ -28,7 +28,7 @@ SUBJECTS = {
     "Comparison and logic": "comparison",
     "Reductions": "reductions extremes statistics scans",
     "Sorting and counting": "sorting counting",
-    "Products and matrices": "products blas diagonals linalg",
+    "Products and matrices": "products blas diagonals linalg decompositions",
     "Views": "views splitting",
     "Properties": "properties",
     "Joining and rearranging": "joining stacking rearranging",

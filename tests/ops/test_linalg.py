@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from interpreted import interpreted
+from mirror import assert_same
 
 import compiled_grad as cg
 
@@ -25,7 +27,14 @@ def test_qr_has_lapacks_signs_for_columns_that_are_reduced_zero_or_extreme(matri
         lambda t, a: t.linalg.det(a),
         lambda t, a: t.linalg.slogdet(a).logabsdet,
         lambda t, a: t.linalg.cholesky(a @ a.T),
+        lambda t, a: a.cholesky_solve(a.tril() + 3 * t.eye(4)) + (a.triu() + 3 * t.eye(4)).cholesky_inverse(True),
         lambda t, a: t.linalg.qr(a).Q,
+        lambda t, a: t.linalg.eigh(a + a.T).eigenvectors.square(),
+        lambda t, a: t.linalg.svd(a[:, :3], False).U.square(),
+        lambda t, a: t.linalg.svdvals(a[:3]),
+        lambda t, a: t.linalg.pinv(a[:2]),
+        lambda t, a: t.linalg.lu_factor(a[:3]).LU,
+        lambda t, a: t.linalg.matrix_exp(a).sin(),
         lambda t, a: t.linalg.qr(a - a.detach().tril(-1)).Q,
     ],
 )
@@ -49,3 +58,78 @@ def test_a_matrix_without_an_answer_raises(name, says, compiled):
     function = getattr(cg.linalg, name)
     with pytest.raises(cg.linalg.LinAlgError, match=says):
         (cg.compile(function) if compiled else function)(cg.ones(2, 2))
+
+
+def factorizations(T, a):
+    L, positive = T.linalg, a @ a.mT + T.eye(a.shape[-2])
+    lower = L.cholesky(positive)
+    return (
+        lower,
+        L.solve_triangular(lower, a, upper=False),
+        *L.lu(a),
+        *L.lu_factor(a.mT),
+        L.det(lower),
+        *L.qr(a),
+    )
+
+
+@interpreted(passes=False)
+def test_factorizations_in_blocks():
+    a = np.random.default_rng(0).normal(size=(2, 35, 33))
+    assert_same(cg.compile(factorizations)(cg, cg.tensor(a)), factorizations(torch, torch.tensor(a)))
+
+
+def test_the_code_does_not_grow_with_the_matrix():
+    def nodes(size):
+        def everything(a):
+            return factorizations(cg, a), cg.linalg.eigh(a), cg.linalg.svd(a), a.matrix_exp()
+
+        return len(list(cg.trace(everything, cg.ones(size, size)).all_nodes()))
+
+    assert nodes(64) == nodes(512)
+
+
+def spectra(a):
+    symmetric = a.mT @ a
+    return *cg.linalg.eigh(symmetric), *cg.linalg.svd(a, False), cg.linalg.solve(symmetric, a.mT)
+
+
+def test_machine_code_agrees_with_lapack_in_signs_too():
+    a = cg.tensor(np.random.default_rng(0).normal(size=(2, 12, 9)))
+    assert_same(cg.compile(spectra)(a), spectra(a), 1e-11)
+
+
+@pytest.mark.parametrize("dtype", [cg.float32, cg.float64])
+@interpreted(passes=False)
+def test_rotations_on_equal_missing_and_extreme_values(dtype):
+    hard = [np.zeros((4, 4)), np.eye(4), np.ones((4, 4)), np.outer(MATRIX[0], MATRIX[0])]
+    a = cg.tensor(np.stack([*hard, (MATRIX + MATRIX.T) * 1e30, (MATRIX + MATRIX.T) * 1e-30]), dtype=dtype)
+    (w, v), (u, s, vh) = cg.compile(lambda a: (cg.linalg.eigh(a), cg.linalg.svd(a)))(a)
+    unit, tolerance = a.abs().amax((1, 2), keepdim=True).clamp(min=1e-30), 20 * cg.finfo(dtype).eps
+    for left, values, right in ((v, w, v.mT), (u, s, vh)):
+        assert_same(left * values[:, None] @ right / unit, a / unit, tolerance)
+        assert_same([left.mT @ left, right @ right.mT], [cg.eye(4, dtype=dtype).expand_as(a)] * 2, tolerance)
+
+
+def test_gradients_where_values_are_equal():
+    a, L = cg.eye(3, dtype=cg.float64, requires_grad=True), cg.linalg
+    for total, slope in ((L.eigvalsh(a).sum(), 1), (L.svdvals(a).sum(), 1), (L.pinv(a).trace(), -1)):
+        assert_same(cg.autograd.grad(total, a)[0], slope * a.detach())
+
+
+def test_a_null_space_has_a_gradient():
+    def projector(a):
+        null = cg.linalg.svd(a).Vh[2:]
+        return null.T @ null
+
+    a = cg.tensor(MATRIX[:2], requires_grad=True)
+    assert cg.autograd.gradcheck(projector, a) and cg.autograd.gradgradcheck(projector, a)
+
+
+@pytest.mark.parametrize("name", ["inv_ex", "cholesky_ex", "lu_factor_ex"])
+@interpreted(passes=False)
+def test_failures_are_reported_for_each_matrix(name):
+    a = np.stack([np.eye(3), np.ones((3, 3)), np.diag([1.0, 1, 0])])
+    function, theirs = getattr(cg.linalg, name), getattr(torch.linalg, name)(torch.tensor(a))
+    for ours in (function(cg.tensor(a)), cg.compile(function)(cg.tensor(a))):
+        assert_same((ours[0][0], ours[-1]), (theirs[0][0], theirs[-1]))

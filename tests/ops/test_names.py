@@ -19,8 +19,8 @@ def test_every_op_has_a_name_of_pytorchs():
 @pytest.mark.parametrize(
     "look_up, says",
     [
-        (lambda: cg.svd, "PyTorch has it"),
-        (lambda: cg.linalg.eigh, "PyTorch has it"),
+        (lambda: cg.svd_lowrank, "PyTorch has it"),
+        (lambda: cg.linalg.ldl_solve, "PyTorch has it"),
         (lambda: cg.cholesky, r"(?s)PyTorch has it.*nearest that there is: linalg\.cholesky"),
         (lambda: cg.ones(1).addmv_copy, r"(?s)'addmv_copy'\n.*nearest that there is: addmv"),
         (lambda: cg.ones(1).nextafter, "PyTorch has it"),

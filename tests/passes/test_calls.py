@@ -48,7 +48,7 @@ OPS = {
     "attention, masked": lambda T, x: attention(T, x, attn_mask=T.tensor(SEEN)),
     "attention, biased": lambda T, x: attention(T, x, attn_mask=x[0].sin()),
     "cholesky": lambda T, x: T.linalg.cholesky(positive(T, x)),
-    "eliminate": lambda T, x: T.linalg.solve(positive(T, x), x),
+    "lu": lambda T, x: T.linalg.solve(positive(T, x), x),
     "solve_lower": lambda T, x: T.linalg.solve_triangular(positive(T, x), x, upper=False),
 }
 X = np.random.default_rng(0).normal(size=(2, 4, 4))
@@ -67,7 +67,7 @@ def test_an_op_and_its_derivative_are_calls_in_training(case):
     name = case.split(",")[0]
     graph = cg.trace(partial(gradient, cg, op=OPS[case]), cg.tensor(X, requires_grad=True))
     found = Counter(node.attrs["name"] for node in graph.nodes if node.op == "call")
-    if name in ("eliminate", "solve_lower"):  # the derivative of a solve is another
+    if name in ("lu", "solve_lower"):  # the derivative of a solve is another
         assert found[name] >= 2
     else:
         assert found == {name: 1, f"{name}_backward": 1}

@@ -1,0 +1,241 @@
+"""Eigenvalues of symmetric matrices and singular values, by Jacobi's rotations, and their derivatives.
+
+A round rotates disjoint pairs of rows at once: each of the upper half with its like in the lower. Then the rows
+move on as in a round-robin tournament. After a sweep of rounds all pairs have met, and each row is back.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..ir.eager.checks import require_none
+from ..ir.eager.value import Value, full, with_derivative
+from ..ir.primitives.elementwise import absolute, eq, maximum, scale, sqrt, where
+from ..ir.primitives.memory import iota
+from ..ir.primitives.reductions import amax, argsort
+from ..ir.sizes import Size
+from ..ir.types import bool_
+from .creation import identity
+from .diagonals import diagonal_numbers, diagonal_of
+from .extremes import first_equal
+from .factorizations import (
+    cholesky,
+    columns_of,
+    corner,
+    enlarged,
+    householder,
+    matrix_axes,
+    rows_of,
+    solve_lower,
+    transposed,
+    with_lapack,
+)
+from .floats import finfo, negated_where
+from .gathering import pick
+from .iteration import anywhere, for_each
+from .joining import concatenate
+from .pointwise import differentiated
+from .products import matrix_product
+
+_SWEEPS = 60  # about ten are usual
+_LARGE = math.e - 2  # no simple vector has elements in this ratio, so rounding does not decide what is large
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    half = int(x.shape[-2]) // 2
+    return rows_of(x, 0, half), rows_of(x, half, half)
+
+
+def _rotation(first: Value, second: Value, between: Value, tolerance: Value) -> Callable[[Value], Value]:
+    """One round, for the symmetric 2 by 2 matrices with these diagonals and this between."""
+    ratio = (second - first) / (2 * between)
+    tangent = negated_where(ratio < 0, 1 / (absolute(ratio) + sqrt(1 + ratio * ratio)))
+    tangent = where(absolute(between) > tolerance, tangent, 0)
+    cosine = 1 / sqrt(1 + tangent * tangent)
+    sine, half = tangent * cosine, first.shape[-2]
+    seat = iota(size=2 * half).reshape((2 * half, 1))
+    before = where(seat < half, seat - 1, where(seat < 2 * half - 1, seat + 1, half - 1))
+    before = where(seat < 2, seat * half, before)
+
+    def rotate(x: Value) -> Value:
+        (p, q), axis = _halves(x), matrix_axes(x)[0]
+        # Written as changes, small rotations do not lengthen the rows by the cosine's rounding.
+        lag = sine / (1 + cosine)
+        return pick(concatenate([p - sine * (q + lag * p), q + sine * (p - lag * q)], axis), before, axis)
+
+    return rotate
+
+
+def _converged(x: Value, pairs: Callable[[Value], list[Value]], is_two_sided: bool) -> tuple[Value, Value]:
+    """The rotated matrix, and the product of the rotations. `pairs` gives the operands of `_rotation`."""
+    size = int(x.shape[-2])
+
+    def round(_: Size, x: Value, turned: Value, is_busy: Value) -> list[Value]:
+        *_, between, tolerance = operands = pairs(x)
+        rotate = _rotation(*operands)
+        x = rotate(transposed(rotate(x))) if is_two_sided else rotate(x)
+        return [x, rotate(turned), is_busy | (absolute(between) > 4 * tolerance)]
+
+    def sweep(_: Size, x: Value, turned: Value, is_busy: Value) -> Any:
+        return for_each(size - 1, round, x, turned, full(False, bool_, is_busy.shape))
+
+    first = identity(size, size, x.dtype).expand((*x.shape[:-1], size))
+    is_busy = full(True, bool_, (*x.shape[:-2], size // 2, 1))
+    x, turned, is_busy = for_each(_SWEEPS, sweep, x, first, is_busy, holds=lambda *all: anywhere(all[2]))
+    require_none(is_busy, "the iteration for eigenvalues or singular values did not converge")
+    return x, turned
+
+
+def _unit(a: Value) -> Value:
+    largest = amax(absolute(a), axes=matrix_axes(a))
+    return where(eq(largest, 0), 1, largest)
+
+
+@with_lapack(lambda a: (lambda w, v: (w[..., None, :], v))(*np.linalg.eigh(a)))
+def _eigenpairs(a: Value) -> tuple[Value, Value]:
+    size, eps = int(a.shape[-1]), finfo(a.dtype).eps
+
+    def pairs(x: Value) -> list[Value]:
+        first, second = _halves(_diagonal(x, 0))
+        tolerance = (absolute(first) + absolute(second) + 1 / size) * (eps / 2)
+        return [first, second, _diagonal(x, first.shape[-2]), tolerance]
+
+    even, unit = size + size % 2, _unit(a)
+    x, turned = _converged(enlarged(a / unit, even, even), pairs, is_two_sided=True)
+    values, axis = diagonal_of(corner(x, size, size)) * unit, matrix_axes(a)[0]
+    order = argsort(values, axis=axis)
+    return transposed(pick(values, order, axis)), transposed(pick(corner(turned, size, size), order, axis))
+
+
+def _diagonal(x: Value, offset: Size) -> Value:
+    """Of a square matrix, as a column."""
+    size, batch = x.shape[-1], x.shape[:-2]
+    flat = x.reshape((*batch, size * size, 1))
+    return flat.slice(len(batch), offset, size - offset, int(size) + 1)
+
+
+def _is_reversed(vectors: Value) -> Value:
+    """For each column, whether its first large element is negative. That settles its sign on every target."""
+    axis, sizes = matrix_axes(vectors)[0], absolute(vectors)
+    is_large = (sizes >= amax(sizes, axes=(axis,)) * _LARGE).cast(vectors.dtype)
+    return pick(vectors, first_equal(is_large, full(1, vectors.dtype), axis), axis) < 0
+
+
+def _off_diagonal(g: Value, numerator: Value | int, denominator: Value) -> Value:
+    """A product with their ratio, which equal values make infinite. Only a gradient of 0 survives that."""
+    is_diagonal = eq(diagonal_numbers(g), 0)
+    return scale(where(is_diagonal, 0, g), numerator / where(is_diagonal, 1, denominator))
+
+
+def _eigh_backward(g: Value, out: Value) -> Value:
+    size = out.shape[-1]
+    values, vectors = rows_of(out, size), rows_of(out, 0, size)
+    turn = matrix_product(transposed(vectors), rows_of(g, 0, size))
+    inner = _off_diagonal((turn - transposed(turn)) * 0.5, 1, values - transposed(values))
+    inner = where(eq(diagonal_numbers(inner), 0), rows_of(g, size), inner)
+    return matrix_product(vectors, matrix_product(inner, transposed(vectors)))
+
+
+@differentiated(_eigh_backward)
+def _eigh(a: Value) -> Value:
+    """One matrix holds both results, since the derivative of each needs the other."""
+    values, vectors = _eigenpairs(where(diagonal_numbers(a) <= 0, a, transposed(a)))
+    return concatenate([negated_where(_is_reversed(vectors), vectors), values], matrix_axes(a)[0])
+
+
+def eigh(a: Value) -> tuple[Value, Value]:
+    """Of the lower triangle: a row of rising eigenvalues, and the eigenvectors as columns."""
+    if not (size := int(a.shape[-1])):
+        return a.sum([len(a.shape) - 2]), a
+    both = _eigh(a)
+    return rows_of(both, size), rows_of(both, 0, size)
+
+
+@with_lapack(lambda a: (lambda u, s, vh: (u, s[..., None, :], vh.mT))(*np.linalg.svd(a, full_matrices=False)))
+def _singular_triples(a: Value) -> tuple[Value, Value, Value]:
+    """Of a matrix that is not wide. Its columns are rotated until they are orthogonal."""
+    (rows, size), (axis, along), eps = map(int, a.shape[-2:]), matrix_axes(a), finfo(a.dtype).eps
+
+    def pairs(x: Value) -> list[Value]:
+        p, q = _halves(x)
+        first, second, between = ((y * z).sum([along]) for y, z in ((p, p), (q, q), (p, q)))
+        lengths = (maximum(sqrt(square), eps) for square in (first, second))  # a shorter one is only rounding
+        return [first, second, between, math.prod(lengths, start=full(eps * rows**0.25, a.dtype))]
+
+    unit = _unit(a)
+    x, turned = _converged(enlarged(transposed(a / unit), size + size % 2, rows), pairs, is_two_sided=False)
+    values = sqrt(rows_of((x * x).sum([along]), 0, size))
+    order = argsort(-values, axis=axis)
+    # Dividing by their lengths would give no direction to the columns that are 0.
+    left, triangle = householder(transposed(pick(x, order, axis)), width=size)
+    left = negated_where(transposed(diagonal_of(triangle)) < 0, left)
+    right = transposed(pick(corner(turned, size, size), order, axis))
+    return left, transposed(pick(values, order, axis) * unit), right
+
+
+def _unpacked(x: Value) -> tuple[Value, Value, Value]:
+    size, rows = x.shape[-1], x.shape[-2] - x.shape[-1] - 1
+    return rows_of(x, 0, rows), rows_of(x, rows), rows_of(x, rows + 1, size)
+
+
+def _svd_backward(g: Value, out: Value) -> Value:
+    """Townsend, "Differentiating the singular value decomposition" (2016)."""
+    (left, values, right), (g_left, g_values, g_right) = _unpacked(out), _unpacked(g)
+    turns = matrix_product(transposed(left), g_left), matrix_product(transposed(right), g_right)
+    others = transposed(values)
+    first, second = (
+        _off_diagonal(turn - transposed(turn), weight, (values - others) * (values + others))
+        for turn, weight in zip(turns, (values, others))
+    )
+    result = matrix_product(left, where(eq(diagonal_numbers(first), 0), g_values, first + second))
+    if left.shape != right.shape:
+        result += scale(g_left - matrix_product(left, turns[0]), 1 / values)
+    return matrix_product(result, transposed(right))
+
+
+@differentiated(_svd_backward)
+def _svd(a: Value) -> Value:
+    require_none(~(absolute(a) < math.inf), "singular values need a matrix whose elements are finite")
+    left, values, right = _singular_triples(a)
+    is_reversed = _is_reversed(right)
+    parts = [negated_where(is_reversed, left), values, negated_where(is_reversed, right)]
+    return concatenate(parts, matrix_axes(a)[0])
+
+
+def svd(a: Value) -> tuple[Value, Value, Value]:
+    """U, a row of falling singular values, and V, with as many columns as the shorter side has."""
+    rows, columns = map(int, a.shape[-2:])
+    if rows < columns:
+        return svd(transposed(a))[::-1]
+    return _unpacked(_svd(a)) if columns else (a, a.sum([len(a.shape) - 2]), rows_of(a, 0, 0))
+
+
+def completed(basis: Value) -> Value:
+    """Orthonormal columns, with more that make them square. Those follow the first by the least motion."""
+    rows, size = map(int, basis.shape[-2:])
+    if rows == size:
+        return basis
+    rest = columns_of(householder(basis.with_step(None), width=rows)[0], size, rows - size)
+    if basis.step:
+        rest = transposed(rest - matrix_product(basis, matrix_product(transposed(basis), rest)))
+        rest = transposed(solve_lower(cholesky(matrix_product(rest, transposed(rest))), rest))
+    return concatenate([basis, rest], matrix_axes(basis)[1])
+
+
+def _pinv_backward(g: Value, x: Value, out: Value) -> Value:
+    """Golub and Pereyra (1973), for a constant rank. Unlike the vectors' own, it allows equal values."""
+    out_t, g_t = transposed(out), transposed(g)
+    beyond_columns, beyond_rows = matrix_product(g_t, matrix_product(out, out_t)), matrix_product(out, g_t)
+    beyond_rows = matrix_product(out_t, beyond_rows)
+    beyond_columns -= matrix_product(x, matrix_product(out, beyond_columns))
+    beyond_rows -= matrix_product(matrix_product(beyond_rows, out), x)
+    return beyond_columns + beyond_rows - matrix_product(matrix_product(out_t, g), out_t)
+
+
+def pseudoinverse(a: Value, left: Value, values: Value, right: Value, is_kept: Value) -> Value:
+    """Given its factors, and which of the values count."""
+    left, values, right = (x.with_step(None) for x in (left, values, right))
+    result = matrix_product(right * where(is_kept, 1 / values, 0), transposed(left))
+    return with_derivative("pinv", result, [a], _pinv_backward)
