@@ -1,30 +1,18 @@
 """Probability distributions, as in `torch.distributions`."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..core.names import unknown_name
-from . import kl as kl
-from .bernoulli import Bernoulli
-from .categorical import Categorical
-from .distribution import Distribution, kl_divergence
-from .independent import Independent
-from .multivariate_normal import MultivariateNormal
-from .normal import Normal
-from .uniform import Uniform
 
-__all__ = [
-    "Bernoulli",
-    "Categorical",
-    "Distribution",
-    "Independent",
-    "MultivariateNormal",
-    "Normal",
-    "Uniform",
-    "kl_divergence",
-]
-
-
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from .api import *  # noqa: F403
+else:
 
     def __getattr__(name: str) -> Any:
-        raise unknown_name(__name__, name, __all__)
+        """Most programs need none of the many files, so they load at first use."""
+        api = import_module(f"{__name__}.api")
+        globals().update({key: getattr(api, key) for key in (*api.__all__, "__all__")})
+        if name not in globals():
+            raise unknown_name(__name__, name, api.__all__)
+        return globals()[name]

@@ -1,29 +1,25 @@
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from ..core.tensor import Tensor
-from ..ir.errors import ArgumentError
 from ..nn.functional import binary_cross_entropy_with_logits
-from ..ops.creation import as_tensor
-from ..ops.floats import finfo
-from ..ops.promotion import floating, result_type
 from ..ops.sampling import bernoulli
 from ..ops.stacking import broadcast_tensors
-from .distribution import Distribution
+from .constraints import boolean, real, unit_interval
+from .distribution import ByChance, derived
 
 
-class Bernoulli(Distribution):
+class Bernoulli(ByChance):
     """One or zero, by the probability of a one or by its log-odds."""
 
+    arg_constraints, support, has_enumerate_support = {"probs": unit_interval, "logits": real}, boolean, True
+
     def __init__(self, probs: Any = None, logits: Any = None, validate_args: bool | None = None) -> None:
-        if (probs is None) == (logits is None):
-            raise ArgumentError("Bernoulli needs either probs or logits")
-        given = logits if probs is None else probs
-        given = as_tensor(given, floating(result_type(given)))
-        super().__init__(given.shape, (), validate_args)
-        self.probs = self.mean = given.sigmoid() if probs is None else given
-        self.logits = given if probs is None else given.logit(finfo(given.dtype).eps)
-        self._require((self.probs >= 0) & (self.probs <= 1), "probabilities between 0 and 1")
+        super().__init__(probs, logits, validate_args)
+
+    mean = derived(lambda self: self.probs)
+    mode = derived(lambda self: (self.probs > 0.5).to(self.probs.dtype).where(self.probs != 0.5, math.nan))
 
     @property
     def variance(self) -> Tensor:
@@ -37,6 +33,9 @@ class Bernoulli(Distribution):
         """The logarithm of the density or the mass at `value`."""
         self._require(value.eq(0) | value.eq(1), "values that are 0 or 1")
         return -binary_cross_entropy_with_logits(*broadcast_tensors(self.logits, value), reduction="none")
+
+    def _outcomes(self) -> Tensor:
+        return self.probs.new_tensor([0, 1])
 
     def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""

@@ -5,15 +5,21 @@ from typing import Any
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
 from ..ir.types import broadcast_shapes
+from ..ops.creation import arange
 from ..ops.floats import finfo
 from ..ops.random import multinomial
 from ..ops.views import reshape
-from .distribution import Distribution
+from .constraints import integer_interval, real_vector, simplex
+from .distribution import Distribution, derived
 
 
 class Categorical(Distribution):
     """One of the classes along the last dimension, by weights or by their logarithms."""
 
+    arg_constraints, has_enumerate_support = {"probs": simplex, "logits": real_vector}, True
+    support = derived(lambda self: integer_interval(0, self.probs.shape[-1] - 1))
+    mean = variance = derived(lambda self: self.probs.new_full(self.batch_shape, math.nan))
+    param_shape = derived(lambda self: self.probs.shape)
     logits: Tensor
     probs: Tensor
 
@@ -51,9 +57,8 @@ class Categorical(Distribution):
         """The entropy of each distribution of the batch, in nats."""
         return -(self.probs * self.logits.where(self.probs > 0, 0)).sum(-1)
 
-    def _divergence_from(self, other: "Categorical") -> Tensor:
-        gaps = (self.logits - other.logits).where(other.probs > 0, math.inf)
-        return (self.probs * gaps.where(self.probs > 0, 0)).sum(-1)
+    def _outcomes(self) -> Tensor:
+        return arange(self.probs.shape[-1], device=self.probs.device)
 
     def __repr__(self) -> str:
         return f"Categorical(batch_shape={tuple(self.batch_shape)}, classes={self.probs.shape[-1]})"

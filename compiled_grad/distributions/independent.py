@@ -3,7 +3,9 @@ from typing import Any
 
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
-from .distribution import Distribution, kl_divergence
+from .constraints import independent
+from .distribution import Distribution, derived
+from .utils import sum_last
 
 
 class Independent(Distribution):
@@ -22,16 +24,10 @@ class Independent(Distribution):
         self.base_dist, self.reinterpreted_batch_ndims = base_distribution, reinterpreted_batch_ndims
         self.has_rsample = base_distribution.has_rsample
 
+    support = derived(lambda self: independent(self.base_dist.support, self.reinterpreted_batch_ndims))
     mean = property(lambda self: self.base_dist.mean, doc="The mean of each element.")
     mode = property(lambda self: self.base_dist.mode, doc="The likeliest value.")
-    stddev = property(
-        lambda self: self.base_dist.variance.sqrt(), doc="The standard deviation of each element."
-    )
     variance = property(lambda self: self.base_dist.variance, doc="The variance of each element.")
-
-    def _total(self, terms: Tensor) -> Tensor:
-        axes = tuple(range(-self.reinterpreted_batch_ndims, 0))
-        return terms.sum(axes) if axes else terms
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.base_dist.sample(sample_shape)  # type: ignore[no-any-return]
@@ -41,13 +37,8 @@ class Independent(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""
-        return self._total(self.base_dist.log_prob(value))
+        return sum_last(self.base_dist.log_prob(value), self.reinterpreted_batch_ndims)
 
     def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""
-        return self._total(self.base_dist.entropy())
-
-    def _divergence_from(self, other: "Independent") -> Tensor:
-        if self.reinterpreted_batch_ndims != other.reinterpreted_batch_ndims:
-            raise ArgumentError("there is no divergence between events of different ranks")
-        return self._total(kl_divergence(self.base_dist, other.base_dist))
+        return sum_last(self.base_dist.entropy(), self.reinterpreted_batch_ndims)

@@ -6,13 +6,15 @@ from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
 from ..ir.types import broadcast_shapes
 from ..ops.linalg import cholesky, inv, solve_triangular
-from .distribution import Distribution
+from .constraints import real_vector
+from .distribution import Distribution, derived
 
 
 class MultivariateNormal(Distribution):
     """The Gaussian over vectors, by its covariance, the inverse of that, or its lower Cholesky factor."""
 
-    has_rsample = True
+    arg_constraints, support, has_rsample = {"loc": real_vector}, real_vector, True
+    precision_matrix = derived(lambda self: self.scale_tril.cholesky_inverse())
     scale_tril: Tensor
 
     def __init__(
@@ -67,6 +69,3 @@ class MultivariateNormal(Distribution):
             )
         distance = self._whitened_square((value - self.loc)[..., None])
         return (self.event_shape[0] - distance) / 2 - self.entropy()
-
-    def _divergence_from(self, other: "MultivariateNormal") -> Tensor:
-        return other._whitened_square(self.scale_tril) / 2 - other.log_prob(self.loc) - self.entropy()

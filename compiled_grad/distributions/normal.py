@@ -8,6 +8,7 @@ from ..ops.arithmetic import addcmul
 from ..ops.creation import as_tensor
 from ..ops.promotion import floating, result_type
 from ..ops.random import gaussian
+from .constraints import positive, real
 from .distribution import Distribution
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
@@ -16,7 +17,7 @@ _LOG_ROOT_TAU = math.log(math.tau) / 2
 class Normal(Distribution):
     """The Gaussian with mean `loc` and standard deviation `scale`."""
 
-    has_rsample = True
+    arg_constraints, support, has_rsample = {"loc": real, "scale": positive}, real, True
     loc: Tensor
     scale: Tensor
 
@@ -52,10 +53,3 @@ class Normal(Distribution):
     def icdf(self, value: Tensor) -> Tensor:
         """The point below which a draw falls with the probability `value`."""
         return (2 * value - 1).erfinv() * math.sqrt(2) * self.scale + self.loc
-
-    def _divergence_from(self, other: "Normal") -> Tensor:
-        ratio, gap = self.scale / other.scale, (self.loc - other.loc) / other.scale
-        return (ratio**2 + gap**2 - 1) / 2 - ratio.log()
-
-    def __repr__(self) -> str:
-        return f"Normal(batch_shape={tuple(self.batch_shape)})"

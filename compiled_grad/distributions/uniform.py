@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -5,13 +6,16 @@ from ..core.tensor import Tensor
 from ..ops.creation import as_tensor
 from ..ops.promotion import floating, result_type
 from ..ops.stacking import broadcast_tensors
-from .distribution import Distribution
+from .constraints import interval, real
+from .distribution import Distribution, derived
 
 
 class Uniform(Distribution):
     """Each number from `low` up to `high` is as likely as any other."""
 
-    has_rsample = True
+    arg_constraints, has_rsample = {"low": real, "high": real}, True
+    support = derived(lambda self: interval(self.low, self.high))
+    mode = derived(lambda self: self.low * math.nan)
 
     def __init__(self, low: Any, high: Any, validate_args: bool | None = None) -> None:
         dtype = floating(result_type(low, high))
@@ -37,6 +41,12 @@ class Uniform(Distribution):
         """The logarithm of the density or the mass at `value`."""
         self._require((self.low <= value) & (value <= self.high), "values from low to high")
         return ((self.low <= value) & (value < self.high)).to(self.low.dtype).log() - self.entropy()
+
+    def _cdf(self, value: Tensor) -> Tensor:
+        return ((value - self.low) / (self.high - self.low)).clamp(0, 1)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.low + value * (self.high - self.low)
 
     def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""

@@ -14,12 +14,12 @@ from ..core.devices import check_device
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.context import context, setting
 from ..ir.eager.checks import require_none
-from ..ir.eager.value import Value
+from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
 from ..ir.primitives.memory import iota
-from ..ir.sizes import Shape, product
+from ..ir.sizes import Shape, Size, product
 from ..ir.types import DType, float32, float64, int64
 from .arguments import shape_of
 from .convert import clone
@@ -136,7 +136,12 @@ def bits(shape: Shape, generator: Generator | None) -> Value:
     return (generator or default_generator)._bits(shape)
 
 
-def _fraction(bits: Value, dtype: DType) -> Value:
+def rehashed(bits: Value, number: Size) -> Value:
+    """Other bits for each number, which take no further draw."""
+    return _mix(bits + full(number + 1, int64) * _GOLDEN)
+
+
+def fraction_of(bits: Value, dtype: DType) -> Value:
     """In [0, 1), from the top bits."""
     digits = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}.get(dtype.name)
     if digits is None:
@@ -145,15 +150,18 @@ def _fraction(bits: Value, dtype: DType) -> Value:
 
 
 def uniform(shape: Shape, dtype: DType = float32, generator: Generator | None = None) -> Value:
-    return _fraction(bits(shape, generator), dtype)
+    return fraction_of(bits(shape, generator), dtype)
 
 
 def gaussian(shape: Shape, dtype: DType = float32, generator: Generator | None = None) -> Value:
+    return gaussian_of(bits(shape, generator), dtype)
+
+
+def gaussian_of(first: Value, dtype: DType) -> Value:
     """By the Box-Muller transform."""
-    first = bits(shape, generator)
     second = _mix(first) if dtype is float64 else first << 32
-    radius = prim.sqrt(prim.log(1 - _fraction(first, working(dtype))) * -2)
-    return radius * prim.cos(_fraction(second, working(dtype)) * (2 * math.pi))
+    radius = prim.sqrt(prim.log(1 - fraction_of(first, working(dtype))) * -2)
+    return radius * prim.cos(fraction_of(second, working(dtype)) * (2 * math.pi))
 
 
 def _sampler(name: str, draw: Any, doc: str) -> None:

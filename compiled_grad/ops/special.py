@@ -32,11 +32,11 @@ from .trigonometry import tan
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _ERFC_CENTRE = 3.75
 _ERFC_VANISHES = 28.0
-_ASYMPTOTIC = 10  # from here on, Stirling's series reaches float64's precision
-_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
+ASYMPTOTIC = 10  # from here on, Stirling's series reaches float64's precision
+BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The constant term comes first."""
     result = full(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
@@ -74,13 +74,22 @@ def _gaussian(x: Value) -> Value:
     return exp(-coarse * coarse) * exp((coarse - x) * (coarse + x))
 
 
+def _erfcx_of_positive(x: Value) -> Value:
+    coefficients = _erfc_coefficients(23 if x.dtype is float64 else 11)
+    return polynomial((x - _ERFC_CENTRE) / (x + _ERFC_CENTRE), coefficients) / (1 + 2 * x)
+
+
+@differentiated(lambda g, x, out: scale(g, 2 * x * out - _ERF_SLOPE))
+def erfcx(x: Value) -> Value:
+    size = absolute(x)
+    tail = where(size > 1e10, _ERF_SLOPE / 2 / size, _erfcx_of_positive(size))
+    return where(x < 0, 2 / _gaussian(minimum(size, _ERFC_VANISHES)) - tail, tail)
+
+
 @differentiated(lambda g, x: scale(g, exp(-x * x) * -_ERF_SLOPE))
 def erfc(x: Value) -> Value:
     size = minimum(absolute(x), _ERFC_VANISHES)
-    coefficients = _erfc_coefficients(23 if x.dtype is float64 else 11)
-    flattened = _polynomial((size - _ERFC_CENTRE) / (size + _ERFC_CENTRE), coefficients)
-    tail = flattened / (1 + 2 * size) * _gaussian(size)
-    return where(x < 0.5, 1 - erf(x), tail)
+    return where(x < 0.5, 1 - erf(x), _erfcx_of_positive(size) * _gaussian(size))
 
 
 @differentiated(lambda g, out: scale(g, exp(out * out) / _ERF_SLOPE))
@@ -98,10 +107,10 @@ def erfinv(y: Value) -> Value:
 
 def digamma(x: Value) -> Value:
     z = where(x < 0, 1 - x, x)
-    far = z + _ASYMPTOTIC
-    series = _polynomial(1 / (far * far), [0, *(b / n for n, b in _BERNOULLI.items())])
+    far = z + ASYMPTOTIC
+    series = polynomial(1 / (far * far), [0, *(b / n for n, b in BERNOULLI.items())])
     result = log(far) - 0.5 / far - series
-    for k in reversed(range(_ASYMPTOTIC)):
+    for k in reversed(range(ASYMPTOTIC)):
         result = result - 1 / (z + k)
     fraction = x - round_even(x)
     reflected = (
@@ -116,7 +125,7 @@ def _lgamma_coefficients(count: int) -> list[float]:
 
     def zeta_minus_one(k: int, stop: float = 20.0) -> float:
         corrections = (
-            b / n * math.comb(k + n - 2, n - 1) * stop ** (1 - k - n) for n, b in _BERNOULLI.items()
+            b / n * math.comb(k + n - 2, n - 1) * stop ** (1 - k - n) for n, b in BERNOULLI.items()
         )
         head = (n**-k for n in range(2, int(stop)))
         return math.fsum([*head, stop ** (1 - k) / (k - 1), stop**-k / 2, *corrections])
@@ -128,14 +137,14 @@ def _lgamma_of_positive(x: Value) -> Value:
     """A small argument is moved next to 2, which keeps the relative accuracy at the zeros, 1 and 2."""
     whole = round_even(x)
     offset = x - whole
-    near_two = _polynomial(offset, _lgamma_coefficients(28 if x.dtype is float64 else 13))
+    near_two = polynomial(offset, _lgamma_coefficients(28 if x.dtype is float64 else 13))
     rising = full(1, x.dtype)
-    for k in range(2, _ASYMPTOTIC):
+    for k in range(2, ASYMPTOTIC):
         rising = where(whole > k, rising * (offset + k), rising)
     moved = near_two + where(whole > 1, log(rising), -log1p(offset)) - where(whole < 1, log(x), 0)
-    series = _polynomial(1 / (x * x), [b / (n * (n - 1)) for n, b in _BERNOULLI.items()]) / x
+    series = polynomial(1 / (x * x), [b / (n * (n - 1)) for n, b in BERNOULLI.items()]) / x
     stirling = (x - 0.5) * (log(x) - 1) + (math.log(2 * math.pi) - 1) / 2 + series
-    return where(x < _ASYMPTOTIC, moved, stirling)
+    return where(x < ASYMPTOTIC, moved, stirling)
 
 
 @differentiated(lambda g, x: scale(g, digamma(x)))

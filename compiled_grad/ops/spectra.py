@@ -1,7 +1,7 @@
 """Eigenvalues of symmetric matrices and singular values, by Jacobi's rotations, and their derivatives.
 
-A round rotates disjoint pairs of rows at once: each of the upper half with its like in the lower. Then the rows
-move on as in a round-robin tournament. After a sweep of rounds all pairs have met, and each row is back.
+A round rotates disjoint pairs of rows at once: each of the upper half with its like in the lower. Then the
+rows move on as in a round-robin tournament. After a sweep of rounds all pairs have met, and each row is back.
 """
 
 import math

@@ -60,6 +60,7 @@ CALLS = {
     **{f"nn.functional.fractional_max_pool{rank}d": partial(_fractional, rank) for rank in (2, 3)},
     **{name: partial(_without_signs, name) for name in ("linalg.eigh", "linalg.svd", "svd")},
     "linalg.pinv.singular": lambda library: lambda a, b: library.linalg.pinv(a @ b.mT),
+    "special.polygamma.special_polygamma_n_0": lambda library: lambda x, n: library.special.polygamma(n, x),
     "trace": operator.attrgetter("Tensor.trace"),
     "__getitem__": lambda library: operator.getitem,
     "normal.in_place": lambda library: library.Tensor.normal_,

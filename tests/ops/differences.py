@@ -114,6 +114,11 @@ DIFFERENCES = [
         "The triangle that is not read gets no gradient. PyTorch gives it one.",
     ),
     Difference(
+        Relaxed.GRADIENTS,
+        "F.ctc_loss",
+        "PyTorch's gradient is right only behind a `log_softmax`, and there the two agree.",
+    ),
+    Difference(
         Relaxed.ROUNDING,
         "cov F.hinge_embedding_loss",
         "Terms cancel in some samples, and are rounded in another order.",
@@ -129,7 +134,8 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.STRIDES,
-        "F.max_unpool2d linalg.lstsq linalg.lu_solve linalg.solve linalg.solve_ex linalg.tensorinv lu_solve lu_unpack nanquantile quantile unique unique_consecutive unravel_index "
+        "F.max_unpool2d linalg.lstsq linalg.lu_solve linalg.solve linalg.solve_ex linalg.tensorinv "
+        "lu_solve lu_unpack nanquantile quantile unique unique_consecutive unravel_index "
         "__radd__ __rand__ __rmul__ __ror__ __rxor__",
         "PyTorch's strides follow from the order of its internal steps.",
     ),

@@ -23,10 +23,10 @@ utils utils.data
 """
 SUBJECTS = {
     "Creation": "creation compiled_grad legacy",
-    "Random numbers": "random sampling",
-    "Elementwise": "arithmetic floats math pointwise",
+    "Random numbers": "random sampling rejection",
+    "Elementwise": "arithmetic floats math pointwise transcendental",
     "Comparison and logic": "comparison",
-    "Reductions": "reductions extremes statistics scans",
+    "Reductions": "reductions extremes statistics scans differences",
     "Sorting and counting": "sorting counting",
     "Products and matrices": "products blas diagonals linalg decompositions",
     "Views": "views splitting",

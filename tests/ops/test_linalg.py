@@ -27,7 +27,9 @@ def test_qr_has_lapacks_signs_for_columns_that_are_reduced_zero_or_extreme(matri
         lambda t, a: t.linalg.det(a),
         lambda t, a: t.linalg.slogdet(a).logabsdet,
         lambda t, a: t.linalg.cholesky(a @ a.T),
-        lambda t, a: a.cholesky_solve(a.tril() + 3 * t.eye(4)) + (a.triu() + 3 * t.eye(4)).cholesky_inverse(True),
+        lambda t, a: (
+            a.cholesky_solve(a.tril() + 3 * t.eye(4)) + (a.triu() + 3 * t.eye(4)).cholesky_inverse(True)
+        ),
         lambda t, a: t.linalg.qr(a).Q,
         lambda t, a: t.linalg.eigh(a + a.T).eigenvectors.square(),
         lambda t, a: t.linalg.svd(a[:, :3], False).U.square(),

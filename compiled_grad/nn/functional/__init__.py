@@ -33,6 +33,7 @@ from .activations import (
     tanhshrink,
     threshold,
 )
+from .alignment import ctc_loss
 from .attention import scaled_dot_product_attention
 from .classification import (
     cross_entropy,
@@ -88,6 +89,7 @@ from .resizing import (
     upsample_bilinear,
     upsample_nearest,
 )
+from .warping import affine_grid, grid_sample
 
 if TYPE_CHECKING:
     from ...stubs.functional import *  # noqa: F403
@@ -137,6 +139,7 @@ __all__ = [
     "adaptive_max_pool2d_with_indices",
     "adaptive_max_pool3d",
     "adaptive_max_pool3d_with_indices",
+    "affine_grid",
     "alpha_dropout",
     "avg_pool1d",
     "avg_pool2d",
@@ -158,6 +161,7 @@ __all__ = [
     "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",
@@ -175,6 +179,7 @@ __all__ = [
     "gaussian_nll_loss",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "gumbel_softmax",
     "hardshrink",

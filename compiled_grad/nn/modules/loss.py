@@ -38,6 +38,10 @@ class CrossEntropyLoss(_Loss, function=F.cross_entropy):
     """The cross entropy of logits against classes or probabilities."""
 
 
+class CTCLoss(Functional, function=F.ctc_loss, inputs=4):
+    """The loss of connectionist temporal classification."""
+
+
 class NLLLoss(_Loss, function=F.nll_loss):
     """The negated log-probability of the target class."""
 

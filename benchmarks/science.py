@@ -1,0 +1,77 @@
+"""Time and memory of simulations and linear algebra. Usage: python benchmarks/science.py [NAME ...]"""
+
+import resource
+import subprocess
+import sys
+import timeit
+
+import compiled_grad as cg
+
+
+def wave(speed, steps, checkpoints=None):
+    def step(t, state):
+        before, now = state
+        bend = sum(now.roll(shift, axis) for axis in range(now.ndim) for shift in (-1, 1)) - 2 * now.ndim * now
+        return now, 2 * now - before + speed * bend
+
+    start = cg.rand_like(speed)
+    return cg.fori_loop(0, steps, step, (start, start), checkpoints=checkpoints)[1].square().sum()
+
+
+def once(function, *args):
+    """With its compile. The memory is the whole process's."""
+    seconds = timeit.timeit(lambda: cg.compile(function)(*args), number=1)
+    return f"{seconds:.1f} s, {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MB at most"
+
+
+def checkpoints():
+    """The gradient of 10,000 steps on a 128³ grid, with 50 checkpoints."""
+    return once(cg.func.grad(lambda speed: wave(speed, 10_000, 50)), cg.full((128,) * 3, 0.1))
+
+
+def forward_mode():
+    """The tangent of 4,000 steps on a 128² grid."""
+    return once(lambda x: cg.func.jvp(lambda speed: wave(speed, 4000), (x,), (x,)), cg.full((128, 128), 0.1))
+
+
+def against_pytorch(make):
+    """`make(library)` gives a function without arguments."""
+    import torch
+
+    ours, theirs = (min(timeit.repeat(f, number=1, repeat=20)) for f in (cg.compile(make(cg)), make(torch)))
+    return f"{ours * 1e3:.2f} ms, {theirs / ours:.2f}x as fast as PyTorch"
+
+
+def gaussian_process():
+    """The value and gradient of the marginal likelihood of 500 points."""
+
+    def make(T):
+        x, y, length = T.randn(500, 1), T.randn(500, 1), T.ones((), requires_grad=True)
+
+        def run():
+            lower = T.linalg.cholesky((-(((x - x.T) / length) ** 2)).exp() + 0.1 * T.eye(500))
+            loss = (y * T.cholesky_solve(y, lower)).sum() / 2 + lower.diagonal().log().sum()
+            return loss.detach(), T.autograd.grad(loss, length)
+
+        return run
+
+    return against_pytorch(make)
+
+
+def small_systems():
+    """4,096 systems each of 4, 8, 16 and 32 unknowns."""
+
+    def make(T, size):
+        a, b = T.randn(4096, size, size) + size * T.eye(size), T.randn(4096, size, 1)
+        return lambda: T.linalg.solve(a, b)
+
+    return "; ".join(against_pytorch(lambda T, size=size: make(T, size)) for size in (4, 8, 16, 32))
+
+
+if __name__ == "__main__":
+    every = {f.__name__: f for f in (checkpoints, forward_mode, gaussian_process, small_systems)}
+    names = sys.argv[1:] or list(every)
+    if len(names) == 1:
+        print(every[names[0]].__doc__, every[names[0]]())
+    for name in names if len(names) > 1 else ():
+        subprocess.run([sys.executable, __file__, name], check=True)

@@ -1,0 +1,32 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.tensor import Tensor
+from ..ops.creation import as_tensor
+from .categorical import Categorical
+from .constraints import simplex
+from .distribution import Distribution
+
+
+class RelaxedOneHotCategorical(Distribution):
+    """The softmax of logits with Gumbel noise. A low temperature makes it nearly one-hot."""
+
+    arg_constraints, support, has_rsample = Categorical.arg_constraints, simplex, True
+
+    def __init__(
+        self, temperature: Any, probs: Any = None, logits: Any = None, validate_args: bool | None = None
+    ) -> None:
+        inner = Categorical(probs, logits, validate_args)
+        super().__init__(inner.batch_shape, inner.probs.shape[-1:], validate_args)
+        self.probs, self.logits = inner.probs, inner.logits
+        self.temperature = as_tensor(temperature, self.probs.dtype)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = -(-self._fractions(self.probs, sample_shape).log()).log()
+        return ((self.logits + noise) / self.temperature).softmax(-1)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        classes, logarithms = self.event_shape[0], value.log()
+        scores = (self.logits - self.temperature * logarithms).log_softmax(-1)
+        return (scores - logarithms).sum(-1) + math.lgamma(classes) + (classes - 1) * self.temperature.log()
