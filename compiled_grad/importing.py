@@ -8,6 +8,6 @@ if TYPE_CHECKING:
 
 def from_torch(module: Any) -> "TorchModule":
     """A module of ours that runs a PyTorch module's own code, on a copy of its weights."""
-    from .pytorch.module import imported
+    from .pytorch.copying import imported
 
-    return imported(module)
+    return imported(module)  # type: ignore[no-any-return]

@@ -42,7 +42,7 @@ def generator(model, count):
     cache = transformers.StaticCache(model.config, POSITIONS)
 
     def choose_next(token):
-        return model(input_ids=token.view(1, 1), past_key_values=cache).logits[0, 0].argmax()
+        return model(input_ids=token.view(1, 1), cache=cache).logits[0, 0].argmax()
 
     @cg.no_grad()
     def generate(prompt):

@@ -143,7 +143,7 @@ class Walk:
         kind, is_reflective = found.kind, name in foreign.REFLECTIVE_ATTRIBUTES
         if kind.type is list and name in ("append", "extend") and not rest.path:
             return
-        if kind.is_module and not is_reflective:
+        if kind.is_module and not (is_reflective or found.is_opaque):
             return self._take_variable(found, name, rest, line)
         if is_reflective or not kind.is_plain or kind.is_proxy or found.is_opaque:
             return self._escape(found)

@@ -80,7 +80,8 @@ def overload_for(packet: Any, args: Sequence[Any], keywords: dict[str, Any]) -> 
 # Memory and indices
 
 _OPS["alias"] = lambda x: x[...]
-_OPS["lift_fresh"] = _OPS["lift_fresh_copy"] = lambda x: x.clone()
+_OPS["lift_fresh"] = lambda x: x.clone() if context.trace else x  # `from_numpy` shares its memory
+_OPS["lift_fresh_copy"] = lambda x: x.clone()
 _OPS["_to_copy"] = lambda x, dtype=None, non_blocking=False, **format: x.to(
     dtype or x.dtype, copy=True, **format
 )

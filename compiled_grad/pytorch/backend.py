@@ -33,9 +33,14 @@ class _Graph:
     """A function of the graph's inputs, by name. It also says which of them it writes."""
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
+        inputs = module.graph.find_nodes(op="placeholder")
+        self.floats = [position for position, node in enumerate(inputs) if _is_float(node)]
+        for item in (user for position in self.floats for user in list(inputs[position].users)):
+            item.replace_all_uses_with(item.args[0])
+            module.graph.erase_node(item)
         self._body, self.__name__ = GraphFunction(module), "graph"
-        self.names = [f"x{i}" for i, _ in enumerate(module.graph.find_nodes(op="placeholder"))]
-        examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        self.names = [f"x{i}" for i, _ in enumerate(inputs)]
+        examples = [node.meta.get("example_value") for node in inputs]
         self.axes = {
             name: {axis: str(size) for axis, size in enumerate(x.shape) if _is_symbol(size)}
             for name, x in zip(self.names, examples)
@@ -59,6 +64,11 @@ class _Graph:
         return current_trace().contents.current(state_of(tensor).variable.storage.data)
 
 
+def _is_float(input: torch.fx.Node) -> bool:
+    """Dynamo passes a float that has changed as a tensor, and takes its `item()`."""
+    return bool(input.users) and all(user.target == "item" for user in input.users)
+
+
 def _is_symbol(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
 
@@ -72,7 +82,7 @@ class _Backend:
         self._compiled = compile(graph, dynamic=graph.axes) if graph.axes else self._static
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        call = TorchCall(inputs)
+        call = TorchCall([x.item() if i in self._graph.floats else x for i, x in enumerate(inputs)])
         half = torch.is_autocast_enabled(HOST) and our_constant(torch.get_autocast_dtype(HOST))
         modes = setting(recording=torch.is_grad_enabled(), autocast=((HOST, half),) if half else ())
         with modes, _seeded_by_torch():

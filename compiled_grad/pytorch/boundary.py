@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 from unittest import mock
 
@@ -19,7 +19,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..autograd.function import Function
 from ..func import vmap
 from ..ir.context import context, setting
+from ..ir.errors import UnsupportedError
 from ..ir.locks import new_lock
+from ..ops.random import default_generator
 from ..utils.checkpoint import checkpoint
 from . import namesakes
 from .conversion import Conversion
@@ -40,17 +42,45 @@ _running = _Running()
 
 def call_torch(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """Our tensors become wrappers and our modules twins, until it returns."""
-    conversion, outer = Conversion(), _running.call
+    return _call(Conversion(_resumed), [function, args, keywords])
+
+
+def _call(conversion: Conversion, call: list[Any]) -> Any:
+    """`call` has a function, its arguments and keywords, and whatever else that code can reach."""
+    outer = _running.call
     with _lock, setting(location=None):
-        given = conversion.enter([function, args, keywords])
+        conversion.enter(call)
         try:
             _running.call = (interpreter := Interpreter()), conversion
             with _patched(), interpreter.running():
-                given.append(given[0](*given[1], **given[2]))
+                call.append(call[0](*call[1], **call[2]))
         finally:
             _running.call = outer
-            conversion.leave(given)
-    return given[3]
+            conversion.leave(call)
+    return call[-1]
+
+
+def _resumed(conversion: Conversion, generator: Any) -> Generator[Any, Any, Any]:
+    """A generator's code, as that of a context manager, runs after its call has returned."""
+    method, given = generator.send, None
+    while True:
+        is_done, value = _call(conversion, [_advance, (method, given), {}, conversion.modules])
+        if is_done:
+            return value
+        try:
+            method, given = generator.send, (yield value)
+        except BaseException as error:
+            method, given = generator.throw, error
+
+
+def _advance(method: Callable[[Any], Any], given: Any) -> tuple[bool, Any]:
+    try:
+        value = method(given)
+    except StopIteration as stop:
+        return True, stop.value
+    if current_interpreter().has_changed_modes():
+        raise UnsupportedError("the model yields inside `no_grad` or `autocast`", help="enter that yourself")
+    return False, value
 
 
 def call_ours(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
@@ -90,6 +120,8 @@ def _patched() -> Iterator[None]:
         (torch.compiler, "_is_compiling_flag", context.trace is not None),
         (torch, "compile", _compile),
         (torch._functorch.apis, "vmap_impl", _vmap),
+        (torch.backends.mha, "_is_fastpath_enabled", False),  # which needs nested tensors
+        *((owner, "default_generator", _Generator()) for owner in (torch, torch.random)),
     ]
     if dynamo := sys.modules.get("torch._dynamo.eval_frame"):  # it stands aside, also where it is in place
         patches.append((dynamo, "_stance", dynamo.DynamoStance("force_eager")))
@@ -97,6 +129,15 @@ def _patched() -> Iterator[None]:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch, create=True))
         yield
+
+
+class _Generator:
+    """In the place of PyTorch's default generator, so that the model saves, restores and seeds ours."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not _running.call:
+            return getattr(torch._C.default_generator, name)
+        return functools.partial(call_ours, getattr(default_generator, name))
 
 
 def _compile(model: Any = None, **options: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ..autograd.ctx import FunctionCtx
 from ..guards import holders
 from ..guards.kinds import Kind
 from ..guards.origins import Origin
+from ..ir.errors import UnsupportedError
 from ..nn.module import Module
 from . import twins
 from .wrappers import Wrapper, shared, unwrap_leaf, wrap_leaf
@@ -25,12 +26,16 @@ from .wrappers import Wrapper, shared, unwrap_leaf, wrap_leaf
 class Conversion:
     """What has been swapped for one call, and for the calls back to our code within it."""
 
-    def __init__(self) -> None:
+    def __init__(self, resume: Callable[[Conversion, Any], Any] | None = None) -> None:
+        """`resume` makes a generator of ours from one that PyTorch code has left behind."""
+        self._resume = resume
         self._twins: dict[Module, Any] = {}
         self._foreign: dict[int, Any] = {}  # PyTorch's own tensors and modules that were given, and stay so
-        self._originals: dict[
-            int, tuple[Any, Any]
-        ] = {}  # what cannot change in place: a copy, and its source
+        self._originals: dict[int, tuple[Any, Any]] = {}  # of what cannot change in place: copy and source
+
+    @property
+    def modules(self) -> list[Module]:
+        return list(self._twins)
 
     def enter(self, item: Any) -> Any:
         return _Pass(self._entering, self._remember, self._is_theirs).visit(item)
@@ -41,7 +46,7 @@ class Conversion:
     def _is_theirs(self, cell: CellType) -> bool:
         """A variable of a PyTorch function that may still be running, as a hook's closure has."""
         content = holders.get(cell, holders.CELL)
-        if is_theirs := isinstance(content, torch.Tensor | torch.nn.Module):
+        if is_theirs := isinstance(content, torch.Tensor) or twins.is_theirs(content):
             self._foreign[id(cell)] = cell
         return is_theirs
 
@@ -50,14 +55,20 @@ class Conversion:
             twin = walk.seen[id(item)] = self._twins[item] = twins.blank(item, self._twins.get(item))
             twins.fill(twin, item, walk.visit)
             return twin
-        if isinstance(item, torch.Tensor | torch.nn.Module):
+        if isinstance(item, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | GeneratorType):
             return self._foreign.setdefault(id(item), item)
         return wrap_leaf(item)
 
     def _leaving(self, item: Any, walk: _Pass) -> Any:
         if id(item) in self._foreign and type(item) is not Wrapper:
             return item
-        if isinstance(item, torch.nn.Module):
+        if type(item) is GeneratorType and self._resume:
+            return self._resume(self, item)
+        if isinstance(item, torch.optim.Optimizer):
+            raise UnsupportedError(
+                "PyTorch's optimizers cannot train an imported model", help="use those of compiled_grad.optim"
+            )
+        if twins.is_theirs(item):
             module = walk.seen[id(item)] = twins.module_of(item)
             twins.write_back(item, module, walk.visit)
             self._twins[module] = item
@@ -127,7 +138,8 @@ def _fields(kind: Any) -> list[Any] | None:
     """Those to look into, if objects of this class are changed in place."""
     about = Kind(kind)
     is_ours = about.origin is Origin.LIBRARY and kind is not FunctionCtx
-    is_special = issubclass(kind, Module | torch.nn.Module | FunctionType | type) or about.is_module
+    special = Module | torch.nn.Module | torch.optim.Optimizer | FunctionType | type
+    is_special = issubclass(kind, special) or about.is_module
     if (
         is_ours
         or is_special

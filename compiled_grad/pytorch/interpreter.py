@@ -74,6 +74,9 @@ class Interpreter(TorchFunctionMode):
                 *((location, name) for name, location in self.missing.items()),
             )
 
+    def has_changed_modes(self) -> bool:
+        return _torch_modes() != self._first_modes
+
     def modes(self) -> setting:
         """Ours, with the changes that the code has made to PyTorch's."""
         (has_grad, half), modes = _torch_modes(), dict[str, Any]()

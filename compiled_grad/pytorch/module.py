@@ -6,39 +6,52 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any, Self
 
 import torch
 
-from ..autograd.modes import no_grad
+from .. import nn
 from ..core.devices import device
-from ..core.tensor import Tensor
-from ..guards.blueprint import Blueprint
-from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
 from ..nn.module import Module
-from ..nn.parameter import Parameter
 from .boundary import call_torch
-from .conversion import Conversion
-from .twins import CLASS
-from .wrappers import Wrapper, our_constant, real, shared
-
-_BOOKKEEPING = "_is_hf_initialized", "_is_buffer", "_is_param"  # on tensors
+from .copying import imported, written_back
+from .twins import CLASS, is_theirs
+from .wrappers import our_constant
 
 
 class TorchModule(Module):
     """What `from_torch` returns. The attributes and methods of the PyTorch module are its own."""
 
     _torch_class: Any
-    _original: _Original
+    _own_forward: Callable[..., Any] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` finds a layer by PyTorch's class, and by ours of the same name."""
+        return _apparent_class(vars(self)[CLASS]) if CLASS in vars(self) else type(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), self.__getstate__()
 
     def __parts__(self) -> list[str]:
-        return [*vars(self), "_hooks"]
+        return [*vars(self), "_hooks", "_own_forward"]
 
     @property
     def forward(self) -> Callable[..., Any]:
         """With the signature of the PyTorch class's."""
-        return self._method("forward", _forward)
+        return self._own_forward or self._method("forward", _forward)
+
+    @forward.setter
+    def forward(self, function: Callable[..., Any]) -> None:
+        self._own_forward = function
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, imported(value) if is_theirs(value) else value)
+
+    def add_module(self, name: str, module: Any) -> None:
+        """Set a submodule under a name that is computed. One of PyTorch's is imported."""
+        super().add_module(name, imported(module) if is_theirs(module) else module)
 
     def _method(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
         def method(module: Module, /, *args: Any, **keywords: Any) -> Any:
@@ -76,38 +89,8 @@ class TorchModule(Module):
         return call_torch(repr, self)  # type: ignore[no-any-return]
 
     def to_torch(self) -> Any:
-        """Write the parameters and buffers into the module that this was made from, and return that."""
-        module = self._original.module
-        ours, theirs = (
-            dict([*x.named_parameters(remove_duplicate=False), *x.named_buffers(remove_duplicate=False)])
-            for x in (self, module)
-        )
-        first, second = _forms(ours), _forms(theirs)
-        if differing := [name for name in ours | theirs if first.get(name) != second.get(name)]:
-            raise ProgramError(
-                f"the PyTorch module differs from this one in {', '.join(differing)}",
-                help="make the same change to it first",
-            )
-        with torch.no_grad():
-            for name, tensor in theirs.items():
-                value = real(ours[name])
-                if tensor.shape == value.shape:
-                    tensor.copy_(value)
-                else:
-                    tensor.data = value.to(tensor.device)
-        return module
-
-
-def _forms(tensors: dict[str, Any]) -> dict[str, Any]:
-    """What each is tied to, and the shape of a parameter. A buffer may grow."""
-    names: dict[int, str] = {}
-    return {
-        name: (
-            names.setdefault(id(x), name),
-            isinstance(x, Parameter | torch.nn.Parameter) and tuple(x.shape),
-        )
-        for name, x in sorted(tensors.items())
-    }
+        """Make the module that this came from like this one, and return it. A copy gets a new module."""
+        return written_back(self)
 
 
 def _forward(twin: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -131,72 +114,19 @@ class TorchContainer(TorchModule):
     def __setitem__(self, key: Any, value: Any) -> None:
         call_torch(operator.setitem, self, key, value)
 
-
-class _Original:
-    """The PyTorch module. Copies of ours share it, and no guard looks into it."""
-
-    def __init__(self, module: Any) -> None:
-        self.module = module
-
-    def __traced__(self) -> tuple[()]:
-        return ()
-
-    def __deepcopy__(self, memo: Any) -> _Original:
-        return self
+    def __delitem__(self, key: Any) -> None:
+        call_torch(operator.delitem, self, key)
 
 
-def imported(module: Any) -> TorchModule:
-    if not isinstance(module, torch.nn.Module):
-        raise ArgumentTypeError(f"from_torch needs a torch.nn.Module, and got {type(module).__name__}")
-    module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise UnsupportedError(
-            "a TorchScript module has no Python to run", help="pass it before torch.jit.script"
-        )
-    parts = {id(x) for x in (*module.modules(), *module.parameters(), *module.buffers())}
-    blueprint = Blueprint(module, functools.partial(_is_kept, parts))
-    copy = blueprint.build(
-        [Wrapper.of(_copy(x)) if isinstance(x, torch.Tensor) else x for x in blueprint.leaves]
-    )[0]
-    result: TorchModule = Conversion().leave(copy)
-    originals = dict(module.named_modules())
-    for name, part in result.named_modules():
-        vars(part)["_original"] = _Original(originals[name])
-        if vars(part).get("_is_full_backward_hook"):
-            _adopt_hooks(part)
-    return result
+class _Apparent:
+    """The first base of a class that only `isinstance` sees. It keeps the others from hearing of that."""
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
-def _adopt_hooks(module: Module) -> None:
-    """PyTorch's backward hooks need its own history. The others move too, to keep their order."""
-    take = vars(module).pop
-    for name in ("forward_pre", "forward"):
-        with_kwargs = take(f"_{name}_hooks_with_kwargs", ())
-        for key, hook in take(f"_{name}_hooks", {}).items():
-            register = getattr(module, f"register_{name}_hook")
-            register(functools.partial(call_torch, hook), with_kwargs=key in with_kwargs)
-    for hook in take("_backward_hooks", {}).values():
-        module.register_full_backward_hook(functools.partial(call_torch, hook))
-
-
-def _is_kept(parts: set[int], item: Any) -> bool:
-    """Whether the copy of a module shares it. A closure is copied only if it holds a part of the module."""
-    if type(item) is FunctionType:
-        cells = inspect.getclosurevars(item).nonlocals.values() if item.__closure__ else ()
-        return not any(id(getattr(x, "__self__", x)) in parts for x in cells)
-    return isinstance(item, torch.Tensor | type)
-
-
-def _copy(tensor: Any) -> Tensor:
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        raise ProgramError("the module has a tensor without values", help="load its weights, or run it once")
-    with no_grad():
-        result = shared(tensor).clone()
-    if isinstance(tensor, torch.nn.Parameter):
-        result = Parameter(result, tensor.requires_grad)
-    for hook in (tensor._backward_hooks or {}).values():
-        result.register_hook(functools.partial(call_torch, hook))
-    if tensor._post_accumulate_grad_hooks:
-        raise UnsupportedError("a parameter has a post-accumulate hook", help="register it after from_torch")
-    vars(result).update((name, x) for name, x in vars(tensor).items() if name not in _BOOKKEEPING)
-    return result
+@functools.lru_cache(maxsize=1 << 10)
+def _apparent_class(theirs: type) -> type:
+    names = (base.__name__ for base in theirs.__mro__ if base.__module__.startswith("torch.nn."))
+    ours = next(getattr(nn, name) for name in names if hasattr(nn, name))
+    return type(theirs.__name__, (_Apparent, theirs, ours), {"__module__": theirs.__module__})

@@ -11,6 +11,7 @@ import torch
 
 from .. import autograd, linalg, special
 from ..core.tensor import Tensor
+from ..ir.errors import UnsupportedError
 from ..nn import functional, init
 from ..ops import FUNCTIONS
 from . import recurrent
@@ -30,6 +31,10 @@ def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     return tensor.type(dtype)
 
 
+def _storage(tensor: Tensor) -> None:
+    raise UnsupportedError("this needs a storage of PyTorch's", help="call it on what to_torch() returns")
+
+
 def _method(name: str) -> Function:
     """Looked up on the tensor, since its class may have its own."""
     return lambda tensor, *args, **keywords: getattr(tensor, name)(*args, **keywords)
@@ -41,6 +46,7 @@ def _setter(name: str) -> Function:
 
 SPECIAL: dict[Any, Function] = {torch.Tensor.to: _to, torch.Tensor.type: _type, **recurrent.FUNCTIONS}
 SPECIAL |= dict.fromkeys([torch.Tensor.cpu, torch.Tensor.cuda], lambda tensor, *_, **__: tensor)
+SPECIAL |= dict.fromkeys([torch.Tensor.storage, torch.Tensor.untyped_storage], _storage)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The functions behind PyTorch's recurrent layers. Ours make them loops, where its own would be unrolled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from ..core.tensor import Tensor
 from ..nn.modules.rnn import GRU, LSTM, RNN, RNNBase
-from ..nn.utils.rnn import PackedSequence
+from ..nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 
 def _run(kind: type[RNNBase], nonlinearity: str, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -37,7 +37,13 @@ def _run(kind: type[RNNBase], nonlinearity: str, input: Tensor, *args: Any) -> t
     return output if sizes is None else output.data, *([state] if isinstance(state, Tensor) else state)
 
 
-FUNCTIONS = {
+def _padded(data: Tensor, sizes: Tensor, batch_first: bool, padding: float, length: int) -> Any:
+    return pad_packed_sequence(PackedSequence(data, sizes), batch_first, padding, length)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch._pack_padded_sequence: lambda *args: tuple(pack_padded_sequence(*args))[:2],
+    torch._pad_packed_sequence: _padded,
     torch.lstm: partial(_run, LSTM, ""),
     torch.gru: partial(_run, GRU, ""),
     torch.rnn_tanh: partial(_run, RNN, "tanh"),

@@ -15,11 +15,11 @@ Convert = Callable[[Any], Any]
 CLASS = "_torch_class"  # on our module
 _SOURCE = "_compiled_grad_source"  # on a twin: our module, and its attributes when the twin was filled
 _MEMBERS = "_parameters", "_buffers", "_modules"
-_OURS = CLASS, "_buffer_names", "_unsaved_names", "_hooks", "_original"
+_OURS = CLASS, "_buffer_names", "_unsaved_names", "_hooks", "_original", "_own_forward", "_compiled_forward"
 _DERIVED = "_flat_weights", "_flat_weight_refs"  # a recurrent layer's lists of its own parameters
 # PyTorch's bookkeeping, as it is while unused. Ours leaves that out, since a compiled call would guard it.
-_BLANK = {name: x for name, x in vars(torch.nn.Module()).items() if name != "training"}
-_EMPTY = {name: type(x) for name, x in _BLANK.items() if x is not None}
+BLANK = {name: x for name, x in vars(torch.nn.Module()).items() if name != "training"}
+_EMPTY = {name: type(x) for name, x in BLANK.items() if x is not None}
 
 
 class Native(torch.nn.Module):
@@ -36,10 +36,14 @@ def blank(module: Module, old: Any) -> Any:
     return object.__new__(vars(module).get(CLASS, Native)) if old is None else old
 
 
-def fill(twin: Any, module: Module, convert: Convert) -> None:
-    from .boundary import call_ours
+def is_theirs(item: Any) -> bool:
+    """Whether it is a module of PyTorch's. For `isinstance`, an imported one is too."""
+    return issubclass(type(item), torch.nn.Module)
 
-    attributes: dict[str, Any] = _BLANK | {name: make() for name, make in _EMPTY.items()}
+
+def attributes_of(module: Module, convert: Convert) -> dict[str, Any]:
+    """As PyTorch's class keeps them."""
+    attributes: dict[str, Any] = BLANK | {name: make() for name, make in _EMPTY.items()}
     attributes["training"] = module.training
     for name, value in vars(module).items():
         if name in module._buffer_names:
@@ -49,12 +53,23 @@ def fill(twin: Any, module: Module, convert: Convert) -> None:
         elif name not in _OURS:
             attributes[name] = convert(value)
     attributes["_non_persistent_buffers_set"] = set(module._unsaved_names)
-    if module._hooks or type(twin) is Native:
+    return attributes
+
+
+def fill(twin: Any, module: Module, convert: Convert) -> None:
+    from .boundary import call_ours
+
+    attributes = attributes_of(module, convert)
+    if module._hooks or "_own_forward" in vars(module) or type(twin) is Native:
         attributes["_compiled_call_impl"] = lambda *args, **keywords: call_ours(
             _call, twin, *args, **keywords
         )
     vars(twin).clear()
     vars(twin).update(attributes, **{_SOURCE: (module, dict(vars(module)))})
+    derive(twin)
+
+
+def derive(twin: Any) -> None:
     if isinstance(twin, torch.nn.RNNBase):
         twin._flat_weight_refs = [None] * len(twin._flat_weights_names)
         twin._flat_weights = [getattr(twin, name, None) for name in twin._flat_weights_names]
@@ -77,15 +92,18 @@ def module_of(twin: Any) -> Module:
 
 def write_back(twin: Any, module: Module, convert: Convert) -> None:
     """Only what the twin's code has changed, so that a twin which outlives its call does no harm."""
+    from .copying import imported
+
     before, found = vars(twin)[_SOURCE][1], {}
     for name, value in vars(twin).items():
-        is_unused = name in _BLANK and name not in before and (value is None or name in _EMPTY) and not value
+        is_unused = name in BLANK and name not in before and (value is None or name in _EMPTY) and not value
         if not (is_unused or name in (*_MEMBERS, *_DERIVED, _SOURCE, "_compiled_call_impl")):
             found[name] = value
     found.pop("_non_persistent_buffers_set", None)
     for group in _MEMBERS:
         found |= vars(twin)[group]
     after = {name: convert(value) for name, value in found.items()}
+    after |= {name: imported(after[name]) for name in twin._modules if is_theirs(after[name])}
     names = {
         "_buffer_names": tuple(twin._buffers),
         "_unsaved_names": tuple(name for name in twin._buffers if name in twin._non_persistent_buffers_set),

@@ -155,6 +155,8 @@ def unwrap(item: Any) -> Any:
     kind = type(item)
     if kind in _CONSTANTS:
         return our_constant(item)
+    if kind is torch.Generator:
+        raise UnsupportedError("PyTorch's generators cannot draw here", help="use a compiled_grad.Generator")
     if kind is slice:
         return slice(*map(unwrap, (item.start, item.stop, item.step)))
     if kind is not Wrapper and issubclass(kind, torch.Tensor):

@@ -6,7 +6,7 @@ import torch
 
 import compiled_grad as cg
 from compiled_grad.exporting.capture import capture
-from compiled_grad.files import safetensors
+from compiled_grad.files.safetensors import encode
 
 
 def test_nested_arguments_and_results(export):
@@ -88,7 +88,7 @@ def test_every_dtype_and_any_name_pass_through(export, tmp_path):
     module = cg.load_module(export({"pick": (pick, (examples,))}, weights=tmp_path / "w.safetensors"))
     for result, argument in zip(module.pick(given), given, strict=True):
         assert result.dtype == argument.dtype and result.tolist() == [1, 1, 1]
-    saved = safetensors.torch.load(safetensors.encode(module.state()))
+    saved = safetensors.torch.load(encode(module.state()))
     assert {x.dtype for x in saved.values()} == {getattr(torch, name) for name in names}
     assert all(x.tolist() == [1, 0, 1] for x in saved.values())
 

@@ -128,7 +128,7 @@ def test_a_spoilt_file_is_refused(path, spoil, message, tmp_path):
     ("change", "message"),
     [
         ({"iree": "2.9.1"}, r"(?s)compiled by IREE 2\.9\.1.*pip install iree-base-runtime==2\.9\.1"),
-        ({"format": 2}, "has format 2"),
+        ({"format": 99}, "has format 99"),
         ({"targets": {"cuda": []}}, "has no code for 'cpu', only for cuda"),
     ],
 )

@@ -1,5 +1,6 @@
 """An exception or Ctrl-C in the middle of a trace, a compile or a step."""
 
+import dataclasses
 import os
 import signal
 import sys
@@ -67,7 +68,7 @@ def test_a_broken_trace_changes_nothing(fault, error):
 
 
 def break_a_pass(patch, folder):
-    patch.setattr(pipeline, "form_kernels", ctrl_c)
+    patch.setattr(pipeline, "form_kernels", dataclasses.replace(pipeline.form_kernels, run=ctrl_c))
 
 
 def replace_the_compiler(code):

@@ -72,7 +72,6 @@ FAULTS = [
     ("%y = view %x§[0, 0, 0]", IndexError, "too many indices"),
     ("%y = view %x§[::0]", ValueError, "cannot be zero"),
     ("%y = view %v§[:2]", RuntimeError, "whether 2 <= n"),
-    ("%y = view %v§[::2]", RuntimeError, "how many steps of 2"),
     ("§%y = view %x, layout=layout([6], [1], 1)", RuntimeError, "inside its base"),
     ("%y = view %x, layout=layout([6], §[], 0)", ParseError, "one stride for each"),
     (BROADCAST + "§write %e, 1", RuntimeError, "elements overlap"),

@@ -4,11 +4,14 @@ import re
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from compiled_grad.ir import parse
 from compiled_grad.ir.errors import CompilerError
+from compiled_grad.ir.interpreter import interpret
 from compiled_grad.ir.printer import format_graph
+from compiled_grad.ir.specialize import specialize
 from compiled_grad.passes import pipeline
 from compiled_grad.passes.emit import emit
 from compiled_grad.passes.pipeline import lower, passes, stages
@@ -194,7 +197,9 @@ def test_fusion_keeps_the_shape_in_which_regions_are_known_to_be_apart():
       %sums = sum %rows, axes=[1]
       return %sums
     }"""
-    assert sum(node.op == "kernel" for node in lower(parse(source), AVX2).nodes) == 2
+    x = np.arange(18, dtype=np.float32).reshape(3, 2, 3)
+    kernels = specialize(lower(parse(source), AVX2), {"n": 2})
+    assert interpret(kernels, np.zeros(2, bool), x)[0].tolist() == [[-2 - 5 - 8], [-11 - 14 - 17]]
 
 
 PASSES = {step.name: step for step in passes(AVX2)}

@@ -134,3 +134,8 @@ def test_an_error_names_the_models_line():
 
     with pytest.raises(cg.Error, match=r"(?s)index 5.*return x\[i\] \* 2"):
         compiled(pick)(torch.ones(2), torch.tensor([5]))
+
+
+def test_a_float_that_changes():
+    scaled = torch.compile(lambda x, scale: x * scale + scale, backend="compiled_grad")
+    assert [scaled(torch.ones(()), scale).item() for scale in (0.5, 1.5, 2.5)] == [1, 3, 5]

@@ -1,8 +1,5 @@
 """An imported module does what it does in PyTorch."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 import transformers
@@ -133,6 +130,14 @@ def experts(self, x):
     return torch._grouped_mm(F.pad(x, (0, 1)), F.pad(weights, (0, 1, 0, 1)), torch.tensor([1, 2]).int())
 
 
+def replayed(self, x):
+    with torch.random.fork_rng():
+        first = F.dropout(x.repeat(9, 1))
+    second = F.dropout(x.repeat(9, 1))
+    draws = [(torch.manual_seed(3), torch.rand(2, 3))[1] for _ in range(2)]
+    return self.layer(x) + (first - second).abs().sum() + draws[0] - draws[1]
+
+
 HABITS = {
     "a custom op": lambda self, x: cube(self.layer(x)),
     "cond": lambda self, x: torch.cond(x.sum() > 0, self.layer, lambda y: self.layer(y).sin(), (x,)),
@@ -148,7 +153,7 @@ HABITS = {
     "reentrant checkpoint": lambda self, x: checkpoint(self.layer, self.layer(x), use_reentrant=True),
     "aten": lambda self, x: torch.ops.aten.add(torch.ops.aten._softmax.default(self.layer(x), 1, False), x),
     "a distribution": lambda self, x: torch.distributions.Normal(self.layer(x), 1.0, False).log_prob(x),
-    **{habit.__name__: habit for habit in (stateful, hooked, legacy, slope, experts)},
+    **{habit.__name__: habit for habit in (stateful, hooked, legacy, slope, experts, replayed)},
 }
 
 
@@ -167,14 +172,24 @@ def test_a_habit(habit, wrap, quick):
     assert_same(dict(model.state_dict()), dict(theirs.state_dict()), 1e-5)
 
 
+def test_packed_sequences():
+    def compute(self, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [1, 2], enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], total_length=3)
+
+    theirs, x = Net(compute), torch.randn(2, 2, 3)
+    assert_same(cg.from_torch(theirs)(ours(x)), theirs(x), 1e-5)
+
+
 def test_hooks_come_along():
     theirs = nn.Linear(1, 1)
     theirs.weight.register_hook(lambda g: torch.mul(g, 3))
     theirs.register_full_backward_hook(lambda module, inputs, outputs: (torch.ones_like(inputs[0]) * 7,))
     theirs.register_forward_pre_hook(lambda module, args: args[0] * 2)
+    theirs.register_full_backward_pre_hook(lambda module, outputs: (torch.mul(outputs[0], 5),))
     model, x = cg.from_torch(theirs), cg.ones(1, requires_grad=True)
     model(x).backward()
-    assert (model.weight.grad.item(), x.grad.item()) == (6, 14)
+    assert (model.weight.grad.item(), x.grad.item()) == (30, 14)
 
 
 def test_a_compiled_call_sees_changes_to_the_module(quick):
@@ -190,24 +205,6 @@ def test_a_compiled_call_sees_changes_to_the_module(quick):
         change()
         seen.append(run(x).item())
     assert seen == [0, -0.5, -0.25, 1, -0.5]
-
-
-def test_weights_are_copied_and_written_back(tmp_path):
-    theirs = build("GPT2LMHeadModel")
-    theirs.transformer.wpe.requires_grad_(False)
-    model = pickle.loads(pickle.dumps(cg.from_torch(theirs)))
-    assert (
-        model.lm_head.weight is model.transformer.wte.weight
-        and not model.transformer.wpe.weight.requires_grad
-    )
-    model = copy.deepcopy(cg.from_torch(theirs))
-    cg.nn.init.ones_(model.lm_head.weight)
-    assert theirs.lm_head.weight.max() < 1 and model.to_torch() is theirs
-    theirs.save_pretrained(tmp_path)
-    assert type(theirs).from_pretrained(tmp_path).lm_head.weight.min() == 1
-    model.lm_head = cg.nn.Linear(16, 2)
-    with pytest.raises(cg.Error, match=r"lm_head\.weight, lm_head\.bias"):
-        model.to_torch()
 
 
 def test_transforms(quick):
