@@ -1,7 +1,7 @@
 """Fine-tune a published language model with LoRA on a text file, save the adapter, and export a module.
 
 The module trains and generates without Python. The script ends by printing a command that runs it.
-It needs PyTorch, transformers and peft, which define the model.
+It needs PyTorch, peft and transformers 5.27 or later, which define the model.
 """
 
 import argparse

@@ -60,7 +60,7 @@ def test_a_cache_that_is_passed_in_is_filled(wrap, quick):
     theirs, ids = build("GPT2LMHeadModel").eval(), torch.tensor([[3, 4, 5, 6]])
     run, cache = wrap(cg.from_torch(theirs)), transformers.DynamicCache(config=theirs.config)
     with cg.no_grad():
-        logits = [run(ours(part), past_key_values=cache).logits for part in ids.split([2, 1, 1], 1)]
+        logits = [run(ours(part), cache=cache).logits for part in ids.split([2, 1, 1], 1)]
     assert_same(cg.cat(logits, 1), theirs(ids).logits, 1e-5)
 
 
