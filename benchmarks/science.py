@@ -11,7 +11,9 @@ import compiled_grad as cg
 def wave(speed, steps, checkpoints=None):
     def step(t, state):
         before, now = state
-        bend = sum(now.roll(shift, axis) for axis in range(now.ndim) for shift in (-1, 1)) - 2 * now.ndim * now
+        bend = (
+            sum(now.roll(shift, axis) for axis in range(now.ndim) for shift in (-1, 1)) - 2 * now.ndim * now
+        )
         return now, 2 * now - before + speed * bend
 
     start = cg.rand_like(speed)

@@ -1,18 +1,20 @@
 """Special functions, with the names of `torch.special`. Many are ops under another name."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .core.names import unknown_name
 from .core.tensor import Tensor
 from .ir.eager.value import Value
-from .ir.primitives.elementwise import eq, exp, log, minimum, scale, sqrt, where
-from .ir.types import float64
+from .ir.primitives.elementwise import absolute, eq, exp, log, minimum, scale, sin, sqrt, where
 from .ir.primitives.elementwise import log1p as _log1p
-from .ops import FUNCTIONS, transcendental
-from .ops.floats import negated_where
+from .ir.types import float64
+from .ops import FUNCTIONS, bessel, transcendental
+from .ops.floats import is_infinite, negated_where
 from .ops.math import xlogy as _xlogy
-from .ops.pointwise import differentiated, pointwise
+from .ops.orthogonal import chebyshev, family
+from .ops.pointwise import differentiated, pointwise, unary
 from .ops.special import erfc as _erfc
 from .ops.special import erfcx as _erfcx
 from .ops.special import erfinv as _erfinv
@@ -24,8 +26,7 @@ _SAME = """
 digamma erf erfc erfinv exp2 expm1 i0 log1p log_softmax logit logsumexp polygamma round sinc softmax xlogy
 """
 _OPS = {name: name for name in _SAME.split()} | {"expit": "sigmoid", "gammaln": "lgamma", "psi": "digamma"}
-_OPS |= {"gammainc": "igamma", "gammaincc": "igammac", "multigammaln": "mvlgamma"}
-globals().update({name: FUNCTIONS[op] for name, op in _OPS.items()})
+_OPS |= {"gammainc": "igamma", "gammaincc": "igammac", "modified_bessel_i0": "i0", "multigammaln": "mvlgamma"}
 _ROOT_HALF, _ROOT_HALF_PI = math.sqrt(0.5), math.sqrt(math.pi / 2)
 
 
@@ -94,23 +95,49 @@ def zeta(input: Any, other: Any) -> Tensor:
     return pointwise(transcendental.zeta, input, other, to_float=True)
 
 
-def i0e(input: Tensor) -> Tensor:
-    """`exp(-abs(x)) * i0(x)`, which does not overflow."""
-    return pointwise(transcendental.i0e, input, to_float=True)
+def _spherical_j0(x: Value) -> Value:
+    return where(is_infinite(x), 0, where(absolute(x) < 1e-4, 1 - x * x / 6, sin(x) / x))
 
 
-def i1(input: Tensor) -> Tensor:
-    """The modified Bessel function of the first kind, of order 1."""
-    return pointwise(transcendental.i1, input, to_float=True)
+def _made(compute: Callable[..., Tensor], name: str, doc: str) -> None:
+    compute.__name__, compute.__doc__ = name, doc
+    _MADE[name] = compute
 
 
-def i1e(input: Tensor) -> Tensor:
-    """`exp(-abs(x)) * i1(x)`, which does not overflow."""
-    return pointwise(transcendental.i1e, input, to_float=True)
+_MADE = {name: FUNCTIONS[op] for name, op in _OPS.items()}
+for _name, _compute, _doc in (
+    ("i0e", bessel.i0e, "`exp(-abs(x)) * i0(x)`, which does not overflow."),
+    ("i1", bessel.i1, "The modified Bessel function of the first kind, of order 1."),
+    ("i1e", bessel.i1e, "`exp(-abs(x)) * i1(x)`, which does not overflow."),
+    ("modified_bessel_i1", bessel.i1, "The same as `i1`."),
+    ("modified_bessel_k0", lambda x: bessel.k0e(x) * exp(-x), "The one of the second kind, of order 0."),
+    ("modified_bessel_k1", lambda x: bessel.k1e(x) * exp(-x), "The one of the second kind, of order 1."),
+    ("scaled_modified_bessel_k0", bessel.k0e, "`exp(x) * modified_bessel_k0(x)`."),
+    ("scaled_modified_bessel_k1", bessel.k1e, "`exp(x) * modified_bessel_k1(x)`."),
+    ("bessel_j0", bessel.j0, "The Bessel function of the first kind, of order 0."),
+    ("bessel_j1", bessel.j1, "The Bessel function of the first kind, of order 1."),
+    ("bessel_y0", bessel.y0, "The Bessel function of the second kind, of order 0."),
+    ("bessel_y1", bessel.y1, "The Bessel function of the second kind, of order 1."),
+    ("spherical_bessel_j0", _spherical_j0, "`sin(x) / x`, which is 1 at 0."),
+):
+    _made(unary(_compute), _name, _doc)
 
+for _name, _recurrence, _doc in (
+    ("hermite_polynomial_h", lambda x, k, now, last: 2 * (x * now - k * last), "The physicists' Hermite"),
+    ("hermite_polynomial_he", lambda x, k, now, last: x * now - k * last, "The probabilists' Hermite"),
+    ("laguerre_polynomial_l", lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1), "The Laguerre"),
+    ("legendre_polynomial_p", lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1), "The Legendre"),
+):
+    _made(family(_recurrence), _name, f"{_doc} polynomial of degree `n`.")
 
-__all__ = ["entr", "erfcx", "i0e", "i1", "i1e", "log_ndtr", "ndtr", "ndtri", "xlog1py", "zeta"]
-__all__ += list(_OPS)
+for _letter, _before in zip("tuvw", (lambda x: x, lambda x: 0, lambda x: 1, lambda x: -1)):
+    _name, _doc = f"chebyshev_polynomial_{_letter}", f"Chebyshev's polynomial {_letter.upper()} of degree `n`"
+    _made(family(chebyshev, _before), _name, f"{_doc}.")
+    _made(family(chebyshev, _before, shifted=True), f"shifted_{_name}", f"{_doc}, at `2 * x - 1`.")
+
+globals().update(_MADE)
+__all__ = ["entr", "erfcx", "log_ndtr", "ndtr", "ndtri", "xlog1py", "zeta"]
+__all__ += list(_MADE)
 
 
 if not TYPE_CHECKING:

@@ -37,7 +37,7 @@ def files() -> dict[str, str]:
         "functional.pyi": _module(made),
         "functions.pyi": _module(functions),
         "layers.pyi": _layers(),
-        "special.pyi": _module({name: getattr(special, name) for name in special._OPS}),
+        "special.pyi": _module(special._MADE),
         "tensor.pyi": _tensor(),
     }
 

@@ -17,7 +17,6 @@ _INSTEAD = {
     "cholesky": "linalg.cholesky",
     "functional": "compiled_grad.func",
     "histogram": "histc",
-    "index_reduce": "scatter_reduce",
     "lu": "linalg.lu_factor",
     "qr": "linalg.qr",
     "resize_": "reshape",

@@ -185,7 +185,4 @@ class ByChance(Distribution):
         self.probs = logits_to_probs(given, True) if probs is None else given
         self.logits = given if probs is None else probs_to_logits(given, True)
 
-    @property
-    def param_shape(self) -> Size:
-        """The shape of `probs` and `logits`."""
-        return self.probs.shape
+    param_shape = derived(lambda self: self.probs.shape)

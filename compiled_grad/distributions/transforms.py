@@ -210,6 +210,7 @@ class ComposeTransform(Transform):
 
 
 identity_transform = ComposeTransform([])
+identity_transform.__doc__ = "`y = x`."
 
 
 class IndependentTransform(ComposeTransform):

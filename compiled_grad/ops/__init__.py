@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401
     arithmetic,
+    bessel,
     blas,
     comparison,
     convert,
@@ -10,6 +11,7 @@ from . import (  # noqa: F401
     decompositions,
     diagonals,
     differences,
+    divisors,
     exchange,
     extremes,
     floats,

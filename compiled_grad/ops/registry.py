@@ -67,7 +67,7 @@ def function(*aliases: str, **options: Any) -> Callable[[F], F]:
 
 def with_common_keywords(compute: F) -> F:
     """`out`, NumPy's `axis` and `keepdims`, and Python's types as dtypes."""
-    takes_tensor = compute.__annotations__.get("input") is Tensor
+    takes_tensor = next(iter(compute.__annotations__.items()), None) == ("input", Tensor)
 
     @functools.wraps(compute)
     def public(*args: Any, out: Any = None, **keywords: Any) -> Any:

@@ -158,3 +158,18 @@ def scatter_reduce_(
         count = maximum(hits + int(include_self), 1).cast(base.dtype)
         result = result / count if base.dtype.is_floating_point else floor_quotient(result, count)
     return copy_(self, wrap(where(hits > 0, result, base).reshape(self.shape)))
+
+
+@with_out_of_place(CONTIGUOUS)
+def index_reduce_(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """Like `index_add_`, but slices combine by "mean", "amax" or "amin"."""
+    axis, shape = axis_of(dim, self.ndim), list(self.shape)
+    shape[axis : axis + 1] = [index.numel()] * min(self.ndim, 1)
+    if index.ndim > 1 or list(source.shape) != shape or reduce == "sum":
+        raise ProgramError(
+            f"index_reduce needs a source of shape {tuple(shape)}, and a reduction other than sum"
+        )
+    places = index.long().reshape([size if i == axis else 1 for i, size in enumerate(shape)]).expand(shape)
+    return scatter_reduce_(self, dim, places, source, reduce, include_self=include_self)

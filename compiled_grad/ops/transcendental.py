@@ -1,4 +1,4 @@
-"""Special functions that are sums: Hurwitz's zeta, modified Bessel functions, and the incomplete gamma."""
+"""Special functions that are sums: Hurwitz's zeta and the incomplete gamma."""
 
 import math
 from typing import Any, NoReturn
@@ -9,11 +9,11 @@ from ..ir.eager.value import Value, apply, full
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.primitives.elementwise import absolute, eq, exp, floor, log, log1p, ne, scale, sqrt, where
 from ..ir.sizes import Size
-from ..ir.types import bool_, broadcast_shapes, float64, int64
+from ..ir.types import bool_, broadcast_shapes, int64
 from .arguments import integer
 from .floats import finfo, negated_where
 from .iteration import anywhere, for_each
-from .pointwise import binary, differentiated, pointwise, unary
+from .pointwise import binary, differentiated, pointwise
 from .registry import function, method, op
 from .special import ASYMPTOTIC, BERNOULLI, digamma, lgamma, polynomial
 
@@ -80,50 +80,6 @@ def mvlgamma(input: Tensor, p: int) -> Tensor:
         return sum((lgamma(x - k / 2) for k in range(p)), full(p * (p - 1) / 4 * math.log(math.pi), x.dtype))
 
     return pointwise(compute, input, to_float=True)
-
-
-def _bessel(x: Value, order: int, is_scaled: bool) -> Value:
-    """The power series, and from where it reaches the dtype's precision, Hankel's expansion."""
-    size, (switch, terms, far_terms) = absolute(x), (20, 36, 24) if x.dtype is float64 else (10, 19, 12)
-    # In terms of a ratio to the switch, so that no coefficient underflows.
-    near = [(switch / 2) ** (2 * k) / math.factorial(k) / math.factorial(k + order) for k in range(terms)]
-    far = [1.0]
-    for k in range(1, far_terms):
-        far.append(far[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
-    series = polynomial(size * size / switch**2, near) * (size / 2 if order else 1)
-    expansion, half = polynomial(1 / size, far) / sqrt(size * math.tau), exp(size / 2)
-    series, expansion = (series * exp(-size), expansion) if is_scaled else (series, expansion * half * half)
-    result = where(size < switch, series, expansion)
-    return negated_where(x < 0, result) if order else result
-
-
-def _i1_slope(x: Value, zeroth: Value, first: Value) -> Value:
-    is_tiny = absolute(x) < finfo(x.dtype).eps
-    return zeroth - where(is_tiny, zeroth / 2, first / where(is_tiny, 1, x))
-
-
-def _signed(x: Value, y: Value) -> Value:
-    return where(x > 0, y, where(x < 0, -y, 0))
-
-
-@differentiated(lambda g, x: scale(g, i1(x)))
-def i0(x: Value) -> Value:
-    return _bessel(x, 0, is_scaled=False)
-
-
-@differentiated(lambda g, x, out: scale(g, _i1_slope(x, i0(x), out)))
-def i1(x: Value) -> Value:
-    return _bessel(x, 1, is_scaled=False)
-
-
-@differentiated(lambda g, x, out: scale(g, i1e(x) - _signed(x, out)))
-def i0e(x: Value) -> Value:
-    return _bessel(x, 0, is_scaled=True)
-
-
-@differentiated(lambda g, x, out: scale(g, _i1_slope(x, i0e(x), out) - _signed(x, out)))
-def i1e(x: Value) -> Value:
-    return _bessel(x, 1, is_scaled=True)
 
 
 def _gamma_weight(a: Value, x: Value) -> Value:
@@ -211,4 +167,3 @@ def _igammac(a: Value, x: Value) -> Value:
 
 op(inplace=True, doc="The regularized lower incomplete gamma function.")(binary(_igamma, "igamma", True))
 op(inplace=True, doc="`1 - igamma(a, x)`, accurate for large x.")(binary(_igammac, "igammac", True))
-op(inplace=True, doc="The modified Bessel function of the first kind, of order 0.")(unary(i0))

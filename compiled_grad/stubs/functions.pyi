@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from compiled_grad.core.tensor import Size, Tensor
 from compiled_grad.ir.types import Array, DType
 from compiled_grad.ops import formats
+from compiled_grad.ops.decompositions import PLU, USV
 from compiled_grad.ops.extremes import Selection
 from compiled_grad.ops.linalg import SignedLog
 from compiled_grad.ops.random import Generator
@@ -85,6 +86,7 @@ def atleast_3d(*tensors: Any, out: Any = None) -> Tensor | Any: 'A view of each 
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (batch1 @ batch2)`.'
 def bernoulli(input: Tensor, p: Any = None, *, out: Any = None, generator: Any = None) -> Tensor: 'Ones with the given probabilities, and otherwise zeros.'
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0, *, out: Any = None) -> Tensor: 'How often each integer from 0 up occurs, or the sum of its `weights`.'
+def binomial(count: Tensor, prob: Tensor, generator: Any = None, *, out: Any = None) -> Tensor: 'The numbers of successes in `count` trials, each of which has the probability `prob`.'
 def bitwise_and(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input & other`.'
 def bitwise_left_shift(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input << other`.'
 def bitwise_not(input: Tensor, *, out: Any = None) -> Tensor: '`~input`, for integers and booleans.'
@@ -102,6 +104,8 @@ def cartesian_prod(*tensors: Tensor, out: Any = None) -> Tensor: 'A row for each
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Any = None, axis: int = 0) -> Tensor: 'Join tensors along a dimension that they have.'
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = 'use_mm_for_euclid_dist_if_necessary', *, out: Any = None) -> Tensor: 'The `p`-norm distance between each row of one matrix and each of another.\n\nEvery `compute_mode` takes differences: a matrix product would cancel for points that are close.'
 def ceil(input: Tensor, *, out: Any = None) -> Tensor: 'Rounded up.'
+def cholesky_inverse(input: Tensor, upper: bool = False, *, out: Any = None) -> Tensor: 'The inverse of the matrix whose Cholesky factor this is.'
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Any = None) -> Tensor: 'X such that `A @ X == input`, where `input2` is the Cholesky factor of A.'
 def chunk(input: Tensor, chunks: int, dim: int = 0, *, axis: int = 0) -> Parts: 'Up to `chunks` views along `dim`, of one size but for the last.'
 def clamp(input: Tensor, min: Any = None, max: Any = None, *, out: Any = None) -> Tensor: 'Each element, kept between `min` and `max`.\n\nUnlike `maximum`, this passes on all of the gradient at a bound.'
 def clamp_max(input: Tensor, max: Any, *, out: Any = None) -> Tensor: 'Each element, or `max` if that is smaller.'
@@ -185,10 +189,12 @@ def from_numpy(ndarray: Array, *, out: Any = None) -> Tensor: "A tensor in the a
 def full(size: Any, fill_value: Any, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'A tensor with `fill_value` throughout.'
 def full_like(input: Tensor, fill_value: Any, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: '`full`, with the shape, dtype, device and memory order of `input`.'
 def gather(input: Tensor, dim: int, index: Tensor, *, out: Any = None, sparse_grad: bool = False) -> Tensor: 'The elements whose positions along `dim` are in `index`, in the shape of `index`.'
+def gcd(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The greatest common divisor.'
 def ge(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input >= other`.'
 def ger(input: Tensor, vec2: Tensor, *, out: Any = None) -> Tensor: 'The matrix of each element of one vector times each of another.'
 def get_default_dtype() -> DType: "The dtype that Python's floats take: at first, float32."
 def get_rng_state(*, out: Any = None) -> Tensor: "A copy of the default generator's state."
+def gradient(input: Tensor, *, out: Any = None, spacing: Any = 1, dim: int | Sequence[int] | None = None, edge_order: int = 1, axis: int | Sequence[int] | None = None) -> tuple[Tensor, ...]: 'The derivative along each dimension, by central differences. A spacing is a step or the coordinates.'
 def greater(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input > other`.'
 def greater_equal(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input >= other`.'
 def gt(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input > other`.'
@@ -197,11 +203,15 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0, *, out
 def hsplit(input: Tensor, indices_or_sections: Any) -> Parts: "`tensor_split` along dimension 1, or along a vector's only one."
 def hstack(tensors: Sequence[Tensor], *, out: Any = None) -> Tensor: 'Join along dimension 1, or vectors end to end.'
 def hypot(input: Any, other: Any, *, out: Any = None) -> Tensor: '`sqrt(x**2 + y**2)`, without its overflow.'
+def i0(input: Tensor, *, out: Any = None) -> Tensor: 'The modified Bessel function of the first kind, of order 0.'
+def igamma(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The regularized lower incomplete gamma function.'
+def igammac(input: Any, other: Any, *, out: Any = None) -> Tensor: '`1 - igamma(a, x)`, accurate for large x.'
 from compiled_grad.ops.floats import iinfo as iinfo
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Any = None, alpha: Any = 1) -> Tensor: 'Like `index_add_`, but on a copy, which it returns.'
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Any = None) -> Tensor: 'Like `index_copy_`, but on a copy, which it returns.'
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Any, *, out: Any = None) -> Tensor: 'Like `index_fill_`, but on a copy, which it returns.'
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False, *, out: Any = None) -> Tensor: 'Like `index_put_`, but on a copy, which it returns.'
+def index_reduce(input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, out: Any = None, include_self: bool = True) -> Tensor: 'Like `index_reduce_`, but on a copy, which it returns.'
 def index_select(input: Tensor, dim: int, index: Tensor, *, out: Any = None) -> Tensor: 'The slices along `dim` at a vector of indices.'
 def initial_seed() -> int: 'The seed of the default generator.'
 def inner(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The dot products along the last dimensions, for every pair of rows.'
@@ -218,6 +228,7 @@ def isneginf(input: Tensor, *, out: Any = None) -> Tensor: 'Where an element is 
 def isposinf(input: Tensor, *, out: Any = None) -> Tensor: 'Where an element is plus infinity.'
 def kron(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The Kronecker product: a copy of `other` for each element of `input`, scaled by it.'
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False, *, out: Any = None, axis: int = -1, keepdims: bool = False) -> Selection: 'The `k`-th smallest values along `dim`, counted from 1, and their indices.'
+def lcm(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The least common multiple.'
 def ldexp(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * 2**other`.\n\nAs in PyTorch, only a float with an integer exponent is safe from an overflow of the power.'
 def le(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input <= other`.'
 def lerp(input: Tensor, end: Tensor, weight: Any, *, out: Any = None) -> Tensor: '`input + weight * (end - input)`.'
@@ -251,11 +262,14 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None
 @overload
 def logsumexp(input: Tensor, *, axis: Any, keepdims: bool = False, keepdim: bool = False, out: Any = None) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
 def lt(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input < other`.'
+def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor, *, out: Any = None) -> Tensor: '`linalg.lu_solve`, with the right-hand side first.'
+def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True, *, out: Any = None) -> PLU: 'The three matrices of `linalg.lu`, from the results of `linalg.lu_factor`.'
 def manual_seed(seed: int) -> Generator: "Seed the default generator, for every device. The numbers are not PyTorch's."
 def masked_fill(input: Tensor, mask: Tensor, value: Any, *, out: Any = None) -> Tensor: 'A copy with `value` where the mask is true.'
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor, *, out: Any = None) -> Tensor: 'A copy with the elements of `source`, in order, where the mask is true.'
 def masked_select(input: Tensor, mask: Tensor, *, out: Any = None) -> Tensor: 'The elements where the mask is true, as a vector.'
 def matmul(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
+def matrix_exp(A: Tensor, *, out: Any = None) -> Tensor: 'The exponential of each square matrix.'
 def matrix_power(A: Tensor, n: int, *, out: Any = None) -> Tensor: 'Each square matrix multiplied by itself `n` times, or for a negative `n`, its inverse.'
 @overload
 def max(input: Tensor, *, out: Any = None, other: Tensor | None = None) -> Tensor: 'The maximum. Of all the elements, along a dimension with the indices, or of two tensors.'
@@ -291,6 +305,7 @@ def mul(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * other`.
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, out: Any = None, generator: Any = None) -> Tensor: 'Draw `num_samples` indices from each row, in proportion to its weights.'
 def multiply(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * other`.'
 def mv(input: Tensor, vec: Tensor, *, out: Any = None) -> Tensor: 'The product of a matrix and a vector.'
+def mvlgamma(input: Tensor, p: int, *, out: Any = None) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
 def nan_to_num(input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None, *, out: Any = None) -> Tensor: 'Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers.'
 def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `mean`, but NaNs are left out.'
 @overload
@@ -320,6 +335,9 @@ def ones(*sizes: Any, out: Any = None, size: Any = None, dtype: DType | None = N
 def ones_like(input: Tensor, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: '`ones`, with the shape, dtype, device and memory order of `input`.'
 def outer(input: Tensor, vec2: Tensor, *, out: Any = None) -> Tensor: 'The matrix of each element of one vector times each of another.'
 def permute(input: Tensor, *order: Any, out: Any = None, dims: Any = None) -> Tensor: 'A view with the dimensions in the given order.'
+def pinverse(input: Tensor, rcond: float = 1e-15, *, out: Any = None) -> Tensor: '`linalg.pinv`, with a smaller default tolerance.'
+def poisson(input: Tensor, generator: Any = None, *, out: Any = None) -> Tensor: 'Draws from Poisson distributions with these rates.'
+def polygamma(n: int, input: Tensor, *, out: Any = None) -> Tensor: 'The derivative of order `n` of `digamma`.'
 def positive(input: Tensor, *, out: Any = None) -> Tensor: 'The tensor itself.'
 def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor: 'Each element to the power `exponent`.'
 def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The product along `dim`, or of all elements.'
@@ -387,6 +405,7 @@ def std_mean(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: boo
 def sub(input: Any, other: Any, *, out: Any = None, alpha: Any = 1) -> Tensor: '`input - alpha * other`.'
 def subtract(input: Any, other: Any, *, out: Any = None, alpha: Any = 1) -> Tensor: '`input - alpha * other`.'
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The sum along `dim`, or of all elements. Integers and booleans give int64.'
+def svd(input: Tensor, some: bool = True, compute_uv: bool = True, *, out: Any = None) -> USV: '`linalg.svd`, with V in place of its transpose. `some` is the opposite of `full_matrices`.'
 def swapaxes(input: Tensor, dim0: int, dim1: int, *, out: Any = None) -> Tensor: 'A view with two dimensions swapped.'
 def swapdims(input: Tensor, dim0: int, dim1: int, *, out: Any = None) -> Tensor: 'A view with two dimensions swapped.'
 def t(input: Tensor, *, out: Any = None) -> Tensor: "A matrix's transpose, as a view."

@@ -8,6 +8,7 @@ from compiled_grad.core.devices import device as _device
 from compiled_grad.core.tensor import Size, Tensor
 from compiled_grad.ir.types import Array, DType
 from compiled_grad.ops import formats
+from compiled_grad.ops.decompositions import USV
 from compiled_grad.ops.extremes import Selection
 from compiled_grad.ops.formats import layout as _layout
 from compiled_grad.ops.linalg import SignedLog
@@ -177,6 +178,8 @@ class Methods(Casts):
     def ceil(self) -> Tensor: 'Rounded up.'
     def ceil_(self) -> Tensor: 'Like `ceil`, but in place.'
     def char(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as int8: itself, if it is that already.'
+    def cholesky_inverse(self, upper: bool = False) -> Tensor: 'The inverse of the matrix whose Cholesky factor this is.'
+    def cholesky_solve(self, input2: Tensor, upper: bool = False) -> Tensor: 'X such that `A @ X == input`, where `input2` is the Cholesky factor of A.'
     def chunk(self, chunks: int, dim: int = 0, *, axis: int = 0) -> Parts: 'Up to `chunks` views along `dim`, of one size but for the last.'
     def clamp(self, min: Any = None, max: Any = None) -> Tensor: 'Each element, kept between `min` and `max`.\n\nUnlike `maximum`, this passes on all of the gradient at a bound.'
     def clamp_(self, min: Any = None, max: Any = None) -> Tensor: 'Like `clamp`, but in place.'
@@ -291,6 +294,8 @@ class Methods(Casts):
     def frac(self) -> Tensor: '`x - trunc(x)`.'
     def frac_(self) -> Tensor: 'Like `frac`, but in place.'
     def gather(self, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor: 'The elements whose positions along `dim` are in `index`, in the shape of `index`.'
+    def gcd(self, other: Any) -> Tensor: 'The greatest common divisor.'
+    def gcd_(self, other: Any) -> Tensor: 'Like `gcd`, but in place.'
     def ge(self, other: Any) -> Tensor: 'Where `input >= other`.'
     def ge_(self, other: Any) -> Tensor: 'Like `ge`, but in place.'
     def geometric_(self, p: float, *, generator: Any = None) -> Tensor: 'Fill with the numbers of trials up to a first success, whose probability is `p`.'
@@ -309,6 +314,12 @@ class Methods(Casts):
     def hsplit(self, indices_or_sections: Any) -> Parts: "`tensor_split` along dimension 1, or along a vector's only one."
     def hypot(self, other: Any) -> Tensor: '`sqrt(x**2 + y**2)`, without its overflow.'
     def hypot_(self, other: Any) -> Tensor: 'Like `hypot`, but in place.'
+    def i0(self) -> Tensor: 'The modified Bessel function of the first kind, of order 0.'
+    def i0_(self) -> Tensor: 'Like `i0`, but in place.'
+    def igamma(self, other: Any) -> Tensor: 'The regularized lower incomplete gamma function.'
+    def igamma_(self, other: Any) -> Tensor: 'Like `igamma`, but in place.'
+    def igammac(self, other: Any) -> Tensor: '`1 - igamma(a, x)`, accurate for large x.'
+    def igammac_(self, other: Any) -> Tensor: 'Like `igammac`, but in place.'
     def index_add(self, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor: 'Like `index_add_`, but on a copy, which it returns.'
     def index_add_(self, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor: 'Add `alpha` times each slice of `source` to the slice along `dim` that `index` names.'
     def index_copy(self, dim: int, index: Tensor, source: Tensor) -> Tensor: 'Like `index_copy_`, but on a copy, which it returns.'
@@ -317,6 +328,8 @@ class Methods(Casts):
     def index_fill_(self, dim: int, index: Tensor, value: Any) -> Tensor: 'Fill the slices along `dim` that `index` names.'
     def index_put(self, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor: 'Like `index_put_`, but on a copy, which it returns.'
     def index_put_(self, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor: '`self[indices] = values`, or with `accumulate`, add every value.'
+    def index_reduce(self, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True) -> Tensor: 'Like `index_reduce_`, but on a copy, which it returns.'
+    def index_reduce_(self, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True) -> Tensor: 'Like `index_add_`, but slices combine by "mean", "amax" or "amin".'
     def index_select(self, dim: int, index: Tensor) -> Tensor: 'The slices along `dim` at a vector of indices.'
     def inner(self, other: Tensor) -> Tensor: 'The dot products along the last dimensions, for every pair of rows.'
     def inverse(self) -> Tensor: 'The inverse of each square matrix.'
@@ -348,6 +361,8 @@ class Methods(Casts):
     def kron(self, other: Tensor) -> Tensor: 'The Kronecker product: a copy of `other` for each element of `input`, scaled by it.'
     def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False, *, axis: int = -1, keepdims: bool = False) -> Selection: 'The `k`-th smallest values along `dim`, counted from 1, and their indices.'
     layout: _layout
+    def lcm(self, other: Any) -> Tensor: 'The least common multiple.'
+    def lcm_(self, other: Any) -> Tensor: 'Like `lcm`, but in place.'
     def ldexp(self, other: Any) -> Tensor: '`input * 2**other`.\n\nAs in PyTorch, only a float with an integer exponent is safe from an overflow of the power.'
     def ldexp_(self, other: Any) -> Tensor: 'Like `ldexp`, but in place.'
     def le(self, other: Any) -> Tensor: 'Where `input <= other`.'
@@ -397,6 +412,7 @@ class Methods(Casts):
     def long(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as int64: itself, if it is that already.'
     def lt(self, other: Any) -> Tensor: 'Where `input < other`.'
     def lt_(self, other: Any) -> Tensor: 'Like `lt`, but in place.'
+    def lu_solve(self, LU_data: Tensor, LU_pivots: Tensor) -> Tensor: '`linalg.lu_solve`, with the right-hand side first.'
     @property
     def mH(self) -> Tensor: 'A view with the last two dimensions swapped.'
     @property
@@ -407,6 +423,7 @@ class Methods(Casts):
     def masked_scatter_(self, mask: Tensor, source: Tensor) -> Tensor: "The source's elements go, in order, to where the mask is true."
     def masked_select(self, mask: Tensor) -> Tensor: 'The elements where the mask is true, as a vector.'
     def matmul(self, other: Tensor) -> Tensor: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
+    def matrix_exp(self) -> Tensor: 'The exponential of each square matrix.'
     def matrix_power(self, n: int) -> Tensor: 'Each square matrix multiplied by itself `n` times, or for a negative `n`, its inverse.'
     @overload
     def max(self, *, other: Tensor | None = None) -> Tensor: 'The maximum. Of all the elements, along a dimension with the indices, or of two tensors.'
@@ -443,6 +460,8 @@ class Methods(Casts):
     def multiply(self, other: Any) -> Tensor: '`input * other`.'
     def multiply_(self, other: Any) -> Tensor: 'Like `mul`, but in place.'
     def mv(self, vec: Tensor) -> Tensor: 'The product of a matrix and a vector.'
+    def mvlgamma(self, p: int) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
+    def mvlgamma_(self, p: int) -> Tensor: 'Like `mvlgamma`, but in place.'
     def nan_to_num(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor: 'Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers.'
     def nan_to_num_(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor: 'Like `nan_to_num`, but in place.'
     def nanmean(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `mean`, but NaNs are left out.'
@@ -487,6 +506,9 @@ class Methods(Casts):
     def outer(self, vec2: Tensor) -> Tensor: 'The matrix of each element of one vector times each of another.'
     def permute(self, *order: Any, dims: Any = None) -> Tensor: 'A view with the dimensions in the given order.'
     def pin_memory(self) -> Tensor: 'The tensor itself: no memory is pinned.'
+    def pinverse(self, rcond: float = 1e-15) -> Tensor: '`linalg.pinv`, with a smaller default tolerance.'
+    def polygamma(self, n: int) -> Tensor: 'The derivative of order `n` of `digamma`.'
+    def polygamma_(self, n: int) -> Tensor: 'Like `polygamma`, but in place.'
     def positive(self) -> Tensor: 'The tensor itself.'
     def pow(self, exponent: Any) -> Tensor: 'Each element to the power `exponent`.'
     def pow_(self, exponent: Any) -> Tensor: 'Like `pow`, but in place.'
@@ -579,6 +601,7 @@ class Methods(Casts):
     def subtract_(self, other: Any, *, alpha: Any = 1) -> Tensor: 'Like `sub`, but in place.'
     def sum(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The sum along `dim`, or of all elements. Integers and booleans give int64.'
     def sum_to_size(self, *size: Any) -> Tensor: 'Sum over the dimensions along which `size` would broadcast to this shape.'
+    def svd(self, some: bool = True, compute_uv: bool = True) -> USV: '`linalg.svd`, with V in place of its transpose. `some` is the opposite of `full_matrices`.'
     def swapaxes(self, dim0: int, dim1: int) -> Tensor: 'A view with two dimensions swapped.'
     def swapaxes_(self, dim0: int, dim1: int) -> Tensor: 'Like `transpose`, but this tensor itself becomes the view.'
     def swapdims(self, dim0: int, dim1: int) -> Tensor: 'A view with two dimensions swapped.'

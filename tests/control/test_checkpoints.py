@@ -157,3 +157,43 @@ def test_explain_says_what_a_loop_will_keep():
 def test_no_checkpoints_is_refused():
     with pytest.raises(ValueError, match="None or positive"):
         sines(leaf(), 3, 0)
+
+
+@interpreted()
+def test_forward_mode_needs_no_bound():
+    def root(x):
+        return cg.while_loop(lambda r: (r * r - x).abs().amax() > 1e-5, lambda r: (r + x / r) / 2, x)
+
+    assert_close(cg.compile(cg.func.jacfwd(root))(cg.tensor([4.0, 25.0])), [[0.25, 0], [0, 0.1]], 1e-4)
+
+
+@interpreted(passes=False)
+def test_a_functions_own_jvp_counts_in_a_loop_around_and_within_compile():
+    class Steep(cg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_forward(x)
+            return x + 1
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return tangent * ctx.saved_tensors[0]
+
+    def tangent(function, x):
+        return cg.func.jvp(function, (x,), (cg.ones(()),))[1]
+
+    def loop(x):
+        return cg.fori_loop(0, 3, lambda t, y: Steep.apply(y), x)
+
+    x = cg.tensor(2.0)
+    got = tangent(loop, x), tangent(cg.compile(loop), x), cg.compile(partial(tangent, loop))(x)
+    assert [y.item() for y in got] == [2 * 3 * 4] * 3
+
+
+def test_an_exported_module_has_the_gradient(tmp_path):
+    def gradient(x, checkpoints):
+        return cg.func.grad(lambda x: sines(x, 7, checkpoints).sum())(x)
+
+    x = leaf(3).detach()
+    cg.export(tmp_path / "model.vmfb", {"gradient": (partial(gradient, checkpoints=2), (x,))}, cpu="host")
+    assert_close(gradient(x, None), cg.load_module(tmp_path / "model.vmfb").gradient(x.numpy()))

@@ -50,6 +50,7 @@ FAMILIES = {
 def in_float64():
     """Some of PyTorch's families mix the default dtype with that of their parameters."""
     torch.manual_seed(0)
+    cg.manual_seed(1)
     torch.set_default_dtype(torch.float64)
     cg.set_default_dtype(cg.float64)
     yield
@@ -137,7 +138,7 @@ def test_compiled_samplers_draw_the_same():
 
     a = cg.tensor([0.5, 3.0], dtype=cg.float64, requires_grad=True)
     expected = draw(a)
-    cg.manual_seed(0)
+    cg.manual_seed(1)
     assert_same(cg.compile(draw)(a), expected)
 
 

@@ -414,7 +414,7 @@ def test_ctc_loss_behind_a_log_softmax(compile):
     def results(T):
         x = T.arange(90.0).double().sin().reshape(6, 3, 5).requires_grad_()
         targets, lengths = T.tensor([1, 1, 2, 3, 3, 3, 4]), T.tensor([3, 3, 1])  # the second does not fit
-        loss = T.nn.CTCLoss(zero_infinity=True)(x.log_softmax(2), targets, (6, 4, 2), lengths)
+        loss = T.nn.CTCLoss(zero_infinity=True)(x.log_softmax(2), targets, T.tensor([6, 4, 2]), lengths)
         return loss, T.autograd.grad(loss, x)
 
     assert_same(compile(lambda: results(cg))(), results(torch))
@@ -423,7 +423,10 @@ def test_ctc_loss_behind_a_log_softmax(compile):
 @pytest.mark.parametrize("align_corners", [False, True])
 def test_a_spatial_transformer(align_corners):
     def results(T):
-        x, theta = T.arange(40.0).double().sin().reshape(2, 1, 4, 5), T.arange(12.0).double().cos().view(2, 2, 3)
+        x, theta = (
+            T.arange(40.0).double().sin().reshape(2, 1, 4, 5),
+            T.arange(12.0).double().cos().view(2, 2, 3),
+        )
         grid = T.nn.functional.affine_grid(theta.requires_grad_(), (2, 1, 3, 6), align_corners)
         y = T.nn.functional.grid_sample(x, grid, "bicubic", "reflection", align_corners)
         return y, T.autograd.grad(y.square().sum(), theta)

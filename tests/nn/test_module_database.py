@@ -10,6 +10,7 @@ import compiled_grad as cg
 ENTRIES = {
     entry.module_cls.__name__: entry for entry in module_db if hasattr(cg.nn, entry.module_cls.__name__)
 }
+del ENTRIES["CTCLoss"]  # PyTorch's gradient is right only behind a `log_softmax`: see test_layers.py
 MOST_SAMPLES = 40  # for each entry and mode
 
 pytestmark = pytest.mark.filterwarnings("ignore")

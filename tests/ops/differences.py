@@ -120,6 +120,11 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.ROUNDING,
+        "special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1",
+        "PyTorch's have about seven digits, in float64 too.",
+    ),
+    Difference(
+        Relaxed.ROUNDING,
         "cov F.hinge_embedding_loss",
         "Terms cancel in some samples, and are rounded in another order.",
     ),
@@ -144,7 +149,11 @@ DIFFERENCES = [
         "norm.nuc",
         "Use `linalg.matrix_norm`.",
     ),
-    Difference(Relaxed.REFUSED, "scatter scatter_reduce.prod", "A scatter cannot reduce by multiplying."),
+    Difference(
+        Relaxed.REFUSED,
+        "index_reduce.prod scatter scatter_reduce.prod",
+        "A scatter cannot reduce by multiplying.",
+    ),
     Difference(Relaxed.REFUSED, "F.embedding F.embedding_bag", "There are no sparse gradients."),
     Difference(Relaxed.REFUSED, "addbmm", "An in-place op never resizes its tensor."),
     Difference(

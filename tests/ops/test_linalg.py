@@ -135,3 +135,19 @@ def test_failures_are_reported_for_each_matrix(name):
     function, theirs = getattr(cg.linalg, name), getattr(torch.linalg, name)(torch.tensor(a))
     for ours in (function(cg.tensor(a)), cg.compile(function)(cg.tensor(a))):
         assert_same((ours[0][0], ours[-1]), (theirs[0][0], theirs[-1]))
+
+
+def test_under_vmap_and_forward_mode():
+    def results(T):
+        def one(a):
+            return (
+                T.linalg.eigvalsh(a @ a.T),
+                T.linalg.svdvals(a),
+                T.linalg.matrix_exp(a),
+                T.linalg.solve(a, a.T),
+            )
+
+        a = T.tensor(np.stack([MATRIX[:3, :3], 4 * MATRIX[1:, 1:]]))
+        return T.func.jvp(T.vmap(one), (a,), (a.cos(),))
+
+    assert_same(results(cg), results(torch))

@@ -106,4 +106,4 @@ def test_every_difference_names_entries_that_exist():
 
 
 def test_no_op_has_dropped_out_of_the_comparison():
-    assert len(ENTRIES) >= 530
+    assert len(ENTRIES) >= 560

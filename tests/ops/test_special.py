@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 
 import compiled_grad as cg
@@ -19,6 +20,24 @@ CASES = {
         (np.append(POSITIVE[8:], [0, np.inf, -1])[:, None], np.append(POSITIVE, [0, np.inf])),
     ),
 }
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["j0", "j1", "y0", "y1", "k0e", "k1e"])
+def test_bessel_functions_against_scipy(name, dtype):
+    """PyTorch's have fewer digits, and no derivatives."""
+    ours = getattr(cg.special, f"scaled_modified_bessel_{name[:2]}" if "k" in name else f"bessel_{name}")
+    x = np.concatenate([np.geomspace(1e-12, 1, 50), np.linspace(0, 40, 101), [-1.5]]).astype(dtype)
+    expected, tolerance = getattr(scipy.special, name)(x.astype(float)), 100 * np.finfo(dtype).eps
+    np.testing.assert_allclose(ours(cg.tensor(x)).numpy(), expected, tolerance, tolerance)
+    assert cg.autograd.gradcheck(ours, cg.tensor([0.3, 25], dtype=cg.float64, requires_grad=True))
+
+
+def test_a_polynomial_of_a_known_degree_has_a_derivative():
+    x = cg.tensor(0.5, requires_grad=True)
+    assert cg.autograd.grad(cg.special.chebyshev_polynomial_t(x, 4), x)[0].item() == 32 / 8 - 16 / 2
+    with pytest.raises(NotImplementedError, match="Python integer"):
+        cg.special.chebyshev_polynomial_t(x, cg.tensor(4)).backward()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-8)])
