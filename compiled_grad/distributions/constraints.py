@@ -1,7 +1,6 @@
 """The sets in which parameters and samples lie."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
@@ -37,6 +36,7 @@ __all__ = [
     "symmetric",
     "unit_interval",
 ]
+Bound = Tensor | float
 
 
 class Constraint:
@@ -79,7 +79,7 @@ class _Named(Constraint):
 class greater_than(Constraint):
     """The numbers above a bound."""
 
-    def __init__(self, lower_bound: Any) -> None:
+    def __init__(self, lower_bound: Bound) -> None:
         self.lower_bound = lower_bound
 
     def check(self, value: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class greater_than_eq(greater_than):
 class less_than(Constraint):
     """The numbers below a bound."""
 
-    def __init__(self, upper_bound: Any) -> None:
+    def __init__(self, upper_bound: Bound) -> None:
         self.upper_bound = upper_bound
 
     def check(self, value: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class less_than(Constraint):
 class interval(Constraint):
     """The numbers from one bound to another, both included."""
 
-    def __init__(self, lower_bound: Any, upper_bound: Any) -> None:
+    def __init__(self, lower_bound: Bound, upper_bound: Bound) -> None:
         self.lower_bound, self.upper_bound = lower_bound, upper_bound
 
     def check(self, value: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class multinomial(Constraint):
 
     is_discrete, event_dim = True, 1
 
-    def __init__(self, upper_bound: Any) -> None:
+    def __init__(self, upper_bound: Bound) -> None:
         self.upper_bound = upper_bound
 
     def check(self, value: Tensor) -> Tensor:

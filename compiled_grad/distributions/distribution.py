@@ -35,7 +35,7 @@ class Distribution:
     def __init__(
         self,
         batch_shape: Sequence[Any] = (),
-        event_shape: Sequence[int] = (),
+        event_shape: Sequence[Any] = (),
         validate_args: bool | None = None,
     ) -> None:
         self.batch_shape, self.event_shape = Size(batch_shape), Size(event_shape)

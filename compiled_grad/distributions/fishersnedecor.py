@@ -30,7 +30,8 @@ class FisherSnedecor(Distribution):
         return (2 * self.mean**2 * (m + n - 2) / (m * (n - 4))).where(n > 4, math.nan)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        first, second = (Gamma(df / 2, df / 2, False).rsample(sample_shape) for df in (self.df1, self.df2))
+        first: Tensor = Gamma(self.df1 / 2, self.df1 / 2, validate_args=False).rsample(sample_shape)
+        second: Tensor = Gamma(self.df2 / 2, self.df2 / 2, validate_args=False).rsample(sample_shape)
         return (first / second).clamp(min=finfo(first.dtype).tiny)
 
     def _log_prob(self, value: Tensor) -> Tensor:

@@ -28,4 +28,4 @@ class Geometric(ByChance):
         return xlog1py(value, -self.probs) + self.probs.log()
 
     def entropy(self) -> Tensor:
-        return -logsigmoid(self.logits) - self.mean * logsigmoid(-self.logits)
+        return -logsigmoid(self.logits) - (1 / self.probs - 1) * logsigmoid(-self.logits)

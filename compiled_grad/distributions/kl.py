@@ -139,8 +139,9 @@ def _laplace(p: Laplace, q: Laplace) -> Tensor:
 
 @register_kl(Gumbel, Gumbel)
 def _gumbel(p: Gumbel, q: Gumbel) -> Tensor:
+    gap: Tensor = p.mean - q.loc
     tail = ((q.loc - p.loc) / q.scale + (1 + p.scale / q.scale).lgamma()).exp()
-    return q.scale.log() + (p.mean - q.loc) / q.scale + tail - p.entropy()
+    return q.scale.log() + gap / q.scale + tail - p.entropy()
 
 
 @register_kl(Pareto, Pareto)
@@ -152,7 +153,7 @@ def _pareto(p: Pareto, q: Pareto) -> Tensor:
 @_for([Beta, ContinuousBernoulli, Uniform], [Uniform])
 def _from_uniform(p: Distribution, q: Uniform) -> Tensor:
     is_within = (q.low <= p.support.lower_bound) & (q.high >= p.support.upper_bound)
-    return (q.entropy() - p.entropy()).where(is_within, math.inf)  # type: ignore[no-any-return]
+    return (q.entropy() - p.entropy()).where(is_within, math.inf)
 
 
 # The logarithms of these densities are linear or quadratic, so that a few moments give their means.
@@ -176,9 +177,9 @@ def _from_continuous_bernoulli(p: Distribution, q: ContinuousBernoulli) -> Tenso
 
 @_for([Exponential, Gamma], [Gamma])
 def _from_gamma(p: Exponential | Gamma, q: Gamma) -> Tensor:
-    logarithm = (p.mean * p.rate).digamma() - p.rate.log()
+    logarithm: Tensor = (p.mean * p.rate).digamma() - p.rate.log()
     a = q.concentration
-    return a.lgamma() - a * q.rate.log() - (a - 1) * logarithm + q.rate * p.mean - p.entropy()
+    return a.lgamma() - a * q.rate.log() - (a - 1) * logarithm + q.rate * as_tensor(p.mean) - p.entropy()
 
 
 @register_kl(Independent, Independent)

@@ -15,6 +15,7 @@ class Multinomial(Distribution):
     """How often each class comes in `total_count` categorical draws."""
 
     arg_constraints = Categorical.arg_constraints
+    total_count: int
 
     def __init__(
         self, total_count: int = 1, probs: Any = None, logits: Any = None, validate_args: bool | None = None

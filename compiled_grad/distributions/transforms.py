@@ -9,12 +9,12 @@ from typing import Any
 
 from ..core.tensor import Size, Tensor
 from ..ir.errors import ArgumentError, UnsupportedError
-from ..ir.types import broadcast_shapes
 from ..nn.functional import logsigmoid, pad, softplus
 from ..ops.creation import arange, as_tensor
 from ..ops.diagonals import tril_indices
 from ..ops.floats import finfo
 from ..ops.linalg import cholesky
+from ..ops.stacking import broadcast_shapes
 from . import constraints
 from .constraints import Constraint
 from .utils import parameters, sum_last
@@ -356,9 +356,7 @@ class _Broadcasting(Transform):
     bijective = True
 
     def forward_shape(self, shape: Sequence[int]) -> Sequence[int]:
-        return Size(
-            broadcast_shapes(tuple(shape), *(x.shape for x in self._parameters() if isinstance(x, Tensor)))
-        )
+        return broadcast_shapes(shape, *(x.shape for x in self._parameters() if isinstance(x, Tensor)))
 
     inverse_shape = forward_shape
 

@@ -20,6 +20,8 @@ class Wishart(Distribution):
     """The sum of `df` outer products of normal vectors, with a covariance as for `MultivariateNormal`."""
 
     support, has_rsample = positive_definite, True
+    df: Tensor
+    scale_tril: Tensor
 
     def __init__(
         self,

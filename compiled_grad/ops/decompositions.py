@@ -280,7 +280,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     left, values, right = spectra.svd(a.with_step(None))
     is_kept = _is_significant(a, values, None, 0 if driver == "gels" else rcond)
     x = matrix_product(spectra.pseudoinverse(a, left, values, right, is_kept), b)
-    has_residuals = driver != "gelsy" and a.shape[-2] > a.shape[-1]
+    has_residuals = driver != "gelsy" and A.shape[-2] > A.shape[-1]
     if driver == "gels" or (has_residuals and context.graph):  # there no shape can depend on the rank
         require_none(~is_kept, f"with driver={driver!r}, lstsq needs a matrix of full rank here")
     has_residuals = has_residuals and bool(context.graph or is_kept.data.all())

@@ -373,7 +373,7 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
     if (
         tau.ndim != A.ndim - 1
         or tau.shape[:-1] != a.shape[:-2]
-        or not tau.shape[-1] <= a.shape[-1] <= a.shape[-2]
+        or not tau.shape[-1] <= A.shape[-1] <= A.shape[-2]
     ):
         raise ProgramError(f"shapes {a.shape} and {tuple(tau.shape)} do not describe reflections")
     count = tau.shape[-1]
@@ -383,7 +383,7 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
         return [q - factor * normal * matrix_product(transposed(normal), q)]
 
     given = [with_unit_diagonal(lower_part(a)), read(tau).reshape((*a.shape[:-2], 1, count))]
-    first = identity(*A.shape[-2:], a.dtype).expand(a.shape)
+    first = identity(A.shape[-2], A.shape[-1], a.dtype).expand(a.shape)
     return by_columns(for_each(count, reflect, first, given=given)[0], a.storage.device)
 
 

@@ -16,7 +16,7 @@ from ..ir.primitives.elementwise import absolute, eq, maximum, scale, sqrt, wher
 from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, argsort
 from ..ir.sizes import Size
-from ..ir.types import bool_
+from ..ir.types import Array, bool_
 from .creation import identity
 from .diagonals import diagonal_numbers, diagonal_of
 from .extremes import first_equal
@@ -73,8 +73,8 @@ def _converged(x: Value, pairs: Callable[[Value], list[Value]], is_two_sided: bo
     size = int(x.shape[-2])
 
     def round(_: Size, x: Value, turned: Value, is_busy: Value) -> list[Value]:
-        *_, between, tolerance = operands = pairs(x)
-        rotate = _rotation(*operands)
+        first, second, between, tolerance = pairs(x)
+        rotate = _rotation(first, second, between, tolerance)
         x = rotate(transposed(rotate(x))) if is_two_sided else rotate(x)
         return [x, rotate(turned), is_busy | (absolute(between) > 4 * tolerance)]
 
@@ -83,7 +83,9 @@ def _converged(x: Value, pairs: Callable[[Value], list[Value]], is_two_sided: bo
 
     first = identity(size, size, x.dtype).expand((*x.shape[:-1], size))
     is_busy = full(True, bool_, (*x.shape[:-2], size // 2, 1))
-    x, turned, is_busy = for_each(_SWEEPS, sweep, x, first, is_busy, holds=lambda *all: anywhere(all[2]))
+    x, turned, is_busy = for_each(
+        _SWEEPS, sweep, x, first, is_busy, holds=lambda *values: anywhere(values[2])
+    )
     require_none(is_busy, "the iteration for eigenvalues or singular values did not converge")
     return x, turned
 
@@ -93,7 +95,12 @@ def _unit(a: Value) -> Value:
     return where(eq(largest, 0), 1, largest)
 
 
-@with_lapack(lambda a: (lambda w, v: (w[..., None, :], v))(*np.linalg.eigh(a)))
+def _lapack_eigh(a: Array) -> tuple[Array, Array]:
+    values, vectors = np.linalg.eigh(a)
+    return values[..., None, :], vectors
+
+
+@with_lapack(_lapack_eigh)
 def _eigenpairs(a: Value) -> tuple[Value, Value]:
     size, eps = int(a.shape[-1]), finfo(a.dtype).eps
 
@@ -153,7 +160,12 @@ def eigh(a: Value) -> tuple[Value, Value]:
     return rows_of(both, size), rows_of(both, 0, size)
 
 
-@with_lapack(lambda a: (lambda u, s, vh: (u, s[..., None, :], vh.mT))(*np.linalg.svd(a, full_matrices=False)))
+def _lapack_svd(a: Array) -> tuple[Array, Array, Array]:
+    left, values, right = np.linalg.svd(a, full_matrices=False)
+    return left, values[..., None, :], right.mT
+
+
+@with_lapack(_lapack_svd)
 def _singular_triples(a: Value) -> tuple[Value, Value, Value]:
     """Of a matrix that is not wide. Its columns are rotated until they are orthogonal."""
     (rows, size), (axis, along), eps = map(int, a.shape[-2:]), matrix_axes(a), finfo(a.dtype).eps

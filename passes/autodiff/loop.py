@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from compiled_grad.ir.alias import Alias
 from compiled_grad.ir.context import context, here, setting
 from compiled_grad.ir.eager.history import Guard, OutputStep, Step, ViewStep
+from compiled_grad.ir.eager.scope import Scope
 from compiled_grad.ir.eager.storage import run
 from compiled_grad.ir.eager.value import Value, full
 from compiled_grad.ir.eager.variable import Variable
@@ -118,6 +120,7 @@ class LoopStep(Step):
         "roots",
         "shared",
         "stack",
+        "trace",
     )
 
     def __init__(self, scope: LoopScope, tape: Tape, results: Sequence[Value]) -> None:
@@ -129,6 +132,7 @@ class LoopStep(Step):
         self.carried = dict(enumerate(self.ends[: len(carried)], len(results)))  # by the result's position
         self.positions: dict[int, int] = {}  # of each saved value that is a result
         self.shared: set[int] = set()  # the saved values that have no axis for the iterations
+        self.trace = weakref.ref(_outermost() or scope)
         self.stack: list[Value] = []  # the checkpoints, which only a backward in the same graph can use up
         numbers: dict[Any, int] = {}
         replayed: dict[int, Value] = {}
@@ -216,7 +220,9 @@ class LoopStep(Step):
         )
 
     def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
-        is_tapeless = self.replay and (context.transposing or self.iterations.checkpoints)
+        # Once a trace has ended, the user's code in its steps is at hand only during their own backward.
+        defers = context.transposing and (self.trace() is _outermost() or not self.runs_user_code())
+        is_tapeless = self.replay and (defers or self.iterations.checkpoints)
         if self.iterations.times == UNBOUNDED and not is_tapeless:
             with setting(location=None):
                 raise UnsupportedError(
@@ -226,7 +232,7 @@ class LoopStep(Step):
                     help="use while_loop with `max_steps`, or detach() the results",
                 )
         saved = {name: self.recall(name) for name in self.saved}
-        if context.transposing:
+        if defers:
             step = TransposedStep(self, gradient, saved)
             return [
                 _zeros(x.type).with_step(OutputStep(step, i, x.type)) if want else None
@@ -265,7 +271,7 @@ class LoopStep(Step):
             start: Variable.holding(copy(tangents[i])) for i, start in enumerate(starts) if i in tangents
         }
         roots = {i: root for i in (*results, *self.carried) if (root := self.roots[i])}
-        replayer, returned = self.replay and self.replay.forwards(_operands(saved)), list[int]()
+        replayer, returned = self.replay.forwards(_operands(saved)) if self.replay else None, list[int]()
 
         def iteration(scope: LoopScope) -> Sequence[Value]:
             given = {self.ends[i]: scope.value(x) for i, x in tangents.items() if i >= len(starts)}
@@ -334,6 +340,13 @@ class TransposedStep(Step):
     def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
         found = self.loop.jvp(self.saved, gradient, list(compress(self.results, wanted)))
         return [*map(found.get, self.results), *[None] * len(self.saved)]
+
+
+def _outermost() -> Scope | None:
+    trace = context.trace
+    while trace and trace.parent:
+        trace = trace.parent
+    return trace
 
 
 def _operands(saved: Saved) -> list[Value]:
