@@ -1,7 +1,7 @@
 """The module's own code: it picks a variant, holds the state, and checks each call."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..files import safetensors
 from ..ir.errors import render
@@ -15,6 +15,7 @@ from .variants import Variant
 
 _STATUS_CODES = {"value": 3, "runtime": 9, "assertion": 9, "index": 11}  # IREE's
 _STATUS_BYTES = 16
+_SLOTS_IN_A_FUNCTION = 16  # IREE's register allocation takes more than the square of a function's length
 # IREE moves the stores to globals that it can see: past a failure, and out of an initializer's branches.
 _OPAQUE = "attributes {inlining_policy = #util.inline.never}"
 
@@ -54,6 +55,7 @@ class Host:
         self._variants, self._pieces, self._embed = variants, pieces, embed
         self._writer = HalWriter()
         self._globals = {slot: f"@_slot{number}" for number, slot in enumerate(bundle.slots)}
+        self._state = [slot for slot in bundle.slots if slot.role]
         self._backwards = [function for function in bundle.functions if function.forward]
         self._verdicts: dict[ModuleFunction, dict[int, None]] = {function: {} for function in self._backwards}
         self._failures: dict[tuple[str, str], int] = {}
@@ -119,7 +121,7 @@ class Host:
             yield views
 
     def _initializer(self, self_tests: dict[int, ModuleFunction]) -> None:
-        writer = self._writer
+        writer, load_slots = self._writer, self._in_parts("_load", list(self._globals), self._load_slot)
         with writer.function("util.initializer"):
             writer.call("@_load")
             writer.finish()
@@ -127,14 +129,7 @@ class Host:
             self._choose_variant()
             writer.store("@_status", writer.allocate(_STATUS_BYTES, mapped=True))
             writer.store("@_scratch", writer.allocate(0))
-            for slot, name in self._globals.items():
-                writer.store(name, buffer := writer.allocate(slot.value.nbytes))
-                if slot.is_empty_cache:
-                    writer.clear(buffer, slot.value.nbytes)
-                elif self._embed or not slot.role:
-                    writer.upload(slot.value.tobytes(), buffer)
-                else:
-                    writer.read_parameter(slot.name, buffer, slot.value.nbytes)
+            load_slots()
             for backward in self._backwards:
                 message = f"`{backward.name}` needs a call of `{backward.forward}` first"
                 self._trip(backward, render(message, [], backward.advice()))
@@ -142,6 +137,34 @@ class Host:
                 with writer.block(f"scf.if {writer.equals(writer.load('@_variant', 'i32'), number)}"):
                     self._run(test, [])
             writer.finish()
+
+    def _in_parts(
+        self, name: str, slots: Sequence[Slot], emit: Callable[..., None], *parameters: str
+    ) -> Callable[..., None]:
+        """Write functions that each `emit` a few slots, given some buffers. Returns what calls them all."""
+        writer, starts = self._writer, range(0, len(slots), _SLOTS_IN_A_FUNCTION)
+        declared = ", ".join(f"{parameter}: {BUFFER}" for parameter in parameters)
+        for start in starts:
+            with writer.function(f"util.func private @{name}.{start}({declared}) {_OPAQUE}"):
+                for slot in slots[start : start + _SLOTS_IN_A_FUNCTION]:
+                    emit(slot, *parameters)
+                writer.finish()
+
+        def call(*buffers: str) -> None:
+            for start in starts:
+                writer.call(f"@{name}.{start}", [(buffer, BUFFER) for buffer in buffers])
+
+        return call
+
+    def _load_slot(self, slot: Slot) -> None:
+        writer, nbytes = self._writer, slot.value.nbytes
+        writer.store(self._globals[slot], buffer := writer.allocate(nbytes))
+        if slot.is_empty_cache:
+            writer.clear(buffer, nbytes)
+        elif self._embed or not slot.role:
+            writer.upload(slot.value.tobytes(), buffer)
+        else:
+            writer.read_parameter(slot.name, buffer, nbytes)
 
     def _choose_variant(self) -> None:
         writer, variants = self._writer, self._variants
@@ -183,22 +206,24 @@ class Host:
                     writer.store(f"{piece.main}.constant{position}", buffer := writer.allocate(value.nbytes))
                     writer.upload(value.tobytes(), buffer)
 
-    def _state(self) -> Iterator[tuple[str, int, int]]:
-        """The buffer of each tensor of the state, and its place and size in the file."""
-        for slot, name in self._globals.items():
-            if slot.role:
-                yield self._writer.load(name), self._starts[slot.name], slot.value.nbytes
+    def _copy_out(self, slot: Slot, file: str) -> None:
+        buffer = self._writer.load(self._globals[slot])
+        self._writer.copy(buffer, 0, file, self._starts[slot.name], slot.value.nbytes)
+
+    def _copy_in(self, slot: Slot, file: str) -> None:
+        buffer = self._writer.load(self._globals[slot])
+        self._writer.copy(file, self._starts[slot.name], buffer, 0, slot.value.nbytes)
 
     def _get_state(self) -> None:
-        writer = self._writer
+        writer, copy_out = self._writer, self._in_parts("_get", self._state, self._copy_out, "%file")
         with self._public("get_state", [], [("state", self._file)]):
             writer.upload(self._header, file := writer.allocate(self._file.nbytes))
-            for buffer, start, nbytes in self._state():
-                writer.copy(buffer, 0, file, start, nbytes)
+            copy_out(file)
             writer.finish([writer.wrap(file, self._file)])
 
     def _set_state(self) -> None:
         writer, length = self._writer, len(self._header)
+        copy_in = self._in_parts("_set", self._state, self._copy_in, "%file")
         with self._public("set_state", [("state", self._file)], []) as (view,):
             file, header = writer.unwrap(view, self._file, "state"), writer.allocate(length, mapped=True)
             writer.copy(file, 0, header, 0, length)
@@ -215,8 +240,7 @@ class Host:
                 if any(isinstance(feed, Slot) and feed.role for feed in backward.inputs):
                     message = f"the state was replaced, and `{backward.name}` needs the old one"
                     self._trip(backward, render(message, [], backward.advice()))
-            for buffer, offset, nbytes in self._state():
-                writer.copy(file, offset, buffer, 0, nbytes)
+            copy_in(file)
             writer.finish()
 
     def _trip(self, backward: ModuleFunction, text: str) -> None:
