@@ -58,7 +58,7 @@ class ValueGuard:
     ) -> Array:
         """The graph's output now. The guard holds while it stays the same."""
         nodes, all_sources = self._nodes | dict.fromkeys(graph.nodes), self.sources | sources
-        if any(node.op == "contract" or "body" in node.attrs for node in graph.nodes):
+        if any(node.op in ("contract", "iterate") for node in graph.all_nodes()):
             raise NoValue("comes from a matrix product or a loop, which is too much to do before each call")
         work = sum(_work(node, sizes) for node in nodes if node.op != "view")
         arguments = sum(_work(node, sizes) for node, source in all_sources.items() if source.is_argument)

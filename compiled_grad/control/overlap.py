@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core.state import Region, link, spread
@@ -15,19 +16,40 @@ from ..passes.autodiff.scope import LoopScope
 
 
 class Side(NamedTuple):
-    """A proxy's elements, and where they lie outside. Neither layout is broadcast."""
+    """A proxy's elements. The layout is not broadcast."""
 
     variable: Variable
     layout: Layout
-    outer: Layout
+
+
+class Hop(NamedTuple):
+    """Elements that are written to `source` in a storage of this type are found again in `target`."""
+
+    memory: Type
+    source: Layout
+    target: Layout
 
 
 class Overlap:
-    """A `Link` of two proxies. `memory` is their storage outside."""
+    """A `Link` of two proxies. `route` leads from the new one's elements to the old one's, outside."""
 
-    def __init__(self, new: Side, old: Side, memory: Type, shares_history: bool) -> None:
-        self._new, self._old, self._memory, self._shares_history = new, old, memory, shares_history
+    def __init__(self, new: Side, old: Side, route: Sequence[Hop], shares_history: bool) -> None:
+        self._new, self._old, self._route, self.shares_history = new, old, route, shares_history
         link(self, new.variable, old.variable)
+
+    def _from(self, variable: Variable) -> tuple[Side, Sequence[Hop], Side]:
+        if self.is_copy(variable):
+            return self._new, self._route, self._old
+        return self._old, [Hop(x.memory, x.target, x.source) for x in reversed(self._route)], self._new
+
+    def route_between(self, first: Side, second: Side) -> list[Hop]:
+        """For regions of the two proxies, which a body within gives proxies of their own."""
+        source, route, target = self._from(first.variable)
+        return [
+            Hop(first.variable.storage.type, first.layout, source.layout),
+            *route,
+            Hop(second.variable.storage.type, target.layout, second.layout),
+        ]
 
     def other(self, variable: Variable) -> Variable:
         return self._old.variable if self.is_copy(variable) else self._new.variable
@@ -37,21 +59,23 @@ class Overlap:
 
     def repeat_in(self, scope: LoopScope, copy: Variable) -> None:
         new, old = (side._replace(variable=scope.variable(side.variable)) for side in (self._new, self._old))
-        Overlap(new, old, self._memory, self._shares_history)
+        Overlap(new, old, self._route, self.shares_history)
 
     def require_writable(self, variable: Variable, region: Region) -> None:
         pass
 
     def follow(self, written: Variable, region: Region) -> None:
-        source, target = (self._new, self._old) if self.is_copy(written) else (self._old, self._new)
+        source, route, target = self._from(written)
         variable, layout = target.variable, target.layout
 
         def moved(value: Value) -> Value:
-            memory = Variable.holding(full(0, value.dtype, self._memory.shape))
-            memory.write(source.outer, value)
-            return memory.read(target.outer)
+            for hop in route:
+                memory = Variable.holding(full(0, value.dtype, hop.memory.shape))
+                memory.write(hop.source, value)
+                value = memory.read(hop.target)
+            return value
 
-        with setting(recording=context.recording and self._shares_history and not variable.is_leaf):
+        with setting(recording=context.recording and self.shares_history and not variable.is_leaf):
             marks = moved(full(True, bool_))
             value = where(marks, moved(written.read(source.layout)), variable.read(layout))
             variable.write(layout, value)

@@ -82,6 +82,8 @@ class State:
             self._advance(step)
         if context.watch:
             context.watch.making(self)
+        if context.trace:
+            context.trace.making(self)
 
     @classmethod
     def holding(cls, value: Value, order: Sequence[int] | None = None, device: str | None = None) -> State:

@@ -112,6 +112,8 @@ class Trace(Scope, ABC):
         step, variable = proxy.step, proxy.variable
         proxy.cut, proxy.grad = list(outer.cut), _UNREAD
         proxy.leaf = step if isinstance(step, Leaf) else None
+        if self.parent and outer.leaf in self.parent.outer_steps and outer.leaf not in self.parent.leaves:
+            can_set_grad = False  # nor can the trace around this one
         if can_set_grad and proxy.leaf and outer.leaf and outer.step is outer.leaf:
             proxy.leaf.hooks = list(outer.leaf.hooks or ())
             self.inherited.update(proxy.leaf.hooks)

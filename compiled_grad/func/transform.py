@@ -6,15 +6,17 @@ trace into the same body, so `detach`, hooks and `Function.backward` count as ev
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 from ..autograd.captures import reached_by
 from ..control.body import BodyTrace
-from ..control.overlap import Overlap, Side
+from ..control.overlap import Hop, Overlap, Side
 from ..control.printing import Rows, map_tensors
-from ..core.state import Region, State
+from ..core.state import Link, Region, State, holder
 from ..core.tensor import Tensor, set_grad, state_of, tensor_of, wrap
 from ..core.trace import NoValue
 from ..core.weak import is_weak
@@ -34,16 +36,22 @@ from ..passes.vmap import shared_write
 from .body import Body
 from .operands import Operand, axis_first, state_like
 
+Joins = Mapping[Step, Step | None]  # None if that result is in the history of another graph
+
 
 class TransformTrace(BodyTrace):
     """A proxy has memory of its own, so that backward keeps no more than the function reads."""
 
-    def __init__(self, body: Body, given: Mapping[int, Value] = {}) -> None:
+    def __init__(self, body: Body, given: Mapping[int, Value] = {}, joins: Joins | None = None) -> None:
         super().__init__(body.name, body)
+        self._joins, self._made = joins, weakref.WeakSet[State]()
         self.body, self.provided = body, body.provided
         self.outer_steps |= {body.ends[i]: x.step for i, x in given.items() if x.step and i in body.ends}
         self._given = dict(given)  # what each input is outside
         self._operands: dict[Storage, list[Operand]] = defaultdict(list)  # by their memory outside
+
+    def making(self, state: State) -> None:
+        self._made.add(state)
 
     def input(self, outer: Value, is_mapped: bool) -> Value:
         """What `outer` is inside: if mapped, one of the examples along its first axis."""
@@ -72,9 +80,9 @@ class TransformTrace(BodyTrace):
         if axis is not None:
             proxy.grad = capture.grad = None
         new = Operand(outer, axis, capture, self.body.current(proxy.variable.storage.data))
-        for old in self._overlapping(new):
-            if old.axis is None and axis is None:
-                self._link(new, old)
+        for old, tie in self._overlapping(new).items():
+            if old.axis is None and axis is None and isinstance(tie, Overlap | None):
+                self._link(new, old, tie)
         self._operands[outer.variable.storage].append(new)
         return proxy
 
@@ -85,16 +93,24 @@ class TransformTrace(BodyTrace):
             outer.variable.storage.require_usable()
         return self._new_proxy(outer, axis)
 
-    def _overlapping(self, operand: Operand) -> list[Operand]:
-        kin = self._operands[operand.outer.variable.storage]
-        return [x for x in kin if x is not operand and may_overlap(x.outer.layout, operand.outer.layout)]
+    def _overlapping(self, operand: Operand) -> dict[Operand, Link | None]:
+        """The others whose elements it shares outside: in one storage, or by way of a link."""
+        variable, layout = operand.outer.variable, operand.outer.layout
+        kin = (x for x in self._operands[variable.storage] if x is not operand)
+        found: dict[Operand, Link | None] = {x: None for x in kin if may_overlap(x.outer.layout, layout)}
+        for tie in variable.links:
+            if (other := tie.other(variable)) and other.storage is not variable.storage:
+                found |= dict.fromkeys(self._operands.get(other.storage, ()), tie)
+        return found
 
-    def _link(self, new: Operand, old: Operand) -> None:
-        a, b = (
-            Side(x.capture.variable, x.capture.layout.unexpand(), x.outer.layout.unexpand())
-            for x in (new, old)
-        )
-        overlap = Overlap(a, b, new.outer.variable.storage.type, new.outer.variable is old.outer.variable)
+    def _link(self, new: Operand, old: Operand, tie: Overlap | None) -> None:
+        a, b = (Side(x.capture.variable, x.capture.layout.unexpand()) for x in (new, old))
+        first, second = (Side(x.outer.variable, x.outer.layout.unexpand()) for x in (new, old))
+        if tie:
+            overlap = Overlap(a, b, tie.route_between(first, second), tie.shares_history)
+        else:
+            hop = Hop(first.variable.storage.type, first.layout, second.layout)
+            overlap = Overlap(a, b, [hop], first.variable is second.variable)
         if self.body.current(b.variable.storage.data) is not old.contents:
             with setting(recording=old.has_new_history):
                 overlap.follow(b.variable, Region(b.layout))
@@ -115,22 +131,35 @@ class TransformTrace(BodyTrace):
             self.refuse("call backward() through its forward, from its own backward", "use autograd.grad")
         return super().propagate(seeds, targets, retain, create_graph)
 
-    def returned(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def returned(self, tensors: Sequence[Tensor], code: Sequence[Any] = ()) -> list[Tensor]:
         """End a forward. What the function returned becomes tensors outside, and views stay views."""
         with self.inside():
             states, weak = [state_of(digits(x)) for x in tensors], list(map(is_weak, tensors))
-        outer = self.finish(states)[0]
+        outer = self.finish(states, kept=self.stored_by(code, states))[0]
         return [weakened(tensor_of(outer[x])) if was else tensor_of(outer[x]) for x, was in zip(states, weak)]
 
+    def stored_by(self, code: Sequence[Any], results: Sequence[State] = ()) -> list[State]:
+        """The tensors of this trace that the user's code has put somewhere, as on a module."""
+        with self.inside():
+            own = {x for state in (*results, *self.captures) for x in (state, state.base)}
+            if self.body.batch_size is not None or own.issuperset(self._made):  # which saves the walk
+                return []
+            return [x for x in reached_by(code) if x in self._made and x not in self.captures]
+
     def finish(
-        self, states: Sequence[State], values: Sequence[Value] = (), after: Sequence[Value] = ()
+        self,
+        states: Sequence[State],
+        values: Sequence[Value] = (),
+        after: Sequence[Value] = (),
+        kept: Sequence[State] = (),
     ) -> tuple[dict[State, State], list[Value]]:
         """Compute these outside, under vmap a batch of each, and repeat there all that the body did."""
         self.require_unmoved()
+        self._require_grads_unused()
         hooks, size = self.new_hooks(), self.body.batch_size
         with self.inside():
             grads = self._new_grads()
-            kept = reached_by([hook for _, hook in hooks]) if size is None else []
+            kept = [*kept, *(reached_by([hook for _, hook in hooks]) if size is None else ())]
             states = [*states, *filter(None, grads.values()), *kept]
             map_tensors(lambda x: states.append(state_of(x)), self.prints)
             inner = {state: state.read() for state in states}
@@ -152,10 +181,17 @@ class TransformTrace(BodyTrace):
                 )
                 for x in self.crossings
             ]
-        for state in kept:  # a hook that moves outside takes its tensors along
+        for state in kept:  # stored, or held by a hook that moves outside
             state.restart(outer[state].variable, outer[state].layout, outer[state].step)
         self.hand_over(crossings, hooks, lines)
         return outer, list(results)
+
+    def _require_grads_unused(self) -> None:
+        """The body may hold a gradient in a variable, and not ask for `.grad`."""
+        behind = upstream(map(self.outer_steps.__getitem__, self.crossed()))
+        grads = (state.grad for step in behind if (state := holder(step)))
+        if any(isinstance(x, Tensor) and self._operands.get(x._state.variable.storage) for x in grads):
+            self.refuse("use a `.grad` that its backward fills only afterwards", "use autograd.grad")
 
     def _new_grads(self) -> dict[State, State | None]:
         shared = (x for operands in self._operands.values() for x in operands if x.axis is None)
@@ -193,7 +229,7 @@ class TransformTrace(BodyTrace):
             nodes = [self.body.current(value.data) for value in inner]
         outer = self.body.apply(nodes, self._given, after)
         if any(value.step for value in inner) and any(value.step for value in self._given.values()):
-            step = TransformStep(self.body, self._given, [value.step for value in inner])
+            step = TransformStep(self.body, self._given, [value.step for value in inner], self._joins)
             for position, (inside, value) in enumerate(zip(inner, outer)):
                 value.step = inside.step and OutputStep(step, position, value.type)
         for inside, value in zip(inner, outer):
@@ -207,11 +243,13 @@ class TransformTrace(BodyTrace):
         written = [operand for operand, final in finals.items() if final is not operand.contents]
         self._require_shared([finals[operand] for operand in written if operand.axis is None])
         for operand in written:
-            axes = {x.axis for other in self._overlapping(operand) for x in (operand, other)}
-            if axes - {None} or overlaps_itself(operand.outer.layout.unexpand()):
+            others = self._overlapping(operand)
+            axes = {x.axis for other in others for x in (operand, other)}
+            is_tied = not all(isinstance(tie, Overlap | None) for tie in others.values())
+            if axes - {None} or is_tied or overlaps_itself(operand.outer.layout.unexpand()):
                 raise UnsupportedError(
-                    f"the body of {self.name} cannot write to an outside tensor "
-                    "that overlaps another example, or itself",
+                    f"the body of {self.name} cannot write to an outside tensor that overlaps "
+                    + ("another by way of a tensor index" if is_tied else "another example, or itself"),
                     (finals[operand].location, "written here"),
                     help="pass a clone()",
                 )
@@ -228,14 +266,35 @@ class TransformTrace(BodyTrace):
 
 
 class TransformStep(Step):
-    """Its saved values are the body's inputs, by position. `roots` are the results' histories in the body."""
+    """A body in the history outside. Its saved values are the body's inputs, by position.
 
-    __slots__ = ("body", "inner", "roots")
+    `roots` are the results' histories in the body. A hook there must get its whole gradient at once, so a
+    hooked step counts as one more result. The step of a backward stops at it, and `joins` that result.
+    """
 
-    def __init__(self, body: Body, given: Mapping[int, Value], roots: Sequence[Step | None]) -> None:
-        super().__init__(body.name, [value.step for value in given.values()], NOTHING)
-        self.body, self.roots, self.inner = body, roots, upstream(filter(None, roots))
+    __slots__ = ("body", "can_join", "graph", "inner", "joined", "roots")
+
+    def __init__(
+        self, body: Body, given: Mapping[int, Value], roots: Sequence[Step | None], joins: Joins | None
+    ) -> None:
+        self.body, self.inner = body, upstream(filter(None, roots))
+        hooked = [step for step in self.inner if step.hooks]
+        joined = {step: joins[step] for step in hooked if joins and step in joins}
+        self.joined, self.roots = list(joined), [*roots, *(step for step in hooked if step not in joined)]
+        has_deeper = any(x.hooks for step in self.inner for x in step.callers() if x is not step)
+        self.graph, self.can_join = context.graph, joins is None or (all(joined.values()) and not has_deeper)
+        super().__init__(body.name, [*(x.step for x in given.values()), *joined.values()], NOTHING)
         self.saved = dict(given)  # unguarded: which elements the backward reads is not known yet
+
+    def _joins(self) -> Joins:
+        batch = () if self.body.batch_size is None else (self.body.batch_size,)
+        return dict(zip(self.joined, self.parents[len(self.saved) :])) | {
+            root: OutputStep(self, position, Type((*batch, *root.type.shape), root.type.dtype))
+            if self.graph is context.graph
+            else None
+            for position, root in enumerate(self.roots)
+            if root and root.hooks and root not in self.joined
+        }
 
     def nested(self) -> list[Step]:
         return self.inner
@@ -244,19 +303,37 @@ class TransformStep(Step):
         return self.saved if any(step.shown() for step in self.inner) else ()
 
     def vjp(self, gradient: dict[int, Value], wanted: Sequence[bool]) -> Sequence[Value | None]:
-        body, trace = self.body, TransformTrace(self.body, self.saved)
-        is_batched = body.batch_size is not None
-        targets = {i: body.ends[i] for i, want in zip(self.saved, wanted) if want}
+        if not self.can_join:
+            raise UnsupportedError(
+                f"a second derivative would give a hook in this {self.name} its gradient in parts",
+                help=f"register the hook outside the {self.name}",
+            )
+        body, trace = self.body, TransformTrace(self.body, self.saved, self._joins())
+        is_batched, code = body.batch_size is not None, self.callbacks()
+        ends = [*map(body.ends.get, self.saved), *self.joined]
+        targets = {end for end, want in zip(ends, wanted) if end and want}
         examples = (*context.examples, _refuse_draw) if is_batched else context.examples
-        with trace.inside(), setting(examples=examples):
+        with trace.inside(), setting(examples=examples), _stopping_at(self.joined):
             seeds = [
                 (root, trace.input(g, is_batched)) for i, g in gradient.items() if (root := self.roots[i])
             ]
-            found = backpropagate(seeds, set(targets.values()), retain=True, create_graph=context.recording)
-        reached = {i: unanchored(found[step]) for i, step in targets.items() if step in found}
+            found = backpropagate(seeds, targets, retain=True, create_graph=context.recording)
+        reached = {i: unanchored(found[end]) for i, end in enumerate(ends) if end in found}
         # The gradient of an input that the examples share comes as a batch, which backward sums.
-        parts = dict(zip(reached, trace.finish((), list(reached.values()), list(gradient.values()))[1]))
-        return [parts.get(position) for position in self.saved]
+        outer = trace.finish((), list(reached.values()), list(gradient.values()), trace.stored_by(code))[1]
+        return list(map(dict(zip(reached, outer)).get, range(len(ends))))
+
+
+@contextlib.contextmanager
+def _stopping_at(steps: Sequence[Step]) -> Iterator[None]:
+    before = [(step.parents, step.hooks) for step in steps]
+    try:
+        for step in steps:
+            step.parents, step.hooks = (), None
+        yield
+    finally:
+        for step, (parents, hooks) in zip(steps, before):
+            step.parents, step.hooks = parents, hooks
 
 
 def _refuse_draw() -> NoReturn:

@@ -37,6 +37,6 @@ def checkpoint(
     with trace.inside():
         leaves, structure = tree.flatten(function(*args, **keywords))
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    for i, result in zip(tensors, trace.returned(list(tensors.values()))):
+    for i, result in zip(tensors, trace.returned(list(tensors.values()), [function, args, keywords])):
         leaves[i] = result
     return tree.unflatten(structure, leaves)

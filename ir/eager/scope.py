@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..context import context, setting
 from ..graph import Graph
 from ..types import Type
@@ -15,6 +17,9 @@ class Scope:
         self.name, self.graph = name, graph
         self.outer_graph, self.parent = context.graph, context.trace
         self.outer_steps: dict[Step, Step] = {}  # by end
+
+    def making(self, state: Any) -> None:
+        """Hears of each tensor that is made in it."""
 
     def inside(self) -> setting:
         return setting(graph=self.graph, trace=self)

@@ -204,10 +204,10 @@ def _only_last_writes(part: Value, step: WriteStep, indices: list[Value]) -> Val
     shape = indexed_shape(indexed, [index.shape for index in indices])
     if product(shape) == 1:
         return part
-    iteration = iota(size=product(shape)).reshape(shape)
+    place = iota(size=product(shape)).reshape(shape)
     winners = Variable.holding(full(0, int64, indexed))
-    winners.store(winners.whole, iteration, indices)
-    won = eq(gather(winners.read(winners.whole), *indices), iteration)
+    winners.store(winners.whole, place, indices)
+    won = eq(gather(winners.read(winners.whole), *indices), place)
     return where(won.reshape(shape + (1,) * (len(part.shape) - len(shape))), part, 0)
 
 

@@ -150,6 +150,12 @@ def test_a_body_tests_what_all_its_runs_share(name, compiled):
         assert x.grad.tolist() == expected
 
 
+def test_a_condition_may_come_from_a_large_op():
+    sharp = cg.compile(lambda x: x if x.softmax(0).max() > 0.9 else -x)
+    with interpreted():
+        assert [sharp(cg.tensor([x, 0.0]))[0].item() for x in (5, 1)] == [5, -1]
+
+
 LARGE = cg.zeros(1).expand(1 << 23)
 UNKNOWN = [
     ("matrix product", lambda x: x if (x @ x).sum() > 0 else -x),

@@ -28,6 +28,10 @@ BODIES = {
     "loop in checkpoint": (lambda f: checkpoint(twice, f), 2),
     "checkpoint in loop": (lambda f: twice(lambda: checkpoint(f)), 2),
     "vmap in loop": (lambda f: twice(lambda: mapped(f)), 2),
+    "checkpoint in checkpoint": (lambda f: checkpoint(checkpoint, f), 1),
+    "vmap in checkpoint": (lambda f: checkpoint(mapped, f), 1),
+    "checkpoint in vmap": (lambda f: mapped(lambda: checkpoint(f)), 1),
+    "three deep": (lambda f: checkpoint(twice, lambda: checkpoint(f)), 2),
     "loop in loop": (lambda f: twice(lambda: twice(f)), 4),
 }
 PROGRAMS = {}
@@ -129,9 +133,24 @@ def strides_of_a_whole_tensor(lib, body, w):
     return out, w.grad
 
 
+def hooked_derivatives(lib, body, w):
+    out = lib.zeros_like(w)
+
+    def step():
+        h = w * 1
+        h.register_hook(lambda g: g.clamp(-1.5, 3))
+        out.add_(h * h * h)
+
+    body(step)
+    first = lib.autograd.grad(out.sum(), w, create_graph=True)[0]
+    second = lib.autograd.grad((out + first).sum(), w, create_graph=True)[0]
+    (out + first + second).sum().backward()
+    return first, second, w.grad
+
+
 def outcome(lib, name, body, wrap=lambda f: f):
     w = lib.tensor([0.5, -1.0, 2.0], dtype=lib.float64, requires_grad=True)
-    return wrap(functools.partial(PROGRAMS[name], lib, body))(w)
+    return wrap(functools.partial(PROGRAMS.get(name, name), lib, body))(w)
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
@@ -144,6 +163,21 @@ def test_a_body_does_what_its_python_does(name, kind):
         assert_same(outcome(cg, name, body), expected)
         assert_same(outcome(cg, name, body, cg.compile), expected)
         assert_same(outcome(cg, name, cg.compile(body)), expected)
+
+
+@pytest.mark.parametrize("kind", BODIES)
+def test_a_hook_gets_its_whole_gradient_in_higher_derivatives(kind):
+    body, times = BODIES[kind]
+    expected = outcome(torch, hooked_derivatives, lambda f: [f() for _ in range(times)])
+    with interpreted():
+        if kind in ("compile", "loop", "loop in loop", "checkpoint", "vmap"):
+            assert_same(outcome(cg, hooked_derivatives, body), expected)
+            assert_same(outcome(cg, hooked_derivatives, body, cg.compile), expected)
+        if kind in ("compile", "loop", "loop in loop"):
+            assert_same(outcome(cg, hooked_derivatives, cg.compile(body)), expected)
+        else:
+            with pytest.raises(cg.Error, match="its gradient in parts"):
+                outcome(cg, hooked_derivatives, cg.compile(body))
 
 
 @pytest.mark.parametrize("kind", [kind for kind in BODIES if "vmap" not in kind])
@@ -205,6 +239,42 @@ def test_a_hook_keeps_the_tensors_of_a_checkpoint():
 
     (checkpoint(step) + w).backward()
     assert w.grad.item() == (6 + 1) * 4
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, cg.compile])
+def test_what_a_checkpoint_stores_is_kept(wrap):
+    w, seen = cg.tensor(3.0, requires_grad=True), {}
+
+    def layer():
+        h = seen["h"] = w * w
+        h.register_hook(lambda g: seen.update(g=g))
+        return h * h
+
+    with interpreted():
+        wrap(lambda: (checkpoint(layer) + seen["h"]).backward())()
+    assert (seen["h"].item(), seen["g"].item(), w.grad.item()) == (9, 19, 19 * 6)
+
+
+def test_a_cached_parametrization_does_not_leave_its_body():
+    layer = cg.nn.utils.parametrize.register_parametrization(cg.nn.Linear(1, 1), "weight", cg.nn.Softmax(0))
+    with cg.nn.utils.parametrize.cached():
+        assert checkpoint(lambda: layer.weight).item() == layer.weight.item() == 1
+
+
+def test_vmap_refuses_a_grad_that_is_held_while_backward_fills_it():
+    w = cg.ones(1, requires_grad=True)
+    w.grad = held = cg.ones(1)
+    with pytest.raises(cg.Error, match="fills only afterwards"):
+        cg.vmap(lambda x: (w.backward(), x * held)[1])(cg.ones(1))
+
+
+def test_a_checkpoint_refuses_a_write_that_a_selection_would_miss():
+    def function(x, t):
+        row = x[t]
+        return checkpoint(lambda: (x.add_(1), row * 1)[1])
+
+    with pytest.raises(cg.Error, match="by way of a tensor index"):
+        cg.trace(function, cg.ones(2, 2), cg.tensor(1))
 
 
 def test_bodies_print_in_order(capsys):

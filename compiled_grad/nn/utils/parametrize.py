@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from ...autograd.modes import no_grad
 from ...core.tensor import Tensor, state_of
+from ...ir.context import context
 from ...ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..module import Module
 from ..modules.container import ModuleDict, ModuleList
@@ -26,7 +27,7 @@ M = TypeVar("M", bound=Module)
 class ParametrizationList(ModuleList):
     """Applies its modules in turn to `original`, or to `original0`, `original1` and so on."""
 
-    _caches: ClassVar[list[dict[Module, Tensor]]] = []  # one for each open `cached` block
+    _caches: ClassVar[list[dict[Any, Tensor]]] = []  # one for each open `cached` block
 
     def __init__(self, modules: Sequence[Module], original: Tensor, unsafe: bool = False) -> None:
         super().__init__(modules)
@@ -83,9 +84,9 @@ class ParametrizationList(ModuleList):
     def _attribute(self) -> Any:
         """`Module` calls this for the attribute's value."""
         cache = self._caches[0] if self._caches else {}
-        if self not in cache:
-            cache[self] = self()
-        return cache[self]
+        if (key := (self, context.graph)) not in cache:  # a body's tensors end with its trace
+            cache[key] = self()
+        return cache[key]
 
 
 def _hold(module: Module, name: str, tensor: Tensor) -> None:
