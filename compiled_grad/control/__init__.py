@@ -39,7 +39,7 @@ def fori_loop(
     """
     if (slots := _slots(checkpoints)) and not context.graph:
         ends = end_of(lower), end_of(upper)
-        return recomputed("fori_loop", lambda: fori_loop(*ends, body_fun, init_val, checkpoints=slots))
+        return recomputed("fori_loop", fori_loop, *ends, body_fun, init_val, checkpoints=slots)
     carry = Carry("fori_loop", None if init_val is _NOTHING else init_val)
     first, stop = end_of(lower), end_of(upper)
     times, limit = count_iterations(first, stop)
@@ -69,8 +69,9 @@ def scan(
     With `checkpoints`, backward keeps at most that many states, and computes the others again.
     """
     if (slots := _slots(checkpoints)) and not context.graph:
-        options: dict[str, Any] = {"dim": dim, "reverse": reverse, "checkpoints": slots}
-        return recomputed("scan", lambda: scan(combine_fn, init, xs, length, **options))
+        return recomputed(
+            "scan", scan, combine_fn, init, xs, length, dim=dim, reverse=reverse, checkpoints=slots
+        )
     leaves, structure = tree.flatten(xs)
     sequences = [None if x is None else _leading(as_tensor(x), dim) for x in leaves]
     times = _length(sequences, length)

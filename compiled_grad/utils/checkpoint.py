@@ -30,7 +30,7 @@ def checkpoint(
         raise UnsupportedError("checkpoint does not support the argument `context_fn`")
     if not context.recording:
         return function(*args, **keywords)
-    return recomputed("checkpoint", lambda: function(*args, **keywords))
+    return recomputed("checkpoint", function, *args, **keywords)
 
 
 def checkpoint_sequential(
