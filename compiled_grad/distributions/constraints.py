@@ -1,9 +1,10 @@
 """The sets in which parameters and samples lie."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
+from ..ops import joining
 from ..ops.decompositions import eigvalsh
 from ..ops.floats import finfo
 from ..ops.linalg import cholesky_ex
@@ -11,6 +12,7 @@ from ..ops.linalg import cholesky_ex
 __all__ = [
     "Constraint",
     "boolean",
+    "cat",
     "corr_cholesky",
     "greater_than",
     "greater_than_eq",
@@ -33,6 +35,7 @@ __all__ = [
     "real_vector",
     "simplex",
     "square",
+    "stack",
     "symmetric",
     "unit_interval",
 ]
@@ -156,6 +159,32 @@ class independent(Constraint):
             if self.reinterpreted_batch_ndims
             else holds
         )
+
+
+class cat(Constraint):
+    """One constraint for each stretch along a dimension."""
+
+    def __init__(
+        self, cseq: Sequence[Constraint], dim: int = 0, lengths: Sequence[int] | None = None
+    ) -> None:
+        self.cseq, self.dim, self.lengths = list(cseq), dim, list(lengths or [1] * len(cseq))
+        self.is_discrete, self.event_dim = any(x.is_discrete for x in cseq), max(x.event_dim for x in cseq)
+
+    def check(self, value: Tensor) -> Tensor:
+        parts = zip(self.cseq, value.split(self.lengths, self.dim), strict=True)
+        return joining.cat([constraint.check(part) for constraint, part in parts], self.dim)
+
+
+class stack(Constraint):
+    """One constraint for each slice along a dimension."""
+
+    def __init__(self, cseq: Sequence[Constraint], dim: int = 0) -> None:
+        self.cseq, self.dim = list(cseq), dim
+        self.is_discrete, self.event_dim = any(x.is_discrete for x in cseq), max(x.event_dim for x in cseq)
+
+    def check(self, value: Tensor) -> Tensor:
+        parts = zip(self.cseq, value.unbind(self.dim), strict=True)
+        return joining.stack([constraint.check(part) for constraint, part in parts], self.dim)
 
 
 def _is_square(x: Tensor) -> Tensor:

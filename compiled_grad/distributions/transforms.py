@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..core.tensor import Size, Tensor
@@ -13,6 +13,7 @@ from ..nn.functional import logsigmoid, pad, softplus
 from ..ops.creation import arange, as_tensor
 from ..ops.diagonals import tril_indices
 from ..ops.floats import finfo
+from ..ops.joining import cat, stack
 from ..ops.linalg import cholesky
 from ..ops.stacking import broadcast_shapes
 from . import constraints
@@ -22,6 +23,7 @@ from .utils import parameters, sum_last
 __all__ = [
     "AbsTransform",
     "AffineTransform",
+    "CatTransform",
     "ComposeTransform",
     "CorrCholeskyTransform",
     "CumulativeDistributionTransform",
@@ -34,6 +36,7 @@ __all__ = [
     "SigmoidTransform",
     "SoftmaxTransform",
     "SoftplusTransform",
+    "StackTransform",
     "StickBreakingTransform",
     "TanhTransform",
     "Transform",
@@ -223,6 +226,55 @@ class IndependentTransform(ComposeTransform):
         self.base_transform, self.reinterpreted_batch_ndims = self.parts[0], reinterpreted_batch_ndims
         self.domain = constraints.independent(self.domain, reinterpreted_batch_ndims)
         self.codomain = constraints.independent(self.codomain, reinterpreted_batch_ndims)
+
+
+class CatTransform(Transform):
+    """One transform of single elements for each stretch along a dimension."""
+
+    def __init__(
+        self,
+        tseq: Sequence[Transform],
+        dim: int = 0,
+        lengths: Sequence[int] | None = None,
+        cache_size: int = 0,
+    ) -> None:
+        if any(x.domain.event_dim or x.codomain.event_dim for x in tseq):
+            raise UnsupportedError(f"{type(self).__name__} takes only transforms of single elements")
+        super().__init__(cache_size)
+        self.transforms, self.dim, self.lengths = list(tseq), dim, list(lengths or [1] * len(tseq))
+        self.bijective = all(x.bijective for x in tseq)
+        self.domain = constraints.cat([x.domain for x in tseq], dim, lengths)
+        self.codomain = constraints.cat([x.codomain for x in tseq], dim, lengths)
+
+    def _parts(self, *tensors: Tensor) -> Iterator[Any]:
+        return zip(self.transforms, *(x.split(self.lengths, self.dim) for x in tensors), strict=True)
+
+    def _joined(self, parts: Iterator[Tensor]) -> Tensor:
+        return cat(list(parts), self.dim)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self._joined(transform(part) for transform, part in self._parts(x))
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self._joined(transform.inv(part) for transform, part in self._parts(y))
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._joined(transform.log_abs_det_jacobian(*pair) for transform, *pair in self._parts(x, y))
+
+
+class StackTransform(CatTransform):
+    """The same for each slice along a dimension."""
+
+    def __init__(self, tseq: Sequence[Transform], dim: int = 0, cache_size: int = 0) -> None:
+        super().__init__(tseq, dim, None, cache_size)
+        self.domain = constraints.stack([x.domain for x in tseq], dim)
+        self.codomain = constraints.stack([x.codomain for x in tseq], dim)
+
+    def _parts(self, *tensors: Tensor) -> Iterator[Any]:
+        return zip(self.transforms, *(x.unbind(self.dim) for x in tensors), strict=True)
+
+    def _joined(self, parts: Iterator[Tensor]) -> Tensor:
+        return stack(list(parts), self.dim)
 
 
 class ReshapeTransform(Transform):

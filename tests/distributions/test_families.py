@@ -166,6 +166,8 @@ TRANSFORMS = [
     lambda D: D.IndependentTransform(D.ReshapeTransform((3,), (1, 3)), 1),
     lambda D: D.CumulativeDistributionTransform(D.Normal(0.0, 2.0)),
     lambda D: D.biject_to(D.constraints.independent(D.constraints.interval(-1, 3), 1)),
+    lambda D: D.CatTransform([D.ExpTransform(), D.TanhTransform()], -1, [1, 2]),
+    lambda D: D.StackTransform([D.ExpTransform(), D.TanhTransform()]),
     lambda D: D.biject_to(D.constraints.less_than(2)),
     lambda D: D.transform_to(D.constraints.positive_definite),
     lambda D: D.transform_to(D.constraints.simplex),
