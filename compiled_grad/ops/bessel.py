@@ -65,7 +65,7 @@ def _decaying(x: Value, order: int) -> Value:
         return exp(-x * excess) * (1 + order * excess)
 
     near = _integral(integrand, x, log(2 + 90 / x))
-    near = where(x < _TINY, 1 / x + 1 if order else (-log(x / 2) - np.euler_gamma) * (1 + x), near)
+    near = where(x < _TINY, 1 / absolute(x) + 1 if order else (-log(x / 2) - np.euler_gamma) * (1 + x), near)
     far = polynomial(1 / x, _hankel(x, order)) * sqrt(math.pi / 2 / x)
     return where(x < 0, math.nan, where(x < _switch(x), near, far))
 
@@ -99,7 +99,7 @@ def _second_wave(x: Value, order: int) -> Value:
     quarter = full(math.pi / 2, x.dtype)
     near = _integral(lambda x, t: -cos(x * sin(t)) * sin(t) if order else sin(x * sin(t)), x, quarter)
     near -= _integral(tail, x, log(2 + 90 / x))
-    near = where(x < _TINY, -1 / x if order else log(x / 2) + np.euler_gamma, near) / quarter
+    near = where(x < _TINY, -1 / absolute(x) if order else log(x / 2) + np.euler_gamma, near) / quarter
     return where(x < 0, math.nan, where(x < _switch(x), near, _far_wave(x, order, is_second=True)))
 
 

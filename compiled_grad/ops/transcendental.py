@@ -79,7 +79,7 @@ def mvlgamma(input: Tensor, p: int) -> Tensor:
     def compute(x: Value) -> Value:
         return sum((lgamma(x - k / 2) for k in range(p)), full(p * (p - 1) / 4 * math.log(math.pi), x.dtype))
 
-    return pointwise(compute, input, to_float=True)
+    return pointwise(compute, input, to_float=True).contiguous()
 
 
 def _gamma_weight(a: Value, x: Value) -> Value:

@@ -119,9 +119,37 @@ DIFFERENCES = [
         "PyTorch's gradient is right only behind a `log_softmax`, and there the two agree.",
     ),
     Difference(
-        Relaxed.ROUNDING,
+        Relaxed.VALUES,
         "special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1",
-        "PyTorch's have about seven digits, in float64 too.",
+        "In float64, where PyTorch's have only about six digits. These are compared with SciPy's.",
+        lambda case: case.dtype is torch.float64,
+    ),
+    Difference(
+        Relaxed.ROUNDING, "polygamma special.polygamma", "PyTorch's of order 1 has about nine digits."
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "polygamma special.polygamma special.zeta",
+        "At infinity the result is the limit, where PyTorch's is NaN.",
+        _holds(torch.isinf),
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "special.i1 special.i1e special.log_ndtr",
+        "At a NaN the gradient is NaN. Far in the left tail of `log_ndtr`, PyTorch's loses its digits.",
+        _holds(lambda x: ~(x > -100)),
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "linalg.householder_product",
+        "Without a reflection, the result has no history.",
+        lambda case: not case.tensors[1].numel(),
+    ),
+    Difference(
+        Relaxed.REFUSED,
+        " ".join(f"special.{name}" for name in dir(torch.special) if "polynomial" in name),
+        "A degree above 2²⁰.",
+        _holds(lambda x: x > 2**20),
     ),
     Difference(
         Relaxed.ROUNDING,
