@@ -2,8 +2,10 @@
 
 import enum
 import functools
+import re
 import sys
 import sysconfig
+from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,6 +14,7 @@ from ..ir.context import is_library_file
 _PACKAGE = __name__.partition(".")[0]
 _BINDERS = ("_cython", "nanobind", "pybind11")  # what extensions give as the module of their functions' class
 _FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_SITES = {"site-packages", "dist-packages"}
 
 
 class Origin(enum.Enum):
@@ -55,10 +58,24 @@ def _origin(name: str) -> Origin:
     if is_built_in and not _path(module):
         return Origin.FOREIGN
     home = sys.modules.get(package)  # an extension's module may have no file, or not be imported
-    if package == "__main__" or not (_path(module) or _path(home)).startswith(_FOLDERS):
+    if package == "__main__" or not _is_installed(package, _path(module) or _path(home)):
         return Origin.USER
     uses_library = module and any(package_of(x) == _PACKAGE for x in list(vars(module).values()))
     return Origin.USER if uses_library else Origin.FOREIGN
+
+
+def _is_installed(package: str, path: str) -> bool:
+    if path.startswith(_FOLDERS) or not _SITES.isdisjoint(Path(path).parts):
+        return True
+    tops = (x for x in (Path(path), *Path(path).parents) if x.name.partition(".")[0] == package)
+    return any(top.name in _recorded(str(top.parent)) for top in tops)
+
+
+@functools.cache
+def _recorded(folder: str) -> set[str]:
+    """What an installer has put there, as `pip install --target` does. An editable package is not listed."""
+    records = (x.read_text("utf-8") for x in Path(folder).glob("*.dist-info/RECORD"))
+    return {re.split("[/,]", line)[0] for record in records for line in record.splitlines()}
 
 
 def _path(module: ModuleType | None) -> str:
