@@ -40,6 +40,7 @@ class Context(threading.local):
     trace: Scope | None = None  # what gives proxies to the tensors that were made outside `graph`
     observer: Any = None  # is told of each saved value and each write, for `explain`
     watch: Any = None  # inside `Function.forward`, is told of each tensor that is made or used
+    snapshot: Any = None  # of Python's objects: is told of each name that the traced code computes
     hidden = False  # whether that forward runs again, with a history that its code must not notice
     examples: tuple[Any, ...] = ()  # from each `vmap` that keeps its draws apart: reads the example's number
     transposing = False  # whether `jvp` will differentiate this backward with respect to its cotangents

@@ -14,7 +14,7 @@ from ..core.state import State
 from ..core.tensor import Tensor
 from ..guards.reach import Identity, Reach, walk
 from ..guards.snapshot import Snapshot
-from ..guards.walk import Walk
+from ..guards.walk import Names, Walk
 from ..ir.context import context, here, setting
 from ..ir.errors import ProgramError, render
 from ..ir.locks import new_lock
@@ -51,6 +51,8 @@ class Programs:
         self._counters: set[str] = set()  # the numbers that the function changes, and reads at run time
         self._constants: set[str] = set()  # those with which that has failed
         self._carried: set[str] = set()  # the tensors that it replaces
+        self._names = Names()  # those that it computes
+        self._guesses: dict[str, Any] = {}  # as they were in the last trace
         self._traces, self._last = 0, list[Any]()
 
     def reach(self, call: Call) -> Reach:
@@ -89,7 +91,7 @@ class Programs:
             is_counter = name in names or name.startswith(prefixes)
             return is_counter or bool(call.is_live and call.is_live(name, value))
 
-        walked = walk(call.function, self.options.name, call.roots())
+        walked = walk(call.function, self.options.name, call.roots(), self._names)
         return walked, Reach(
             walked, len(call.objects), is_live if names or self._carried or call.is_live else None
         )
@@ -110,12 +112,16 @@ class Programs:
         return None
 
     def _cached_or_new(self, call: Call) -> Match:
-        """The first trace may show that the function counts, or fill a cache. Then there is a second."""
+        """A trace may show that the function counts or computes a name, or fill a cache. Then another follows."""
         has_filled, constants = False, set(self._constants)
         while True:
             walked, reach = self._look(call)
             if match := self._cached(call, reach):
                 return match
+            last, self._guesses = self._guesses, walked.guesses()
+            if varying := {x for x, now in self._guesses.items() if last.get(x, now) != now} - self._counters:
+                self._counters |= varying
+                continue
             try:
                 general, snapshot = self._trace(call, walked, reach)
             except Exception:
@@ -129,8 +135,9 @@ class Programs:
                     "the function changes what a `functools.lru_cache` holds on each call",
                     help="give the cache more room, or clear it outside",
                 )
-            if snapshot.has_filled_caches or not snapshot.counters <= self._counters:
-                has_filled = snapshot.has_filled_caches
+            has_learned = len(walked.names) > len(self._names)
+            if has_learned or snapshot.has_filled_caches or not snapshot.counters <= self._counters:
+                has_filled, self._names = snapshot.has_filled_caches, walked.names
                 self._counters |= snapshot.counters
                 snapshot.discard()
                 continue

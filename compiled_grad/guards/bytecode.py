@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import accumulate, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Use(NamedTuple):
 
 
 ESCAPE = Use()
+BY_KEY = "[]"  # follows the name `globals` or `vars` where its result is only asked for a key
 Lines = dict[Use, Location | None]
 
 
@@ -103,7 +105,8 @@ def _use(chain: re.Match[str], tokens: list[_Token]) -> Use:
 
 
 def _tokens(code: CodeType, file: str | None) -> Iterator[_Token]:
-    instructions = [x for x in dis.get_instructions(code) if _KINDS.get(x.opname) != ""]
+    every = list(dis.get_instructions(code))
+    instructions = [x for x in every if _KINDS.get(x.opname) != ""]
     for position, this in enumerate(instructions):
         number = (this.positions and this.positions.lineno) or code.co_firstlineno
         line = Location(file, number) if file else None
@@ -112,6 +115,8 @@ def _tokens(code: CodeType, file: str | None) -> Iterator[_Token]:
             for verb, name in zip(re.findall("LOAD|STORE", this.opname), names):
                 is_value = verb == "LOAD" and name not in (*code.co_cellvars, *code.co_freevars)
                 yield _Token("L" if is_value else ".", name, line)
+        elif this.opname == "LOAD_GLOBAL" and _is_asked_for_a_key(this, every):
+            yield _Token("G", this.argval + BY_KEY, line)
         elif this.opname == "MATCH_CLASS":  # keywords are the constant before it; positions may be any
             for name in (*instructions[position - 1].argval, *["__dict__"] * bool(this.arg)):
                 yield from (_Token(kind, name, line) for kind in ".A.")
@@ -121,6 +126,20 @@ def _tokens(code: CodeType, file: str | None) -> Iterator[_Token]:
             continue  # `x.count += 1` does nothing else with `x`
         else:
             yield from (_Token(kind, this.argval, line) for kind in _KINDS.get(this.opname, "."))
+
+
+def _is_asked_for_a_key(load: dis.Instruction, every: list[dis.Instruction]) -> bool:
+    """As in `globals()[name]`, `vars(x).get(name)` and `name in vars(x)`."""
+    if load.argval not in ("globals", "vars"):
+        return False
+    code = list(takewhile(lambda x: x.opcode not in dis.hasjrel, every[every.index(load) :]))
+    depths = list(accumulate(dis.stack_effect(x.opcode, x.arg) for x in code))
+    ends = [position for position, depth in enumerate(depths) if depth <= 1]  # each leaves one value, or none
+    if len(ends) < 2 or (call := code[ends[0]]).opname != "CALL" or call.arg != (load.argval == "vars"):
+        return False
+    after, is_subscript = code[ends[0] + 1], (code[ends[1]].opname, depths[ends[1]]) == ("BINARY_SUBSCR", 1)
+    takes_get = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval == "get"
+    return is_subscript or takes_get or after.opname == "CONTAINS_OP"
 
 
 def _spelled_as_attributes(tokens: list[_Token]) -> Iterator[_Token]:

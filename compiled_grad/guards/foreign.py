@@ -3,13 +3,15 @@
 import operator
 import os
 import re
+import threading
 from typing import Any
 
+from .lookups import REPORTERS
 from .origins import Origin, module_of, origin_of, package_of
 
 # They read attributes without naming them.
 REFLECTIVE: tuple[Any, ...] = (getattr, hasattr, setattr, delattr, vars, dir, eval, exec)
-REFLECTIVE += (operator.attrgetter, operator.methodcaller)
+REFLECTIVE += (operator.attrgetter, operator.methodcaller, *REPORTERS.values())
 REFLECTIVE_ATTRIBUTES = {
     *("__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "__setattr__"),
     *("__delattr__", "__globals__", "__closure__", "__subclasses__", "f_globals", "f_locals"),
@@ -33,6 +35,7 @@ _DISCREET = {
     *("posixpath", "random", "re", "sys", "thread", "threading", "time", "types", "typing", "warnings"),
     *("posix", "weakref"),
 }
+_FOR_THREADS = ("concurrent", "multiprocessing", "queue", "threading")
 _SEEDED_BY_THE_SYSTEM = ("random", "secrets", "uuid", "numpy.random")
 
 
@@ -40,6 +43,11 @@ def is_indiscreet(code: Any) -> bool:
     """Whether a function or a class has installed code that may read any attribute of what it is given."""
     owners = code.__mro__ if issubclass(type(code), type) else [code]
     return any(origin_of(x) is Origin.FOREIGN and package_of(x).lstrip("_") not in _DISCREET for x in owners)
+
+
+def is_for_threads(kind: type) -> bool:
+    """Whether its instances pass work or signals between threads or processes, as a queue does."""
+    return not issubclass(kind, threading.local) and any(package_of(x) in _FOR_THREADS for x in kind.__mro__)
 
 
 def may_use_entropy(item: Any) -> bool:

@@ -53,7 +53,9 @@ class Kind:
         self.depth = self._least_depth(origins)
         self._is_file = issubclass(kind, io.IOBase)
         is_logger = issubclass(kind, logging.Filterer | logging.LoggerAdapter)
-        self._is_opaque = is_logger or bool(_INTERNAL.match(str(kind.__module__)))
+        self._is_opaque = (
+            is_logger or kind.__module__ == "_abc" or bool(_INTERNAL.match(str(kind.__module__)))
+        )
 
     def _least_depth(self, origins: set[Origin]) -> Depth:
         """Its own code may read it without naming its attributes, unless the walk reads all of that code."""

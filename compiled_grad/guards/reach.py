@@ -23,7 +23,7 @@ from .found import Found
 from .holders import is_atom
 from .live import Carried, IsLive, Live, live_entries
 from .signature import signature
-from .walk import Walk
+from .walk import Names, Walk
 from .watch import Watch, reference
 
 Argument = tuple[int | str | None, Any]  # an object, after its position or keyword if it is a whole argument
@@ -48,13 +48,16 @@ class Identity:
         return f"{getattr(self.item(), '__name__', type(self.item()).__name__)} at {self._id:#x}"
 
 
-def walk(function: Any, name: str = "", arguments: Sequence[Argument] = ()) -> Walk:
+def walk(
+    function: Any, name: str = "", arguments: Sequence[Argument] = (), names: Names | None = None
+) -> Walk:
     """The arguments, which must be distinct, are the first objects that it finds."""
-    result = Walk()
+    result = Walk(names)
     given = [(key, result.find(item, "an argument")) for key, item in arguments]
     result.call(result.find(function, name), given)
+    result.open_tensors()
     result.run()
-    return walk(function, name, arguments) if result.is_stale else result
+    return walk(function, name, arguments, names) if result.is_stale else result
 
 
 def tensors_of(walk: Walk) -> list[Found]:
@@ -100,7 +103,7 @@ class Reach:
                 self._watch.add(found, forms.get(number, ()), number < arguments)
         for name in walk.awaited:
             self._watch.add_absent(sys.modules, name)
-        self.key = Key(parts)
+        self.key = Key([*parts, ("the list of names that it computes", tuple(walk.names))])
         self._watch.start()
 
     def objects(self, arguments: Sequence[Any]) -> list[Any]:

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ..core import tree
 from ..core.tensor import Tensor
-from ..ir.context import Location, here, setting
+from ..ir.context import Location, context, here, setting
 from ..ir.errors import ProgramError
+from ..ir.locks import new_lock
 from . import foreign, holders, native
+from .bytecode import BY_KEY
 from .found import Found
 from .holders import MISSING
 from .kinds import Depth, Kind
 from .live import Live, form_of
+from .lookups import REPORTERS
 from .origins import Origin, origin_of
-from .walk import Walk
+from .walk import Names, Walk
 
 APPEND = sys.maxsize  # as the key of an edit
 _ONCE = "compiled, it would do so only once"
+_reporting = new_lock()  # the variables of a module are the same for all threads
 
 
 class Edit(NamedTuple):
@@ -38,9 +45,10 @@ class Snapshot:
     """The function runs within `with snapshot:`, inside its trace."""
 
     def __init__(self, walk: Walk, live: Mapping[tuple[int, Any], Live] = {}) -> None:
-        self.found, self.index, self._live = list(walk.found), dict(walk.index), live
-        self._walked = len(walk.found)
-        self.arrays = [found.item for found in walk.found if isinstance(found.item, np.ndarray)]
+        self._walk, self._live, self._walked = walk, live, 0
+        self.found: list[Found] = []
+        self.index: dict[int, int] = {}
+        self.arrays: list[Any] = []
         self.edits: list[Edit] = []
         self.unchanged: list[Edit] = []  # entries that it may have assigned the value that they had
         self.counters: set[str] = set()  # names of numbers that it reads and changes, or how those begin
@@ -49,10 +57,21 @@ class Snapshot:
         self.has_filled_caches = False
         shared = native.shared_generators() if walk.depth > Depth.NAMED else []
         unseen = [Found(x, Kind(type(x)), "") for x in shared if id(x) not in walk.index]
-        self._hidden = [(found, state) for found in (*walk.found, *unseen) if (state := found.hidden_state())]
+        self._hidden = [(found, found.hidden_state()) for found in unseen]
         self._before: list[dict[Any, Any]] = []
-        self._replaced: list[tuple[Any, Any, Any]] = []
-        for found, state in self._hidden:
+        self._undo = ExitStack()
+        self._names = Names()  # for the snapshot around this one
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """With the walk."""
+        new, self._walked = self._walk.found[self._walked :], len(self._walk.found)
+        for found in new:
+            self.index[id(found.item)] = len(self.found)
+            self.found.append(found)
+            self.arrays += [found.item] * isinstance(found.item, np.ndarray)
+            if state := found.hidden_state():
+                self._hidden.append((found, state))
             if state is native.UNKNOWN:
                 kind = f"{type(found.item).__module__}.{type(found.item).__qualname__}"
                 reason = (
@@ -61,17 +80,43 @@ class Snapshot:
                 _refuse(found, reason, "use it outside, and pass the result in")
 
     def __enter__(self) -> None:
-        for live in self._live.values():
-            self._replace(live.holder, live.key, live.stand_in())
+        with self._undo:
+            self._undo.enter_context(setting(snapshot=self))
+            for live in self._live.values():
+                self._replace(live.holder, live.key, live.stand_in())
+            self._intercept()
+            self._undo = self._undo.pop_all()
+
+    def _intercept(self) -> None:
+        for variables, name, reporter in self._walk.reporters():
+            self._undo.enter_context(_reporting)
+            self._replace(variables, name, reporter)
         for found in (found for found in self.found if found.kind.is_assignable):
             for key in found.read:
-                if _is_users_cache(value := found.contents.get(key)):
+                if (
+                    _is_users_cache(value := found.contents.get(key))
+                    and holders.get(found.item, key) is value
+                ):
                     self._replace(found.item, key, _untraced(value))
-        self._before = [found.look() for found in self.found]
+        self._before += (found.look() for found in self.found[len(self._before) :])
 
     def _replace(self, holder: Any, key: Any, value: Any) -> None:
-        self._replaced.append((holder, key, holders.get(holder, key)))
+        self._undo.callback(holders.put, holder, key, holders.get(holder, key))
         holders.put(holder, key, value)
+
+    def learn(self, name: str, is_assigned: bool, line: Location | None = None) -> None:
+        """The function is about to use a name that it has computed, and so to reach more objects.
+
+        They are covered from now on, but the trace must be made again, with a guard on them.
+        """
+        if not self._walk.is_told:
+            self._names.setdefault((name, is_assigned), here())
+        elif (name, is_assigned) not in self._walk.names:
+            with setting(graph=None, trace=None):
+                self._walk.learn(name, is_assigned, line or here())
+                self._walk.run()
+            self._catch_up()
+            self._intercept()
 
     def add(self, holder: Any, name: str, keys: tuple[str, ...] = ()) -> None:
         """One more object. The changes to its items count: all of them, or those of some keys."""
@@ -81,11 +126,10 @@ class Snapshot:
         self._before.append(found.look())
 
     def __exit__(self, error: Any, *_: object) -> None:
-        try:
+        with self._undo:
             changed = [self._take_back(number) for number in range(len(self._before))]
-        finally:
-            for holder, key, value in self._replaced:
-                holders.put(holder, key, value)
+        for key, line in self._names.items() if context.snapshot else ():
+            context.snapshot.learn(*key, line)
         unrepeatable = [*filter(None, changed), *self._changed_natives()]
         if unrepeatable and not error:
             _refuse_change(unrepeatable[0])
@@ -98,8 +142,12 @@ class Snapshot:
             self._take_back_appends(number, list(after.values())[len(before) :])
             return None
         changes = [x for x in holders.differences(found.item, before, after) if _counts(found, x[0])]
+        others = {key for key, x in changes if self._is_another_threads(found, key, before.get(key), x)}
+        changes = [change for change in changes if change[0] not in others]
         if found.kind.is_native and not all(holders.is_field(key) for key, _ in changes):
             return None if type(found.item) is native.Cache else found
+        if changes and any(map(foreign.is_for_threads, (x.kind.type for x in found.ancestors()))):
+            return found
         for key, value in changes:
             name, old = found.name_of(key), before.get(key, MISSING)
             line = found.lines.get(key) or found.line
@@ -110,9 +158,18 @@ class Snapshot:
         for key in assigned - found.read - {key for key, _ in changes}:
             self.unchanged.append(Edit(number, key, before[key], found.name_of(key), found.lines.get(key)))
         for key, value in holders.differences(found.item, after, before) if changes else ():
-            if _counts(found, key):
+            if _counts(found, key) and key not in others:
                 holders.put(found.item, key, value)
         return None
+
+    def _is_another_threads(self, found: Found, key: Any, old: Any, new: Any) -> bool:
+        """Whether a number has changed, in an attribute that none of the function's code can assign."""
+        if not (found.owner and {type(old), type(new)} <= {int, float} and threading.active_count() > 1):
+            return False
+        kind = found.owner.kind
+        is_plain = kind.type is SimpleNamespace or {*map(origin_of, kind.bases)} == {Origin.USER}
+        is_named = found.has_escaped or not found.assigned.isdisjoint([key, ...])
+        return is_plain and not is_named and self._walk.depth is Depth.NAMED
 
     def _take_back_appends(self, number: int, items: list[Any]) -> None:
         """Tensors that are appended to a module's list are outputs. Any other log is left as it is."""
@@ -166,6 +223,8 @@ class Snapshot:
 
 def _counts(found: Found, key: Any) -> bool:
     """Whether the function may have changed the entry. Any other change is Python's, or another thread's."""
+    if found.is_namespace and any(key == name.removesuffix(BY_KEY) for name in REPORTERS):
+        return False
     if found.is_whole or key in found.read or not found.assigned.isdisjoint([key, ...]):
         return True
     if found.is_open and found.is_namespace:
@@ -212,6 +271,9 @@ def _refuse_change(found: Found) -> NoReturn:
     if hasattr(type(item), "__dlpack__"):
         help = "build the model with compiled_grad, and copy the weights with load_state_dict"
         _refuse(found, f"changes another library's tensor, `{found.name}`; {_ONCE}", help)
+    if channels := [x for x in found.ancestors() if foreign.is_for_threads(x.kind.type)]:
+        reason = f"can reach `{channels[-1].name}`, which it or another thread has changed during the trace"
+        _refuse(found, reason, "deal with other threads outside")
     if any(hasattr(x.kind.type, "__next__") for x in found.ancestors()):
         help = "take the next item outside, and pass it in"
         _refuse(found, f"advances an iterator that it captured, `{found.name}`; {_ONCE}", help)

@@ -2,7 +2,8 @@
 
 Code that only takes attributes of an object reads just those. An object that *escapes* may meet any code
 that is reached, so each attribute counts that any of it names. Once there is code that can read attributes
-without naming them, all count. A container, or an object that is written in C, is always read whole.
+without naming them, all count, unless a trace can report the names: see `lookups`. A container, or an object
+that is written in C, is always read whole.
 """
 
 from __future__ import annotations
@@ -13,32 +14,38 @@ import importlib.util
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
+from logging import Logger, LoggerAdapter
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..core.tensor import Tensor
 from ..ir.context import Location
 from . import foreign, holders
-from .bytecode import ESCAPE, How, Use, Uses, uses
+from .bytecode import BY_KEY, ESCAPE, How, Lines, Use, Uses, uses
 from .found import GLOBALS, Found
 from .holders import CELL, MISSING, is_atom
 from .kinds import Depth, Kind
+from .lookups import REPORTERS
 from .origins import Origin, module_of, origin_of
 
 Line = Location | None
+Names = dict[tuple[str, bool], Location]  # that code has computed, and whether in order to assign
 
 _CALLED_BY_OTHERS = ("backward", "jvp", "keys", "items", "values", "__wrapped__")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _NEVER_CALLED = ("__init_subclass__", "__class_getitem__", "__del__")
 _OF_A_DATACLASS = ("repr", "eq", "lt", "le", "gt", "ge", "hash", "setattr", "delattr", "replace")
-_NOT_DATA = ("__class__", "__dict__", "__builtins__")
+_NOT_DATA = ("__class__", "__dict__", "__builtins__", "__annotations__")
+_LEVELS = ("level", "getEffectiveLevel", "isEnabledFor")
 _REFLECTIVE = set(map(id, foreign.REFLECTIVE))
 _ANY: dict[Use, Line] = {ESCAPE: None}
 _ASSIGN, _CALL = Use((), How.ASSIGNED), Use((), How.CALLED)
 
 
 class Walk:
-    def __init__(self) -> None:
+    def __init__(self, names: Names | None = None) -> None:
+        """Without `names`, no trace will report any, so a computed name may be any name."""
+        self.is_told, self.names = names is not None, Names()
         self.found: list[Found] = []
         self.index: dict[int, int] = {}  # of each object, by its id
         self.depth = Depth.NAMED  # at least
@@ -50,7 +57,10 @@ class Walk:
         self._offered: dict[str, list[tuple[Found, Any]]] = defaultdict(list)  # the entries of what is open
         self._kinds: dict[type, Kind] = {}
         self._opened: set[tuple[type, bool]] = set()  # see `_open_classes`
+        self._lookups: dict[tuple[Found, str], None] = {}  # a module's variables, and a reporter for them
         self._mention(dict.fromkeys(_CALLED_BY_OTHERS, _ANY))
+        for key, line in (names or {}).items():
+            self.learn(*key, line)
 
     def find(self, item: Any, name: str, line: Line = None, parent: Found | None = None) -> Found:
         if id(item) in self.index:
@@ -87,6 +97,10 @@ class Walk:
             for use, line in (_ANY if known is None else known.get(str(name), {})).items():
                 self.use(argument, use, line)
 
+    def open_tensors(self) -> None:
+        """Any function can get hold of a tensor, and so of a method that the user has given to all."""
+        self._open(self.find(Tensor, "Tensor"), (), Depth.NAMED)
+
     def run(self) -> None:
         while self._queue:
             found, use, line = self._queue.popleft()
@@ -96,6 +110,31 @@ class Walk:
                 found.assigned.add(...)
             else:
                 self._escape(found)
+            if not self._queue and not self._named.keys().isdisjoint(_LEVELS):
+                self._read_levels()
+
+    def learn(self, name: str, is_assigned: bool, line: Location) -> None:
+        """Some code computes this name, of an attribute or a variable."""
+        self.names[name, is_assigned] = line
+        self._mention({name: dict.fromkeys([ESCAPE, _ASSIGN] if is_assigned else [ESCAPE], line)})
+        if name in foreign.REFLECTIVE_ATTRIBUTES:
+            self._deepen_all(Depth.ALL)
+        for variables, reporter in self._lookups:
+            self._read(variables, name, ESCAPE, line) if reporter == "globals" + BY_KEY else None
+
+    def reporters(self) -> list[tuple[dict[str, Any], str, Any]]:
+        """What a trace must put among the variables of modules. Where all attributes count, few matter."""
+        return [
+            (variables.item, name.removesuffix(BY_KEY), REPORTERS[name])
+            for variables, name in self._lookups
+            if self.depth < Depth.ALL or name == "globals" + BY_KEY
+        ]
+
+    def guesses(self) -> dict[str, Any]:
+        """By name, the numbers that count only because an installed package might read them."""
+        holders = (x for x in self.found if x.owner and x.owner.kind.depth < self.depth == Depth.DATA)
+        entries = (entry for x in holders if not x.has_escaped for entry in x.contents.items())
+        return {name: x for name, x in entries if type(x) in (int, float) and name not in self._named}
 
     # Entries
 
@@ -179,6 +218,10 @@ class Walk:
         found.has_escaped, item, kind = True, found.item, found.kind
         self._note_powers(found)
         if kind.is_stand_in:
+            if kind.type.__dictoffset__ and kind.origin is Origin.LIBRARY and not kind.has_parts:
+                own = self._link(found, vars(item))  # as of a compiled function
+                own.owner = found
+                self._open(own, (), self.depth)
             return self.use(self._link(found, item.__traced__()))
         if found.is_opaque:
             return
@@ -259,6 +302,16 @@ class Walk:
             for found in [found for found in self.found if found.is_open]:
                 self._deepen(found, depth)
 
+    def _read_levels(self) -> None:
+        """A logger only takes output, but the code asks one what it would take."""
+        for found in [x for x in self.found if isinstance(x.item, Logger | LoggerAdapter)]:
+            logger = found.item if isinstance(found.item, Logger) else found.item.logger
+            self._read(self._link(found, vars(logger.manager)), "_disable")
+            while logger:
+                for name in ("level", "disabled"):
+                    self._read(self._link(found, vars(logger)), name)
+                logger = logger.parent
+
     def _note_powers(self, found: Found) -> None:
         """What the function can do because it has this object."""
         item, kind = found.item, found.kind
@@ -308,12 +361,7 @@ class Walk:
         )
         variables = self._link(found, function.__globals__, GLOBALS)
         for name, lines in used.globals.items():
-            scopes = [variables] if name in variables.contents else [variables, self._builtins(found)]
-            for scope in scopes:
-                for use, line in lines.items():
-                    self._read(scope, name, use, line)
-        for name in variables.contents if {"globals", "eval", "exec"} & used.globals.keys() else ():
-            self._read(variables, name) if not name.startswith("__") else None
+            self._global(found, variables, name, lines)
         for name in used.imports:
             self._import(found, importlib.util.resolve_name(name, function.__globals__.get("__package__")))
         if foreign.REFLECTIVE_ATTRIBUTES & used.attributes.keys() or any(
@@ -322,6 +370,20 @@ class Walk:
             self._deepen_all(Depth.ALL)
         takes_type = ESCAPE in used.attributes.get("__class__", ()) or "type" in used.globals
         self.asks_for_types |= takes_type and not used.globals.keys().isdisjoint(["float", "int"])
+
+    def _global(self, function: Found, variables: Found, spelling: str, lines: Lines) -> None:
+        name = spelling.removesuffix(BY_KEY)
+        if self.is_told and spelling in REPORTERS and name not in variables.contents:
+            variables.read.add(name)
+            self._lookups[variables, spelling] = None
+            for (known, _), place in self.names.items() if name == "globals" else ():
+                self._read(variables, known, ESCAPE, place)
+            return
+        for scope in [variables] if name in variables.contents else [variables, self._builtins(function)]:
+            for use, line in lines.items():
+                self._read(scope, name, use, line)
+        for other in variables.contents if name in ("globals", "eval", "exec") else ():
+            self._read(variables, other) if not other.startswith("__") else None
 
     def _installed_function(self, found: Found, used: Uses) -> None:
         """Only its public variables are guarded. The code that it calls is followed within its module."""
