@@ -7,6 +7,7 @@ from . import (
     amp,
     autograd,
     backends,
+    compiler,
     cuda,
     distributed,
     distributions,
@@ -16,6 +17,7 @@ from . import (
     nn,
     onnx,
     optim,
+    serialization,
     special,
     utils,
 )
@@ -50,13 +52,18 @@ from .core.tensor import Size, Tensor
 from .exporting.capture import export
 from .exporting.loader import load_module
 from .func import vmap
+from .importing import from_torch
 from .ir.errors import Error
 from .ir.types import DTYPES as _DTYPES
 from .ir.types import DType as dtype
 from .ops import FUNCTIONS as _FUNCTIONS
+from .ops.assertions import _assert as _assert  # these three are private in PyTorch too
+from .ops.assertions import _assert_async as _assert_async
+from .ops.assertions import _check as _check
 from .ops.convert import DTYPE_ALIASES as _DTYPE_ALIASES
+from .ops.foreach import table as _foreach_table
 from .ops.formats import layout, memory_format
-from .ops.random import Generator
+from .ops.random import Generator, default_generator
 from .serialization import load, save
 
 __all__ = [
@@ -71,8 +78,10 @@ __all__ = [
     "autograd",
     "backends",
     "compile",
+    "compiler",
     "cond",
     "cuda",
+    "default_generator",
     "device",
     "distributed",
     "distributions",
@@ -81,6 +90,7 @@ __all__ = [
     "explain",
     "export",
     "fori_loop",
+    "from_torch",
     "func",
     "get_autocast_dtype",
     "get_default_device",
@@ -103,6 +113,7 @@ __all__ = [
     "profile",
     "save",
     "scan",
+    "serialization",
     "set_default_device",
     "set_float32_matmul_precision",
     "set_flush_denormal",
@@ -126,3 +137,6 @@ _GENERATED = (
 _GENERATED |= {constant.name: constant for constant in (*layout, *memory_format)}
 globals().update(_GENERATED)
 __all__ += list(_GENERATED)
+
+FOREACH = _foreach_table()  # not in __all__, since PyTorch's names for them look private
+globals().update(FOREACH)

@@ -24,6 +24,8 @@ def printable(text: str) -> str:
 
 
 class Location(NamedTuple):
+    """A line of source."""
+
     file: str
     line: int
 
@@ -43,6 +45,8 @@ class Context(threading.local):
     snapshot: Any = None  # of Python's objects: is told of each name that the traced code computes
     hidden = False  # whether that forward runs again, with a history that its code must not notice
     examples: tuple[Any, ...] = ()  # from each `vmap` that keeps its draws apart: reads the example's number
+    is_compiling = is_exporting = False  # what `compiler` tells the user's code
+    is_eager = False  # whether compiled functions are just called
     transposing = False  # whether `jvp` will differentiate this backward with respect to its cotangents
 
 
@@ -90,7 +94,11 @@ def here() -> Location:
     """The innermost line on the stack that is the user's."""
     if context.location:
         return context.location
-    frame: FrameType = sys._getframe(1)
+    frame = users_frame(sys._getframe(1))
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def users_frame(frame: FrameType) -> FrameType:
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    return frame

@@ -9,10 +9,10 @@ import math
 from collections import Counter, defaultdict
 from functools import lru_cache
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
 from compiled_grad.ir.layout import (
     Layout,
     compose,
@@ -25,9 +25,10 @@ from compiled_grad.ir.layout import (
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import Type, broadcast_shapes
 
+from .declare import FUNCTIONAL, graph_pass
 from .emit.dots import suits_dots
-from .rewrite import Rewriter, layout_of
-from .simplify import REDUCTIONS
+from .rewrite import Rewriter, layout_of, with_loop_bodies
+from .simplify import SIMPLIFIED
 from .target import Target
 
 # Rough costs, in cycles.
@@ -49,14 +50,20 @@ class _Form(NamedTuple):
     kind: str = "tiles"
 
 
+@graph_pass("layouts", needs=[FUNCTIONAL, SIMPLIFIED], leaves=[FUNCTIONAL, SIMPLIFIED])
 def choose_layouts(graph: Graph, target: Target, is_repeated: bool = False) -> Graph:
     """In a repeated graph, to copy an input that it leaves alone is free: that moves out of the loop."""
+    graph = with_loop_bodies(
+        graph, lambda x: choose_layouts.run(x.attrs["body"], target, x.attrs["times"] != 1)
+    )
     fixed = {node for node in graph.inputs if is_repeated and node not in graph.updates}
     chooser = _Chooser(target, _main_regions(graph), fixed)
     return chooser.run(graph, chooser.replace)
 
 
 class _Chooser(Rewriter):
+    """Rewrites each node with its axes in the order that suits it."""
+
     def __init__(self, target: Target, main_regions: dict[Node, Layout], fixed: set[Node]) -> None:
         super().__init__()
         self.target, self.main_regions, self.fixed = target, main_regions, fixed
@@ -66,7 +73,7 @@ class _Chooser(Rewriter):
             return self._contraction(args, node.attrs["axes"])
         if node.op == "update":
             return self._update(node, *args)
-        if node.is_elementwise or node.op in REDUCTIONS:
+        if node.is_elementwise or node.is_reduction:
             return self._in_order(_common_order(args), node.op, args, node.attrs)
         return None
 
@@ -81,11 +88,11 @@ class _Chooser(Rewriter):
                 return super().view(self.add("copy", self.permute(inner, order)), composed)
         return result
 
-    def _in_order(self, order: tuple[int, ...], op: str, args: list[Node], attrs: dict[str, object]) -> Node:
+    def _in_order(self, order: tuple[int, ...], op: str, args: list[Node], attrs: dict[str, Any]) -> Node:
         if order == tuple(range(len(order))):
             return self.add(op, *args, **attrs)
-        if isinstance(axes := attrs.get("axes"), tuple):
-            attrs = {"axes": tuple(sorted(map(order.index, axes)))}
+        if PRIMITIVES[op].kind == "reduction":
+            attrs = attrs | {"axes": tuple(sorted(map(order.index, attrs["axes"])))}
         result = self.add(op, *(self.permute(arg, order) for arg in args), **attrs)
         return self.permute(result, inverse_order(order))
 

@@ -3,9 +3,11 @@
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.sizes import at_most
 
+from .declare import FUNCTIONAL, graph_pass
 from .loops.checks import add_loop
 
 
+@graph_pass("functionalize", needs=[], leaves=[FUNCTIONAL])
 def functionalize(graph: Graph) -> Graph:
     if _is_functional(graph):  # and its views must stay where they are, or they would keep old values alive
         return graph.without_dead_nodes()
@@ -19,9 +21,9 @@ def functionalize(graph: Graph) -> Graph:
 
 
 def _is_functional(graph: Graph, *banned: str) -> bool:
-    if any(node.op in ("write", "loop", "kernel", "copy", *banned) for node in graph.nodes):
+    if any(node.is_writer or node.op in ("copy", *banned) for node in graph.nodes):
         return False
-    bodies = (node.attrs["body"] for node in graph.nodes if node.op == "iterate")
+    bodies = (node.attrs["body"] for node in graph.nodes if node.kind == "region")
     return all(x is not y for x, y in graph.updates.items()) and all(
         _is_functional(x, "check") for x in bodies
     )
@@ -39,12 +41,15 @@ class Functionalizer:
         for node in self.source.inputs[len(self.result.inputs) :]:
             self._current[node] = self.result.input(node.type, node.location)
         for node in self.source.nodes[self._done :]:
-            if node.op == "write":
+            if node.primitive.effect == "writes first":
                 self._write(node)
-            elif node.op in ("loop", "kernel"):
+            elif node.primitive.effect == "writes in body":
                 self._region(node)
             elif node.op == "iterate":
                 self._current[node] = self._loop(node, functionalize(node.attrs["body"]))
+            elif node.op == "call":
+                attrs = node.attrs | {"body": functionalize(node.attrs["body"])}
+                self._current[node] = self.result.add("call", map(self.read, node.args), attrs, node.location)
             elif node.op == "copy":
                 self._current[node] = self.read(node.args[0])
             elif node.op != "view":
@@ -91,8 +96,7 @@ class Functionalizer:
         loop = self._loop(node, body)
         for position, (operand, inner) in enumerate(zip(node.args, body.inputs)):
             if inner in body.updates:
-                attrs = {"position": position, "type": inner.type}
-                last = self.result.add("carried", [loop], attrs, node.location)
+                last = self.result.add("result", [loop], {"position": position}, node.location)
                 if operand.op == "view":
                     self._assign(operand, [last], node)
                 else:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -42,9 +43,18 @@ class Programs:
     """By key. The least recently added go when there are too many."""
 
     LIMIT = 256
+    all: ClassVar[weakref.WeakSet[Programs]] = weakref.WeakSet()
 
     def __init__(self, options: Options) -> None:
         self.options, self._lock = options, new_lock()
+        self._begin()
+        self.all.add(self)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._begin()
+
+    def _begin(self) -> None:
         self._by_key = LimitedDict[Hashable, list[Program]](self.LIMIT)
         self._needs: dict[Hashable, list[Identity]] = {}  # the objects without which a key cannot come again
         self._sized = LimitedDict[Hashable, Program | None](_SIZES_KEPT)
@@ -112,7 +122,7 @@ class Programs:
         return None
 
     def _cached_or_new(self, call: Call) -> Match:
-        """A trace may show that the function counts or computes a name, or fill a cache. Then another follows."""
+        """A trace may show a counter or a computed name, or fill a cache. Then another follows."""
         has_filled, constants = False, set(self._constants)
         while True:
             walked, reach = self._look(call)
@@ -162,17 +172,19 @@ class Programs:
         self, call: Call, walked: Walk, reach: Reach, pinned: Collection[State]
     ) -> tuple[Program, Snapshot]:
         given = call.states + reach.states
-        for run in call.runs:
-            trace = ProgramTrace(given, pinned, call.symbols and call.symbols(given))
+        runs, symbols = list(call.runs), call.symbols and call.symbols(given)
+        while True:
+            trace = ProgramTrace(call, given, pinned, symbols, self.options.by_value)
             snapshot = trace.snapshot = Snapshot(walked, reach.live)
             try:
-                result = trace.run(lambda: _watched(run, snapshot, walked))  # noqa: B023
+                result = trace.run(lambda: _watched(runs[0], snapshot, walked))  # noqa: B023
                 return Program(trace, result, len(call.states), self.options, self), snapshot
             except Exception as error:
-                if run is call.runs[-1] or isinstance(error, ArrayRefusal):
-                    raise
+                if not (symbols := symbols and symbols.equated()):
+                    runs, symbols = runs[1:], call.symbols and call.symbols(given)
+                    if not runs or isinstance(error, ArrayRefusal):
+                        raise
                 snapshot.discard()
-        raise AssertionError("a call has a way to be traced")
 
     def _match(self, general: Program, call: Call, reach: Reach) -> Match:
         states, general.traced_states = general.traced_states or [], None
@@ -250,9 +262,10 @@ class Programs:
                 for (same, old), (name, now) in zip(last, named)
                 if (same, old) != (name, now) and not (name == same and isinstance(now, int))
             )
-            cause = next(
-                changed, "a number that it needs in Python, a `.grad`, or how its tensors overlap has changed"
+            otherwise = (
+                "a number or a condition that it needs in Python, a `.grad`, or how its tensors overlap"
             )
+            cause = next(changed, f"{otherwise} has changed")
             name = self.options.name
             message = f"`{name}` has been traced {_WARN_AT} times; this time because {cause[:300]}"
             help = (

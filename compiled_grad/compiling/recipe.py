@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from ..autograd.hooks import Hook
 from ..core import tree
-from ..core.number import Formula, Number
+from ..core.number import Number, UnknownValue
 from ..core.state import State
 from ..core.tensor import Tensor, state_of, tensor_of
 from ..guards.blueprint import Blueprint
@@ -87,7 +87,7 @@ class Exports:
         self.blueprint = Blueprint(values, self._is_leaf)
 
     def _is_leaf(self, item: Any) -> bool:
-        if id(item) in self._objects or type(item) in (Number, ArrayArgument):
+        if id(item) in self._objects or type(item) in (Number, ArrayArgument, Masked):
             return True
         return isinstance(item, Tensor) and (
             self._by_value or not vars(item) or self._trace.index_of(item._state) is not None
@@ -113,9 +113,11 @@ class Exports:
         if type(leaf) is ArrayArgument:
             return "array", self.leaf(leaf.tensor)
         if type(leaf) is Number:
-            formula: Formula = leaf.formula
-            formula(self._trace.states)  # if that fails, as one that needs a size does, then before any call
-            return "number", formula
+            try:  # if it fails, as one that needs a size does, then before any call
+                leaf.formula(self._trace.states)
+            except UnknownValue:
+                return "item", self.leaf(leaf.tensor)
+            return "number", leaf.formula
         if isinstance(leaf, Tensor) and not self._has_escaped(leaf):
             state = state_of(leaf)
             entry = self._trace.captures.get(state)
@@ -259,3 +261,24 @@ class Exports:
         """The ends of the history that outlives the trace."""
         steps = [spec.step for spec in self.tensors] + [step for _, step in self.rewritten]
         return list(dict.fromkeys(step for step in steps if step and not isinstance(step, Leaf)))
+
+
+def as_data(value: Any, known: Container[int]) -> Any:
+    """Each new object in it that holds tensors, as a key-value cache does, becomes a dict of those parts."""
+    seen: set[int] = set()
+
+    def convert(value: Any) -> Any:
+        leaves, structure = tree.flatten(value)
+        return tree.unflatten(structure, map(opened, leaves))
+
+    def opened(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) or callable(leaf) or id(leaf) in known or id(leaf) in seen:
+            return leaf
+        seen.add(id(leaf))
+        parts = {name: convert(x) for name, x in getattr(leaf, "__dict__", {}).items()}
+        held = {
+            name: x for name, x in parts.items() if any(isinstance(y, Tensor) for y in tree.flatten(x)[0])
+        }
+        return held or leaf
+
+    return convert(value)

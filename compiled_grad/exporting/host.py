@@ -13,7 +13,7 @@ from .manifest import FORMAT, with_detail
 from .pieces import Piece
 from .variants import Variant
 
-_STATUS_CODES = {"value": 3, "runtime": 9, "index": 11}  # IREE's
+_STATUS_CODES = {"value": 3, "runtime": 9, "assertion": 9, "index": 11}  # IREE's
 _STATUS_BYTES = 16
 # IREE moves the stores to globals that it can see: past a failure, and out of an initializer's branches.
 _OPAQUE = "attributes {inlining_policy = #util.inline.never}"
@@ -129,7 +129,9 @@ class Host:
             writer.store("@_scratch", writer.allocate(0))
             for slot, name in self._globals.items():
                 writer.store(name, buffer := writer.allocate(slot.value.nbytes))
-                if self._embed or not slot.role:
+                if slot.is_empty_cache:
+                    writer.clear(buffer, slot.value.nbytes)
+                elif self._embed or not slot.role:
                     writer.upload(slot.value.tobytes(), buffer)
                 else:
                     writer.read_parameter(slot.name, buffer, slot.value.nbytes)

@@ -13,6 +13,7 @@ from . import foreign, holders, native
 from .origins import Origin, origin_of
 
 _INTERNAL = re.compile(r"compiled_grad\.(ir|passes|runtime|core\.(state|trace)|guards|compiling)\b")
+_REGISTRIES = ("torch._ops", "torch.library", "torch._library")  # of PyTorch's ops, which never change
 _INTERCEPTORS = {"__getattr__", "__getattribute__", "__setattr__"}
 
 
@@ -52,9 +53,11 @@ class Kind:
         self.is_plain = (self.is_class or not (is_known or self.is_native)) and not is_intercepted
         self.depth = self._least_depth(origins)
         self._is_file = issubclass(kind, io.IOBase)
+        module = str(kind.__module__)
         is_logger = issubclass(kind, logging.Filterer | logging.LoggerAdapter)
-        self._is_opaque = (
-            is_logger or kind.__module__ == "_abc" or bool(_INTERNAL.match(str(kind.__module__)))
+        is_cache = module == "_abc"  # which `isinstance` fills
+        self.is_internal = (
+            is_logger or is_cache or bool(_INTERNAL.match(module)) or module.startswith(_REGISTRIES)
         )
 
     def _least_depth(self, origins: set[Origin]) -> Depth:
@@ -69,4 +72,4 @@ class Kind:
     def is_opaque(self, item: Any) -> bool:
         """Whether only its identity counts: it takes output, or is a part of our machinery or Python's."""
         is_output = self._is_file and not item.closed and item.writable()
-        return self._is_opaque or is_output or item is sys.modules
+        return self.is_internal or is_output or item is sys.modules

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -25,9 +25,11 @@ from .kinds import Depth, Kind
 from .live import Live, form_of
 from .lookups import REPORTERS
 from .origins import Origin, origin_of
+from .substitutes import with_substitutes
 from .walk import Names, Walk
 
 APPEND = sys.maxsize  # as the key of an edit
+_CODE = vars(FunctionType)["__code__"]
 _ONCE = "compiled, it would do so only once"
 _reporting = new_lock()  # the variables of a module are the same for all threads
 
@@ -93,12 +95,15 @@ class Snapshot:
             self._replace(variables, name, reporter)
         for found in (found for found in self.found if found.kind.is_assignable):
             for key in found.read:
-                if (
-                    _is_users_cache(value := found.contents.get(key))
-                    and holders.get(found.item, key) is value
-                ):
+                value = found.contents.get(key)
+                if _is_users_cache(value) and holders.get(found.item, key) is value:
                     self._replace(found.item, key, _untraced(value))
-        self._before += (found.look() for found in self.found[len(self._before) :])
+        new = self.found[len(self._before) :]
+        if not all(live.as_floats for live in self._live.values()):  # the function counts
+            for function in (x.item for x in new if x.kind.type is FunctionType):
+                if origin_of(function) is Origin.USER:
+                    self._replace(function, _CODE, with_substitutes(function, function.__code__))
+        self._before += map(Found.look, new)
 
     def _replace(self, holder: Any, key: Any, value: Any) -> None:
         self._undo.callback(holders.put, holder, key, holders.get(holder, key))

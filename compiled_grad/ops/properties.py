@@ -112,7 +112,9 @@ for _name, _attribute in {
     "device": property(_device),
     "layout": formats.layout.strided,
     **{f"is_{name}": property(partial(_is_on, name), doc=f"Whether it is on {name}.") for name in DEVICES},
-    "is_sparse": False,
+    **dict.fromkeys(
+        ["is_meta", "is_mps", "is_nested", "is_quantized", "is_sparse", "is_xla", "is_xpu"], False
+    ),
     "itemsize": property(element_size),
     "nbytes": property(_nbytes),
 }.items():

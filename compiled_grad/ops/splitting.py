@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from ..core.dimensions import refuse
 from ..core.tensor import Tensor
 from ..ir.errors import ProgramError
+from ..ir.sizes import Symbolic, at_most
 from .arguments import axis_of, integer, integers
 from .registry import op
 from .views import narrow, select
 
 Parts = tuple[Tensor, ...]
+_MOST_DYNAMIC_PARTS = 1024
 
 
-@op()
+@op(yields=True)
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Parts:
     """Views of the given sizes, one after another along `dim`."""
     sizes = integers([split_sizes])
@@ -24,7 +27,7 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
     return tuple(narrow(input, dim, end - size, size) for size, end in zip(sizes, accumulate(sizes)))
 
 
-@op()
+@op(yields=True)
 def split(
     tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
 ) -> Parts:
@@ -35,11 +38,16 @@ def split(
     size = integer(size)
     if size < (1 if total else 0):
         raise ProgramError(f"a dimension of size {total} cannot be split into parts of {size}")
-    sizes = [min(size, total - start) for start in range(0, total, size)] if total else [0]
-    return split_with_sizes(tensor, sizes, dim)
+    if isinstance(total, Symbolic) and not at_most(total, _MOST_DYNAMIC_PARTS * size):
+        refuse(f"how many parts of {size} there are in {total}")
+    sizes = []
+    while total > size:
+        sizes.append(size)
+        total -= size
+    return split_with_sizes(tensor, [*sizes, total], dim)
 
 
-@op()
+@op(yields=True)
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Parts:
     """Up to `chunks` views along `dim`, of one size but for the last."""
     if chunks < 1:
@@ -47,21 +55,20 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Parts:
     return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
 
 
-@op()
+@op(yields=True)
 def unbind(input: Tensor, dim: int = 0) -> Parts:
     """A view of each slice along `dim`, without that dimension."""
     return tuple(select(input, dim, i) for i in range(input.size(dim)))
 
 
-@op()
+@op(yields=True)
 def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> Parts:
     """Into a number of parts that are as equal as they can be, or at the given positions."""
     cuts = indices_or_sections.tolist() if isinstance(indices_or_sections, Tensor) else indices_or_sections
     if not isinstance(cuts, Sequence):
         if integer(cuts) < 1:
             raise ProgramError(f"tensor_split needs a positive number of parts, and got {cuts}")
-        size, longer = divmod(input.size(dim), cuts)
-        cuts = [i * size + min(i, longer) for i in range(1, cuts)]
+        cuts = list(accumulate((input.size(dim) + i) // cuts for i in reversed(range(1, cuts))))
     before = (slice(None),) * axis_of(dim, input.ndim)
     return tuple(input[(*before, slice(start, stop))] for start, stop in pairwise([None, *cuts, None]))
 
@@ -72,19 +79,19 @@ def _split_evenly(input: Tensor, cuts: Any, dim: int, least_rank: int) -> Parts:
     return tensor_split(input, cuts, dim)
 
 
-@op()
+@op(yields=True)
 def vsplit(input: Tensor, indices_or_sections: Any) -> Parts:
     """`tensor_split` along dimension 0."""
     return _split_evenly(input, indices_or_sections, 0, least_rank=2)
 
 
-@op()
+@op(yields=True)
 def hsplit(input: Tensor, indices_or_sections: Any) -> Parts:
     """`tensor_split` along dimension 1, or along a vector's only one."""
     return _split_evenly(input, indices_or_sections, int(input.ndim > 1), least_rank=1)
 
 
-@op()
+@op(yields=True)
 def dsplit(input: Tensor, indices_or_sections: Any) -> Parts:
     """`tensor_split` along dimension 2."""
     return _split_evenly(input, indices_or_sections, 2, least_rank=3)

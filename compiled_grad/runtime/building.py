@@ -21,6 +21,8 @@ from .compiler import Backend, compile_mlir, settings
 
 
 class Build(NamedTuple):
+    """A graph's compiled code, and what its caller must know."""
+
     code: bytes
     stack_bytes: int
     module: Module  # without its text
@@ -57,13 +59,16 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
     """A symbol equals only itself, so it is written as its place in `symbols`, which this extends."""
 
     class Pickler(pickle.Pickler):
+        """One that writes symbols by number, and graphs by their outline."""
+
         def persistent_id(self, item: Any) -> Any:
             if isinstance(item, Bounded):
                 if item not in symbols:
                     symbols.append(item)
                 name = "" if isinstance(item, LoopIndex) else str(item)  # an index's name is of no account
-                return symbols.index(item), name, item.least, item.most
-            return _outline(item) if isinstance(item, Graph) else None
+                facts = item.facts and (repr(item.facts), item.example)
+                return symbols.index(item), name, item.least, item.most, facts
+            return item.outline(dict) if isinstance(item, Graph) else None  # no recursion on its depth
 
     pickler = Pickler(file := io.BytesIO())
     pickler.fast = True  # no references to earlier objects, so that equal graphs give equal bytes
@@ -73,21 +78,12 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
 
 def _load(entry: bytes, symbols: list[Bounded]) -> Build:
     class Unpickler(pickle.Unpickler):
+        """One that reads each symbol as the caller's own."""
+
         def persistent_load(self, symbol: Any) -> Bounded:
             return symbols[symbol[0]]  # type: ignore[no-any-return]
 
     return Unpickler(io.BytesIO(entry)).load()  # type: ignore[no-any-return]
-
-
-def _outline(graph: Graph) -> Any:
-    """All that decides what the graph computes, without recursion on its depth."""
-    number = {node: n for n, node in enumerate([*graph.inputs, *graph.nodes])}.__getitem__
-    return (
-        [node.type for node in graph.inputs],
-        [(node.op, node.attrs, *map(number, node.args)) for node in graph.nodes],
-        list(map(number, graph.outputs)),
-        [tuple(map(number, update)) for update in graph.updates.items()],
-    )
 
 
 @contextlib.contextmanager

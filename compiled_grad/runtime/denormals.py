@@ -22,6 +22,8 @@ Mode = Literal["flushed", "kept", "as set"]  # only code that this process links
 
 
 class _Control(NamedTuple):
+    """An architecture's floating-point control register, and the MLIR that reads and writes it."""
+
     flushing_bits: int
     read: str
     write: str
@@ -73,7 +75,10 @@ def may_flush(target: str, keeps_on_cpu: bool) -> bool:
     return not keeps_on_cpu if target == "cpu" else target == "vulkan"
 
 
-def link(code: bytes) -> bytes:
+def link(code: bytes, architecture: str, mode: Mode) -> bytes:
+    """For code that has kernels."""
+    if mode != "as set" or architecture not in _CONTROLS:
+        return code
     return fill(code, _PLACEHOLDER, ctypes.addressof(kept))
 
 

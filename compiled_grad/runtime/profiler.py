@@ -10,6 +10,7 @@ from ..ir.context import Location
 from ..ir.errors import render
 from ..ir.graph import Graph, Node
 from ..ir.types import Array
+from ..passes.emit.custom import call_in
 from ..passes.emit.module import STEP
 from ..passes.emit.nest import Nest
 from ..passes.pipeline import lower
@@ -21,7 +22,10 @@ _RUNS, _SHOWN = 10, 20
 
 def _describe(kernel: Node) -> str:
     body = kernel.attrs["body"]
-    ops = dict.fromkeys(node.op for node in body.nodes if node.op not in ("view", "full", "iota", "write"))
+    if call := call_in(body):
+        return str(call.attrs["name"])
+    work = (x for x in body.nodes if x.kind not in ("view", "generator") and not x.is_effect)
+    ops = dict.fromkeys(node.op for node in work)
     return f"{', '.join(ops) or 'copy'} over {'x'.join(map(str, Nest(body).shape)) or 1}"
 
 

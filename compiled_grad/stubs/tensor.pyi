@@ -138,7 +138,7 @@ class Methods(Casts):
     def argmax(self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False) -> Tensor: 'The index of the first largest element along `dim`, or in the flattened tensor.'
     def argmin(self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False) -> Tensor: 'The index of the first smallest element along `dim`, or in the flattened tensor.'
     def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = False, axis: int = -1) -> Tensor: 'The indices that sort along `dim`. Equal elements keep their order.'
-    def argwhere(self) -> Tensor: 'A row of coordinates for each element that is not zero. Only outside `compile`.'
+    def argwhere(self) -> Tensor: 'A row of coordinates for each element that is not zero. Under `compile`, only of a constant.'
     def as_strided(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: 'A view of the storage with any sizes, strides and offset.'
     def as_strided_(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: 'Make this tensor look at its storage with other sizes, strides and offset.'
     def asin(self) -> Tensor: 'The inverse sine, for angles in radians.'
@@ -327,16 +327,22 @@ class Methods(Casts):
     @property
     def is_cuda(self) -> bool: 'Whether it is on cuda.'
     def is_floating_point(self) -> bool: 'Whether the dtype is one of the four kinds of float.'
+    is_meta: bool
+    is_mps: bool
+    is_nested: bool
+    is_quantized: bool
     is_sparse: bool
     @property
     def is_vulkan(self) -> bool: 'Whether it is on vulkan.'
+    is_xla: bool
+    is_xpu: bool
     def isclose(self, other: Tensor, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Tensor: 'Where `abs(input - other) <= atol + rtol * abs(other)`.'
     def isfinite(self) -> Tensor: 'Where an element is neither infinite nor NaN.'
     def isinf(self) -> Tensor: 'Where an element is infinite.'
     def isnan(self) -> Tensor: 'Where an element is NaN.'
     def isneginf(self) -> Tensor: 'Where an element is minus infinity.'
     def isposinf(self) -> Tensor: 'Where an element is plus infinity.'
-    def item(self) -> Any: 'The only element, as a Python number. A compiled function cannot read it.'
+    def item(self) -> Any: "The only element, as a Python number. A compiled function can read a constant's, and test any other."
     @property
     def itemsize(self) -> int: 'The bytes of one element.'
     def kron(self, other: Tensor) -> Tensor: 'The Kronecker product: a copy of `other` for each element of `input`, scaled by it.'
@@ -497,6 +503,7 @@ class Methods(Casts):
     def reciprocal(self) -> Tensor: '`1 / x`.'
     def reciprocal_(self) -> Tensor: 'Like `reciprocal`, but in place.'
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle: "Call `hook` with this tensor's gradient in each backward. It may return a replacement."
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle: 'Call `hook` with this leaf each time that a backward has added to its `.grad`.'
     def relu(self) -> Tensor: '`max(x, 0)`.'
     def relu_(self) -> Tensor: 'Like `relu`, but in place.'
     def remainder(self, other: Any) -> Tensor: 'The remainder with the sign of the divisor, as for `%`.'

@@ -4,15 +4,19 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from ..batching import Batcher
 from ..context import Location, here
-from ..errors import ArgumentError, Error, Place, ProgramError, RangeError
-from ..graph import Graph
+from ..effects import written_inputs
+from ..errors import ArgumentError, Error, FailedAssertion, Place, ProgramError, RangeError
+from ..graph import Graph, Node, type_of
+from ..interpreter import interpret
 from ..sizes import Size, symbols
 from ..specialize import specialize
-from ..types import NOTHING, Array, Type, bool_, int64
+from ..types import NOTHING, Array, Several, Type, bool_, int64
 from .define import define, require
 
 FAILURES: dict[str, type[Error]] = {"index": RangeError, "value": ArgumentError, "runtime": ProgramError}
+FAILURES["assertion"] = FailedAssertion
 
 
 def failure(attrs: dict[str, Any], location: Location, detail: int) -> Error:
@@ -38,7 +42,16 @@ def _check(holds: Array, detail: Array, **attrs: Any) -> tuple[()]:
     return ()
 
 
-check = define("check", _check_type, _check)
+def _batch_check(batcher: Batcher, node: Node) -> Node:
+    """Holds if it does for every example, and shows the detail of the first for which it does not."""
+    add, (holds, detail) = batcher.add, map(batcher.spread, node.args)
+    beyond, examples = batcher.full(batcher.size, Type((), int64)), add("iota", size=batcher.size)
+    first = add("amin", add("where", holds, beyond, examples), axes=(0,))
+    operands = add("amin", holds, axes=(0,)), add("gather", detail, first)
+    return add("check", *(batcher.reshape(x, ()) for x in operands), **node.attrs)
+
+
+check = define("check", _check_type, _check, batch=_batch_check, effect="raises")
 
 
 def _halt_type(status: Type) -> Type:
@@ -53,12 +66,16 @@ def _halt(status: Array) -> tuple[()]:
 
 
 # What all of a graph's checks become: if status[0] is not 0, no later node runs.
-define("halt", _halt_type, _halt)
+define("halt", _halt_type, _halt, effect="raises")
+
+
+def _require_operands(operands: tuple[Type, ...], body: Graph) -> None:
+    if operands != (expected := tuple(map(type_of, body.inputs))):
+        require(False, "region", f"operands {', '.join(map(str, expected))}", *operands)
 
 
 def _region_type(*operands: Type, body: Graph) -> Type:
-    expected = [node.type for node in body.inputs]
-    require(list(operands) == expected, "region", f"operands {', '.join(map(str, expected))}", *operands)
+    _require_operands(operands, body)
     require(not body.outputs, "region", "a body that writes its inputs and returns nothing", "outputs")
     return NOTHING
 
@@ -84,8 +101,6 @@ def _turns(
 
 
 def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **how: bool) -> tuple[()]:
-    from ..interpreter import interpret
-
     for turn in _turns(operands, times, **how):
         interpret(specialize(body, dict.fromkeys(symbols([index]), turn)) if index else body, *operands)
     return ()
@@ -93,9 +108,9 @@ def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **
 
 # Runs its body for each `index` below `times` and, if `limited`, below its first operand, which the body
 # may lower. What it carries is the operands that the body writes.
-define("loop", _loop_type, _run_loop)
+define("loop", _loop_type, _run_loop, kind="region", effect="writes in body")
 # Runs its body once, as one dispatch.
-define("kernel", _region_type, _run_loop)
+define("kernel", _region_type, _run_loop, kind="region", effect="writes in body")
 UNBOUNDED = 2**31 - 1  # the `times` of a loop that only its limit ends: an index reaches a kernel in 32 bits
 
 
@@ -108,9 +123,38 @@ def _iterate(*operands: Array, **attrs: Any) -> list[Array]:
 @functools.wraps(_loop_type, assigned=())
 def _iterate_type(*operands: Type, **attrs: Any) -> Type:
     _loop_type(*operands, **attrs)
-    return Type((0,), int64)
+    return Several.of(*operands)
 
 
-# The functional form of a loop, and the last value of one of its operands.
-define("iterate", _iterate_type, _iterate)
-define("carried", lambda loop, *, position, type: type, lambda loop, *, position, type: loop[position])
+# The functional form of a loop. Its results are the last values of its operands.
+define("iterate", _iterate_type, _iterate, kind="region", takes_halves=True)
+
+
+def _call_type(*operands: Type, name: str, body: Graph, **options: Any) -> Type:
+    _require_operands(operands, body)
+    require(bool(body.outputs), "call", "a body that returns something", "no outputs")
+    effects = {node.primitive.effect for node in body.all_nodes()} - {None}
+    require("raises" not in effects, "call", "a body without checks", "one")
+    changes_inputs = body.updates or (effects and written_inputs(body))
+    require(not changes_inputs, "call", "a body that leaves its inputs alone", "a write")
+    for reserved in options.keys() & {"layout", "index"}:  # which the passes rewrite wherever they stand
+        require(False, "call", "another name for an attribute", reserved)
+    return Several.of(*map(type_of, body.outputs))
+
+
+# One large op. Its body says what it computes; its name and other attributes say the same to a target.
+define(
+    "call",
+    _call_type,
+    lambda *operands, body, **_: interpret(body, *operands),
+    kind="region",
+    takes_halves=True,
+)
+
+
+def _result_type(node: Type, *, position: int) -> Type:
+    require(0 <= position < len(node.results), "result", f"a node that has a result {position}", node)
+    return node.results[position]
+
+
+define("result", _result_type, lambda results, *, position: results[position])

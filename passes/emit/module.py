@@ -22,6 +22,7 @@ from compiled_grad.ir.sizes import (
     symbols,
 )
 
+from ..kernels import KERNELS
 from ..target import Target
 from .commands import RESOURCE, SCRATCH, Commands, Range
 from .kernel import Code, emit_kernel, shifted_views, signature
@@ -39,6 +40,8 @@ _SUBMISSION = 100_000  # cycles that it takes to hand one to other cores
 
 @dataclass
 class Module:
+    """A graph's MLIR, and what its caller must know."""
+
     text: str
     symbols: list[str]
     has_kernels: bool
@@ -69,6 +72,7 @@ def emit(
 
     With `stepwise`, a last symbol, `STEP`, says which one kernel to run, so that each can be timed.
     """
+    KERNELS.require(graph, "emit")
     host = _Host(
         target, symbols(size for node in graph.inputs for size in node.type.shape) + [STEP] * stepwise
     )
@@ -113,6 +117,8 @@ def _turns_per_batch(body: Graph, times: int) -> int:
 
 
 class _Host:
+    """Writes the function that dispatches the kernels, and collects their code."""
+
     def __init__(self, target: Target, symbols: list[str]) -> None:
         self.target, self.symbols = target, symbols
         # IREE cannot compile a SPIR-V executable in which several kernels take push constants.

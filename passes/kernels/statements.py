@@ -6,22 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import COSTLY, Graph, Node
 from compiled_grad.ir.layout import Layout, compose, contiguous
 from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import broadcast_shapes
 
-from ..simplify import APPROXIMATE, REDUCTIONS
+from ..rewrite import is_carried
 from .schedule import Kernel, Schedule, Term
 
-COSTLY = APPROXIMATE | {"div", "rem", "sqrt"}
 _MOST_OPS, _MOST_LOADS = 96, 20  # in one statement
 _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 
 
 def form_statements(graph: Graph) -> Schedule:
-    graph = _with_explicit_results(_with_all_carried(graph))
+    graph = _with_explicit_results(_with_all_results(graph))
     former = _Former(graph)
     kernels: list[Kernel] = []
     # Backwards, since a statement may find that an operand has to be stored after all.
@@ -34,7 +33,7 @@ def form_statements(graph: Graph) -> Schedule:
 
 def _base(node: Node) -> Node | None:
     """The value that a write or a loop changes to get this one."""
-    if node.op == "carried":
+    if is_carried(node):
         return node.args[0].args[node.attrs["position"]]  # type: ignore[no-any-return]
     return node.args[0] if node.op == "update" else None
 
@@ -45,17 +44,16 @@ def _buffer_root(node: Node, stops: Container[Node] = ()) -> Node:
     return node
 
 
-def _with_all_carried(graph: Graph) -> Graph:
-    """Right after each loop, a node for everything that it changes, read later or not."""
-    known = {(node.args[0], node.attrs["position"]): node for node in graph.nodes if node.op == "carried"}
-    result = Graph(graph.inputs, [], graph.outputs, graph.updates)
-    for node in graph.nodes:
-        result.nodes += [node] * (node.op != "carried")
-        for position, start in enumerate(node.attrs["body"].inputs if node.op == "iterate" else ()):
-            if (node, position) in known:
-                result.nodes.append(known[node, position])
-            elif start in node.attrs["body"].updates:
-                result.add("carried", [node], {"position": position, "type": start.type}, node.location)
+def _with_all_results(graph: Graph) -> Graph:
+    """Each result right after its node. A loop has one for everything that it changes, read later or not."""
+    taken, result = graph.results(), Graph(graph.inputs, [], graph.outputs, graph.updates)
+    for node in (node for node in graph.nodes if node.op != "result"):
+        result.nodes.append(node)
+        for position in range(len(node.type.results)):
+            if position in taken[node]:
+                result.nodes.append(taken[node][position])
+            elif node.op == "iterate" and node.attrs["body"].inputs[position] in node.attrs["body"].updates:
+                result.add("result", [node], {"position": position}, node.location)
     return result
 
 
@@ -117,16 +115,20 @@ _LOAD = _Size()
 
 
 class _Former:
+    """Knows which values are stored, and makes the statements for each."""
+
     def __init__(self, graph: Graph) -> None:
         self.stored = {*graph.outputs, *graph.updates.values()}
         self.heirs = _heirs(graph)
-        self._carried = {(n.args[0], n.attrs["position"]): n for n in graph.nodes if n.op == "carried"}
+        self._results = graph.results()
         uses = Counter(arg for node in graph.nodes for arg in node.args)
         for node in reversed(graph.nodes):
             if node.op == "view":
                 uses[node.args[0]] += uses[node] - 1
-            elif node.op in ("contract", "gather"):
-                self.stored.update(arg.as_view()[0] for arg in node.args[: 2 if node.op == "contract" else 1])
+            elif node.op in ("contract", "call"):
+                self.stored.update(arg.as_view()[0] for arg in node.args)
+            elif node.op == "gather":
+                self.stored.add(node.args[0].as_view()[0])
             elif node.op in ("iterate", "halt"):
                 self.stored.update(node.args)
             elif node.op == "update" and self.heirs.get(node.args[0]) is node:
@@ -143,8 +145,8 @@ class _Former:
         self.stored.update(list(_summaries(graph, self.stored)))
 
     def _inlines(self, node: Node, uses: int, repeated: bool) -> bool:
-        if node.op in ("full", "iota"):
-            self._sizes[node] = _Size(0, node.op == "iota", 0, node.op == "iota")
+        if node.kind == "generator":
+            self._sizes[node] = _Size(0, node.primitive.cost, 0, node.primitive.cost)
             return True
         if node.op == "view":
             size, broadcast = self._size(node.args[0]), node.attrs["layout"].unexpand().size != node.type.size
@@ -158,7 +160,8 @@ class _Former:
                 size = self._total(operands)
         if not node.is_elementwise:
             return False
-        size = self._sizes[node] = size._replace(ops=size.ops + 1, costly=size.costly + (node.op in COSTLY))
+        costly = size.costly + (node.primitive.cost >= COSTLY)
+        size = self._sizes[node] = size._replace(ops=size.ops + 1, costly=costly)
         cheap = size.ops <= _CHEAP_OPS and not size.costly and size.wide_loads <= (0 if repeated else 1)
         return cheap or (uses == 1 and not repeated)
 
@@ -170,14 +173,16 @@ class _Former:
 
     def statements(self, node: Node) -> list[Kernel]:
         whole = contiguous(node.type.shape)
-        if node.op in ("empty", "constant", "carried"):
+        if node.kind == "buffer" or node.op == "result":
             return []
         if node.op in ("halt", "iterate"):
             return self._host(node)
         if node.op == "update":
             return self._update(node)
+        if node.op == "call":
+            return [self._call(node)]
         build = _Builder(self.stored)
-        if node.op in (*REDUCTIONS, "contract"):
+        if node.is_reduction:
             shape = broadcast_shapes(*(arg.type.shape for arg in node.args))
             read = build.load if node.op == "contract" else build.read
             value = build.add(
@@ -191,6 +196,14 @@ class _Former:
             return [Kernel(whole.shape, build.store(node, whole, value), kind="indexed")]
         value = build.read(node.args[0], whole) if node.op == "copy" else build.inline(node, whole)
         return [Kernel(whole.shape, build.store(node, whole, value))]
+
+    def _call(self, node: Node) -> Kernel:
+        """Its operands stay views, and each result has a buffer."""
+        build = _Builder(self.stored)
+        call = build.add("call", [build.load(arg, contiguous(arg.type.shape)) for arg in node.args], node)
+        for result in self._results[node].values():
+            build.store(result, contiguous(result.type.shape), build.add("result", [call], result))
+        return Kernel((), build.terms, kind="call")
 
     def _copy(self, source: Node, name: Node) -> Kernel:
         build, whole = _Builder(self.stored), contiguous(source.type.shape)
@@ -218,7 +231,7 @@ class _Former:
         kernels, operands, stores = [], [], []
         for position, arg in enumerate(node.args):
             name, whole = arg, contiguous(arg.type.shape)
-            if result := self._carried.get((node, position)):
+            if result := self._results[node].get(position):
                 name, copying = self._start(result, arg)
                 kernels += copying
             elif arg in node.args[:position]:
@@ -255,8 +268,7 @@ def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:
 
 def _heirs(graph: Graph) -> dict[Node, Node]:
     """The last update of a value takes over its buffer, unless that must end as an input's final contents."""
-    fixed = ("input", "constant", "full", "empty", "iota")
-    heirs = {base: node for node in graph.nodes if (base := _base(node)) and base.op not in fixed}
+    heirs = {base: node for node in graph.nodes if (base := _base(node)) and base.args}
     for node in graph.updates.values():
         heirs.pop(node, None)
         while base := _base(node):
@@ -304,8 +316,7 @@ class _Builder:
     def read(self, node: Node, layout: Layout) -> Term:
         key = node, layout.canonical()
         if key not in self._known:
-            free = node.op in ("full", "iota")
-            stored = not free and (node in self.stored or node.op == "input")
+            stored = node.kind != "generator" and (node in self.stored or node.op == "input")
             self._known[key] = self.load(node, layout) if stored else self.inline(node, layout)
         return self._known[key]
 

@@ -12,17 +12,20 @@ from compiled_grad.ir.layout import Layout, contiguous
 from compiled_grad.ir.sizes import Size, estimate, slope, substitute, symbols
 from compiled_grad.ir.types import Type
 
-from ..rewrite import Rewriter
+from ..declare import FUNCTIONAL, graph_pass
+from ..rewrite import Rewriter, bodies_first
 from .invariants import mentioned
 
 
+@graph_pass("defer-sums", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
+@bodies_first
 def defer_sums(graph: Graph) -> Graph:
     if not graph.has_loops:
         return graph
     rewriter, totals = Rewriter(), dict[tuple[Node, int], Node]()
 
     def replace(node: Node, args: list[Node]) -> Node | None:
-        if node.op == "carried":
+        if node.op == "result":
             return totals.get((args[0], node.attrs["position"]))
         if node.op != "iterate" or node.attrs.get("limited") or not node.attrs.get("index"):
             return None
@@ -36,6 +39,8 @@ def defer_sums(graph: Graph) -> Graph:
 
 
 class _Loop:
+    """One loop, while its sums are moved behind it."""
+
     def __init__(self, outer: Rewriter, loop: Node, operands: list[Node]) -> None:
         old: Graph = loop.attrs["body"]
         self.outer, self.attrs, self.operands = outer, loop.attrs, dict(zip(old.inputs, operands))
@@ -103,7 +108,8 @@ class _Loop:
         term = end.args[end.args[0] is start]
         part = term.as_view()[0]
         is_private = all(self.uses[node] == 1 for node in (start, end, term, part))
-        return term if is_private and part.op in ("contract", "sum") and not self._moves(term) else None
+        is_sum = part.is_reduction and part.monoid.op == "add"
+        return term if is_private and is_sum and not self._moves(term) else None
 
     def _pitch(self, operand: Node) -> Size | None:
         """From turn to turn, if the operand is a view of something that the loop does not change."""
@@ -139,6 +145,6 @@ class _Loop:
             whole = self.operands[base]
         else:
             tape, pitch = self.tapes[base], base.type.size
-            whole = self.outer.add("carried", loop, position=self.body.inputs.index(tape), type=tape.type)
+            whole = self.outer.result(loop, self.body.inputs.index(tape))
         first = substitute(layout.offset, {self.name: 0})
         return self.outer.view(whole, Layout((self.times, *layout.shape), (pitch, *layout.strides), first))

@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...core.autocast import autocasting
+from ...core.autocast import HALF, autocasting
 from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.value import Value, full, with_derivative
 from ...ir.eager.variable import Variable
 from ...ir.errors import ProgramError
+from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import contract
-from ...ir.sizes import product
+from ...ir.sizes import at_most, floor_divide, product
 from ...ops.arguments import integers, repeated
 from ...ops.formats import image_order
 from ...ops.products import same_dtype
@@ -22,12 +23,12 @@ def _patches(x: Value, windows: Sequence[Window], groups: int) -> Value:
     """As [batch, *positions, group, 1, channel, *window]."""
     patches, split = windows_of(x, windows), len(windows) + 1
     return patches.reshape(
-        (*patches.shape[:split], groups, 1, int(x.shape[1]) // groups, *patches.shape[split + 1 :])
+        (*patches.shape[:split], groups, 1, floor_divide(x.shape[1], groups), *patches.shape[split + 1 :])
     )
 
 
 def _by_group(weight: Value, groups: int) -> Value:
-    return weight.reshape((groups, int(weight.shape[0]) // groups, *weight.shape[1:]))
+    return weight.reshape((groups, floor_divide(weight.shape[0], groups), *weight.shape[1:]))
 
 
 def _correlate(x: Value, filters: Value, windows: Sequence[Window]) -> Value:
@@ -52,11 +53,19 @@ def _phases(window: Window, length: Any, count: Any) -> Iterator[_Phase]:
     for first in range(stride):
         places = (length - first + stride - 1) // stride
         taps = [tap for tap in range(size) if (first + before - tap * dilation) % stride == 0]
-        if taps and (stride == 1 or places > 0):
+        if taps and (not isinstance(places, int) or places > 0):
             shared, lead = math.gcd(stride, dilation), (taps[-1] * dilation - first - before) // stride
             back = Window(len(taps), 1, dilation // shared, lead, 0)
             back = back._replace(after=int(places - count) + back.reach - 1 - lead)
             yield _Phase(first, places, range(taps[-1], -1, -stride // shared), back)
+
+
+def _whole_strides(window: Window, length: Any, count: Any) -> Any:
+    """A dynamic length is rounded up, so that each phase has a fixed number of places more than `count`."""
+    if isinstance(length, int):
+        return length
+    spare = 0 if at_most(length, window.span(count)) else window.stride - 1
+    return -(-(window.span(count) + spare) // window.stride) * window.stride
 
 
 def transposed(
@@ -64,8 +73,9 @@ def transposed(
 ) -> Value:
     """The convolution's adjoint: for each phase of the strides, correlate x with its taps, mirrored."""
     filters = _by_group(weight, groups).permute([0, 2, 1, *range(3, len(windows) + 3)])
-    result = Variable.holding(full(0, x.dtype, (x.shape[0], groups * filters.shape[1], *lengths)))
-    for phases in itertools.product(*map(_phases, windows, lengths, x.shape[2:])):
+    room = list(map(_whole_strides, windows, lengths, x.shape[2:]))
+    result = Variable.holding(full(0, x.dtype, (x.shape[0], groups * filters.shape[1], *room)))
+    for phases in itertools.product(*map(_phases, windows, room, x.shape[2:])):
         region, taps = result.whole, filters
         for axis, (phase, window) in enumerate(zip(phases, windows), 2):
             region = region.slice(axis, phase.first, phase.places, window.stride)
@@ -74,7 +84,7 @@ def transposed(
         if all(window.stride == 1 for window in windows):
             return part
         result.write(region, part)
-    return result.finish()
+    return result.finish().view(result.whole._replace(shape=(*result.whole.shape[:2], *lengths)))
 
 
 def _input_rule(g: Value, y: Value, windows: Sequence[Window], groups: int, types: Any) -> Value:
@@ -84,7 +94,7 @@ def _input_rule(g: Value, y: Value, windows: Sequence[Window], groups: int, type
 def _weight_rule(g: Value, x: Value, windows: Sequence[Window], groups: int, types: Any) -> Value:
     rank = len(windows)
     g = g.permute([0, *range(2, rank + 2), 1])
-    g = g.reshape((*g.shape[:-1], groups, int(g.shape[-1]) // groups) + (1,) * (rank + 1))
+    g = g.reshape((*g.shape[:-1], groups, floor_divide(g.shape[-1], groups)) + (1,) * (rank + 1))
     return contract(g, _patches(x, windows, groups), axes=tuple(range(rank + 1))).reshape(types[1].shape)
 
 
@@ -111,7 +121,7 @@ def _biased(result: Value, bias: Tensor | None) -> Value:
 
 
 def _convolution(rank: int) -> Callable[..., Tensor]:
-    @autocasting
+    @autocasting(HALF)
     def conv(
         input: Tensor,
         weight: Tensor,
@@ -148,7 +158,7 @@ def _transposed_weight_rule(g: Value, x: Value, windows: Sequence[Window], group
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
-    @autocasting
+    @autocasting(HALF)
     def conv_transpose(
         input: Tensor,
         weight: Tensor,
@@ -178,7 +188,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
             )
         windows = [w._replace(after=w.after - extra) for w, extra in zip(windows, extras)]
         lengths = [w.span(count) for w, count in zip(windows, input.shape[2:])]
-        if min(lengths) < 1:
+        if any(length < 1 for length in lengths):
             raise ProgramError(
                 f"padding {padding} leaves no output for an input of shape {tuple(input.shape)}"
             )
@@ -202,3 +212,28 @@ def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0,
     patches = windows_of(read(input), sliding(repeated(kernel_size, 2), stride, padding, dilation))
     shape = (patches.shape[0], product(patches.shape[3:]), product(patches.shape[1:3]))
     return wrap(patches.permute([0, 3, 4, 5, 1, 2]).reshape(shape))
+
+
+def fold(
+    input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Tensor:
+    """The adjoint of `unfold`: each column is added to its window of an image."""
+    sizes, windows = repeated(output_size, 2), sliding(repeated(kernel_size, 2), stride, padding, dilation)
+    area = product(sizes)  # also the place of the padding
+    places = wrap(windows_of(iota(size=area).reshape((1, 1, *sizes)), windows, area)).flatten(3).flatten(0, 2)
+    if input.ndim not in (2, 3) or input.shape[-1] != len(places) or input.shape[-2] % places.shape[1]:
+        raise ProgramError(
+            f"an input of shape {tuple(input.shape)} is not {len(places)} windows of size {kernel_size}"
+        )
+    columns = input.unflatten(-2, (input.shape[-2] // places.shape[1], places.shape[1])).flatten(-2)
+    total = columns.new_zeros((*columns.shape[:-1], area + 1)).index_add(-1, places.T.flatten(), columns)
+    image: Tensor = total[..., :area].unflatten(-1, sizes).contiguous()
+    return image
+
+
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    """`conv1d` of (time, batch, channels), with a weight of shape (kernel, in, out)."""
+    result: Tensor = (
+        conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, 1, pad).permute(2, 0, 1).contiguous()
+    )
+    return result

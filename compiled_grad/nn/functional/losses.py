@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ...core.autocast import autocasting
+from ...core.autocast import SINGLE, Autocast, autocasting, to_single, untouched
 from ...core.options import require_one_of
 from ...core.tensor import Tensor, read
 from ...ir.eager.checks import require_none
 from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import absolute, eq, exp, log, log1p, maximum, scale, where
+from ...ir.types import DType
 from ...ops import reductions
 from ...ops.masked import Masked
 from ...ops.pointwise import pointwise
@@ -90,7 +91,7 @@ def _positive_part(x: Value) -> Value:
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def mse_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
@@ -99,7 +100,7 @@ def mse_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
 ) -> Tensor:
@@ -111,7 +112,7 @@ def _huber(gap: Value, delta: Value) -> Value:
     return where(absolute(gap) < delta, gap * gap * 0.5, delta * (absolute(gap) - delta * 0.5))
 
 
-@autocasting
+@autocasting(SINGLE)
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -122,7 +123,7 @@ def huber_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """The absolute error, rounded off to a parabola within `beta` of zero."""
     if beta < 0:
@@ -152,8 +153,15 @@ def _binary_cross_entropy(p: Value, target: Value) -> Value:
     )
 
 
+def _unsafe(half: DType, found: set[DType]) -> None:
+    raise ProgramError(
+        "binary_cross_entropy is unsafe to autocast on a GPU, since its gradient can overflow",
+        help="drop the sigmoid, and use binary_cross_entropy_with_logits or BCEWithLogitsLoss",
+    )
+
+
 @loss
-@autocasting
+@autocasting(Autocast(cpu=to_single, gpu=_unsafe))
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -163,7 +171,7 @@ def binary_cross_entropy(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -183,7 +191,7 @@ def binary_cross_entropy_with_logits(
 
 
 @loss
-@autocasting
+@autocasting(Autocast(cpu=untouched, gpu=to_single))
 def multilabel_soft_margin_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -194,14 +202,14 @@ def multilabel_soft_margin_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """`log(1 + exp(-target * input))`, for targets of 1 or -1."""
     return reduced(pointwise(lambda x, y: log1p_exp(-x * y), input, target), reduction)
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """`target * (log(target) - input)`, where `input` holds log-probabilities."""
 
@@ -215,7 +223,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -248,7 +256,7 @@ def gaussian_nll_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def hinge_embedding_loss(
     input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -261,7 +269,7 @@ def hinge_embedding_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -273,7 +281,7 @@ def margin_ranking_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def cosine_embedding_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -289,7 +297,7 @@ def cosine_embedding_loss(
 
 
 @loss
-@autocasting
+@autocasting(SINGLE)
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,
@@ -302,8 +310,26 @@ def triplet_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """How far `negative` falls short of being `margin` further from `anchor` than `positive`."""
+    distance = functools.partial(pairwise_distance, p=p, eps=eps)
+    return triplet_margin_with_distance_loss(
+        anchor, positive, negative, distance_function=distance, margin=margin, swap=swap, reduction=reduction
+    )
+
+
+def triplet_margin_with_distance_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    *,
+    distance_function: Callable[[Tensor, Tensor], Tensor] | None = None,
+    margin: float = 1.0,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> Tensor:
+    """`triplet_margin_loss` with any distance."""
     if margin <= 0:
         raise ArgumentError(f"margin must be positive, and is {margin}")
-    near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
-    far = far.minimum(pairwise_distance(positive, negative, p, eps)) if swap else far
+    distance = pairwise_distance if distance_function is None else distance_function
+    near, far = distance(anchor, positive), distance(anchor, negative)
+    far = far.minimum(distance(positive, negative)) if swap else far
     return reduced((margin + near - far).clamp_min(0), reduction)
