@@ -18,6 +18,8 @@ _SITES = {"site-packages", "dist-packages"}
 
 
 class Origin(enum.Enum):
+    """The user's, this library's, or another package's."""
+
     USER = enum.auto()  # which includes an installed package that uses this library
     LIBRARY = enum.auto()
     FOREIGN = enum.auto()

@@ -35,6 +35,8 @@ _reporting = new_lock()  # the variables of a module are the same for all thread
 
 
 class Edit(NamedTuple):
+    """One change to one entry of a Python object."""
+
     holder: int  # among the objects that were found, followed by those that were added
     key: Any
     value: Any
@@ -85,7 +87,7 @@ class Snapshot:
         with self._undo:
             self._undo.enter_context(setting(snapshot=self))
             for live in self._live.values():
-                self._replace(live.holder, live.key, live.stand_in())
+                self._replace(live.holder, live.key, live.proxy())
             self._intercept()
             self._undo = self._undo.pop_all()
 

@@ -43,6 +43,8 @@ _ASSIGN, _CALL = Use((), How.ASSIGNED), Use((), How.CALLED)
 
 
 class Walk:
+    """The search from a function and its arguments through code and objects."""
+
     def __init__(self, names: Names | None = None) -> None:
         """Without `names`, no trace will report any, so a computed name may be any name."""
         self.is_told, self.names = names is not None, Names()
@@ -182,7 +184,7 @@ class Walk:
             return
         if kind.is_module and not is_reflective:
             return self._take_variable(found, name, rest, line)
-        if is_reflective or not kind.is_plain or kind.is_stand_in or found.is_opaque:
+        if is_reflective or not kind.is_plain or kind.is_proxy or found.is_opaque:
             return self._escape(found)
         found.read.update([] if kind.is_class else [holders.CLASS])
         if name in kind.fields:
@@ -217,7 +219,7 @@ class Walk:
             return
         found.has_escaped, item, kind = True, found.item, found.kind
         self._note_powers(found)
-        if kind.is_stand_in:
+        if kind.is_proxy:
             if kind.type.__dictoffset__ and kind.origin is Origin.LIBRARY and not kind.has_parts:
                 own = self._link(found, vars(item))  # as of a compiled function
                 own.owner = found
