@@ -213,7 +213,11 @@ class History:
         # Only a backward that keeps history can run a Function's forward again.
         reached = code and [code.objects, Forward.run if keeps_history else None]
         call = Call((context.autocast, key, *kinds), given, reached, [], list, [run], sizes)
-        call = call._replace(symbols=lambda _: symbols) if symbols else call._replace(pinned=given)
+        if symbols:
+            call = call._replace(symbols=lambda _: symbols)
+        else:
+            slices = self._slices(step.program, given)
+            call = call._replace(pinned=[x for x in given if x.variable.storage not in slices])
         reaches = code.reaches if code else self._reaches
         reach = reaches.get(keeps_history)
         program, states, reaches[keeps_history] = self._programs.find(
@@ -224,6 +228,15 @@ class History:
         if code and program.edits:
             step.code = code.detached()
         return self._programs.bind(program, states)(states, objects)
+
+    def _slices(self, forward: Program, given: Sequence[State]) -> set[Storage]:
+        """The memory of which the forward got only a part, as an argument. The next call may get another."""
+        return {
+            state.variable.storage
+            for (memory, _, _), state in zip(self.residuals, given)
+            if memory >= 0 and forward.is_varying(forward.buffers[memory])
+            if state.variable.storage.type.size != self._buffers[memory].size
+        }
 
     def _forms(self, dimensions: Dimensions, roots: Sequence[Step]) -> list[Form]:
         """Of the saved values, of the cotangents, and of an empty tensor whose shape holds every symbol."""

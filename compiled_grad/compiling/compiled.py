@@ -77,6 +77,12 @@ class Compiled:
         if shortcut and not keywords and (states := shortcut.accepts(args, modes)) is not None:
             return shortcut.binding.repeat(states, shortcut.objects)
         recent.shortcut = None
+        if self._programs.is_exclusive:
+            with self._programs.lock:
+                return self._run(recent, modes, args, keywords)
+        return self._run(recent, modes, args, keywords)
+
+    def _run(self, recent: Recent, modes: Hashable, args: Any, keywords: Any) -> Any:
         arguments, dynamic, entry = self._enter(recent, Arguments(args, keywords), modes)
         binding, objects = entry.binding, entry.reach.objects(arguments.objects)
         states = binding.accepts(arguments.states) if binding else None
@@ -87,12 +93,17 @@ class Compiled:
                 if lazy := list(filter(is_lazy, objects)):
                     return self._initialize(lazy, args, keywords)
                 raise
+            except Exception:
+                if self._programs.counts:  # or it would raise at this count for ever
+                    self._inline(args, keywords)
+                raise
             binding, objects = Binding(program, states), entry.reach.objects(arguments.objects)
             entry.binding = None if self._programs.options.is_checked else binding
         if binding.program.needs_objects:
             objects = [*objects, *global_holders(), *arguments.holders()]
         result = binding(states, objects)
-        if binding.can_repeat and not (keywords or dynamic or arguments.objects):
+        is_plain = not (keywords or dynamic or arguments.objects)
+        if is_plain and binding.can_repeat and not self._programs.is_exclusive:
             recent.shortcut = Shortcut(args, modes, entry.reach, binding)
         return result
 

@@ -48,12 +48,12 @@ class Programs:
     all: ClassVar[weakref.WeakSet[Programs]] = weakref.WeakSet()
 
     def __init__(self, options: Options) -> None:
-        self.options, self._lock = options, new_lock()
+        self.options, self.lock = options, new_lock()
         self._begin()
         self.all.add(self)
 
     def clear(self) -> None:
-        with self._lock:
+        with self.lock:
             self._begin()
 
     def _begin(self) -> None:
@@ -65,17 +65,27 @@ class Programs:
         self._carried: set[str] = set()  # the tensors that it replaces
         self._names = Names()  # those that it computes
         self._guesses: dict[str, Any] = {}  # as they were in the last trace
-        self._traces, self._last = 0, list[Any]()
+        self._traces, self._last, self._has_lock = 0, list[Any](), False
+
+    @property
+    def counts(self) -> bool:
+        """Whether the function changes a number that it reads."""
+        return bool(self._counters)
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether two calls at once might lose one's change. Before a trace, nobody knows."""
+        return bool(self._counters or self._carried or self._has_lock or not self._traces)
 
     def reach(self, call: Call) -> Reach:
-        with self._lock, setting(watch=None):
+        with self.lock, setting(watch=None):
             return self._look(call)[1]
 
     def find(self, call: Call, reach: Reach | None = None) -> Match:
         """The program for the call, traced now if need be. `reach` must be current."""
         modes = dict(vars(context))
         try:
-            with self._lock, setting(watch=None):
+            with self.lock, setting(watch=None):
                 match = (reach and self._cached(call, reach)) or self._cached_or_new(call)
                 if self.options.is_checked:
                     self._check(call, match)
@@ -154,6 +164,7 @@ class Programs:
                 snapshot.discard()
                 continue
             self._carried |= snapshot.carried
+            self._has_lock |= snapshot.has_lock
             match = self._match(general, call, reach)
             self._require_repeatable(call, match, snapshot)
             self._add(call, reach, general)

@@ -143,6 +143,13 @@ class ProgramTrace(Trace):
             self.conditions.append(lambda states: formula(states) == answer or answer != answer)
         return answer
 
+    def expect(self, formula: Formula) -> bool:
+        return self._is_final or bool(self.assume(formula))
+
+    def assume_identity(self, state: State) -> None:
+        if (index := self._index.get(state)) is not None and index < self._arguments:
+            self.assume(lambda states: (tensor := states[index].tensor) and id(tensor()), ("id", index))
+
     def evaluate(self, value: Value, sources: Sources) -> Array:
         graph = self.contents.graph_of(value)
         inputs = {node: self._source(node) for node in graph.inputs}

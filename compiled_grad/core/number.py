@@ -21,6 +21,7 @@ from .tensor import Tensor, current_trace, state_of, wrap
 T = TypeVar("T")
 Formula = Callable[[Sequence[State]], Any]  # from a call's inputs
 EXACT = 2**53  # integers from here on are not computed with at run time
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 def _formula(x: Any) -> Formula:
@@ -42,12 +43,21 @@ def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
         def is_exact(inputs: Sequence[State]) -> bool:
             return type(result := formula(inputs)) is int and abs(result) < EXACT
 
+        def is_real(inputs: Sequence[State]) -> bool:
+            try:
+                return not isinstance(formula(inputs), complex)
+            except (ArithmeticError, UnknownValue) as error:
+                return isinstance(error, UnknownValue)
+
+        is_numpy = any(z.is_numpy if type(z) is Number else type(z) is np.float64 for z in (x, y))
         has_unknown_power = compute is operator.pow and type(y) is Number
         if is_integer and (has_unknown_power or not current_trace().assume(is_exact)):
             return compute(_pinned(x), _pinned(y))
+        may_raise = compute is operator.pow or (compute in _DIVISIONS and (type(y) is Number or not y))
+        if may_raise and not (is_integer or is_numpy or current_trace().expect(is_real)):
+            return compute(_pinned(x), _pinned(y))
         operands = [z.tensor if is_integer else z.tensor.double() for z in (x, y) if type(z) is Number]
         tensor = compute(*(operands.pop(0) if type(z) is Number else z for z in (x, y)))
-        is_numpy = any(z.is_numpy if type(z) is Number else type(z) is np.float64 for z in (x, y))
         return Number(tensor, formula, is_numpy) if isinstance(tensor, Tensor) else tensor
 
     return combine, lambda y, x: combine(x, y)

@@ -211,6 +211,16 @@ class Trace(Scope, ABC):
         assert self.parent
         return self.parent.assume(formula, key)
 
+    def expect(self, formula: Formula) -> bool:
+        """`assume` that Python raises no exception. An exported module has none, and just computes."""
+        assert self.parent
+        return self.parent.expect(formula)
+
+    def assume_identity(self, state: State) -> None:
+        """The trace holds only for this very tensor, even if it is an argument."""
+        if self.parent:
+            self.parent.assume_identity(state)
+
     def number(self, tensor: Tensor) -> Any:
         """The Python number that a 0-d tensor stands for."""
         with self.outside():

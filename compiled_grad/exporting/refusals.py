@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..compiling.recipe import Template
+from ..core.tensor import Tensor
 from ..guards.snapshot import Edit
 from ..ir.errors import Place, UnsupportedError
 from .naming import Labels
@@ -16,7 +17,7 @@ def refuse(trace: TracedFunction, reason: str, help: str, *places: Place) -> Uns
 
 def require_repeatable(traces: Sequence[TracedFunction], labels: Labels) -> None:
     for trace in traces:
-        _require_no_effects(trace, labels)
+        _require_no_effects(trace, traces, labels)
         _require_free_floats(trace, labels)
         _require_no_carried_grad(trace, traces, labels)
         _require_fixed_conditions(trace, traces, labels)
@@ -26,9 +27,9 @@ def _name(trace: TracedFunction, index: int, labels: Labels) -> str:
     return f"`{trace.arguments[index] if index < trace.program.fresh else labels[trace.states[index]].name}`"
 
 
-def _require_no_effects(trace: TracedFunction, labels: Labels) -> None:
+def _require_no_effects(trace: TracedFunction, traces: Sequence[TracedFunction], labels: Labels) -> None:
     program, recipe = trace.program, trace.program.recipe
-    for edit in (edit for edit in program.edits if not _changes_nothing(edit)):
+    for edit in (x for x in program.edits if not (_changes_nothing(x) or _is_recomputed(x, trace, traces))):
         places = [(edit.line, "")] if edit.line else []
         if edit.name == "training":
             help = "call train() or eval() again before returning"
@@ -71,6 +72,15 @@ def _require_no_effects(trace: TracedFunction, labels: Labels) -> None:
 def _changes_nothing(edit: Edit) -> bool:
     """A grad mode that a function leaves behind concerns only Python."""
     return edit.is_incidental or edit.name == "a mode"
+
+
+def _is_recomputed(edit: Edit, trace: TracedFunction, traces: Sequence[TracedFunction]) -> bool:
+    """Whether it is a weight under `weight_norm` or `spectral_norm`, which nothing reads before its hook."""
+    holder = trace.objects[edit.holder] if edit.holder < len(trace.objects) else None
+    if not (type(holder) is dict and f"{edit.name}_v" in holder):
+        return False
+    old = holder.get(edit.name)
+    return isinstance(old, Tensor) and not any(old._state in other.captured for other in traces)
 
 
 class _Watched(list[Any]):

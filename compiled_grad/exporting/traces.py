@@ -40,6 +40,7 @@ class TracedFunction(NamedTuple):
     takes: dict[str, Any]
     floats: set[State]  # the arguments that were Python's floats
     types: list[Type]  # of the arguments
+    objects: list[Any]  # that it can reach
 
     @property
     def arguments(self) -> list[str]:
@@ -90,7 +91,7 @@ def trace(
     floats = set(arguments.states) - {state_of(x) for x in arguments.leaves if isinstance(x, Tensor)}
     types = [state.type for state in arguments.states]
     call = named and DynamicCall(arguments.key, named.examples, dict(enumerate(named.layouts)))
-    program, states, _ = trace_afresh(function, arguments, call)
+    program, states, reach = trace_afresh(function, arguments, call)
     if named:
         if not isinstance(program, SizedProgram) or not program.dimensions:
             raise ArgumentError(
@@ -99,7 +100,7 @@ def trace(
             )
         shapes = (specialize(layout, program.dimensions.given).shape for layout in named.layouts)
         program, types = program.general, [Type(shape, type.dtype) for shape, type in zip(shapes, types)]
-    return TracedFunction(name, program, states, takes, floats, types)
+    return TracedFunction(name, program, states, takes, floats, types, reach.objects(arguments.objects))
 
 
 def placeholders(name: str, examples: dict[str, Any]) -> tuple[dict[str, Any], tuple[Any, ...]]:

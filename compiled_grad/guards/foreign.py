@@ -4,10 +4,11 @@ import operator
 import os
 import re
 import threading
+from types import FrameType
 from typing import Any
 
 from .lookups import REPORTERS
-from .origins import Origin, module_of, origin_of, package_of
+from .origins import Origin, module_of, origin_of, origin_of_module, package_of
 
 # They read attributes without naming them.
 REFLECTIVE: tuple[Any, ...] = (getattr, hasattr, setattr, delattr, vars, dir, eval, exec)
@@ -36,6 +37,7 @@ _DISCREET = {
     *("posix", "weakref"),
 }
 _FOR_THREADS = ("concurrent", "multiprocessing", "queue", "threading")
+_HANDING_OVER = re.compile("start|submit|put|apply|i?map|starmap")
 _SEEDED_BY_THE_SYSTEM = ("random", "secrets", "uuid", "numpy.random")
 
 
@@ -48,6 +50,14 @@ def is_indiscreet(code: Any) -> bool:
 def is_for_threads(kind: type) -> bool:
     """Whether its instances pass work or signals between threads or processes, as a queue does."""
     return not issubclass(kind, threading.local) and any(package_of(x) in _FOR_THREADS for x in kind.__mro__)
+
+
+def hands_over(frame: FrameType) -> bool:
+    """Whether in this frame the user's code gives work to another thread or process."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if not (frame.f_back and package in _FOR_THREADS and _HANDING_OVER.match(frame.f_code.co_name)):
+        return False
+    return origin_of_module(str(frame.f_back.f_globals.get("__name__"))) is Origin.USER
 
 
 def may_use_entropy(item: Any) -> bool:

@@ -1,6 +1,6 @@
-"""Names that code computes, as in `getattr(x, name)`. No walk can tell them, so the trace reports them.
+"""Built-in functions for a trace. While it runs, they stand among the variables of the user's modules.
 
-While it runs, these stand among the variables of the user's modules, in front of Python's own.
+The reporters tell it of the names that code computes, as in `getattr(x, name)`, which no walk can know.
 """
 
 import functools
@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
+from ..core.tensor import Tensor, current_trace
 from ..ir.context import context
+from ..ops.exchange import is_traced_array
 from .bytecode import BY_KEY, uses
 
 
@@ -58,9 +60,30 @@ def _vars(*items: Any) -> Mapping[str, Any]:
     return _view(vars(*items), "vars", caller) if items else caller.f_locals
 
 
+def _id(item: Any, /) -> int:
+    if context.trace and isinstance(item, Tensor):
+        current_trace().assume_identity(item._state)
+    return id(item)
+
+
+class _Type:
+    """To which the proxy of an array is an array."""
+
+    def __call__(self, first: Any, /, *others: Any, **keywords: Any) -> Any:
+        if not others:
+            return first.__class__ if is_traced_array(first) else type(first)
+        bases, members = others
+        module = sys._getframe(1).f_globals.get("__name__")
+        return type(first, bases, {"__module__": module, **members}, **keywords)
+
+    def __instancecheck__(self, item: Any) -> bool:
+        return isinstance(item, type)
+
+
 REPORTERS: dict[str, Callable[..., Any]] = {
     **{x.__name__: _reporting(x) for x in (getattr, hasattr)},
     **{x.__name__: _reporting(x, assigns=True) for x in (setattr, delattr)},
     "globals" + BY_KEY: _globals,
     "vars" + BY_KEY: _vars,
 }
+BUILT_INS = REPORTERS | {"id": _id, "type": _Type()}

@@ -48,11 +48,11 @@ def package_of(item: Any) -> str:
 def origin_of(item: Any) -> Origin:
     if type(item) is FunctionType and is_library_file(item.__code__.co_filename):
         return Origin.FOREIGN if package_of(item) != _PACKAGE else Origin.LIBRARY
-    return _origin(module_of(item))
+    return origin_of_module(module_of(item))
 
 
 @functools.cache
-def _origin(name: str) -> Origin:
+def origin_of_module(name: str) -> Origin:
     package, module = name.partition(".")[0], sys.modules.get(name)
     if package == _PACKAGE:
         return Origin.LIBRARY

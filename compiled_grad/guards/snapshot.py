@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from types import FunctionType, SimpleNamespace
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -23,15 +23,16 @@ from .found import Found
 from .holders import MISSING
 from .kinds import Depth, Kind
 from .live import Live, form_of
-from .lookups import REPORTERS
+from .lookups import BUILT_INS
 from .origins import Origin, origin_of
 from .substitutes import with_substitutes
 from .walk import Names, Walk
 
 APPEND = sys.maxsize  # as the key of an edit
 _CODE = vars(FunctionType)["__code__"]
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ONCE = "compiled, it would do so only once"
-_reporting = new_lock()  # the variables of a module are the same for all threads
+_replacing = new_lock()  # the variables of a module are the same for all threads
 
 
 class Edit(NamedTuple):
@@ -92,20 +93,28 @@ class Snapshot:
             self._undo = self._undo.pop_all()
 
     def _intercept(self) -> None:
-        for variables, name, reporter in self._walk.reporters():
-            self._undo.enter_context(_reporting)
-            self._replace(variables, name, reporter)
+        for variables, name, built_in in self._walk.built_ins():
+            self._undo.enter_context(_replacing)
+            self._replace(variables, name, built_in)
         for found in (found for found in self.found if found.kind.is_assignable):
             for key in found.read:
                 value = found.contents.get(key)
                 if _is_users_cache(value) and holders.get(found.item, key) is value:
                     self._replace(found.item, key, _untraced(value))
         new = self.found[len(self._before) :]
+        if any(foreign.is_for_threads(x.item if x.kind.is_class else x.kind.type) for x in new):
+            self._watch_calls()
         if not all(live.as_floats for live in self._live.values()):  # the function counts
             for function in (x.item for x in new if x.kind.type is FunctionType):
                 if origin_of(function) is Origin.USER:
                     self._replace(function, _CODE, with_substitutes(function, function.__code__))
         self._before += map(Found.look, new)
+
+    def _watch_calls(self) -> None:
+        """Another thread's ops would be missing from the trace. A profiler in use goes on as it is."""
+        if sys.getprofile() is None:
+            self._undo.callback(sys.setprofile, None)
+            sys.setprofile(_refuse_handing_over)
 
     def _replace(self, holder: Any, key: Any, value: Any) -> None:
         self._undo.callback(holders.put, holder, key, holders.get(holder, key))
@@ -223,6 +232,10 @@ class Snapshot:
         return id(item) in self.index and self.found[self.index[id(item)]].is_log
 
     @property
+    def has_lock(self) -> bool:
+        return any(found.kind.type in _LOCKS for found in self.found)
+
+    @property
     def entropy(self) -> Found | None:
         """Something with which the function may draw from the operating system."""
         return next((x for x in self.found if x.has_escaped and foreign.may_use_entropy(x.item)), None)
@@ -230,7 +243,7 @@ class Snapshot:
 
 def _counts(found: Found, key: Any) -> bool:
     """Whether the function may have changed the entry. Any other change is Python's, or another thread's."""
-    if found.is_namespace and any(key == name.removesuffix(BY_KEY) for name in REPORTERS):
+    if found.is_namespace and any(key == name.removesuffix(BY_KEY) for name in BUILT_INS):
         return False
     if found.is_whole or key in found.read or not found.assigned.isdisjoint([key, ...]):
         return True
@@ -265,6 +278,15 @@ def _untraced(cached: Any) -> Callable[..., Any]:
 
     vars(call).update(cache_info=cached.cache_info, cache_clear=cached.cache_clear)
     return call
+
+
+def _refuse_handing_over(frame: FrameType, event: str, _: Any) -> None:
+    if event == "call" and foreign.hands_over(frame) and (caller := frame.f_back):
+        raise ProgramError(
+            f"the function gives work to another thread or process; {_ONCE}",
+            (Location(caller.f_code.co_filename, caller.f_lineno), "Python runs only while tracing"),
+            help="do that work in a plain loop, or outside",
+        )
 
 
 def _refuse_change(found: Found) -> NoReturn:

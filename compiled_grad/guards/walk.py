@@ -25,7 +25,7 @@ from .bytecode import BY_KEY, ESCAPE, How, Lines, Use, Uses, uses
 from .found import GLOBALS, Found
 from .holders import CELL, MISSING, is_atom
 from .kinds import Depth, Kind
-from .lookups import REPORTERS
+from .lookups import BUILT_INS, REPORTERS
 from .origins import Origin, module_of, origin_of
 
 Line = Location | None
@@ -59,7 +59,7 @@ class Walk:
         self._offered: dict[str, list[tuple[Found, Any]]] = defaultdict(list)  # the entries of what is open
         self._kinds: dict[type, Kind] = {}
         self._opened: set[tuple[type, bool]] = set()  # see `_open_classes`
-        self._lookups: dict[tuple[Found, str], None] = {}  # a module's variables, and a reporter for them
+        self._lookups: dict[tuple[Found, str], None] = {}  # a module's variables, and a key of `BUILT_INS`
         self._mention(dict.fromkeys(_CALLED_BY_OTHERS, _ANY))
         for key, line in (names or {}).items():
             self.learn(*key, line)
@@ -124,12 +124,12 @@ class Walk:
         for variables, reporter in self._lookups:
             self._read(variables, name, ESCAPE, line) if reporter == "globals" + BY_KEY else None
 
-    def reporters(self) -> list[tuple[dict[str, Any], str, Any]]:
-        """What a trace must put among the variables of modules. Where all attributes count, few matter."""
+    def built_ins(self) -> list[tuple[dict[str, Any], str, Any]]:
+        """What a trace must put among the variables of modules. Where all attributes count, few reports do."""
         return [
-            (variables.item, name.removesuffix(BY_KEY), REPORTERS[name])
+            (variables.item, name.removesuffix(BY_KEY), BUILT_INS[name])
             for variables, name in self._lookups
-            if self.depth < Depth.ALL or name == "globals" + BY_KEY
+            if self.depth < Depth.ALL or name in ("globals" + BY_KEY, "id", "type")
         ]
 
     def guesses(self) -> dict[str, Any]:
@@ -372,6 +372,10 @@ class Walk:
             self._deepen_all(Depth.ALL)
         takes_type = ESCAPE in used.attributes.get("__class__", ()) or "type" in used.globals
         self.asks_for_types |= takes_type and not used.globals.keys().isdisjoint(["float", "int"])
+        asks_for_array = takes_type and "ndarray" in (*used.globals, *used.attributes, *used.strings)
+        for name, is_needed in (("id", "id" in used.globals), ("type", asks_for_array)):
+            if is_needed and self.is_told and name not in variables.contents:
+                self._lookups[variables, name] = None
 
     def _global(self, function: Found, variables: Found, spelling: str, lines: Lines) -> None:
         name = spelling.removesuffix(BY_KEY)

@@ -6,15 +6,15 @@ from typing import Any, overload
 
 from ..core.autocast import SINGLE_ON_GPU, WIDEST_ON_GPU
 from ..core.tensor import Tensor, read, wrap
-from ..ir.eager.checks import require_divisor
+from ..ir.eager.checks import require_divisor, require_none
 from ..ir.eager.value import Literal, Value, full, with_derivative
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.primitives import elementwise as prim
-from ..ir.types import bool_, float64
+from ..ir.types import DType, bool_, float64, int64
 from .indexing import nonzero
 from .masked import Masked, through_masks
 from .pointwise import Compute, binary, differentiated, install_operator, pointwise, result_order, unary
-from .promotion import element_of, require_range, result_type, stays_weak, value_of
+from .promotion import are_numbers, element_of, require_range, result_type, stays_weak, value_of
 from .registry import function, op
 from .yielding import weak
 
@@ -37,16 +37,21 @@ def _weighted(alpha: Any, x: Value) -> Value:
     return times(alpha, x)
 
 
+def _counting(*operands: Any) -> DType | None:
+    """Python's truth values add up as integers."""
+    return int64 if are_numbers(*operands) and result_type(*operands) is bool_ else None
+
+
 @op(inplace=True)
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     """`input + alpha * other`."""
-    return pointwise(lambda x, y: plus(x, _weighted(alpha, y)), input, other)
+    return pointwise(lambda x, y: plus(x, _weighted(alpha, y)), input, other, dtype=_counting(input, other))
 
 
 @op("subtract", inplace=True)
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     """`input - alpha * other`."""
-    return pointwise(lambda x, y: x - _weighted(alpha, y), input, other)
+    return pointwise(lambda x, y: x - _weighted(alpha, y), input, other, dtype=_counting(input, other))
 
 
 def _divisor(y: Value) -> Value:
@@ -113,9 +118,19 @@ def _repeated_product(x: Value, count: int) -> Value:
     return half * half * x if count % 2 else half * half
 
 
+def _pythons_power(x: Value, y: Value) -> Value:
+    """Python would give a float or an integer by the exponent's sign, and a graph has one dtype for both."""
+    if not (x.dtype.is_floating_point or isinstance(y, Literal)):
+        message = "an integer to a negative power is a float: make the base one, as in `2.0 ** -t`"
+        require_none((y < 0) & prim.ne(prim.absolute(x), 1), message)
+    return _power(x, y)
+
+
 @op(inplace=True, autocast=SINGLE_ON_GPU)
 def pow(input: Any, exponent: Any) -> Tensor:
     """Each element to the power `exponent`."""
+    if are_numbers(input, exponent):
+        return pointwise(_pythons_power, input, exponent, to_float=type(exponent) is int and exponent < 0)
     return pointwise(_power, input, exponent)
 
 

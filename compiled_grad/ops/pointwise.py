@@ -82,11 +82,8 @@ def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any],
 
     def assign(self: Tensor, other: Any) -> Tensor:
         """The operator's op, in place."""
-        # Like a Python number, a weak one is replaced by a result that it cannot hold.
-        if type(self) is Weak and is_weak(self) and not self.ndim:
-            result = compute(self, other)
-            if (result.dtype, result.ndim) != (self.dtype, 0):
-                return result
+        if type(self) is Weak and is_weak(self) and not self.ndim:  # replaced, as a Python number is
+            return compute(self, other)
         return update(self, other)
 
     return assign

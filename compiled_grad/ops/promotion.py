@@ -92,6 +92,11 @@ def stays_weak(operands: Sequence[Any]) -> bool:
     return not any(x.ndim or x.dtype.is_floating_point for x in strong)
 
 
+def are_numbers(*operands: Any) -> bool:
+    """Whether all stand for Python's numbers, and one is a tensor."""
+    return Weak in map(type, operands) and all(is_weak(x) for x in operands if isinstance(x, Tensor))
+
+
 def floating(dtype: DType) -> DType:
     return dtype if dtype.is_floating_point else default.dtype
 
