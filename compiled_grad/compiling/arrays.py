@@ -17,7 +17,7 @@ import numpy as np
 
 from ..core import tree
 from ..core.number import Number
-from ..core.tensor import Tensor
+from ..core.tensor import Tensor, state_of, tensor_of
 from ..ir.context import here
 from ..ir.errors import ProgramError
 from ..ir.sizes import Symbolic, estimate
@@ -110,6 +110,23 @@ def _require_same_axes(key: Any) -> None:
     kinds = "".join(":" if x is None or x is ... or type(x) is slice else "na"[np.ndim(x) > 0] for x in parts)
     if re.search("n.*:.*a|a.*:.*n", kinds):
         _untranslated()
+
+
+def _indexed(x: Tensor, key: Any) -> tuple[Tensor, Any]:
+    """A view and a key for the same elements. A tensor's slices only go forward, so the view may go back."""
+    _require_same_axes(key)
+    parts = list(key) if isinstance(key, tuple) else [key]
+    examples = [np.asarray(part) for part in _example(parts)]
+    widths = [e.ndim if e.dtype == bool else part is not None for part, e in zip(parts, examples)]
+    for place, part in enumerate(parts):
+        if type(part) is slice and (part.step or 1) < 0:
+            is_late = any(other is ... for other in parts[:place])
+            axis = x.ndim - sum(widths[place:]) if is_late else sum(widths[:place])
+            size = x.shape[axis]
+            x = tensor_of(state_of(x).view(operator.methodcaller("slice", axis, size - 1, size, -1)))
+            start, stop = (end if end is None else -1 - end for end in (part.start, part.stop))
+            parts[place] = slice(start, stop, -part.step)
+    return x, _tensors(tuple(parts))
 
 
 def _operator(compute: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -209,16 +226,14 @@ class ArrayArgument:
         example = self.example[_example(key)]
 
         def translated() -> Any:
-            _require_same_axes(key)
-            result = self.tensor[_tensors(key)]
+            result = operator.getitem(*_indexed(self.tensor, key))
             return result if isinstance(example, np.ndarray) else result.clone()
 
         return self._result("indexing", example, translated)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         def translated() -> None:
-            _require_same_axes(key)
-            self.tensor[_tensors(key)] = _tensors(value)
+            operator.setitem(*_indexed(self.tensor, key), _tensors(value))
 
         self._result("indexing", None, translated)
 

@@ -29,6 +29,7 @@ class Call(NamedTuple):
     symbols: Callable[[Sequence[State]], Symbols] | None = None
     pinned: Sequence[State] = ()
     is_live: IsLive | None = None
+    has_arrays: bool = False  # among the arguments
 
 
 def global_holders() -> list[dict[str, Any]]:

@@ -163,6 +163,7 @@ class Compiled:
         runs = [functools.partial(run, x) for x in ([True, False] if arguments.has_arrays else [False])]
         key = self._modes(), *(dynamic or arguments).key
         call = Call(key, arguments.states, self._function, arguments.objects, arguments.roots, runs)
+        call = call._replace(has_arrays=arguments.has_arrays)
         return call._replace(sizes=dynamic.sizes, symbols=dynamic.new_symbols) if dynamic else call
 
     def _find(self, arguments: Arguments, dynamic: DynamicCall | None, reach: Reach | None = None) -> Match:

@@ -188,7 +188,7 @@ class Programs:
         runs, symbols = list(call.runs), call.symbols and call.symbols(given)
         while True:
             trace = ProgramTrace(call, given, pinned, symbols, self.options.by_value)
-            snapshot = trace.snapshot = Snapshot(walked, reach.live)
+            snapshot = trace.snapshot = Snapshot(walked, reach.live, call.has_arrays)
             try:
                 result = trace.run(lambda: _watched(runs[0], snapshot, walked))  # noqa: B023
                 return Program(trace, result, len(call.states), self.options, self), snapshot

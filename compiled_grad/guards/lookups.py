@@ -30,6 +30,8 @@ def _reporting(built_in: Callable[..., Any], assigns: bool = False) -> Callable[
 
 
 class _Reporting(Mapping[str, Any]):
+    """A view of some variables, which reports each that is asked for."""
+
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._variables = variables
 
@@ -67,7 +69,7 @@ def _id(item: Any, /) -> int:
 
 
 class _Type:
-    """To which the proxy of an array is an array."""
+    """`type`, to which the proxy of an array is an array."""
 
     def __call__(self, first: Any, /, *others: Any, **keywords: Any) -> Any:
         if not others:

@@ -49,8 +49,10 @@ class Edit(NamedTuple):
 class Snapshot:
     """The function runs within `with snapshot:`, inside its trace."""
 
-    def __init__(self, walk: Walk, live: Mapping[tuple[int, Any], Live] = {}) -> None:
-        self._walk, self._live, self._walked = walk, live, 0
+    def __init__(
+        self, walk: Walk, live: Mapping[tuple[int, Any], Live] = {}, has_arrays: bool = False
+    ) -> None:
+        self._walk, self._live, self._has_arrays, self._walked = walk, live, has_arrays, 0
         self.found: list[Found] = []
         self.index: dict[int, int] = {}
         self.arrays: list[Any] = []
@@ -93,7 +95,7 @@ class Snapshot:
             self._undo = self._undo.pop_all()
 
     def _intercept(self) -> None:
-        for variables, name, built_in in self._walk.built_ins():
+        for variables, name, built_in in self._walk.built_ins(self._has_arrays):
             self._undo.enter_context(_replacing)
             self._replace(variables, name, built_in)
         for found in (found for found in self.found if found.kind.is_assignable):

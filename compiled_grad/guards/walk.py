@@ -124,12 +124,14 @@ class Walk:
         for variables, reporter in self._lookups:
             self._read(variables, name, ESCAPE, line) if reporter == "globals" + BY_KEY else None
 
-    def built_ins(self) -> list[tuple[dict[str, Any], str, Any]]:
-        """What a trace must put among the variables of modules. Where all attributes count, few reports do."""
+    def built_ins(self, has_arrays: bool) -> list[tuple[dict[str, Any], str, Any]]:
+        """What a trace must put among the variables of modules. Where all attributes count, few matter."""
+        needed = {*REPORTERS} if self.depth < Depth.ALL else {"globals" + BY_KEY}
+        needed |= {"id", "type"} if has_arrays else {"id"}
         return [
             (variables.item, name.removesuffix(BY_KEY), BUILT_INS[name])
             for variables, name in self._lookups
-            if self.depth < Depth.ALL or name in ("globals" + BY_KEY, "id", "type")
+            if name in needed
         ]
 
     def guesses(self) -> dict[str, Any]:
@@ -372,9 +374,9 @@ class Walk:
             self._deepen_all(Depth.ALL)
         takes_type = ESCAPE in used.attributes.get("__class__", ()) or "type" in used.globals
         self.asks_for_types |= takes_type and not used.globals.keys().isdisjoint(["float", "int"])
-        asks_for_array = takes_type and "ndarray" in (*used.globals, *used.attributes, *used.strings)
-        for name, is_needed in (("id", "id" in used.globals), ("type", asks_for_array)):
-            if is_needed and self.is_told and name not in variables.contents:
+        for name in ("id", "type"):
+            is_used = name in used.globals or (name == "type" and "__class__" in used.attributes)
+            if is_used and self.is_told and name not in variables.contents:
                 self._lookups[variables, name] = None
 
     def _global(self, function: Found, variables: Found, spelling: str, lines: Lines) -> None:

@@ -17,6 +17,7 @@ def without_iree():
 def write(x):
     x[0] = x[1] * 2
     x += 1
+    x[::-1, 2:0:-1][0] = 9
     return x.copy()
 
 
@@ -30,6 +31,8 @@ AS_NUMPY = {
     "sum": lambda x: x.sum(0) + x.cumsum()[:3] + x.prod(),
     "comparison": lambda x: (x > 2.5) | (x == 1),
     "index": lambda x: x[1:, [0, 2]] + x[x > 3].sum() + sum(row[0] for row in x),
+    "backwards": lambda x: x[::-1] + x[None, ..., ::-1] * x[[1, 0, 0], -2::-2].sum() + x[9:-9:-1, 1],
+    "type": lambda x: x * (type(x) is np.ndarray) + len(type(x).__name__) + isinstance(int, type),
     "product": lambda x: x.dot(x) + x @ x[0],
     "astype": lambda x: x.astype(np.float64).reshape(-1).clip(2, 5).argmax(),
     "isinstance": lambda x: x * isinstance(x, np.ndarray) + cg.is_tensor(x),

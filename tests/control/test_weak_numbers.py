@@ -16,10 +16,18 @@ DT, N, EXACT = 0.013, 7, 1e-13
 either = pytest.mark.parametrize("compile", [lambda f: f, cg.compile], ids=["uncompiled", "compiled"])
 
 
+def advanced(t):
+    before = t
+    t += 2
+    return t - before
+
+
 FORCES = [
     (lambda t: cg.sin(50 * (t * DT)) * DT, lambda t: math.sin(50 * (t * DT)) * DT),
     (lambda t: t / N + (t + 0.5) * DT - 0.1 * (t % 3) ** 1.5,) * 2,
     (lambda t: (t > 2) * 0.1 + 1.1**t + t // 0.7,) * 2,
+    (lambda t: (t > 1) + (t > 2) - ((t > 4) - (t > 3)) + (t + 1) ** -2 + 2**t + (-1) ** -t,) * 2,
+    (advanced,) * 2,
     (lambda t: cg.where(t * 0.1 <= 0.3, 0.1, t.sqrt()), lambda t: 0.1 if t * 0.1 <= 0.3 else math.sqrt(t)),
     (lambda t: cg.stack([t * DT, cg.exp(t * DT)]).sum(), lambda t: t * DT + math.exp(t * DT)),
     (lambda t: (t * DT).expand(2, 3).T[1].clone().detach().max(), lambda t: t * DT),
@@ -33,6 +41,13 @@ FORCES = [
     (lambda t: cg.vmap(lambda x: x / 3)((t * DT).expand(2))[0], lambda t: t * DT / 3),
     (cg.compile(lambda t: t / 3), lambda t: t / 3),
 ]
+
+
+@either
+@interpreted()
+def test_a_power_that_python_would_make_a_float_is_refused(compile):
+    with pytest.raises(cg.Error, match="negative power"):
+        compile(lambda y: cg.fori_loop(0, 3, lambda t, y: y + 2**-t, y))(cg.ones(()))
 
 
 @either

@@ -130,3 +130,13 @@ def test_a_hook_runs_though_nobody_holds_a_leaf(compile):
     layer.register_full_backward_hook(lambda module, _, grads: setattr(module, "last", grads[0]))
     (compile(layer)(one()) * 3).backward()
     assert layer.last.item() == 3
+
+
+def test_one_backward_serves_every_slice_of_a_data_set(recwarn):
+    weight, data = cg.ones(2, requires_grad=True), cg.arange(20.0).view(10, 2)
+    forward = cg.compile(lambda x: (x * weight).sum())
+    for row in data:
+        weight.grad = None
+        forward(row).backward()
+        assert weight.grad.tolist() == row.tolist()
+    assert not recwarn.list

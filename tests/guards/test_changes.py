@@ -1,11 +1,15 @@
 """Rule 10: each call repeats what the function changes and constructs, or the function is refused."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import itertools
 import random
+import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +18,7 @@ from modes import Counted, alike
 
 import compiled_grad as cg
 from compiled_grad import nn
+from compiled_grad.compiling.binding import Binding
 
 ONE = cg.ones(())
 
@@ -184,6 +189,99 @@ def test_a_counter_is_still_pythons_integer(compile):
     return [([(x.tolist(), x.dtype) for x in values], rest) for values, rest in (step() for _ in range(4))]
 
 
+@alike
+def test_a_counter_goes_on_after_an_exception(compile):
+    state, seen = types.SimpleNamespace(count=0), []
+
+    @compile
+    def step():
+        state.count += 1
+        if state.count == 3:
+            raise ValueError
+        return ONE * state.count
+
+    for _ in range(5):
+        with contextlib.suppress(ValueError):
+            seen.append(step().item())
+    return seen
+
+
+def test_calls_that_count_take_turns(monkeypatch):
+    state, invoke = types.SimpleNamespace(count=0), Binding._invoke
+
+    @cg.compile
+    def step():
+        state.count += 1
+        return ONE * state.count
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        other.start()
+        other.join(0.2)  # in vain, since it must wait for this call
+        invoke(*args)
+
+    step()
+    other = threading.Thread(target=step)
+    monkeypatch.setattr(Binding, "_invoke", interrupted)
+    assert step().item() == 2
+    other.join()
+    assert state.count == 3
+
+
+def test_work_for_another_thread_is_refused_at_its_line():
+    def pooled(x):
+        return sum(pool.map(lambda k: x * k, [1, 2]))
+
+    def started(x):
+        threading.Thread(target=x.add_, args=[1]).start()
+
+    with ThreadPoolExecutor(1) as pool:
+        for function in (pooled, started):
+            with pytest.raises(cg.Error, match="another thread") as caught:
+                cg.compile(function)(cg.ones(()))
+            assert caught.value.places[0][0].line == function.__code__.co_firstlineno + 1
+
+
+def test_another_threads_count_is_not_the_functions():
+    state, stop = types.SimpleNamespace(ticks=0, gain=2), threading.Event()
+
+    def tick():
+        while not stop.wait(0.001):
+            state.ticks += 1
+
+    def gain_of(settings):
+        time.sleep(0.02)
+        return settings.gain
+
+    step, thread = cg.compile(lambda: ONE * gain_of(state)), threading.Thread(target=tick)
+    thread.start()
+    try:
+        step()
+    finally:
+        stop.set()
+        thread.join()
+    state.ticks = -1
+    assert (step().item(), state.ticks) == (2, -1)
+
+
+@alike
+def test_the_attributes_of_a_compiled_function_are_state(compile):
+    @compile
+    def step():
+        step.calls += 1
+        return ONE * step.calls * step.gain
+
+    step.calls = 0
+    return [(step().item(), step.calls) for step.gain in (2, 2, 3)]
+
+
+@alike
+def test_a_computed_name_is_assigned_on_each_call(compile):
+    state = types.SimpleNamespace(a=0, b=0)
+    bump = compile(lambda name: setattr(state, name, getattr(state, name) + 1) or ONE * state.a)
+    return [(bump(name).item(), state.b) for name in "aababb"]
+
+
 def test_a_carried_tensor_needs_no_new_walk(monkeypatch):
     cell = nn.Module()
     cell.state = cg.zeros(()), cg.ones(())
@@ -349,6 +447,14 @@ def test_export_refuses_a_flag_at_its_line(tmp_path):
     with pytest.raises(cg.Error, match="assigns `first`") as caught:
         cg.export(tmp_path / "m.vmfb", {"step": (step, (ONE,))})
     assert caught.value.places[0][0].line == step.__code__.co_firstlineno + 1 and state.first
+
+
+def test_export_takes_a_weight_that_a_hook_computes_unless_the_old_one_is_read(tmp_path):
+    layer, x = nn.utils.weight_norm(nn.Linear(3, 2)), cg.ones(3)
+    with pytest.raises(cg.Error, match="assigns `weight`"):
+        cg.export(tmp_path / "m.vmfb", {"f": (layer, (x,)), "g": (lambda: layer.weight * 2, ())})
+    cg.export(tmp_path / "m.vmfb", {"f": (layer, (x,))})
+    np.testing.assert_allclose(cg.load_module(tmp_path / "m.vmfb").f(x), layer(x).tolist(), rtol=1e-5)
 
 
 def test_numpy_cannot_read_an_array_that_the_function_writes_through_a_tensor():

@@ -282,6 +282,59 @@ def test_what_is_not_read_causes_no_new_trace():
     assert len(trainer.traces) == 1 and trainer.last.item() == pytest.approx(4)
 
 
+def test_a_computed_name_guards_only_what_it_names(monkeypatch):
+    state = Settings()
+    counted = Counted(lambda: ONE * getattr(state, NAME) * vars(state)[NAME] * globals()[NAME.upper()])
+    counted.call()
+    before = len(counted.traces)
+    for state.epoch in range(3):
+        monkeypatch.setitem(globals(), "EPOCH", state.epoch)
+        assert counted.call().item() == 1
+    assert len(counted.traces) == before and "getattr" not in globals()
+    state.gain = 2
+    assert counted.call().item() == 4
+    monkeypatch.setitem(globals(), "GAIN", 3)
+    assert counted.call().item() == 12
+
+
+def test_a_number_that_only_an_installed_package_might_read_costs_no_trace_for_each_value():
+    state = Settings()
+    counted = Counted(lambda: ONE * copy.copy(state).gain)
+    for state.epoch in range(6):
+        assert counted.call().item() == 1
+    assert len(counted.traces) <= 3
+
+
+def test_a_loggers_level_and_a_method_that_is_given_to_tensors_are_guarded(monkeypatch):
+    parent, logger = logging.getLogger("guarded"), logging.getLogger("guarded.child")
+    step = cg.compile(lambda x: x.mine() + logger.isEnabledFor(logging.DEBUG))
+    for level, gain in [(logging.INFO, 2), (logging.DEBUG, 2), (logging.DEBUG, 4)]:
+        parent.setLevel(level)
+        if level == logging.INFO or gain == 4:
+            monkeypatch.setattr(cg.Tensor, "mine", lambda x, gain=gain: x * gain, raising=False)
+        assert step(ONE).item() == gain + (level == logging.DEBUG)
+
+
+@alike
+def test_the_id_of_an_argument_is_guarded(compile):
+    tensors = [cg.ones(()) for _ in range(2)]
+    gains = {id(x): gain for gain, x in enumerate(tensors)}
+    scale = compile(lambda x: x * gains[id(x)])
+    return [scale(tensors[which]).item() for which in (0, 0, 0, 0, 1, 0)]
+
+
+@alike
+def test_arithmetic_with_a_float_argument_raises_as_pythons_does(compile):
+    @compile
+    def scale(divisor, base):
+        try:
+            return ONE * (1 / divisor + abs(base**0.5))
+        except ZeroDivisionError:
+            return ONE * 0
+
+    return [scale(*x).item() for x in [(4.0, 4.0), (0.0, 4.0), (2.0, -4.0), (2.0, 9.0)]]
+
+
 def test_objects_of_one_form_share_a_trace():
     counted = Counted(lambda model, batch: model(batch["x"]))
     for value in range(3):
