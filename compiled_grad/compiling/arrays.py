@@ -226,14 +226,16 @@ class ArrayArgument:
         example = self.example[_example(key)]
 
         def translated() -> Any:
-            result = operator.getitem(*_indexed(self.tensor, key))
+            view, index = _indexed(self.tensor, key)
+            result = view[index]
             return result if isinstance(example, np.ndarray) else result.clone()
 
         return self._result("indexing", example, translated)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         def translated() -> None:
-            operator.setitem(*_indexed(self.tensor, key), _tensors(value))
+            view, index = _indexed(self.tensor, key)
+            view[index] = _tensors(value)
 
         self._result("indexing", None, translated)
 

@@ -64,7 +64,7 @@ class Snapshot:
         self.has_filled_caches = False
         shared = native.shared_generators() if walk.depth > Depth.NAMED else []
         unseen = [Found(x, Kind(type(x)), "") for x in shared if id(x) not in walk.index]
-        self._hidden = [(found, found.hidden_state()) for found in unseen]
+        self._hidden = [(found, state) for found in unseen if (state := found.hidden_state())]
         self._before: list[dict[Any, Any]] = []
         self._undo = ExitStack()
         self._names = Names()  # for the snapshot around this one
