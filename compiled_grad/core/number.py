@@ -43,24 +43,31 @@ def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
         def is_exact(inputs: Sequence[State]) -> bool:
             return type(result := formula(inputs)) is int and abs(result) < EXACT
 
-        def is_real(inputs: Sequence[State]) -> bool:
-            try:
-                return not isinstance(formula(inputs), complex)
-            except (ArithmeticError, UnknownValue) as error:
-                return isinstance(error, UnknownValue)
-
         is_numpy = any(z.is_numpy if type(z) is Number else type(z) is np.float64 for z in (x, y))
         has_unknown_power = compute is operator.pow and type(y) is Number
         if is_integer and (has_unknown_power or not current_trace().assume(is_exact)):
             return compute(_pinned(x), _pinned(y))
         may_raise = compute is operator.pow or (compute in _DIVISIONS and (type(y) is Number or not y))
-        if may_raise and not (is_integer or is_numpy or current_trace().expect(is_real)):
+        if may_raise and not (is_integer or is_numpy or _is_real(formula)):
             return compute(_pinned(x), _pinned(y))
         operands = [z.tensor if is_integer else z.tensor.double() for z in (x, y) if type(z) is Number]
         tensor = compute(*(operands.pop(0) if type(z) is Number else z for z in (x, y)))
         return Number(tensor, formula, is_numpy) if isinstance(tensor, Tensor) else tensor
 
     return combine, lambda y, x: combine(x, y)
+
+
+def _is_real(formula: Formula) -> bool:
+    """Whether Python gets a real number and no exception, as far as that can be known before the call."""
+
+    def holds(inputs: Sequence[State]) -> bool:
+        with contextlib.suppress(ArithmeticError):
+            return not isinstance(formula(inputs), complex)
+        return False
+
+    with contextlib.suppress(ProgramError):  # only the graph knows the number
+        return current_trace().expect(holds)
+    return True
 
 
 def _question(ask: Any) -> Callable[..., Any]:
