@@ -36,7 +36,7 @@ def run_iterations(
     def body(scope: LoopTrace) -> Sequence[Value]:
         scope.code = [code]
         with scope.outside():  # where an optimizer that is reached makes its state
-            snapshot = Snapshot(walk(code, "operands"))
+            snapshot = Snapshot(walk(code, "operands", names=context.snapshot and context.snapshot.names))
         with snapshot:
             rows = iteration(wrap(full(iterations.index, int64))) or ()
         changes = [(edit.name, edit.line) for edit in snapshot.edits if not edit.is_incidental]

@@ -127,9 +127,8 @@ class Snapshot:
 
         They are covered from now on, but the trace must be made again, with a guard on them.
         """
-        if not self._walk.is_told:
-            self._names.setdefault((name, is_assigned), here())
-        elif (name, is_assigned) not in self._walk.names:
+        self._names.setdefault((name, is_assigned), line or here())
+        if self._walk.is_told and (name, is_assigned) not in self._walk.names:
             with setting(graph=None, trace=None):
                 self._walk.learn(name, is_assigned, line or here())
                 self._walk.run()
@@ -232,6 +231,11 @@ class Snapshot:
 
     def is_log(self, item: Any) -> bool:
         return id(item) in self.index and self.found[self.index[id(item)]].is_log
+
+    @property
+    def names(self) -> Names:
+        """Those that the function is known to compute."""
+        return self._walk.names
 
     @property
     def has_lock(self) -> bool:

@@ -19,7 +19,7 @@ from types import BuiltinFunctionType, CellType, FunctionType, MethodType, Modul
 from typing import Any
 
 from ..core.tensor import Tensor
-from ..ir.context import Location
+from ..ir.context import Location, context
 from . import foreign, holders
 from .bytecode import BY_KEY, ESCAPE, How, Lines, Use, Uses, uses
 from .found import GLOBALS, Found
@@ -68,7 +68,8 @@ class Walk:
         if id(item) in self.index:
             return self.found[self.index[id(item)]]
         kind = self._kinds.get(type(item)) or self._kinds.setdefault(type(item), Kind(type(item)))
-        if kind.bases and hasattr(kind.type, "__before_trace__"):
+        # Within a trace, a walk that is told no names may reach more than the trace covers.
+        if kind.bases and hasattr(kind.type, "__before_trace__") and (self.is_told or not context.snapshot):
             item.__before_trace__()
             self.is_stale |= any(
                 x.is_outdated() for x in self.found if x.kind.container is dict and x.name != GLOBALS
@@ -381,8 +382,9 @@ class Walk:
 
     def _global(self, function: Found, variables: Found, spelling: str, lines: Lines) -> None:
         name = spelling.removesuffix(BY_KEY)
-        if self.is_told and spelling in REPORTERS and name not in variables.contents:
-            variables.read.add(name)
+        reporter = REPORTERS.get(spelling) if self.is_told else None
+        if reporter and variables.contents.get(name, reporter) is reporter:
+            variables.read.update({name} - variables.contents.keys())
             self._lookups[variables, spelling] = None
             for (known, _), place in self.names.items() if name == "globals" else ():
                 self._read(variables, known, ESCAPE, place)

@@ -282,6 +282,15 @@ def test_a_computed_name_is_assigned_on_each_call(compile):
     return [(bump(name).item(), state.b) for name in "aababb"]
 
 
+def test_a_name_that_a_loop_computes_reaches_no_more_than_the_function_does():
+    state, weight = Countdown(), nn.Parameter(cg.ones(()))
+    state.optimizer, name = cg.optim.Adam([weight]), "left"
+    loop = cg.compile(lambda x: cg.fori_loop(0, 2, lambda t, y: y + getattr(state, name), x))
+    assert [loop(ONE).item() for state.left in (1, 2)] == [3, 5] and not state.optimizer.state
+    with pytest.raises(cg.Error, match="changes `left`"):
+        cg.compile(lambda: cg.fori_loop(0, 2, lambda t: setattr(state, name, 0)))()
+
+
 def test_a_carried_tensor_needs_no_new_walk(monkeypatch):
     cell = nn.Module()
     cell.state = cg.zeros(()), cg.ones(())
