@@ -249,7 +249,8 @@ class Snapshot:
 
 def _counts(found: Found, key: Any) -> bool:
     """Whether the function may have changed the entry. Any other change is Python's, or another thread's."""
-    if found.is_namespace and any(key == name.removesuffix(BY_KEY) for name in BUILT_INS):
+    is_scope = found.is_namespace or (type(found.item) is dict and "__builtins__" in found.item)
+    if is_scope and any(key == name.removesuffix(BY_KEY) for name in BUILT_INS):
         return False
     if found.is_whole or key in found.read or not found.assigned.isdisjoint([key, ...]):
         return True
