@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -19,6 +18,7 @@ from ..ir.errors import ProgramError
 from ..ir.locks import new_lock
 from . import foreign, holders, native
 from .bytecode import BY_KEY
+from .caches import is_users_cache, untraced
 from .found import Found
 from .holders import MISSING
 from .kinds import Depth, Kind
@@ -101,8 +101,8 @@ class Snapshot:
         for found in (found for found in self.found if found.kind.is_assignable):
             for key in found.read:
                 value = found.contents.get(key)
-                if _is_users_cache(value) and holders.get(found.item, key) is value:
-                    self._replace(found.item, key, _untraced(value))
+                if is_users_cache(value) and holders.get(found.item, key) is value:
+                    self._replace(found.item, key, untraced(value))
         new = self.found[len(self._before) :]
         if any(foreign.is_for_threads(x.item if x.kind.is_class else x.kind.type) for x in new):
             self._watch_calls()
@@ -268,23 +268,6 @@ def _is_incidental(found: Found, key: Any, old: Any, new: Any) -> bool:
     is_foreign = any(x.kind.bases and x.kind.origin is Origin.FOREIGN for x in found.ancestors())
     is_private = any(name.startswith("_") for name in names)
     return (old is None or old is MISSING) and is_private and is_foreign
-
-
-def _is_users_cache(item: Any) -> bool:
-    return type(item) is native.Cache and origin_of(item.__wrapped__) is Origin.USER
-
-
-def _untraced(cached: Any) -> Callable[..., Any]:
-    """What `lru_cache` keeps outlives the trace, so it is computed outside."""
-
-    @functools.wraps(cached)
-    def call(*args: Any, **keywords: Any) -> Any:
-        args = tuple(x.__pinned__() if hasattr(type(x), "__pinned__") else x for x in args)
-        with setting(graph=None, trace=None):
-            return cached(*args, **keywords)
-
-    vars(call).update(cache_info=cached.cache_info, cache_clear=cached.cache_clear)
-    return call
 
 
 def _refuse_handing_over(frame: FrameType, event: str, _: Any) -> None:

@@ -361,3 +361,11 @@ def test_check_finds_what_no_guard_sees(tmp_path, monkeypatch, by_environment):
     with pytest.raises(RuntimeError, match="is stale") as caught:
         checked()
     assert caught.value.places[0][0].line == add.__code__.co_firstlineno + 2 and total.item() == 4
+
+
+def test_a_cached_function_cannot_read_what_the_trace_has_written():
+    weight = cg.ones(())
+    doubled = functools.cache(lambda: weight * 2)
+    with pytest.raises(cg.Error, match="has written"):
+        cg.compile(lambda: weight.add_(1) * doubled())()
+    assert weight.item() == 1 and doubled.cache_info().currsize == 0
