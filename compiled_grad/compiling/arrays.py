@@ -138,7 +138,7 @@ def _operator(compute: Callable[..., Any], reflected: bool = False) -> Callable[
             example = compute(*map(_example, operands))
         common = np.result_type(*map(_example, operands)) if example.dtype == bool else example.dtype
         if example.dtype == bool and common.kind in "iu":
-            common = np.dtype(np.int64)  # a Python integer is compared as it is, even if the array cannot hold it
+            common = np.dtype(np.int64)  # NumPy compares with an integer that the array cannot hold
 
         def translated() -> Any:
             given = (tensor(x) if type(x) in (np.ndarray, list) else x for x in _tensors(operands))

@@ -330,9 +330,8 @@ def place(variable: Variable, layout: Layout, step: Step) -> None:
     if layout == variable.whole:
         variable.head = step
     elif type.size != 0 and layout.covers(type.size):
-        variable.head = ViewStep(
-            step if layout.is_contiguous else ViewStep(step, invert(layout)), variable.whole
-        )
+        ordered = step if layout.is_contiguous else ViewStep(step, invert(layout))
+        variable.head = ViewStep(ordered, variable.whole, (), type, step.location)
     elif overlaps_itself(core := layout.unexpand()):
         variable.record(contiguous((type.size,)), step, [iota(size=type.size).view(layout)])
     else:

@@ -232,11 +232,15 @@ class ViewStep(Step):
     __slots__ = ("layout",)
 
     def __init__(
-        self, parent: Step, layout: Layout, indices: Sequence[Value] = (), type: Type | None = None
+        self,
+        parent: Step,
+        layout: Layout,
+        indices: Sequence[Value] = (),
+        type: Type | None = None,
+        location: Location | None = None,
     ) -> None:
-        super().__init__(
-            "index" if indices else "view", (parent,), type or Type(layout.shape, parent.type.dtype)
-        )
+        type = type or Type(layout.shape, parent.type.dtype)
+        super().__init__("index" if indices else "view", (parent,), type, location)
         self.layout = layout
         for position, index in enumerate(indices):
             self.save(position, index)
