@@ -27,11 +27,12 @@ class FisherSnedecor(Distribution):
     @derived
     def variance(self) -> Tensor:
         m, n = self.df1, self.df2
-        return (2 * self.mean**2 * (m + n - 2) / (m * (n - 4))).where(n > 4, math.nan)
+        mean: Tensor = self.mean
+        return (2 * mean**2 * (m + n - 2) / (m * (n - 4))).where(n > 4, math.nan)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        first: Tensor = Gamma(self.df1 / 2, self.df1 / 2, validate_args=False).rsample(sample_shape)
-        second: Tensor = Gamma(self.df2 / 2, self.df2 / 2, validate_args=False).rsample(sample_shape)
+        first = Gamma(self.df1 / 2, self.df1 / 2, validate_args=False).rsample(sample_shape)
+        second = Gamma(self.df2 / 2, self.df2 / 2, validate_args=False).rsample(sample_shape)
         return (first / second).clamp(min=finfo(first.dtype).tiny)
 
     def _log_prob(self, value: Tensor) -> Tensor:
