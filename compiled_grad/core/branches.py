@@ -65,6 +65,9 @@ def _always_reaches(
             truth = None if truth is None else not truth
         elif step.opname == "STORE_FAST":
             truth, variables = None, variables | {step.argval: truth}
+        elif step.opname == "STORE_FAST_LOAD_FAST":
+            variables = variables | {step.argval[0]: truth}
+            truth = variables.get(step.argval[1])
         elif step.opname == "LOAD_CONST" and isinstance(step.argval, bool):
             truth = step.argval
         elif step.opname not in _KEEPS_TRUTH:

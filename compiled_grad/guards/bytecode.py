@@ -139,7 +139,8 @@ def _is_asked_for_a_key(load: dis.Instruction, every: list[dis.Instruction]) -> 
     ends = [position for position, depth in enumerate(depths) if depth <= 1]  # each leaves one value, or none
     if len(ends) < 2 or (call := code[ends[0]]).opname != "CALL" or call.arg != (load.argval == "vars"):
         return False
-    after, is_subscript = code[ends[0] + 1], (code[ends[1]].opname, depths[ends[1]]) == ("BINARY_SUBSCR", 1)
+    after, last = code[ends[0] + 1], code[ends[1]]
+    is_subscript = depths[ends[1]] == 1 and (last.opname == "BINARY_SUBSCR" or last.argrepr == "[]")
     takes_get = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval == "get"
     return is_subscript or takes_get or after.opname == "CONTAINS_OP"
 

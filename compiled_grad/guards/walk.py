@@ -33,9 +33,10 @@ Names = dict[tuple[str, bool], Location]  # that code has computed, and whether 
 
 _CALLED_BY_OTHERS = ("backward", "jvp", "keys", "items", "values", "__wrapped__")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
-_NEVER_CALLED = ("__init_subclass__", "__class_getitem__", "__del__")
+_ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")
+_NEVER_CALLED = ("__init_subclass__", "__class_getitem__", "__del__", *_ANNOTATIONS)
 _OF_A_DATACLASS = ("repr", "eq", "lt", "le", "gt", "ge", "hash", "setattr", "delattr", "replace")
-_NOT_DATA = ("__class__", "__dict__", "__builtins__", "__annotations__")
+_NOT_DATA = ("__class__", "__dict__", "__builtins__", *_ANNOTATIONS)
 _LEVELS = ("level", "getEffectiveLevel", "isEnabledFor")
 _REFLECTIVE = set(map(id, foreign.REFLECTIVE))
 _ANY: dict[Use, Line] = {ESCAPE: None}
