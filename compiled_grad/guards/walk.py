@@ -70,7 +70,7 @@ class Walk:
             return self.found[self.index[id(item)]]
         kind = self._kinds.get(type(item)) or self._kinds.setdefault(type(item), Kind(type(item)))
         # Within a trace, a walk that is told no names may reach more than the trace covers.
-        if kind.bases and hasattr(kind.type, "__before_trace__") and (self.is_told or not context.snapshot):
+        if kind.bases and hasattr(kind.type, "__before_trace__") and (self.is_told or not context.graph):
             item.__before_trace__()
             self.is_stale |= any(
                 x.is_outdated() for x in self.found if x.kind.container is dict and x.name != GLOBALS
