@@ -49,6 +49,7 @@ class Programs:
 
     def __init__(self, options: Options) -> None:
         self.options, self.lock = options, new_lock()
+        self._looked: tuple[Walk, Reach] | None = None  # by `reach`, for the `find` that follows it
         self._begin()
         self.all.add(self)
 
@@ -79,14 +80,17 @@ class Programs:
 
     def reach(self, call: Call) -> Reach:
         with self.lock, setting(watch=None):
-            return self._look(call)[1]
+            self._looked = self._look(call)
+            return self._looked[1]
 
     def find(self, call: Call, reach: Reach | None = None) -> Match:
         """The program for the call, traced now if need be. `reach` must be current."""
         modes = dict(vars(context))
         try:
             with self.lock, setting(watch=None):
-                match = (reach and self._cached(call, reach)) or self._cached_or_new(call)
+                looked, self._looked = self._looked, None
+                looked = looked if looked and looked[1] is reach else None
+                match = (reach and self._cached(call, reach)) or self._cached_or_new(call, looked)
                 if self.options.is_checked:
                     self._check(call, match)
                 return match
@@ -133,11 +137,11 @@ class Programs:
                 return Match(program, states, reach)
         return None
 
-    def _cached_or_new(self, call: Call) -> Match:
+    def _cached_or_new(self, call: Call, looked: tuple[Walk, Reach] | None) -> Match:
         """A trace may show a counter or a computed name, or fill a cache. Then another follows."""
         has_filled, constants = False, set(self._constants)
         while True:
-            walked, reach = self._look(call)
+            (walked, reach), looked = looked or self._look(call), None
             if match := self._cached(call, reach):
                 return match
             last, self._guesses = self._guesses, walked.guesses()

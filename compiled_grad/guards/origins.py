@@ -46,9 +46,16 @@ def package_of(item: Any) -> str:
 
 
 def origin_of(item: Any) -> Origin:
-    if type(item) is FunctionType and is_library_file(item.__code__.co_filename):
-        return Origin.FOREIGN if package_of(item) != _PACKAGE else Origin.LIBRARY
+    if type(item) is FunctionType:
+        return _origin_of_function(item.__code__.co_filename, str(item.__globals__.get("__name__")))
     return origin_of_module(module_of(item))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _origin_of_function(file: str, module: str) -> Origin:
+    if is_library_file(file):
+        return Origin.LIBRARY if module.partition(".")[0] == _PACKAGE else Origin.FOREIGN
+    return origin_of_module(module)
 
 
 @functools.cache
