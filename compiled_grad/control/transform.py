@@ -178,7 +178,8 @@ class TransformTrace(BodyTrace):
     ) -> tuple[dict[State, State], list[Value]]:
         """Compute these outside, under vmap a batch of each, and repeat there all that the body did."""
         self.require_unmoved()
-        self._require_grads_unused()
+        if self.body.batch_size is not None:
+            self._require_grads_unused()
         hooks, size = self.new_hooks(), self.body.batch_size
         with self.inside():
             grads = self._new_grads()

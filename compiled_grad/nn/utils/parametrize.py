@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from ...autograd.modes import no_grad
+from ...control.body import BodyTrace
 from ...core.tensor import Tensor, state_of
 from ...ir.context import context
 from ...ir.errors import ArgumentError, ArgumentTypeError, ProgramError
@@ -27,7 +28,7 @@ M = TypeVar("M", bound=Module)
 class ParametrizationList(ModuleList):
     """Applies its modules in turn to `original`, or to `original0`, `original1` and so on."""
 
-    _caches: ClassVar[list[dict[Any, Tensor]]] = []  # one for each open `cached` block
+    _caches: ClassVar[list[dict[Module, Tensor]]] = []  # one for each open `cached` block
 
     def __init__(self, modules: Sequence[Module], original: Tensor, unsafe: bool = False) -> None:
         super().__init__(modules)
@@ -82,11 +83,11 @@ class ParametrizationList(ModuleList):
         return values[0]
 
     def _attribute(self) -> Any:
-        """`Module` calls this for the attribute's value."""
+        """`Module` calls this for the attribute's value. A body's tensors end with it, so they are not kept."""
         cache = self._caches[0] if self._caches else {}
-        if (key := (self, context.graph)) not in cache:  # a body's tensors end with its trace
-            cache[key] = self()
-        return cache[key]
+        if self in cache:
+            return cache[self]
+        return self() if isinstance(context.trace, BodyTrace) else cache.setdefault(self, self())
 
 
 def _hold(module: Module, name: str, tensor: Tensor) -> None:
