@@ -83,7 +83,7 @@ class ParametrizationList(ModuleList):
         return values[0]
 
     def _attribute(self) -> Any:
-        """`Module` calls this for the attribute's value. A body's tensors end with it, so they are not kept."""
+        """`Module` calls this for the attribute's value. What a body computes ends with it."""
         cache = self._caches[0] if self._caches else {}
         if self in cache:
             return cache[self]
