@@ -7,8 +7,6 @@ from .errors import CompilerError
 from .graph import Graph, Node, type_of
 from .races import may_race
 
-MAX_KERNEL_BUFFERS = 31  # IREE cannot load a kernel with over 32, and one is kept for the checks' status
-
 
 class NormalForm(NamedTuple):
     """Something that holds of each node of a graph and of its loops, once a pass has seen to it."""
@@ -81,8 +79,6 @@ def verify(graph: Graph, after: str = "", forms: Iterable[NormalForm] = ()) -> N
 def _problem_of_region(node: Node) -> str | None:
     if node.is_writer and len(set(node.args)) < len(node.args):
         return "is given a buffer twice"
-    if node.op == "kernel" and len(node.args) > MAX_KERNEL_BUFFERS:
-        return "has too many buffers"
     if node.op == "kernel" and may_race(node.attrs["body"]):
         return "may read or write what another of its iterations writes"
     return None

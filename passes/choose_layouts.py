@@ -125,6 +125,8 @@ class _Chooser(Rewriter):
             args = [self.expand(arg, shape) for arg in args]
             order = _common_order(args)
             return self._in_order(order, "sum", [self._in_order(order, "mul", args, {})], {"axes": axes})
+        if self.target.is_gpu:  # its kernel takes any strides
+            return self.add("contract", *args, axes=axes)
         if form.kind == "sum":
             return self._sum_of_vectors([self.expand(arg, shape) for arg in args], axes, form.axis)
         vectors, scalars = layouts[form.side], layouts[1 - form.side]
@@ -139,7 +141,7 @@ class _Chooser(Rewriter):
         if form.kind == "dots":
             if layout_of(right).strides[axes[-1]] != 1:
                 right = self._copy(right, (*range(axes[0]), len(shape) - 1, *axes))
-        elif not self.target.is_gpu:
+        else:
             transposes = not is_fixed[form.side] and _transposes(
                 vectors.permute(order), scalars.permute(order), axes
             )

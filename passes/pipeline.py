@@ -10,10 +10,11 @@ from .calls import inline_calls
 from .choose_layouts import choose_layouts
 from .dead_writes import drop_dead_writes
 from .declare import Pass
+from .doubles import gather_casts
 from .expand import expand
 from .functionalize import functionalize
 from .hoist_checks import hoist_checks
-from .kernels import form_kernels
+from .kernels import form_kernels, within_limits
 from .loops.invariants import hoist_invariants
 from .loops.roll import roll_loops
 from .loops.sums import defer_sums
@@ -39,10 +40,11 @@ def passes(target: Target) -> list[Pass]:
         narrow_products,
         choose_layouts.on(target),
         split_reductions.on(target),
+        *[gather_casts] * target.is_gpu,
         hoist_invariants,
         replace(simplify, name="simplify-again"),  # merges the copies that the passes since have made
         read_paddings,
-        form_kernels,
+        replace(form_kernels.on(target), leaves=[*form_kernels.leaves, within_limits(target)]),
     ]
 
 

@@ -3,6 +3,7 @@
 import math
 
 from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import estimate
 from compiled_grad.ir.types import broadcast_shapes
 
@@ -11,43 +12,81 @@ from .rewrite import Rewriter, bodies_first
 from .simplify import SIMPLIFIED
 from .target import Target
 
+_LONGEST_ROW = 1 << 17  # of a softmax or a norm that is one kernel on a GPU
+
 
 @graph_pass("split-reductions", needs=[FUNCTIONAL, SIMPLIFIED], leaves=[FUNCTIONAL, SIMPLIFIED])
 @bodies_first
 def split_reductions(graph: Graph, target: Target) -> Graph:
-    splits = {node: parts for node in graph.nodes if (parts := _parts(node, target)) > 1}
+    rows = _spread(graph) if target.is_gpu else set()
+    plans = ((node, _plan(node, target, node in rows)) for node in graph.nodes if node.is_reduction)
+    splits = {node: (axis, parts) for node, (axis, parts) in plans if parts > 1}
     rewriter = Rewriter()
 
     def replace(node: Node, args: list[Node]) -> Node | None:
         if node not in splits:
             return None
-        (axis, *inner), parts = node.attrs["axes"], splits[node]
-        halves = []
-        for arg in args:
-            old = arg.type.shape
-            split = (1, 1) if old[axis] == 1 else (parts, int(old[axis]) // parts)
-            halves.append(rewriter.reshape(arg, old[:axis] + split + old[axis + 1 :]))
-        partial = rewriter.add(node.op, *halves, axes=tuple(a + 1 for a in (axis, *inner)))
+        (axis, parts), axes = splits[node], node.attrs["axes"]
+        size = max(int(arg.type.shape[axis]) for arg in args)
+        length, left = divmod(size, parts)
+
+        def stretch(arg: Node, start: int, shape: tuple[int, ...]) -> Node:
+            if arg.type.shape[axis] == 1:
+                start, shape = 0, (1,) * len(shape)
+            whole = contiguous(arg.type.shape)
+            strides = tuple(n * whole.strides[axis] for n in contiguous(shape).strides)
+            return rewriter.view(arg, whole.splice(axis, 1, shape, strides).shift(start * strides[-1]))
+
+        halves = (stretch(arg, 0, (parts, length)) for arg in args)
+        partial = rewriter.add(node.op, *halves, axes=tuple(a + (a >= axis) for a in axes))
         total = rewriter.add("sum" if node.op == "contract" else node.op, partial, axes=(axis,))
-        return rewriter.reshape(total, node.type.shape)
+        total = rewriter.reshape(total, node.type.shape)
+        if not left:
+            return total
+        rest = rewriter.add(node.op, *(stretch(arg, size - left, (left,)) for arg in args), axes=axes)
+        return rewriter.add(node.monoid.op, total, rest)
 
     return rewriter.run(graph, replace) if splits else graph
 
 
-def _parts(node: Node, target: Target) -> int:
-    if not node.is_reduction:
-        return 1
-    shape = broadcast_shapes(*(arg.type.shape for arg in node.args))
-    size, most = shape[node.attrs["axes"][0]], _most_parts(node, list(map(estimate, shape)), target)
-    return max(n for n in range(1, max(most, 1) + 1) if size % n == 0) if isinstance(size, int) else 1
+def _spread(graph: Graph) -> set[Node]:
+    """The values that end up repeated along some axis, as the statistics of a softmax or a norm do."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        repeats = node.op == "view" and estimate(node.type.size) > estimate(node.args[0].type.size)
+        if repeats or (node in found and (node.is_elementwise or node.op == "view")):
+            found.update(node.args)
+    return found
 
 
-def _most_parts(node: Node, shape: list[int], target: Target) -> int:
-    length, results = math.prod(shape[a] for a in node.attrs["axes"]), estimate(node.type.size)
-    if target.is_gpu:  # a thread to a result
-        return min(length // 32, 4096, (1 << 16) // results) if length >= 256 else 1
+def _plan(node: Node, target: Target, is_spread: bool) -> tuple[int, int]:
+    """The axis to cut, and into how many parts. On a GPU they need not divide it."""
+    shape, axes = broadcast_shapes(*(arg.type.shape for arg in node.args)), node.attrs["axes"]
+    sizes = list(map(estimate, shape))
+    length, results = math.prod(sizes[a] for a in axes), estimate(node.type.size)
+    along_rows = all(size == 1 for size in sizes[axes[-1] + 1 :])
+    axis = max(axes, key=sizes.__getitem__) if target.is_gpu else axes[0]
+    if not isinstance(size := shape[axis], int):
+        return axis, 1
+    most = (_most_on_gpu if target.is_gpu else _most_on_cpu)(node, length, results, along_rows)
+    if is_spread and math.prod(sizes[axes[0] :]) == length <= _LONGEST_ROW:
+        return axis, 1
+    most = max(min(most, size), 1)
+    parts = max(n for n in range(1, most + 1) if size % n == 0)
+    return axis, min(most, size // 2) if target.is_gpu and parts <= most // 4 else parts
+
+
+def _most_on_gpu(node: Node, length: int, results: int, along_rows: bool) -> int:
+    if node.op == "contract" and results > 1:
+        return min(length // 256, (1 << 18) // results) if length >= 1024 else 1
+    if along_rows:  # a workgroup to a part
+        return min(length // 512, 1024 // results) if length >= 8192 else 1
+    return min(length // 128, (1 << 14) // results) if length >= 1024 else 1
+
+
+def _most_on_cpu(node: Node, length: int, results: int, along_rows: bool) -> int:
     if node.op == "contract":
         return min(length // 512, (1 << 17) // results) if length >= 2048 else 1
-    if all(size == 1 for size in shape[node.attrs["axes"][-1] + 1 :]):  # along rows
+    if along_rows:
         return min(length // 8192, 64 // results)
     return min(length // 32, 32) if length >= 128 and length * results >= 1 << 14 else 1

@@ -15,14 +15,28 @@ class CustomKernel(NamedTuple):
     emit: Callable[..., tuple[int, int]]  # see `emit/custom.py`
 
 
+class Limits(NamedTuple):
+    """The most that one kernel may take. These are IREE's on a CPU."""
+
+    buffers: int = 32
+    constants: int = 64  # of 32 bits
+    workgroups: int = 32  # a word has a bit for each
+    threads: int = 1  # in a workgroup
+    workgroup_bytes: int = 0  # of the memory that they share
+
+
 class Target(NamedTuple):
-    """A kind of machine: its vectors, its arithmetic, and the large ops that it has kernels for."""
+    """A kind of machine: its vectors, arithmetic and limits, and the large ops that it has kernels for."""
 
     vector_bytes: int  # 0 on a GPU, where a thread computes on scalars
     vector_registers: int = 16
-    fast_math: bool = False  # whether the driver rewrites floats by the algebra of real numbers
+    fast_math: bool = (
+        False  # whether the driver rewrites floats by the algebra of real numbers, and divides roughly
+    )
     has_fma: bool = True  # whether one instruction multiplies and adds
     converts_halves: bool = True  # whether one rounds a float32 to a float16
+    has_64_bits: bool = True  # if not, an int64 is a pair of int32, and the host computes what is float64
+    limits: Limits = Limits()
     kernels: tuple[CustomKernel, ...] = ()
 
     @property
@@ -46,4 +60,6 @@ AVX512, AVX2, NEON, SSE = (
     Target(16, 32),
     Target(16, has_fma=False, converts_halves=False),
 )
-GPU, VULKAN = Target(0), Target(0, fast_math=True)
+# IREE's drivers for CUDA, HIP and Metal take 16 buffers. The rest is what each device promises.
+GPU = Target(0, limits=Limits(16, 64, 2**31 - 1, 128, 48 << 10))
+VULKAN = Target(0, fast_math=True, limits=Limits(16, 32, 65535, 128, 16 << 10))

@@ -36,7 +36,7 @@ def export_op_table(path, dtype, targets):
     names = [f"x{position}" for position in range(len(arguments))]
     takes, returns = dict.fromkeys(names, nesting.TENSOR), ["list", [nesting.TENSOR] * len(cases)]
     write_module(
-        path, Bundle([ModuleFunction("main", graph, names, takes, returns)], []), targets, "portable"
+        path, Bundle([ModuleFunction.of("main", graph, names, takes, returns)], []), targets, "portable"
     )
     limits = []
     for (op, sample), wanted in zip(cases, expected):

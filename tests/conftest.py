@@ -4,13 +4,15 @@ import platform
 import tempfile
 
 import pytest
+from gpu import drivers
 
 import compiled_grad as cg
 from compiled_grad.core.devices import is_present
 from compiled_grad.ir.errors import Error
-from compiled_grad.runtime.device import device
+from compiled_grad.runtime.device import _device, device
 
 _M_PERTURB, _POISON = -6, 165
+HAS_GPU = is_present("cuda")
 
 
 def pytest_configure():
@@ -40,8 +42,26 @@ def seeded():
     cg.manual_seed(0)
 
 
-@pytest.fixture(scope="session", params=["cpu", "vulkan", *["cuda"] * is_present("cuda")])
+@pytest.fixture(scope="session")
+def cuda_environment(tmp_path_factory):
+    return drivers.load_cuda(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def stand_in(request, monkeypatch):
+    """For this test, "cuda" is IREE's own driver over an interpreter of PTX. Other tests see no GPU."""
+    if HAS_GPU:
+        pytest.skip("NVIDIA's own driver is loaded")
+    for name, value in request.getfixturevalue("cuda_environment").items():
+        monkeypatch.setenv(name, value)
+    yield
+    _device.cache_clear()
+
+
+@pytest.fixture(params=["cpu", "vulkan", "cuda"])
 def target(request):
+    if request.param == "cuda" and not HAS_GPU:
+        request.getfixturevalue("stand_in")
     if request.param == "vulkan":
         try:
             device("vulkan")
@@ -49,6 +69,16 @@ def target(request):
             required = os.environ.get("COMPILED_GRAD_REQUIRE_VULKAN") == "1"
             (pytest.fail if required else pytest.skip)(error.message)
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """The interpreter of PTX and Vulkan's validation layer can only print what they find."""
+    report = yield
+    output = report.capstdout + report.capstderr
+    if report.passed and call.when == "call" and (drivers.FAULT in output or "Validation Error" in output):
+        report.outcome, report.longrepr = "failed", "a GPU would have faulted: see the captured output"
+    return report
 
 
 @pytest.hookimpl(trylast=True)

@@ -5,14 +5,11 @@ from unittest import mock
 from compiled_grad.ir import interpret
 from compiled_grad.ir.errors import ProgramError
 from compiled_grad.ir.specialize import specialize
-from compiled_grad.passes.emit.module import emit
 from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.target import AVX2
-from compiled_grad.runtime.compiler import compile_mlir
 from compiled_grad.runtime.device import memory
 from compiled_grad.runtime.executable import Executable
-from compiled_grad.runtime.targets import backend
 
 
 class _Interpreted(Executable):
@@ -50,9 +47,3 @@ class _Unlowered(_Interpreted):
 def interpreted(passes=True):
     """Compiled calls without IREE: the graph goes through every pass, or none, and NumPy runs the kernels."""
     return mock.patch("compiled_grad.compiling.program.Executable", _Interpreted if passes else _Unlowered)
-
-
-def compile_for_cuda(graph):
-    """The module's bytes. This needs no GPU."""
-    cuda = backend("cuda")
-    return compile_mlir(emit(lower(graph, cuda.machine), cuda.machine, cuda.device).text, cuda).data

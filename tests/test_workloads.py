@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from modes import array
-from workloads import WORKLOADS
+from workloads import ODD_WORKLOADS, WORKLOADS
 
 import compiled_grad as cg
 
@@ -22,15 +22,23 @@ def torch_in_float64():
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_gradients_are_within_a_thousandth_of_pytorch(name, torch_in_float64):
-    work = WORKLOADS[name]()
+    # In float32 one ReLU that flips moves convnet's gradient by 2e-2, in PyTorch too.
+    compare_gradients(WORKLOADS[name](), np.float64 if name == "convnet" else np.float32, "cpu")
+
+
+@pytest.mark.parametrize("target", ["vulkan", "cuda"], indirect=True)
+@pytest.mark.parametrize("name", ODD_WORKLOADS)
+def test_so_they_are_on_a_gpu_at_odd_sizes(name, target, torch_in_float64):
+    compare_gradients(ODD_WORKLOADS[name](), np.float32, target)
+
+
+def compare_gradients(work, dtype, target):
     expected = tensors(torch, work.params, np.float64, requires_grad=True)
     expected_loss = work.loss(torch, expected, *tensors(torch, work.batch, np.float64))
     expected_loss.backward()
-    # In float32 one ReLU that flips moves convnet's gradient by 2e-2, in PyTorch too.
-    dtype = np.float64 if name == "convnet" else np.float32
     params = tensors(cg, work.params, dtype, requires_grad=True)
 
-    @cg.compile
+    @cg.compile(target=target)
     def step(*batch):
         loss = work.loss(cg, params, *batch)
         loss.backward()

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from ..files import safetensors
 from ..ir.errors import render
-from ..ir.types import Type, uint8
-from ..passes.emit.mlir import quoted
+from ..ir.types import Type, bool_, int64, uint8
+from ..passes.emit.mlir import Register, quoted
+from ..runtime import vulkan
 from .bundle import Bundle, ModuleFunction, Saved, Slot
 from .hal import BUFFER, LIST, VIEW, HalWriter, reference, tensor_type
 from .manifest import FORMAT, with_detail
@@ -68,6 +69,8 @@ class Host:
             if bundle.state and not function.forward:
                 self._with_state(function)
         self._last_failure()
+        if self_tests:
+            self._set_buffer_range()
 
     @property
     def failures(self) -> list[tuple[str, str]]:
@@ -104,6 +107,21 @@ class Host:
             found = [writer.load("@_failure", "i64"), writer.load("@_detail", "i64")]
             writer.store("@_failure", writer.number(0, "i64"), "i64")
             writer.finish(found, "i64")
+
+    def _set_buffer_range(self) -> None:
+        """No query tells it, so the loader does. Until then it is 0, and nothing is checked."""
+        with self._writer.function("util.func public @_set_buffer_range(%bytes: i64)"):
+            self._writer.store("@_buffer_range", "%bytes", "i64")
+            self._writer.finish()
+
+    def _require_buffer_range(self, piece: Piece) -> None:
+        writer, sizes = self._writer, piece.emitted.buffers
+        limit = Register(writer, writer.load("@_buffer_range", "i64"), int64, 1)
+        static = max((size for size in sizes if isinstance(size, int)), default=0)
+        dynamic = sorted((size for size in sizes if not isinstance(size, int)), key=str)
+        for size in (limit.like(static), *(writer.integer(size) & 0xFFFFFFFF for size in dynamic)):
+            too_large = self._failure("runtime", vulkan.too_large("{detail}"))
+            self._fail_if(((limit > 0) & (size > limit)).name, too_large, size.name)
 
     @contextlib.contextmanager
     def _public(self, name: str, arguments: Ports, results: Ports) -> Iterator[list[str]]:
@@ -176,6 +194,13 @@ class Host:
     def _load_variant(self, number: int, condition: str) -> None:
         writer = self._writer
         with writer.block(f"scf.if {condition}"):
+            if self._variants[number].backend.name == "vulkan":
+                types = {type for piece in self._pieces_of(number) for type in piece.emitted.types}
+                for feature, why in vulkan.needs(types).items():
+                    present = Register(
+                        writer, writer.query(writer.device(), vulkan.FEATURES, feature), bool_, 1
+                    )
+                    self._fail_if((present ^ True).name, self._failure("runtime", why))
             for piece in self._pieces_of(number):
                 for initializer in piece.initializers:
                     writer.call(initializer)
@@ -267,6 +292,8 @@ class Host:
         kept = writer.list_of(buffers)
         for piece in pieces:
             with writer.block(f"scf.if {writer.equals(variant, piece.variant)}"):
+                if self._variants[piece.variant].backend.name == "vulkan":
+                    self._require_buffer_range(piece)
                 constants = [writer.load(f"{piece.main}.constant{n}") for n in range(len(piece.constants))]
                 writer.extend(kept, len(buffers), constants)
                 fresh = writer.list_of([self._scratch(piece)])

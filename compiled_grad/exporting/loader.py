@@ -24,7 +24,7 @@ from ..ir.errors import (
 )
 from ..ir.primitives.control import FAILURES
 from ..ir.types import DTYPES, Array, uint8
-from ..runtime import team
+from ..runtime import team, vulkan
 from ..runtime.call_lock import CallLock
 from ..runtime.device import device, instance, usable_driver
 from ..runtime.stack import require_stack
@@ -80,6 +80,9 @@ class ExportedModule:
             self._context = iree.VmContext(instance(), [*modules, self._code])
         except (RuntimeError, ValueError) as error:
             raise ProgramError(f"the module cannot be loaded: {_reason(error)}") from None
+        if target == "vulkan" and (setter := self._code.lookup_function("_set_buffer_range")):
+            (limit := iree.VmVariantList(1)).push_int(vulkan.buffer_range())
+            self._context.invoke(setter, limit, iree.VmVariantList(0))
         if filled := {name: given[name] for name in self._caches if name in given}:
             self.load_state(filled, strict=False)
 
@@ -175,6 +178,7 @@ class ExportedModule:
     def _invoke(self, name: str, arrays: Sequence[Array]) -> list[Any]:
         if self._driver != "local-sync" and os.getpid() != self._process:
             raise ProgramError("this module was loaded before the process forked", help="load it again")
+        usable_driver(self._driver)
         arguments, results = iree.VmVariantList(len(arrays)), iree.VmVariantList(1)
         for array in arrays:
             arguments.push_ref(self._transfer.send(array).ref)

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from ..ir.graph import Graph
 from ..ir.types import Array
 from ..passes.emit.module import EmittedModule, constants, emit
+from ..passes.functionalize import functionalize
 from ..passes.pipeline import lower
 from ..runtime.compiler import Backend, compile_mlir
 from ..runtime.editing import edit, unexpected
+from ..runtime.targets import without_64_bits
 
 _STRING_OR_SYMBOL = re.compile(r'"[^"]*"|@([\w$.]+)')
 
@@ -33,6 +35,8 @@ class Piece(NamedTuple):
 
 def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Piece:
     prefix = f"_{variant}.{name.encode().hex()}."
+    if backend.name == "vulkan":
+        backend = without_64_bits(backend, graph := functionalize(graph))
     kernels = lower(graph, backend.machine)
     emitted = emit(kernels, backend.machine, backend.device)
     hal, stack_bytes = compile_mlir(emitted.text, backend, until="hal")

@@ -20,6 +20,7 @@ from ..ir.locks import new_lock
 from ..ir.types import Array, Type
 from ..passes.emit.prefetch import LINE_BYTES
 from ..passes.emit.scratch import padded_size
+from . import cuda
 from .lifetimes import retain
 from .stack import require_stack
 
@@ -47,8 +48,8 @@ def _device(driver: str) -> Any:
     # Under mpirun, IREE would start an MPI of its own, and fail where it finds no `libmpi.so`.
     hidden = {name: os.environ.pop(name) for name in _SIGNS_OF_MPI if name in os.environ}
     try:
-        return retain(iree.get_device(driver))
-    except (RuntimeError, ValueError) as error:
+        return retain(iree.get_device(f"cuda://{cuda.choose_gpu()}" if driver == "cuda" else driver))
+    except (OSError, RuntimeError, ValueError) as error:
         raise ProgramError(
             f"there is no {driver} device: {str(error).split(';', 1)[-1].strip()}",
             help='install its driver, or use "cpu"; `compiled-grad devices` shows what this machine can run',
@@ -65,9 +66,29 @@ def device(driver: str) -> Any:
         return found
 
 
+@cache
+def has_feature(driver: str, category: str, key: str) -> bool:
+    """IREE's Python API cannot ask a device, but the functions that it gives to modules can."""
+    hal = iree.create_hal_module(instance(), device(driver))
+    context = iree.VmContext(instance(), [hal])
+    first, question, answer = (iree.VmVariantList(3) for _ in range(3))
+    first.push_int(0)
+    context.invoke(hal.lookup_function("devices.get"), first, question)
+    for text in (category, key):
+        memoryview(buffer := iree.VmBuffer(len(text)))[:] = text.encode()
+        question.push_ref(buffer)
+    context.invoke(hal.lookup_function("device.query.i64"), question, answer)
+    return bool(answer.get_variant(1))
+
+
 def usable_driver(driver: str) -> str:
-    """A forked process inherits a device without its threads, and would wait for them forever."""
+    """Call it before each use of a device.
+
+    A forked process inherits a device without its threads, and would wait for them forever.
+    """
     if driver == "local-sync" or _started_in.get(driver) in (None, os.getpid()):
+        if driver == "cuda" and driver in _started_in:
+            cuda.bind_thread()
         return driver
     if driver == "local-task":
         return "local-sync"
@@ -95,9 +116,11 @@ class Memory:
         self._device = device("local-sync" if target == "cpu" else target)
         self._allocator = self._device.allocator
         self._scratch = threading.local()
-        self._is_host = target == "cpu"
+        self._target, self._is_host = target, target == "cpu"
 
     def allocate_bytes(self, count: int) -> Any:
+        if not self._is_host:
+            usable_driver(self._target)
         try:
             if self._is_host and count >= _LARGE_BYTES:
                 return self.buffer_over(_uninitialized(count))

@@ -10,17 +10,20 @@ from ..ir.eager.storage import Storage
 from ..ir.errors import Error, ProgramError, UnsupportedError
 from ..ir.graph import Graph
 from ..ir.primitives.control import failure
+from ..ir.sizes import substitute
 from ..ir.specialize import bind_symbols, specialize
 from ..ir.types import Array, Type, dtype_of
 from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
-from . import denormals, team
+from . import denormals, team, vulkan
 from .building import build
 from .call_lock import CallLock
-from .device import device, instance, memory, usable_driver
+from .device import device, has_feature, instance, memory, usable_driver
 from .self_test import long_loop
 from .stack import require_stack
-from .targets import backend
+from .targets import backend, without_64_bits
+
+_OTHER_DTYPE = 'use a dtype that the device has, or target="cpu"'
 
 
 class Kept(NamedTuple):
@@ -47,7 +50,12 @@ class Executable:
         self._target, self._fresh = target, frozenset(fresh)
         self._denormals = denormals.denormal_constants(graph)  # that no warning has named yet
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
-        built = build(graph, config := backend(target), self._fresh, stepwise)
+        config = backend(target)
+        if target == "vulkan" and _lacking({"f64", "i64"}):
+            config = without_64_bits(config, graph)
+        built = build(graph, config, self._fresh, stepwise)
+        if target == "vulkan" and (lacking := _lacking(built.module.types)):
+            raise UnsupportedError(lacking, help=_OTHER_DTYPE)
         self._module, self._driver = built.module, "local-sync" if target == "cpu" else target
         linked = team.link(built.code, built.module.shared)
         if built.module.has_kernels:
@@ -73,6 +81,11 @@ class Executable:
         if self._denormals and denormals.may_flush(self._target, denormals.kept.value):
             denormals.warn(self._denormals, self._target)
             self._denormals = {}
+        if self._target == "vulkan":
+            largest = max((int(substitute(size, sizes)) for size in self._module.buffers), default=0)
+            if largest > vulkan.buffer_range():
+                limit = f"keep each tensor within {vulkan.buffer_range():,} bytes"
+                raise UnsupportedError(vulkan.too_large(f"{largest:,}"), help=limit)
         buffers = self.memory.buffer_list([*storages, *self._status, *self._constants])
         return Kept(buffers, self._module.scratch_bytes(sizes))
 
@@ -117,14 +130,20 @@ class Executable:
         return [storage.data for storage in outputs]
 
 
+def _lacking(types: Collection[str]) -> str | None:
+    """Why the Vulkan device cannot run kernels of these types, if it cannot."""
+    needs = vulkan.needs(types).items()
+    return next((why for feature, why in needs if not has_feature("vulkan", vulkan.FEATURES, feature)), None)
+
+
 def _refusal(graph: Graph, target: str, error: RuntimeError) -> UnsupportedError:
-    """A device need compute only in 32 bits, and IREE does not say which other width it lacks."""
+    """IREE does not say why. The likeliest cause is a dtype that is not 32 bits wide."""
     dtypes = {node.type.dtype for node in (*graph.inputs, *graph.all_nodes()) if node.type.size != 0}
     optional = ", ".join(sorted(dtype.name for dtype in dtypes if dtype.itemsize != 4))
     needs = f", which needs {optional}" if optional else ""
     return UnsupportedError(
         f"the {target} device cannot load this program{needs}: {error}",
-        help='use a dtype that the device has, or target="cpu"',
+        help=_OTHER_DTYPE,
     )
 
 

@@ -25,7 +25,8 @@ def _on_vulkan(mlir: str) -> str:
     """A driver may fuse and reorder whatever is not marked."""
     ops = r"\bspirv\.(?:FAdd|FSub|FMul|FDiv|GL\.Fma)\b"
     mlir = edit(mlir, rf"({ops} [%\w, ]+) :", r"\1 {no_contraction} :", len(re.findall(ops, mlir)))
-    if other := re.search(r"= (?!spirv\.F(?:Ord|Unord))(\S+) %\w+(?:, %\w+)+ : f\d+$", mlir, re.MULTILINE):
+    harmless = r"spirv\.F(?:Ord|Unord)|arith\.|util\."  # comparisons, and the host's code
+    if other := re.search(rf"= (?!{harmless})(\S+) %\w+(?:, %\w+)+ : f\d+$", mlir, re.MULTILINE):
         raise unexpected(f"combines floats by `{other[1]}`")
     return mlir
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from ..passes.emit.loops import MOST_WORKGROUPS
 from ..passes.emit.prefetch import LINE_BYTES
+from ..passes.target import Limits
 from .editing import fill, wrap_kernels
 from .lifetimes import release, retain
 
@@ -64,7 +64,7 @@ def size() -> int:
 
 
 def resize(threads: int) -> None:
-    _team.threads, _team.needs_rousing = min(threads, MOST_WORKGROUPS), 1
+    _team.threads, _team.needs_rousing = min(threads, Limits().workgroups), 1
 
 
 def _default_size() -> int:

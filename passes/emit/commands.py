@@ -10,6 +10,7 @@ from compiled_grad.ir.sizes import Size, at_most
 from compiled_grad.ir.types import int64
 
 from .mlir import Register, Writer, located
+from .scratch import padded_size
 
 RESOURCE = "!stream.resource<external>"
 SCRATCH = "%scratch"
@@ -31,6 +32,14 @@ class Range(NamedTuple):
         )
 
 
+class Staged(NamedTuple):
+    """A range's copy in memory that the host can see on any device."""
+
+    name: str
+    type: str
+    offset: int
+
+
 class _Dispatch(NamedTuple):
     """The MLIR that launches one kernel, and the memory that it touches."""
 
@@ -49,8 +58,8 @@ class _Dispatch(NamedTuple):
 class Commands:
     """The dispatches that wait to be submitted."""
 
-    def __init__(self, writer: Writer) -> None:
-        self.writer = writer
+    def __init__(self, writer: Writer, is_gpu: bool) -> None:
+        self.writer, self._is_gpu = writer, is_gpu
         self.sizes: dict[str, Size] = {}  # of each resource
         # Neighbours that share no memory that either writes. They run together, with no barrier between them.
         self._waves: list[list[_Dispatch]] = []
@@ -100,7 +109,7 @@ class Commands:
         start, zero, eight = map(writer.index, (buffer.offset, 0, 8))
         staging = f"!stream.resource<staging>{{{eight}}}"
         memory = writer.effect(f"stream.resource.alloc uninitialized : {staging}")
-        with self._executing({buffer.resource: source, memory: staging}) as done:
+        with self._executing({buffer.resource: source, memory: staging}, copies=True) as done:
             places = f"{buffer.resource}_[{start}], {memory}_[{zero}], {eight}"
             writer.line(f"stream.cmd.copy {places} : {source} -> {staging}")
         ready = writer.effect(f"stream.timepoint.await {done} => {memory} : {staging}")
@@ -109,11 +118,41 @@ class Commands:
         )
 
     @contextlib.contextmanager
-    def _executing(self, types: dict[str, str]) -> Iterator[str]:
+    def staged(self, buffers: list[tuple[Range, bool]]) -> Iterator[list[Staged]]:
+        """Copies of ranges of static sizes. Afterwards those that are written go back."""
+        writer, index = self.writer, self.writer.index
+        *starts, end = itertools.accumulate((padded_size(int(x.size)) for x, _ in buffers), initial=0)
+        staging = f"!stream.resource<staging>{{{index(end)}}}"
+
+        def copy(memory: str, back: bool) -> str:
+            places = [
+                (f"{x.resource}_[{index(x.offset)}]", self._type(x.resource), index(start), index(x.size))
+                for (x, written), start in zip(buffers, starts)
+                if written or not back
+            ]
+            types = {x.resource: self._type(x.resource) for x, _ in buffers}
+            with self._executing(types | {memory: staging}, copies=True) as done:
+                for place, type, start, size in places:
+                    ends = [(place, type), (f"{memory}_[{start}]", staging)]
+                    (source, old), (target, new) = reversed(ends) if back else ends
+                    writer.line(f"stream.cmd.copy {source}, {target}, {size} : {old} -> {new}")
+            ready = writer.effect(f"stream.timepoint.await {done} => {memory} : {staging}")
+            return writer.effect(f"util.optimization_barrier {ready} : !stream.resource<staging>")
+
+        memory = copy(writer.effect(f"stream.resource.alloc uninitialized : {staging}"), back=False)
+        yield [Staged(memory, staging, start) for start in starts]
+        copy(memory, back=True)
+
+    @contextlib.contextmanager
+    def _executing(self, types: dict[str, str], copies: bool = False) -> Iterator[str]:
         """Inside, each resource's name ends in an underscore. Yields the name of its timepoint."""
         done = self.writer.fresh()
         captures = ", ".join(f"{resource} as {resource}_: {type}" for resource, type in types.items())
-        with self.writer.block(f"{done} = stream.cmd.execute with({captures})", " => !stream.timepoint"):
+        # IREE's Vulkan driver would replay a command buffer of only copies with the first call's buffers.
+        once = " once" * (copies and self._is_gpu)
+        with self.writer.block(
+            f"{done} = stream.cmd.execute{once} with({captures})", " => !stream.timepoint"
+        ):
             yield done
 
     def _type(self, resource: str) -> str:

@@ -7,18 +7,22 @@ from functools import partial
 from typing import NamedTuple
 
 from compiled_grad.ir.context import Location
+from compiled_grad.ir.errors import CompilerError, UnsupportedError
 from compiled_grad.ir.graph import Graph, Node, attribute_key
 from compiled_grad.ir.sizes import Size, estimate, symbol
 from compiled_grad.ir.types import DType, float32, float64, int64
 
 from ..target import Target
+from .crews import Crews
 from .custom import call_in, emit_call
 from .dots import Dots, choose_dots
-from .loops import THREADS, Loop, share
-from .mlir import Register, Writer, element_type, located
+from .loops import Loop, share
+from .mlir import Register, Writer, located
 from .nest import Nest
+from .pairs import PairWriter
 from .point import Frame
 from .products import Product, choose_product
+from .shared_products import choose_shared_product
 from .sweeps import choose_vectors, kept_rows, sweep
 from .tiles import Transpose, choose_transpose
 from .vectors import Memory, Vectors
@@ -53,12 +57,17 @@ def emit_kernel(
     name: str, body: Graph, location: Location, symbols: Sequence[str], gated: bool, target: Target
 ) -> Code:
     """It takes the buffers, the status if `gated`, the offsets, the symbols, and for fast math a zero."""
-    writer = Writer(target)
+    writer = Writer(target) if target.has_64_bits else PairWriter(target)
     bindings = [writer.fresh() for _ in range(len(body.inputs) + gated)]
     shifted = shifted_views(body)
     numbers = [writer.fresh() for _ in range(len(shifted) + len(symbols) + target.fast_math)]
     parameters = [f"{x}: !stream.binding" for x in bindings] + [f"{x}: i32" for x in numbers]
-    pipeline = "#iree_codegen.no_pipeline" + f" workgroup_size = [{THREADS}, 1, 1]" * target.is_gpu
+    if len(numbers) > target.limits.constants:
+        problem = f"a kernel takes at most {target.limits.constants} offsets and dynamic sizes"
+        raise UnsupportedError(f"{problem}, and this needs {len(numbers)}", (location, ""))
+    pipeline = (
+        "#iree_codegen.no_pipeline" + f" workgroup_size = [{target.limits.threads}, 1, 1]" * target.is_gpu
+    )
     info = f"translation_info = #iree_codegen.translation_info<pipeline = {pipeline}>"
     with writer.block(
         f"func.func @{name}({', '.join(parameters)}) attributes {{{info}}}", f" {located(location)}"
@@ -73,24 +82,30 @@ def emit_kernel(
         with _unless_halted(writer, bindings[-1]) if gated else contextlib.nullcontext():
             workgroups, cycles = run()
         writer.line("return")
+    if workgroups > target.limits.workgroups or writer.workgroup_bytes > target.limits.workgroup_bytes:
+        needs = f"{workgroups} workgroups that share {writer.workgroup_bytes} bytes each"
+        raise CompilerError(f"a kernel needs {needs}, which is over its target's limits", (location, ""))
     return Code("\n".join(writer.lines), workgroups, cycles)
 
 
 def _emit_nest(
     scalars: Vectors, body: Graph, memories: Mapping[Node, Memory], offsets: Mapping[Node, Size]
 ) -> Callable[[], tuple[int, int]]:
-    """Makes room on the stack. The function that it returns writes the loops."""
+    """Makes room on the stack, or in a workgroup's memory. The function that it returns writes the loops."""
     writer, target, nest = scalars.writer, scalars.writer.target, Nest(body)
     widest = float64 if any(node.type.dtype is float64 for node in body.nodes) else float32
     axis, lanes = choose_vectors(nest, target.lanes(widest))
     frame = Frame(writer, lanes, scalars.hidden_zero, nest, memories, offsets, axis)
-    if tiling := None if target.is_gpu else _choose_tiling(frame, target):
+    cycles = _cycles(frame, target.lanes(widest))
+    if target.is_gpu:
+        plan = choose_shared_product(frame) or Crews(frame)
+        return lambda: (plan.run(), cycles)
+    if tiling := _choose_tiling(frame, target):
         loops, point = tiling.loops(), tiling.run
     else:
         axes = sorted(nest.parallel, key=lambda axis: (axis == frame.axis, -nest.footprint(axis)))
         loops = [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes]
         point = partial(sweep, frame, kept_rows(frame))
-    cycles = _cycles(frame, target.lanes(widest))
     return lambda: (share(writer, loops, cycles, point), cycles)
 
 
@@ -103,7 +118,7 @@ def _choose_tiling(frame: Frame, target: Target) -> Dots | Product | Transpose |
 
 def _bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:
     known = isinstance(size, int)
-    type = f"memref<{size if known else '?'}x{element_type(dtype, in_memory=True)}>"
+    type = f"memref<{size if known else '?'}x{writer.element_type(dtype, in_memory=True)}>"
     extent = "" if known else f"{{{writer.index(size)}}}"
     return Memory(
         writer.effect(

@@ -9,14 +9,13 @@ from compiled_grad.ir.sizes import Size, estimate, product, symbol
 from .mlir import Register, Writer
 from .point import Frame, Index
 
-THREADS = 64  # in a GPU workgroup
-MOST_WORKGROUPS = 32  # on the CPU, where a word has a bit for each
 _GRAIN = 6_000  # cycles of work that are worth handing to another core
+_DYNAMIC_GRID = 512  # workgroups, which fill a GPU
 Carried = Sequence[Register]
 
 
 class Loop(NamedTuple):
-    """A parallel loop over one axis."""
+    """A loop over one axis."""
 
     axis: int
     size: Size
@@ -31,7 +30,7 @@ def share(writer: Writer, loops: Sequence[Loop], cycles: int, body: Callable[[In
     """Run the body at each point of parallel loops, which take about `cycles`. Returns the workgroups."""
     if writer.target.is_gpu:
         return _share_on_gpu(writer, loops, body)
-    wanted = min(MOST_WORKGROUPS, 1 << max(0, (cycles // _GRAIN).bit_length() - 1))
+    wanted = min(writer.target.limits.workgroups, 1 << max(0, (cycles // _GRAIN).bit_length() - 1))
     return _share_on_cpu(writer, loops, wanted, body)
 
 
@@ -63,17 +62,29 @@ def _share_on_cpu(writer: Writer, loops: Sequence[Loop], wanted: int, body: Call
 
 def _share_on_gpu(writer: Writer, loops: Sequence[Loop], body: Callable[[Index], None]) -> int:
     """A thread to a point."""
-    counts = [loop.size for loop in loops]
-    groups = min(math.ceil(estimate(product(counts)) / THREADS), 65535)
-    first = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index")) * THREADS + symbol(
-        writer.pure("gpu.thread_id x")
-    )
+    counts, threads = [loop.size for loop in loops], writer.target.limits.threads
 
-    def point(i: Size, _: Carried) -> Carried:
-        body(unravel(writer, i, loops, counts))
-        return ()
+    def task(number: Size) -> None:
+        point = number * threads + thread(writer)
+        with writer.block(f"scf.if {writer.is_below(point, product(counts)).name}"):
+            body(unravel(writer, point, loops, counts))
 
-    writer.loop(first, product(counts), groups * THREADS, (), point)
+    return for_each_task(writer, writer.ceil_div(product(counts), threads), task)
+
+
+def thread(writer: Writer) -> Size:
+    """Its number in a GPU's workgroup."""
+    return symbol(writer.pure("gpu.thread_id x"))
+
+
+def for_each_task(writer: Writer, count: Size, body: Callable[[Size], None]) -> int:
+    """Each of a GPU's workgroups takes a task, or several if the grid is too small. Returns their number."""
+    groups = min(count if isinstance(count, int) else _DYNAMIC_GRID, writer.target.limits.workgroups)
+    group = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index"))
+    if count == groups:
+        body(group)
+    else:
+        writer.repeat(group, count, groups, body)
     return groups
 
 
@@ -103,12 +114,19 @@ def accumulate(
     body: Callable[[Index, Carried], Carried],
     combine: Callable[[Carried, Carried], Carried],
     longest_run: int,
+    loops: Sequence[Loop] = (),
 ) -> Carried:
-    """Run over the serial axes, in partial results of about `longest_run` terms: long sums stay accurate."""
+    """Run over the serial axes, in partial results of about `longest_run` terms: long sums stay accurate.
+
+    `loops` may stand in for those axes. Each starts where `index` says, or at 0.
+    """
+    loops = loops or [
+        Loop(a, frame.nest.shape[a], frame.lanes if a == frame.axis else 1) for a in frame.nest.serial
+    ]
+    sizes = {axis: size for axis, size, _ in loops}
     levels: list[_Level] = []
     run = 1
-    for axis in reversed(frame.nest.serial):
-        size, step = frame.nest.shape[axis], frame.lanes if axis == frame.axis else 1
+    for axis, size, step in reversed(loops):
         left = math.ceil(size / step) if isinstance(size, int) else longest_run**3
         while True:
             blocked = bool(start) and left > 2 * longest_run
@@ -124,8 +142,7 @@ def accumulate(
         if depth == len(levels):
             return body(index, carried)
         axis, step, span, restarts = levels[depth]
-        size = frame.nest.shape[axis]
-        low = index[axis] if span else 0
+        size, low = sizes[axis], index.get(axis, 0)
         high = frame.writer.index_op("minsi", low + span, size) if span else size
 
         def trip(i: Size, carried: Carried) -> Carried:

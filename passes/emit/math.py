@@ -140,12 +140,12 @@ def expm1(x: Register) -> Register:
 
 def tanh(x: Register) -> Register:
     grown = _small_expm1(select(abs(x) > 20, 20, abs(x)) * 2)
-    return copysign(grown / (grown + 2), x)
+    return copysign(divide(grown, grown + 2), x)
 
 
 def _small_log1p(f: Register) -> Register:
     """For 1 + f between sqrt(1/2) and sqrt(2)."""
-    s = f / (f + 2)
+    s = divide(f, f + 2)
     series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(_pick(f, 4, 10))])
     return (s * s).multiply_add(series, -f).multiply_add(s, f)
 
@@ -173,11 +173,57 @@ def _head(x: Register, bits: int) -> Register:
     return (_bits(x) & -(1 << _pick(x, 24, 53) - bits)).convert("bitcast", x.dtype)
 
 
+def _exact_product(x: Register, y: Register) -> tuple[Register, Register]:
+    """The product, and what its rounding lost. Vulkan's `fma` may round twice."""
+    a, b = (_head(z, _pick(x, 12, 26)) for z in (x, y))
+    return x * y, (a * b - x * y) + a * (y - b) + (x - a) * b + (x - a) * (y - b)
+
+
+def _exact_sum(x: Register, y: Register) -> tuple[Register, Register]:
+    total = x + y
+    return total, (x - (total - (total - x))) + (y - (total - x))
+
+
+def _residual(x: Register, a: Register, b: Register) -> Register:
+    """x - a * b, where they nearly cancel."""
+    product, lost = _exact_product(a, b)
+    return x - product - lost
+
+
+def _is_tiny(x: Register) -> Register:
+    """Whether what a rounding loses of it may flush to zero."""
+    return abs(x) < 2.0 ** -_pick(x, 70, 900)
+
+
+def divide(x: Register, y: Register) -> Register:
+    """Vulkan's may be 2.5 ulps off, so that 41 / 41 is not 1, and anything for a huge divisor."""
+    if not x.writer.target.fast_math:
+        return x / y
+    zoom = select(_is_tiny(x) | _is_tiny(y), x.like(2.0 ** _pick(x, 60, 200)), 1)
+    zoom = select(abs(y) > 2.0 ** _pick(x, 60, 900), 2.0**-32, zoom)
+    x, y = x * zoom, y * zoom
+    rough = x / y
+    step = _residual(x, rough, y) / y
+    return select((abs(step) < math.inf) & (abs(rough) > 2.0 ** -_pick(x, 100, 960)), rough + step, rough)
+
+
+def square_root(x: Register) -> Register:
+    """Vulkan's is the reciprocal of a reciprocal root."""
+    if not x.writer.target.fast_math:
+        return x.call("math.sqrt")
+    zoom = 2.0 ** _pick(x, 32, 100)
+    zoomed = x * select(_is_tiny(x), x.like(zoom**2), 0.25)
+    rough = zoomed.call("math.sqrt")
+    step = _residual(zoomed, rough, rough) / (rough * 2)
+    root = select(abs(step) < math.inf, rough + step, rough)
+    return select(x < 0, math.nan, root * select(_is_tiny(x), x.like(1 / zoom), 2))
+
+
 def _long_log1p(f: Register) -> tuple[Register, Register, Register]:
     """As `_small_log1p`, in float64, but as a sum of three terms, of which the first two are short."""
     s = _head(f / (f + 2), 17)
-    missing = ((f - s * 2) - s * _head(f, 26) - s * (f - _head(f, 26))) / (f + 2)
-    d = missing / (1 - s * (s + missing))  # log1p(f) = 2 * atanh(s) + 2 * atanh(d)
+    missing = divide((f - s * 2) - s * _head(f, 26) - s * (f - _head(f, 26)), f + 2)
+    d = divide(missing, 1 - s * (s + missing))  # log1p(f) = 2 * atanh(s) + 2 * atanh(d)
     cube = s * s * s
     cubic = _head(cube * (2 / 3), 26)
     series = _polynomial(s * s, [2 / (2 * k + 5) for k in range(11)])
@@ -199,8 +245,32 @@ def _positive_power(x: Register, y: Register, long: bool) -> Register:
     return _times_power_of_two(scaled, whole.convert("fptosi", int64))
 
 
+def _single_power(x: Register, y: Register) -> Register:
+    """For want of float64, the logarithm is a sum of two float32: 2 * atanh(s) for the mantissa."""
+    n, mantissa = _split(x)
+    f, (below, below_lost) = mantissa - 1, _exact_sum(mantissa, x.like(1))
+    s = f / below
+    s_lost, (square, square_lost) = (_residual(f, s, below) - s * below_lost) / below, _exact_product(s, s)
+    cube, cube_lost = _exact_product(square, s)
+    cubic = _head(cube * (2 / 3), 12)
+    rest = ((cube - cubic) * 2 - cubic + (cube_lost + square_lost * s) * 2) * (1 / 3)
+    rest += cube * square * _polynomial(square, [2 / (2 * k + 5) for k in range(5)])
+    rest += s_lost * _polynomial(square, [2, 2, 2])
+    ln2_middle = float(np.float16(_LN2_LOW * 2**20)) / 2**20  # short, like the first piece
+    total, rest = n * _LN2_HIGH, rest + n * (_LN2_LOW - ln2_middle)
+    for term in (s * 2, cubic, n * ln2_middle):
+        total, lost = _exact_sum(total, term)
+        rest += lost
+    total, rest = _exact_sum(total, rest)
+    (product, lost), rough = _exact_product(y, total), y * log(x)
+    inside = (abs(rough) < 105) & (abs(y) < math.inf)
+    return exp(select(inside, product, rough)) * select(inside, lost + y * rest + 1, 1)
+
+
 def power(x: Register, y: Register) -> Register:
-    if x.dtype is float32:
+    if not x.writer.target.has_64_bits:
+        result = _single_power(abs(x), y)
+    elif x.dtype is float32:
         wide = _positive_power(abs(x).convert("extf", float64), y.convert("extf", float64), long=False)
         result = wide.convert("truncf", float32)
     else:
@@ -257,8 +327,28 @@ def _less_turns(x: Register, turns: Register, like: Register) -> Register:
     return x
 
 
-def _sine(x: Register, quarter_turns: int) -> Register:
-    """Of abs(x). The long reduction runs only if some lane needs it."""
+def _reduced_by_integers(x: Register) -> list[Register]:
+    """As `_reduced`, for want of float64. The mantissa times 96 bits of 2 / pi gives turns in fixed point."""
+    bits = _bits(abs(x))
+    end = (bits >> 23) - 127 + 39  # of the bits that count down to 2**-62 of a quarter turn
+    mantissa, shift = (z.convert("extsi", int64) for z in (bits & 0x7FFFFF | 0x800000, 32 - (end & 31)))
+
+    def times_word(later: int) -> Register:
+        window = mantissa.like(0)
+        for word in range(1, 6):
+            digits = _two_over_pi(256) >> 256 - 32 * (word + later + 1)
+            window = select((end >> 5).equals(word), (digits + 2**63) % 2**64 - 2**63, window)
+        return mantissa * (window >> shift & 0xFFFFFFFF)
+
+    fixed = (times_word(-1) << 32) + times_word(0) + (times_word(1) >> 32)
+    turns = fixed + 2**61 >> 62
+    angle = (fixed - (turns << 62)).convert("sitofp", float32) * (math.pi / 2 * 2.0**-62)
+    is_small = abs(x) < math.pi / 4
+    return [select(is_small, 0, turns.convert("trunci", int32)), select(is_small, abs(x), angle)]
+
+
+def _reduced(x: Register) -> list[Register]:
+    """abs(x) as quarter turns and a small angle. The long reduction runs only if some lane needs it."""
     is_far = (abs(x) > _NEAR_ANGLE) & (abs(x) < math.inf)
     near = select(abs(x) <= _NEAR_ANGLE, abs(x), 0)
     wide = near if x.dtype is float64 else near.convert("extf", float64)
@@ -271,8 +361,16 @@ def _sine(x: Register, quarter_turns: int) -> Register:
 
     reduced = [whole.convert("fptosi", int32), _less_turns(wide, whole, x)]
     stop = _largest(select(is_far, reduced[0].like(2), 0))  # 1 would become a cast that SPIR-V lacks
-    turns, angle = x.writer.loop(0, stop, 2, reduced, reduce_far)
-    turns, angle = turns + quarter_turns, angle if x.dtype is float64 else angle.convert("truncf", float32)
+    return x.writer.loop(0, stop, 2, reduced, reduce_far)
+
+
+def _sine(x: Register, quarter_turns: int) -> Register:
+    """Of abs(x)."""
+    turns, angle = _reduced(x) if x.writer.target.has_64_bits else _reduced_by_integers(x)
+    turns, angle = (
+        turns + quarter_turns,
+        angle if x.dtype is angle.dtype else angle.convert("truncf", float32),
+    )
     square, terms = angle * angle, range(1, _pick(x, 6, 9))
     sine = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
     cosine = _polynomial(square, [1, *((-1) ** k / math.factorial(2 * k) for k in terms)])
@@ -293,7 +391,7 @@ def atan(x: Register) -> Register:
     """From the nearest of 0, 45 and 90 degrees."""
     size = abs(x)
     small, large = size < 0.5, size > 2
-    t = select(small, size, select(large, -1, size - 1) / select(large, size, size + 1))
+    t = select(small, size, divide(select(large, -1, size - 1), select(large, size, size + 1)))
     series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(1, _pick(x, 11, 26))])
     start = select(small, 0, select(large, x.like(math.pi / 2), math.pi / 4))
     return copysign(start + (t * t * series).multiply_add(t, t), x)
@@ -324,7 +422,8 @@ def remainder(x: Register, y: Register) -> Register:
         zoom = select(_exponent(divisor) + gap < 0, gap.like(64), -64)
         scaled = (_bits(normal) + (gap + zoom - shift << _pick(x, 23, 52))).convert("bitcast", x.dtype)
         dividend, back = rest * _power_of_two(zoom, x), _power_of_two(-zoom, x)
-        high, quotient = _head(scaled, _pick(x, 12, 27)), floor(dividend / scaled)
+        high, quotient = _head(scaled, _pick(x, 12, 27)), dividend / scaled
+        quotient = floor(quotient + 0.5 if x.writer.target.fast_math else quotient)  # never too small
         left = (dividend - quotient * high) - quotient * (scaled - high)
         return [select(rest < divisor, rest, select(left < 0, left + scaled, left) * back)]
 

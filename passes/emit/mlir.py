@@ -13,7 +13,7 @@ import numpy as np
 
 from compiled_grad.ir.context import Location
 from compiled_grad.ir.sizes import Quotient, Size, symbol, terms
-from compiled_grad.ir.types import DType, Scalar, bool_, uint8
+from compiled_grad.ir.types import DType, Scalar, bool_, int64, uint8
 
 from ..target import SSE, Target
 
@@ -31,13 +31,6 @@ def located(location: Location) -> str:
     return f"loc({quoted(location.file)}:{location.line}:0)"
 
 
-def element_type(dtype: DType, in_memory: bool = False) -> str:
-    """Half floats are only moved and converted, so they are kept as their bits."""
-    if dtype is bool_ and not in_memory:
-        return "i1"
-    return f"{'f' if dtype.is_floating_point and not dtype.is_half else 'i'}{8 * dtype.itemsize}"
-
-
 def vector_of(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"vector<{lanes}x{element}>"
 
@@ -49,6 +42,7 @@ class Writer:
         self.target = target
         self.lines: list[str] = []
         self.symbols: dict[str, str] = {}  # the graph's own symbols
+        self.workgroup_bytes = 0  # that it has allocated
         self._numbers = itertools.count()
         self._scopes: list[dict[str, str]] = [{}]
 
@@ -113,8 +107,37 @@ class Writer:
             return a if op == "divui" else 0
         return symbol(self.pure(f"arith.{op} {self.index(a)}, {self.index(b)} : index"))
 
+    def is_below(self, a: Size, b: Size) -> Register:
+        name = self.pure(f"arith.cmpi ult, {self.index(a)}, {self.index(b)} : index")
+        return Register(self, name, bool_, 1)
+
     def ceil_div(self, size: Size, divisor: int) -> Size:
         return size if divisor == 1 else self.index_op("divui", size + divisor - 1, divisor)
+
+    def element_type(self, dtype: DType, in_memory: bool = False) -> str:
+        """Half floats are only moved and converted, so they are kept as their bits."""
+        if dtype is bool_ and not in_memory:
+            return "i1"
+        return f"{'f' if dtype.is_floating_point and not dtype.is_half else 'i'}{8 * dtype.itemsize}"
+
+    def integer(self, size: Size) -> Register:
+        return Register(self, self.pure(f"arith.index_cast {self.index(size)} : index to i64"), int64, 1)
+
+    def position(self, x: Register) -> Size:
+        """The inverse of `integer`."""
+        return symbol(self.pure(f"arith.index_cast {x.name} : i64 to index"))
+
+    def binary(self, op: str, x: Register, y: Register) -> Register:
+        name = self.pure(f"arith.{op} {x.name}, {y.name} : {x.type}")
+        return Register(self, name, bool_ if op.startswith("cmp") else x.dtype, x.lanes)
+
+    def convert(self, op: str, x: Register, dtype: DType) -> Register:
+        result = Register(self, "", dtype, x.lanes)
+        return result.named(self.pure(f"arith.{op} {x.name} : {x.type} to {result.type}"))
+
+    def select(self, condition: Register, x: Register, y: Register) -> Register:
+        types = x.type if x.lanes == 1 else f"{condition.type}, {x.type}"
+        return x.named(self.pure(f"arith.select {condition.name}, {x.name}, {y.name} : {types}"))
 
     def constant(self, value: Scalar, dtype: DType, lanes: int) -> Register:
         if dtype is bool_:
@@ -123,8 +146,10 @@ class Writer:
             with np.errstate(all="ignore"):
                 element = np.asarray(value).astype(dtype.numpy)
             bits = int(element.view(f"u{dtype.itemsize}"))
-            text = hex(bits) if element_type(dtype)[0] == "f" else str(element.view(f"i{dtype.itemsize}"))
-        type = vector_of(element_type(dtype), lanes)
+            text = (
+                hex(bits) if self.element_type(dtype)[0] == "f" else str(element.view(f"i{dtype.itemsize}"))
+            )
+        type = vector_of(self.element_type(dtype), lanes)
         text = f"dense<{text}> : {type}" if lanes > 1 else text + f" : {type}" * (dtype is not bool_)
         return Register(self, self.pure(f"arith.constant {text}"), dtype, lanes)
 
@@ -177,8 +202,7 @@ def _binary(floating: str, signed: str, reflected: bool = False) -> Callable[[Re
         op = floating if x.dtype.is_floating_point else signed
         if x.dtype in (uint8, bool_):
             op = op.replace("si", "ui").replace(" s", " u")
-        name = x.writer.pure(f"arith.{op} {a.name}, {b.name} : {x.type}")
-        return Register(x.writer, name, bool_ if op.startswith("cmp") else x.dtype, x.lanes)
+        return x.writer.binary(op, a, b)
 
     return emit
 
@@ -194,7 +218,7 @@ class Register:
 
     @property
     def type(self) -> str:
-        return vector_of(element_type(self.dtype), self.lanes)
+        return vector_of(self.writer.element_type(self.dtype), self.lanes)
 
     def named(self, name: str) -> Register:
         return Register(self.writer, name, self.dtype, self.lanes)
@@ -207,8 +231,7 @@ class Register:
         return self.named(self.writer.pure(f"{op} {operands} : {self.type}"))
 
     def convert(self, op: str, dtype: DType) -> Register:
-        result = Register(self.writer, "", dtype, self.lanes)
-        return result.named(self.writer.pure(f"arith.{op} {self.name} : {self.type} to {result.type}"))
+        return self.writer.convert(op, self, dtype)
 
     def broadcast(self, lanes: int) -> Register:
         if lanes == self.lanes:
@@ -246,6 +269,4 @@ class Register:
 def select(condition: Register, x: Operand, y: Operand) -> Register:
     like = x if isinstance(x, Register) else y
     assert isinstance(like, Register)
-    operands = f"{condition.name}, {like.like(x).name}, {like.like(y).name}"
-    types = like.type if like.lanes == 1 else f"{condition.type}, {like.type}"
-    return like.named(like.writer.pure(f"arith.select {operands} : {types}"))
+    return like.writer.select(condition, like.like(x), like.like(y))

@@ -5,7 +5,9 @@ inputs, outputs and constants, except that `fresh` has those that `emit` was tol
 then the scratch block. A caller builds `kept` once, so a call costs the same for any number of parameters.
 """
 
+import contextlib
 import itertools
+import re
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
@@ -18,16 +20,18 @@ from compiled_grad.ir.sizes import (
     estimate,
     loop_indices,
     substitute,
-    symbol,
     symbols,
 )
+from compiled_grad.ir.types import int64
 
-from ..kernels import KERNELS
+from ..doubles import uses_doubles
+from ..kernels import KERNELS, within_limits
 from ..target import Target
 from .commands import RESOURCE, SCRATCH, Commands, Range
 from .kernel import Code, emit_kernel, shifted_views, signature
 from .math import maximum, minimum
-from .mlir import Writer, select
+from .mlir import Register, Writer, select
+from .on_host import HostWriter, run_on_host
 from .scratch import ALIGNMENT, Scratch, padded_size
 
 MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
@@ -35,6 +39,7 @@ _KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compi
 STEP = "the kernel to run"  # no symbol of a graph has a space in its name
 _TYPICAL_LIMIT = 16  # iterations
 _BATCH = 64  # dispatches: short iterations of a loop share a command buffer
+_OPTIONAL_TYPE = re.compile(r"(?:: |to |\dx|\?x)(i8|i16|f16|i64|f64)\b")
 _SUBMISSION = 100_000  # cycles that it takes to hand one to other cores
 
 
@@ -47,6 +52,8 @@ class EmittedModule:
     has_kernels: bool
     shared: set[str]  # the kernels that a CPU's cores can share
     parallel_cycles: int  # a rough estimate of their work, less what IREE's pool takes to share it
+    types: set[str]  # those of MLIR that a GPU's kernels use, and that a device may lack
+    buffers: set[Size]  # each size in bytes that a GPU's kernels bind
     _scratch_end: Size
     _padded: dict[str, Size]  # see `Scratch`
 
@@ -73,6 +80,7 @@ def emit(
     With `stepwise`, a last symbol, `STEP`, says which one kernel to run, so that each can be timed.
     """
     KERNELS.require(graph, "emit")
+    within_limits(target).require(graph, "emit")
     host = _Host(
         target, symbols(size for node in graph.inputs for size in node.type.shape) + [STEP] * stepwise
     )
@@ -95,9 +103,9 @@ def emit(
     ]
     shared = {f"k{number}" for number, code in kernels if code.workgroups > 1 and not target.is_gpu}
     text, scratch = "\n".join(lines), host.scratch
-    return EmittedModule(
-        text, host.symbols, bool(kernels), shared, host.parallel_cycles, scratch.end, scratch.padded
-    )
+    types = {x for _, code in kernels if target.is_gpu for x in _OPTIONAL_TYPE.findall(code.text)}
+    work = bool(kernels), shared, host.parallel_cycles
+    return EmittedModule(text, host.symbols, *work, types, host.buffers, scratch.end, scratch.padded)
 
 
 def _export(name: str, workgroups: int) -> str:
@@ -123,13 +131,14 @@ class _Host:
         self.target, self.symbols = target, symbols
         # IREE cannot compile a SPIR-V executable in which several kernels take push constants.
         self.batch = 1 if target.is_gpu else _KERNELS_PER_EXECUTABLE
-        self.writer = Writer()
+        self.writer = HostWriter()
         self.scratch = Scratch(self.writer)
         self.kernels: dict[Hashable, tuple[int, Code]] = {}
         self.parallel_cycles = 0
+        self.buffers: set[Size] = set()
         self._steps = itertools.count()
         self._ranges: dict[Node, Range] = {}
-        self._commands = Commands(self.writer)
+        self._commands = Commands(self.writer, target.is_gpu)
 
     def main(self, graph: Graph, fresh: Collection[int]) -> None:
         writer = self.writer
@@ -223,19 +232,37 @@ class _Host:
         if status:
             number = select(self._commands.read(self._ranges[status]).equals(0), number, 0)
         clamped = maximum(minimum(number, UNBOUNDED), 0)  # the host's index has 32 bits
-        return symbol(writer.pure(f"arith.index_cast {clamped.name} : i64 to index"))
+        return writer.position(clamped)
 
     def _dispatch(self, node: Node, repeats: int, status: Node | None) -> None:
         writer, body = self.writer, node.attrs["body"]
         written = {write.args[0].args[0] for write in body.nodes if write.op == "write"}
         buffers = [(self._ranges[outer], inner in written) for inner, outer in zip(body.inputs, node.args)]
         buffers += [(self._ranges[status], False)] if status else []
+        if not self.target.has_64_bits and any(map(uses_doubles, body.nodes)):
+            return self._run_on_host(body, buffers, status is not None)
+        if self.target.is_gpu:
+            self.buffers |= {outer.type.nbytes for outer in node.args}
         indices = [writer.index(view.attrs["layout"].offset) for view in shifted_views(body)]
         indices += [writer.symbols[name] for name in self._symbols_of(body)]
         indices += [writer.index(0)] * self.target.fast_math
         self._commands.dispatch(
             self._kernel(node, status is not None, repeats), indices, buffers, node.location
         )
+
+    def _run_on_host(self, body: Graph, buffers: list[tuple[Range, bool]], gated: bool) -> None:
+        writer = self.writer
+        self._commands.submit()
+        sizes = [node.type.nbytes for node in body.inputs] + [int64.itemsize] * gated
+        exact = [(x._replace(size=size), written) for (x, written), size in zip(buffers, sizes)]
+        with self._commands.staged(exact) as memories, contextlib.ExitStack() as blocks:
+            if gated:
+                name, type, offset = memories[-1]
+                failed = writer.effect(f"stream.resource.load {name}[{writer.index(offset)}] : {type} -> i64")
+                blocks.enter_context(
+                    writer.block(f"scf.if {Register(writer, failed, int64, 1).equals(0).name}")
+                )
+            run_on_host(writer, body, dict(zip(body.inputs, memories)))
 
     def _symbols_of(self, kernel: Graph) -> list[str]:
         values = (node.attrs["value"] for node in kernel.nodes if node.op == "full")

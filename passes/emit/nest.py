@@ -80,11 +80,10 @@ class Nest:
 
     def footprint(self, axis: int) -> int:
         """The points of the largest view that moves along an axis. Its loop should go outside the others."""
-        moving = (row for row in self.strides.values() if row[axis] != 0)
-        sizes = (
-            math.prod(estimate(n) for n, stride in zip(self.shape, row) if stride != 0) for row in moving
-        )
-        return max(sizes, default=0)
+        return max((self.points_of(view) for view, row in self.strides.items() if row[axis] != 0), default=0)
+
+    def points_of(self, view: Node) -> int:
+        return math.prod(estimate(n) for n, stride in zip(self.shape, self.strides[view]) if stride != 0)
 
     def spans_serial_axes(self, write: Node) -> bool:
         return len(write.args) > 2 or any(self.strides[write.args[0]][a] != 0 for a in self.serial)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from compiled_grad.ir.graph import Node
-from compiled_grad.ir.sizes import Size, Symbolic, divide, symbol
+from compiled_grad.ir.sizes import Size, Symbolic, divide
 from compiled_grad.ir.types import int32, int64
 
 from .elementwise import ELEMENTWISE, cast
@@ -95,9 +95,7 @@ class Point:
             scalar = Point(replace(frame, axis=None, lanes=1), self.index)
             for index, size, stride in zip(indices, layout.shape, layout.strides):
                 clamped = maximum(minimum(scalar[index], frame.integer(size - 1)), 0)
-                address += stride * symbol(
-                    frame.writer.pure(f"arith.index_cast {clamped.name} : i64 to index")
-                )
+                address += stride * frame.writer.position(clamped)
         return address
 
     def _compute(self, node: Node) -> Register:

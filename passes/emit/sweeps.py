@@ -1,7 +1,10 @@
 """Kernels that visit each point once for each round of reductions: elementwise, softmax, gather."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 from compiled_grad.ir.graph import COSTLY, Node
 from compiled_grad.ir.layout import Layout
@@ -16,9 +19,16 @@ from .point import Frame, Index, Point
 from .prefetch import prefetch_pages
 from .vectors import Memory
 
-_LONGEST_SUM = 64
+LONGEST_SUM = 64
 _LONGEST_KEPT = 1024
 _UNCACHED_BYTES = 1 << 20
+
+
+class Reducer(NamedTuple):
+    """How several threads share a row."""
+
+    totals: Callable[[list[Node], Index, Carried, Callable[[Index, Carried], Carried]], Carried]
+    as_leader: Callable[[], AbstractContextManager[None]]  # only one of them runs what is written inside
 
 
 def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
@@ -87,7 +97,7 @@ def kept_rows(frame: Frame) -> dict[Node, Memory]:
     return {node: frame.allocate(size + frame.lanes, node.type.dtype) for node in summed[:2]}
 
 
-def sweep(frame: Frame, kept: dict[Node, Memory], index: Index) -> None:
+def sweep(frame: Frame, kept: dict[Node, Memory], index: Index, reducer: Reducer | None = None) -> None:
     """The code for one point of the parallel axes."""
     nest, rounds = frame.nest, _rounds(frame.nest)
     spanning = [write for write in nest.writes if nest.spans_serial_axes(write)]
@@ -102,13 +112,17 @@ def sweep(frame: Frame, kept: dict[Node, Memory], index: Index) -> None:
         filled = {node: row for node, row in kept.items() if rounds[node] + 1 < round}
         to_fill = {node: row for node, row in kept.items() if rounds[node] + 1 == round}
         visit = partial(_visit, frame, known, filled, to_fill, reductions, spanning if round == last else [])
-        totals = accumulate(frame, index, start, visit, partial(_combine, reductions), _LONGEST_SUM)
+        if reducer:
+            totals = reducer.totals(reductions, index, start, visit)
+        else:
+            totals = accumulate(frame, index, start, visit, partial(combine, reductions), LONGEST_SUM)
         for node, total in zip(reductions, totals):
             known[node] = _across_lanes(node, total) if frame.axis in nest.serial else total
-    Point(frame, index, known).write([write for write in nest.writes if write not in spanning])
+    with reducer.as_leader() if reducer else nullcontext():
+        Point(frame, index, known).write([write for write in nest.writes if write not in spanning])
 
 
-def _combine(reductions: list[Node], totals: Carried, values: Carried) -> Carried:
+def combine(reductions: list[Node], totals: Carried, values: Carried) -> Carried:
     return [
         ELEMENTWISE[node.monoid.op](value, total) for node, total, value in zip(reductions, totals, values)
     ]

@@ -7,7 +7,7 @@ from compiled_grad.ir.sizes import Size, Symbolic
 from compiled_grad.ir.types import DTYPES, DType, bool_, int32, int64, uint8
 
 from .elementwise import cast
-from .mlir import Register, Writer, element_type
+from .mlir import Register, Writer
 
 
 class Memory(NamedTuple):
@@ -35,16 +35,11 @@ class Vectors:
 
     def allocate(self, count: int, dtype: DType) -> Memory:
         """On the stack. Call it outside every loop."""
-        type = f"memref<{count}x{element_type(dtype, in_memory=True)}>"
+        type = f"memref<{count}x{self.writer.element_type(dtype, in_memory=True)}>"
         return Memory(self.writer.effect(f"memref.alloca() alignment = 64 : {type}"), type)
 
     def integer(self, size: Size) -> Register:
-        return Register(
-            self.writer,
-            self.writer.pure(f"arith.index_cast {self.writer.index(size)} : index to i64"),
-            int64,
-            1,
-        )
+        return self.writer.integer(size)
 
     def lane_numbers(self, dtype: DType, stride: Size) -> Register:
         numbers = Register(self.writer, "", dtype, self.lanes)

@@ -12,16 +12,19 @@ from compiled_grad.ir.alias import may_overlap, overlaps_itself
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Shape, estimate, product
+from compiled_grad.ir.types import float64
 
+from ..target import Limits, Target
 from .schedule import Kernel, Schedule, Term, reachable
 
-_MOST_ACCESSES = 28  # each takes a binding and a constant; Vulkan promises 32 constants
+_MOST_ACCESSES = 28
+_OTHER_CONSTANTS = 8  # than the offsets of accesses: dynamic sizes, loops' indices, and fast math's zero
 _MOST_TERMS = 256
 _SMALL = 1024  # elements; kernels this small are joined even if they share nothing
 Layouts = dict[Term, Layout]
 
 
-def fuse(schedule: Schedule) -> Schedule:
+def fuse(schedule: Schedule, target: Target) -> Schedule:
     kernels: list[Kernel] = []
     last_write: dict[Node, int] = {}
     last_use: dict[Node, int] = {}
@@ -38,7 +41,7 @@ def fuse(schedule: Schedule) -> Schedule:
         candidates += [i for i in readers if i > earliest and kernels[i].kind == "map"]
         if estimate(product(statement.shape)) <= _SMALL:
             candidates += range(max(earliest, len(kernels) - 4), len(kernels))
-        position = next((i for i in candidates if _join(kernels[i], statement)), len(kernels))
+        position = next((i for i in candidates if _join(kernels[i], statement, target)), len(kernels))
         if position == len(kernels):
             kernels.append(statement)
         if statement.kind == "host":
@@ -60,22 +63,28 @@ def _without_unread_stores(kernels: list[Kernel], schedule: Schedule) -> list[Ke
     return kept[::-1]
 
 
-def _join(kernel: Kernel, statement: Kernel) -> bool:
+def _join(kernel: Kernel, statement: Kernel, target: Target) -> bool:
     if statement.kind != "map" or kernel.kind not in ("map", "contract"):
         return False
     if len(kernel.terms) + len(statement.terms) > _MOST_TERMS:
+        return False
+    if not target.has_64_bits and _has_doubles(kernel) != _has_doubles(statement):
         return False
     for shape, axes, layouts in _alignments(kernel, statement):
         if kernel.axes and not statement.axes and _scatters(statement, layouts):
             continue
         if not _stay_apart(layouts):
             continue
-        if (terms := _joined_terms(kernel, statement, shape, layouts)) is not None:
+        if (terms := _joined_terms(kernel, statement, shape, layouts, target.limits)) is not None:
             for term, layout in layouts.items():
                 term.layout = layout
             kernel.shape, kernel.axes, kernel.terms = shape, axes, terms
             return True
     return False
+
+
+def _has_doubles(kernel: Kernel) -> bool:
+    return any(term.origin.type.dtype is float64 for term in kernel.terms)
 
 
 def _scatters(statement: Kernel, layouts: Layouts) -> bool:
@@ -133,7 +142,9 @@ def _reshaped(kernel: Kernel, shape: Shape, order: tuple[int, ...] = ()) -> Layo
     return layouts
 
 
-def _joined_terms(kernel: Kernel, statement: Kernel, shape: Shape, layouts: Layouts) -> list[Term] | None:
+def _joined_terms(
+    kernel: Kernel, statement: Kernel, shape: Shape, layouts: Layouts, limits: Limits
+) -> list[Term] | None:
     regions: Layouts = {}
 
     def region(term: Term) -> Layout:
@@ -160,8 +171,10 @@ def _joined_terms(kernel: Kernel, statement: Kernel, shape: Shape, layouts: Layo
             elif "store" in (term.op, other.op) and may_overlap(region(term), region(other)):
                 return None
     count = sum(term.op in ("load", "store", "position") for term in kernel.terms + statement.terms)
-    if count - len(same) > _MOST_ACCESSES:
+    if count - len(same) > min(_MOST_ACCESSES, limits.constants - _OTHER_CONSTANTS):
         return None
+    if len({term.source for term in accesses + statement.loads + statement.stores}) >= limits.buffers:
+        return None  # the status needs one too
     for term in statement.terms:
         term.args = [same.get(arg, arg) for arg in term.args]
     return [term for term in kernel.terms + statement.terms if term not in same and term not in replaced]

@@ -12,16 +12,19 @@ from compiled_grad.ir.primitives.memory import indexed_shape
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import broadcast_shapes
 
+from ..doubles import doubles_border
 from ..rewrite import is_carried
+from ..target import Target
 from .schedule import Kernel, Schedule, Term
 
 _MOST_OPS, _MOST_LOADS = 96, 20  # in one statement
+_OTHER_BUFFERS = 4  # than its loads: the status, the result, and the operands that cannot be inlined
 _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 
 
-def form_statements(graph: Graph) -> Schedule:
+def form_statements(graph: Graph, target: Target) -> Schedule:
     graph = _with_explicit_results(_with_all_results(graph))
-    former = _Former(graph)
+    former = _Former(graph, target)
     kernels: list[Kernel] = []
     # Backwards, since a statement may find that an operand has to be stored after all.
     for node in reversed(graph.nodes):
@@ -117,8 +120,11 @@ _LOAD = _Size()
 class _Former:
     """Knows which values are stored, and makes the statements for each."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
         self.stored = {*graph.outputs, *graph.updates.values()}
+        if not target.has_64_bits:
+            self.stored |= doubles_border(graph)
+        self._most_loads = min(_MOST_LOADS, target.limits.buffers - _OTHER_BUFFERS)
         self.heirs = _heirs(graph)
         self._results = graph.results()
         uses = Counter(arg for node in graph.nodes for arg in node.args)
@@ -155,7 +161,7 @@ class _Former:
         operands = list(dict.fromkeys(node.args))
         size = self._total(operands)
         for largest in sorted(operands, key=self._size, reverse=True):
-            if size.ops > _MOST_OPS or size.loads > _MOST_LOADS:
+            if size.ops > _MOST_OPS or size.loads > self._most_loads:
                 self.stored.add(largest)
                 size = self._total(operands)
         if not node.is_elementwise:

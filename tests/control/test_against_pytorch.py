@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from interpreted import compile_for_cuda, interpreted
+from interpreted import interpreted
 from loop_programs import PROGRAMS, REFERENCE, leaves
 from mirror import assert_same
 from modes import every_mode, run
@@ -77,7 +77,3 @@ def test_machine_code(target):
     names = PROGRAMS if target == "cpu" else ON_A_GPU
     got = cg.compile(gradients(names), target=target)(*leaves(cg))
     assert_same(got, [expected(PROGRAMS[name]) for name in names])
-
-
-def test_they_compile_for_cuda():
-    assert b".entry" in compile_for_cuda(cg.trace(gradients(ON_A_GPU), *leaves(cg)))

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from interpreted import compile_for_cuda, interpreted
+from interpreted import interpreted
 from loop_programs import REFERENCE
 from mirror import assert_same
 from random_loops import LoopProgram
@@ -169,10 +169,3 @@ def test_rolled_python_loops():
 def test_machine_code_with_dynamic_sizes(target):
     for seed in short_ones():
         check_compiled(seed, WAYS[seed // 2 % 2], True, target=target)
-
-
-def test_dynamic_sizes_compile_for_cuda():
-    x, w = (cg.ones(shape, dtype=cg.float64, requires_grad=True) for shape in [(4, 3), (3, 3)])
-    for seed in short_ones():
-        step = calls(cg, LoopProgram(seed).function(cg), partial(cg.compile, dynamic=DYNAMIC))["inside"]
-        assert b".entry" in compile_for_cuda(cg.trace(step, x, w, x.detach().clone(), cg.arange(4)))

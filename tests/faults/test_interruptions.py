@@ -67,7 +67,7 @@ def test_a_broken_trace_changes_nothing(fault, error):
 
 
 def break_a_pass(patch, folder):
-    patch.setattr(pipeline, "form_kernels", ctrl_c)
+    patch.setattr(pipeline, "passes", ctrl_c)
 
 
 def replace_the_compiler(code):

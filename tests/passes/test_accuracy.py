@@ -7,6 +7,7 @@ import torch
 from building import build_pure
 
 from compiled_grad.ir.eager.value import apply
+from compiled_grad.runtime import executable
 from compiled_grad.runtime.executable import Executable
 
 COUNT = 20_000
@@ -85,6 +86,12 @@ def test_math_functions_over_their_whole_range(dtype, target):
         errors["rem"] = worst_ulps(remainder, np.fmod(wide, y))
     assert {op: error for op, error in errors.items() if not error <= MOST_ULPS} == {}
     assert [errors[op] for op in ("floor", "trunc", "round", "rem")] == [0] * 4
+
+
+@pytest.mark.parametrize("target", ["vulkan"], indirect=True)
+def test_float32_math_without_64_bit_types(target, monkeypatch):
+    monkeypatch.setattr(executable, "has_feature", lambda driver, category, key: not key.endswith("64"))
+    test_math_functions_over_their_whole_range(np.float32, target)
 
 
 def test_long_sums_are_as_accurate_as_pytorchs(target):
