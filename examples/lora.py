@@ -1,7 +1,7 @@
 """Fine-tune a published language model with LoRA on a text file, save the adapter, and export a module.
 
 The module trains and generates without Python. The script ends by printing a command that runs it.
-It needs PyTorch, transformers and peft, which define the model.
+It needs PyTorch, peft and transformers 5.27 or later, which define the model.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def generator(model, count):
     cache = transformers.StaticCache(model.config, POSITIONS)
 
     def choose_next(token):
-        return model(input_ids=token.view(1, 1), past_key_values=cache).logits[0, 0].argmax()
+        return model(input_ids=token.view(1, 1), cache=cache).logits[0, 0].argmax()
 
     @cg.no_grad()
     def generate(prompt):

@@ -1,6 +1,7 @@
 import ctypes
 import os
 import platform
+import re
 import tempfile
 
 import pytest
@@ -13,6 +14,11 @@ from compiled_grad.runtime.device import _device, device
 
 _M_PERTURB, _POISON = -6, 165
 HAS_GPU = is_present("cuda")
+# These take long on a GPU's stand-ins, and run only with COMPILED_GRAD_FULL=1.
+_SLOW = re.compile(
+    r"(test_(accuracy|calls|commands|dynamic_ops|long_sorts|random_loops|roll_loops)\.py.*\[.*cuda"
+    r"|odd_(tiny_mlp|mlp|convlstm)-|odd_(gpt|chain)-vulkan|host_has_each_float64|adamw_step_loads\[vulkan)"
+)
 
 
 def pytest_configure():
@@ -84,4 +90,6 @@ def pytest_runtest_makereport(call):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Vulkan's tests come last: once a software device is open, it keeps a core busy for good."""
+    if os.environ.get("COMPILED_GRAD_FULL") != "1" and not HAS_GPU:
+        items[:] = [item for item in items if not _SLOW.search(item.nodeid)]
     items.sort(key=lambda item: "vulkan" in item.name)
