@@ -1,6 +1,7 @@
 """Keep float64 off a GPU that lacks it: a float32 program's float64 values are Python's numbers, and few."""
 
 from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import Size
 from compiled_grad.ir.types import DType, bool_, float32, float64, int64
 
@@ -43,12 +44,12 @@ def gather_casts(graph: Graph) -> Graph:
     def replace(node: Node, args: list[Node]) -> Node | None:
         if node.op != "cast" or not uses_doubles(node):
             return None
-        source, dtype = args[0].type.dtype, node.type.dtype
         x, layout = args[0].as_view()
-        if source is not float64 or not _is_within(x.type.size, _MOST_NUMBERS):
-            x, layout = rewriter.cast(args[0], _widest(source)), None
-        x = rewriter.cast(rewriter.cast(x, _widest(dtype)), dtype)
-        return rewriter.view(x, layout) if layout else x
+        if x.type.dtype is not float64 or not _is_within(x.type.size, _MOST_NUMBERS):
+            x, layout = args[0], contiguous(node.type.shape)
+        for dtype in (_widest(x.type.dtype), _widest(node.type.dtype), node.type.dtype):
+            x = x if x.type.dtype is dtype else rewriter.add("cast", x, dtype=dtype)
+        return rewriter.view(x, layout)
 
     return rewriter.run(graph, replace)
 

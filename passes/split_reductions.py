@@ -73,7 +73,9 @@ def _plan(node: Node, target: Target, is_spread: bool) -> tuple[int, int]:
         return axis, 1
     most = max(min(most, size), 1)
     parts = max(n for n in range(1, most + 1) if size % n == 0)
-    return axis, min(most, size // 2) if target.is_gpu and parts <= most // 4 else parts
+    if target.is_gpu and parts <= most // 4:  # no divisor will do, so less than one part is left over
+        parts = size // math.ceil(size / most)
+    return axis, parts
 
 
 def _most_on_gpu(node: Node, length: int, results: int, along_rows: bool) -> int:

@@ -30,13 +30,10 @@ class Crews:
         nest, limits = frame.nest, frame.writer.target.limits
         views = [write.args[0] for write in nest.writes] + frame.regions()
         main = max(views, key=nest.points_of)
-        self.frame, self.rows, self.row = (
-            frame,
-            Span(nest, nest.parallel, main),
-            Span(nest, nest.serial, main),
-        )
+        self.frame = frame
+        self.rows, self.row = Span(nest, nest.parallel, main), Span(nest, nest.serial, main)
         self.is_along = least_stride(nest, main, nest.serial) <= least_stride(nest, main, nest.parallel)
-        length, rows = estimate(self.row.size), estimate(self.rows.size)
+        length, rows = estimate(self.row.size), max(estimate(self.rows.size), 1)
         if not nest.reductions or 8 * limits.threads * len(nest.reductions) > limits.workgroup_bytes:
             width = 1
         elif self.is_along:
@@ -94,9 +91,8 @@ class Crews:
         while reductions and done < self.width:
             barrier(writer)
             for node, total in zip(reductions, totals):
-                frame.store(
-                    self.shared[node], row * self.width + member, cast(total, dtype=_shared_as(total.dtype))
-                )
+                widened = cast(total, dtype=_shared_as(total.dtype))
+                frame.store(self.shared[node], row * self.width + member, widened)
             barrier(writer)
             reach = min(done * _RADIX, self.width)
             base = row * self.width + writer.index_op("divui", member, reach) * reach
