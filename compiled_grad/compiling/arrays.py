@@ -17,7 +17,7 @@ import numpy as np
 
 from ..core import tree
 from ..core.number import Number
-from ..core.tensor import Tensor
+from ..core.tensor import Tensor, state_of, tensor_of
 from ..ir.context import here
 from ..ir.errors import ProgramError
 from ..ir.sizes import Symbolic, estimate
@@ -112,6 +112,23 @@ def _require_same_axes(key: Any) -> None:
         _untranslated()
 
 
+def _indexed(x: Tensor, key: Any) -> tuple[Tensor, Any]:
+    """A view and a key for the same elements. A tensor's slices only go forward, so the view may go back."""
+    _require_same_axes(key)
+    parts = list(key) if isinstance(key, tuple) else [key]
+    examples = [np.asarray(part) for part in _example(parts)]
+    widths = [e.ndim if e.dtype == bool else part is not None for part, e in zip(parts, examples)]
+    for place, part in enumerate(parts):
+        if type(part) is slice and (part.step or 1) < 0:
+            is_late = any(other is ... for other in parts[:place])
+            axis = x.ndim - sum(widths[place:]) if is_late else sum(widths[:place])
+            size = x.shape[axis]
+            x = tensor_of(state_of(x).view(operator.methodcaller("slice", axis, size - 1, size, -1)))
+            start, stop = (end if end is None else -1 - end for end in (part.start, part.stop))
+            parts[place] = slice(start, stop, -part.step)
+    return x, _tensors(tuple(parts))
+
+
 def _operator(compute: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def apply(self: ArrayArgument, *others: Any) -> Any:
         if any(isinstance(other, Tensor) for other in others):
@@ -120,6 +137,8 @@ def _operator(compute: Callable[..., Any], reflected: bool = False) -> Callable[
         with np.errstate(all="ignore"):
             example = compute(*map(_example, operands))
         common = np.result_type(*map(_example, operands)) if example.dtype == bool else example.dtype
+        if example.dtype == bool and common.kind in "iu":
+            common = np.dtype(np.int64)  # NumPy compares with an integer that the array cannot hold
 
         def translated() -> Any:
             given = (tensor(x) if type(x) in (np.ndarray, list) else x for x in _tensors(operands))
@@ -209,16 +228,16 @@ class ArrayArgument:
         example = self.example[_example(key)]
 
         def translated() -> Any:
-            _require_same_axes(key)
-            result = self.tensor[_tensors(key)]
+            view, index = _indexed(self.tensor, key)
+            result = view[index]
             return result if isinstance(example, np.ndarray) else result.clone()
 
         return self._result("indexing", example, translated)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         def translated() -> None:
-            _require_same_axes(key)
-            self.tensor[_tensors(key)] = _tensors(value)
+            view, index = _indexed(self.tensor, key)
+            view[index] = _tensors(value)
 
         self._result("indexing", None, translated)
 

@@ -15,7 +15,7 @@ from ..core.state import State
 from ..core.tensor import Tensor
 from ..guards.reach import Identity, Reach, walk
 from ..guards.snapshot import Snapshot
-from ..guards.walk import Walk
+from ..guards.walk import Names, Walk
 from ..ir.context import context, here, setting
 from ..ir.errors import ProgramError, render
 from ..ir.locks import new_lock
@@ -48,12 +48,12 @@ class Programs:
     all: ClassVar[weakref.WeakSet[Programs]] = weakref.WeakSet()
 
     def __init__(self, options: Options) -> None:
-        self.options, self._lock = options, new_lock()
+        self.options, self.lock = options, new_lock()
         self._begin()
         self.all.add(self)
 
     def clear(self) -> None:
-        with self._lock:
+        with self.lock:
             self._begin()
 
     def _begin(self) -> None:
@@ -63,17 +63,29 @@ class Programs:
         self._counters: set[str] = set()  # the numbers that the function changes, and reads at run time
         self._constants: set[str] = set()  # those with which that has failed
         self._carried: set[str] = set()  # the tensors that it replaces
-        self._traces, self._last = 0, list[Any]()
+        self._names = Names()  # those that it computes
+        self._guesses: dict[str, Any] = {}  # as they were in the last trace
+        self._traces, self._last, self._has_lock = 0, list[Any](), False
+
+    @property
+    def counts(self) -> bool:
+        """Whether the function changes a number that it reads."""
+        return bool(self._counters)
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether two calls at once might lose one's change. Before a trace, nobody knows."""
+        return bool(self._counters or self._carried or self._has_lock or not self._traces)
 
     def reach(self, call: Call) -> Reach:
-        with self._lock, setting(watch=None):
+        with self.lock, setting(watch=None):
             return self._look(call)[1]
 
     def find(self, call: Call, reach: Reach | None = None) -> Match:
         """The program for the call, traced now if need be. `reach` must be current."""
         modes = dict(vars(context))
         try:
-            with self._lock, setting(watch=None):
+            with self.lock, setting(watch=None):
                 match = (reach and self._cached(call, reach)) or self._cached_or_new(call)
                 if self.options.is_checked:
                     self._check(call, match)
@@ -101,7 +113,7 @@ class Programs:
             is_counter = name in names or name.startswith(prefixes)
             return is_counter or bool(call.is_live and call.is_live(name, value))
 
-        walked = walk(call.function, self.options.name, call.roots())
+        walked = walk(call.function, self.options.name, call.roots(), self._names)
         return walked, Reach(
             walked, len(call.objects), is_live if names or self._carried or call.is_live else None
         )
@@ -122,12 +134,16 @@ class Programs:
         return None
 
     def _cached_or_new(self, call: Call) -> Match:
-        """The first trace may show that the function counts, or fill a cache. Then there is a second."""
+        """A trace may show a counter or a computed name, or fill a cache. Then another follows."""
         has_filled, constants = False, set(self._constants)
         while True:
             walked, reach = self._look(call)
             if match := self._cached(call, reach):
                 return match
+            last, self._guesses = self._guesses, walked.guesses()
+            if varying := {x for x, now in self._guesses.items() if last.get(x, now) != now} - self._counters:
+                self._counters |= varying
+                continue
             try:
                 general, snapshot = self._trace(call, walked, reach)
             except Exception:
@@ -141,12 +157,14 @@ class Programs:
                     "the function changes what a `functools.lru_cache` holds on each call",
                     help="give the cache more room, or clear it outside",
                 )
-            if snapshot.has_filled_caches or not snapshot.counters <= self._counters:
-                has_filled = snapshot.has_filled_caches
+            has_learned = len(walked.names) > len(self._names)
+            if has_learned or snapshot.has_filled_caches or not snapshot.counters <= self._counters:
+                has_filled, self._names = snapshot.has_filled_caches, walked.names
                 self._counters |= snapshot.counters
                 snapshot.discard()
                 continue
             self._carried |= snapshot.carried
+            self._has_lock |= snapshot.has_lock
             match = self._match(general, call, reach)
             self._require_repeatable(call, match, snapshot)
             self._add(call, reach, general)
@@ -170,7 +188,7 @@ class Programs:
         runs, symbols = list(call.runs), call.symbols and call.symbols(given)
         while True:
             trace = ProgramTrace(call, given, pinned, symbols, self.options.by_value)
-            snapshot = trace.snapshot = Snapshot(walked, reach.live)
+            snapshot = trace.snapshot = Snapshot(walked, reach.live, call.has_arrays)
             try:
                 result = trace.run(lambda: _watched(runs[0], snapshot, walked))  # noqa: B023
                 return Program(trace, result, len(call.states), self.options, self), snapshot
