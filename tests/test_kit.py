@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from build_kit import assemble, build
+from check_kit import check
 
 from compiled_grad.files import safetensors
 
@@ -27,6 +28,12 @@ def test_a_kit_passes_with_the_runtime_alone_and_finds_a_wrong_number(target, tm
     verdicts = [line.split(";")[0].split(",")[0] for line in done.stdout.splitlines()]
     assert verdicts == ["odd_wave: ok", "spoiled: FAILED", "  gradient 0: 1 wrong"], done
     assert done.returncode == 1
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+def test_an_op_table_builds_and_passes(target, tmp_path):
+    faults, _ = check(build(tmp_path, "ops_bool", [target]), target, calls=0)
+    assert faults == []
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas, from the CUDA toolkit, is not on PATH")
