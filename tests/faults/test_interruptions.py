@@ -25,7 +25,7 @@ def interruptible():
     signal.signal(signal.SIGINT, before)
 
 
-def ctrl_c(*_):
+def ctrl_c(*_, **__):
     signal.raise_signal(signal.SIGINT)
 
 

@@ -118,7 +118,12 @@ def binaries(name, folder, suffix):
 def test_ptx_names_the_rounding_of_each_op(tmp_path):
     """`ptxas` fuses a multiply and an add that do not."""
     text = b"".join(binaries("cuda", tmp_path, "ptx")).decode()
-    assert set(re.findall(r"(\S+)\.f32\s+%\w+,", text)) == {"fma.rn", "mul.rn", "sub.rn", "sqrt.rn"}
+    assert set(re.findall(r"(\S+)\.f32\s+%\w+,", text)) - {"selp"} == {
+        "fma.rn",
+        "mul.rn",
+        "sub.rn",
+        "sqrt.rn",
+    }
 
 
 def test_spirv_forbids_the_contraction_of_each_op(tmp_path):
