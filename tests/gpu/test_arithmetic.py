@@ -8,6 +8,7 @@ import pytest
 from building import build_pure
 from primitive_table import TABLE, assert_matches, describe, graph_of, samples, to_torch
 
+import compiled_grad as cg
 from compiled_grad.ir import interpret
 from compiled_grad.ir.eager.value import apply
 from compiled_grad.ir.graph import PRIMITIVES
@@ -86,6 +87,16 @@ def test_the_host_copies_each_calls_own_buffers(target, only_32_bits):
     triple = Executable(build_pure(lambda x: [x * 3], np.zeros(())), target)
     found = [triple(np.array(float(n))) for n in range(6)]
     assert [x.item() for (x,) in found] == [0, 3, 6, 9, 12, 15]
+
+
+@on_vulkan
+def test_a_loops_floats_and_random_draws_need_no_64_bit_type(target, only_32_bits):
+    def program(x):
+        return cg.fori_loop(0, 3, lambda i, y: y * (i * 0.1 + 1) + cg.randn(5), x)
+
+    expected = program(cg.ones(5))
+    cg.manual_seed(0)
+    np.testing.assert_allclose(cg.compile(program, target=target)(cg.ones(5)), expected, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
