@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = """
     moved ir passes files runtime core ops guards autograd control distributed nn optim func
     compiling exporting
-    amp backends cuda accelerator compiler distributions jit linalg onnx random serialization special
+    amp backends cuda accelerator compiler jit linalg onnx random serialization special distributions
     utils pytorch importing api cli __init__ __main__
 """.split()  # noqa: SIM905
 FOR_THE_COMPILER = {"compiled_grad", "numpy", "ml_dtypes", "lark", *sys.stdlib_module_names}
@@ -27,6 +27,7 @@ def sources():
 def imports():
     for path, place in sources():
         package, layer = ".".join(["compiled_grad", *place.parent.parts]), place.parts[0].removesuffix(".py")
+        layer = "func" if place == Path("autograd/functional.py") else layer  # PyTorch has it there
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from ((place, layer, alias.name) for alias in node.names)

@@ -109,6 +109,49 @@ DIFFERENCES = [
         _holds(lambda x: (x <= 0) & (x == x.round())),
     ),
     Difference(
+        Relaxed.GRADIENTS,
+        "cholesky_inverse cholesky_solve",
+        "The triangle that is not read gets no gradient. PyTorch gives it one.",
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "F.ctc_loss",
+        "PyTorch's gradient is right only behind a `log_softmax`, and there the two agree.",
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1",
+        "In float64, where PyTorch's have only about six digits. These are compared with SciPy's.",
+        lambda case: case.dtype is torch.float64,
+    ),
+    Difference(
+        Relaxed.ROUNDING, "polygamma special.polygamma", "PyTorch's of order 1 has about nine digits."
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "polygamma special.polygamma special.zeta",
+        "At infinity the result is the limit, where PyTorch's is NaN.",
+        _holds(torch.isinf),
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "special.i1 special.i1e special.log_ndtr",
+        "At a NaN the gradient is NaN. Far in the left tail of `log_ndtr`, PyTorch's loses its digits.",
+        _holds(lambda x: ~(x > -100)),
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "linalg.householder_product",
+        "Without a reflection, the result has no history.",
+        lambda case: not case.tensors[1].numel(),
+    ),
+    Difference(
+        Relaxed.REFUSED,
+        " ".join(f"special.{name}" for name in dir(torch.special) if "polynomial" in name),
+        "A degree above 2²⁰.",
+        _holds(lambda x: x > 2**20),
+    ),
+    Difference(
         Relaxed.ROUNDING,
         "cov F.hinge_embedding_loss",
         "Terms cancel in some samples, and are rounded in another order.",
@@ -124,16 +167,21 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.STRIDES,
-        "F.max_unpool2d linalg.solve nanquantile quantile unique unique_consecutive unravel_index "
+        "F.max_unpool2d linalg.lstsq linalg.lu_solve linalg.solve linalg.solve_ex linalg.tensorinv "
+        "lu_solve lu_unpack nanquantile quantile unique unique_consecutive unravel_index "
         "__radd__ __rand__ __rmul__ __ror__ __rxor__",
         "PyTorch's strides follow from the order of its internal steps.",
     ),
     Difference(
         Relaxed.REFUSED,
-        "linalg.matrix_norm linalg.norm norm.nuc",
-        'The matrix norms of order 2, -2 and "nuc" need singular values.',
+        "norm.nuc",
+        "Use `linalg.matrix_norm`.",
     ),
-    Difference(Relaxed.REFUSED, "scatter scatter_reduce.prod", "A scatter cannot reduce by multiplying."),
+    Difference(
+        Relaxed.REFUSED,
+        "index_reduce.prod scatter scatter_reduce.prod",
+        "A scatter cannot reduce by multiplying.",
+    ),
     Difference(Relaxed.REFUSED, "F.embedding F.embedding_bag", "There are no sparse gradients."),
     Difference(Relaxed.REFUSED, "addbmm", "An in-place op never resizes its tensor."),
     Difference(
