@@ -47,6 +47,8 @@ def test_one_file_runs_on_each_target(path, target, stock):
     np.testing.assert_array_equal(module.f(X), EXPECTED)
     module.load_state({"weight": 2 * module.state()["weight"]})
     np.testing.assert_array_equal(module.f(X), X @ WEIGHT)
+    if "STAND_IN_GPUS" in os.environ:  # only Python can load the stand-in for NVIDIA's driver
+        return
     done = stock(path, "f", *FLAGS, "--module_mode=mmap", device=target.replace("cpu", "local-task"))
     assert done.returncode == 0, done.stderr
 
