@@ -185,7 +185,7 @@ class Snapshot:
             return False
         kind = found.owner.kind
         is_plain = kind.type is SimpleNamespace or {*map(origin_of, kind.bases)} == {Origin.USER}
-        is_named = found.has_escaped or not found.assigned.isdisjoint([key, ...])
+        is_named = found.has_escaped or ... in found.assigned or self._walk.assigns(key)
         return is_plain and not is_named and self._walk.depth is Depth.NAMED
 
     def _take_back_appends(self, number: int, items: list[Any]) -> None:

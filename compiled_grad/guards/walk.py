@@ -136,6 +136,10 @@ class Walk:
             if name in needed
         ]
 
+    def assigns(self, name: str) -> bool:
+        """Whether any of the code assigns an attribute of this name."""
+        return _ASSIGN in self._named.get(name, ())
+
     def guesses(self) -> dict[str, Any]:
         """By name, the numbers that count only because an installed package might read them."""
         holders = (x for x in self.found if x.owner and x.owner.kind.depth < self.depth == Depth.DATA)

@@ -132,11 +132,11 @@ def an_update_never_sees_gradients_that_are_not_averaged():
         model.zero_grad()
         model(x).sum().backward()
 
-    with pytest.raises(RuntimeError, match=r"(?s)only after the compiled function.*compile two functions"):
+    with pytest.raises(RuntimeError, match=r"(?s)only after the compiled function.*make two functions"):
         cg.compile(lambda x: (backward(x), optimizer.step()))(cg.ones(2))
     with pytest.raises(RuntimeError, match="only after the compiled function"):
         cg.compile(lambda x: (backward(x), cg.cond(x[0] > 0, optimizer.step, lambda: None)))(cg.ones(2))
-    with pytest.raises(NotImplementedError, match="hooks outside it"):
+    with pytest.raises(RuntimeError, match="only after the fori_loop"):
         cg.compile(lambda x: cg.fori_loop(0, 2, lambda t: backward(x)))(cg.ones(2))
     with pytest.raises(NotImplementedError, match="trains a DistributedDataParallel"):
         cg.export("never.vmfb", {"backward": (backward, (cg.ones(2),))})

@@ -41,20 +41,20 @@ def fork_and_exit():
 
 
 def fork_during_a_trace():
-    parent, tracing, forked = os.getpid(), threading.Event(), threading.Event()
+    parent, tracing, forked = os.getpid(), os.pipe(), os.pipe()  # a trace may not set an Event
 
     def pause():
         if os.getpid() == parent:
-            tracing.set()
-            forked.wait()
+            os.write(tracing[1], b".")
+            os.read(forked[0], 1)
 
     slow = cg.compile(lambda x, pause=pause: pause() or x.neg())
     thread = threading.Thread(target=slow, args=[cg.ones(SIZE)])
     thread.start()
-    tracing.wait()
+    os.read(tracing[0], 1)
     if not os.fork():
         os._exit(int(slow(cg.full((SIZE,), -7.0)).max()))
-    forked.set()
+    os.write(forked[1], b".")
     thread.join()
     assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
 

@@ -1,5 +1,6 @@
 """Several threads that trace, compile and call at once."""
 
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -59,16 +60,25 @@ def test_threads_share_a_function_in_different_grad_modes(in_threads):
 def test_a_trace_is_unseen_by_other_threads():
     w = cg.ones(2, requires_grad=True)
 
+    tracing, done = os.pipe(), os.pipe()  # a trace may not give work to a pool
+
     def elsewhere():
-        y = (w * 3).sum()
-        assert (y.item(), y.requires_grad) == (6, True)
+        os.read(tracing[0], 1)
+        try:
+            return (w * 3).sum()
+        finally:
+            os.write(done[1], b".")
 
     def traced(x):
-        with cg.no_grad(), ThreadPoolExecutor(1) as pool:
-            pool.submit(elsewhere).result()
+        with cg.no_grad():
+            os.write(tracing[1], b".")
+            os.read(done[0], 1)
             return x + w
 
-    assert cg.compile(traced)(cg.ones(2)).tolist() == [2, 2]
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(elsewhere)
+        assert cg.compile(traced)(cg.ones(2)).tolist() == [2, 2]
+    assert (future.result().item(), future.result().requires_grad) == (6, True)
 
 
 def test_one_compile_does_not_wait_for_another(in_threads, monkeypatch, tmp_path):

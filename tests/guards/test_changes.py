@@ -168,9 +168,11 @@ def test_a_counter_is_read_at_run_time():
         return x * state.decay / state.count + (100 if state.count % 3 == 0 else 0) + state.count // 2
 
     counted = Counted(step)
-    for count in range(1, 20):
-        totals.append(0.5**count / count + 100 * (count % 3 == 0) + count // 2)
-        assert counted.call(ONE).item() == pytest.approx(totals[-1])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int)  # so that there is another thread, which might have changed the numbers
+        for count in range(1, 20):
+            totals.append(0.5**count / count + 100 * (count % 3 == 0) + count // 2)
+            assert counted.call(ONE).item() == pytest.approx(totals[-1])
     assert (state.count, type(state.count), state.decay, len(counted.traces)) == (19, int, 0.5**19, 2)
 
 

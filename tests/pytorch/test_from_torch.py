@@ -231,10 +231,10 @@ def test_the_ops_that_we_lack_are_listed_at_once():
     def compute(self, x):
         y = torch.special.airy_ai(x)
         self.mean.add_(y[0] + 1)
-        return torch.special.bessel_y0(y)
+        return torch.geqrf(y)[0]
 
     model = cg.from_torch(Net(compute))
-    with pytest.raises(NotImplementedError, match=r"(?s)airy_ai, aten.special_bessel_y0.*y = torch.special"):
+    with pytest.raises(NotImplementedError, match=r"(?s)airy_ai, aten.geqrf.*y = torch.special"):
         model(cg.ones(2, 3))
     assert model.mean.tolist() == [0, 0, 0]
 
