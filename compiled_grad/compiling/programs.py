@@ -13,6 +13,7 @@ import numpy as np
 from ..core.dimensions import Sizes
 from ..core.state import State
 from ..core.tensor import Tensor
+from ..guards.holders import is_same
 from ..guards.reach import Identity, Reach, walk
 from ..guards.snapshot import Snapshot
 from ..guards.walk import Names, Walk
@@ -145,7 +146,8 @@ class Programs:
             if match := self._cached(call, reach):
                 return match
             last, self._guesses = self._guesses, walked.guesses()
-            if varying := {x for x, now in self._guesses.items() if last.get(x, now) != now} - self._counters:
+            changed = {name for name, now in self._guesses.items() if not is_same(last.get(name, now), now)}
+            if varying := changed - self._counters:
                 self._counters |= varying
                 continue
             try:

@@ -9,8 +9,10 @@ that is written in C, is always read whole.
 from __future__ import annotations
 
 import builtins
+import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -20,6 +22,7 @@ from typing import Any
 
 from ..core.tensor import Tensor
 from ..ir.context import Location, context
+from ..ops.formats import memory_format
 from . import foreign, holders
 from .bytecode import BY_KEY, ESCAPE, How, Lines, Use, Uses, uses
 from .found import GLOBALS, Found
@@ -38,6 +41,7 @@ _NEVER_CALLED = ("__init_subclass__", "__class_getitem__", "__del__", *_ANNOTATI
 _OF_A_DATACLASS = ("repr", "eq", "lt", "le", "gt", "ge", "hash", "setattr", "delattr", "replace")
 _NOT_DATA = ("__class__", "__dict__", "__builtins__", *_ANNOTATIONS)
 _LEVELS = ("level", "getEffectiveLevel", "isEnabledFor")
+_CONSTANTS = (inspect.Signature, memory_format)  # that the decorators of ops enclose
 _REFLECTIVE = set(map(id, foreign.REFLECTIVE))
 _ANY: dict[Use, Line] = {ESCAPE: None}
 _ASSIGN, _CALL = Use((), How.ASSIGNED), Use((), How.CALLED)
@@ -433,13 +437,17 @@ def _is_op(function: FunctionType) -> bool:
     """Whether this is a function of ours that is no method, and encloses nothing of the user's."""
     pending, seen = [function], set()
     while pending:
-        if id(item := pending.pop()) in seen or is_atom(item):
+        if id(item := pending.pop()) in seen or is_atom(item) or type(item) in _CONSTANTS:
             continue
         seen.add(id(item))
         if type(item) is FunctionType and origin_of(item) is Origin.LIBRARY:
             if item.__code__.co_qualname.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>"):
                 return False
             pending += (holders.read_field(CELL, cell) for cell in item.__closure__ or ())
+        elif type(item) is functools.partial:
+            pending += (item.func, *item.args, *item.keywords.values())
+        elif isinstance(item, tuple | frozenset) and origin_of(item) is not Origin.USER:
+            pending += item
         elif not isinstance(item, type) or origin_of(item) is Origin.USER:
             return False
     return True

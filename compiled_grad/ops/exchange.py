@@ -152,7 +152,8 @@ def require_one_element(self: Tensor, reader: str) -> None:
 
 
 def only_element(self: Tensor, reader: str, instead: str, sources: Sources = Sources.CONSTANTS) -> Any:
-    require_one_element(self, reader)
+    if context.graph or self._state.layout.shape:
+        require_one_element(self, reader)
     array = values_of(digits(self), reader, instead, sources)
     return float(array.item()) if array.dtype.kind == "V" else array.item()
 

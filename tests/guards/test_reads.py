@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import inspect
 import itertools
 import logging
 import operator
@@ -369,3 +370,14 @@ def test_a_cached_function_cannot_read_what_the_trace_has_written():
     with pytest.raises(cg.Error, match="has written"):
         cg.compile(lambda: weight.add_(1) * doubled())()
     assert weight.item() == 1 and doubled.cache_info().currsize == 0
+
+
+def test_a_nan_that_a_package_might_read_is_no_counter():
+    class Settings:
+        def __init__(self):
+            self.best, self.gain = np.nan, 2
+
+    settings, signature = [Settings()], inspect.signature(len)
+    run = cg.compile(lambda x: x * settings[0].gain * len(signature.parameters))
+    assert [run(cg.ones(n)).sum().item() for n in (1, 2)] == [2, 4]
+    assert not run._programs.counts
