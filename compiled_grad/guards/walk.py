@@ -435,7 +435,7 @@ def _is_setting(function: FunctionType, value: Any) -> bool:
 
 def _is_op(function: FunctionType) -> bool:
     """Whether this is a function of ours that is no method, and encloses nothing of the user's."""
-    pending, seen = [function], set()
+    pending, seen = list[Any]([function]), set()
     while pending:
         if id(item := pending.pop()) in seen or is_atom(item) or type(item) in _CONSTANTS:
             continue

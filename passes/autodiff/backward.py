@@ -111,7 +111,8 @@ def backpropagate(
     call = here()
     steps = plan((step for step, _ in seeds), targets, observed)
     for step, wanted in steps.items():
-        _require_saved(step, wanted, call)
+        if not (step.released_at and is_released(step, wanted)) or _is_reached(step, seeds):
+            _require_saved(step, wanted, call)
     cotangents = _Cotangents()
     gradients: dict[Step, Value] = {}
     anchored: list[Step] = []
@@ -234,6 +235,12 @@ def second_backward(step: Step, released_at: Location, call: Location) -> Progra
         (call, "needed again here"),
         help="pass retain_graph=True to the first backward, or detach() what is carried between steps",
     )
+
+
+def _is_reached(step: Step, seeds: Seeds) -> bool:
+    """Not if it lies only behind other results of a compiled call."""
+    behind = (x for root, _ in seeds for x in influences(root))
+    return any(x is step or (isinstance(x, OutputStep) and x.parents[0] is step) for x in behind)
 
 
 def _require_saved(step: Step, wanted: list[bool], call: Location) -> None:

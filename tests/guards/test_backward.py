@@ -140,3 +140,13 @@ def test_one_backward_serves_every_slice_of_a_data_set(recwarn):
         forward(row).backward()
         assert weight.grad.tolist() == row.tolist()
     assert not recwarn.list
+
+
+def test_a_released_history_behind_another_result_is_no_obstacle():
+    w = cg.tensor(3.0, requires_grad=True)
+    (old := w * w).backward()
+    fresh, stale = cg.compile(lambda old: (w * 2, old * 2))(old)
+    fresh.backward()
+    assert w.grad.item() == 6 + 2
+    with pytest.raises(RuntimeError, match="a second time"):
+        stale.backward()
