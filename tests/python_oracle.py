@@ -191,7 +191,12 @@ def main():
     seeds, failed = range(options.start, options.stop or options.start + 1), 0
     with MODES[options.mode]():
         for seed in seeds:
-            if failure := check(program(seed)):
+            try:
+                failure = check(program(seed))
+            except cg.Error as error:  # very rarely, as when it assigns a number to a parameter
+                print(f"# seed {seed} is no valid program: {error.message}", flush=True)
+                continue
+            if failure:
                 failed += 1
                 print(f"# seed {seed}: {failure.cause}", flush=True)
                 if options.reduce:
