@@ -60,6 +60,23 @@ class Residual(NamedTuple):
     memory: int
     layout: Layout
     step: Step | None
+    is_live: bool
+
+
+class _Live(Value):
+    """A tensor that a hook has captured. Unlike a saved value, it shows the writes that come later."""
+
+    __slots__ = ()
+
+    def leave(self, copies: Any, writer: Location | None, touched: Any) -> None:
+        pass
+
+
+def _captured_by(step: Step) -> dict[Any, Value]:
+    captured = captured_by(step)
+    if any(caller.callback for caller in step.callers()):  # a Function keeps what it has on `ctx`
+        return captured
+    return {state: _Live(x.storage, x.layout, x.step, x.trail) for state, x in captured.items()}
 
 
 class Visit(NamedTuple):
@@ -115,11 +132,11 @@ class History:
         def keep(value: Value, step: Step | None) -> int:
             if step and step not in self.inputs:
                 self.positions.setdefault(step, len(self.positions))
-            entry = Residual(recipe.memory(value.storage), value.layout, step)
+            entry = Residual(recipe.memory(value.storage), value.layout, step, type(value) is _Live)
             self._buffers[entry.memory] = value.storage.type
             return self.residuals.setdefault(entry, len(self.residuals))
 
-        saved = SavedValues(self.results, keep, captured_by)
+        saved = SavedValues(self.results, keep, _captured_by)
         self.guards = {g: recipe.memory(g.storage) for g in saved.hits if recipe.outlives(g.storage)}
         return saved
 
@@ -225,7 +242,8 @@ class History:
             reach if reach and reach.is_current() else None,
         )
         objects = [*reaches[keeps_history].objects([]), *global_holders()]
-        if code and program.edits:
+        if code and self.callbacks and program.edits:
+            self.callbacks.require_repeatable(program.edits, objects)
             step.code = code.detached()
         return self._programs.bind(program, states)(states, objects)
 
@@ -233,7 +251,7 @@ class History:
         """The memory of which the forward got only a part, as an argument. The next call may get another."""
         return {
             state.variable.storage
-            for (memory, _, _), state in zip(self.residuals, given)
+            for (memory, *_), state in zip(self.residuals, given)
             if memory >= 0 and forward.is_varying(forward.buffers[memory])
             if state.variable.storage.type.size != self._buffers[memory].size
         }
@@ -243,7 +261,7 @@ class History:
         if context.graph:
             raise UnsupportedError("a transform cannot differentiate an earlier call with dynamic sizes")
         types = [*(root.type for root in roots), Type((0, *dimensions.symbols.values()), bool_)]
-        saved = [Form(self._buffers[memory], layout) for memory, layout, _ in self.residuals]
+        saved = [Form(self._buffers[memory], layout) for memory, layout, *_ in self.residuals]
         return saved + [Form(type, contiguous(type.shape)) for type in types]
 
 
@@ -304,8 +322,8 @@ class CompiledStep(Step):
             )
             output.total = totals.get(step)
             self.outputs[output.position] = weakref.ref(output)
-        for number, (memory, layout, inner) in enumerate(history.residuals):
-            self.saved[number] = Value(
+        for number, (memory, layout, inner, is_live) in enumerate(history.residuals):
+            self.saved[number] = (_Live if is_live else Value)(
                 *locate(memory, concrete(layout)), outer[inner] if inner in history.inputs else None
             )
             if inner in history.positions:

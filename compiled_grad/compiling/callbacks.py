@@ -14,7 +14,10 @@ from ..core.number import Number
 from ..core.tensor import Tensor
 from ..guards.blueprint import Blueprint
 from ..guards.reach import Reach
+from ..guards.snapshot import Edit
+from ..ir.context import here
 from ..ir.eager.history import Step
+from ..ir.errors import UnsupportedError
 from .recipe import Recipe
 
 
@@ -28,8 +31,20 @@ class Callbacks:
         self._steps = steps
         self.blueprint = Blueprint([(step.hooks, step.callback) for step in steps], is_leaf)
         self.leaves = list(map(recipe.leaf_for_backward, self.blueprint.leaves))
+        traced = (x for kind, x in self.leaves if kind == "constant" and isinstance(x, Tensor))
+        self._returned = [x for x in traced if recipe.makes(x)]
         self.blueprint.forget()
         self._install([(step.hooks and [_absent], None) for step in steps])
+
+    def require_repeatable(self, edits: Sequence[Edit], objects: Sequence[Any]) -> None:
+        """The caller has a tensor of its own for each traced one, and would not see that one's attributes."""
+        for edit in edits:
+            if any(objects[edit.holder] is vars(tensor) for tensor in self._returned):
+                raise UnsupportedError(
+                    f"this backward sets `{edit.name}` on a tensor that the compiled function has returned",
+                    (edit.line or here(), ""),
+                    help="keep it on a module or in a dict",
+                )
 
     def _install(self, code: Sequence[Any]) -> None:
         for step, (hooks, callback) in zip(self._steps, code):

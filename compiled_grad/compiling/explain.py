@@ -124,7 +124,7 @@ class _Observer:
 
 def _findings(saved: list[_Saved], program: Program) -> Findings:
     lent = dict(enumerate(buffer.storage for buffer in program.buffers)) | program.recipe.visible()
-    borrowed = {(lent[memory], layout) for memory, layout, _ in program.history.residuals if memory in lent}
+    borrowed = {(lent[memory], layout) for memory, layout, *_ in program.history.residuals if memory in lent}
     found = Findings([], [], [], [])
     for x in saved:
         line, region = f"line {x.location.line}", _region(x.storage, x.layout)

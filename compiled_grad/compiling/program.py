@@ -239,7 +239,7 @@ def _assumed(snapshot: Snapshot, arguments: Sequence[State]) -> Iterator[tuple[i
             yield holder, key, "constant", value
         elif id(value) in snapshot.index:
             yield holder, key, "object", snapshot.index[id(value)]
-        elif type(value) is Tensor and value._state in arguments:
+        elif isinstance(value, Tensor) and value._state in arguments:
             yield holder, key, "state", arguments.index(value._state)
 
 

@@ -139,6 +139,10 @@ class Recipe:
         graph = tensor._state.variable.storage.graph
         return graph not in (None, self._trace.graph) and tensor._state not in self._trace.provided
 
+    def makes(self, tensor: Tensor) -> bool:
+        """Whether each call makes one like this traced tensor, for the caller."""
+        return tensor._state in self._tensors
+
     def is_outside(self, item: Any) -> bool:
         """Whether the caller has the object too, in which case a backward must not get one of its own."""
         is_returned = id(item) in self.blueprint.numbers and not is_atom(item)

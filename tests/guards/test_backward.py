@@ -150,3 +150,27 @@ def test_a_released_history_behind_another_result_is_no_obstacle():
     assert w.grad.item() == 6 + 2
     with pytest.raises(RuntimeError, match="a second time"):
         stale.backward()
+
+
+@alike
+def test_a_hook_sees_a_later_write_to_what_it_captured(compile):
+    def forward(x, gain):
+        y, alias = x * 2, gain.detach()
+        y.register_hook(lambda g: g * alias)
+        return y
+
+    x, gain = cg.ones((), requires_grad=True), cg.ones(())
+    y = compile(forward)(x, gain)
+    gain.fill_(3)
+    y.backward()
+    return x.grad.item()
+
+
+def test_a_hook_cannot_set_an_attribute_on_a_result():
+    def forward(x):
+        y = x * 2
+        y.register_hook(lambda g: setattr(y, "seen", g))
+        return y
+
+    with pytest.raises(cg.Error, match="sets `seen` on a tensor"):
+        cg.compile(forward)(cg.ones((), requires_grad=True)).backward()

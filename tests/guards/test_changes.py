@@ -473,3 +473,15 @@ def test_numpy_cannot_read_an_array_that_the_function_writes_through_a_tensor():
     with pytest.raises(cg.Error, match="would not see that write"):
         cg.compile(lambda: cg.from_numpy(counts).add_(1) * float(counts.sum()))()
     assert counts.tolist() == [0, 0]
+
+
+@alike
+def test_a_parameter_is_assigned_though_it_was_there_at_first(compile):
+    first, second = (cg.nn.Parameter(cg.tensor(x)) for x in (1.0, 2.0))
+    holder = types.SimpleNamespace(weight=first)
+
+    def assign(weight):
+        holder.weight = weight
+
+    run = compile(assign)
+    return [(run(x), holder.weight.item()) for x in (first, second)]
