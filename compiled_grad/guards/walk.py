@@ -264,6 +264,7 @@ class Walk:
     def _read_whole(self, found: Found) -> None:
         if not found.is_whole:
             found.is_whole = True
+            found.read.update(x for x in found.kind.fields.values() if x not in found.contents)  # unset slots
             for key, value in found.contents.items():
                 if (key.__name__ if holders.is_field(key) else type(key) is str and key) in _NOT_DATA:
                     continue

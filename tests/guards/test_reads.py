@@ -381,3 +381,17 @@ def test_a_nan_that_a_package_might_read_is_no_counter():
     run = cg.compile(lambda x: x * settings[0].gain * len(signature.parameters))
     assert [run(cg.ones(n)).sum().item() for n in (1, 2)] == [2, 4]
     assert not run._programs.counts
+
+
+@alike
+def test_a_slot_that_is_not_set_yet_is_guarded(compile):
+    class Slotted:
+        __slots__ = ("gain",)
+
+    def read(items):
+        return ONE * getattr(items[0], "gain", 3) * len(items[0].__class__.__dict__.keys() & {"gain"})
+
+    item, run = Slotted(), compile(read)
+    first = run([item]).item()
+    item.gain = 5
+    return first, run([item]).item()
