@@ -90,6 +90,7 @@ def pytest_runtest_makereport(call):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Vulkan's tests come last: once a software device is open, it keeps a core busy for good."""
-    if os.environ.get("COMPILED_GRAD_FULL") != "1" and not HAS_GPU:
-        items[:] = [item for item in items if not _SLOW.search(item.nodeid)]
+    if os.environ.get("COMPILED_GRAD_FULL") != "1":
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        items[:] = [item for item in items if HAS_GPU or not _SLOW.search(item.nodeid)]
     items.sort(key=lambda item: "vulkan" in item.name)
