@@ -1,7 +1,7 @@
 """Which device an op's result is on.
 
 A storage's device is a label. The runtime moves the contents to a device's buffer when compiled code first
-uses them there, and the host can read every such buffer, so no value depends on the label.
+uses them there, and back when the host reads them, so no value depends on the label.
 """
 
 import warnings

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import workloads
+from check_kit import training_step
 from primitive_table import ALL, TABLE, describe, graph_of, samples
 from workloads import ODD_WORKLOADS, WORKLOADS
 
@@ -47,7 +49,7 @@ def export_op_table(path, dtype, targets):
 
 
 def export_workload(path, name, targets):
-    """A loss and its gradients. The answers are PyTorch's, in float64."""
+    """`main` gives a loss and its gradients, whose answers are PyTorch's in float64. `step` is for timing."""
     work = ALL_WORKLOADS[name]()
 
     def step(T, params, batch):
@@ -59,7 +61,10 @@ def export_workload(path, name, targets):
 
     params = [cg.tensor(array, requires_grad=True) for array in work.params]
     example = tuple(map(cg.tensor, work.batch))
-    cg.export(path, {"main": (lambda *batch: step(cg, params, batch), example)}, targets=targets)
+    functions = {"main": (lambda *batch: step(cg, params, batch), example)}
+    if name in WORKLOADS:
+        functions["step"] = training_step(cg, work, params), example
+    cg.export(path, functions, targets=targets)
     torch.set_default_dtype(torch.float64)
     try:
         exact = step(torch, [widened(p, requires_grad=True) for p in work.params], map(widened, work.batch))
@@ -97,13 +102,14 @@ def build(folder, name, targets):
     module.with_suffix(".safetensors").write_bytes(safetensors.encode(arrays))
     module.with_suffix(".json").write_text(json.dumps({"arguments": len(arguments), "results": limits}))
     shutil.copy(Path(__file__).with_name("check_kit.py"), folder)
+    shutil.copy(workloads.__file__, folder)
     return module
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--targets", nargs="+", default=["vulkan", "cuda"])
+    parser.add_argument("--targets", nargs="+", default=["cpu", "vulkan", "cuda"])
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)

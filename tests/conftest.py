@@ -78,6 +78,15 @@ def target(request):
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A kernel's fault must show in the test that queued it."""
+    try:
+        return (yield)
+    finally:
+        cg.cuda.synchronize()
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(call):
     """The interpreter of PTX and Vulkan's validation layer can only print what they find."""
     report = yield

@@ -1,3 +1,5 @@
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,8 +11,9 @@ from check_kit import check
 from compiled_grad.files import safetensors
 
 WITHOUT_COMPILER = (
-    "import runpy, sys; sys.modules.update(dict.fromkeys(['iree.compiler', 'torch', 'lark']));"
-    "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    "import os, runpy, sys; sys.modules.update(dict.fromkeys(['iree.compiler', 'torch', 'lark']));"
+    "del sys.argv[0]; sys.path.append(os.path.dirname(sys.argv[0]));"
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
 )
 
 
@@ -26,8 +29,21 @@ def test_a_kit_passes_with_the_runtime_alone_and_finds_a_wrong_number(target, tm
     command = [sys.executable, "-c", WITHOUT_COMPILER, tmp_path / "check_kit.py", target, "--calls=1"]
     done = subprocess.run(command, capture_output=True, text=True)
     verdicts = [line.split(";")[0].split(",")[0] for line in done.stdout.splitlines()]
-    assert verdicts == ["odd_wave: ok", "spoiled: FAILED", "  gradient 0: 1 wrong"], done
+    assert verdicts == [
+        f"odd_wave on {target}: ok",
+        f"spoiled on {target}: FAILED",
+        "  gradient 0: 1 wrong",
+    ], done
     assert done.returncode == 1
+
+
+@pytest.mark.slow
+def test_one_command_times_a_step_on_each_count_of_cores_and_in_pytorch(tmp_path):
+    build(tmp_path, "tiny_mlp", ["cpu"])
+    command, environment = [sys.executable, tmp_path / "check_kit.py"], os.environ | {"OMP_NUM_THREADS": "2"}
+    said = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    assert said.startswith("tiny_mlp on cpu: ok")
+    assert re.findall(r"ms ([\w ]+)", said) == ["on 1 core", "on 2 cores", "in PyTorch"]
 
 
 @pytest.mark.parametrize("target", ["cuda"], indirect=True)

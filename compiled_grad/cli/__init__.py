@@ -26,6 +26,7 @@ _INPUT = (
 )
 TargetName = Literal["cpu", "vulkan", "cuda"]
 _TARGETS = get_args(TargetName)
+_EXPORTED = (*_TARGETS, "hip", "metal")
 
 Source = Annotated[str, typer.Argument(help=f"{_SOURCE}.", metavar="SOURCE")]
 Runnable = Annotated[str, typer.Argument(help=f"{_SOURCE}; or a .vmfb module.", metavar="SOURCE")]
@@ -135,7 +136,7 @@ def compile(
     target: Annotated[
         list[str] | None,
         typer.Option(
-            help="Repeat it, or use commas, for several. [default: cpu]", metavar="|".join(_TARGETS)
+            help="Repeat it, or use commas, for several. [default: cpu]", metavar="|".join(_EXPORTED)
         ),
     ] = None,
     cpu: Annotated[str, typer.Option(help="portable, host, or a CPU's name.", metavar="NAME")] = "portable",
@@ -148,8 +149,10 @@ def compile(
     Given a module, this builds it again from the graphs and the state that it holds.
     """
     targets = [name for names in target or ["cpu"] for name in names.split(",")]
-    if unknown := [name for name in targets if name not in _TARGETS]:
-        raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_TARGETS)}", param_hint="--target")
+    if unknown := [name for name in targets if name.partition(":")[0] not in _EXPORTED]:
+        raise typer.BadParameter(
+            f"{unknown[0]!r} is not one of {', '.join(_EXPORTED)}", param_hint="--target"
+        )
     if wrt and not grad:
         raise typer.BadParameter("it needs --grad", param_hint="--wrt")
     from ..exporting.build import write_module

@@ -89,15 +89,16 @@ class Binding:
         (home, shift), type = buffer.locate(states), buffer.storage.type
         if home.damage or home.graph:
             home.require_usable()
-        in_place = home.buffer is not None and home.buffer[0] is self._memory
         whole = shift == 0 and (home.type == type or home.type.size == type.size)
-        if whole and (in_place or not home.shared):
+        if whole and (not home.shared or self._memory.holds(home)):
             return home
         if buffer not in self._staged:
             self._staged[buffer] = self._memory.allocate(type)
         return self._staged[buffer]
 
     def _copy(self, buffer: Buffer, states: Sequence[State], inward: bool) -> None:
+        if inward and self._memory.copy_part(*buffer.locate(states), self._staged[buffer]):
+            return
         for member in buffer.members:
             state = states[member.index]
             outside = _view(state.variable.storage.data, layout=state.layout.unexpand())

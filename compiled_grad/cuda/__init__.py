@@ -1,4 +1,4 @@
-"""`torch.cuda`. Only the first GPU is used, and a compiled call returns when its work is done."""
+"""`torch.cuda`. Only the first GPU is used."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,23 @@ __all__ = [
     "synchronize",
 ]
 
-set_rng_state_all = synchronize = empty_cache = reset_peak_memory_stats = does_nothing
+set_rng_state_all = reset_peak_memory_stats = does_nothing
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for all the compiled calls so far, on Vulkan too."""
+    from ..runtime.device import gpu_memories  # here, so that code for the host loads no driver
+
+    for memory in gpu_memories():
+        memory.queue.synchronize()
+
+
+def empty_cache() -> None:
+    """Hand the memory that no tensor uses back to the driver, on Vulkan too."""
+    from ..runtime.device import gpu_memories
+
+    for memory in gpu_memories():
+        memory.empty_cache()
 
 
 def is_available() -> bool:

@@ -37,9 +37,10 @@ def export(
     """Compile functions, each given with example arguments, into a module for IREE's runtime.
 
     The tensors that they capture become the module's state. It is embedded, unless `weights` names a
-    safetensors file to write it to. `cpu` is "portable", "host" or the name of a CPU. Each function named in
-    `grad` also gets a `NAME_backward`. `dynamic` is as for `compile`, and applies to each function that has
-    such an argument. No function is run, and no tensor changes.
+    safetensors file to write it to. `cpu` is "portable", "host" or the name of a CPU. The targets "hip" and
+    "metal" are compiled only: their code has never run. Each function named in `grad` also
+    gets a `NAME_backward`. `dynamic` is as for `compile`, and applies to each function that has such an
+    argument. No function is run, and no tensor changes.
     """
     if isinstance(targets, str) or isinstance(grad, str):
         raise ArgumentTypeError("`targets` and `grad` are lists of names, not single names")

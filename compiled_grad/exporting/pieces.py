@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Piece:
     prefix = f"_{variant}.{name.encode().hex()}."
-    if backend.name == "vulkan":
+    if backend.name in ("vulkan", "metal"):
         backend = without_64_bits(backend, graph := functionalize(graph))
     kernels = lower(graph, backend.machine)
     emitted = emit(kernels, backend.machine, backend.device)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..ir.errors import ArgumentError, CompilerError
 from ..runtime.compiler import Backend
 from ..runtime.cpus import Cpu, find_cpu
-from ..runtime.targets import backend
+from ..runtime.targets import backend, export_backend
 
 PORTABLE = ("x86_64:x86-64-v4", "x86_64:x86-64-v3", "x86_64:x86-64-v2", "aarch64:generic")
 _FORMATS = {
@@ -14,6 +14,8 @@ _FORMATS = {
     "aarch64": "embedded-elf-arm_64",
     "vulkan": "vulkan-spirv-fb",
     "cuda": "cuda-nvptx-fb",
+    "hip": "rocm-hsaco-fb",
+    "metal": "metal-msl-fb",
 }
 # The features that IREE's runtime can ask a CPU for. Code that used another could not be refused at load.
 CHECKED = {
@@ -44,8 +46,11 @@ def variants(targets: Sequence[str], cpu: str, keeps_denormals: bool) -> list[Va
         if target == "cpu":
             found += (_cpu(name, keeps_denormals) for name in (PORTABLE if cpu == "portable" else [cpu]))
         else:
-            config = backend(target)
-            found.append(Variant(_FORMATS[target], config, _FORMATS[target]))
+            config = export_backend(target)
+            format = _FORMATS[config.name]
+            found.append(Variant(config.architecture or format, config, format))
+    if sum(variant.backend.name == "hip" for variant in found) > 1:  # IREE cannot ask which chip it has
+        raise ArgumentError("a module holds code for only one of AMD's chips", help="export one for each")
     return found
 
 

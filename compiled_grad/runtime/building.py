@@ -44,7 +44,9 @@ def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool
         if entry := disk_cache.load(key):
             return _load(entry, symbols)
         kernels = lower(graph, backend.machine)
-        module = emit(kernels, backend.machine, backend.device, fresh, stepwise)
+        module = emit(
+            kernels, backend.machine, backend.device, fresh, stepwise, queued=backend.machine.is_gpu
+        )
     result = Build(
         *compile_mlir(module.text, backend, module.shared if team.IS_AVAILABLE else ()),
         replace(module, text=""),

@@ -23,9 +23,14 @@ class CallLock:
 
     def invoke(self, context: Any, *arguments: Any) -> None:
         """The caller holds `lock`."""
+        if _is_exiting:
+            self.stall_at_exit()
+        context.invoke(*arguments)
+
+    def stall_at_exit(self) -> None:
+        """Before anything that lets go of the GIL in IREE. The caller holds `lock`."""
         if _is_exiting and threading.current_thread().daemon:
             threading.Condition(self.lock).wait(_SHUTDOWN)
-        context.invoke(*arguments)
 
 
 _all: weakref.WeakSet[CallLock] = weakref.WeakSet()

@@ -39,7 +39,7 @@ class Backend(NamedTuple):
     machine: Target
     device: str  # an MLIR attribute
     flags: tuple[str, ...]
-    architecture: str = ""  # of a CPU
+    architecture: str = ""  # of a CPU, or of AMD's GPU
     denormals: Mode = "flushed"  # on a CPU
 
 

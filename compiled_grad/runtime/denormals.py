@@ -71,8 +71,8 @@ def keep_denormals(mlir: str, architecture: str, mode: Mode) -> str:
 
 
 def may_flush(target: str, keeps_on_cpu: bool) -> bool:
-    """A Vulkan driver does as it likes, and our PTX never flushes."""
-    return not keeps_on_cpu if target == "cpu" else target == "vulkan"
+    """Vulkan's and Metal's drivers do as they like, and our code for CUDA and HIP never flushes."""
+    return not keeps_on_cpu if target == "cpu" else target in ("vulkan", "metal")
 
 
 def link(code: bytes, architecture: str, mode: Mode) -> bytes:

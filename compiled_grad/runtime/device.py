@@ -1,13 +1,14 @@
-"""IREE's devices and buffers. Buffers are mapped, so NumPy and compiled code share one copy of a tensor.
+"""IREE's devices and buffers. On the CPU, NumPy and compiled code share one copy of a tensor.
 
 A buffer owns its memory, and IREE counts who holds the buffer: an array that maps it, a list, or a call.
 """
 
+import contextlib
 import ctypes
 import os
 import threading
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import iree.runtime as iree
@@ -22,10 +23,14 @@ from ..passes.emit.prefetch import LINE_BYTES
 from ..passes.emit.scratch import padded_size
 from . import cuda
 from .lifetimes import retain
+from .queue import Queue, Resident, drop_host_copy
 from .stack import require_stack
 
-_MEMORY = int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE)
-_USAGE = int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING)
+_MAPPED = (
+    int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE),
+    int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING),
+)
+_ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
 _BYTES = np.dtype(np.uint8)
 _LARGE_BYTES = 64 << 10
 _DRIVER_STACK = 84 << 10  # bytes, to start IREE's pool or to load a shader
@@ -48,7 +53,11 @@ def _device(driver: str) -> Any:
     # Under mpirun, IREE would start an MPI of its own, and fail where it finds no `libmpi.so`.
     hidden = {name: os.environ.pop(name) for name in _SIGNS_OF_MPI if name in os.environ}
     try:
-        return retain(iree.get_device(f"cuda://{cuda.choose_gpu()}" if driver == "cuda" else driver))
+        if driver.startswith("local"):
+            return retain(iree.get_device(driver))
+        uri = f"cuda://{cuda.choose_gpu()}" if driver == "cuda" else driver
+        # A GPU's driver is slow to allocate, and waits for all work before it frees.
+        return retain(iree.get_driver(uri).create_device_by_uri(uri, allocators=["caching"]))
     except (OSError, RuntimeError, ValueError) as error:
         raise ProgramError(
             f"there is no {driver} device: {str(error).split(';', 1)[-1].strip()}",
@@ -109,29 +118,32 @@ def _uninitialized(count: int) -> Array:
     return memory[start : start + count]
 
 
+def _out_of_memory(count: int) -> ProgramError:
+    return ProgramError(f"out of memory: could not allocate {count:,} bytes")
+
+
 class Memory:
-    """The buffers of one target."""
+    """The buffers of the CPU."""
+
+    queue: Queue | None = None
 
     def __init__(self, target: str) -> None:
-        self._device = device("local-sync" if target == "cpu" else target)
-        self._allocator = self._device.allocator
+        self.device = device("local-sync" if target == "cpu" else target)
+        self._allocator = self.device.allocator
         self._scratch = threading.local()
-        self._target, self._is_host = target, target == "cpu"
 
     def allocate_bytes(self, count: int) -> Any:
-        if not self._is_host:
-            usable_driver(self._target)
         try:
-            if self._is_host and count >= _LARGE_BYTES:
+            if count >= _LARGE_BYTES:
                 return self.buffer_over(_uninitialized(count))
-            return self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
+            return self._allocator.allocate_buffer(*_MAPPED, count)
         except (RuntimeError, MemoryError):
-            raise ProgramError(f"out of memory: could not allocate {count:,} bytes") from None
+            raise _out_of_memory(count) from None
 
     def buffer_over(self, memory: Array) -> Any:
         """For bytes of the host that start a cache line."""
         # DLPack hands the array over. With `import_host_allocation`, only Python would keep it alive.
-        return self._device.from_dlpack_capsule(memory.__dlpack__()).get_buffer()
+        return self.device.from_dlpack_capsule(memory.__dlpack__()).get_buffer()
 
     def allocate(self, type: Type) -> Storage:
         """Uninitialized."""
@@ -144,6 +156,14 @@ class Memory:
         storage = self.allocate(type)
         storage.data[...] = array
         return storage
+
+    def holds(self, storage: Storage) -> bool:
+        """Whether compiled code can use it where it is, even if NumPy shares it."""
+        return storage.buffer is not None and storage.buffer[0] is self
+
+    def copy_part(self, source: Storage, start: int, target: Storage) -> bool:
+        """Fill `target` from an element of `source` on, if that spares a trip to the host."""
+        return False
 
     def buffer_list(self, storages: Sequence[Storage]) -> Any:
         """Their buffers, as IREE takes them. On first use a storage's contents move into one, for good."""
@@ -159,8 +179,11 @@ class Memory:
             if storage.buffer is None or storage.buffer[0] is not self:
                 if storage.buffer is not None:
                     stamps.structure.renew()  # it leaves the buffer that other bindings hold
-                moved = self.copy_of(storage.data, storage.type)
-                storage.data, storage.buffer = moved.data, moved.buffer
+                self._adopt(storage)
+
+    def _adopt(self, storage: Storage) -> None:
+        moved = self.copy_of(storage.data, storage.type)
+        storage.data, storage.buffer = moved.data, moved.buffer
 
     def scratch(self, count: int) -> Any:
         """Memory for temporaries, which all of a thread's calls share. It is replaced when it must grow."""
@@ -170,8 +193,72 @@ class Memory:
         return self._scratch.buffer
 
 
+class GpuMemory(Memory):
+    """The buffers of a GPU, which the host cannot map."""
+
+    queue: Queue
+
+    def __init__(self, target: str) -> None:
+        super().__init__(target)
+        self._enter = partial(usable_driver, target)
+        self.queue = Queue(self.device, self._allocate, self._enter)
+
+    def _allocate(self, kind: int, usage: int, count: int) -> Any:
+        self._enter()
+        for _ in range(2):
+            with contextlib.suppress(RuntimeError):
+                return self._allocator.allocate_buffer(kind, usage, count)
+            self.empty_cache()
+        raise _out_of_memory(count)
+
+    def empty_cache(self) -> None:
+        """Hand the buffers that nothing holds back to the driver."""
+        self.queue.synchronize()
+        self._allocator.trim()
+
+    def allocate_bytes(self, count: int) -> Any:
+        return self._allocate(*_ON_DEVICE, count)
+
+    def allocate(self, type: Type) -> Storage:
+        storage = Storage(None, type)
+        storage.buffer = self, self.allocate_bytes(_padded_bytes(type))
+        drop_host_copy(storage)
+        return storage
+
+    def copy_of(self, array: Array, type: Type) -> Storage:
+        storage = Storage(np.array(array, order="C"), type)
+        self._adopt(storage)
+        return storage
+
+    def holds(self, storage: Storage) -> bool:
+        return False
+
+    def copy_part(self, source: Storage, start: int, target: Storage) -> bool:
+        is_here = isinstance(source, Resident) and source.buffer[0] is self
+        if not is_here or not 0 <= start <= source.type.size - target.type.size:
+            return False
+        offset, nbytes = start * source.type.dtype.itemsize, int(target.type.nbytes)
+        self.queue.copy(source.buffer[1], offset, target.buffer[1], nbytes)
+        drop_host_copy(target)
+        return True
+
+    def _adopt(self, storage: Storage) -> None:
+        """A small tensor stays on the host too, which may well set it before each call."""
+        buffer = self.allocate_bytes(_padded_bytes(storage.type))
+        storage.data, storage.buffer = storage.data, (self, buffer)
+        self.queue.upload(storage)
+        if storage.type.nbytes >= _LARGE_BYTES:
+            drop_host_copy(storage)
+
+
 _memories: dict[str, Memory] = {}
 
 
 def memory(target: str) -> Memory:
-    return _memories.get(target) or _memories.setdefault(target, Memory(target))
+    kind = Memory if target == "cpu" else GpuMemory
+    return _memories.get(target) or _memories.setdefault(target, kind(target))
+
+
+def gpu_memories() -> list[GpuMemory]:
+    """Those that this process has used."""
+    return [x for x in _memories.values() if isinstance(x, GpuMemory)]

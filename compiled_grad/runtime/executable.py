@@ -19,6 +19,7 @@ from . import denormals, team, vulkan
 from .building import build
 from .call_lock import CallLock
 from .device import device, has_feature, instance, memory, usable_driver
+from .queue import Queue, Resident, drop_host_copy
 from .self_test import long_loop
 from .stack import require_stack
 from .targets import backend, without_64_bits
@@ -31,6 +32,7 @@ class Kept(NamedTuple):
 
     buffers: Any  # IREE's list, which keeps their memory alive
     scratch_bytes: int
+    storages: Sequence[Storage]  # on a GPU, where the host may have taken some since the last call
 
 
 class Executable:
@@ -43,6 +45,7 @@ class Executable:
             _require_long_loops()
         graph = functionalize(graph)
         self.memory = memory(target)
+        queue = self.memory.queue
         self.input_types, self.output_types = (
             [node.type for node in nodes] for nodes in (graph.inputs, graph.outputs)
         )
@@ -62,7 +65,8 @@ class Executable:
             linked = denormals.link(linked, config.architecture, config.denormals)
         code = iree.VmModule.copy_buffer(instance(), linked)
         try:
-            hal = iree.create_hal_module(instance(), device(usable_driver(self._driver)))
+            device(usable_driver(self._driver))  # or it raises
+            hal = iree.create_hal_module(instance(), self.memory.device)
             self._context = iree.VmContext(instance(), [hal, code])
         except RuntimeError as error:
             if isinstance(error, Error) or target == "cpu":
@@ -74,7 +78,12 @@ class Executable:
         self._status = list(map(self.memory.allocate, built.status))
         self._constants = [self.memory.copy_of(*constant) for constant in built.constants]
         self._results = iree.VmVariantList(0)
-        self._calls, self._stack_bytes = CallLock(), built.stack_bytes
+        self._calls, self._stack_bytes = queue.calls if queue else CallLock(), built.stack_bytes
+        # For each buffer that `keep` lists, and then each fresh one, whether a call writes it.
+        count = len(graph.inputs) + len(graph.outputs) + len(built.status)
+        changed = {*self._written, *range(len(graph.inputs), count)}
+        order = sorted(range(count), key=self._fresh.__contains__)
+        self._is_changed = [position in changed for position in order]
 
     def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Kept:
         """Prepare the buffers that are not fresh, for any number of calls."""
@@ -87,7 +96,8 @@ class Executable:
                 limit = f"keep each tensor within {vulkan.buffer_range():,} bytes"
                 raise UnsupportedError(vulkan.too_large(f"{largest:,}"), help=limit)
         buffers = self.memory.buffer_list([*storages, *self._status, *self._constants])
-        return Kept(buffers, self._module.scratch_bytes(sizes))
+        held = [*storages, *self._status] if self.memory.queue else []
+        return Kept(buffers, self._module.scratch_bytes(sizes), held)
 
     def invoke(self, kept: Kept, fresh: Sequence[Storage], sizes: Mapping[str, int] = {}) -> None:
         require_stack(self._stack_bytes)
@@ -97,14 +107,31 @@ class Executable:
         arguments.push_list(buffers)
         for name in self._module.symbols:
             arguments.push_int(sizes[name])
-        if self._driver != "local-sync":
-            usable_driver(self._driver)  # or it raises
+        if queue := self.memory.queue:
+            return self._enqueue(queue, arguments, [*kept.storages, *fresh])
         with self._calls.lock:
             self._calls.invoke(self._context, self._main, arguments, self._results)
             if self._checks and self._status[0].data.item(0):
-                number, detail = self._status[0].data.tolist()
-                attrs, location = self._checks[number - 1]
-                raise failure(attrs, location, detail)
+                raise self._failure()
+
+    def _enqueue(self, queue: Queue, arguments: Any, storages: Sequence[Storage]) -> None:
+        """The module waits for its checks, and for nothing after them."""
+        usable_driver(self._driver)  # or it raises
+        with self._calls.lock:
+            for storage, is_changed in zip(storages, self._is_changed, strict=True):
+                if not isinstance(storage, Resident):
+                    queue.upload(storage)
+                if is_changed:
+                    drop_host_copy(storage)
+            arguments.push_list(queue.last)
+            self._calls.invoke(self._context, self._main, arguments, self._results)
+            queue.note_call()
+            if self._checks and self._results.get_variant(0):
+                raise self._failure()
+
+    def _failure(self) -> Error:
+        number, detail = self._status[0].data.tolist()
+        return failure(*self._checks[number - 1], detail)
 
     def run(self, inputs: Sequence[Storage]) -> list[Storage]:
         """Call it once, with new outputs."""

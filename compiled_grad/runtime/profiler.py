@@ -40,9 +40,11 @@ def profile_graph(graph: Graph, target: str, arguments: Sequence[Array]) -> str:
     for run in seconds:
         for storage, argument in zip(storages, arguments):
             storage.data[...] = argument
-        for step in range(len(run)):
+        for step in (len(kernels), *range(len(run))):  # the first takes the arguments to the device
             start = time.perf_counter()
             executable.invoke(kept, [], {STEP: step})
+            if memory.queue:
+                memory.queue.synchronize()
             run[step] = time.perf_counter() - start
     *typical, overhead = np.median(seconds, axis=0)
     times: dict[tuple[Location, str], list[float]] = defaultdict(list)

@@ -7,10 +7,11 @@ from .editing import edit, kernel_names, unexpected
 
 def round_each_op(mlir: str, target: str) -> str:
     """Takes kernels that IREE has translated, and not yet serialized."""
-    dialect = "spirv" if target == "vulkan" else "llvm"
+    dialect = "spirv" if target in ("vulkan", "metal") else "llvm"
     if any(f"{dialect}.func @{name}(" not in mlir for name in kernel_names(mlir)):
         raise unexpected(f"has a kernel that is no function of the dialect {dialect}")
-    mlir = {"cpu": _on_cpu, "vulkan": _on_vulkan, "cuda": _on_cuda}[target](mlir)
+    if target != "hip":  # whose code is right as it is
+        mlir = {"cpu": _on_cpu, "vulkan": _on_vulkan, "metal": _on_vulkan, "cuda": _on_cuda}[target](mlir)
     if "fastmath" in mlir:
         raise unexpected("has fast-math flags")
     return mlir

@@ -1,8 +1,9 @@
 """The targets: what IREE is told about each, and what our passes are."""
 
+import re
 from functools import cache
 
-from ..ir.errors import ArgumentError
+from ..ir.errors import ArgumentError, UnsupportedError
 from ..ir.graph import Graph
 from ..passes import target as machines
 from ..passes.doubles import has_double_tensors
@@ -31,9 +32,29 @@ def backend(name: str) -> Backend:
         return Backend(name, machines.VULKAN, _VULKAN, ())
     if name == "cuda":  # IREE refuses sm_90 and later, whose drivers accept this PTX
         return Backend(name, machines.GPU, '#hal.device.alias<"cuda">', ("--iree-cuda-target=sm_80",))
-    raise ArgumentError(f"there is no target {name!r}", help='use "cpu", "vulkan" or "cuda"')
+    problem = (
+        f"only export has the target {name!r}" if is_for_export(name) else f"there is no target {name!r}"
+    )
+    raise ArgumentError(problem, help='use "cpu", "vulkan" or "cuda"; export also takes "hip" and "metal"')
+
+
+def is_for_export(name: str) -> bool:
+    """Whether it is one of those whose code has been compiled, and never run."""
+    return isinstance(name, str) and bool(re.fullmatch(r"metal|hip(:gfx[0-9a-f]{3,4})?", name))
+
+
+def export_backend(name: str) -> Backend:
+    if not is_for_export(name):
+        return backend(name)
+    if name == "metal":  # as source, which the device compiles: Apple's own compiler needs a Mac
+        flags = ("--iree-metal-compile-to-metallib=false",)
+        return Backend(name, machines.VULKAN, '#hal.device.alias<"metal">', flags)
+    chip = name.partition(":")[2] or "gfx942"
+    return Backend("hip", machines.GPU, '#hal.device.alias<"hip">', (f"--iree-rocm-target={chip}",), chip)
 
 
 def without_64_bits(config: Backend, graph: Graph) -> Backend:
     """For a device that may lack them. A graph with float64 tensors needs them all the same."""
+    if config.name == "metal" and has_double_tensors(graph):
+        raise UnsupportedError("this program has float64 tensors, which Metal lacks", help="use float32")
     return config._replace(machine=config.machine._replace(has_64_bits=has_double_tensors(graph)))

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from compiled_grad.ir.context import Location
@@ -13,7 +13,7 @@ from .mlir import Register, Writer, located
 from .scratch import padded_size
 
 RESOURCE = "!stream.resource<external>"
-SCRATCH = "%scratch"
+SCRATCH, QUEUE = "%scratch", "%queue"
 _WIDEST_WAVE = 8
 
 
@@ -56,10 +56,14 @@ class _Dispatch(NamedTuple):
 
 
 class Commands:
-    """The dispatches that wait to be submitted."""
+    """The dispatches that wait to be submitted.
 
-    def __init__(self, writer: Writer, is_gpu: bool) -> None:
-        self.writer, self._is_gpu = writer, is_gpu
+    If `queued`, `QUEUE` is a list that holds the timepoint of the device's last work, which each submission
+    follows and replaces. Otherwise the host waits for each.
+    """
+
+    def __init__(self, writer: Writer, is_gpu: bool, queued: bool) -> None:
+        self.writer, self._is_gpu, self._queued = writer, is_gpu, queued
         self.sizes: dict[str, Size] = {}  # of each resource
         # Neighbours that share no memory that either writes. They run together, with no barrier between them.
         self._waves: list[list[_Dispatch]] = []
@@ -84,27 +88,32 @@ class Commands:
             waves.append([])
         waves[-1].append(dispatch)
 
-    def submit(self) -> bool:
-        """Run the dispatches so far, if there are any, and wait for them."""
+    def submit(self, paced: bool = False) -> bool:
+        """Run the dispatches so far, if any. If `paced`, as in a loop, a queue is left with only those."""
         writer, waves, self._waves = self.writer, self._waves, []
         if not waves:
             return False
         used = {
             x.resource: self._type(x.resource) for wave in waves for d in wave for x in d.reads + d.writes
         }
+        awaited = self._last() if self._queued and paced else None
         with self._executing(used) as done:
             for wave in waves:
                 with writer.block("stream.cmd.concurrent") if len(wave) > 1 else contextlib.nullcontext():
                     for dispatch in wave:
                         writer.line(dispatch.text)
-        # Waiting has no effect in MLIR's eyes unless something uses what it yields.
-        resource, type = next(iter(used.items()))
-        ready = writer.effect(f"stream.timepoint.await {done} => {resource} : {type}")
-        writer.effect(f"util.optimization_barrier {ready} : {RESOURCE}")
+        if awaited := awaited if self._queued else done:
+            # Waiting has no effect in MLIR's eyes unless something uses what it yields.
+            resource, type = next(iter(used.items()))
+            ready = writer.effect(f"stream.timepoint.await {awaited} => {resource} : {type}")
+            writer.effect(f"util.optimization_barrier {ready} : {RESOURCE}")
         return True
 
     def read(self, buffer: Range) -> Register:
-        """Its first int64, through memory that the host can see on any device."""
+        return self.fetch(buffer)()
+
+    def fetch(self, buffer: Range) -> Callable[[], Register]:
+        """Copy its first int64 to memory that the host can see. What this returns waits for it."""
         writer, source = self.writer, self._type(buffer.resource)
         start, zero, eight = map(writer.index, (buffer.offset, 0, 8))
         staging = f"!stream.resource<staging>{{{eight}}}"
@@ -112,10 +121,13 @@ class Commands:
         with self._executing({buffer.resource: source, memory: staging}, copies=True) as done:
             places = f"{buffer.resource}_[{start}], {memory}_[{zero}], {eight}"
             writer.line(f"stream.cmd.copy {places} : {source} -> {staging}")
-        ready = writer.effect(f"stream.timepoint.await {done} => {memory} : {staging}")
-        return Register(
-            writer, writer.effect(f"stream.resource.load {ready}[{zero}] : {staging} -> i64"), int64, 1
-        )
+
+        def arrived() -> Register:
+            ready = writer.effect(f"stream.timepoint.await {done} => {memory} : {staging}")
+            number = writer.effect(f"stream.resource.load {ready}[{zero}] : {staging} -> i64")
+            return Register(writer, number, int64, 1)
+
+        return arrived
 
     @contextlib.contextmanager
     def staged(self, buffers: list[tuple[Range, bool]]) -> Iterator[list[Staged]]:
@@ -150,10 +162,18 @@ class Commands:
         captures = ", ".join(f"{resource} as {resource}_: {type}" for resource, type in types.items())
         # IREE's Vulkan driver would replay a command buffer of only copies with the first call's buffers.
         once = " once" * (copies and self._is_gpu)
+        after = f" await({self._last()}) =>" if self._queued else ""
         with self.writer.block(
-            f"{done} = stream.cmd.execute{once} with({captures})", " => !stream.timepoint"
+            f"{done} = stream.cmd.execute{once}{after} with({captures})", " => !stream.timepoint"
         ):
             yield done
+        if self._queued:
+            place = f"{QUEUE}[{self.writer.index(0)}]"
+            self.writer.line(f"util.list.set {place}, {done} : !stream.timepoint -> !util.list<?>")
+
+    def _last(self) -> str:
+        place = f"{QUEUE}[{self.writer.index(0)}]"
+        return self.writer.effect(f"util.list.get {place} : !util.list<?> -> !stream.timepoint")
 
     def _type(self, resource: str) -> str:
         return f"{RESOURCE}{{{self.writer.index(self.sizes[resource])}}}"

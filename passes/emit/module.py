@@ -8,7 +8,7 @@ then the scratch block. A caller builds `kept` once, so a call costs the same fo
 import contextlib
 import itertools
 import re
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 from compiled_grad.ir.errors import UnsupportedError
@@ -27,7 +27,7 @@ from compiled_grad.ir.types import int64
 from ..doubles import uses_doubles
 from ..kernels import KERNELS, within_limits
 from ..target import Target
-from .commands import RESOURCE, SCRATCH, Commands, Range
+from .commands import QUEUE, RESOURCE, SCRATCH, Commands, Range
 from .kernel import Code, emit_kernel, shifted_views, signature
 from .math import maximum, minimum
 from .mlir import Register, Writer, select
@@ -73,16 +73,23 @@ def constants(graph: Graph) -> list[Node]:
 
 
 def emit(
-    graph: Graph, target: Target, device: str, fresh: Collection[int] = (), stepwise: bool = False
+    graph: Graph,
+    target: Target,
+    device: str,
+    fresh: Collection[int] = (),
+    stepwise: bool = False,
+    queued: bool = False,
 ) -> EmittedModule:
     """`device` is the MLIR attribute that names IREE's target.
 
     With `stepwise`, a last symbol, `STEP`, says which one kernel to run, so that each can be timed.
+    With `queued`, `main` also takes the `QUEUE` of `Commands`, and returns before its work is done: with the
+    number of the check that failed, or 0.
     """
     KERNELS.require(graph, "emit")
     within_limits(target).require(graph, "emit")
     host = _Host(
-        target, symbols(size for node in graph.inputs for size in node.type.shape) + [STEP] * stepwise
+        target, symbols(size for node in graph.inputs for size in node.type.shape) + [STEP] * stepwise, queued
     )
     host.main(graph, fresh)
     executables = []
@@ -127,8 +134,9 @@ def _iterations_per_batch(body: Graph, times: int) -> int:
 class _Host:
     """Writes the function that dispatches the kernels, and collects their code."""
 
-    def __init__(self, target: Target, symbols: list[str]) -> None:
-        self.target, self.symbols = target, symbols
+    def __init__(self, target: Target, symbols: list[str], queued: bool) -> None:
+        self.target, self.symbols, self._queued = target, symbols, queued
+        self._verdict: Callable[[], Register] = lambda: self.writer.constant(0, int64, 1)
         # IREE cannot compile a SPIR-V executable in which several kernels take push constants.
         self.batch = 1 if target.is_gpu else _KERNELS_PER_EXECUTABLE
         self.writer = HostWriter()
@@ -138,13 +146,15 @@ class _Host:
         self.buffers: set[Size] = set()
         self._steps = itertools.count()
         self._ranges: dict[Node, Range] = {}
-        self._commands = Commands(self.writer, target.is_gpu)
+        self._commands = Commands(self.writer, target.is_gpu, queued)
 
     def main(self, graph: Graph, fresh: Collection[int]) -> None:
         writer = self.writer
         numbers = [writer.fresh() for _ in self.symbols]
         parameters = ["%kept: !util.list<?>", "%fresh: !util.list<?>", *(f"{x}: i64" for x in numbers)]
-        with writer.block(f"util.func public @main({', '.join(parameters)}) attributes {{iree.abi.stub}}"):
+        parameters += [f"{QUEUE}: !util.list<?>"] * self._queued
+        signature = f"({', '.join(parameters)})" + " -> i64" * self._queued
+        with writer.block(f"util.func public @main{signature} attributes {{iree.abi.stub}}"):
             writer.symbols = {
                 s: writer.pure(f"arith.index_cast {x} : i64 to index") for s, x in zip(self.symbols, numbers)
             }
@@ -164,7 +174,7 @@ class _Host:
                     self._ranges[node] = Range(name, 0, size)
             self._run(graph, 1)
             self._commands.submit()
-            writer.line("util.return")
+            writer.line(f"util.return {self._verdict().name} : i64" if self._queued else "util.return")
 
     def _place(self, graph: Graph) -> None:
         for node, offset in self.scratch.place(graph).items():
@@ -180,6 +190,9 @@ class _Host:
         for node in graph.nodes:
             if node.op == "halt" and STEP not in self.symbols:  # a kernel that runs alone sees wrong values
                 status = node.args[0]
+                if self._queued:
+                    self._commands.submit()
+                    self._verdict = self._commands.fetch(self._ranges[status])
             elif node.op == "kernel" and STEP in self.symbols:
                 number = self.writer.index(next(self._steps))
                 chosen = self.writer.pure(f"arith.cmpi eq, {self.writer.symbols[STEP]}, {number} : index")
@@ -192,8 +205,8 @@ class _Host:
                 self._submit(repeats)
                 self._loop(node, repeats, status)
 
-    def _submit(self, repeats: int) -> None:
-        self.parallel_cycles -= self._commands.submit() * repeats * _SUBMISSION
+    def _submit(self, repeats: int, paced: bool = False) -> None:
+        self.parallel_cycles -= self._commands.submit(paced) * repeats * _SUBMISSION
 
     def _loop(self, node: Node, repeats: int, status: Node | None) -> None:
         writer, body, times = self.writer, node.attrs["body"], node.attrs["times"]
@@ -214,7 +227,7 @@ class _Host:
                 index = writer.index(start + (stop - 1 - number if reverse else number))
                 writer.symbols |= dict.fromkeys(symbols([node.attrs.get("index", 0)]), index)
                 self._run(body, repeats, status)
-            self._submit(repeats)
+            self._submit(repeats, paced=True)
 
         typical = min(estimate(times), _TYPICAL_LIMIT) if limited else estimate(times)
         if limited and not reverse and times != 1:

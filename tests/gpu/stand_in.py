@@ -11,6 +11,8 @@ import numpy as np
 from gpu import ptx
 from gpu.drivers import FAULT
 
+import compiled_grad as cg
+
 _MOST_MEMORIES = 1 << 14
 library = ctypes.CDLL("libcuda.so.1")
 _records = []
@@ -27,9 +29,11 @@ class Record(NamedTuple):
 @contextlib.contextmanager
 def recording():
     """Yields a list, which gets a `Record` of each launch."""
+    cg.cuda.synchronize()
     _records.append([])
     try:
         yield _records[-1]
+        cg.cuda.synchronize()
     finally:
         _records.pop()
 
