@@ -1,7 +1,7 @@
 """One diagnostic type: a message, labelled source lines, and the fix."""
 
 import linecache
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .context import Location, here
@@ -56,7 +56,24 @@ class FailedAssertion(Error, AssertionError):
 
 
 class UnknownNameError(Error, AttributeError):
-    """There is no op or attribute of that name."""
+    """There is no op or attribute of that name.
+
+    `hasattr` never looks at one, so the search for a near spelling waits until `help` is read.
+    """
+
+    def __init__(self, message: str, help: str | Callable[[], str] = "") -> None:
+        self.message, self.places, self._help = message, ((here(), ""),), help
+        AttributeError.__init__(self, message)
+
+    @property
+    def help(self) -> str:  # type: ignore[override]
+        return self._help if isinstance(self._help, str) else self._help()
+
+    def __str__(self) -> str:
+        return render(self.message, self.places, self.help)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__()[:2], vars(self) | {"_help": self.help}
 
 
 class UnsupportedError(Error, NotImplementedError):

@@ -1,6 +1,8 @@
 """Whatever users call things stays text, and input past a limit is refused before it is worked on."""
 
+import difflib
 import json
+import pickle
 import resource
 import subprocess
 import sys
@@ -126,3 +128,11 @@ def test_a_huge_file_is_refused_unread(command, says):
 
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True, preexec_fn=limit_memory)
     assert says in done.stderr
+
+
+def test_asking_for_an_attribute_searches_for_no_spelling(monkeypatch):
+    with pytest.raises(AttributeError) as caught:
+        cg.ones(1).reshap()
+    assert "reshape" in str(pickle.loads(pickle.dumps(caught.value)))
+    monkeypatch.setattr(difflib, "get_close_matches", None)
+    assert not any(hasattr(x, "flat") for x in (cg.ones(1), cg.nn.Identity(), cg.nn))

@@ -49,7 +49,9 @@ class Binding:
         self._graded = list(filter(None, self._captured)) if uses_grads else []
         self._taken = self._written | set(self._captured)
         for state in filter(None, self._captured):
-            state.watched = state.variable.watched = True
+            state.watch()
+        for storage in self._recycled.values():
+            storage.watched = True
         self._is_reusable = len(program.varying) == program.fresh and not any(
             buffer.is_pinned or buffer.position in program.writes for buffer in self._varying
         )

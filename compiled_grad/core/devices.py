@@ -88,7 +88,7 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """At first `OMP_NUM_THREADS`, or else the number of cores that the process may use."""
+    """At first `OMP_NUM_THREADS`, or else the cores that the process may use, within any CPU quota."""
     from ..runtime import team
 
     return team.size()

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module, resources
 
@@ -25,11 +25,11 @@ _INSTEAD = {
 
 
 @cache
-def _pytorch_names() -> dict[str, list[str]]:
+def _pytorch_names() -> dict[str, set[str]]:
     """By the owner as errors name it: the first line of each paragraph of the file."""
     text = resources.files(__package__).joinpath("pytorch_names.txt").read_text(encoding="utf-8")
     paragraphs = (paragraph.partition(":\n") for paragraph in text.split("\n\n"))
-    return {owner: names.split() for owner, _, names in paragraphs}
+    return {owner: set(names.split()) for owner, _, names in paragraphs}
 
 
 def unknown_name(owner: str, name: str, known: Iterable[str], like: str = "") -> AttributeError:
@@ -37,20 +37,33 @@ def unknown_name(owner: str, name: str, known: Iterable[str], like: str = "") ->
     message = f"{owner} has no attribute {name!r}"
     if name.startswith("_"):  # Python and NumPy probe for these all the time
         return AttributeError(message)
-    nearest = difflib.get_close_matches(name, [other for other in known if not other.startswith("_")], n=3)
-    if name in _pytorch_names().get(like or owner, ()):
-        if _COMPLEX.fullmatch(name):
-            help = "keep the real and imaginary parts in two tensors"
-            return UnknownNameError(
-                f"{message}: unlike PyTorch, this library has no complex numbers", help=help
-            )
-        message += ": PyTorch has it, and this library does not"
-        if name in _INSTEAD:
-            nearest = [_INSTEAD[name]]
-        elif owner == _PACKAGE and name in import_module(f"{owner}.nn.functional").__all__:
-            nearest = [f"nn.functional.{name}"]
-        elif owner == _PACKAGE and hasattr(import_module(owner).Tensor, name):
-            nearest = [f"Tensor.{name}"]
+    if name not in _pytorch_names().get(like or owner, ()):
+        return UnknownNameError(message, cache(lambda: _advice(_spelt_like(name, known))))
+    if _COMPLEX.fullmatch(name):
+        help = "keep the real and imaginary parts in two tensors"
+        return UnknownNameError(f"{message}: unlike PyTorch, this library has no complex numbers", help)
+    message += ": PyTorch has it, and this library does not"
     return UnknownNameError(
-        message, help=f"the nearest that there is: {', '.join(nearest)}" if nearest else ""
+        message, cache(lambda: _advice(_instead(owner, name) or _spelt_like(name, known)))
     )
+
+
+def attributes(item: object) -> Iterator[str]:
+    """`dir`, put off until someone reads the error."""
+    yield from dir(item)
+
+
+def _spelt_like(name: str, known: Iterable[str]) -> list[str]:
+    return difflib.get_close_matches(name, [other for other in known if not other.startswith("_")], n=3)
+
+
+def _instead(owner: str, name: str) -> list[str]:
+    if name in _INSTEAD:
+        return [_INSTEAD[name]]
+    if owner == _PACKAGE and name in import_module(f"{owner}.nn.functional").__all__:
+        return [f"nn.functional.{name}"]
+    return [f"Tensor.{name}"] * (owner == _PACKAGE and hasattr(import_module(owner).Tensor, name))
+
+
+def _advice(nearest: list[str]) -> str:
+    return f"the nearest that there is: {', '.join(nearest)}" if nearest else ""

@@ -117,6 +117,10 @@ class State:
     def device(self) -> str:
         return self.variable.storage.device
 
+    def watch(self) -> None:
+        """A compiled function has captured it, and must hear of changes to all but its elements."""
+        self.watched = self.variable.watched = self.variable.storage.watched = True
+
     def changed(self) -> None:
         if self.watched or self.variable.watched:
             stamps.structure.renew()

@@ -11,7 +11,7 @@ from ..ir.eager.value import Value
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.sizes import product
 from ..ir.types import DType
-from .names import unknown_name
+from .names import attributes, unknown_name
 from .state import State
 
 if TYPE_CHECKING:
@@ -148,7 +148,7 @@ class Tensor(Methods):
     if not TYPE_CHECKING:  # or a checker would take a misspelt name for an attribute
 
         def __getattr__(self, name: str) -> Any:
-            raise unknown_name("a tensor", name, dir(type(self)))
+            raise unknown_name("a tensor", name, attributes(type(self)))
 
 
 def tensor_of(state: State, cls: type[Tensor] = Tensor) -> Tensor:

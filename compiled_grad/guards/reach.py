@@ -185,7 +185,8 @@ class Reach:
 
 def _watched(tensor: Tensor) -> State:
     state = tensor._state
-    state.tensor, state.watched, state.variable.watched = weakref.ref(tensor), True, True
+    state.tensor = weakref.ref(tensor)
+    state.watch()
     return state
 
 

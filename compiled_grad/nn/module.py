@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, Self, TypeVar
 
-from ..core.names import unknown_name
+from ..core.names import attributes, unknown_name
 from ..core.tensor import Tensor, tensor_of
 from ..ir import types
 from ..ir.errors import ArgumentError, ArgumentTypeError
@@ -32,7 +32,7 @@ class Module(Saveable):
     def __getattr__(self, name: str) -> Any:
         if (parametrization := self._parametrization(name)) is not None:
             return parametrization._attribute()
-        raise unknown_name(type(self).__name__, name, dir(self), like="a module")
+        raise unknown_name(type(self).__name__, name, attributes(self), like="a module")
 
     def _parametrization(self, name: str) -> Any:
         """What computes this attribute, if anything does: see `utils.parametrize`."""

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..core.tensor import Tensor
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
@@ -20,7 +22,8 @@ def _comparison(
     name: str, sign: str, compare: Callable[[Value, Value], Value], *aliases: str
 ) -> Callable[[Any, Any], Tensor]:
     def apply(input: Any, other: Any) -> Tensor:
-        dtype = result_type(*(as_tensor(x) if hasattr(x, "flat") and x.ndim else x for x in (input, other)))
+        operands = (as_tensor(x) if isinstance(x, np.ndarray) else x for x in (input, other))
+        dtype = result_type(*operands)
         if dtype.is_half:  # a number is compared as the tensor's own type would hold it
             return pointwise(lambda x, y: compare(x.cast(dtype), y.cast(dtype)), input, other)
         return pointwise(compare, input, other)

@@ -125,7 +125,7 @@ def numpy(self: Tensor, *, force: bool = False) -> Array:
         storage.evict(contiguous(storage.type.shape), None)
         storage.shared = True
         _shared[_key(storage.data, storage.type.dtype)] = storage
-        if storage.buffer:
+        if storage.buffer and storage.watched:
             stamps.structure.renew()
     return array_of(self).view()
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from ..passes.emit.prefetch import LINE_BYTES
 from ..passes.target import Limits
+from .cores import usable_cores
 from .editing import fill, wrap_kernels
 from .lifetimes import release, retain
 
@@ -71,7 +72,7 @@ def _default_size() -> int:
     wanted = os.environ.get("OMP_NUM_THREADS", "")
     if wanted.isdecimal() and int(wanted):
         return int(wanted)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return usable_cores()
 
 
 def _reset() -> None:

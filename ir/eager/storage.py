@@ -70,12 +70,14 @@ class Storage:
         "owned",
         "shared",
         "type",
+        "watched",
     )
 
     def __init__(self, data: Any, type: Type, graph: Graph | None = None, device: str = HOST) -> None:
         self.data, self.type, self.graph, self.device = data, type, graph, device
         self.owned = False  # by a tensor, which may write to it
         self.shared = False  # with NumPy, which may write to it unseen
+        self.watched = False  # by a compiled function, which must hear when it becomes shared
         self.damage: str | None = None  # why the contents cannot be trusted
         self.buffer: Any = None  # the runtime's handle on `data`
         self.borrows: list[weakref.ref[Borrow]] = []

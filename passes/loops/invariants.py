@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 
-from compiled_grad.ir.graph import Graph, Node
+from compiled_grad.ir.graph import COSTLY, Graph, Node
 from compiled_grad.ir.layout import Layout
-from compiled_grad.ir.sizes import Size, Symbolic, symbols
+from compiled_grad.ir.sizes import Size, Symbolic, estimate, symbols
 
 from ..declare import FUNCTIONAL, graph_pass
 from ..rewrite import Rewriter, bodies_first
+
+_MOST_BYTES = 64 << 20  # of all that is hoisted out of one loop, unless a single value has more
+_MOST_GROWTH = 4 << 20  # of those bytes, beyond what they are cheaply computed from
 
 
 @graph_pass("hoist-invariants", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
@@ -22,16 +25,51 @@ def hoist_invariants(graph: Graph) -> Graph:
             return None
         body = node.attrs["body"]
         moving = varying(body, body.updates, node.attrs.get("index", 0))
-        outside, hoisted = dict(zip(body.inputs, args)), set()
+        outside = dict(zip(body.inputs, args))
         for inner in (inner for inner in body.nodes if inner not in moving):
             operands = (outside[arg] for arg in inner.args)
             outside[inner] = rewriter.graph.add(inner.op, operands, inner.attrs, inner.location)
-            if inner.kind not in ("view", "generator") and inner.op != "empty":  # which are free
-                hoisted.add(inner)
-        body, given = _with_inputs_for(body, hoisted)
+        body, given = _with_inputs_for(body, _worth_keeping(body, moving))
         return rewriter.add("iterate", *args, *map(outside.__getitem__, given), **node.attrs | {"body": body})
 
     return rewriter.run(graph, replace)
+
+
+def _worth_keeping(body: Graph, moving: set[Node]) -> set[Node]:
+    """Invariants to hold throughout the loop. Computed inside it, they would take turns in the same memory.
+
+    One that is cheap to compute from fewer bytes, as a widened weight is, is also slower to read than those.
+    """
+    invariants, sources = [node for node in body.nodes if node not in moving], _source_bytes(body)
+    needed = {*body.updates.values(), *(arg for node in moving for arg in node.args)}
+    stored = (node for node in invariants if node.kind != "view")
+    room, growth, kept = max([_MOST_BYTES, *map(_bytes, stored)]), _MOST_GROWTH, set()
+    for node in filter(needed.__contains__, reversed(invariants)):
+        is_free = node.kind in ("view", "generator") or node.op == "empty"
+        size, added = _bytes(node), max(0, _bytes(node) - sources[node])
+        if not is_free and (node.op in ("constant", "result") or (size <= room and added <= growth)):
+            room, growth = max(0, room - size), growth - added
+            kept.add(node)
+        else:
+            needed.update(node.args)
+    return kept
+
+
+def _source_bytes(body: Graph) -> dict[Node, int]:
+    """What a kernel reads for each node, if it does cheap elementwise ops on the way."""
+    sizes = {node: _bytes(node) for node in [*body.inputs, *body.nodes]}
+    for node in body.nodes:
+        if node.op == "view":
+            base, layout = node.as_view()
+            share = estimate(layout.unexpand().size) / max(1, estimate(base.type.size))
+            sizes[node] = int(sizes[base] * min(1, share))
+        elif node.op == "copy" or (node.is_elementwise and node.primitive.cost < COSTLY):
+            sizes[node] = sum(sizes[arg] for arg in set(node.args) if arg.kind != "generator")
+    return sizes
+
+
+def _bytes(node: Node) -> int:
+    return estimate(node.type.nbytes)
 
 
 def varying(body: Graph, written: Iterable[Node], index: Size) -> set[Node]:

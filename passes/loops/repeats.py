@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ _FEWEST_ITERATIONS, _MANY_ITERATIONS, _MANY_NODES = 16, 128, 1200
 _LONGEST_CYCLE = 4  # iterations, of an offset such as `t % 3`
 _FARTHEST = 8  # iterations back
 _WASTE = 1 << 16  # elements
+_MOST_SLICES = 32  # of one value
 _UNCUTTABLE = 1 << 32  # the cost of a cut between a node and its results
 LITERAL = -(2**40)  # in place of an operand's position
 
@@ -62,10 +63,15 @@ class Repeats:
     def __init__(self, graph: Graph) -> None:
         self.nodes = [*graph.inputs, *(node for node in graph.nodes if not is_literal(node))]
         self.position = {node: position for position, node in enumerate(self.nodes)}
-        self.last_use = {arg: position for position, node in enumerate(self.nodes) for arg in node.args}
+        self._uses: dict[Node, list[int]] = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for arg in node.args:
+                self._uses[arg].append(position)
+        self.last_use = {node: positions[-1] for node, positions in self._uses.items()}
         self.last_use |= dict.fromkeys([*graph.outputs, *graph.updates.values()], len(self.nodes))
         self.stretches: list[Stretch] = []  # in order
-        for stretch in sorted(_periodic(self.nodes)):
+        self._periodic = sorted(_periodic(self.nodes))
+        for stretch in self._periodic:
             self._add_even_parts(self._cut_at_narrowest(stretch))
 
     def stretch_at(self, position: int) -> Stretch | None:
@@ -81,6 +87,21 @@ class Repeats:
         """The iterations in which that node is still needed after the stretch."""
         uses = (self.last_use.get(self.nodes[position], 0) for position in stretch.column(place))
         return [iteration for iteration, use in enumerate(uses) if use >= stretch.stop]
+
+    def late_slices(self) -> dict[Node, list[Node]]:
+        """For values of which only a few small views are read after their loop, those views."""
+        found: dict[Node, list[Node]] = {}
+        for stretch in self._periodic:
+            for column in map(stretch.column, range(stretch.period)):
+                if stretch.iterations * estimate(self.nodes[column[0]].type.size) > _WASTE:
+                    values = (self.nodes[position] for position in column)
+                    late = {x: self._readers_after(x, stretch.stop) for x in values}
+                    slices = {x: views for x, views in late.items() if views and _are_slices(views, x)}
+                    found |= slices if len(slices) > 1 else {}
+        return found
+
+    def _readers_after(self, node: Node, stop: int) -> list[Node]:
+        return [self.nodes[position] for position in self._uses[node] if position >= stop]
 
     def _cut_at_narrowest(self, stretch: Stretch) -> Stretch:
         """Start each iteration where the fewest values cross into it: no kernel can span two iterations."""
@@ -162,6 +183,11 @@ class Repeats:
         """By its last use. A slice of a buffer does not call for all of the buffer in each iteration."""
         reader = self.nodes[min(self.last_use[node], len(self.nodes) - 1)]
         return estimate((reader if (node.op, reader.op) == ("update", "view") else node).type.size)
+
+
+def _are_slices(readers: list[Node], base: Node) -> bool:
+    is_small = 2 * sum(estimate(node.type.size) for node in readers) <= estimate(base.type.size)
+    return is_small and len(readers) <= _MOST_SLICES and all(node.op == "view" for node in readers)
 
 
 def _walks(stretch: Stretch, last: int, move: int) -> bool:

@@ -19,7 +19,15 @@ from .repeats import LITERAL, Repeats, Stretch, is_literal
 @bodies_first
 def roll_loops(graph: Graph) -> Graph:
     repeats = Repeats(graph)
+    if slices := repeats.late_slices():
+        repeats = Repeats(graph := _taken_early(graph, slices))
     return _Roller(graph, repeats).run() if repeats.stretches else graph
+
+
+def _taken_early(graph: Graph, views: dict[Node, list[Node]]) -> Graph:
+    """Each view right after its base, so that a loop keeps rows of the view alone."""
+    nodes = (x for node in graph.nodes for x in (node, *views.get(node, ())))
+    return Graph(graph.inputs, list(dict.fromkeys(nodes)), graph.outputs, graph.updates)
 
 
 class _Roller:

@@ -205,3 +205,13 @@ def test_a_result_that_only_a_pending_backward_needs_is_not_overwritten():
     double, w = cg.compile(lambda x: x * 2), cg.ones(3, requires_grad=True)
     sum((double(cg.full((3,), float(n))) * w).sum() for n in range(6)).backward()
     assert w.grad.tolist() == [30] * 3
+
+
+def test_sharing_a_result_with_numpy_leaves_the_function_bound(monkeypatch):
+    w, bindings, bind = cg.ones(2), [], Binding.__init__
+    monkeypatch.setattr(Binding, "__init__", lambda *args: bindings.append(bind(*args)))
+    times = cg.compile(lambda x: w * x)
+    arrays = [times(cg.full((2,), float(n))).numpy() for n in range(5)]
+    assert [array.tolist() for array in arrays] == [[n, n] for n in range(5)] and len(bindings) == 1
+    w.numpy()[:] = 3
+    assert times(cg.ones(2)).tolist() == [3, 3]

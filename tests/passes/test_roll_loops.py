@@ -88,3 +88,21 @@ def test_a_bad_index_in_a_rolled_loop_is_found():
     places[150], places[200] = 5, 6
     with pytest.raises(IndexError, match="index 5 is out of bounds"):
         total(cg.tensor([2.0]), places)
+
+
+@pytest.mark.parametrize("every", [1, 7])
+def test_a_loop_keeps_only_the_slices_that_are_stacked_later(every):
+    def sensors(T, u):
+        rows, corners = [], []
+        for t in range(280):
+            u = u.T * 0.99 + 0.01
+            if t % every == 0:
+                rows.append(u[4]), corners.append(u[0, 1])
+        return T.stack(rows), T.stack(corners)
+
+    start = np.random.default_rng(0).standard_normal((64, 64))
+    graph = lower(cg.trace(lambda u: sensors(cg, u), cg.tensor(start)), AVX2)
+    assert sum(node.op == "kernel" for node in graph.all_nodes()) < 100
+    assert max(node.type.size for node in graph.nodes) <= 280 * 64
+    for got, expected in zip(interpret(graph, start), sensors(torch, torch.tensor(start))):
+        np.testing.assert_allclose(got, expected, 1e-12)
