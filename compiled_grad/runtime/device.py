@@ -235,7 +235,7 @@ class GpuMemory(Memory):
 
     def copy_part(self, source: Storage, start: int, target: Storage) -> bool:
         is_here = isinstance(source, Resident) and source.buffer[0] is self
-        if not is_here or not 0 <= start <= source.type.size - target.type.size:
+        if not is_here or not 0 <= start <= int(source.type.size - target.type.size):
             return False
         offset, nbytes = start * source.type.dtype.itemsize, int(target.type.nbytes)
         self.queue.copy(source.buffer[1], offset, target.buffer[1], nbytes)
@@ -247,7 +247,7 @@ class GpuMemory(Memory):
         buffer = self.allocate_bytes(_padded_bytes(storage.type))
         storage.data, storage.buffer = storage.data, (self, buffer)
         self.queue.upload(storage)
-        if storage.type.nbytes >= _LARGE_BYTES:
+        if int(storage.type.nbytes) >= _LARGE_BYTES:
             drop_host_copy(storage)
 
 

@@ -131,7 +131,8 @@ class Executable:
 
     def _failure(self) -> Error:
         number, detail = self._status[0].data.tolist()
-        return failure(*self._checks[number - 1], detail)
+        attrs, location = self._checks[number - 1]
+        return failure(attrs, location, detail)
 
     def run(self, inputs: Sequence[Storage]) -> list[Storage]:
         """Call it once, with new outputs."""
