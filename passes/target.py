@@ -37,6 +37,7 @@ class Target(NamedTuple):
     converts_halves: bool = True  # whether one rounds a float32 to a float16
     has_64_bits: bool = True  # if not, an int64 is a pair of int32, and the host computes what is float64
     limits: Limits = Limits()
+    tensor_cores: tuple[DType, ...] = ()  # the operands whose products NVIDIA's take; float32 as TF32
     kernels: tuple[CustomKernel, ...] = ()
 
     @property

@@ -15,10 +15,9 @@ from .elementwise import cast
 from .loops import Carried, Loop, accumulate, for_each_task, share, thread
 from .point import Frame, Index
 from .sweeps import LONGEST_SUM, Reducer, combine, sweep
-from .workgroups import Span, allocate_shared, barrier, least_stride
+from .workgroups import WARP, Span, allocate_shared, barrier, least_stride
 
 _ROW = -1  # all serial axes, as one
-_WARP = 32  # threads, whose loads go to memory together
 _RADIX = 16  # partial results that a thread combines between two barriers
 _ENOUGH_ROWS = 1 << 15  # to fill a GPU with a thread for each
 
@@ -37,9 +36,9 @@ class Crews:
         if not nest.reductions or 8 * limits.threads * len(nest.reductions) > limits.workgroup_bytes:
             width = 1
         elif self.is_along:
-            width = max(length // 4, min(length, _WARP)) if isinstance(self.row.size, int) else limits.threads
+            width = max(length // 4, min(length, WARP)) if isinstance(self.row.size, int) else limits.threads
         else:
-            width = min(length // 4, limits.threads // min(rows, _WARP // 2)) if rows < _ENOUGH_ROWS else 1
+            width = min(length // 4, limits.threads // min(rows, WARP // 2)) if rows < _ENOUGH_ROWS else 1
         self.width = 1 << min(max(width, 1), limits.threads).bit_length() - 1
         self.height = limits.threads // self.width  # the rows of a workgroup
         self.shared = {
@@ -57,7 +56,7 @@ class Crews:
     def _task(self, number: Size) -> None:
         frame, writer = self.frame, self.frame.writer
         inner = self.width if self.is_along else self.height
-        slow, fast = (writer.index_op(op, thread(writer), inner) for op in ("divui", "remui"))
+        slow, fast = writer.quotient_and_rest(thread(writer), inner)
         row, member = (slow, fast) if self.is_along else (fast, slow)
         position = number * self.height + row
         # A crew without a row must reach the barriers too. It starts past the end, and so reads nothing.

@@ -22,6 +22,7 @@ from .nest import Nest
 from .pairs import PairWriter
 from .point import Frame
 from .products import Product, choose_product
+from .scatters import choose_scatter
 from .shared_products import choose_shared_product
 from .sweeps import choose_vectors, kept_rows, sweep
 from .tiles import Transpose, choose_transpose
@@ -98,7 +99,7 @@ def _emit_nest(
     frame = Frame(writer, lanes, scalars.hidden_zero, nest, memories, offsets, axis)
     cycles = _cycles(frame, target.lanes(widest))
     if target.is_gpu:
-        plan = choose_shared_product(frame) or Crews(frame)
+        plan = choose_shared_product(frame) or choose_scatter(frame) or Crews(frame)
         return lambda: (plan.run(), cycles)
     if tiling := _choose_tiling(frame, target):
         loops, point = tiling.loops(), tiling.run

@@ -107,6 +107,9 @@ class Writer:
             return a if op == "divui" else 0
         return symbol(self.pure(f"arith.{op} {self.index(a)}, {self.index(b)} : index"))
 
+    def quotient_and_rest(self, a: Size, b: Size) -> tuple[Size, Size]:
+        return self.index_op("divui", a, b), self.index_op("remui", a, b)
+
     def is_below(self, a: Size, b: Size) -> Register:
         name = self.pure(f"arith.cmpi ult, {self.index(a)}, {self.index(b)} : index")
         return Register(self, name, bool_, 1)

@@ -88,14 +88,18 @@ class Point:
     def _stride(self, view: Node) -> Size:
         return 0 if self.frame.axis is None else self.frame.nest.strides[view][self.frame.axis]
 
+    def positions(self, view: Node) -> list[Size]:
+        """What the indices choose on the view's first axes."""
+        if not (indices := self.frame.nest.indices.get(view)):
+            return []
+        frame, scalar = self.frame, Point(replace(self.frame, axis=None, lanes=1), self.index)
+        pairs = zip(indices, view.attrs["layout"].shape)
+        return [frame.writer.position(maximum(minimum(scalar[x], frame.integer(n - 1)), 0)) for x, n in pairs]
+
     def _address(self, view: Node) -> Size:
-        frame, layout = self.frame, view.attrs["layout"]
-        address = frame.address(view, self.index)
-        if indices := frame.nest.indices.get(view):
-            scalar = Point(replace(frame, axis=None, lanes=1), self.index)
-            for index, size, stride in zip(indices, layout.shape, layout.strides):
-                clamped = maximum(minimum(scalar[index], frame.integer(size - 1)), 0)
-                address += stride * frame.writer.position(clamped)
+        address = self.frame.address(view, self.index)
+        for position, stride in zip(self.positions(view), view.attrs["layout"].strides):
+            address += stride * position
         return address
 
     def _compute(self, node: Node) -> Register:

@@ -12,6 +12,8 @@ from .nest import Nest
 from .point import Index
 from .vectors import Memory
 
+WARP = 32  # threads, whose loads go to memory together
+
 
 def barrier(writer: Writer) -> None:
     """Every thread of the workgroup must reach it."""

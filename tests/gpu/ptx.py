@@ -11,6 +11,7 @@ from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 _KINDS = {"b": "u", "u": "u", "s": "i", "f": "f"}
@@ -47,6 +48,7 @@ _ARITHMETIC = {
     "mov": lambda a: a,
     "cvta": lambda a: a,
 }
+_FACTORS = {("m16n8k16", "f16"): "f2", ("m16n8k16", "bf16"): ml_dtypes.bfloat16, ("m16n8k8", "tf32"): "f4"}
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _UNKNOWN_MODIFIERS = {"rm", "rp", "rz", "rna", "sat", "cc", "approx", "full", "ftz", "clamp", "f16x2"}
 
@@ -257,6 +259,24 @@ class Launch:
             marks.reshape(self.count // self.threads, -1)[blocks[:: self.threads]] = _NOBODY
 
     _barrier = _bar
+
+    def _mma(self, instruction, type, results, left, right, addends):
+        """Thread `4 * group + member` of a warp holds a word of row `group` in each block of 8 rows."""
+        _, _, shape, _, _, _, element, *_ = instruction.modifiers
+        if (shape, element) not in _FACTORS or instruction.modifiers[3:6] != ["row", "col", "f32"]:
+            raise NotImplementedError(".".join(instruction.modifiers))
+        if (np.bincount(self.active // WARP) % WARP).any():
+            raise Fault("an mma that some threads of a warp do not reach")
+
+        def block(register):
+            words = self.get(register, "b32") & (0xFFFFE000 if element == "tf32" else 0xFFFFFFFF)
+            return words.view(_FACTORS[shape, element]).astype("f8").reshape(len(words) // WARP, 8, -1)
+
+        columns = np.concatenate(list(map(block, right)), 2).transpose(0, 2, 1)
+        halves = (np.concatenate(list(map(block, left[half::2])), 2) @ columns for half in (0, 1))
+        sums = [half[:, :, odd::2].ravel() for half in halves for odd in (0, 1)]
+        for register, value in zip(results, [x + self.get(old, "f32") for x, old in zip(sums, addends)]):
+            self.put(register, value, "f32")
 
     def _mov(self, instruction, type, result, source):
         if isinstance(source, list):

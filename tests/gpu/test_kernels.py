@@ -8,7 +8,7 @@ import torch
 from modes import array
 
 import compiled_grad as cg
-from compiled_grad.passes.emit import emit, shared_products, workgroups
+from compiled_grad.passes.emit import emit, shared_products, slabs, workgroups
 from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.target import GPU
 
@@ -98,7 +98,7 @@ def test_a_product_reads_each_element_once_for_a_tile(launches, transposed):
 
 def test_the_interpreter_finds_a_missing_barrier(launches, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("COMPILED_GRAD_CACHE", str(tmp_path))  # which cannot know of this patch
-    monkeypatch.setattr(shared_products, "barrier", lambda writer: None)
+    monkeypatch.setattr(slabs, "barrier", lambda writer: None)
     launches(cg.matmul, (9, 9), (9, 9))
     assert "a race in shared memory" in capsys.readouterr().err
 
