@@ -23,13 +23,12 @@ from ..passes.emit.prefetch import LINE_BYTES
 from ..passes.emit.scratch import padded_size
 from . import cuda
 from .lifetimes import retain
+from .pool import Pool
 from .queue import Queue, Resident, drop_host_copy
 from .stack import require_stack
 
-_MAPPED = (
-    int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE),
-    int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING),
-)
+_MEMORY = int(iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE)
+_USAGE = int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING)
 _ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
 _BYTES = np.dtype(np.uint8)
 _LARGE_BYTES = 64 << 10
@@ -53,11 +52,7 @@ def _device(driver: str) -> Any:
     # Under mpirun, IREE would start an MPI of its own, and fail where it finds no `libmpi.so`.
     hidden = {name: os.environ.pop(name) for name in _SIGNS_OF_MPI if name in os.environ}
     try:
-        if driver.startswith("local"):
-            return retain(iree.get_device(driver))
-        uri = f"cuda://{cuda.choose_gpu()}" if driver == "cuda" else driver
-        # A GPU's driver is slow to allocate, and waits for all work before it frees.
-        return retain(iree.get_driver(uri).create_device_by_uri(uri, allocators=["caching"]))
+        return retain(iree.get_device(f"cuda://{cuda.choose_gpu()}" if driver == "cuda" else driver))
     except (OSError, RuntimeError, ValueError) as error:
         raise ProgramError(
             f"there is no {driver} device: {str(error).split(';', 1)[-1].strip()}",
@@ -136,7 +131,7 @@ class Memory:
         try:
             if count >= _LARGE_BYTES:
                 return self.buffer_over(_uninitialized(count))
-            return self._allocator.allocate_buffer(*_MAPPED, count)
+            return self._allocator.allocate_buffer(_MEMORY, _USAGE, count)
         except (RuntimeError, MemoryError):
             raise _out_of_memory(count) from None
 
@@ -201,6 +196,7 @@ class GpuMemory(Memory):
     def __init__(self, target: str) -> None:
         super().__init__(target)
         self._enter = partial(usable_driver, target)
+        self._pool = Pool(self.allocate_bytes)
         self.queue = Queue(self.device, self._allocate, self._enter)
 
     def _allocate(self, kind: int, usage: int, count: int) -> Any:
@@ -214,14 +210,19 @@ class GpuMemory(Memory):
     def empty_cache(self) -> None:
         """Hand the buffers that nothing holds back to the driver."""
         self.queue.synchronize()
-        self._allocator.trim()
+        self.queue.drop_staging()
+        self._pool.clear()
 
     def allocate_bytes(self, count: int) -> Any:
         return self._allocate(*_ON_DEVICE, count)
 
+    def _handle(self, type: Type) -> tuple[Memory, Any, object]:
+        lease = self._pool.lend(int(type.nbytes))
+        return self, lease.buffer, lease
+
     def allocate(self, type: Type) -> Storage:
         storage = Storage(None, type)
-        storage.buffer = self, self.allocate_bytes(_padded_bytes(type))
+        storage.buffer = self._handle(type)
         drop_host_copy(storage)
         return storage
 
@@ -244,8 +245,7 @@ class GpuMemory(Memory):
 
     def _adopt(self, storage: Storage) -> None:
         """A small tensor stays on the host too, which may well set it before each call."""
-        buffer = self.allocate_bytes(_padded_bytes(storage.type))
-        storage.data, storage.buffer = storage.data, (self, buffer)
+        storage.data, storage.buffer = storage.data, self._handle(storage.type)
         self.queue.upload(storage)
         if int(storage.type.nbytes) >= _LARGE_BYTES:
             drop_host_copy(storage)

@@ -2,7 +2,7 @@
 
 import atexit
 import contextlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,12 +12,14 @@ import numpy as np
 from ..ir.eager.storage import Storage
 from ..ir.errors import ProgramError
 from ..ir.types import Array, Type
-from ..passes.emit.scratch import padded_size
+from ..passes.emit.commands import MAILBOX_BYTES
 from .call_lock import CallLock
+from .pool import size_class
 
 _STAGING = int(iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE)
 _MAPPED = int(iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING)
 _MOST_CALLS = 8  # that the host may be ahead by: each holds its buffers until it has run
+_LARGEST_KEPT = 32 << 20  # bytes of a staging buffer: the system cannot page those out
 _HOST_COPY: Any = vars(Storage)["data"]
 
 
@@ -32,7 +34,7 @@ class Resident(Storage):
 
     @property
     def data(self) -> Array:
-        memory, buffer = self.buffer
+        memory, buffer, _ = self.buffer
         with memory.queue.calls.lock:
             if _HOST_COPY.__get__(self) is None:
                 _HOST_COPY.__set__(self, memory.queue.download(buffer, self.type))
@@ -52,7 +54,7 @@ def drop_host_copy(storage: Storage) -> None:
 
 
 class Queue:
-    """Each piece of work waits for the one before. `last` holds the newest one's fence.
+    """Each piece of work waits for the one before. `last` holds the newest one's fence, and a mailbox.
 
     A module replaces that fence itself, so no Ctrl-C can come between its work and the record of it.
     """
@@ -60,22 +62,22 @@ class Queue:
     def __init__(self, device: Any, allocate: Callable[[int, int, int], Any], enter: Callable[[], object]):
         self._device, self._allocate, self._enter = device, allocate, enter
         self.calls = CallLock()  # one for all of the device's contexts
-        self.last = _list_of(iree.HalFence(0))
+        self._mailbox = allocate(_STAGING, _MAPPED, MAILBOX_BYTES)
+        self._staging = defaultdict[int, deque[tuple[Any, Any]]](deque)  # each with the fence of its last use
+        self._follow(iree.HalFence(0))
         self._running = deque[Any](maxlen=_MOST_CALLS)
         atexit.register(self._finish)
 
     def upload(self, storage: Storage) -> None:
         """Into its buffer. The array may change as soon as this returns."""
-        with self._entered():
-            array, nbytes = storage.data, int(storage.type.nbytes)
-            staging = self._allocate(_STAGING, _MAPPED, padded_size(nbytes))
+        with self._entered(), self._staged(nbytes := int(storage.type.nbytes)) as staging:
+            array = storage.data
             np.ndarray(array.shape, array.dtype, staging.map())[...] = array
             self.copy(staging, 0, storage.buffer[1], nbytes)
             storage.__class__ = Resident
 
     def download(self, buffer: Any, type: Type) -> Array:
-        with self._entered():
-            staging = self._allocate(_STAGING, _MAPPED, padded_size(int(type.nbytes)))
+        with self._entered(), self._staged(int(type.nbytes)) as staging:
             self.copy(buffer, 0, staging, int(type.nbytes))
             self.synchronize()
             return np.ndarray(type.shape, type.dtype.numpy, staging.map()).copy()
@@ -88,7 +90,7 @@ class Queue:
             commands.copy(source, target, start, 0, nbytes, end=True)
             done = iree.HalFence.create_at(self._device.create_semaphore(0), 1)
             self._device.queue_execute(commands, self._fence(), done)
-            self.last = _list_of(done)
+            self._follow(done)
 
     def note_call(self) -> None:
         """After each. It waits only if the host is too far ahead."""
@@ -101,6 +103,26 @@ class Queue:
         with self._entered():
             self._fence().wait()
             self._running.clear()
+
+    def drop_staging(self) -> None:
+        with self.calls.lock:
+            self._staging.clear()
+
+    @contextlib.contextmanager
+    def _staged(self, nbytes: int) -> Iterator[Any]:
+        """Memory that both the host and the device can reach, and that no queued work uses."""
+        kept = self._staging[size := size_class(nbytes)]
+        is_free = kept and kept[0][1].wait(timeout=0)
+        buffer = kept.popleft()[0] if is_free else self._allocate(_STAGING, _MAPPED, size)
+        yield buffer
+        if size <= _LARGEST_KEPT:
+            kept.append((buffer, self._fence()))
+
+    def _follow(self, fence: Any) -> None:
+        last = iree.VmVariantList(2)
+        last.push_ref(fence)
+        last.push_ref(self._mailbox)
+        self.last = last
 
     def _fence(self) -> Any:
         return self.last.get_as_object(0, iree.HalFence)
@@ -120,9 +142,3 @@ class Queue:
     def _finish(self) -> None:
         with contextlib.suppress(ProgramError):
             self.synchronize()
-
-
-def _list_of(fence: Any) -> Any:
-    result = iree.VmVariantList(1)
-    result.push_ref(fence)
-    return result

@@ -24,7 +24,7 @@ class Spares:
     """One thread's spare results: two of each, since `loss = step()` holds the last during a call."""
 
     def __init__(self, memory: Memory, types: dict[int, Type]) -> None:
-        self._are_kept = not memory.queue  # a GPU's allocator has spares of its own
+        self._are_kept = not memory.queue  # a GPU has a pool
         count = 2 * (sum(int(type.nbytes) for type in types.values()) <= _MOST_BYTES)
         self._memory = memory
         self._results = [(number, type, deque[_Spare](maxlen=count)) for number, type in types.items()]

@@ -14,6 +14,7 @@ from .scratch import padded_size
 
 RESOURCE = "!stream.resource<external>"
 SCRATCH, QUEUE = "%scratch", "%queue"
+MAILBOX_BYTES = 16
 _WIDEST_WAVE = 8
 
 
@@ -59,7 +60,8 @@ class Commands:
     """The dispatches that wait to be submitted.
 
     If `queued`, `QUEUE` is a list that holds the timepoint of the device's last work, which each submission
-    follows and replaces. Otherwise the host waits for each.
+    follows and replaces, and a mailbox: memory that the host can see.
+    Otherwise the host waits for each.
     """
 
     def __init__(self, writer: Writer, is_gpu: bool, queued: bool) -> None:
@@ -110,21 +112,25 @@ class Commands:
         return True
 
     def read(self, buffer: Range) -> Register:
-        return self.fetch(buffer)()
+        return self.fetch(buffer, 0)()
 
-    def fetch(self, buffer: Range) -> Callable[[], Register]:
-        """Copy its first int64 to memory that the host can see. What this returns waits for it."""
+    def fetch(self, buffer: Range, slot: int) -> Callable[[], Register]:
+        """Copy its first int64 to a slot of the mailbox. What this returns waits for it."""
         writer, source = self.writer, self._type(buffer.resource)
-        start, zero, eight = map(writer.index, (buffer.offset, 0, 8))
-        staging = f"!stream.resource<staging>{{{eight}}}"
-        memory = writer.effect(f"stream.resource.alloc uninitialized : {staging}")
+        start, place, eight = map(writer.index, (buffer.offset, 8 * slot, 8))
+        staging = f"!stream.resource<staging>{{{writer.index(MAILBOX_BYTES)}}}"
+        memory = writer.effect(
+            f"util.list.get {QUEUE}[{writer.index(1)}] : !util.list<?> -> !stream.resource<staging>"
+            if self._queued
+            else f"stream.resource.alloc uninitialized : {staging}"
+        )
         with self._executing({buffer.resource: source, memory: staging}, copies=True) as done:
-            places = f"{buffer.resource}_[{start}], {memory}_[{zero}], {eight}"
+            places = f"{buffer.resource}_[{start}], {memory}_[{place}], {eight}"
             writer.line(f"stream.cmd.copy {places} : {source} -> {staging}")
 
         def arrived() -> Register:
             ready = writer.effect(f"stream.timepoint.await {done} => {memory} : {staging}")
-            number = writer.effect(f"stream.resource.load {ready}[{zero}] : {staging} -> i64")
+            number = writer.effect(f"stream.resource.load {ready}[{place}] : {staging} -> i64")
             return Register(writer, number, int64, 1)
 
         return arrived

@@ -192,7 +192,7 @@ class _Host:
                 status = node.args[0]
                 if self._queued:
                     self._commands.submit()
-                    self._verdict = self._commands.fetch(self._ranges[status])
+                    self._verdict = self._commands.fetch(self._ranges[status], 1)
             elif node.op == "kernel" and STEP in self.symbols:
                 number = self.writer.index(next(self._steps))
                 chosen = self.writer.pure(f"arith.cmpi eq, {self.writer.symbols[STEP]}, {number} : index")
