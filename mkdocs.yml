@@ -18,6 +18,7 @@ nav:
   - compiling.md
   - python-state.md
   - loops.md
+  - simulation.md
   - training.md
   - distributed.md
   - transforms.md

@@ -27,6 +27,7 @@ from .autograd.missing import why_no_grad
 from .autograd.modes import (
     enable_grad,
     inference_mode,
+    is_anomaly_enabled,
     is_grad_enabled,
     no_grad,
     on_overwrite,
@@ -96,6 +97,7 @@ __all__ = [
     "get_default_device",
     "get_num_threads",
     "inference_mode",
+    "is_anomaly_enabled",
     "is_autocast_enabled",
     "is_grad_enabled",
     "jit",

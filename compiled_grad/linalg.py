@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from .core.names import unknown_name
 from .ir.errors import ProgramError
+from .ops.anomalies import watch_all
 from .ops.decompositions import (
     cond,
     eigh,
@@ -88,6 +89,7 @@ __all__ = [
 ]
 
 LinAlgError = ProgramError
+watch_all(globals())
 
 
 if not TYPE_CHECKING:

@@ -11,6 +11,7 @@ from .ir.primitives.elementwise import absolute, eq, exp, log, minimum, scale, s
 from .ir.primitives.elementwise import log1p as _log1p
 from .ir.types import float64
 from .ops import FUNCTIONS, bessel, transcendental
+from .ops.anomalies import watch_all
 from .ops.floats import is_infinite, negated_where
 from .ops.math import xlogy as _xlogy
 from .ops.orthogonal import chebyshev, family
@@ -138,6 +139,7 @@ for _letter, _before in zip("tuvw", (lambda x: x, lambda x: 0, lambda x: 1, lamb
 globals().update(_MADE)
 __all__ = ["entr", "erfcx", "log_ndtr", "ndtr", "ndtri", "xlog1py", "zeta"]
 __all__ += list(_MADE)
+watch_all(globals())
 
 
 if not TYPE_CHECKING:

@@ -50,6 +50,8 @@ class Context(threading.local):
     is_compiling = is_exporting = False  # what `compiler` tells the user's code
     is_eager = False  # whether compiled functions are just called
     forward_mode = False  # whether `jvp` is running its function, so that a loop keeps no tape
+    anomalies = False  # whether ops warn when they make a NaN or an infinity
+    op: Any = None  # then, inside one: its name, and the iterations that it runs in
     transposing = False  # whether `jvp` will differentiate this backward with respect to its cotangents
 
 

@@ -53,5 +53,5 @@ def interpret(graph: Graph, *arguments: Array) -> list[Array]:
 
 def _evaluate(node: Node, operands: Sequence[Any]) -> Any:
     result = node.primitive.evaluate(*operands, **node.attrs)
-    is_raw = node.kind in ("view", "region")
+    is_raw = node.kind in ("view", "region") or node.type.results
     return result if is_raw else np.asarray(result, node.type.dtype.numpy, order="C")

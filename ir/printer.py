@@ -63,7 +63,7 @@ def _graph_lines(
 
 def _values(node: Node, results: dict[int, Node]) -> list[Node | None]:
     """What stands before the `=`. A result that nothing takes has no node."""
-    if node.kind == "region":
+    if node.kind == "region" or node.type.results:
         return [results.get(position) for position in range(len(node.type.results))]
     return [] if node.is_effect else [node]
 

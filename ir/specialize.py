@@ -34,6 +34,8 @@ def specialize(item: Any, sizes: Mapping[str, Size]) -> Any:
             return item.substitute(sizes)
         case Type():
             return Type(tuple(substitute(size, sizes) for size in item.shape), item.dtype)
+        case (Type(), *_):
+            return tuple(specialize(type, sizes) for type in item)
         case Graph():
             graph = Graph()
             new = {node: graph.input(specialize(node.type, sizes), node.location) for node in item.inputs}

@@ -63,9 +63,9 @@ def verify(graph: Graph, after: str = "", forms: Iterable[NormalForm] = ()) -> N
             verify(node.attrs["body"], after)
             if problem := _problem_of_region(node):
                 raise fault(node, problem)
-            untaken.update((node, position) for position in range(len(node.type.results)))
-        elif not primitive.effect:
+        elif not (primitive.effect or node.type.results):
             defined.add(node)
+        untaken.update((node, position) for position in range(len(node.type.results)))
     for node in [*graph.outputs, *graph.updates.values()]:
         if node not in defined:
             raise fault(node, "is a result but is not defined")

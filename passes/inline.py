@@ -41,6 +41,8 @@ def _apply(node: Node, operands: list[Any]) -> Any:
         return iterate(operands, node.attrs) if context.graph else _evaluate_loop(operands, **node.attrs)
     if node.op == "call":
         return add_call(operands, node.attrs) if context.graph else inline(node.attrs["body"], operands)
+    if node.op == "callback":
+        return add_call(operands, node.attrs, node.op) if context.graph else _call_back(node, operands)
     if node.op == "result":
         return operands[0][node.attrs["position"]]
     if node.op == "update":
@@ -48,6 +50,11 @@ def _apply(node: Node, operands: list[Any]) -> Any:
         base.store(node.attrs["layout"], operands[0], operands[1:], node.attrs.get("accumulate", False))
         return base.finish()
     return apply(node.op, *operands, **node.attrs)
+
+
+def _call_back(node: Node, operands: Sequence[Value]) -> list[Value]:
+    arrays = node.primitive.evaluate(*(x.data for x in operands), **node.attrs)
+    return [apply("constant", value=np.array(array, order="C")) for array in arrays]
 
 
 def iterate(operands: Sequence[Value], attrs: dict[str, Any]) -> list[Value]:

@@ -72,7 +72,7 @@ class _Simplifier(Rewriter):
         return node
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
-        if node.is_effect or node.kind == "region":
+        if node.is_effect or node.kind == "region" or node.type.results:
             return None
         if is_carried(node) and at_most(args[0].attrs["times"], 0):
             return args[0].args[node.attrs["position"]]  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from typing import Any
 from ..core import tree
 from ..core.state import State, rewrite_history, write_to_leaf
 from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..guards.origins import Origin, origin_of
 from ..ir.alias import may_overlap
 from ..ir.context import Location, context, setting
 from ..ir.eager.history import OutputStep, Step
@@ -19,9 +20,18 @@ from ..ir.eager.value import Value, full, trail_of
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.sizes import Shape
 from ..ir.types import Type
+from ..ops.anomalies import run_watched
 from ..ops.random import default_state
 from .aliased import tie_to_input
 from .ctx import FunctionCtx, showing
+from .in_python import (
+    METHODS,
+    apply_in_python,
+    call_in_python,
+    move_to_python,
+    runs_in_python,
+    unless_values_are_needed,
+)
 from .kept import NO_OUTPUT, KeepingStep
 from .rerun import Forward
 from .watch import ForwardWatch
@@ -33,6 +43,7 @@ class FunctionStep(KeepingStep):
     """One `apply`. Its parents are the arguments' histories, and its derivative is the user's `backward`."""
 
     __slots__ = ("inputs", "outputs")
+    is_op = True
 
     def __init__(
         self, forward: Forward, ctx: FunctionCtx, parents: Sequence[Step | None], outputs: Sequence[Any]
@@ -56,8 +67,28 @@ class FunctionStep(KeepingStep):
                     returned = _Transposed.apply(function, ctx, self.inputs, *given)
                 else:
                     with setting(transposing=False):  # a backward within it need not start at zero
-                        returned = function.backward(ctx, *given)
+                        returned = self._backward(ctx, given, wanted)
             return self._gradients(returned, wanted)
+
+    def _backward(self, ctx: FunctionCtx, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> Any:
+        function = self.callback.function
+        if not context.graph:
+            return function.backward(ctx, *given)
+        if not runs_in_python(function, "backward"):
+            with unless_values_are_needed(function, ["backward"]):
+                return function.backward(ctx, *given)
+        types = {i: type for i, type in enumerate(self.inputs) if type and wanted[i]}
+
+        def backward(arguments: Any) -> list[Tensor | None]:
+            vars(copy := FunctionCtx(())).update(arguments[0])
+            found = self._gradients(function.backward(copy, *arguments[1]), wanted)
+            return [(x := found[i]) and wrap(x.sum_to(type.shape)) for i, type in types.items()]
+
+        name, arguments = f"{self.name}.backward", (vars(ctx), given)
+        results = map(
+            wrap, call_in_python(name, function.backward, backward, arguments, list(types.values()))
+        )
+        return [next(results) if i in types else None for i in range(len(wanted))]
 
     def _gradients(self, returned: Any, wanted: Sequence[bool]) -> list[Value | None]:
         returned = returned if isinstance(returned, tuple | list) else (returned,)
@@ -102,7 +133,15 @@ def _types(items: Sequence[Any]) -> list[Type | None]:
 
 
 class Function:
-    """Subclass it with static methods `forward` and `backward`, and call `apply`."""
+    """Subclass it with static methods `forward` and `backward`, and call `apply`.
+
+    If they convert tensors to arrays or numbers, a compiled function calls them in Python. A static method
+    `outputs_like` asks for that too: it takes the arguments of `apply`, and returns tensors like its results.
+    """
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "outputs_like"):
+            move_to_python(cls, METHODS)
 
     @staticmethod
     def forward(*args: Any, **keywords: Any) -> Any:
@@ -125,15 +164,26 @@ class Function:
     @classmethod
     def apply(cls, *args: Any, **keywords: Any) -> Any:
         """Call `forward`, and record `backward` as its derivative."""
-        separate = cls.setup_context is not Function.setup_context
-        if separate or keywords:
-            args, keywords = _by_position(cls.forward, args, keywords, takes_ctx=not separate)
-        inputs = [state_of(x) if isinstance(x, Tensor) else None for x in args]
-        forward = Forward(cls, separate, args, keywords, tuple(bool(x and x.history()) for x in inputs))
-        if context.recording and any(forward.needs_input_grad):
-            return _record(forward, inputs)
-        with setting(recording=False, strict=False):
-            return forward.run()[1]
+        if context.anomalies and origin_of(cls) is not Origin.LIBRARY:
+            return run_watched(cls.__name__, functools.partial(Function.apply.__func__, cls), args, keywords)  # type: ignore[attr-defined]
+        if not context.graph:
+            return _apply(cls, args, keywords)
+        if not runs_in_python(cls, "forward"):
+            with unless_values_are_needed(cls, METHODS):
+                return _apply(cls, args, keywords)
+        return apply_in_python(cls, args, keywords)
+
+
+def _apply(function: type[Function], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    separate = function.setup_context is not Function.setup_context
+    if separate or keywords:
+        args, keywords = _by_position(function.forward, args, keywords, takes_ctx=not separate)
+    inputs = [state_of(x) if isinstance(x, Tensor) else None for x in args]
+    forward = Forward(function, separate, args, keywords, tuple(bool(x and x.history()) for x in inputs))
+    if context.recording and any(forward.needs_input_grad):
+        return _record(forward, inputs)
+    with setting(recording=False, strict=False):
+        return forward.run()[1]
 
 
 def _record(forward: Forward, inputs: Sequence[State | None]) -> Any:

@@ -106,14 +106,23 @@ class set_grad_enabled(Switch):
         super().__init__(_grad_mode(mode))
 
 
-class set_detect_anomaly(Mode):
-    """Does nothing: errors in backward always name the forward's line, and NaNs are not looked for."""
+class detect_anomaly(Mode):
+    """Warn, with its line and iteration, when an op or its derivative first makes a NaN or an infinity."""
+
+    def __init__(self, check_nan: bool = True) -> None:
+        self._modes = {"anomalies": bool(check_nan)}
+
+
+class set_detect_anomaly(Switch):
+    """As `detect_anomaly`, but it takes effect at once, and until the end of the block if there is one."""
 
     def __init__(self, mode: bool = True, check_nan: bool = True) -> None:
-        self._modes = {}
+        super().__init__({"anomalies": bool(mode and check_nan)})
 
 
-detect_anomaly = set_detect_anomaly
+def is_anomaly_enabled() -> bool:
+    """Whether ops on this thread warn of a NaN or an infinity."""
+    return context.anomalies
 
 
 def is_grad_enabled() -> bool:

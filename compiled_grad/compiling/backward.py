@@ -229,7 +229,9 @@ class History:
         code, keeps_history = step.code, context.recording
         # Only a backward that keeps history can run a Function's forward again.
         reached = code and [code.objects, Forward.run if keeps_history else None]
-        call = Call((context.autocast, key, *kinds), given, reached, [], list, [run], sizes)
+        call = Call(
+            ((context.autocast, context.anomalies), key, *kinds), given, reached, [], list, [run], sizes
+        )
         if symbols:
             call = call._replace(symbols=lambda _: symbols)
         else:

@@ -14,6 +14,7 @@ from ..ir.eager.storage import Storage
 from ..ir.errors import Error, ProgramError
 from ..ir.graph import PRIMITIVES
 from ..passes.autodiff.backward import Ancestry
+from ..runtime.callbacks import Raised
 from ..runtime.spares import Spares
 from .outcome import Outcome, Steps
 from .program import Program
@@ -130,12 +131,13 @@ class Binding:
             result = outcome.finish(objects)
             if self._lasting is None:
                 self._lasting = outcome.lasting()
-            elif program.only_returns_tensors and not written:
+            elif program.only_returns_tensors and not (written or self._executable.may_warn):
                 self._replay = Replay(program, outcome)
             if outcome.is_settled and self._stamp is not stamps.gradients.now:
                 self._note_gradients()
         for finisher in program.finishers:
             finisher.finish()
+        self._executable.warn()
         return result
 
     def repeat(self, states: list[Any], objects: Sequence[Any]) -> Any:
@@ -157,7 +159,11 @@ class Binding:
     def _invoke(self, fresh: list[Storage]) -> None:
         try:
             self._executable.invoke(self._kept, fresh, self.program.sizes)
+        except Raised as raised:
+            self._executable.warn()
+            raise raised.error from raised.error.__cause__
         except Error:
+            self._executable.warn()
             raise  # a check, which runs before any write
         except Exception as error:
             for storage in self._written:

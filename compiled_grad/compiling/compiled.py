@@ -144,7 +144,8 @@ class Compiled:
         return context.strict if self._strict is None else self._strict
 
     def _modes(self) -> Hashable:
-        return context.recording, self._is_strict(), default.dtype, context.autocast, context.forward_mode
+        modes = context.autocast, context.forward_mode, context.anomalies
+        return context.recording, self._is_strict(), default.dtype, modes
 
     def _call(self, arguments: Arguments, dynamic: DynamicCall | None) -> Call:
         def run(as_arrays: bool, snapshot: Snapshot, walked: Walk) -> Any:

@@ -75,6 +75,7 @@ class Program:
             callbacks = self.history.callbacks
             self.needs_objects |= bool(callbacks and any(kind == "object" for kind, _ in callbacks.leaves))
         self.assumed = list(_assumed(snapshot, trace.states[:fresh]))
+        self._handed = _handed(trace, snapshot)
         self.dimensions = trace.dimensions
         if self.dimensions:
             visible = [storage.data for storage in recipe.visible().values()]
@@ -128,7 +129,7 @@ class Program:
                 value, expected = getattr(value, "_state", None), states[expected]
             if not holders.is_same(value, objects[expected] if kind == "object" else expected):
                 return False
-        return True
+        return not self._handed or all(objects[number] is item for number, item in self._handed)
 
     def concrete(self, item: Any) -> Any:
         """A type or a layout of the trace, as it is in the call."""
@@ -241,6 +242,14 @@ def _assumed(snapshot: Snapshot, arguments: Sequence[State]) -> Iterator[tuple[i
             yield holder, key, "object", snapshot.index[id(value)]
         elif isinstance(value, Tensor) and value._state in arguments:
             yield holder, key, "state", arguments.index(value._state)
+
+
+def _handed(trace: ProgramTrace, snapshot: Snapshot) -> list[tuple[int, Any]]:
+    """The graph's callbacks hold these very objects, so equal ones will not do."""
+    if not trace.handed:
+        return []
+    trace.handed.require_unchanged()
+    return [(snapshot.index[id(x)], x) for x in trace.handed.objects if snapshot.has_reached(x)]
 
 
 def _writes(graph: Graph) -> dict[int, dict[Layout, Location]]:

@@ -16,7 +16,7 @@ from ..core.tensor import Tensor
 from ..guards.holders import is_same
 from ..guards.reach import Identity, Reach, walk
 from ..guards.snapshot import Snapshot
-from ..guards.walk import Names, Walk
+from ..guards.walk import RUNS_IN_PYTHON, Names, Walk
 from ..ir.context import context, here, setting
 from ..ir.errors import ProgramError, render
 from ..ir.locks import new_lock
@@ -31,7 +31,7 @@ from .trace import ProgramTrace
 
 _SIZES_KEPT = 64
 _WARN_AT = 8  # traces
-_MODES = ("recording", "autocast")  # those that a function can change for good
+_MODES = ("recording", "autocast", "anomalies")  # those that a function can change for good
 
 
 class Match(NamedTuple):
@@ -139,7 +139,7 @@ class Programs:
         return None
 
     def _cached_or_new(self, call: Call, looked: tuple[Walk, Reach] | None) -> Match:
-        """A trace may show a counter or a computed name, or fill a cache. Then another follows."""
+        """A trace may show a counter, a computed name or a callback, or fill a cache. Another follows."""
         has_filled, constants = False, set(self._constants)
         while True:
             (walked, reach), looked = looked or self._look(call), None
@@ -153,6 +153,8 @@ class Programs:
             try:
                 general, snapshot = self._trace(call, walked, reach)
             except Exception:
+                if not walked.skips.issuperset(RUNS_IN_PYTHON):
+                    continue
                 if self._counters <= self._constants:
                     self._constants = constants
                     raise
@@ -163,7 +165,7 @@ class Programs:
                     "the function changes what a `functools.lru_cache` holds on each call",
                     help="give the cache more room, or clear it outside",
                 )
-            has_learned = len(walked.names) > len(self._names)
+            has_learned = len(walked.names) > len(self._names) or not walked.skips.issuperset(RUNS_IN_PYTHON)
             if has_learned or snapshot.has_filled_caches or not snapshot.counters <= self._counters:
                 has_filled, self._names = snapshot.has_filled_caches, walked.names
                 self._counters |= snapshot.counters

@@ -32,6 +32,7 @@ from ..ir.layout import Layout, contiguous, dense
 from ..ir.primitives.elementwise import ne
 from ..ir.primitives.memory import constant
 from ..ir.sizes import symbol
+from ..ir.specialize import specialize
 from ..ir.types import Array, Type, bool_
 from ..ops.exchange import from_numpy
 from ..passes.loops.invariants import mentioned
@@ -166,6 +167,13 @@ class ProgramTrace(Trace):
                 require_none(ne(value, constant(value=self._answers[key])), message)
         return self._answers[key]
 
+    def _example(self, input: int) -> Array:
+        node = self.contents.result.inputs[input]
+        return self._source(node).read(self.states, specialize(node.type, self._sizes), self._sizes)
+
+    def example_sizes(self) -> Sizes:
+        return self._sizes
+
     def _source(self, input: Node) -> GuardedInput:
         member = self.buffers[self.contents.result.inputs.index(input)].members[0]
         return GuardedInput(member.index, member.layout.offset, member.index < self._arguments)
@@ -276,11 +284,12 @@ class ProgramTrace(Trace):
         self.states, self.proxies, self._index, self._shared, self._at_once = [], {}, {}, {}, []
         self._pinned, self.snapshot, self._forms, self.provided = set(), None, {}, {}
         self.originals, self.outer_steps, self.inherited = {}, {}, set()
+        self.handed, self._examples = None, {}
         for entry in self.captures.values():
             entry.grad = entry.proxy.grad = None
 
     def run(self, function: Callable[[], Any]) -> Any:
-        with self.inside(), setting(location=None, is_compiling=True):
+        with self.inside(), setting(location=None, op=None, is_compiling=True):
             for state in self._at_once:  # those that share a history must all be in it before a write
                 self.proxy(state)
             return function()

@@ -50,7 +50,7 @@ def fori_loop(
         else:
             carry.set(body_fun(weakened(index + first), carry.get()))
 
-    run_iterations("fori_loop", body_fun, times, iteration, limit, checkpoints=slots)
+    run_iterations("fori_loop", body_fun, times, iteration, limit, checkpoints=slots, first=first)
     return carry.get()
 
 
@@ -163,7 +163,9 @@ def cond(
 
     limits = holds.long(), (~holds).long()
     for branch, limit in zip((true_fn, false_fn), limits):
-        run_iterations("cond", (branch, operands), 1, lambda _, branch=branch: iteration(branch), limit)  # type: ignore[misc]
+        run_iterations(
+            "cond", (branch, operands), 1, lambda _, branch=branch: iteration(branch), limit, first=None
+        )  # type: ignore[misc]
     return made[0].get()
 
 

@@ -82,6 +82,10 @@ class BodyTrace(Trace):
         with self.outside():
             return self.parent.position(value) if self.parent else None
 
+    def _outer_example(self, value: Value) -> Array:
+        with self.outside():
+            return self.parent.examples([value])[0] if self.parent else np.array(value.data)
+
     def evaluate(self, value: Value, sources: Sources) -> Array:
         """Compute it outside too, and ask there."""
         graph = self.contents.graph_of(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -24,8 +24,8 @@ from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.graph import Node
 from ..ir.primitives.control import UNBOUNDED
 from ..ir.primitives.memory import copy
-from ..ir.sizes import Size, at_most
-from ..ir.types import Type, int64
+from ..ir.sizes import Size, at_most, substitute, symbols
+from ..ir.types import Array, Type, int64
 from ..ops.selected import SelectionLink
 from ..passes.autodiff.backward import Ancestry, Seeds, upstream
 from ..passes.autodiff.scope import Iterations, LoopScope
@@ -77,6 +77,15 @@ class LoopTrace(BodyTrace, LoopScope):
         if outer not in self._changing:
             self._assumed[outer] = self._outer_position(Value(outer, Variable(outer).whole))
         return self._assumed.get(outer)
+
+    def _example(self, input: int) -> Array:
+        outer = list(self.storages)[input]
+        return self._outer_example(Value(outer, Variable(outer).whole))
+
+    def example_sizes(self) -> Mapping[str, int]:
+        sizes, iterations = super().example_sizes(), self.iterations
+        first = int(substitute(iterations.times, sizes)) - 1 if iterations.reverse else 0
+        return {**sizes, **dict.fromkeys(symbols([iterations.index]), first)}
 
     def _shared_input(self, input: int) -> Value:
         outer = list(self.storages)[input]

@@ -27,7 +27,7 @@ from ..ir.errors import UnsupportedError
 from ..ir.graph import Node
 from ..ir.layout import contiguous, inverse_order
 from ..ir.sizes import Size
-from ..ir.types import NOTHING, Type, int64
+from ..ir.types import NOTHING, Array, Type, int64
 from ..ops.yielding import digits, weakened
 from ..passes.autodiff.backward import Anchor, Seeds, backpropagate, unanchored, upstream
 from ..passes.vmap import shared_write
@@ -121,6 +121,10 @@ class TransformTrace(BodyTrace):
     def _position(self, input: int) -> Size | None:
         return None if input in self.body.mapped else self._outer_position(self._given[input])
 
+    def _example(self, input: int) -> Array:
+        given = self._outer_example(self._given[input])
+        return given[0, ...] if input in self.body.mapped else given
+
     def _shared_input(self, input: int) -> Value:
         if input in self.body.mapped or input not in self._given:
             raise NoValue(f"may differ between the runs of the body of {self.name}")
@@ -178,6 +182,8 @@ class TransformTrace(BodyTrace):
     ) -> tuple[dict[State, State], list[Value]]:
         """Compute these outside, under vmap a batch of each, and repeat there all that the body did."""
         self.require_unmoved()
+        if self.handed:
+            self.handed.require_unchanged()
         if self.body.batch_size is not None:
             self._require_grads_unused()
         hooks, size = self.new_hooks(), self.body.batch_size

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,10 +19,14 @@ from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value
 from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError, UnsupportedError
+from ..ir.graph import Graph, Node, ancestors
+from ..ir.interpreter import interpret
 from ..ir.layout import Layout
 from ..ir.sizes import Size
+from ..ir.specialize import specialize
 from ..ir.types import Array
 from ..passes.autodiff.backward import Seeds, backpropagate, upstream
+from ..passes.loops.trim import trim_loops
 from .contents import Contents
 from .number import Formula
 from .state import State, is_read
@@ -73,6 +77,10 @@ class NoValue(Exception):
     """Its text ends "needs a tensor's value, and this one"."""
 
 
+class ValueNeeded(ProgramError):
+    """The error when traced code converts a tensor to an array or a number. A `Function` catches it."""
+
+
 class Trace(Scope, ABC):
     """One run of a function on proxies, and all that tensors and ops can ask of it."""
 
@@ -90,6 +98,11 @@ class Trace(Scope, ABC):
         self.crossings: list[Crossing] = []
         self.finishers: dict[Any, Location] = {}  # see `engine.Finisher`
         self.prints: list[Any] = []
+        self.handed: Any = None  # of the outermost trace: see `guards.handed`
+        self._examples: dict[Node, Array] = {}
+
+    def outermost(self) -> Trace:
+        return self.parent.outermost() if self.parent else self
 
     def proxy(self, state: State) -> State:
         if state.variable.storage.graph is self.graph:
@@ -197,6 +210,26 @@ class Trace(Scope, ABC):
     @abstractmethod
     def evaluate(self, value: Value, sources: Sources) -> Array:
         """What it holds in this call, and in any that the trace is used for. Otherwise raises `NoValue`."""
+
+    def examples(self, values: Sequence[Value]) -> list[Array]:
+        """What they hold in this call: in the first iteration of each loop, and for the first example."""
+        outputs, known = [self.contents.current(x.data) for x in values], self._examples
+        whole, live = self.contents.result, ancestors(outputs, known.__contains__)
+        known |= {x: self._example(i) for i, x in enumerate(whole.inputs) if x in live and x not in known}
+        starts, nodes = list(live & known.keys()), [x for x in whole.nodes if x in live and x not in known]
+        graph = trim_loops.run(specialize(Graph(starts, nodes, outputs), self.example_sizes()))
+        known.update(zip(outputs, interpret(graph, *map(known.__getitem__, starts))))
+        return [known[node] for node in outputs]
+
+    def note_examples(self, values: Sequence[Value], arrays: Sequence[Array]) -> None:
+        self._examples.update(zip((self.contents.current(x.data) for x in values), arrays))
+
+    @abstractmethod
+    def _example(self, input: int) -> Array:
+        """That of one of the graph's inputs."""
+
+    def example_sizes(self) -> Mapping[str, int]:
+        return self.parent.example_sizes() if self.parent else {}
 
     def position(self, value: Value) -> Size | None:
         """What a 0-d integer holds, if that follows from the indices of loops."""

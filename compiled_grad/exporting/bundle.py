@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -14,10 +14,11 @@ from ..ir.alias import may_overlap
 from ..ir.effects import updates
 from ..ir.errors import Place, render
 from ..ir.graph import Graph, Node
-from ..ir.primitives.control import failure
+from ..ir.primitives.control import failure, is_warning
 from ..ir.sizes import Size
 from ..ir.types import Array
 from ..passes.autodiff.split import Borrowed, split
+from ..passes.emit.callbacks import needs_python
 from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
 from . import nesting
@@ -88,6 +89,9 @@ class ModuleFunction:
         arguments = [node for node, feed in zip(graph.inputs, inputs) if isinstance(feed, str)]
         written = [number for number, node in enumerate(arguments) if node in graph.updates]
         graph.outputs += [graph.updates.pop(arguments[number]) for number in written]
+        for node in (node for node in graph.all_nodes() if node.op == "callback"):
+            raise needs_python(node, "an exported module")
+        graph = replace(graph, nodes=[x for x in graph.nodes if not is_warning(x)]).without_dead_nodes()
         return cls(name, graph, inputs, takes, returns, written, list(map(_check, checks(graph))))
 
     def advice(self) -> str:

@@ -11,7 +11,7 @@ import hashlib
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -23,7 +23,7 @@ from .found import Found
 from .holders import is_atom
 from .live import Carried, IsLive, Live, live_entries
 from .signature import signature
-from .walk import Names, Walk
+from .walk import RUNS_IN_PYTHON, Names, Walk
 from .watch import Watch, reference
 
 Argument = tuple[int | str | None, Any]  # an object, after its position or keyword if it is a whole argument
@@ -49,15 +49,19 @@ class Identity:
 
 
 def walk(
-    function: Any, name: str = "", arguments: Sequence[Argument] = (), names: Names | None = None
+    function: Any,
+    name: str = "",
+    arguments: Sequence[Argument] = (),
+    names: Names | None = None,
+    skips: Collection[FunctionType] = RUNS_IN_PYTHON,
 ) -> Walk:
     """The arguments, which must be distinct, are the first objects that it finds."""
-    result = Walk(names)
+    result = Walk(names, skips)
     given = [(key, result.find(item, "an argument")) for key, item in arguments]
     result.call(result.find(function, name), given)
     result.open_tensors()
     result.run()
-    return walk(function, name, arguments, names) if result.is_stale else result
+    return walk(function, name, arguments, names, skips) if result.is_stale else result
 
 
 def tensors_of(walk: Walk) -> list[Found]:

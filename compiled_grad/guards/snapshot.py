@@ -229,6 +229,9 @@ class Snapshot:
         for found, length in self.logged:
             del found.item[length:]
 
+    def has_reached(self, item: Any) -> bool:
+        return id(item) in self._walk.index
+
     def is_log(self, item: Any) -> bool:
         return id(item) in self.index and self.found[self.index[id(item)]].is_log
 

@@ -14,8 +14,9 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from logging import Logger, LoggerAdapter
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -46,13 +47,17 @@ _REFLECTIVE = set(map(id, foreign.REFLECTIVE))
 _ANY: dict[Use, Line] = {ESCAPE: None}
 _ASSIGN, _CALL = Use((), How.ASSIGNED), Use((), How.CALLED)
 
+# The methods of Functions that run in each call, and so need no guard.
+RUNS_IN_PYTHON = weakref.WeakSet[FunctionType]()
+
 
 class Walk:
     """The search from a function and its arguments through code and objects."""
 
-    def __init__(self, names: Names | None = None) -> None:
+    def __init__(self, names: Names | None = None, skips: Collection[FunctionType] = RUNS_IN_PYTHON) -> None:
         """Without `names`, no trace will report any, so a computed name may be any name."""
         self.is_told, self.names = names is not None, Names()
+        self.skips = frozenset(skips)  # the functions whose code it does not read
         self.found: list[Found] = []
         self.index: dict[int, int] = {}  # of each object, by its id
         self.depth = Depth.NAMED  # at least
@@ -351,7 +356,7 @@ class Walk:
 
     def _function(self, found: Found) -> None:
         function, code, origin = found.item, found.item.__code__, origin_of(found.item)
-        if origin is Origin.LIBRARY and _is_op(function):
+        if function in self.skips or (origin is Origin.LIBRARY and _is_op(function)):
             return
         used = uses(code, code.co_filename if origin is Origin.USER else None)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):

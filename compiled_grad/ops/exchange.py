@@ -10,7 +10,7 @@ import numpy as np
 from ..core.branches import assertion_message, failing_answer, is_condition
 from ..core.state import State, tracking
 from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of, wrap
-from ..core.trace import NoValue, Sources
+from ..core.trace import NoValue, Sources, ValueNeeded
 from ..core.weak import ordinary, shadow_of
 from ..ir.context import context, setting
 from ..ir.eager import stamps
@@ -27,17 +27,20 @@ from .registry import function, method
 from .yielding import digits, weak
 
 _READ_OUTSIDE = "return the tensor, and read it outside"
+_CONVERSIONS = ("numpy()", "NumPy", "DLPack", "tolist()", "item()", "float()", "int()")
 # One storage for each piece of NumPy's memory, so that tensors which overlap there are known to.
 _shared: weakref.WeakValueDictionary[tuple[int, int, DType], Storage] = weakref.WeakValueDictionary()
+
+
+def _no_value(reader: str, reason: str, instead: str) -> ProgramError:
+    kind = ValueNeeded if reader in _CONVERSIONS else ProgramError
+    return kind(f"{reader} needs a tensor's value, and {reason}", help=instead)
 
 
 def array_of(tensor: Tensor, reader: str = "this line", instead: str = _READ_OUTSIDE) -> Array:
     """The tensor's memory, to be read at once."""
     if context.graph is not None:
-        raise ProgramError(
-            f"{reader} needs a tensor's value, and while compile, vmap or checkpoint traces there is none",
-            help=instead,
-        )
+        raise _no_value(reader, "while compile, vmap or checkpoint traces there is none", instead)
     state = state_of(tensor)
     return np.asarray(state.variable.storage.view(state.layout))
 
@@ -51,7 +54,7 @@ def values_of(
     try:
         return current_trace().evaluate(read(tensor), sources)
     except NoValue as reason:
-        raise ProgramError(f"{reader} needs a tensor's value, and this one {reason}", help=instead) from None
+        raise _no_value(reader, f"this one {reason}", instead) from None
 
 
 def _key(array: Array, dtype: DType) -> tuple[int, int, DType]:

@@ -14,6 +14,7 @@ from ..ir.eager.history import Rule
 from ..ir.eager.value import Value, with_derivative
 from ..ir.sizes import Symbolic
 from ..ir.types import DType, float64
+from .anomalies import watched
 from .creation import as_tensor
 from .formats import order_like
 from .masked import Masked, through_masks
@@ -92,6 +93,7 @@ def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any],
 def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected: bool = True) -> None:
     """Operators leave operands of other kinds to Python: `x == None` is False."""
     known = (Tensor, int, float, np.ndarray, np.generic, Number, Symbolic)
+    compute = watched(compute, name)
 
     def left(self: Tensor, other: Any) -> Tensor:
         """The operator's op, with this tensor on the left."""

@@ -1,6 +1,7 @@
 """One decorator makes a function an op: `cg.name(x)`, `x.name()`, and if asked `x.name_()`."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -11,6 +12,7 @@ from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
 from ..ir.types import float64
+from .anomalies import run_watched
 from .masked import Masked
 from .promotion import as_dtype, can_cast, value_of
 from .yielding import yielding
@@ -20,6 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+_UNWATCHED = re.compile(".*empty.*|resize.*|item")  # they leave memory as it is, or look at their caller
 
 
 def op(
@@ -68,6 +71,7 @@ def function(*aliases: str, **options: Any) -> Callable[[F], F]:
 def with_common_keywords(compute: F) -> F:
     """`out`, NumPy's `axis` and `keepdims`, and Python's types as dtypes."""
     takes_tensor = next(iter(compute.__annotations__.items()), None) == ("input", Tensor)
+    is_watched = not _UNWATCHED.fullmatch(compute.__name__)
 
     @functools.wraps(compute)
     def public(*args: Any, out: Any = None, **keywords: Any) -> Any:
@@ -77,6 +81,8 @@ def with_common_keywords(compute: F) -> F:
             keywords = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
             if "dtype" in keywords:
                 keywords["dtype"] = as_dtype(keywords["dtype"])
+        if context.anomalies and is_watched:
+            return run_watched(compute.__name__, functools.partial(public, out=out), args, keywords)
         if out is None:
             return compute(*args, **keywords)
         result = without_autocast(compute)(*args, **keywords)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.graph import Graph
+from ..ir.primitives.callbacks import Callback
 from ..ir.sizes import Bounded, LoopIndex
 from ..ir.types import Array, Type
 from ..passes.emit.module import EmittedModule, constants, emit
@@ -35,7 +36,7 @@ _SOURCES = disk_cache.digest_of_sources("ir", "passes")
 
 def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool) -> Build:
     """A build holds no source lines, so moving code around in a file costs no compile."""
-    symbols: list[Bounded] = []
+    symbols: list[Bounded | Callback] = []
     with _collector_paused():
         request = _dump((graph, sorted(fresh), stepwise, backend), symbols)
         key = disk_cache.key(
@@ -55,16 +56,18 @@ def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool
     return result
 
 
-def _dump(item: Any, symbols: list[Bounded]) -> bytes:
-    """A symbol equals only itself, so it is written as its place in `symbols`, which this extends."""
+def _dump(item: Any, symbols: list[Bounded | Callback]) -> bytes:
+    """A symbol or a callback equals only itself, so it is written as its place in `symbols`, which grows."""
 
     class Pickler(pickle.Pickler):
         """One that writes symbols by number, and graphs by their outline."""
 
         def persistent_id(self, item: Any) -> Any:
-            if isinstance(item, Bounded):
+            if isinstance(item, Bounded | Callback):
                 if item not in symbols:
                     symbols.append(item)
+                if isinstance(item, Callback):
+                    return (symbols.index(item),)
                 name = "" if isinstance(item, LoopIndex) else str(item)  # an index's name is of no account
                 facts = item.facts and (repr(item.facts), item.example)
                 return symbols.index(item), name, item.least, item.most, facts
@@ -76,11 +79,11 @@ def _dump(item: Any, symbols: list[Bounded]) -> bytes:
     return file.getvalue()
 
 
-def _load(entry: bytes, symbols: list[Bounded]) -> Build:
+def _load(entry: bytes, symbols: list[Bounded | Callback]) -> Build:
     class Unpickler(pickle.Unpickler):
         """One that reads each symbol as the caller's own."""
 
-        def persistent_load(self, symbol: Any) -> Bounded:
+        def persistent_load(self, symbol: Any) -> Bounded | Callback:
             return symbols[symbol[0]]  # type: ignore[no-any-return]
 
     return Unpickler(io.BytesIO(entry)).load()  # type: ignore[no-any-return]

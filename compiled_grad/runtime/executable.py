@@ -1,15 +1,17 @@
 """A graph, compiled and loaded."""
 
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import iree.runtime as iree
 
+from ..ir.context import Location
 from ..ir.eager.storage import Storage
 from ..ir.errors import Error, ProgramError, UnsupportedError
 from ..ir.graph import Graph
-from ..ir.primitives.control import failure
+from ..ir.primitives.control import failure, give_warning
 from ..ir.sizes import substitute
 from ..ir.specialize import bind_symbols, specialize
 from ..ir.types import Array, Type, dtype_of
@@ -18,6 +20,7 @@ from ..passes.hoist_checks import checks
 from . import denormals, team, vulkan
 from .building import build
 from .call_lock import CallLock
+from .callbacks import Callbacks, Raised
 from .device import device, has_feature, instance, memory, usable_driver
 from .self_test import long_loop
 from .stack import require_stack
@@ -36,6 +39,8 @@ class Kept(NamedTuple):
 class Executable:
     """Its buffers are the graph's inputs, then its outputs. `fresh` numbers those that vary by call."""
 
+    _warnings: Sequence[tuple[dict[str, Any], Location]] = ()
+
     def __init__(
         self, graph: Graph, target: str, fresh: Collection[int] = (), stepwise: bool = False
     ) -> None:
@@ -46,7 +51,11 @@ class Executable:
         self.input_types, self.output_types = (
             [node.type for node in nodes] for nodes in (graph.inputs, graph.outputs)
         )
-        self._checks = [(node.attrs, node.location) for node in checks(graph) if not stepwise]
+        self._checks, self._warnings = (
+            [(node.attrs, node.location) for node in checks(graph, warns) if not stepwise]
+            for warns in (False, True)
+        )
+        self._warned = threading.local()
         self._target, self._fresh = target, frozenset(fresh)
         self._denormals = denormals.denormal_constants(graph)  # that no warning has named yet
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
@@ -61,9 +70,11 @@ class Executable:
         if built.module.has_kernels:
             linked = denormals.link(linked, config.architecture, config.denormals)
         code = iree.VmModule.copy_buffer(instance(), linked)
+        self._callbacks = Callbacks(built.module.callbacks) if built.module.callbacks else None
+        imported = [self._callbacks.module] if self._callbacks else []
         try:
             hal = iree.create_hal_module(instance(), device(usable_driver(self._driver)))
-            self._context = iree.VmContext(instance(), [hal, code])
+            self._context = iree.VmContext(instance(), [hal, *imported, code])
         except RuntimeError as error:
             if isinstance(error, Error) or target == "cpu":
                 raise
@@ -100,11 +111,29 @@ class Executable:
         if self._driver != "local-sync":
             usable_driver(self._driver)  # or it raises
         with self._calls.lock:
+            if callbacks := self._callbacks:
+                callbacks.begin(sizes)
             self._calls.invoke(self._context, self._main, arguments, self._results)
+            if self._warnings:
+                self._warned.status = self._status[1].data.tolist()
             if self._checks and self._status[0].data.item(0):
                 number, detail = self._status[0].data.tolist()
                 attrs, location = self._checks[number - 1]
+                if callbacks and callbacks.error and attrs["kind"] == "callback":
+                    raise Raised(callbacks.error)
                 raise failure(attrs, location, detail)
+            if callbacks and callbacks.error:  # in an iteration that ran again, which has no checks
+                raise RuntimeError(repr(callbacks.error))
+
+    @property
+    def may_warn(self) -> bool:
+        return bool(self._warnings)
+
+    def warn(self) -> None:
+        """Of this thread's last call. A filter may make that an exception, so it waits until all is done."""
+        number, detail = vars(self._warned).pop("status", (0, 0)) if self._warnings else (0, 0)
+        if number:
+            give_warning(*self._warnings[number - 1], detail)
 
     def run(self, inputs: Sequence[Storage]) -> list[Storage]:
         """Call it once, with new outputs."""
@@ -117,6 +146,7 @@ class Executable:
         storages = list(enumerate([*inputs, *outputs]))
         kept = self.keep([storage for i, storage in storages if i not in self._fresh], sizes)
         self.invoke(kept, [storage for i, storage in storages if i in self._fresh], sizes)
+        self.warn()
         return outputs
 
     def __call__(self, *arguments: Array) -> list[Array]:

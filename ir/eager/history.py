@@ -51,6 +51,7 @@ class Step:
         "leaves",
         "location",
         "name",
+        "op",
         "owner",
         "parents",
         "released_at",
@@ -58,12 +59,13 @@ class Step:
         "time",
         "type",
     )
+    is_op = False  # whether its derivative is a formula, and not the backward of a body
 
     def __init__(
         self, name: str, parents: Sequence[Step | None], type: Type, location: Location | None = None
     ) -> None:
         self.name, self.parents, self.type = name, parents, type
-        self.location, self.time = location or here(), next(_clock)
+        self.location, self.time, self.op = location or here(), next(_clock), context.op
         self.owner: weakref.ref[Any] | None = None  # the tensor whose `.grad` this step feeds
         self.hooks: list[Callable[[Value], Value]] | None = None
         self.callback: Any = None  # all other objects of the user's that its derivative needs
@@ -80,7 +82,7 @@ class Step:
         """The same op, done now, on other operands."""
         step = copy.copy(self)
         Step.__init__(step, self.name, parents, self.type)
-        step.location, step.released_at = self.location, self.released_at
+        step.location, step.op, step.released_at = self.location, self.op, self.released_at
         step.saved, step.guards, step.callback = dict(self.saved), self.guards, self.callback
         return step
 
@@ -178,6 +180,7 @@ class RuleStep(Step):
     """
 
     __slots__ = ("attrs", "rules")
+    is_op = True
 
     def __init__(
         self,

@@ -6,6 +6,8 @@ from typing import Any
 
 from ..context import context, setting
 from ..graph import Graph
+from ..iterations import caller
+from ..sizes import Size
 from ..types import Type
 from .history import Leaf, Step
 
@@ -13,9 +15,12 @@ from .history import Leaf, Step
 class Scope:
     """A graph that grows inside another, or at the top. Its history stops at *ends*, one for each outside."""
 
+    index: Size = 0  # if it is a loop's body
+
     def __init__(self, name: str, graph: Graph) -> None:
         self.name, self.graph = name, graph
         self.outer_graph, self.parent = context.graph, context.trace
+        self.caller: int = self.parent.caller if self.parent else caller()
         self.outer_steps: dict[Step, Step] = {}  # by end
 
     def making(self, state: Any) -> None:

@@ -10,13 +10,15 @@ from ..effects import written_inputs
 from ..errors import ArgumentError, Error, FailedAssertion, Place, ProgramError, RangeError
 from ..graph import Graph, Node, type_of
 from ..interpreter import interpret
+from ..iterations import iterations, warn
 from ..sizes import Size, symbols
 from ..specialize import specialize
 from ..types import NOTHING, Array, Several, Type, bool_, int64
 from .define import define, require
 
 FAILURES: dict[str, type[Error]] = {"index": RangeError, "value": ArgumentError, "runtime": ProgramError}
-FAILURES["assertion"] = FailedAssertion
+FAILURES |= {"assertion": FailedAssertion, "callback": ProgramError}
+INDEX_SPAN = 1 << 32
 
 
 def failure(attrs: dict[str, Any], location: Location, detail: int) -> Error:
@@ -26,18 +28,32 @@ def failure(attrs: dict[str, Any], location: Location, detail: int) -> Error:
     return FAILURES[attrs["kind"]](message, *places or [(location, "")], help=attrs.get("help", ""))
 
 
+def give_warning(attrs: dict[str, Any], location: Location, detail: int) -> None:
+    """Of a check that only warns. Its detail holds the indices of an `{inner}` and an `{outer}` loop."""
+    outer, inner = divmod(detail + INDEX_SPAN // 2, INDEX_SPAN)
+    message = attrs["message"].replace("{inner}", str(inner - INDEX_SPAN // 2)).replace("{outer}", str(outer))
+    warn(message, location, iterations())
+
+
+def is_warning(node: Node) -> bool:
+    return node.op == "check" and node.attrs["kind"] == "warning"
+
+
 def _check_type(
     holds: Type, detail: Type, *, kind: str, message: str, help: str = "", places: Any = ()
 ) -> Type:
     require(
         (holds, detail) == (Type((), bool_), Type((), int64)), "check", "bool[] and int64[]", holds, detail
     )
-    require(kind in FAILURES, "check", f"a kind among {', '.join(FAILURES)}", kind)
+    kinds = *FAILURES, "warning"
+    require(kind in kinds, "check", f"a kind among {', '.join(kinds)}", kind)
     return NOTHING
 
 
 def _check(holds: Array, detail: Array, **attrs: Any) -> tuple[()]:
-    if not holds:
+    if not holds and attrs["kind"] == "warning":
+        give_warning(attrs, here(), int(detail))
+    elif not holds:
         raise failure(attrs, here(), int(detail))
     return ()
 
@@ -54,18 +70,19 @@ def _batch_check(batcher: Batcher, node: Node) -> Node:
 check = define("check", _check_type, _check, batch=_batch_check, effect="raises")
 
 
-def _halt_type(status: Type) -> Type:
+def _halt_type(status: Type, *others: Type) -> Type:
     require(status == Type((2,), int64), "halt", "int64[2]", status)
     return NOTHING
 
 
-def _halt(status: Array) -> tuple[()]:
+def _halt(status: Array, *others: Array) -> tuple[()]:
     if status[0]:
         raise ProgramError(f"run-time check {status[0]} failed")
     return ()
 
 
-# What all of a graph's checks become: if status[0] is not 0, no later node runs.
+# What all of a graph's checks become: if status[0] is not 0, no later node runs. Other operands
+# are ready by then.
 define("halt", _halt_type, _halt, effect="raises")
 
 

@@ -21,7 +21,8 @@ from .source import Fault, abridged, blaming
 from .subscripts import to_layout
 from .syntax import Syntax, rule, span
 
-_OPS = PRIMITIVES.keys() - {"result"}  # for which there are names before the `=`
+# For a `result` there are names before the `=`, and no text holds a `callback`'s function.
+_OPS = PRIMITIVES.keys() - {"result", "callback"}
 
 
 def build(tree: Syntax, path: str, bounded: Iterable[Bounded] = ()) -> Graph:

@@ -19,6 +19,7 @@ from compiled_grad.ir.primitives.reductions import amax
 from compiled_grad.ir.sizes import product
 from compiled_grad.ir.types import int64
 
+from .anomalies import Monitor
 from .cotangent import Cotangent, Piece
 
 Seeds = Sequence[tuple[Step, Value]]  # where a backward starts, with the cotangents there
@@ -116,6 +117,7 @@ def backpropagate(
     cotangents = _Cotangents()
     gradients: dict[Step, Value] = {}
     anchored: list[Step] = []
+    monitor = Monitor(seed for _, seed in seeds) if context.anomalies and not context.transposing else None
     with setting(recording=create_graph, location=None):
         for step, seed in seeds:
             cotangents[step].add(seed)
@@ -128,10 +130,12 @@ def backpropagate(
                 cotangent = _run_hooks(step, cotangent)
             if step in (targets or ()) or observed(step):
                 gradients[step] = cotangent.total()
+                if monitor and not any(wanted):
+                    monitor.summed([gradients[step]])
             if isinstance(step, Anchor):
                 anchored.append(step.target)
             if any(wanted):
-                _pass_on(step, cotangent, wanted, cotangents)
+                _pass_on(step, cotangent, wanted, cotangents, monitor)
                 if not retain:
                     step.release(call)
         context.location = call
@@ -174,7 +178,9 @@ def _run_hooks(step: Step, cotangent: Cotangent) -> Cotangent:
     return result
 
 
-def _pass_on(step: Step, cotangent: Any, wanted: list[bool], cotangents: _Cotangents) -> None:
+def _pass_on(
+    step: Step, cotangent: Any, wanted: list[bool], cotangents: _Cotangents, monitor: Monitor | None
+) -> None:
     parents: Sequence[Any] = step.parents
     if isinstance(step, OutputStep):
         parts, part = cotangents.setdefault(parents[0], {}), cotangent.total()
@@ -187,7 +193,8 @@ def _pass_on(step: Step, cotangent: Any, wanted: list[bool], cotangents: _Cotang
         _undo_write(step, cotangent, wanted, cotangents)
     else:
         gradient = cotangent if isinstance(cotangent, dict) else cotangent.total()
-        for parent, want, part in zip(parents, wanted, step.vjp(gradient, wanted)):
+        found = monitor.vjp(step, gradient, wanted) if monitor else step.vjp(gradient, wanted)
+        for parent, want, part in zip(parents, wanted, found):
             if want and part is not None:
                 cotangents[parent].add(part.sum_to(parent.type.shape))
 

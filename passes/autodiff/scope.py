@@ -52,7 +52,7 @@ class LoopScope(Scope):
         self, name: str, iterations: Iterations, earlier: Self | None, graph: Graph | None = None
     ) -> None:
         Scope.__init__(self, name, graph or Graph())
-        self.iterations = iterations
+        self.iterations, self.index = iterations, iterations.index
         self.carried: set[Variable] = earlier.carried | set(earlier.rewritten()) if earlier else set()
         self.is_stale = False  # whether something else calls for another trace
         self.storages: dict[Storage, Storage] = {}  # these three go from outside to inside

@@ -27,6 +27,7 @@ from compiled_grad.ir.types import int64
 from ..doubles import uses_doubles
 from ..kernels import KERNELS, within_limits
 from ..target import Target
+from .callbacks import Site, callback_in, declarations, emit_callback, needs_python
 from .commands import RESOURCE, SCRATCH, Commands, Range
 from .kernel import Code, emit_kernel, shifted_views, signature
 from .math import maximum, minimum
@@ -54,6 +55,7 @@ class EmittedModule:
     parallel_cycles: int  # a rough estimate of their work, less what IREE's pool takes to share it
     types: set[str]  # those of MLIR that a GPU's kernels use, and that a device may lack
     buffers: set[Size]  # each size in bytes that a GPU's kernels bind
+    callbacks: list[Site]
     _scratch_end: Size
     _padded: dict[str, Size]  # see `Scratch`
 
@@ -97,6 +99,7 @@ def emit(
         header,
         f"util.global private @device = {device} : !hal.device",
         *executables,
+        *declarations(host.callbacks),
         *host.writer.lines,
         "}",
         "",
@@ -105,7 +108,9 @@ def emit(
     text, scratch = "\n".join(lines), host.scratch
     types = {x for _, code in kernels if target.is_gpu for x in _OPTIONAL_TYPE.findall(code.text)}
     work = bool(kernels), shared, host.parallel_cycles
-    return EmittedModule(text, host.symbols, *work, types, host.buffers, scratch.end, scratch.padded)
+    return EmittedModule(
+        text, host.symbols, *work, types, host.buffers, host.callbacks, scratch.end, scratch.padded
+    )
 
 
 def _export(name: str, workgroups: int) -> str:
@@ -136,6 +141,7 @@ class _Host:
         self.kernels: dict[Hashable, tuple[int, Code]] = {}
         self.parallel_cycles = 0
         self.buffers: set[Size] = set()
+        self.callbacks: list[Site] = []
         self._steps = itertools.count()
         self._ranges: dict[Node, Range] = {}
         self._commands = Commands(self.writer, target.is_gpu)
@@ -241,6 +247,10 @@ class _Host:
 
     def _dispatch(self, node: Node, repeats: int, status: Node | None) -> None:
         writer, body = self.writer, node.attrs["body"]
+        if callback := callback_in(body):
+            if self.target.is_gpu:
+                raise needs_python(callback, "a function on a GPU")
+            return self._call_back(node, status)
         written = {write.args[0].args[0] for write in body.nodes if write.op == "write"}
         buffers = [(self._ranges[outer], inner in written) for inner, outer in zip(body.inputs, node.args)]
         buffers += [(self._ranges[status], False)] if status else []
@@ -254,6 +264,14 @@ class _Host:
         self._commands.dispatch(
             self._kernel(node, status is not None, repeats), indices, buffers, node.location
         )
+
+    def _call_back(self, node: Node, status: Node | None) -> None:
+        writer, body = self.writer, node.attrs["body"]
+        self._commands.submit()
+        ranges = {inner: self._ranges[outer] for inner, outer in zip(body.inputs, node.args)}
+        goes_on = status and self._commands.read(self._ranges[status]).equals(0)
+        with writer.block(f"scf.if {goes_on.name}") if goes_on else contextlib.nullcontext():
+            self.callbacks.append(emit_callback(writer, len(self.callbacks), body, ranges))
 
     def _run_on_host(self, body: Graph, buffers: list[tuple[Range, bool]], gated: bool) -> None:
         writer = self.writer

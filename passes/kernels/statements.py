@@ -135,7 +135,7 @@ class _Former:
                 self.stored.update(arg.as_view()[0] for arg in node.args)
             elif node.op == "gather":
                 self.stored.add(node.args[0].as_view()[0])
-            elif node.op in ("iterate", "halt"):
+            elif node.op in ("iterate", "halt", "callback"):
                 self.stored.update(node.args)
             elif node.op == "update" and self.heirs.get(node.args[0]) is node:
                 self.stored.add(node.args[0])
@@ -185,7 +185,7 @@ class _Former:
             return self._host(node)
         if node.op == "update":
             return self._update(node)
-        if node.op == "call":
+        if node.op in ("call", "callback"):
             return [self._call(node)]
         build = _Builder(self.stored)
         if node.is_reduction:
@@ -204,9 +204,9 @@ class _Former:
         return [Kernel(whole.shape, build.store(node, whole, value))]
 
     def _call(self, node: Node) -> Kernel:
-        """Its operands stay views, and each result has a buffer."""
+        """A call's operands stay views, and each result has a buffer."""
         build = _Builder(self.stored)
-        call = build.add("call", [build.load(arg, contiguous(arg.type.shape)) for arg in node.args], node)
+        call = build.add(node.op, [build.load(arg, contiguous(arg.type.shape)) for arg in node.args], node)
         for result in self._results[node].values():
             build.store(result, contiguous(result.type.shape), build.add("result", [call], result))
         return Kernel((), build.terms, kind="call")

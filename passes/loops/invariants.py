@@ -38,7 +38,8 @@ def varying(body: Graph, written: Iterable[Node], index: Size) -> set[Node]:
     """The nodes of a functional body that may differ between iterations."""
     found, names = set(written), set(symbols([index]))
     for node in body.nodes:
-        if node.op == "iterate" or not found.isdisjoint(node.args) or names.intersection(mentioned(node)):
+        is_opaque = node.op in ("iterate", "callback")
+        if is_opaque or not found.isdisjoint(node.args) or names.intersection(mentioned(node)):
             found.add(node)
     return found
 

@@ -21,7 +21,7 @@ from compiled_grad.passes.target import GPU
 
 
 def test_every_primitive_has_an_entry():
-    assert set(TABLE) | set(MADE_FROM) == set(PRIMITIVES)
+    assert {*TABLE, *MADE_FROM, "callback"} == set(PRIMITIVES)
     assert all(differentiable(op) for op, primitive in PRIMITIVES.items() if primitive.derivatives)
 
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ...core.names import unknown_name
+from ...ops.anomalies import watch_all
 from .activations import (
     celu,
     elu,
@@ -260,6 +261,7 @@ __all__ = [
     "upsample_bilinear",
     "upsample_nearest",
 ]
+watch_all(globals())
 
 
 if not TYPE_CHECKING:
