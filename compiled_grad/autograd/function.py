@@ -82,7 +82,7 @@ class FunctionStep(KeepingStep):
         def backward(arguments: Any) -> list[Tensor | None]:
             vars(copy := FunctionCtx(())).update(arguments[0])
             found = self._gradients(function.backward(copy, *arguments[1]), wanted)
-            return [(x := found[i]) and wrap(x.sum_to(type.shape)) for i, type in types.items()]
+            return [wrap(x.sum_to(type.shape)) if (x := found[i]) else None for i, type in types.items()]
 
         name, arguments = f"{self.name}.backward", (vars(ctx), given)
         results = map(

@@ -139,7 +139,7 @@ def apply_in_python(function: Any, args: Sequence[Any], keywords: dict[str, Any]
     )
 
 
-def _rehearse(island: Island, arguments: _Arguments) -> Sequence[Any]:
+def _rehearse(island: Island, arguments: _Arguments) -> list[Any]:
     """Only a run tells the shapes of its results."""
     if symbols(size for x in arguments.values for size in x.shape):
         raise UnsupportedError(
@@ -147,7 +147,7 @@ def _rehearse(island: Island, arguments: _Arguments) -> Sequence[Any]:
             help="give it a static method outputs_like, which takes apply's arguments",
         )
     with arguments.handed.rehearsing():
-        return island.start(current_trace().examples(arguments.values)).outputs
+        return list(island.start(current_trace().examples(arguments.values)).outputs)
 
 
 def _tensors_in(result: Any, source: str) -> list[Tensor]:

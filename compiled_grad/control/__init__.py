@@ -4,6 +4,7 @@ What a loop carries is passed by value. A tensor that its body captures is read 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..core import tree
@@ -155,7 +156,7 @@ def cond(
         return Carry("cond", (true_fn if holds else false_fn)(*operands)).get()
     holds, made = _truth("cond", pred), list[Carry]()
 
-    def iteration(branch: Callable[..., Any]) -> None:
+    def iteration(branch: Callable[..., Any], index: Tensor) -> None:
         returned = branch(*operands)
         if not made:
             made.append(Carry.like("cond", returned))
@@ -163,9 +164,7 @@ def cond(
 
     limits = holds.long(), (~holds).long()
     for branch, limit in zip((true_fn, false_fn), limits):
-        run_iterations(
-            "cond", (branch, operands), 1, lambda _, branch=branch: iteration(branch), limit, first=None
-        )  # type: ignore[misc]
+        run_iterations("cond", (branch, operands), 1, partial(iteration, branch), limit, first=None)
     return made[0].get()
 
 

@@ -21,7 +21,7 @@ def add_loop(graph: Graph, operands: list[Node], body: Graph, like: Node) -> Nod
         list(body.inputs), [node for node in body.nodes if node.op != "check"], [], dict(body.updates)
     )
     for group in groups:
-        _note_failures(body, group, attrs.get("limited", False) and not is_warning(group[0]))
+        _note_failures(body, group, bool(attrs.get("limited")) and not is_warning(group[0]))
     loop = outer.add(
         "iterate", *operands, *[outer.full(0, NUMBER)] * 2 * len(groups), **attrs | {"body": body}
     )
