@@ -11,9 +11,12 @@ from interpreted import interpreted
 from modes import array
 
 import compiled_grad as cg
+from compiled_grad.core.tensor import read, wrap
 from compiled_grad.ir import interpret, parse
+from compiled_grad.ir.eager.composite import composite
 from compiled_grad.ir.errors import CompilerError
 from compiled_grad.ir.sizes import estimate
+from compiled_grad.ops.reductions import softmax_of
 from compiled_grad.passes.emit import emit
 from compiled_grad.passes.emit.elementwise import cast
 from compiled_grad.passes.emit.loops import Loop, share
@@ -47,6 +50,13 @@ OPS = {
     "attention, causal": partial(attention, is_causal=True),
     "attention, masked": lambda T, x: attention(T, x, attn_mask=T.tensor(SEEN)),
     "attention, biased": lambda T, x: attention(T, x, attn_mask=x[0].sin()),
+    "attention, grouped": lambda T, x: (
+        T.nn.functional.scaled_dot_product_attention(
+            T.cat([x, x.cos(), x.sin()]), x, T.cat([x, -x[:1]]), x[0] > 0, enable_gqa=True
+        )
+        .reshape(3, 2, 4, 4)
+        .prod(0)
+    ),
     "cholesky": lambda T, x: T.linalg.cholesky(positive(T, x)),
     "lu": lambda T, x: T.linalg.solve(positive(T, x), x),
     "solve_lower": lambda T, x: T.linalg.solve_triangular(positive(T, x), x, upper=False),
@@ -241,5 +251,6 @@ def test_a_loop_is_not_rolled_between_a_call_and_its_results():
 
 def test_the_calls_inside_an_inlined_one_may_be_kept():
     softmax = CustomKernel("softmax", lambda call: True, None)
-    graph = cg.trace(partial(attention, cg), cg.tensor(X))
+    outer = composite("outer")(lambda x: softmax_of(-x, (0,)))
+    graph = cg.trace(lambda x: wrap(outer(read(x))), cg.tensor(X))
     assert calls(lower(graph, AVX2._replace(kernels=(softmax,)))) == {"softmax": 1}
