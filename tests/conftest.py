@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -17,7 +18,8 @@ HAS_GPU = is_present("cuda")
 # These take long on a GPU's stand-ins, and run only with COMPILED_GRAD_FULL=1.
 _SLOW = re.compile(
     r"(test_(accuracy|calls|commands|dynamic_ops|long_sorts|random_loops|roll_loops)\.py.*\[.*cuda"
-    r"|odd_(tiny_mlp|mlp|convlstm)-|odd_(gpt|chain)-vulkan|host_has_each_float64|adamw_step_loads\[vulkan)"
+    r"|odd_(tiny_mlp|mlp|convlstm)-|odd_(gpt|chain)-vulkan|host_has_each_float64|adamw_step_loads\[vulkan"
+    r"|rolled_workloads\[vulkan-chain)"
 )
 
 
@@ -26,6 +28,12 @@ def pytest_configure():
     if platform.libc_ver()[0] == "glibc":
         os.environ["MALLOC_PERTURB_"] = str(_POISON)
         ctypes.CDLL(None).mallopt(_M_PERTURB, _POISON)
+
+
+def pytest_collection_finish():
+    """The millions of objects that the tests' imports made would slow each collection of garbage."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -52,7 +52,8 @@ def test_every_stage_of_a_random_graph(kind, seed):
     graph, _ = random_graph(kind, seed)
     graph = differentiate(graph, [0]) if kind == "smooth" else graph
     assert_round_trip(graph)
-    for _, stage in stages(graph, keeping_calls(GPU if seed % 2 else AVX2)):
+    distinct = {str(stage): stage for _, stage in stages(graph, keeping_calls(GPU if seed % 2 else AVX2))}
+    for stage in distinct.values():
         assert_round_trip(stage)
 
 
