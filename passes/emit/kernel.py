@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -60,11 +60,32 @@ def emit_kernel(
     writer = Writer(target) if target.has_64_bits else PairWriter(target)
     bindings = [writer.fresh() for _ in range(len(body.inputs) + gated)]
     shifted = shifted_views(body)
-    numbers = [writer.fresh() for _ in range(len(shifted) + len(symbols) + target.fast_math)]
-    parameters = [f"{x}: !stream.binding" for x in bindings] + [f"{x}: i32" for x in numbers]
-    if len(numbers) > target.limits.constants:
+    count = len(shifted) + len(symbols) + target.fast_math
+    if count > target.limits.constants:
         problem = f"a kernel takes at most {target.limits.constants} offsets and dynamic sizes"
-        raise UnsupportedError(f"{problem}, and this needs {len(numbers)}", (location, ""))
+        raise UnsupportedError(f"{problem}, and this needs {count}", (location, ""))
+    with function(writer, name, bindings, count, location) as indices:
+        writer.symbols = dict(zip(symbols, indices[len(shifted) :]))
+        offsets: dict[Node, Size] = {node: 0 for node in body.nodes if node.op == "view"}
+        offsets |= {view: symbol(x) for view, x in zip(shifted, indices)}
+        memories = {n: bind(writer, x, n.type.size, n.type.dtype) for n, x in zip(body.inputs, bindings)}
+        scalars = Vectors(writer, 1, symbol(indices[-1]) if target.fast_math else 0)
+        run = (emit_call if call_in(body) else _emit_nest)(scalars, body, memories, offsets)
+        with unless_halted(writer, bindings[-1]) if gated else contextlib.nullcontext():
+            workgroups, cycles = run()
+    if workgroups > target.limits.workgroups or writer.workgroup_bytes > target.limits.workgroup_bytes:
+        needs = f"{workgroups} workgroups that share {writer.workgroup_bytes} bytes each"
+        raise CompilerError(f"a kernel needs {needs}, which is over its target's limits", (location, ""))
+    return Code("\n".join(writer.lines), workgroups, cycles)
+
+
+@contextlib.contextmanager
+def function(
+    writer: Writer, name: str, bindings: list[str], count: int, location: Location
+) -> Iterator[list[str]]:
+    """A kernel's function, which takes `count` numbers after its bindings. Yields those, as indices."""
+    target, numbers = writer.target, [writer.fresh() for _ in range(count)]
+    parameters = [f"{x}: !stream.binding" for x in bindings] + [f"{x}: i32" for x in numbers]
     pipeline = (
         "#iree_codegen.no_pipeline" + f" workgroup_size = [{target.limits.threads}, 1, 1]" * target.is_gpu
     )
@@ -72,20 +93,8 @@ def emit_kernel(
     with writer.block(
         f"func.func @{name}({', '.join(parameters)}) attributes {{{info}}}", f" {located(location)}"
     ):
-        indices = [writer.pure(f"arith.index_castui {x} : i32 to index") for x in numbers]
-        writer.symbols = dict(zip(symbols, indices[len(shifted) :]))
-        offsets: dict[Node, Size] = {node: 0 for node in body.nodes if node.op == "view"}
-        offsets |= {view: symbol(x) for view, x in zip(shifted, indices)}
-        memories = {n: _bind(writer, x, n.type.size, n.type.dtype) for n, x in zip(body.inputs, bindings)}
-        scalars = Vectors(writer, 1, symbol(indices[-1]) if target.fast_math else 0)
-        run = (emit_call if call_in(body) else _emit_nest)(scalars, body, memories, offsets)
-        with _unless_halted(writer, bindings[-1]) if gated else contextlib.nullcontext():
-            workgroups, cycles = run()
+        yield [writer.pure(f"arith.index_castui {x} : i32 to index") for x in numbers]
         writer.line("return")
-    if workgroups > target.limits.workgroups or writer.workgroup_bytes > target.limits.workgroup_bytes:
-        needs = f"{workgroups} workgroups that share {writer.workgroup_bytes} bytes each"
-        raise CompilerError(f"a kernel needs {needs}, which is over its target's limits", (location, ""))
-    return Code("\n".join(writer.lines), workgroups, cycles)
 
 
 def _emit_nest(
@@ -93,20 +102,28 @@ def _emit_nest(
 ) -> Callable[[], tuple[int, int]]:
     """Makes room on the stack, or in a workgroup's memory. The function that it returns writes the loops."""
     writer, target, nest = scalars.writer, scalars.writer.target, Nest(body)
-    widest = float64 if any(node.type.dtype is float64 for node in body.nodes) else float32
-    axis, lanes = choose_vectors(nest, target.lanes(widest))
+    axis, lanes = choose_vectors(nest, native := widest_lanes(body, target))
     frame = Frame(writer, lanes, scalars.hidden_zero, nest, memories, offsets, axis)
-    cycles = _cycles(frame, target.lanes(widest))
+    cycles = _cycles(frame, native)
     if target.is_gpu:
         plan = choose_shared_product(frame) or Crews(frame)
         return lambda: (plan.run(), cycles)
     if tiling := _choose_tiling(frame, target):
         loops, point = tiling.loops(), tiling.run
     else:
-        axes = sorted(nest.parallel, key=lambda axis: (axis == frame.axis, -nest.footprint(axis)))
-        loops = [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes]
-        point = partial(sweep, frame, kept_rows(frame))
+        loops, point = parallel_loops(frame), partial(sweep, frame, kept_rows(frame))
     return lambda: (share(writer, loops, cycles, point), cycles)
+
+
+def widest_lanes(body: Graph, target: Target) -> int:
+    """Of a vector of the widest floats in a kernel."""
+    return target.lanes(float64 if any(node.type.dtype is float64 for node in body.nodes) else float32)
+
+
+def parallel_loops(frame: Frame) -> list[Loop]:
+    nest = frame.nest
+    axes = sorted(nest.parallel, key=lambda axis: (axis == frame.axis, -nest.footprint(axis)))
+    return [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes]
 
 
 def _choose_tiling(frame: Frame, target: Target) -> Dots | Product | Transpose | None:
@@ -116,7 +133,7 @@ def _choose_tiling(frame: Frame, target: Target) -> Dots | Product | Transpose |
     return choose_dots(frame, product, target) or choose_product(frame, product, target)
 
 
-def _bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:
+def bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:
     known = isinstance(size, int)
     type = f"memref<{size if known else '?'}x{writer.element_type(dtype, in_memory=True)}>"
     extent = "" if known else f"{{{writer.index(size)}}}"
@@ -128,8 +145,8 @@ def _bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:
     )
 
 
-def _unless_halted(writer: Writer, binding: str) -> contextlib.AbstractContextManager[None]:
-    status = _bind(writer, binding, 2, int64)
+def unless_halted(writer: Writer, binding: str) -> contextlib.AbstractContextManager[None]:
+    status = bind(writer, binding, 2, int64)
     failed = Register(
         writer, writer.effect(f"memref.load {status.name}[{writer.index(0)}] : {status.type}"), int64, 1
     )

@@ -11,6 +11,7 @@ import re
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
+from compiled_grad.ir.context import Location
 from compiled_grad.ir.errors import UnsupportedError
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.primitives.control import RANGE, UNBOUNDED
@@ -33,6 +34,7 @@ from .math import maximum, minimum
 from .mlir import Register, Writer, select
 from .on_host import HostWriter, run_on_host
 from .scratch import ALIGNMENT, Scratch, padded_size
+from .whole_loops import WholeLoop
 
 MAX_ELEMENTS = 2**31 - 1  # offsets reach a kernel as 32-bit constants
 _KERNELS_PER_EXECUTABLE = 16  # each executable has a fixed cost, but they compile in parallel
@@ -188,6 +190,8 @@ class _Host:
                     self._commands.submit()
             elif node.op == "kernel":
                 self._dispatch(node, repeats, status)
+            elif node.op == "loop" and (whole := self._whole(node)):
+                self._dispatch_whole(whole, node.location, status)
             elif node.op == "loop":
                 self._submit(repeats)
                 self._loop(node, repeats, status)
@@ -254,6 +258,19 @@ class _Host:
         self._commands.dispatch(
             self._kernel(node, status is not None, repeats), indices, buffers, node.location
         )
+
+    def _whole(self, loop: Node) -> WholeLoop | None:
+        if self.target.is_gpu or STEP in self.symbols:
+            return None
+        return whole if (whole := WholeLoop(loop, self._ranges, self.symbols, self.target)).is_small else None
+
+    def _dispatch_whole(self, loop: WholeLoop, location: Location, status: Node | None) -> None:
+        buffers = loop.bindings + ([(self._ranges[status], False)] if status else [])
+        code = loop.emit(f"k{len(self.kernels)}", status is not None)
+        key = len(buffers), len(loop.symbols), *code.text.splitlines()[1:-1]  # without its name and line
+        number, _ = self.kernels.setdefault(key, (len(self.kernels), code))
+        indices = [self.writer.symbols[name] for name in loop.symbols]
+        self._commands.dispatch(f"@e{number // self.batch}::@k{number}", indices, buffers, location)
 
     def _run_on_host(self, body: Graph, buffers: list[tuple[Range, bool]], gated: bool) -> None:
         writer = self.writer

@@ -13,6 +13,7 @@ from mirror import assert_same
 from random_loops import LoopProgram
 
 import compiled_grad as cg
+from compiled_grad.passes.emit.whole_loops import WholeLoop
 from compiled_grad.passes.loops import repeats, roll
 
 SCALE = int(os.environ.get("COMPILED_GRAD_SEEDS", 1))
@@ -169,3 +170,16 @@ def test_rolled_python_loops():
 def test_machine_code_with_dynamic_sizes(target):
     for seed in short_ones():
         check_compiled(seed, WAYS[seed // 2 % 2], True, target=target)
+
+
+def test_machine_code_as_for_large_states(monkeypatch, tmp_path):
+    """The host then runs each loop on the CPU too."""
+    monkeypatch.setenv("COMPILED_GRAD_CACHE", str(tmp_path))
+    monkeypatch.setattr(WholeLoop, "is_small", False)
+    test_machine_code_with_dynamic_sizes("cpu")
+
+
+@pytest.mark.slow
+def test_machine_code_with_whole_loops_as_kernels():
+    for seed in seeds(12, 13):
+        check_compiled(seed, WAYS[seed % 2], seed % 3 == 0)
