@@ -303,19 +303,27 @@ def _quarter_turns(x: Register) -> tuple[Register, Register]:
         width, count, parts = 29, 7, [x.convert("extf", float64)]
     else:
         width, count, parts = 26, 45, [_head(x, 26), x - _head(x, 26)]
-    columns = [parts[0].like(0.0)] * _pick(x, 2, 3)
-    for k in range(1, count + 1):
-        piece = _two_over_pi(width * count) >> width * (count - k) & (1 << width) - 1
-        parts = [part * 2.0**-width for part in parts]
-        if k == 20:  # a Vulkan driver folds a chain of constant factors into one, which must not underflow
-            parts = [select(part < 2.0**-200, 0, part) for part in parts]
-        for part in parts:
-            term = part * float(piece)
+    pieces = [_two_over_pi(width * count) >> width * k & (1 << width) - 1 for k in reversed(range(count))]
+
+    def add_piece(k: Size, carried: list[Register]) -> list[Register]:
+        rests, columns = carried[: len(parts)], carried[len(parts) :]
+        number, piece = x.writer.integer(k), x.writer.constant(0.0, float64, 1)
+        for position, digits in enumerate(pieces):
+            piece = select(number.equals(position), float(digits), piece)
+        # A Vulkan driver would fold a chain of constant factors into one, which must not underflow.
+        rests = [select(rest < 2.0**-200, 0, rest) * 2.0**-width for rest in rests]
+        for rest in rests:
+            term = rest * piece.broadcast(x.lanes)
             term = select(term < 2.0**55, term - floor(term * 0.25) * 4, 0)
             for column in range(len(columns) - 1):
-                digits = floor(term * 2.0 ** (42 * (column + 1))) * 2.0 ** (-42 * (column + 1))
-                columns[column], term = columns[column] + digits, term - digits
+                head = floor(term * 2.0 ** (42 * (column + 1))) * 2.0 ** (-42 * (column + 1))
+                columns[column], term = columns[column] + head, term - head
             columns[-1] += term
+        return rests + columns
+
+    # As straight code this would be thousands of ops, which IREE takes most of a second to compile.
+    zeros = [parts[0].like(0.0)] * _pick(x, 2, 3)
+    columns = x.writer.loop(0, count, 1, parts + zeros, add_piece)[len(parts) :]
     turns = floor(columns[0] + 0.5)
     return turns.convert("fptosi", int64), sum(columns[1:], columns[0] - turns)
 

@@ -45,7 +45,12 @@ class _UnrollingWriter(Writer):
         carried: Sequence[Register],
         body: Callable[[Size, list[Register]], Sequence[Register]],
     ) -> list[Register]:
-        if not self.unrolls or symbols([start, stop, step]):
+        if symbols([start, stop, step]):  # a math function's rare path, which is to stay short
+            unrolls, self.unrolls = self.unrolls, False
+            results = super().loop(start, stop, step, carried, body)
+            self.unrolls = unrolls
+            return results
+        if not self.unrolls:
             return super().loop(start, stop, step, carried, body)
         for position in range(int(start), int(stop), int(step)):
             carried = body(position, list(carried))
@@ -92,6 +97,7 @@ class WholeLoop:
         return (
             len(self.bindings) < limits.buffers
             and len(self.symbols) <= limits.constants
+            and all(node.kind == "buffer" or node.op in ("kernel", "loop") for node in self._nodes)
             and all(map(_is_small, kernels))
             and 0 < sum(node.primitive.cost for body in kernels for node in body.nodes) <= _MOST_OPS
         )

@@ -181,5 +181,5 @@ def test_machine_code_as_for_large_states(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_machine_code_with_whole_loops_as_kernels():
-    for seed in seeds(12, 13):
+    for seed in seeds(6, 13):
         check_compiled(seed, WAYS[seed % 2], seed % 3 == 0)
