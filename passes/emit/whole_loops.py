@@ -15,6 +15,7 @@ from compiled_grad.ir.types import int64
 
 from ..loops.invariants import mentioned
 from ..target import Target
+from .callbacks import callback_in
 from .commands import SCRATCH, Range
 from .custom import call_in
 from .kernel import Code, bind, function, parallel_loops, unless_halted, widest_lanes
@@ -97,7 +98,6 @@ class WholeLoop:
         return (
             len(self.bindings) < limits.buffers
             and len(self.symbols) <= limits.constants
-            and all(node.kind == "buffer" or node.op in ("kernel", "loop") for node in self._nodes)
             and all(map(_is_small, kernels))
             and 0 < sum(node.primitive.cost for body in kernels for node in body.nodes) <= _MOST_OPS
         )
@@ -188,7 +188,7 @@ def _steps(body: Graph) -> list[Node]:
 
 
 def _is_small(kernel: Graph) -> bool:
-    nest = None if call_in(kernel) else Nest(kernel)
+    nest = None if call_in(kernel) or callback_in(kernel) else Nest(kernel)
     if nest is None or symbols(nest.shape):
         return False
     is_product = any(node.op == "contract" for node in nest.reductions)
