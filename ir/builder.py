@@ -6,7 +6,7 @@ from .context import Location
 from .graph import Graph, Node
 from .layout import Layout, compose, contiguous
 from .sizes import Shape, Symbolic
-from .types import Scalar, Type, as_element
+from .types import DType, Scalar, Type, as_element
 
 _NOWHERE = Location("", 0)
 
@@ -41,6 +41,9 @@ class Builder:
         if node.op == "full":
             return self.full(node.attrs["value"], Type(layout.shape, node.type.dtype))
         return self.add("view", node, layout=layout.canonical())
+
+    def cast(self, node: Node, dtype: DType) -> Node:
+        return node if node.type.dtype is dtype else self.add("cast", node, dtype=dtype)
 
     def reshape(self, node: Node, shape: Shape) -> Node:
         return self.view(node, contiguous(shape))

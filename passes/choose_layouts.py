@@ -3,6 +3,7 @@
 A node is always stored row-major, so another order is a transposed node under a view that undoes it.
 A contraction wants one axis contiguous, both in its result and in one operand; everything else follows
 its operands. That is all it takes to keep a convolutional network channels-last.
+A contraction that has a kernel of its own also reads past the casts that widen its operands.
 """
 
 import math
@@ -22,6 +23,7 @@ from compiled_grad.ir.layout import (
     invert,
     merged_axes,
 )
+from compiled_grad.ir.primitives.reductions import widens
 from compiled_grad.ir.sizes import Shape, estimate
 from compiled_grad.ir.types import Type, broadcast_shapes
 
@@ -70,7 +72,7 @@ class _Chooser(Rewriter):
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.op == "contract":
-            return self._contraction(args, node.attrs["axes"])
+            return self._contraction([self.cast(arg, node.type.dtype) for arg in args], node.attrs["axes"])
         if node.op == "update":
             return self._update(node, *args)
         if node.is_elementwise or node.is_reduction:
@@ -114,21 +116,37 @@ class _Chooser(Rewriter):
             self.add("update", stored, value, *indices, **node.attrs | {"layout": region}), placing
         )
 
-    def _contraction(self, args: list[Node], axes: tuple[int, ...]) -> Node:
+    def _narrow(self, operand: Node) -> Node:
+        """The same numbers, as they were before any casts widened them."""
+        base, layout = operand.as_view()
+        if (
+            base.op == "cast"
+            and base.type.dtype.itemsize <= 4
+            and widens(base.args[0].type.dtype, base.type.dtype)
+        ):
+            source = self.view(base.args[0], layout)
+            if source.as_view()[0].op != "view":  # which would be copied
+                return self._narrow(source)
+        return operand
+
+    def _contraction(self, wide: list[Node], axes: tuple[int, ...]) -> Node:
+        dtype = wide[0].type.dtype
+        args = list(map(self._narrow, wide))
+        widening = {"dtype": dtype} if args != wide else {}
         shape = broadcast_shapes(*(arg.type.shape for arg in args))
         layouts = tuple(layout_of(arg).expand(shape).canonical()._replace(offset=0) for arg in args)
         is_fixed = tuple(
             base in self.fixed and isinstance(x.offset, int) for base, x in map(Node.as_view, args)
         )
-        form = _best_form(layouts, axes, self.target.lanes(args[0].type.dtype), is_fixed)
+        form = _best_form(layouts, axes, self.target.lanes(dtype), is_fixed)
         if form is None or form.axis in axes or any(arg.op == "full" for arg in args):
-            args = [self.expand(arg, shape) for arg in args]
+            args = [self.expand(arg, shape) for arg in wide]
             order = _common_order(args)
             return self._in_order(order, "sum", [self._in_order(order, "mul", args, {})], {"axes": axes})
         if self.target.is_gpu:  # its kernel takes any strides
-            return self.add("contract", *args, axes=axes)
+            return self.add("contract", *args, axes=axes, **widening)
         if form.kind == "sum":
-            return self._sum_of_vectors([self.expand(arg, shape) for arg in args], axes, form.axis)
+            return self._sum_of_vectors([self.expand(arg, shape) for arg in wide], axes, form.axis)
         vectors, scalars = layouts[form.side], layouts[1 - form.side]
         free = [a for a in range(len(shape)) if a not in axes and a != form.axis]
         order = (
@@ -149,7 +167,7 @@ class _Chooser(Rewriter):
                 right = self._pack(right)
             if _crowds_the_cache(layout_of(left), axes, estimate(shape[form.axis])):
                 left = self._copy(left, tuple(range(len(shape))))
-        return self.permute(self.add("contract", left, right, axes=axes), inverse_order(order))
+        return self.permute(self.add("contract", left, right, axes=axes, **widening), inverse_order(order))
 
     def _sum_of_vectors(self, args: list[Node], axes: tuple[int, ...], axis: int) -> Node:
         """As for a depthwise convolution, whose channels both operands have."""

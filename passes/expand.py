@@ -55,6 +55,8 @@ def expand(graph: Graph) -> Graph:
 def _lacks_code(node: Node) -> bool:
     if node.op in _EXPANSIONS and node.type.size != 0:
         return True
+    if node.op == "contract":
+        return node.type.dtype.is_half
     takes_halves = node.primitive.takes_halves and not node.attrs.get("accumulate")
     return not takes_halves and any(arg.type.dtype.is_half for arg in node.args)
 

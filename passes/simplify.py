@@ -166,7 +166,8 @@ class _Simplifier(Rewriter):
             return self.full(node.monoid.identity(node.type.dtype), node.type)
         if node.op == "contract":
             if axes:
-                return self.add("contract", *args, axes=axes)
+                return self.add("contract", *args, **node.attrs | {"axes": axes})
+            args = [self.cast(arg, node.type.dtype) for arg in args]
             return self.add("mul", *(self.expand(arg, node.type.shape) for arg in args))
         (x,) = args
         can_skip_repeats = node.monoid.op in ("add", "maximum", "minimum")

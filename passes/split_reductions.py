@@ -38,12 +38,14 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
             return rewriter.view(arg, whole.splice(axis, 1, shape, strides).shift(start * strides[-1]))
 
         halves = (stretch(arg, 0, (parts, length)) for arg in args)
-        partial = rewriter.add(node.op, *halves, axes=tuple(a + (a >= axis) for a in axes))
+        partial = rewriter.add(
+            node.op, *halves, **node.attrs | {"axes": tuple(a + (a >= axis) for a in axes)}
+        )
         total = rewriter.add("sum" if node.op == "contract" else node.op, partial, axes=(axis,))
         total = rewriter.reshape(total, node.type.shape)
         if not left:
             return total
-        rest = rewriter.add(node.op, *(stretch(arg, size - left, (left,)) for arg in args), axes=axes)
+        rest = rewriter.add(node.op, *(stretch(arg, size - left, (left,)) for arg in args), **node.attrs)
         return rewriter.add(node.monoid.op, total, rest)
 
     return rewriter.run(graph, replace) if splits else graph

@@ -13,7 +13,7 @@ from ..eager.value import Value
 from ..graph import Monoid
 from ..layout import inverse_order
 from ..sizes import Shape
-from ..types import Array, Type, bool_, broadcast_shapes, dtype_of, int64, limits_of
+from ..types import Array, DType, Type, bool_, broadcast_shapes, dtype_of, float32, int64, limits_of
 from .define import Op, define, require
 from .elementwise import eq, ne, scale, where
 
@@ -89,9 +89,18 @@ amin = _reduction("amin", _MINIMUM, partial(_extreme, np.minimum, _MINIMUM), _ex
 
 
 @lru_cache(maxsize=1 << 10)
-def _contract_type(x: Type, y: Type, *, axes: Axes) -> Type:
+def _contract_type(x: Type, y: Type, *, axes: Axes, dtype: DType | None = None) -> Type:
+    if dtype is not None:
+        fits = dtype is float32 and all(z.dtype is dtype or widens(z.dtype, dtype) for z in (x, y))
+        require(fits, "contract", "a dtype of float32, and operands that it holds exactly", dtype, x, y)
+        x, y = Type(x.shape, dtype), Type(y.shape, dtype)
     require(x.dtype is y.dtype and len(x.shape) == len(y.shape), "contract", "one dtype and rank", x, y)
     return _reduced("contract", Type(broadcast_shapes(x.shape, y.shape), x.dtype), axes=axes)
+
+
+def widens(source: DType, target: DType) -> bool:
+    """Whether a cast makes floats of more bytes, which hold each number exactly."""
+    return target.is_floating_point and source is not bool_ and source.itemsize < target.itemsize
 
 
 class _Matrices(NamedTuple):
@@ -130,8 +139,10 @@ def _matrices(x: Array, form: _Matrices) -> Array:
     return x.astype(np.float32) if dtype_of(x.dtype).is_half else x
 
 
-def _contract(x: Array, y: Array, *, axes: Axes) -> Array:
+def _contract(x: Array, y: Array, *, axes: Axes, dtype: DType | None = None) -> Array:
     """One call of `matmul`."""
+    if dtype is not None:
+        x, y = (z.astype(dtype.numpy, copy=False) for z in (x, y))
     left, right, result = _as_matmul(x.shape, y.shape, axes)
     return (_matrices(x, left) @ _matrices(y, right)).reshape(result.shape).transpose(result.order)
 
@@ -142,13 +153,18 @@ def contract_cotangent(g: Value, other: Value, shape: Shape) -> Value:
     return contract(g, other, axes=axes).expand(shape)
 
 
+def _contract_rule(g: Value, other: Value, own: Type) -> Value:
+    return contract_cotangent(g, other.cast(g.dtype), own.shape).cast(own.dtype)
+
+
 # sum(x * y, axes) without the product in between: every matrix product and convolution.
+# With a `dtype`, each element is widened to that as it is read.
 contract = _define(
     "contract",
     _contract_type,
     _contract,
-    lambda g, y, types: contract_cotangent(g, y, types[0].shape),
-    lambda g, x, types: contract_cotangent(g, x, types[1].shape),
+    lambda g, y, types: _contract_rule(g, y, types[0]),
+    lambda g, x, types: _contract_rule(g, x, types[1]),
     monoid=_SUM,
 )
 

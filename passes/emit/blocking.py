@@ -62,6 +62,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     batches = math.prod(estimate(nest.shape[a]) for a in nest.parallel[:-1] if a not in row_axes)
     depth = math.prod(estimate(nest.shape[a]) for a in nest.serial)
 
+    widens_scalars = product.args[0].type.dtype is not product.type.dtype
     is_static = all(isinstance(nest.shape[a], int) for a in nest.serial)
     # Vectors that straddle cache lines are worth copying sooner.
     is_aligned = estimate(vectors[nest.serial[-1]]) * itemsize % target.vector_bytes == 0
@@ -73,13 +74,17 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     else:
         # If the scalars stay cached, reading them twice as often is cheaper than a full-sized panel.
         is_narrow = height * depth * itemsize <= _CACHED_BYTES and depth * _BLOCK_BYTES > _PANEL_BYTES // 2
+        is_narrow &= not widens_scalars
         block_columns = _block_columns(width, columns, _BLOCK_BYTES // itemsize // (1 + is_narrow), 1)
     row_bytes = block_columns * itemsize
     # Transposed scalars take a line for each step, beside the panel's.
     is_transposed = bool(row_axes) and scalars[row_axes[-1]] == 1 != scalars[nest.serial[-1]]
     step_bytes = max(row_bytes, _BLOCK_BYTES * is_transposed)
     slab = _slab(nest, min(max(_PANEL_BYTES // step_bytes, _STREAMS), _DEEPEST_SLAB))
-    is_panel = width == block_columns == vectors[nest.serial[-1]]
+    is_panel = (
+        width == block_columns == vectors[nest.serial[-1]]
+        and product.args[1].type.dtype is product.type.dtype
+    )
     packs = vectors[-1] != 1 or (is_reused and not is_panel)
 
     footprint = batches * (depth * (height + estimate(width)) + height * estimate(width)) * itemsize
@@ -87,8 +92,8 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     fetches_vectors = batches * depth * estimate(width) * itemsize > _CACHED_BYTES
     fetches_scalars = not row_axes or estimate(scalars[row_axes[-1]]) >= estimate(slab[-1].size)
     is_crowded = is_transposed and estimate(scalars[nest.serial[-1]]) * itemsize % _CROWDING == 0
-    is_one_run = len(row_axes) == 1 and isinstance(nest.shape[row_axes[0]], int)
-    packs_scalars = is_crowded and is_one_run and rows > 1 and block_columns >= 3 * columns
+    packs_scalars = is_crowded and is_one_run(nest, row_axes) and rows > 1 and block_columns >= 3 * columns
+    packs_scalars |= widens_scalars
     choices = packs, streams, is_transposed, packs_scalars, is_hinted, fetches_vectors, fetches_scalars
     blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, *choices)
     most_tiles = math.ceil(_OPEN_ROWS / len(nest.writes) / rows)
@@ -101,6 +106,11 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     )
     blocks += blocks > 1 and blocks * others % 2
     return blocking._replace(block_rows=rows * math.ceil(tiles / blocks))
+
+
+def is_one_run(nest: Nest, row_axes: list[int]) -> bool:
+    """Whether each tile's rows are evenly spaced."""
+    return len(row_axes) == 1 and isinstance(nest.shape[row_axes[0]], int)
 
 
 def _block_columns(width: Size, tile: int, most: int, fewest_blocks: int) -> int:

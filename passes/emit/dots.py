@@ -69,10 +69,7 @@ class Dots:
 
         def step(depth: Index, totals: Carried) -> Carried:
             sides = (
-                [
-                    frame.load(frame.memories[view.args[0]], frame.address(view, at | depth), dtype)
-                    for at in side
-                ]
+                [frame.read(view, at | depth, dtype) for at in side]
                 for view, side in zip(self.node.args, (rows, columns))
             )
             return [x.multiply_add(y, total) for (x, y), total in zip(itertools.product(*sides), totals)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, Symbolic, divide
-from compiled_grad.ir.types import int32, int64
+from compiled_grad.ir.types import DType, int32, int64
 
 from .elementwise import ELEMENTWISE, cast
 from .math import maximum, minimum
@@ -30,6 +30,13 @@ class Frame(Vectors):
     def address(self, view: Node, index: Index) -> Size:
         strides = self.nest.strides[view]
         return self.offsets[view] + sum(strides[axis] * position for axis, position in index.items())
+
+    def read(
+        self, view: Node, index: Index, dtype: DType, stride: Size = 1, mask: Register | None = None
+    ) -> Register:
+        """An operand of a contraction, widened to that dtype."""
+        x = self.load(self.memories[view.args[0]], self.address(view, index), view.type.dtype, stride, mask)
+        return cast(x, dtype=dtype)
 
     def regions(self) -> list[Node]:
         """One view for each region of memory that the kernel touches."""

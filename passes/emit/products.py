@@ -2,6 +2,7 @@
 
 `choose_layouts` has made the last axis absent from the scalars' operand, and `blocking` names the pieces.
 For each slab of a block, the panel is packed and then every tile passes over it.
+A narrow operand is widened as it is packed.
 """
 
 import math
@@ -14,7 +15,7 @@ from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, estimate, product
 
 from ..target import Target
-from .blocking import choose_blocking
+from .blocking import choose_blocking, is_one_run
 from .loops import Carried, Loop, unravel
 from .mlir import Register
 from .point import Frame, Index
@@ -52,7 +53,9 @@ class Product:
         self.height, self.width = product(nest.shape[a] for a in plan.row_axes), nest.shape[-1]
         self.sticks_out = not isinstance(self.width, int) or self.width < plan.block_columns
         self.panel = frame.allocate(plan.slab_depth * plan.block_columns, self.dtype) if plan.packs else None
-        strip = plan.slab_depth * plan.tile_rows
+        # In the strip, a step's scalars lie side by side if they do so in memory. Or else each row's do.
+        self.strip_by_steps = plan.is_transposed and is_one_run(nest, plan.row_axes)
+        strip = (plan.slab_depth + lanes) * plan.tile_rows
         self.strip = frame.allocate(strip, self.dtype) if plan.packs_scalars else None
         kept_rows = plan.block_rows if plan.is_deep else plan.tile_rows
         self.sums = frame.allocate(kept_rows * plan.block_columns + self.epilogue.lanes, self.dtype)
@@ -98,8 +101,10 @@ class Product:
         rows = Rows.starting_at(frame, plan.row_axes, plan.tile_rows, slab.top + offset)
         place = offset * plan.block_columns if plan.is_deep else 0
 
-        if self.strip:
-            self._pack_scalars(slab.start, rows.at(slab.start, 0), self.strip)
+        if self.strip and self.strip_by_steps:
+            self._pack_steps(slab.start, rows.at(slab.start, 0), self.strip)
+        elif self.strip:
+            writer.repeat(0, plan.tile_rows, 1, partial(self._pack_row, slab.start, rows, self.strip))
 
         def tile(numbers: range, column: Size) -> None:
             hints = partial(self._prefetch, slab, offset, column)
@@ -165,23 +170,27 @@ class Product:
 
     def _scalars(self, slab: _Slab, rows: Sequence[Index], depth: Index) -> Iterator[Register]:
         """For one step of a tile's last rows. Each is loaded just before its use, to spare registers."""
-        frame, plan, memory = self.frame, self.plan, self.frame.memories[self.scalars.args[0]]
+        frame, plan = self.frame, self.plan
         if self.strip:
-            end = (self._in_slab(depth, slab.start) + 1) * plan.tile_rows
-            return (frame.load(self.strip, end + n, self.dtype, stride=0) for n in range(-len(rows), 0))
+            places = (self._in_strip(n, depth, slab.start) for n in range(plan.tile_rows)[-len(rows) :])
+            return (frame.load(self.strip, place, self.dtype, stride=0) for place in places)
         pitch = frame.nest.strides[self.scalars][plan.slab[-1].axis]
         is_far = estimate(pitch) * self.dtype.itemsize > 2 * LINE_BYTES
         if plan.is_transposed and is_far and plan.is_hinted:
             # Each step takes a new line, and a core does not look far enough ahead by itself.
             prefetch(frame, self.scalars, rows[-1] | depth, _STEPS_AHEAD * pitch, level=1)
             prefetch(frame, self.scalars, rows[0] | depth, _ROWS_AHEAD)
-        addresses = (frame.address(self.scalars, row | depth) for row in rows)
-        return (frame.load(memory, address, self.dtype, stride=0) for address in addresses)
+        return (frame.read(self.scalars, row | depth, self.dtype, stride=0) for row in rows)
 
     def _descend(
-        self, start: Index, carried: Carried, step: Step, hints: Callable[[Size], None] | None = None
+        self,
+        start: Index,
+        carried: Carried,
+        step: Step,
+        hints: Callable[[Size], None] | None = None,
+        stride: int = 1,
     ) -> Carried:
-        """Loop over a slab. On the way, give the hints for each of a tile's rows."""
+        """Loop over a slab, by `stride` along its last axis, and give the hints for each of a tile's rows."""
         writer, slab, rows = self.frame.writer, self.plan.slab, self.plan.tile_rows
         depth = product(loop.size for loop in slab)
         outermost = next((loop for loop in slab if loop.step > 1), None)
@@ -200,7 +209,7 @@ class Product:
                 return descend(loops[1:], index | {axis: position}, carried)
 
             if hints is None or loops[0] is not outermost:
-                return writer.loop(low, high, 1, carried, inner)
+                return writer.loop(low, high, 1 if loops[1:] else stride, carried, inner)
             each = math.ceil(rows / extent)
             stretches = math.ceil(rows / each)
             length = math.ceil(extent / stretches)
@@ -265,24 +274,45 @@ class Product:
         def square(column: Size, depth: Size) -> None:
             depth = writer.index_op("minsi", depth, extent - frame.lanes)
             corner = start | {axis: start[axis] + depth, self.axis: start[self.axis] + column}
-            for number, x in enumerate(transposed(frame, self.vectors, corner, self.sticks_out)):
+            for number, x in enumerate(transposed(frame, self.vectors, corner, self.sticks_out, self.dtype)):
                 frame.store(panel, (depth + number) * columns + column, x)
 
         writer.repeat(
             0, columns, frame.lanes, lambda at: writer.repeat(0, extent, frame.lanes, partial(square, at))
         )
 
-    def _pack_scalars(self, start: Index, top: Index, strip: Memory) -> None:
+    def _pack_steps(self, start: Index, top: Index, strip: Memory) -> None:
         frame = replace(self.frame, lanes=self.plan.tile_rows)
-        memory = frame.memories[self.scalars.args[0]]
 
         def copy(depth: Index, _: Carried) -> Carried:
             prefetch(frame, self.scalars, top | depth, _ROWS_AHEAD)
-            x = frame.load(memory, frame.address(self.scalars, top | depth), self.dtype)
-            frame.store(strip, self._in_slab(depth, start) * frame.lanes, x)
+            x = frame.read(self.scalars, top | depth, self.dtype)
+            frame.store(strip, self._in_strip(0, depth, start), x)
             return ()
 
         self._descend(start, (), copy)
+
+    def _pack_row(self, start: Index, rows: Rows, strip: Memory, number: Size) -> None:
+        """The last vector overlaps the one before it, or the margin in front of the row."""
+        frame, (axis, size, extent), row = self.frame, self.plan.slab[-1], rows.at(start, number)
+        if frame.nest.strides[self.scalars][axis] != 1 or not isinstance(size, int) or extent < frame.lanes:
+            frame = replace(frame, lanes=1)
+
+        def copy(depth: Index, _: Carried) -> Carried:
+            if frame.lanes > 1 and (extent % frame.lanes or int(size) % extent):
+                last = frame.writer.index_op("minsi", start[axis] + extent, size) - frame.lanes
+                depth = depth | {axis: frame.writer.index_op("minsi", depth[axis], last)}
+            x = frame.read(self.scalars, row | depth, self.dtype)
+            frame.store(strip, self._in_strip(number, depth, start), x)
+            return ()
+
+        self._descend(start, (), copy, stride=frame.lanes)
+
+    def _in_strip(self, row: Size, depth: Index, start: Index) -> Size:
+        position, margin = self._in_slab(depth, start), self.frame.lanes
+        if self.strip_by_steps:
+            return position * self.plan.tile_rows + row
+        return row * (margin + self.plan.slab_depth) + margin + position
 
     def _in_panel(self, depth: Index, start: Index) -> Size:
         return self._in_slab(depth, start) * self.plan.block_columns
@@ -297,8 +327,7 @@ class Product:
         """From the vectors' operand itself, `column` columns after a point."""
         frame, index = self.frame, index | {self.axis: index[self.axis] + column}
         mask = frame.inside(index[self.axis]) if self.sticks_out else None
-        memory, stride = frame.memories[self.vectors.args[0]], frame.nest.strides[self.vectors][-1]
-        return frame.load(memory, frame.address(self.vectors, index), self.dtype, stride, mask)
+        return frame.read(self.vectors, index, self.dtype, frame.nest.strides[self.vectors][-1], mask)
 
 
 def choose_product(frame: Frame, node: Node, target: Target) -> Product | None:

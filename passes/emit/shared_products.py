@@ -12,6 +12,7 @@ from typing import NamedTuple
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, divide, estimate, product
 
+from .elementwise import cast
 from .loops import Carried, Loop, accumulate, for_each_task, thread, unravel
 from .mlir import Register, select
 from .point import Frame, Index, Point
@@ -118,7 +119,7 @@ class SharedProduct:
             index = (
                 batch | side.span.clamped(writer, first + position) | self.depth.clamped(writer, depth + step)
             )
-            value = Point(frame, index)[side.view]
+            value = cast(Point(frame, index)[side.view], dtype=self.node.type.dtype)
             if divide(self.depth.size, _SLAB)[1] != 0:
                 value = select(writer.is_below(depth + step, self.depth.size), value, 0)
             fetched.append((_slot(side, step, position), value))

@@ -11,7 +11,7 @@ from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import estimate
 from compiled_grad.ir.types import Scalar
 
-from .elementwise import ELEMENTWISE
+from .elementwise import ELEMENTWISE, cast
 from .loops import Carried, accumulate
 from .mlir import Register, select
 from .nest import Nest
@@ -154,7 +154,7 @@ def _visit(
 
 
 def _with_term(point: Point, node: Node, total: Register) -> Register:
-    operands = [point[arg] for arg in node.args]
+    operands = [cast(point[arg], dtype=node.type.dtype) for arg in node.args]
     if point.mask and point.frame.axis in point.frame.nest.serial:
         operands = [select(point.mask, x, _identity(node)) for x in operands]
     if node.op == "contract":

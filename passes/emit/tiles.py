@@ -10,6 +10,7 @@ from functools import partial
 
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, divide, product
+from compiled_grad.ir.types import DType
 
 from .loops import Loop, unravel
 from .mlir import Register
@@ -76,8 +77,8 @@ def finish(
     frame.writer.repeat(rows.skipped, rows.stop, 1, row)
 
 
-def transposed(frame: Frame, view: Node, corner: Index, sticks_out: bool) -> list[Register]:
-    """A square, loaded by columns and turned with one perfect shuffle for each bit of its size."""
+def transposed(frame: Frame, view: Node, corner: Index, sticks_out: bool, dtype: DType) -> list[Register]:
+    """A square, loaded by columns."""
     axis, count = frame.axis, frame.lanes
     assert axis is not None
     vectors = []
@@ -85,9 +86,13 @@ def transposed(frame: Frame, view: Node, corner: Index, sticks_out: bool) -> lis
         column = corner[axis] + lane
         if sticks_out:
             column = frame.writer.index_op("minsi", column, frame.nest.shape[axis] - 1)
-        address = frame.address(view, corner | {axis: column})
-        vectors.append(frame.load(frame.memories[view.args[0]], address, view.type.dtype))
-    half = count // 2
+        vectors.append(frame.read(view, corner | {axis: column}, dtype))
+    return turned(vectors)
+
+
+def turned(vectors: list[Register]) -> list[Register]:
+    """The transpose of a square, by one perfect shuffle for each bit of its size."""
+    count, half = len(vectors), len(vectors) // 2
     picks = [[start + lane // 2 + lane % 2 * count for lane in range(count)] for start in (0, half)]
     for _ in range(count.bit_length() - 1):
         vectors = [vectors[i].shuffle(vectors[i + half], pick) for i in range(half) for pick in picks]
@@ -111,7 +116,9 @@ class Transpose:
         rows = Rows.starting_at(frame, [self.across], lanes, index[self.across])
         sticks_out = divide(frame.nest.shape[self.axis], lanes)[1] != 0
         for view, tile in self.tiles.items():
-            for number, x in enumerate(transposed(frame, view, rows.at(index, 0), sticks_out)):
+            for number, x in enumerate(
+                transposed(frame, view, rows.at(index, 0), sticks_out, view.type.dtype)
+            ):
                 frame.store(tile, number * lanes, x)
         if frame.nest.points > _CACHED:
             frame.writer.repeat(0, lanes, 1, partial(self._prefetch, rows.at(index, 0)))

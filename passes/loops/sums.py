@@ -74,7 +74,8 @@ class _Loop:
         for start in deferred:
             part, layout = terms[start].as_view()
             outer.location, axes = part.location, (0, *(a + 1 for a in part.attrs["axes"]))
-            total = outer.add(part.op, *(self._stacked(loop, arg) for arg in part.args), axes=axes)
+            stacked = (self._stacked(loop, arg) for arg in part.args)
+            total = outer.add(part.op, *stacked, **part.attrs | {"axes": axes})
             sums[body.inputs.index(start)] = outer.add("add", self.operands[start], outer.view(total, layout))
         return loop, sums
 
