@@ -20,7 +20,7 @@ from workloads import ODD_WORKLOADS, WORKLOADS, Workload
 import compiled_grad as cg
 from compiled_grad.ir import Graph
 from compiled_grad.passes.pipeline import lower
-from compiled_grad.passes.target import GPU
+from compiled_grad.runtime.targets import backend
 
 
 def training_step(work: Workload, device: str):
@@ -66,7 +66,8 @@ def spilled_bytes(launched: list) -> int | str:
 def launches() -> None:
     """At the workloads' own sizes, which are too large to interpret."""
     for name, work in WORKLOADS.items():
-        print(f"{name}: {dispatches(lower(cg.trace(*training_step(work(), 'cpu')), GPU))} launches")
+        kernels = lower(cg.trace(*training_step(work(), "cpu")), backend("cuda").machine)
+        print(f"{name}: {dispatches(kernels)} launches")
 
 
 def traffic() -> None:

@@ -41,6 +41,7 @@ from .control.printing import print as print  # not in __all__, where it would h
 from .core.devices import (
     device,
     get_default_device,
+    get_float32_matmul_precision,
     get_num_threads,
     set_default_device,
     set_float32_matmul_precision,
@@ -95,6 +96,7 @@ __all__ = [
     "func",
     "get_autocast_dtype",
     "get_default_device",
+    "get_float32_matmul_precision",
     "get_num_threads",
     "inference_mode",
     "is_anomaly_enabled",

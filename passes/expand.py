@@ -132,9 +132,10 @@ def _along_rows(x: Value, index: Value) -> Value:
 
 
 def _scatter(x: Value, *indices: Value) -> Value:
-    result = Variable.holding(apply("empty", type=x.type))
-    result.store(result.whole, x, indices)
-    return result.read(result.whole)
+    """By a permutation, so that all threads can write at once."""
+    return apply(
+        "update", apply("empty", type=x.type), x, *indices, layout=contiguous(x.shape), distinct=True
+    )
 
 
 _EXPANSIONS: dict[str, Callable[..., Value]] = {"cumsum": partial(scan, add), "argsort": _argsort}

@@ -37,6 +37,7 @@ class Target(NamedTuple):
     converts_halves: bool = True  # whether one rounds a float32 to a float16
     has_64_bits: bool = True  # if not, an int64 is a pair of int32, and the host computes what is float64
     limits: Limits = Limits()
+    shares_launches: bool = False  # whether its driver runs even independent kernels one after another
     tensor_cores: tuple[DType, ...] = ()  # the operands whose products NVIDIA's take; float32 as TF32
     kernels: tuple[CustomKernel, ...] = ()
 
@@ -62,5 +63,5 @@ AVX512, AVX2, NEON, SSE = (
     Target(16, has_fma=False, converts_halves=False),
 )
 # IREE's drivers for CUDA, HIP and Metal take 16 buffers. The rest is what each device promises.
-GPU = Target(0, limits=Limits(16, 64, 2**31 - 1, 128, 48 << 10))
+GPU = Target(0, limits=Limits(16, 64, 2**31 - 1, 128, 48 << 10), shares_launches=True)
 VULKAN = Target(0, fast_math=True, limits=Limits(16, 32, 65535, 128, 16 << 10))

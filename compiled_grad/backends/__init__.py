@@ -1,4 +1,4 @@
-"""The switches of PyTorch's backends. Scripts set them, and nothing here reads them."""
+"""The switches of PyTorch's backends. Only those for TF32 change anything."""
 
 from . import cuda, cudnn, mps
 

@@ -41,6 +41,7 @@ from ..passes.autodiff.backward import (
     upstream,
 )
 from ..passes.autodiff.saved import SavedValues
+from ..runtime.precision import allows_tf32
 from .callbacks import Callbacks, CallCode
 from .calls import Call, global_holders
 from .forms import Form, Symbols
@@ -230,7 +231,13 @@ class History:
         # Only a backward that keeps history can run a Function's forward again.
         reached = code and [code.objects, Forward.run if keeps_history else None]
         call = Call(
-            ((context.autocast, context.anomalies), key, *kinds), given, reached, [], list, [run], sizes
+            ((context.autocast, context.anomalies, allows_tf32()), key, *kinds),
+            given,
+            reached,
+            [],
+            list,
+            [run],
+            sizes,
         )
         if symbols:
             call = call._replace(symbols=lambda _: symbols)

@@ -5,8 +5,9 @@ from numbers import Integral
 from typing import Any
 
 from ..ir.eager import stamps
-from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
+from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
 from ..ir.placement import HOST
+from ..runtime import precision as switches
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -109,6 +110,18 @@ def set_flush_denormal(mode: bool) -> bool:
     return True
 
 
+def set_float32_matmul_precision(precision: str) -> None:
+    """With "high" or "medium", compiled float32 products on CUDA may round their operands to TF32."""
+    if precision not in ("highest", "high", "medium"):
+        raise ArgumentError(f'the precision is "highest", "high" or "medium", not {precision!r}')
+    switches.put("matmul", precision)
+
+
+def get_float32_matmul_precision() -> str:
+    """At first "highest"."""
+    return switches.get("matmul")
+
+
 def never(*args: Any, **keywords: Any) -> bool:
     """The answer to whether one of PyTorch's devices or libraries is there."""
     return False
@@ -118,4 +131,4 @@ def does_nothing(*args: Any, **keywords: Any) -> None:
     """Stands in for a function that tunes PyTorch's devices or kernels."""
 
 
-set_float32_matmul_precision = set_num_interop_threads = use_deterministic_algorithms = does_nothing
+set_num_interop_threads = use_deterministic_algorithms = does_nothing

@@ -16,7 +16,7 @@ from ..passes.functionalize import functionalize
 from ..passes.pipeline import lower
 from ..runtime.compiler import Backend, compile_mlir
 from ..runtime.editing import edit, unexpected
-from ..runtime.targets import without_64_bits
+from ..runtime.targets import with_precision, without_64_bits
 
 _STRING_OR_SYMBOL = re.compile(r'"[^"]*"|@([\w$.]+)')
 
@@ -35,6 +35,7 @@ class Piece(NamedTuple):
 
 def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Piece:
     prefix = f"_{variant}.{name.encode().hex()}."
+    backend = with_precision(backend, graph)
     if backend.name in ("vulkan", "metal"):
         backend = without_64_bits(backend, graph := functionalize(graph))
     kernels = lower(graph, backend.machine)

@@ -25,7 +25,7 @@ from .device import device, has_feature, instance, memory, usable_driver
 from .queue import Queue, Resident, drop_host_copy
 from .self_test import long_loop
 from .stack import require_stack
-from .targets import backend, without_64_bits
+from .targets import backend, with_precision, without_64_bits
 
 _OTHER_DTYPE = 'use a dtype that the device has, or target="cpu"'
 
@@ -62,7 +62,7 @@ class Executable:
         self._target, self._fresh = target, frozenset(fresh)
         self._denormals = denormals.denormal_constants(graph)  # that no warning has named yet
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
-        config = backend(target)
+        config = with_precision(backend(target), graph)
         if target == "vulkan" and _lacking({"f64", "i64"}):
             config = without_64_bits(config, graph)
         built = build(graph, config, self._fresh, stepwise)
@@ -158,7 +158,6 @@ class Executable:
         number, detail = vars(self._warned).pop("status", (0, 0)) if self._warnings else (0, 0)
         if number:
             give_warning(*self._warnings[number - 1], detail)
->>>>>>> main
 
     def run(self, inputs: Sequence[Storage]) -> list[Storage]:
         """Call it once, with new outputs."""

@@ -13,6 +13,7 @@ from ..ir.types import Array
 from ..passes.emit.custom import call_in
 from ..passes.emit.module import STEP
 from ..passes.emit.nest import Nest
+from ..passes.kernels.launches import parts_of
 from ..passes.pipeline import lower
 from .executable import Executable
 from .targets import backend
@@ -21,7 +22,12 @@ _RUNS, _SHOWN = 10, 20
 
 
 def _describe(kernel: Node) -> str:
-    body = kernel.attrs["body"]
+    return " beside ".join(
+        map(_describe_part, parts_of(kernel.attrs["body"], kernel.attrs.get("starts", ())))
+    )
+
+
+def _describe_part(body: Graph) -> str:
     if call := call_in(body):
         return str(call.attrs["name"])
     work = (x for x in body.nodes if x.kind not in ("view", "generator") and not x.is_effect)

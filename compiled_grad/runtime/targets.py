@@ -5,11 +5,16 @@ from functools import cache
 
 from ..ir.errors import ArgumentError, UnsupportedError
 from ..ir.graph import Graph
+from ..ir.types import bfloat16, float16, float32
 from ..passes import target as machines
 from ..passes.doubles import has_double_tensors
+from ..passes.emit import shared_attention
+from . import precision
 from .compiler import Backend
 from .cpus import find_cpu
 
+_SPIRV, _AMD = (x._replace(kernels=shared_attention.KERNELS) for x in (machines.VULKAN, machines.GPU))
+_NVIDIA = _AMD._replace(tensor_cores=(float16, bfloat16))
 # IREE's default Vulkan target lacks 8- and 16-bit storage, and gives wrong values for them without a word.
 # For a version after 1.3, it writes SPIR-V whose header does not fit its body.
 _LIMITS = machines.VULKAN.limits
@@ -29,9 +34,9 @@ def backend(name: str) -> Backend:
     if name == "cpu":
         return find_cpu("host").backend._replace(denormals="as set")
     if name == "vulkan":
-        return Backend(name, machines.VULKAN, _VULKAN, ())
+        return Backend(name, _SPIRV, _VULKAN, ())
     if name == "cuda":  # IREE refuses sm_90 and later, whose drivers accept this PTX
-        return Backend(name, machines.GPU, '#hal.device.alias<"cuda">', ("--iree-cuda-target=sm_80",))
+        return Backend(name, _NVIDIA, '#hal.device.alias<"cuda">', ("--iree-cuda-target=sm_80",))
     problem = (
         f"only export has the target {name!r}" if is_for_export(name) else f"there is no target {name!r}"
     )
@@ -48,9 +53,21 @@ def export_backend(name: str) -> Backend:
         return backend(name)
     if name == "metal":  # as source, which the device compiles: Apple's own compiler needs a Mac
         flags = ("--iree-metal-compile-to-metallib=false",)
-        return Backend(name, machines.VULKAN, '#hal.device.alias<"metal">', flags)
+        return Backend(name, _SPIRV, '#hal.device.alias<"metal">', flags)
     chip = name.partition(":")[2] or "gfx942"
-    return Backend("hip", machines.GPU, '#hal.device.alias<"hip">', (f"--iree-rocm-target={chip}",), chip)
+    return Backend("hip", _AMD, '#hal.device.alias<"hip">', (f"--iree-rocm-target={chip}",), chip)
+
+
+def with_precision(config: Backend, graph: Graph) -> Backend:
+    """TF32 if the user asks for it. The products inside a factorization must stay exact, as PyTorch's do."""
+    if not config.machine.tensor_cores or not precision.allows_tf32():
+        return config
+    calls = (x for x in graph.all_nodes() if x.op == "call" and not x.attrs["name"].startswith("attention"))
+    if any(node.op == "contract" for call in calls for node in call.attrs["body"].all_nodes()):
+        return config
+    return config._replace(
+        machine=config.machine._replace(tensor_cores=(*config.machine.tensor_cores, float32))
+    )
 
 
 def without_64_bits(config: Backend, graph: Graph) -> Backend:

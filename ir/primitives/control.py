@@ -135,8 +135,18 @@ def _run_loop(*operands: Array, body: Graph, times: int = 1, index: Size = 0, **
 # Runs its body for each `index` below `times` and, if `limited`, below its first operand, which the body
 # may lower, or within it if that is a `RANGE`. What it carries is the operands that the body writes.
 define("loop", _loop_type, _run_loop, kind="region", effect="writes in body")
-# Runs its body once, as one dispatch.
-define("kernel", _region_type, _run_loop, kind="region", effect="writes in body")
+
+
+def _kernel_type(*operands: Type, body: Graph, starts: tuple[int, ...] = ()) -> Type:
+    return _region_type(*operands, body=body)
+
+
+def _run_kernel(*operands: Array, body: Graph, starts: tuple[int, ...] = ()) -> tuple[()]:
+    return _run_loop(*operands, body=body)
+
+
+# Runs its body once, as one dispatch. At each of `starts`, a part begins that has loops of its own.
+define("kernel", _kernel_type, _run_kernel, kind="region", effect="writes in body")
 UNBOUNDED = 2**31 - 1  # the `times` of a loop that only its limit ends: an index reaches a kernel in 32 bits
 
 

@@ -115,7 +115,9 @@ gather = define("gather", _gather_type, _gather, batch=_batch_gather, takes_halv
 
 
 @lru_cache(maxsize=1 << 10)
-def _write_type(target: Type, value: Type, *indices: Type, accumulate: bool = False) -> Type:
+def _write_type(
+    target: Type, value: Type, *indices: Type, accumulate: bool = False, distinct: bool = False
+) -> Type:
     region = _gather_type(target, *indices)
     fits = value.dtype is region.dtype and broadcast_shapes(region.shape, value.shape) == region.shape
     require(fits, "write", f"a value that fits {region}", value)
@@ -123,7 +125,9 @@ def _write_type(target: Type, value: Type, *indices: Type, accumulate: bool = Fa
     return NOTHING
 
 
-def _write(target: Array, value: Array, *indices: Array, accumulate: bool = False) -> tuple[()]:
+def _write(
+    target: Array, value: Array, *indices: Array, accumulate: bool = False, distinct: bool = False
+) -> tuple[()]:
     if not indices:
         target[...] = value
     elif target.size and accumulate:
@@ -142,13 +146,22 @@ define("write", _write_type, _write, effect="writes first", first_checked=2)
 
 
 @lru_cache(maxsize=1 << 12)
-def _update_type(base: Type, value: Type, *indices: Type, layout: Layout, accumulate: bool = False) -> Type:
+def _update_type(
+    base: Type, value: Type, *indices: Type, layout: Layout, accumulate: bool = False, distinct: bool = False
+) -> Type:
     _write_type(_view_type(base, layout=layout), value, *indices, accumulate=accumulate)
     require(not overlaps_itself(layout), "update", "a layout whose elements are distinct", layout)
     return base
 
 
-def _update(base: Array, value: Array, *indices: Array, layout: Layout, accumulate: bool = False) -> Array:
+def _update(
+    base: Array,
+    value: Array,
+    *indices: Array,
+    layout: Layout,
+    accumulate: bool = False,
+    distinct: bool = False,
+) -> Array:
     result = np.array(base, order="C")
     _write(_view(result, layout=layout), value, *indices, accumulate=accumulate)
     return result

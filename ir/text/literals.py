@@ -60,7 +60,7 @@ class Literals:
                 return tuple(map(self.integer, _items(syntax, "a list of axes, such as `[0, 1]`")))
             case "index":
                 return self.size(syntax)
-            case "accumulate" | "unchecked" | "limited" | "reverse":
+            case "accumulate" | "distinct" | "unchecked" | "limited" | "reverse":
                 return self.number(syntax, bool_)
             case "kind" | "message" | "help" | "name":
                 return self.string(syntax)

@@ -12,11 +12,12 @@ from compiled_grad.ir.graph import Graph, Node, attribute_key
 from compiled_grad.ir.sizes import Size, estimate, symbol
 from compiled_grad.ir.types import DType, float32, float64, int64
 
+from ..kernels.launches import parts_of
 from ..target import Target
 from .crews import Crews
 from .custom import call_in, emit_call
 from .dots import Dots, choose_dots
-from .loops import Loop, share
+from .loops import Loop, share, side_by_side
 from .mlir import Register, Writer, located
 from .nest import Nest
 from .pairs import PairWriter
@@ -54,10 +55,9 @@ def signature(body: Graph) -> Hashable:
     return tuple(map(describe, numbers))
 
 
-def emit_kernel(
-    name: str, body: Graph, location: Location, symbols: Sequence[str], gated: bool, target: Target
-) -> Code:
+def emit_kernel(name: str, kernel: Node, symbols: Sequence[str], gated: bool, target: Target) -> Code:
     """It takes the buffers, the status if `gated`, the offsets, the symbols, and for fast math a zero."""
+    body, location = kernel.attrs["body"], kernel.location
     writer = Writer(target) if target.has_64_bits else PairWriter(target)
     bindings = [writer.fresh() for _ in range(len(body.inputs) + gated)]
     shifted = shifted_views(body)
@@ -71,9 +71,10 @@ def emit_kernel(
         offsets |= {view: symbol(x) for view, x in zip(shifted, indices)}
         memories = {n: bind(writer, x, n.type.size, n.type.dtype) for n, x in zip(body.inputs, bindings)}
         scalars = Vectors(writer, 1, symbol(indices[-1]) if target.fast_math else 0)
-        run = (emit_call if call_in(body) else _emit_nest)(scalars, body, memories, offsets)
+        parts = parts_of(body, kernel.attrs.get("starts", ()))
+        runs = [(emit_call if call_in(x) else _emit_nest)(scalars, x, memories, offsets) for x in parts]
         with unless_halted(writer, bindings[-1]) if gated else contextlib.nullcontext():
-            workgroups, cycles = run()
+            workgroups, cycles = side_by_side(writer, runs)
     if workgroups > target.limits.workgroups or writer.workgroup_bytes > target.limits.workgroup_bytes:
         needs = f"{workgroups} workgroups that share {writer.workgroup_bytes} bytes each"
         raise CompilerError(f"a kernel needs {needs}, which is over its target's limits", (location, ""))

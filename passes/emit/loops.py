@@ -52,7 +52,7 @@ def _share_on_cpu(writer: Writer, loops: Sequence[Loop], wanted: int, body: Call
     if groups == 1:
         inner({}, loops)
     else:
-        group = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index"))
+        group = _workgroup(writer)
         start, stop = (writer.index_op("divui", product(counts) * g, groups) for g in (group, group + 1))
         writer.loop(
             start, stop, 1, (), lambda i, _: inner(unravel(writer, i, loops[:shared], counts), loops[shared:])
@@ -80,12 +80,30 @@ def thread(writer: Writer) -> Size:
 def for_each_task(writer: Writer, count: Size, body: Callable[[Size], None]) -> int:
     """Each of a GPU's workgroups takes a task, or several if the grid is too small. Returns their number."""
     groups = min(count if isinstance(count, int) else _DYNAMIC_GRID, writer.target.limits.workgroups)
-    group = symbol(writer.pure("stream.dispatch.workgroup.id[0] : index"))
+    group = _workgroup(writer)
     if count == groups:
         body(group)
     else:
         writer.repeat(group, count, groups, body)
     return groups
+
+
+def side_by_side(writer: Writer, parts: Sequence[Callable[[], tuple[int, int]]]) -> tuple[int, int]:
+    """Give each part the workgroups that follow those of the one before. Returns all, and their cycles."""
+    if len(parts) == 1:
+        return parts[0]()
+    cycles = 0
+    for part in parts:
+        count, place = writer.effect("arith.constant"), len(writer.lines) - 1  # known only once it is written
+        with writer.block(f"scf.if {writer.is_below(_workgroup(writer), symbol(count)).name}"):
+            groups, more = part()
+        writer.lines[place] += f" {groups} : index"
+        writer.first_workgroup, cycles = writer.first_workgroup + groups, cycles + more
+    return writer.first_workgroup, cycles
+
+
+def _workgroup(writer: Writer) -> Size:
+    return symbol(writer.pure("stream.dispatch.workgroup.id[0] : index")) - writer.first_workgroup
 
 
 def unravel(writer: Writer, number: Size, loops: Sequence[Loop], counts: Sequence[Size]) -> Index:

@@ -43,6 +43,7 @@ class Writer:
         self.lines: list[str] = []
         self.symbols: dict[str, str] = {}  # the graph's own symbols
         self.workgroup_bytes = 0  # that it has allocated
+        self.first_workgroup = 0  # of the part of a launch that it is writing
         self._numbers = itertools.count()
         self._scopes: list[dict[str, str]] = [{}]
 

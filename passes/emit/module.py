@@ -322,11 +322,11 @@ class _Host:
         return [*self.symbols, *loop_indices(value for value in values if isinstance(value, Symbolic))]
 
     def _kernel(self, node: Node, gated: bool, repeats: int) -> str:
-        key = signature(node.attrs["body"]), gated
+        key = signature(node.attrs["body"]), node.attrs.get("starts"), gated
         if key not in self.kernels:
             number = len(self.kernels)
             body = node.attrs["body"]
-            code = emit_kernel(f"k{number}", body, node.location, self._symbols_of(body), gated, self.target)
+            code = emit_kernel(f"k{number}", node, self._symbols_of(body), gated, self.target)
             self.kernels[key] = number, code
         number, code = self.kernels[key]
         self.parallel_cycles += code.cycles * repeats * (code.workgroups > 1)

@@ -57,8 +57,9 @@ class Nest:
 
     def _distinct_axes(self, layouts: dict[Node, Layout]) -> list[int]:
         """Axes of a scatter along which an index just counts, as all but one of `scatter_add`'s do."""
-        axes = []
+        axes: list[int] = []
         for write in self.writes:
+            axes += range(len(layouts[write.args[0]].shape)) if write.attrs.get("distinct") else ()
             for index, size in zip(write.args[2:], write.args[0].type.shape):
                 if (
                     index.op == "view"

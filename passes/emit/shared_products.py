@@ -34,13 +34,14 @@ class SharedProduct:
         self.spans = Span(nest, own[left], left), Span(nest, own[right], result)
         self.batch = Span(nest, [a for a in nest.parallel if a not in own[left] + own[right]], result)
         self.depth = Span(nest, nest.serial, min(node.args, key=lambda x: least_stride(nest, x, nest.serial)))
-        kind, room = slabs_for(frame, left.type.dtype), limits.workgroup_bytes // dtype.itemsize
+        operand = left.type.dtype if left.type.dtype is right.type.dtype else dtype
+        kind, room = slabs_for(frame, operand), limits.workgroup_bytes // dtype.itemsize
         for most in (_LARGEST_TILE, _SMALL_TILE):
             sizes = [tile_size(span.size, least, most) for span, least in zip(self.spans, kind.least)]
             counts = (math.ceil(estimate(span.size) / size) for span, size in zip(self.spans, sizes))
             if math.prod(counts) * estimate(self.batch.size) >= _ENOUGH_TILES and math.prod(sizes) <= room:
                 break
-        self.slabs = kind(frame, sizes, left.type.dtype, dtype)
+        self.slabs = kind(frame, sizes, operand, dtype)
         self.shared = allocate_shared(frame.writer, max(self.slabs.words, math.prod(sizes)), dtype)
 
     def run(self) -> int:

@@ -16,6 +16,7 @@ from ..hoist_checks import HOISTED
 from ..simplify import SIMPLIFIED
 from ..target import Target
 from .fusion import fuse
+from .launches import share_launches
 from .placement import place_writes
 from .schedule import to_graph
 from .statements import form_statements
@@ -43,4 +44,4 @@ def form_kernels(graph: Graph, target: Target) -> Graph:
     for node in result.nodes:
         if node.op == "loop":
             node.attrs = node.attrs | {"body": form_kernels.run(node.attrs["body"], target)}
-    return result
+    return share_launches(result, target.limits) if target.shares_launches else result

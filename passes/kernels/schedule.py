@@ -117,7 +117,7 @@ def _body(kernel: Kernel, names: list[Node]) -> Graph:
                 # A view would see the earlier stores.
                 nodes[term] = body.add("copy", [nodes[term]], {}, origin.location)
         elif term.op == "store":
-            attrs = {"accumulate": True} if len(args) > 1 and origin.attrs.get("accumulate") else {}
+            attrs = {x: True for x in ("accumulate", "distinct") if len(args) > 1 and origin.attrs.get(x)}
             body.add("write", [view(term), *args], attrs, origin.location)
         elif term.op == "full":
             attrs = origin.attrs | {"type": Type(term.layout.shape, origin.type.dtype)}

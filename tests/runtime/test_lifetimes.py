@@ -120,9 +120,10 @@ from compiled_grad.ir.types import Type, float32
 from compiled_grad.runtime import device
 
 device.instance()
-memory = device.Memory(sys.argv[1])
+memory = device.memory(sys.argv[1])
 buffers = memory.buffer_list([memory.allocate(Type((size,), float32)) for size in (1, 1 << 20)])
 del memory  # and all else that Python holds, as at exit, where the order is open
+device._memories.clear()
 device._device.cache_clear()
 device.instance.cache_clear()
 sys.modules["iree.runtime.system_setup"]._GLOBAL_DEVICES_BY_URI.clear()
