@@ -52,8 +52,9 @@ def two_threads():
 
 @pytest.fixture(autouse=True)
 def seeded():
-    """A test draws the same numbers whichever tests ran before it."""
+    """A test draws the same numbers, and rounds them alike, whichever tests ran before it."""
     cg.manual_seed(0)
+    cg.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture(scope="session")

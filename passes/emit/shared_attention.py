@@ -1,7 +1,7 @@
 """Attention on a GPU, in one launch each way. The scores pass through a workgroup's memory, a tile at a time.
 
-A task makes a block of rows of a result: its *own* positions. It goes through the *other* positions in blocks.
-The own ones are queries and the others keys, except where the results are the keys' and the values' cotangents.
+A task makes a block of rows of a result: its *own* positions. It goes through the *other* positions in
+blocks. The own ones are queries and the others keys, except for the cotangents of keys and values.
 """
 
 import math
@@ -89,7 +89,7 @@ class _Attention:
     def for_each_block(
         self, task: _Task, totals: Carried, run: Callable[[Size, Carried], Carried]
     ) -> Carried:
-        """`run` gets the first of the other positions. Blocks that are wholly masked by causality are left out."""
+        """`run` gets the first of the other positions. Blocks that causality hides are left out."""
         if task.owns_keys:
             return self.writer.loop(task.top * self.is_causal, self.queries, self.others, totals, run)
         end = self.writer.index_op("minsi", task.top + _OWN, self.keys) if self.is_causal else self.keys
@@ -108,7 +108,7 @@ class _Attention:
             self.scalars.store(tile, self.slot(*cell), total)
 
     def for_each_score(self, task: _Task, first: Size, run: Callable[[Size, Size, Size], None]) -> None:
-        """`run` gets a slot of the tiles, its query and its key. Neighbouring threads take neighbouring keys."""
+        """`run` gets a slot of the tiles, its query and its key. Neighbouring threads differ in the key."""
 
         def point(number: Size) -> None:
             slow, fast = self.writer.quotient_and_rest(number, _OWN if task.owns_keys else self.others)
@@ -150,7 +150,7 @@ class _Attention:
         return self._sum(self.mixing, (Source(weight, True), columns), count, totals)
 
     def store(self, task: _Task, x: Strided, totals: Carried) -> None:
-        """Through the shared memory, so that neighbouring threads store neighbours: half the rows at a time."""
+        """Through the shared memory, half the rows at a time, so that neighbours store neighbours."""
         writer, (rows, columns), height = self.writer, x.layout.shape[-2:], _OWN // 2
 
         def point(start: Size, slot: Size) -> None:
@@ -252,7 +252,7 @@ def _forward(
 def _backward(
     scalars: Vectors, operands: Sequence[Strided], results: Sequence[Strided | None], attrs: Mapping[str, Any]
 ) -> tuple[int, int]:
-    """Some tasks own queries and the rest keys, so each sum has one workgroup, and each score is made twice."""
+    """Some tasks own queries and the rest keys, so that no two add to one sum. Each score is made twice."""
     writer, (g, delta, peak, factor), (q, k, v, *_) = scalars.writer, operands[:SAVED], operands[SAVED:]
     dq, dk, dv, d_scores = (*results, None)[:4]
     widest = max(k, v, key=lambda x: int(x.layout.shape[-1]))

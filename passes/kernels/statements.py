@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from compiled_grad.ir.graph import COSTLY, Graph, Node
 from compiled_grad.ir.layout import Layout, compose, contiguous
 from compiled_grad.ir.primitives.memory import indexed_shape
-from compiled_grad.ir.sizes import Shape, estimate
+from compiled_grad.ir.sizes import Shape, Symbolic, estimate
 from compiled_grad.ir.types import broadcast_shapes
 
 from ..doubles import doubles_border
@@ -206,7 +208,9 @@ class _Former:
     def _call(self, node: Node) -> Kernel:
         """A call's operands stay views, and each result has a buffer."""
         build = _Builder(self.stored)
-        call = build.add(node.op, [build.load(arg, contiguous(arg.type.shape)) for arg in node.args], node)
+        call = build.add(
+            node.op, [build.load(_unfilled(arg), contiguous(arg.type.shape)) for arg in node.args], node
+        )
         for result in self._results[node].values():
             build.store(result, contiguous(result.type.shape), build.add("result", [call], result))
         return Kernel((), build.terms, kind="call")
@@ -246,6 +250,14 @@ class _Former:
             operands.append(Term("load", (), arg, name, whole))
             stores += [Term("store", operands[-1:], result, result, whole)] if result else []
         return [*kernels, Kernel((), [*operands, *stores, Term(node.op, operands, node)], kind="host")]
+
+
+def _unfilled(operand: Node) -> Node:
+    """A known number is a constant buffer, which no kernel has to fill."""
+    if operand.op != "full" or operand.type.shape or isinstance(operand.attrs["value"], Symbolic):
+        return operand
+    value = np.array(operand.attrs["value"], operand.type.dtype.numpy)
+    return Node("constant", (), {"value": value}, operand.type, operand.location)
 
 
 def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:

@@ -22,6 +22,7 @@ class Record(NamedTuple):
     """One launch."""
 
     module: str  # its PTX
+    name: str  # of the kernel there
     threads: int
     traffic: Counter  # to and from global memory
 
@@ -52,7 +53,7 @@ def _launch(module, name, sizes, parameters):
         launch = ptx.Launch(kernel, *sizes[:3], arguments, memories, counts=bool(_records))
         launch.run()
         for record in _records:
-            record.append(Record(module.decode(), launch.count, launch.traffic))
+            record.append(Record(module.decode(), name.decode(), launch.count, launch.traffic))
     except Exception as error:
         print(FAULT, repr(error), "in", name.decode(), file=sys.stderr, flush=True)
     return 0

@@ -57,6 +57,62 @@ def test_the_largest_tile_with_a_deep_sum(target, monkeypatch):
     compare(lambda T, a, b: [a @ b.T], random((67, 83), (65, 83)), target)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_are_multiplied_on_tensor_cores(stand_in, dtype):
+    """Small integers are exact in any type."""
+    arrays = [(4 * x).round() for x in random((37, 45), (45, 70), (2, 5, 7, 6), (9, 5, 3, 3))]
+
+    def program(T, a, b, images, filters):
+        return [a @ b, T.nn.functional.conv2d(images, filters)]
+
+    tensors = [cg.tensor(x, dtype=getattr(cg, dtype), device="cuda") for x in arrays]
+    with importlib.import_module("gpu.stand_in").recording() as record:
+        found = cg.compile(lambda *xs: program(cg, *xs))(*tensors)
+    for ours, theirs in zip(found, program(torch, *map(torch.tensor, arrays))):
+        assert ours.tolist() == theirs.to(getattr(torch, dtype)).tolist()
+    assert all("mma.sync" in launch.module and "fma." not in launch.module for launch in record)
+
+
+def test_tf32_is_used_only_while_it_is_asked_for(stand_in, monkeypatch):
+    x = cg.full((4, 4), 1 + 3 * 2**-12, device="cuda")
+    product = cg.compile(lambda x: x @ cg.eye(4))
+    assert product(x).tolist() == x.tolist()
+    monkeypatch.setattr(cg.backends.cuda.matmul, "allow_tf32", True)
+    assert cg.get_float32_matmul_precision() == "high"
+    assert product(x).tolist() == [[1 + 2**-10] * 4] * 4
+    with pytest.raises(cg.Error, match="one precision"):
+        cg.compile(cg.set_float32_matmul_precision)("highest")
+    monkeypatch.setattr(cg.backends.cudnn, "allow_tf32", False)
+    assert product(x).tolist() == x.tolist()
+
+
+@on_gpus
+def test_scatters_give_what_one_thread_would(target):
+    (values,), index = random((300, 3)), np.random.default_rng(0).integers(0, 41, 300)
+
+    def program(values, index):
+        last = cg.zeros(41, 3)
+        last[index] = values
+        along = cg.zeros(3, 41).scatter_add(1, index.expand(3, -1), values.T)
+        return cg.zeros(41, 3).index_add(0, index, values), along.T, last, values[:, 0].argsort()
+
+    sums, last = np.zeros((2, 41, 3), np.float32)
+    np.add.at(sums, index, values)
+    last[index] = values
+    found = cg.compile(program, target=target)(cg.tensor(values), cg.tensor(index))
+    for ours, expected in zip(found, (sums, sums, last, values[:, 0].argsort())):
+        np.testing.assert_array_equal(array(ours), expected)
+
+
+def test_a_scatter_is_shared_among_threads(launches):
+    found = launches(lambda x, y: x.index_add_(0, y.abs().mul(300).long() % 999, y), (999,), (2000,))
+    assert found[-1].threads >= 500
+
+
+def test_small_independent_kernels_share_a_launch(launches):
+    assert len(launches(lambda x, y, z: (x @ x, y.sum(0), z.exp()), (9, 9), (50, 40), (2000,))) == 1
+
+
 def reductions(T, x, long):
     rows = [x.softmax(1), T.nn.functional.layer_norm(x, (131,)), x[:, :5].amax(1), (x > 2).any(1)]
     return [*rows, x.log_softmax(0), x.argmax(1), long.sum(), long.amin(), long[:4124].view(1031, 4).sum(0)]
@@ -79,7 +135,8 @@ def test_dynamic_sizes(target):
 
 
 def test_a_softmax_and_a_norm_are_one_coalesced_launch_each(launches):
-    found = launches(lambda x, y: (x.softmax(1), cg.nn.functional.layer_norm(y, (77,))), (3, 1001), (9, 77))
+    found = launches(lambda x: x.softmax(1), (3, 1001))
+    found += launches(lambda x: cg.nn.functional.layer_norm(x, (77,)), (9, 77))
     assert len(found) == 2
     assert all(x.traffic["coalesced"] == x.traffic["requests"] for x in found)
 
