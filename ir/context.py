@@ -97,13 +97,18 @@ def is_library_file(path: str) -> bool:
 
 def here() -> Location:
     """The innermost line on the stack that is the user's."""
-    if context.location:
-        return context.location
+    if location := context.location:
+        return location
     frame = users_frame(sys._getframe(1))
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    return tuple.__new__(Location, (frame.f_code.co_filename, frame.f_lineno))
 
 
 def users_frame(frame: FrameType) -> FrameType:
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
+    while not _is_users(frame.f_code.co_filename) and (caller := frame.f_back):
+        frame = caller
     return frame
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _is_users(path: str) -> bool:
+    return not path.startswith(_NOT_THE_USERS)

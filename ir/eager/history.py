@@ -190,25 +190,24 @@ class RuleStep(Step):
         values: dict[str, Value],
         attrs: dict[str, Any],
     ) -> None:
-        super().__init__(name, parents, values["out"].type)
+        Step.__init__(self, name, parents, values["out"].type)
         self.rules, self.attrs = rules, attrs
-        for needed in self._named([parent is not None for parent in parents]):
+        for needed in self._named(parents):
             if needed in values:
                 self.save(needed, values[needed].with_step(None) if needed == "out" else values[needed])
 
-    def _named(self, wanted: Sequence[bool]) -> list[str]:
-        return [name for rule, want in zip(self.rules, wanted) if rule and want for name in _parameters(rule)]
+    def _named(self, wanted: Sequence[object]) -> tuple[str, ...]:
+        return sum(map(_parameters, filter(None, itertools.compress(self.rules, wanted))), ())
 
     def needs(self, wanted: Sequence[bool]) -> Iterable[str]:
         return [name for name in self._named(wanted) if name in self.saved]
 
-    def _known(self, wanted: Sequence[bool]) -> dict[str, Any]:
-        return self.attrs | {name: self.recall(name) for name in self.needs(wanted)}
+    def _argument(self, name: str) -> Any:
+        return self.recall(name) if name in self.saved else self.attrs[name]
 
     def vjp(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
-        known = self._known(wanted)
         return [
-            rule(gradient, *(known[name] for name in _parameters(rule))) if rule and want else None
+            rule(gradient, *map(self._argument, _parameters(rule))) if rule and want else None
             for rule, want in zip(self.rules, wanted)
         ]
 
@@ -221,12 +220,12 @@ class JointStep(RuleStep):
 
     __slots__ = ()
 
-    def _named(self, wanted: Sequence[bool]) -> list[str]:
+    def _named(self, wanted: Sequence[object]) -> tuple[str, ...]:
         return super()._named([any(wanted)])
 
     def vjp(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
         rule: Any = self.rules[0]
-        return tuple(rule(gradient, *map(self._known(wanted).__getitem__, _parameters(rule))))
+        return tuple(rule(gradient, *map(self._argument, _parameters(rule))))
 
 
 class ViewStep(Step):

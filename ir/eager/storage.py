@@ -5,6 +5,7 @@ The same code serves both modes: `data` is a NumPy array when ops are evaluated,
 
 from __future__ import annotations
 
+import contextvars
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,9 @@ from ..types import Type
 MAX_NODES = 1_000_000  # ends the trace of an endless loop before memory does
 _FEW_BORROWS = 8
 _compacting = new_lock()
+# Where NumPy warns of nothing. To enter `np.errstate` takes longer than a small op.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 # glibc hands a large block back to the system, so the next op's result costs a fault for each page.
 # Once it has seen a block freed, it keeps those that are no larger, up to this size.
@@ -31,20 +35,19 @@ np.empty(31 << 20, np.uint8)
 
 def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
     """Add a node to the graph being traced, or evaluate it at once."""
-    if context.graph is not None:
-        if len(context.graph.nodes) >= MAX_NODES:
+    if (graph := context.graph) is not None:
+        if len(graph.nodes) >= MAX_NODES:
             raise ProgramError(
                 f"a trace has at most {MAX_NODES:,} nodes",
                 help="write the loop that makes them with scan or fori_loop, or compile only its body",
             )
-        return context.graph.add(op, operands, attrs, here())
+        return graph.add(op, operands, attrs, here())
     try:
-        return _evaluate(op, operands, attrs, type)
+        return _QUIET.copy().run(_evaluate, op, operands, attrs, type)
     except MemoryError:
         raise out_of_memory(type) from None
 
 
-@np.errstate(all="ignore")
 def _evaluate(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
     return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
 
@@ -71,10 +74,12 @@ class Storage:
         "shared",
         "type",
         "watched",
+        "whole",
     )
 
     def __init__(self, data: Any, type: Type, graph: Graph | None = None, device: str = HOST) -> None:
         self.data, self.type, self.graph, self.device = data, type, graph, device
+        self.whole = contiguous(type.shape)
         self.owned = False  # by a tensor, which may write to it
         self.shared = False  # with NumPy, which may write to it unseen
         self.watched = False  # by a compiled function, which must hear when it becomes shared
@@ -88,10 +93,10 @@ class Storage:
         """An operand for `run` that shares this memory."""
         if self.damage or self.graph is not context.graph:
             self.require_usable()
+        if layout == self.whole:
+            return self.data
         if self.graph is not None:
             return self.graph.view(self.data, layout, here())
-        if layout == contiguous(self.type.shape):
-            return self.data
         return PRIMITIVES["view"].evaluate(self.data, layout=layout)
 
     def require_usable(self) -> None:
@@ -109,8 +114,8 @@ class Storage:
     def compact(self) -> None:
         """Forget the borrowers that have left. It is due when there are more than `limit`."""
         with _compacting:
-            count = len(self.borrows)
-            self.borrows[:count] = filter(self._holder, self.borrows[:count])
+            refs = self.borrows[:]
+            self.borrows[: len(refs)] = [ref for ref in refs if (x := ref()) and x.storage is self]
         self._index, self._indexed, self.limit = None, 0, 2 * len(self.borrows) + _FEW_BORROWS
 
     def _holder(self, ref: weakref.ref[Borrow]) -> Borrow | None:

@@ -27,26 +27,14 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Va
 class Value(Borrow):
     """A region of a storage as it is now. If the storage is written, the value moves aside first."""
 
-    __slots__ = ("step", "trail")
+    __slots__ = ("dtype", "shape", "step", "trail", "type")
 
     def __init__(self, storage: Storage, layout: Layout, step: Step | None = None, trail: Trail = ()) -> None:
         Borrow.__init__(self, storage, layout)
-        self.step, self.trail = step, trail
+        self.step, self.trail, self.shape, self.dtype = step, trail, layout.shape, storage.type.dtype
+        self.type = storage.type if self.shape == storage.type.shape else Type(self.shape, self.dtype)
         if storage.shared:
             self.leave({}, None, None)
-
-    @property
-    def shape(self) -> Shape:
-        return self.layout.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.storage.type.dtype
-
-    @property
-    def type(self) -> Type:
-        whole = self.storage.type
-        return whole if whole.shape == self.layout.shape else Type(self.layout.shape, whole.dtype)
 
     @property
     def data(self) -> Any:
@@ -128,7 +116,7 @@ class Literal(Value):
             storage = Storage(element.copy(), type)
         else:
             storage = full(number, dtype).storage
-        Value.__init__(self, storage, contiguous(()))
+        Value.__init__(self, storage, storage.whole)
         self.number = number
 
 
@@ -141,20 +129,23 @@ def _element(number: Scalar, dtype: DType, sign_of_zero: float) -> tuple[Type, A
 def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
     """Apply a primitive, and record it if a gradient can pass. Numbers take the last value's dtype."""
     primitive = PRIMITIVES[op]
-    values = [x for x in operands if isinstance(x, Value)]
-    if len(values) < len(operands):
-        if not values:  # the arrays of `blockwise`
-            return primitive.evaluate(*operands, **attrs)  # type: ignore[no-any-return]
-        values = [x if isinstance(x, Value) else Literal(x, values[-1].dtype) for x in operands]
+    values: Sequence[Any] = operands
+    for x in operands:
+        if not isinstance(x, Value):
+            if not (given := [x for x in operands if isinstance(x, Value)]):  # the arrays of `blockwise`
+                return primitive.evaluate(*operands, **attrs)  # type: ignore[no-any-return]
+            values = [x if isinstance(x, Value) else Literal(x, given[-1].dtype) for x in operands]
+            break
     type = primitive.infer(*map(type_of, values), **attrs)
     device, inputs, has_past = HOST, [], False
-    for x in values:
-        if x.storage.device != HOST:
-            device = result_device(op, (device, x.storage.device))
-        inputs.append(x.storage.view(x.layout))
-        has_past = has_past or bool(x.step or x.trail)
-    data = run(op, inputs, attrs, type)
-    result = Value(Storage(data, type, context.graph, device), contiguous(type.shape))
+    for value in values:
+        if value.storage.device != HOST:
+            device = result_device(op, (device, value.storage.device))
+        inputs.append(value.storage.view(value.layout))
+        if value.step or value.trail:
+            has_past = True
+    storage = Storage(run(op, inputs, attrs, type), type, context.graph, device)
+    result = Value(storage, storage.whole)
     if has_past and type is not NOTHING:
         if op == "gather" and context.recording and values[0].step:
             result.step = ViewStep(values[0].step, contiguous(values[0].shape), values[1:], type)
@@ -174,10 +165,11 @@ def _record(
 ) -> None:
     parents = [x.step if rule else None for x, rule in zip(operands, rules)]
     if any(parents):
-        attrs: dict[str, Any] = dict(
-            zip("xyz", operands), **named, out=result, types=[x.type for x in operands]
-        )
-        values = {key: attrs.pop(key) for key, x in list(attrs.items()) if type(x) is Value}
+        known = dict(zip("xyz", operands), **named, out=result, types=list(map(type_of, operands)))
+        values: dict[str, Any] = {}
+        attrs: dict[str, Any] = {}
+        for key, x in known.items():
+            (values if type(x) is Value else attrs)[key] = x
         result.step = kind(name, parents, rules, values, attrs)
 
 

@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any
 
 from compiled_grad.ir.context import Location, context, setting
-from compiled_grad.ir.graph import PRIMITIVES
-from compiled_grad.ir.layout import Layout, contiguous
+from compiled_grad.ir.graph import PRIMITIVES, type_of
+from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.placement import common_device
 from compiled_grad.ir.primitives.memory import copy
-from compiled_grad.ir.types import NOTHING, bool_
+from compiled_grad.ir.types import NOTHING, Type, bool_
 
 from .history import Step, ViewStep, WriteStep
 from .storage import Storage, run
@@ -33,14 +33,14 @@ class Variable:
     @classmethod
     def holding(cls, value: Value) -> Variable:
         """A variable that starts as `value`, in the value's own memory if nobody else may write there."""
-        if value.storage.owned or value.layout != contiguous(value.storage.type.shape):
+        if value.storage.owned or value.layout != value.storage.whole:
             value = copy(value)
         value.storage.owned = True
         return cls(value.storage, value.step, value.trail)
 
     @property
     def whole(self) -> Layout:
-        return contiguous(self.storage.type.shape)
+        return self.storage.whole
 
     def read(self, layout: Layout) -> Value:
         step = self.head if context.recording else None
@@ -74,16 +74,15 @@ class Variable:
     ) -> None:
         """Change the contents alone. `mask` says that the write leaves the other elements as they were."""
         attrs = {"accumulate": True} if accumulate else {}
-        PRIMITIVES["write"].infer(
-            self.storage.type._replace(shape=layout.shape), *(x.type for x in (value, *indices)), **attrs
-        )
-        for x in (value, *indices):
+        operands, region = (value, *indices), Type(layout.shape, self.storage.type.dtype)
+        PRIMITIVES["write"].infer(region, *map(type_of, operands), **attrs)
+        for x in operands:
             x.storage.require_usable()
         touched = self._touched(layout, indices, mask) if indices or mask is not None else None
         if context.observer and writer:
             context.observer.writing(self.storage, layout, writer, exact=touched is None)
         self.storage.evict(layout, writer, touched)
-        run("write", [self.storage.view(layout), *(x.data for x in (value, *indices))], attrs, NOTHING)
+        run("write", [self.storage.view(layout), *[x.data for x in operands]], attrs, NOTHING)
 
     def record(
         self, layout: Layout, step: Step | None, indices: Sequence[Value] = (), accumulate: bool = False

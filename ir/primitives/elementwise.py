@@ -53,7 +53,8 @@ def _transcendental(name: str, evaluate: Callable[..., Any], *rules: Rule) -> Op
 
 def _scale(g: Array, factor: Array) -> Array:
     result = g * factor
-    return np.where(g == 0, 0, result) if np.isnan(result.max(initial=0)) else result
+    has_nan = result.size and math.isnan(result.item(result.argmax()))  # a NaN counts as the largest
+    return np.where(g == 0, 0, result) if has_nan else result
 
 
 def _divide(x: Array, y: Array) -> Array:

@@ -4,6 +4,7 @@ Indices address the leading axes of their operand, broadcast against each other,
 valid range so that no graph can touch foreign memory. The front end checks them first.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
@@ -57,12 +58,17 @@ def _view_type(x: Type, *, layout: Layout) -> Type:
 
 
 def _view(x: Array, *, layout: Any) -> Array:
-    if 0 in layout.shape:
-        return np.empty(layout.shape, x.dtype)
-    strides = [stride * x.itemsize for stride in layout.strides]
-    if layout.size * x.itemsize > sys.maxsize:
-        raise ProgramError(f"the shape {layout.shape} has more elements than memory has addresses")
-    return np.ndarray(layout.shape, x.dtype, np.ascontiguousarray(x), layout.offset * x.itemsize, strides)
+    (shape, strides, offset), size = layout, x.itemsize
+    if 0 in shape:
+        return np.empty(shape, x.dtype)
+    return np.ndarray(shape, x.dtype, np.ascontiguousarray(x), offset * size, _in_bytes(shape, strides, size))
+
+
+@lru_cache(maxsize=1 << 12)
+def _in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    if math.prod(shape) * itemsize > sys.maxsize:
+        raise ProgramError(f"the shape {shape} has more elements than memory has addresses")
+    return tuple(stride * itemsize for stride in strides)
 
 
 def _batched_layout(batcher: Batcher, node: Node) -> Layout:
