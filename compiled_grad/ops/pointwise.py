@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from .registry import in_place
 from .yielding import weak
 
 Compute = Callable[..., Value]
+_IS_CONTIGUOUS = attrgetter("is_contiguous")
 
 
 def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: DType | None = None) -> Tensor:
@@ -42,8 +44,10 @@ def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: D
 
 
 def result_order(shape: tuple[Any, ...], operands: tuple[Any, ...]) -> tuple[int, ...] | None:
+    if len(shape) < 2:
+        return None
     layouts = [state_of(x).layout for x in operands if isinstance(x, Tensor)]
-    return None if all(layout.is_contiguous for layout in layouts) else order_like(shape, layouts)
+    return None if all(map(_IS_CONTIGUOUS, layouts)) else order_like(shape, layouts)
 
 
 def differentiated(*rules: Rule) -> Callable[[Compute], Compute]:

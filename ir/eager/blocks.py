@@ -5,16 +5,16 @@ A formula is written with arithmetic operators and elementwise primitives, which
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any
 
 import numpy as np
 
 from ..context import context
-from ..layout import contiguous
+from ..graph import type_of
 from ..placement import HOST
 from ..types import Array, Type, broadcast_shapes, float32, float64
-from .storage import Storage, out_of_memory
+from .storage import QUIET, Storage, out_of_memory
 from .value import Value, trail_of
 
 BLOCK = 1 << 15  # elements
@@ -33,18 +33,21 @@ def blockwise(formula: Callable[..., Value]) -> Callable[..., Value]:
         for x in operands:
             if not (isinstance(x, Value) and runs_on_arrays(x.storage)) or (x.step and context.recording):
                 return formula(*operands)
-        type = Type(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)
+        type = _result_type(*map(type_of, operands))
         try:
-            data = _result(formula, [x.data for x in operands], type)
+            storage = Storage(QUIET.copy().run(_result, formula, [x.data for x in operands], type), type)
         except MemoryError:
             raise out_of_memory(type) from None
-        trail = trail_of(formula.__name__, operands, None)
-        return Value(Storage(data, type), contiguous(type.shape), None, trail)
+        return Value(storage, storage.whole, None, trail_of(formula.__name__, operands, None))
 
     return apply
 
 
-@np.errstate(all="ignore")
+@lru_cache(maxsize=1 << 10)
+def _result_type(*operands: Type) -> Type:
+    return Type(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)
+
+
 def _result(formula: Callable[..., Any], operands: Sequence[Array], type: Type) -> Array:
     if int(type.size) <= 2 * BLOCK:
         return np.asarray(formula(*operands), order="C")

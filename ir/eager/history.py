@@ -148,7 +148,8 @@ class Step:
     def release(self, location: Location) -> None:
         """Drop the saved values. Their names stay, to tell whether a later backward needs them."""
         self.released_at, self.guards = location, None
-        self.saved = dict.fromkeys(self.saved)  # type: ignore[assignment]
+        if self.saved:
+            self.saved = dict.fromkeys(self.saved)  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self.location}>"
@@ -168,7 +169,7 @@ Rule = Callable[..., "Value"]
 
 
 def _parameters(rule: Rule) -> tuple[str, ...]:
-    code = rule.__code__
+    code = getattr(rule, "__wrapped__", rule).__code__
     return code.co_varnames[1 : code.co_argcount]
 
 

@@ -25,8 +25,8 @@ MAX_NODES = 1_000_000  # ends the trace of an endless loop before memory does
 _FEW_BORROWS = 8
 _compacting = new_lock()
 # Where NumPy warns of nothing. To enter `np.errstate` takes longer than a small op.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
 
 # glibc hands a large block back to the system, so the next op's result costs a fault for each page.
 # Once it has seen a block freed, it keeps those that are no larger, up to this size.
@@ -42,14 +42,13 @@ def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> 
                 help="write the loop that makes them with scan or fori_loop, or compile only its body",
             )
         return graph.add(op, operands, attrs, here())
+    quietly = QUIET.copy().run
     try:
-        return _QUIET.copy().run(_evaluate, op, operands, attrs, type)
+        return quietly(
+            np.asarray, quietly(PRIMITIVES[op].evaluate, *operands, **attrs), type.dtype.numpy, "C"
+        )
     except MemoryError:
         raise out_of_memory(type) from None
-
-
-def _evaluate(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> Any:
-    return np.asarray(PRIMITIVES[op].evaluate(*operands, **attrs), type.dtype.numpy, order="C")
 
 
 def out_of_memory(type: Type) -> ProgramError:

@@ -19,6 +19,8 @@ from .trail import Kind, Trail, cuts, merge, note
 
 Operand: TypeAlias = "Value | Scalar | Symbolic"
 
+_type = lru_cache(maxsize=1 << 12)(Type)  # quicker to find than to make
+
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     return (lambda x, y: apply(op, y, x)) if reflected else (lambda x, y: apply(op, x, y))
@@ -32,7 +34,7 @@ class Value(Borrow):
     def __init__(self, storage: Storage, layout: Layout, step: Step | None = None, trail: Trail = ()) -> None:
         Borrow.__init__(self, storage, layout)
         self.step, self.trail, self.shape, self.dtype = step, trail, layout.shape, storage.type.dtype
-        self.type = storage.type if self.shape == storage.type.shape else Type(self.shape, self.dtype)
+        self.type = storage.type if layout is storage.whole else _type(self.shape, self.dtype)
         if storage.shared:
             self.leave({}, None, None)
 
@@ -55,7 +57,7 @@ class Value(Borrow):
         return Value(self.storage, composed, None, trail_of("view", [self], None))
 
     def reshape(self, shape: Iterable[Size]) -> Value:
-        return self.view(contiguous(tuple(shape)))
+        return self if (shape := tuple(shape)) == self.shape else self.view(contiguous(shape))
 
     def expand(self, shape: Iterable[Size]) -> Value:
         return self.view(contiguous(self.shape).expand(tuple(shape)))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..batching import broadcasting
+from ..eager.blocks import blockwise
 from ..eager.history import Rule
 from ..eager.value import Value, full
 from ..graph import COSTLY
@@ -48,6 +49,7 @@ def _division(name: str, evaluate: Callable[..., Any], *rules: Rule) -> Op:
 
 
 def _transcendental(name: str, evaluate: Callable[..., Any], *rules: Rule) -> Op:
+    rules = (blockwise(rules[0]),) if len(rules) == 1 else rules
     return _elementwise(name, len(rules), FLOATS, evaluate, *rules, cost=COSTLY, is_exact=False)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from compiled_grad.ir.context import Location, context, here, setting
@@ -54,7 +55,7 @@ def upstream(roots: Iterable[Step]) -> list[Step]:
         if step not in found:
             found.add(step)
             stack += filter(None, step.parents)
-    return sorted(found, key=lambda step: step.time)
+    return sorted(found, key=attrgetter("time"))
 
 
 def influences(result: Step) -> set[Step]:
@@ -92,8 +93,11 @@ def plan(
     """The steps between the roots and the targets; without targets, whatever is observed or runs code."""
     steps: Plan = {}
     for step in upstream(roots):
-        wanted = [parent in steps for parent in step.parents]
-        if targets is None and not any(wanted) and step.runs_user_code():
+        wanted = list(map(steps.__contains__, step.parents))
+        if any(wanted):
+            steps[step] = wanted
+            continue
+        if targets is None and step.runs_user_code():
             wanted = [parent is not None for parent in step.parents]
         end = step.target if isinstance(step, Anchor) else step
         if any(wanted) or (end in targets if targets is not None else observed(end) or step.hooks):
@@ -112,7 +116,7 @@ def backpropagate(
     call = here()
     steps = plan((step for step, _ in seeds), targets, observed)
     for step, wanted in steps.items():
-        if not (step.released_at and is_released(step, wanted)) or _is_reached(step, seeds):
+        if (step.released_at or step.guards) and (not is_released(step, wanted) or _is_reached(step, seeds)):
             _require_saved(step, wanted, call)
     cotangents = _Cotangents()
     gradients: dict[Step, Value] = {}
@@ -164,8 +168,8 @@ class _Cotangents(dict[Step, Any]):
     """Each step's cotangent so far, which starts as zero."""
 
     def __missing__(self, step: Step) -> Cotangent:
-        self[step] = Cotangent(step.type)
-        return self[step]  # type: ignore[no-any-return]
+        cotangent = self[step] = Cotangent(step.type)
+        return cotangent
 
 
 def _run_hooks(step: Step, cotangent: Cotangent) -> Cotangent:

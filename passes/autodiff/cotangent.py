@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
@@ -45,10 +46,11 @@ class Cotangent:
 
     def add_piece(self, piece: Piece) -> None:
         if not piece.indices:
-            core = piece.layout.unexpand()
-            piece = Piece(piece.value.sum_to(core.shape), core)
-            if core.covers(self.type.size):
-                return self.add(piece.value.view(invert(core)).reshape(self.type.shape))
+            core, inverse = _core_and_inverse(piece.layout, self.type)
+            value = piece.value.sum_to(core.shape)
+            if inverse:
+                return self.add(value.view(inverse).reshape(self.type.shape))
+            piece = Piece(value, core)
         self._pieces.append(piece)
         self._pending += estimate(piece.value.layout.size)
         if self._variable or self._pending > _PENDING_RATIO * estimate(self.type.size):
@@ -77,6 +79,15 @@ class Cotangent:
         if self._dense is not None and not self._pieces:
             return self._dense
         return self.variable().read(contiguous(self.type.shape))
+
+
+@lru_cache(maxsize=1 << 12)
+def _core_and_inverse(view: Layout, base: Type) -> tuple[Layout, Layout | None]:
+    """The view without its broadcasts and, if that covers the base, the base's elements as a view of it."""
+    core = view.unexpand()
+    if not core.covers(base.size):
+        return core, None
+    return core, invert(core).reshape(base.shape) or invert(core)
 
 
 def _add_into(total: Variable, piece: Piece) -> None:
