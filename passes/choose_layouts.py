@@ -73,6 +73,8 @@ class _Chooser(Rewriter):
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.op == "contract":
             return self._contraction([self.cast(arg, node.type.dtype) for arg in args], node.attrs["axes"])
+        if node.op == "call" and not self.target.is_gpu:  # its kernel loads vectors along the last axes
+            return self.add("call", *(self._pack(x) if _has_gaps(x) else x for x in args), **node.attrs)
         if node.op == "update":
             return self._update(node, *args)
         if node.is_elementwise or node.is_reduction:
@@ -198,6 +200,10 @@ class _Chooser(Rewriter):
         return self.expand(
             self._in_order(order, "copy", [self.view(base, layout.unexpand())], {}), layout.shape
         )
+
+
+def _has_gaps(node: Node) -> bool:
+    return any(stride not in (0, 1) for stride in layout_of(node).canonical().strides[-1:])
 
 
 def _transposes(vectors: Layout, scalars: Layout, axes: tuple[int, ...]) -> bool:

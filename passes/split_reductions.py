@@ -2,10 +2,11 @@
 
 import math
 
+from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import estimate
-from compiled_grad.ir.types import broadcast_shapes
+from compiled_grad.ir.types import Type, broadcast_shapes
 
 from .declare import FUNCTIONAL, graph_pass
 from .rewrite import Rewriter, bodies_first
@@ -18,6 +19,7 @@ _LONGEST_ROW = 1 << 17  # of a softmax or a norm that is one kernel on a GPU
 @graph_pass("split-reductions", needs=[FUNCTIONAL, SIMPLIFIED], leaves=[FUNCTIONAL, SIMPLIFIED])
 @bodies_first
 def split_reductions(graph: Graph, target: Target) -> Graph:
+    graph = _with_partial_results(graph, target)
     rows = _spread(graph) if target.is_gpu else set()
     plans = ((node, _plan(node, target, node in rows)) for node in graph.nodes if node.is_reduction)
     splits = {node: (axis, parts) for node, (axis, parts) in plans if parts > 1}
@@ -49,6 +51,40 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         return rewriter.add(node.monoid.op, total, rest)
 
     return rewriter.run(graph, replace) if splits else graph
+
+
+def _with_partial_results(graph: Graph, target: Target) -> Graph:
+    """Add up the parts in which a target's own kernel leaves a result."""
+    kernels = ((node, target.kernel_for(node)) for node in graph.nodes if node.op == "call")
+    counts = {call: kernel.parts(call) for call, kernel in kernels if kernel and kernel.parts}
+    counts = {call: parts for call, parts in counts.items() if max(parts) > 1}
+    rewriter = Rewriter()
+
+    def replace(node: Node, args: list[Node]) -> Node | None:
+        if node in counts:
+            return rewriter.add("call", *args, **node.attrs | {"body": _in_parts(node, counts[node])})
+        if (
+            node.op == "result"
+            and node.args[0] in counts
+            and counts[node.args[0]][node.attrs["position"]] > 1
+        ):
+            total = rewriter.add("sum", rewriter.result(args[0], node.attrs["position"]), axes=(0,))
+            return rewriter.reshape(total, node.type.shape)
+        return None
+
+    return rewriter.run(graph, replace) if counts else graph
+
+
+def _in_parts(call: Node, counts: tuple[int, ...]) -> Graph:
+    """A body that gives the whole of a result as its first part."""
+    old = call.attrs["body"]
+    body = Builder(Graph(list(old.inputs), list(old.nodes)), call.location)
+    for whole, count in zip(old.outputs, counts, strict=True):
+        if count > 1:
+            zeros = body.full(0, Type((count, *whole.type.shape), whole.type.dtype))
+            whole = body.add("update", zeros, whole, layout=contiguous(whole.type.shape))
+        body.graph.outputs.append(whole)
+    return body.graph
 
 
 def _spread(graph: Graph) -> set[Node]:

@@ -13,6 +13,8 @@ class CustomKernel(NamedTuple):
     name: str
     accepts: Callable[[Node], bool]  # by the call's attributes and its operands' types
     emit: Callable[..., tuple[int, int]]  # see `emit/custom.py`
+    # For each result, how many partial sums the kernel leaves of it. Several lie along a new first axis.
+    parts: Callable[[Node], tuple[int, ...]] | None = None
 
 
 class Limits(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..ir.errors import CompilerError
 from ..passes import target as machines
+from ..passes.emit.cpu import with_kernels
 from ..passes.target import Target
 from . import disk_cache
 from .compiler import Backend, run_compiler, version
@@ -38,7 +39,7 @@ class Cpu(NamedTuple):
     def backend(self) -> Backend:
         features = ",".join("-+"[present] + feature for feature, present in self.features.items())
         flags = *_flags(self.name, self.architecture), f"--iree-llvmcpu-target-cpu-features={features}"
-        return Backend("cpu", self.machine, _DEVICE, flags, self.architecture)
+        return Backend("cpu", with_kernels(self.machine), _DEVICE, flags, self.architecture)
 
 
 def find_cpu(name: str, architecture: str = "") -> Cpu:

@@ -128,6 +128,14 @@ def exp(x: Register) -> Register:
     return _times_power_of_two(q + 1, n)
 
 
+def exp_of_negative(x: Register) -> Register:
+    """Faster than `exp`. What would be denormal may be 0."""
+    lowest = _pick(x, -88, -709)
+    n, q = _exp_parts(select(x < lowest, lowest, x))
+    scale = _power_of_two(n, x)
+    return scale.multiply_add(q, scale)
+
+
 def _small_expm1(x: Register) -> Register:
     n, q = _exp_parts(x)
     scale = _power_of_two(n, x)

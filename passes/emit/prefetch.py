@@ -7,7 +7,9 @@ from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size
 
 from .loops import Loop, unravel
+from .mlir import Writer
 from .point import Frame, Index
+from .vectors import Memory
 
 LINE_BYTES = 64
 _PAGE_BYTES, _PAGES = 4096, 8
@@ -15,10 +17,12 @@ _PAGE_BYTES, _PAGES = 4096, 8
 
 def prefetch(frame: Frame, view: Node, index: Index, ahead: Size = 0, level: int = 2) -> None:
     """Bring the line that lies `ahead` elements after a point into the cache of that level."""
-    memory, address = frame.memories[view.args[0]], frame.writer.index(frame.address(view, index) + ahead)
-    frame.writer.line(
-        f"memref.prefetch {memory.name}[{address}], read, locality<{4 - level}>, data : {memory.type}"
-    )
+    prefetch_line(frame.writer, frame.memories[view.args[0]], frame.address(view, index) + ahead, level)
+
+
+def prefetch_line(writer: Writer, memory: Memory, address: Size, level: int = 2) -> None:
+    place = f"{memory.name}[{writer.index(address)}]"
+    writer.line(f"memref.prefetch {place}, read, locality<{4 - level}>, data : {memory.type}")
 
 
 def prefetch_box(

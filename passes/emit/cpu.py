@@ -1,0 +1,11 @@
+"""The large ops that a CPU has kernels for."""
+
+from functools import cache
+
+from ..target import Target
+from .attention import attention_kernels
+
+
+@cache
+def with_kernels(target: Target) -> Target:
+    return target._replace(kernels=attention_kernels(target))
