@@ -302,7 +302,7 @@ def _forward(
             blocks.multiply(common.part(sums, spot), transpose_of(values), weights, adds=True)
 
         def queries(top: Size, count: Size) -> None:
-            for block, value in ((sums, 0), (totals, 0), (peaks, float(np.finfo(common.dtype.numpy).min))):
+            for block, value in ((sums, 0), (totals, 0), (peaks, float(np.finfo(common.dtype.name).min))):
                 blocks.fill(block, value)
             common.for_each_keys(x, top, count, may_skip, mix)
             blocks.update(totals, lambda row, column, total: select(total.equals(0), 0, 1 / total))
