@@ -11,6 +11,7 @@ from . import (
     cuda,
     distributed,
     distributions,
+    fft,
     func,
     jit,
     linalg,
@@ -18,6 +19,7 @@ from . import (
     onnx,
     optim,
     serialization,
+    signal,
     special,
     utils,
 )
@@ -54,7 +56,7 @@ from .exporting.loader import load_module
 from .func import vmap
 from .importing import from_torch
 from .ir.errors import Error
-from .ir.types import DTYPES as _DTYPES
+from .ir.types import TENSOR_DTYPES as _DTYPES
 from .ir.types import DType as dtype
 from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.assertions import _assert as _assert  # these three are private in PyTorch too
@@ -89,6 +91,7 @@ __all__ = [
     "enable_grad",
     "explain",
     "export",
+    "fft",
     "fori_loop",
     "from_torch",
     "func",
@@ -120,6 +123,7 @@ __all__ = [
     "set_grad_enabled",
     "set_num_interop_threads",
     "set_num_threads",
+    "signal",
     "special",
     "trace",
     "use_deterministic_algorithms",

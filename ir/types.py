@@ -17,21 +17,33 @@ Array: TypeAlias = npt.NDArray[Any]
 Scalar: TypeAlias = bool | int | float
 
 MAX_RANK = 64  # NumPy's
-DTYPES: dict[str, DType] = {}
+DTYPES: dict[str, DType] = {}  # those of a graph, where a complex number is a pair of floats
+TENSOR_DTYPES: dict[str, DType] = {}
 
 
 class DType:
     """The type of a tensor's elements."""
 
-    is_complex = False
-
-    def __init__(self, name: str, numpy: npt.DTypeLike) -> None:
+    def __init__(self, name: str, numpy: npt.DTypeLike, part: DType | None = None) -> None:
         self.name, self.numpy = name, np.dtype(numpy)
+        self.is_complex, self.part = part is not None, part or self
         self.itemsize = self.numpy.itemsize
         self.is_floating_point = "float" in name
         self.is_signed = name not in ("bool", "uint8")
         self.is_half = self.is_floating_point and self.itemsize == 2
-        DTYPES[name] = self
+        TENSOR_DTYPES[name] = self
+        if not part:
+            DTYPES[name] = self
+
+    def to_real(self) -> DType:
+        """The dtype of the real part."""
+        return self.part
+
+    def to_complex(self) -> DType:
+        """The complex dtype whose parts are of this one."""
+        if self.part not in _COMPLEX:
+            raise UnsupportedError(f"there are no complex numbers of {self.name}", help="use .float()")
+        return _COMPLEX[self.part]
 
     def __repr__(self) -> str:
         return f"compiled_grad.{self.name}"
@@ -44,13 +56,39 @@ bool_ = DType("bool", builtins.bool)
 uint8, int8, int16, int32, int64 = (DType(n, n) for n in ("uint8", "int8", "int16", "int32", "int64"))
 float16, float32, float64 = (DType(n, n) for n in ("float16", "float32", "float64"))
 bfloat16 = DType("bfloat16", ml_dtypes.bfloat16)
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+complex64, complex128 = DType("complex64", "complex64", float32), DType("complex128", "complex128", float64)
+_COMPLEX = {float32: complex64, float64: complex128}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in TENSOR_DTYPES.values()}
 
 
 def dtype_of(numpy: np.dtype[Any]) -> DType:
     if numpy not in _BY_NUMPY:
-        raise UnsupportedError(f"there are no tensors of {numpy}", help=f"use one of {', '.join(DTYPES)}")
+        known = ", ".join(TENSOR_DTYPES)
+        raise UnsupportedError(f"there are no tensors of {numpy}", help=f"use one of {known}")
     return _BY_NUMPY[numpy]
+
+
+def no_complex(name: str = "this") -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} does not take complex numbers", help="apply it to .real, .imag, abs() or view_as_real()"
+    )
+
+
+def require_real(dtype: DType) -> DType:
+    if dtype.is_complex:
+        raise no_complex()
+    return dtype
+
+
+def pairs_of(numbers: Array) -> Array:
+    """A complex array's memory, with a last axis for the real and the imaginary part."""
+    return numbers[..., None].view(numbers.real.dtype)
+
+
+def complex_of(pairs: Array) -> Array:
+    """The other way. It copies only if the parts of a number are not neighbours."""
+    pairs = pairs if pairs.strides[-1] == pairs.itemsize else pairs.copy()
+    return pairs.view(dtype_of(pairs.dtype).to_complex().numpy)[..., 0]
 
 
 @cache
@@ -64,7 +102,7 @@ def limits_of(dtype: DType) -> tuple[Scalar, Scalar]:
 def as_element(value: Scalar, dtype: DType) -> Scalar:
     """`value` as an element of this type would hold it. Like a cast, it reaches a half through float32."""
     with np.errstate(all="ignore"):
-        element = np.asarray(value, np.float32 if dtype.is_half else None).astype(dtype.numpy)
+        element = np.asarray(value, np.float32 if dtype.is_half else None).astype(require_real(dtype).numpy)
     return float(element) if dtype.is_floating_point else element.item()
 
 
@@ -81,6 +119,11 @@ class Type(NamedTuple):
     @property
     def nbytes(self) -> Size:
         return self.size * self.dtype.itemsize
+
+    @property
+    def stored(self) -> Type:
+        """What a graph has for a tensor of this type."""
+        return Type((*self.shape, 2), self.dtype.part) if self.dtype.is_complex else self
 
     @property
     def results(self) -> tuple[Type, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.state import is_read, reader, receiver
-from ..core.tensor import Tensor, current_trace, grad_of, read, set_grad, state_of, wrap
+from ..core.tensor import Tensor, any_state, current_trace, grad_of, paired, set_grad, wrap
 from ..core.trace import Crossing
 from ..ir.context import context, here, setting
 from ..ir.eager.history import Step
@@ -43,32 +43,41 @@ def _listed(tensors: Any) -> list[Any]:
 
 
 def _seeds(outputs: Any, gradients: Any) -> Seeds:
-    states = [state_of(output) for output in _listed(outputs)]
+    states = [any_state(output) for output in _listed(outputs)]
     gradients = [None] * len(states) if gradients is None else _listed(gradients)
     if len(gradients) != len(states):
         raise ProgramError(f"got {len(states)} tensors and {len(gradients)} gradients")
     seeds = []
     for state, gradient in zip(states, gradients):
-        step, (shape, dtype) = state.history(), state.type
+        step, (shape, dtype) = state.history(), state.tensor_type
         if step is None:
             raise no_history(state)
+        if gradient is None and state.is_complex:
+            raise ProgramError(
+                "grad can be implicitly created only for real scalar outputs, and this one is complex",
+                help="take its abs() or its .real, or pass a gradient",
+            )
         if gradient is None and state.layout.size != 1:
             raise ProgramError(
                 f"grad can be implicitly created only for scalar outputs, and this one has shape {shape}",
                 help="reduce it with sum() or mean(), or pass a gradient of its shape",
             )
-        seed = full(1, dtype, shape) if gradient is None else read(gradient).cast(dtype)
         if gradient is None:
+            seed = full(1, dtype, shape)
             seed.storage.device = state.device
-        if seed.shape != shape:
-            raise ProgramError(f"the gradient has shape {seed.shape}, and the output has shape {shape}")
+        elif (given := any_state(gradient).tensor_type).shape != shape:
+            raise ProgramError(f"the gradient has shape {given.shape}, and the output has shape {shape}")
+        elif given.dtype.is_complex != dtype.is_complex:
+            raise ProgramError(f"the gradient is {given.dtype.name}, and the output is {dtype.name}")
+        else:
+            seed = any_state(gradient).read().cast(dtype.part)
         seeds.append((step, seed))
     return seeds
 
 
 def _targets(inputs: Any) -> list[Step]:
     steps = []
-    for state in map(state_of, _listed(inputs)):
+    for state in map(any_state, _listed(inputs)):
         if (step := state.history()) is None:
             raise no_history(state, "one of the differentiated tensors does not require grad")
         steps.append(receiver(step))
@@ -99,11 +108,12 @@ def accumulate(gradients: dict[Step, Value], create_graph: bool) -> None:
                 continue
             if (old := grad_of(state)) is None:
                 order = state.layout.order if state.layout.is_dense else None
-                set_grad(state, wrap(gradient, order, state.device))
+                set_grad(state, paired(wrap(gradient, order, state.device), state.is_complex))
             elif create_graph or step is not state.leaf:
-                set_grad(state, wrap(read(old) + gradient, None, state.device))
+                total = any_state(old).read() + gradient
+                set_grad(state, paired(wrap(total, None, state.device), state.is_complex))
             else:
-                state_of(old).write(read(old) + gradient)
+                any_state(old).write(any_state(old).read() + gradient)
             for hook in [hook for hook in step.hooks or () if isinstance(hook, PostHook)]:
                 hook.function(hook.tensor)
     finish({hook for hook in hooks if isinstance(hook, Finisher)})
@@ -168,11 +178,12 @@ def grad(
     results: list[Tensor | None] = []
     for tensor, target in zip(inputs, targets):
         if target in gradients:
-            results.append(wrap(gradients[target], None, state_of(tensor).device))
+            state = any_state(tensor)
+            results.append(paired(wrap(gradients[target], None, state.device), state.is_complex))
         elif materialize_grads:
             results.append(tensor.new_zeros(tensor.shape, requires_grad=create_graph))
         elif allow_unused:
             results.append(None)
         else:
-            raise unreached(state_of(outputs[0]), state_of(tensor))
+            raise unreached(any_state(outputs[0]), any_state(tensor))
     return tuple(results)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core import tree
 from ..core.state import State, rewrite_history, write_to_leaf
-from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, any_state, paired, tensor_of, wrap
 from ..ir.alias import may_overlap
 from ..ir.context import Location, context, setting
 from ..ir.eager.history import OutputStep, Step
@@ -19,6 +19,7 @@ from ..ir.eager.value import Value, full, trail_of
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.sizes import Shape
 from ..ir.types import Type
+from ..ops.pairs import stored_value
 from ..ops.random import default_state
 from .aliased import tie_to_input
 from .ctx import FunctionCtx, showing
@@ -45,9 +46,7 @@ class FunctionStep(KeepingStep):
             raise ProgramError(_TWICE)
         function, ctx = self.callback.function, self.callback.ctx
         given = [
-            wrap(gradient.get(i) or full(0, type.dtype, type.shape))
-            if type and (i in gradient or ctx._materialize)
-            else None
+            _gradient_tensor(gradient.get(i), type) if type and (i in gradient or ctx._materialize) else None
             for i, type in enumerate(self.outputs)
         ]
         with showing(ctx, *self.lend()):
@@ -69,18 +68,20 @@ class FunctionStep(KeepingStep):
         ]
 
     def _checked(self, gradient: Any, position: int) -> Value:
-        expected: Type = self.parents[position].type  # type: ignore[union-attr]
-        value = read(gradient) if isinstance(gradient, Tensor) else None
-        if value is None or not _is_broadcast_of(value.shape, expected.shape):
-            found = value.type if value else type(gradient).__name__
+        expected: Type = self.inputs[position]  # type: ignore[assignment]
+        given = any_state(gradient).tensor_type if isinstance(gradient, Tensor) else None
+        fits = given and _is_broadcast_of(given.shape, expected.shape)
+        if not fits or gradient.dtype.is_complex > expected.dtype.is_complex:
+            found = given or type(gradient).__name__
             raise self._fault(f"returned {found} as the gradient of input {position}, which is {expected}")
+        value = stored_value(gradient, expected.dtype)
         if context.transposing and value.step is None:
             raise UnsupportedError(
                 f"forward mode differentiates {self.name}.backward, whose result has no history",
                 (self.location, "applied here"),
                 help="write it with tensor ops on the gradient, or use reverse mode: vjp or jacrev",
             )
-        return value.cast(expected.dtype)
+        return value
 
     def _fault(self, what: str) -> ProgramError:
         code = getattr(self.callback.function.backward, "__code__", None)
@@ -92,13 +93,17 @@ class FunctionStep(KeepingStep):
         )
 
 
+def _gradient_tensor(value: Value | None, type: Type) -> Tensor:
+    return paired(wrap(value or full(0, type.stored.dtype, type.stored.shape)), type.dtype.is_complex)
+
+
 def _is_broadcast_of(wide: Shape, narrow: Shape) -> bool:
     extra = len(wide) - len(narrow)
     return extra >= 0 and all(n in (m, 1) for n, m in zip(narrow, wide[extra:]))
 
 
 def _types(items: Sequence[Any]) -> list[Type | None]:
-    return [state_of(x).type if isinstance(x, Tensor) else None for x in items]
+    return [any_state(x).tensor_type if isinstance(x, Tensor) else None for x in items]
 
 
 class Function:
@@ -128,7 +133,7 @@ class Function:
         separate = cls.setup_context is not Function.setup_context
         if separate or keywords:
             args, keywords = _by_position(cls.forward, args, keywords, takes_ctx=not separate)
-        inputs = [state_of(x) if isinstance(x, Tensor) else None for x in args]
+        inputs = [any_state(x) if isinstance(x, Tensor) else None for x in args]
         forward = Forward(cls, separate, args, keywords, tuple(bool(x and x.history()) for x in inputs))
         if context.recording and any(forward.needs_input_grad):
             return _record(forward, inputs)
@@ -153,7 +158,7 @@ def _record(forward: Forward, inputs: Sequence[State | None]) -> Any:
         raise ProgramError(f"{name}.forward must return each tensor that it marks dirty")
     differentiable = _differentiable(outputs, ctx)
     ctx._dirty = ctx._non_differentiable = ()
-    memory = {state_of(outputs[i]).variable.storage for i in differentiable}
+    memory = {any_state(outputs[i]).variable.storage for i in differentiable}
     new = [i for i in differentiable if _among(outputs[i], dirty) or not _among(outputs[i], forward.args)]
     positions = weakref.WeakKeyDictionary({outputs[i]._state: i for i in reversed(new)})
     # Forward's own outputs go first, so that only what it left behind is still alive.
@@ -163,7 +168,7 @@ def _record(forward: Forward, inputs: Sequence[State | None]) -> Any:
     ]
     step.keep(forward, watch, positions, memory)
     for i in (i for i in differentiable if _among(outputs[i], dirty)):
-        if (state := state_of(outputs[i])).variable.is_leaf:
+        if (state := any_state(outputs[i])).variable.is_leaf:
             raise write_to_leaf(state)
         rewrite_history(state, OutputStep(step, i, state.type))
     return tuple(outputs) if is_tuple else outputs[0]
@@ -186,7 +191,7 @@ def _among(tensor: Any, others: Sequence[Any]) -> bool:
 
 
 def _differentiable(outputs: Sequence[Any], ctx: FunctionCtx) -> list[int]:
-    floats = (i for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.dtype.is_floating_point)
+    floats = (i for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.dtype.part.is_floating_point)
     return [i for i in floats if not _among(outputs[i], ctx._non_differentiable)]
 
 
@@ -198,8 +203,9 @@ def _without_history(output: Any, name: str) -> Any:
     how = f"{name}.forward returned it inside a container, and only a tuple's tensors get a gradient"
 
     def cut(tensor: Tensor) -> Tensor:
-        state = state_of(tensor)
-        return tensor_of(State.over(state.variable.storage, state.layout, None, note(Kind.CUT, how, -1)))
+        state = any_state(tensor)
+        without = State.over(state.variable.storage, state.layout, None, note(Kind.CUT, how, -1))
+        return tensor_of(without.paired(state.is_complex))
 
     return tree.unflatten(structure, (cut(x) if isinstance(x, Tensor) else x for x in leaves))
 
@@ -210,7 +216,7 @@ def _output(
     """A tensor in the same memory, whose history is the Function."""
     if not isinstance(returned, Tensor):
         return _without_history(returned, step.name)
-    made = state_of(returned)
+    made = any_state(returned)
     storage = made.variable.storage
     output = State.over(
         storage, made.layout, None if position is None else OutputStep(step, position, made.type), trail
@@ -223,7 +229,7 @@ def _output(
     if aliased and position is not None:
         source = next((i for i in aliased if step.parents[i]), aliased[0])
         tie_to_input(output, inputs[source], step, source, position)  # type: ignore[arg-type]
-    return tensor_of(output)
+    return tensor_of(output.paired(made.is_complex))
 
 
 class _Transposed(Function):
@@ -237,7 +243,7 @@ class _Transposed(Function):
         named = (getattr(original, name) for name in ctx.named)
         ctx.save_for_backward(*ctx.made, *named, *(original._saved_for_forward or original.saved_tensors))
         ctx.set_materialize_grads(original._materialize)
-        return tuple(type and wrap(full(0, type.dtype, type.shape)) for type in types)
+        return tuple(type and _gradient_tensor(None, type) for type in types)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:

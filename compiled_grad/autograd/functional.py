@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core import tree
-from ..core.tensor import Tensor, read, wrap
+from ..core.tensor import Tensor, any_state, read, wrap
 from ..func import grad, jacfwd, jacrev
 from ..func.derivatives import Linearized, NestedTypes, linearize
 from ..ir.context import context, setting
@@ -109,8 +109,8 @@ class _Call:
         if self.strict and not is_connected():
             raise ProgramError("an output is independent of an input, which strict=True refuses")
         if self.strict and self.create_graph:
-            sources = {read(x).step for x in _tensors(self.inputs, "inputs")}
-            steps = (read(x).step for x in tree.flatten(results)[0])
+            sources = {any_state(x).read().step for x in _tensors(self.inputs, "inputs")}
+            steps = (any_state(x).read().step for x in tree.flatten(results)[0])
             if any(sources.isdisjoint(upstream(filter(None, [step]))) for step in steps):
                 raise ProgramError("a derivative is independent of the inputs, which strict=True refuses")
         return results
@@ -160,6 +160,7 @@ def _jacobian(call: _Call, vectorize: bool, strategy: str) -> Any:
             transform = jacfwd if strategy == "forward-mode" else jacrev
             return transform(lambda inputs: call.outputs(inputs)[0])(call.inputs)
         at = call.linearized()
+        at.require_real()
         blocks = (at.inputs.tensors(_rows(at, output)) for output in range(len(at.outputs.types)))
         result = tree.unflatten(at.outputs.structure, blocks)
         return call.checked(result, lambda: all(map(all, at.pullback.dependence())))

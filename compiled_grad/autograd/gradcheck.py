@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.tensor import Tensor, state_of
+from ..core.tensor import Tensor, any_state
 from ..ir.alias import overlaps_itself
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.types import Array
 from ..ops.creation import tensor
+from ..ops.pairs import as_real
 from .engine import grad
 
 
@@ -26,11 +27,12 @@ def _differentiable(items: Any) -> list[Tensor]:
 
 
 def _flat(x: Tensor) -> Array:
-    return np.array(x.tolist(), np.float64).ravel()
+    return np.array(as_real(x).tolist(), np.float64).ravel()
 
 
 def _float_outputs(results: Any) -> list[Tensor]:
-    return [x for x in _as_tuple(results) if isinstance(x, Tensor) and x.dtype.is_floating_point]
+    tensors = (as_real(x) for x in _as_tuple(results) if isinstance(x, Tensor))
+    return [x for x in tensors if x.dtype.is_floating_point]
 
 
 def _numerical(evaluate: Callable[[], Array], x: Tensor, eps: float) -> Array:
@@ -56,7 +58,7 @@ def _analytical(outputs: list[Tensor], x: Tensor) -> Array:
                 if output.requires_grad
                 else None
             )
-            columns.append(np.zeros(x.numel()) if found is None else _flat(found))
+            columns.append(np.zeros(as_real(x).numel()) if found is None else _flat(found))
     return np.array(columns).T
 
 
@@ -73,7 +75,7 @@ def gradcheck(
     inputs = _as_tuple(inputs)
     if not _differentiable(inputs):
         raise ArgumentError("gradcheck needs at least one input that requires grad")
-    if any(overlaps_itself(state_of(x).layout) for x in _differentiable(inputs)):
+    if any(overlaps_itself(any_state(x).layout) for x in _differentiable(inputs)):
         raise ProgramError("gradcheck cannot vary one element of an expanded input alone", help="clone() it")
     outputs = _float_outputs(func(*inputs))
     # Outputs without history count only if all are: then the function has lost its gradient.
@@ -84,13 +86,14 @@ def gradcheck(
         return np.concatenate([np.zeros(0), *(_flat(results[i]) for i in kept)])
 
     for number, x in enumerate(_differentiable(inputs)):
-        numerical, analytical = _numerical(evaluate, x, eps), _analytical([outputs[i] for i in kept], x)
+        numerical = _numerical(evaluate, as_real(x), eps)
+        analytical = _analytical([outputs[i] for i in kept], x)
         if numerical.size and not np.allclose(analytical, numerical, rtol, atol):
             if not raise_exception:
                 return False
             raise GradcheckError(
                 f"Jacobian mismatch for input {number}\nnumerical:\n{numerical}\nanalytical:\n{analytical}",
-                help="" if x.dtype.name == "float64" else "finite differences need float64 inputs",
+                help="" if x.dtype.part.name == "float64" else "finite differences need float64 inputs",
             )
     return True
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.state import State, holder, receiver
-from ..core.tensor import Tensor, read, state_of, wrap
+from ..core.tensor import Tensor, any_state, paired, wrap
 from ..ir.eager.history import Step
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError, UnsupportedError
+from ..ops.gate import takes_complex
 from ..ops.registry import method
 
 
@@ -34,24 +35,23 @@ class Hook:
         False  # to change what flows on, because a compiled backward has already used the gradient
     )
     neighbours: list[Any] = field(default_factory=list)  # the hooks of its tensor, itself among them
+    is_complex: bool = False
 
     def remove(self) -> None:
         self.neighbours[:] = [other for other in self.neighbours if other is not self]
 
     def __call__(self, gradient: Value) -> Value:
-        given = wrap(gradient)
-        result = self.function(given)
-        if result is not None and (not isinstance(result, Tensor) or read(result).type != gradient.type):
-            returned = read(result).type if isinstance(result, Tensor) else type(result).__name__
-            raise ProgramError(
-                f"a hook must return None or a {gradient.type}, and this one returned {returned}"
-            )
+        given = paired(wrap(gradient), self.is_complex)
+        expected, result = any_state(given).tensor_type, self.function(given)
+        returned = any_state(result).tensor_type if isinstance(result, Tensor) else type(result).__name__
+        if result is not None and returned != expected:
+            raise ProgramError(f"a hook must return None or a {expected}, and this one returned {returned}")
         if self.too_late and result is not None and result is not given:
             raise UnsupportedError(
                 "this hook changes the gradient of a compiled result that other results depend on",
                 help="register the hook inside the function",
             )
-        return read(given if result is None else result)
+        return any_state(given if result is None else result).read()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -64,24 +64,27 @@ class PostHook(Hook):
         return gradient
 
 
+@takes_complex
 @method()
 def register_post_accumulate_grad_hook(self: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
     """Call `hook` with this leaf each time that a backward has added to its `.grad`."""
     if not self.is_leaf:
         raise ProgramError("a post-accumulate hook needs a leaf, and this tensor is computed from others")
-    return RemovableHandle(attach(state_of(self), PostHook(hook, tensor=self)).remove)
+    return RemovableHandle(attach(any_state(self), PostHook(hook, tensor=self)).remove)
 
 
+@takes_complex
 @method()
 def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call `hook` with this tensor's gradient in each backward. It may return a replacement."""
-    return RemovableHandle(attach(state_of(self), Hook(hook)).remove)
+    return RemovableHandle(attach(any_state(self), Hook(hook)).remove)
 
 
 def attach(state: State, hook: Hook) -> Hook:
     if (step := state.history()) is None:
         raise ProgramError("cannot register a hook on a tensor that doesn't require gradient")
     state.changed()
+    hook.is_complex = state.is_complex
     return attach_to(step, hook)
 
 
@@ -95,6 +98,7 @@ def attach_to(step: Step, hook: Hook) -> Hook:
     return hook
 
 
+@takes_complex
 @method()
 def retain_grad(self: Tensor) -> None:
     """Does nothing: every tensor that the program still holds gets its `.grad`."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.state import State
-from ..core.tensor import Tensor, current_trace, state_of, tensor_of
+from ..core.tensor import Tensor, any_state, current_trace, tensor_of
 from ..ir.context import Location, context
 from ..ir.eager.history import Leaf, OutputStep, Step
 from ..ir.eager.storage import Storage
@@ -41,6 +41,7 @@ class KeepingStep(Step):
 
     __slots__ = (
         "attributes",
+        "complex",
         "ends",
         "frozen",
         "inner",
@@ -57,6 +58,7 @@ class KeepingStep(Step):
         self.lists: dict[str, list[int]] = {}  # the saved ones
         self.attributes: dict[str, int] = {}  # the differentiable inputs and outputs that `ctx` names
         self.frozen: set[int] = set()  # those whose values count as they were when forward ended
+        self.complex: set[int] = set()
         self.is_derived: list[bool] = []  # for the first ones, which forward made: see `is_derived`
         self.results: dict[int, int] = {}  # which output each is, if any
         self.inner: InnerHistory | None = None
@@ -72,11 +74,12 @@ class KeepingStep(Step):
         made = watch.made_and_kept(ctx)
         saved = [item for name in _LISTS for item in getattr(ctx, name)]
         inputs = {id(x) for x, parent in zip(forward.args, self.parents) if parent}
-        aliases = {id(x) for x in made if state_of(x).variable.storage in memory}
+        aliases = {id(x) for x in made if any_state(x).variable.storage in memory}
         named = {name: x for name, x in vars(ctx).items() if id(x) in inputs | aliases}
         items = {id(item): item for item in (*made, *saved, *named.values())}
         numbers = {key: number for number, key in enumerate(items)}
         self.callback.items = [hold(x) if isinstance(x, Tensor) else x for x in items.values()]
+        self.complex = {numbers[id(x)] for x in items.values() if isinstance(x, Tensor) and x.is_complex()}
         self.lists = {name: [numbers[id(x)] for x in getattr(ctx, name)] for name in _LISTS}
         self.attributes = {name: numbers[id(x)] for name, x in named.items()}
         ctx._saved, ctx._saved_for_forward = None, ()
@@ -85,14 +88,14 @@ class KeepingStep(Step):
         self._keep_made(made, forward, watch)
         for i, item in enumerate(items.values()):
             if i in self.frozen or i in self.results:
-                value = snapshot(state_of(item))
+                value = snapshot(any_state(item))
                 self.save(i, value.with_step(None) if i in self.roots or i in self.results else value)
         self._note_data()
 
     def _keep_made(self, made: Sequence[Tensor], forward: Forward, watch: ForwardWatch) -> None:
         """Keep what it takes to give each of them a history."""
         intermediates = []
-        for i, state in enumerate(map(state_of, made)):
+        for i, state in enumerate(map(any_state, made)):
             self.is_derived.append(is_derived(state))
             if step := state.history():
                 self.roots[i] = step
@@ -116,6 +119,7 @@ class KeepingStep(Step):
                 self.ends[step] = number = len(self.callback.items)
                 self.saved[number] = source.value
                 self.frozen.add(number)
+                self.complex.update([number] * source.tensor.is_complex())
                 self.callback.items.append(hold(source.tensor))
 
     def _note_data(self) -> None:
@@ -146,9 +150,9 @@ class KeepingStep(Step):
         made = {i: x for i in range(len(self.is_derived)) if (x := held(items[i])) is not None}
         values = {i: self.recall(i) for i in self.frozen}
         if context.recording or self.inner:
-            values |= {i: snapshot(state_of(x)) for i, x in made.items() if i not in values}
+            values |= {i: snapshot(any_state(x)) for i, x in made.items() if i not in values}
         steps = self._recorded(values) | self._repeated(values)
-        lent = {i: _lend(x.with_step(steps.get(i, x.step)), held(items[i])) for i, x in values.items()}
+        lent = {i: self._lend(i, x.with_step(steps.get(i, x.step))) for i, x in values.items()}
         attributes: dict[str, Any] = {"_made": list(made.values())}
         attributes |= {
             name: tuple(lent.get(i, items[i]) for i in saved) for name, saved in self.lists.items()
@@ -158,12 +162,14 @@ class KeepingStep(Step):
                 attributes[name] = lent[i]
         return attributes, [(x, lent[i]) for i, x in made.items() if i in self.frozen or i in steps]
 
+    def _lend(self, number: int, value: Value) -> Tensor:
+        return _lend(value, held(self.callback.items[number]), number in self.complex)
+
     def _recorded(self, values: Mapping[int, Value]) -> dict[int, Step]:
         """The histories that forward recorded, as they are where backward runs."""
         if not self.inner:
             return {}
-        items = self.callback.items
-        ends = {old: state_of(_lend(values[i], held(items[i]))).history() for old, i in self.ends.items()}
+        ends = {old: any_state(self._lend(i, values[i])).history() for old, i in self.ends.items()}
         copies = self.inner.copy(self, {old: new for old, new in ends.items() if new})
         return {i: copies.get(root, root) for i, root in self.roots.items() if i in values}
 
@@ -186,10 +192,10 @@ def _is_among(item: Any, states: Collection[State]) -> bool:
     return isinstance(item, Tensor) and item._state in states
 
 
-def _lend(value: Value, original: Tensor | None) -> Tensor:
+def _lend(value: Value, original: Tensor | None, is_complex: bool) -> Tensor:
     """A saved value as a tensor, without a copy."""
     step = value.step
-    if original is not None and (state := state_of(original)).type == value.type:
+    if original is not None and (state := any_state(original)).type == value.type:
         if step and (present := state.history()) and _is_same_history(step, present):
             step = present
         if step is state.history() and (state.variable.storage, state.layout) == (
@@ -198,7 +204,7 @@ def _lend(value: Value, original: Tensor | None) -> Tensor:
         ):
             return original
     value.storage.owned = True
-    state = State.over(value.storage, value.layout, step, value.trail)
+    state = State.over(value.storage, value.layout, step, value.trail).paired(is_complex)
     state.leaf = step if isinstance(step, Leaf) else None
     return tensor_of(state)
 

@@ -1,7 +1,7 @@
 """Why there is no gradient, told from a value's trail."""
 
 from ..core.state import State, receiver
-from ..core.tensor import Tensor, state_of
+from ..core.tensor import Tensor, any_state
 from ..ir.context import here, setting
 from ..ir.eager.trail import Kind, Trail
 from ..ir.errors import Place, ProgramError, render
@@ -72,7 +72,7 @@ def unreached(output: State, source: State) -> ProgramError:
 
 def why_no_grad(loss: Tensor, param: Tensor) -> Report:
     """Say where the path from `param` to `loss` is cut."""
-    end, start = state_of(loss).history(), state_of(param).history()
+    end, start = any_state(loss).history(), any_state(param).history()
     if end and start and receiver(start) in influences(end):
         return Report("a gradient does reach the tensor from the output")
-    return Report(render(*_cut_path(state_of(loss), state_of(param))))
+    return Report(render(*_cut_path(any_state(loss), any_state(param))))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.state import State
-from ..core.tensor import Tensor, state_of, tensor_of
+from ..core.tensor import Tensor, any_state, tensor_of
 from ..ir.context import here
 from ..ir.eager.storage import Storage
 from ..ir.eager.trail import Kind, note
@@ -24,11 +24,13 @@ def _storage_of(array: Array) -> Storage:
     return Storage(np.array(array, order="C"), Type(array.shape, dtype_of(array.dtype)))
 
 
-def _leaf(cls: type[Tensor], storage: Storage, layout: Layout, requires_grad: bool) -> Tensor:
+def _leaf(
+    cls: type[Tensor], storage: Storage, layout: Layout, requires_grad: bool, is_complex: bool = False
+) -> Tensor:
     storage.owned = True
     state = State.over(storage, layout, None, note(Kind.MADE, "copied here, without requires_grad"))
     state.require_grad(requires_grad)
-    return tensor_of(state, cls)
+    return tensor_of(state.paired(is_complex), cls)
 
 
 # Pickle writes an object once however often it meets it, and that is what keeps a storage shared.
@@ -39,8 +41,9 @@ copyreg.pickle(Storage, lambda storage: (_storage_of, (storage.view(contiguous(s
 def __reduce_ex__(self: Tensor, protocol: int) -> tuple[Any, ...]:
     """Without the history and the gradient."""
     array_of(self, "pickling")
-    state = state_of(self)
-    return _leaf, (type(self), state.variable.storage, state.layout, self.requires_grad), vars(self) or None
+    state = any_state(self)
+    parts = type(self), state.variable.storage, state.layout, self.requires_grad, state.is_complex
+    return _leaf, parts, vars(self) or None
 
 
 @method()
@@ -52,11 +55,12 @@ def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
             (here(), "copied here"),
             help="use detach().clone()",
         )
-    state = state_of(self)
+    state = any_state(self)
     storage = state.variable.storage
     if id(storage) not in memo:
         memo[id(storage)] = memory.copy(Value(storage, contiguous(storage.type.shape))).storage
-    result = memo[id(self)] = _leaf(type(self), memo[id(storage)], state.layout, self.requires_grad)
+    result = _leaf(type(self), memo[id(storage)], state.layout, self.requires_grad, state.is_complex)
+    memo[id(self)] = result
     if type(self) is Tensor:  # a copy of a parameter starts without a gradient
         result.grad = copy.deepcopy(self.grad, memo)
     vars(result).update(copy.deepcopy(vars(self), memo))

@@ -8,7 +8,7 @@ from itertools import compress
 from typing import Any
 
 from ..core.state import State
-from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, any_state, read, tensor_of, wrap
 from ..core.weak import is_weak
 from ..ir.context import Location, context, setting
 from ..ir.eager.checks import require_none
@@ -36,6 +36,7 @@ class Forward:
     keywords: Mapping[str, Any]
     needs_input_grad: tuple[bool, ...]
     sources: Sequence[Held] = ()  # the tensors from outside that it used
+    are_complex: Sequence[bool] = ()  # of each of those
     places: Sequence[tuple[int, int]] = ()  # each argument that is left out, and which source it is
 
     def run(self) -> tuple[FunctionCtx, Any]:
@@ -50,7 +51,8 @@ class Forward:
             self,
             args=[None if _is_left_out(x) else x for x in self.args],
             sources=[hold(source.tensor) for source in watch.sources.values()],
-            places=[(i, numbers[state_of(x)]) for i, x in enumerate(self.args) if _is_left_out(x)],
+            are_complex=[state.is_complex for state in watch.sources],
+            places=[(i, numbers[any_state(x)]) for i, x in enumerate(self.args) if _is_left_out(x)],
         )
 
     def given(self, sources: Sequence[Tensor]) -> Forward:
@@ -69,23 +71,23 @@ class _Proxies(ForwardWatch):
     def __init__(self, forward: Forward, values: Sequence[Value]) -> None:
         super().__init__()
         self.replaces = True
-        self.tensors = [tensor_of(self._copy(value)) for value in values]
+        self.tensors = list(map(tensor_of, map(self._copy, values, forward.are_complex)))
         pairs = zip(map(held, forward.sources), self.tensors)
-        self._copies = {state_of(source): copy._state for source, copy in pairs if source is not None}
+        self._copies = {any_state(source): copy._state for source, copy in pairs if source is not None}
         self.unforeseen: list[Step] = []  # the histories of those that only a compiled function had used
 
-    def _copy(self, value: Value) -> State:
-        state = State.holding(value, value.layout.order)
+    def _copy(self, value: Value, is_complex: bool) -> State:
+        state = State.holding(value, value.layout.order).paired(is_complex)
         self._met[state] = state
         return state
 
     def _meet(self, tensor: Tensor) -> State:
-        if (state := state_of(tensor)) not in self._copies:
+        if (state := any_state(tensor)) not in self._copies:
             value = snapshot(state)
             if value.step:
                 self.unforeseen.append(Leaf(value.type))
                 value.step = self.unforeseen[-1]
-            self._copies[state] = self._copy(value)
+            self._copies[state] = self._copy(value, state.is_complex)
         return self._copies[state]
 
 
@@ -133,7 +135,7 @@ class RerunStep(Step):
                 with setting(watch=watch, hidden=True):
                     ctx = self.callback.given(watch.tensors).run()[0]
                 ctx._dirty = ctx._non_differentiable = ()
-                return list(map(state_of, watch.made_and_kept(ctx)))
+                return list(map(any_state, watch.made_and_kept(ctx)))
         except Exception as error:
             raise self._refusal("that is not possible") from error
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..core.options import refuse
-from ..core.tensor import Tensor, state_of, tensor_of
+from ..core.tensor import Tensor, any_state, tensor_of
 
 
 class _EveryTensor(type):
@@ -14,7 +14,7 @@ class _EveryTensor(type):
 
     def __call__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Tensor:
         refuse(volatile=volatile)
-        detached = state_of(data).detached("a Variable starts a new history")
+        detached = any_state(data).detached("a Variable starts a new history")
         return tensor_of(detached).requires_grad_(requires_grad)
 
 

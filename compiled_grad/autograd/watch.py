@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..core.number import Number
 from ..core.state import State
-from ..core.tensor import Tensor, state_of
+from ..core.tensor import Tensor, any_state
 from ..core.weak import is_weak
 from ..ir.context import context, setting
 from ..ir.eager.history import Step
@@ -72,7 +72,7 @@ class ForwardWatch:
         return self._met[state]
 
     def _meet(self, tensor: Tensor) -> State:
-        state = state_of(tensor)
+        state = any_state(tensor)
         self.sources.setdefault(state, Taken(tensor, snapshot(state)))
         return self._outer.using(tensor) if self._outer else tensor._state
 

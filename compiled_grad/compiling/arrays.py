@@ -17,13 +17,14 @@ import numpy as np
 
 from ..core import tree
 from ..core.number import Number
-from ..core.tensor import Tensor, state_of, tensor_of
+from ..core.tensor import Tensor
 from ..ir.context import here
 from ..ir.errors import ProgramError
 from ..ir.sizes import Symbolic, estimate
 from ..ir.types import DType, dtype_of, int64
 from ..ops.creation import tensor
 from ..ops.exchange import truth_of
+from ..ops.views import viewed
 
 _HELP = "convert it with as_tensor() and use the tensor's ops, or do this outside"
 
@@ -123,7 +124,7 @@ def _indexed(x: Tensor, key: Any) -> tuple[Tensor, Any]:
             is_late = any(other is ... for other in parts[:place])
             axis = x.ndim - sum(widths[place:]) if is_late else sum(widths[:place])
             size = x.shape[axis]
-            x = tensor_of(state_of(x).view(operator.methodcaller("slice", axis, size - 1, size, -1)))
+            x = viewed(x, operator.methodcaller("slice", axis, size - 1, size, -1))
             start, stop = (end if end is None else -1 - end for end in (part.start, part.stop))
             parts[place] = slice(start, stop, -part.step)
     return x, _tensors(tuple(parts))

@@ -189,7 +189,10 @@ class History:
             if symbols:
                 current_trace().proxy(given[-1])
             for state, number in self._saved.captured.items():
-                current_trace().provided[state] = current_trace().proxy(given[number])
+                proxy = current_trace().proxy(given[number])
+                with setting(recording=True):
+                    proxy = proxy.view(lambda same: same).paired() if state.is_complex else proxy
+                current_trace().provided[state] = proxy
             visited = plan(roots, set(targets))
             with setting(recording=True):
                 self._saved.substitute(visited, lambda number: read(tensor_of(given[number])))

@@ -94,7 +94,7 @@ class DynamicAxes:
                     raise RangeError(
                         f"`dynamic` names axis {axis} of `{argument}`, of shape {tuple(leaf.shape)}"
                     )
-                yield _Axis(position, axis, name, f"axis {axis} of `{argument}`")
+                yield _Axis(position, axis % leaf.ndim, name, f"axis {axis} of `{argument}`")
 
 
 def _generalize(arguments: Arguments, axes: Iterable[_Axis]) -> DynamicCall | None:

@@ -120,6 +120,8 @@ class Outcome:
         storage, layout = self._locate(memory, spec.layout)
         step = spec.step and self.steps[spec.step]
         replaced: State | None = None if spec.input is None else self._states[spec.input]
+        if replaced:
+            replaced.is_complex = spec.is_complex
         if replaced and input is not None and self._states[input] is replaced:
             return replaced.move(layout)
         if replaced and input is None and spec.is_leaf:
@@ -135,7 +137,7 @@ class Outcome:
             variable.links = _UNTRACKABLE if is_tied else ()
         if replaced:
             return replaced.restart(variable, layout, step)
-        state = State(variable, layout, step)
+        state = State(variable, layout, step).paired(spec.is_complex)
         state.base, state.cut, state.leaf = base, list(spec.cut), step if isinstance(step, Leaf) else None
         state.route = spec.route
         self._bases.setdefault(spec.variable, state)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..core.dimensions import NO_SIZES, require_elements
 from ..core.state import State
-from ..core.tensor import Tensor, peek_grad, state_of, wrap
+from ..core.tensor import Tensor, any_state, peek_grad, wrap
 from ..core.visibility import require_unseen_copies
 from ..guards import holders
 from ..guards.signature import signature
@@ -107,7 +107,7 @@ class Program:
         self.result, self.prints = template(result), list(map(template, prints))
         self.result.leaves[:] = [x if kind == "array" else (kind, x) for kind, x in self.result.leaves]
         for tensor in (x for kind, x in self.result.leaves if kind == "constant" and isinstance(x, Tensor)):
-            state_of(tensor)  # it has escaped, so this raises
+            any_state(tensor)  # it has escaped, so this raises
         self.hooks = [(index, template(hook)) for index, hook in hooks]
         self.edits = [edit._replace(key=template(edit.key), value=template(edit.value)) for edit in edits]
         templates = [self.result, *self.prints, *(x for _, x in self.hooks)]

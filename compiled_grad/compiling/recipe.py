@@ -10,7 +10,7 @@ from ..autograd.hooks import Hook
 from ..core import tree
 from ..core.number import Number, UnknownValue
 from ..core.state import State
-from ..core.tensor import Tensor, state_of, tensor_of
+from ..core.tensor import Tensor, any_state, tensor_of
 from ..guards.blueprint import Blueprint
 from ..guards.holders import is_atom
 from ..ir.eager.history import Leaf, Step, ViewStep
@@ -50,6 +50,7 @@ class TensorSpec(NamedTuple):
     cut: list[Trail]
     route: Trail
     cls: type[Tensor]
+    is_complex: bool
     input: int | None = None  # the state that it replaces, if any
 
     @property
@@ -125,7 +126,7 @@ class Recipe:
                 return "item", self.leaf(leaf.tensor)
             return "number", leaf.formula
         if isinstance(leaf, Tensor) and not self._has_escaped(leaf):
-            state = state_of(leaf)
+            state = any_state(leaf)
             entry = self._trace.captures.get(state)
             if entry:
                 return "state", entry.index
@@ -157,7 +158,7 @@ class Recipe:
             if index is None:
                 return "constant", leaf
             return (
-                ("constant", tensor_of(state_of(leaf)))
+                ("constant", tensor_of(any_state(leaf)))
                 if self._trace.is_dynamic(leaf._state)
                 else ("state", index)
             )
@@ -204,6 +205,7 @@ class Recipe:
                 state.cut,
                 state.route,
                 cls,
+                state.is_complex,
                 input,
             )
             self._tensors[state] = len(self.tensors)
@@ -213,7 +215,7 @@ class Recipe:
         return self._tensors[state]
 
     def _grad(self, owner: tuple[str, int], grad: Tensor | None) -> None:
-        if grad is not None and owner[0] == "tensor" and (filled := self._filled(state_of(grad))):
+        if grad is not None and owner[0] == "tensor" and (filled := self._filled(any_state(grad))):
             self.grads.append((owner, Template(None, [("filled", filled)])))
         else:
             self.grads.append((owner, self.template(grad)))

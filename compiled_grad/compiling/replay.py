@@ -56,7 +56,7 @@ class Replay:
         for position, spec, (memory, _, trail, _), grad in self._tensors:
             step = spec.step and (made.get(spec.step) or self._steps[spec.step])
             state = State.over(outputs[~memory], spec.layout, step, trail)
-            state.route, state.grad = spec.route, grad
+            state.route, state.grad, state.is_complex = spec.route, grad, spec.is_complex
             leaves[position] = tensor_of(state, spec.cls)
         structure = program.result.structure
         return leaves[0] if structure is None else tree.unflatten(structure, leaves)

@@ -14,7 +14,7 @@ from ..guards.reach import Reach
 from .binding import Binding
 
 _STATE = attrgetter("_state")
-_FORM = attrgetter("layout", "variable.storage.type", "variable.storage.device")
+_FORM = attrgetter("layout", "is_complex", "variable.storage.type", "variable.storage.device")
 # All else that a signature or a binding looks at.
 _ODDITIES = attrgetter(
     *("step", "leaf", "cut", "variable.head", "variable.is_leaf"),

@@ -235,7 +235,8 @@ class ProgramTrace(Trace):
             if array is None or from_numpy(array)._state.variable.storage is not storage:
                 return lambda: state
         owner: Any = weakref.ref(array)
-        return lambda: State.over(from_numpy(owner())._state.variable.storage, layout)
+        is_complex = state.is_complex
+        return lambda: State.over(from_numpy(owner())._state.variable.storage, layout).paired(is_complex)
 
     def is_log(self, item: Any) -> bool:
         return bool(self.snapshot and self.snapshot.is_log(item))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core import tree
 from ..core.state import State
-from ..core.tensor import Tensor, state_of, tensor_of
+from ..core.tensor import Tensor, any_state, paired, tensor_of, wrap
 from ..core.weak import is_weak
 from ..ir.context import context
 from ..ir.eager.value import Value, full
@@ -19,7 +19,8 @@ from ..ir.primitives.memory import copy
 from ..ir.sizes import Shape, Symbolic
 from ..ir.types import DType, Type, float64
 from ..ops.creation import as_tensor
-from ..ops.promotion import can_cast, promote_types, value_of
+from ..ops.pairs import stored_value
+from ..ops.promotion import can_cast, promote_types
 from ..ops.yielding import weakened
 from ..passes.autodiff.scope import LoopScope
 
@@ -37,11 +38,18 @@ class Carried(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Carried:
-        return cls(*state_of(tensor).type, is_weak(tensor), is_weak(tensor))
+        return cls(*any_state(tensor).tensor_type, is_weak(tensor), is_weak(tensor))
 
     @property
-    def stored(self) -> DType:
+    def exact(self) -> DType:
         return float64 if self.is_weak and self.dtype.is_floating_point else self.dtype
+
+    @property
+    def stored(self) -> Type:
+        return Type(self.shape, self.exact).stored
+
+    def tensor(self, stored: Tensor) -> Tensor:
+        return weakened(stored) if self.is_weak else paired(stored, self.dtype.is_complex)
 
     def joined(self, other: Carried) -> Carried | None:
         """What this slot must become to take the other's tensor, if it may."""
@@ -69,14 +77,14 @@ class Nesting:
 
     def rebuild(self, tensors: Sequence[Tensor]) -> Any:
         """From what `values` gave."""
-        return self._nest([weakened(x) if slot.is_weak else x for x, slot in zip(tensors, self.slots)])
+        return self._nest(list(map(Carried.tensor, self.slots, tensors)))
 
     def _nest(self, items: Sequence[Any]) -> Any:
         given = iter(items)
         return tree.unflatten(self._structure, (next(given) if x else None for x in self._present))
 
     def values(self, nest: Any) -> list[Value]:
-        return [value_of(x, slot.stored) for x, slot in zip(tensors_of(nest), self.slots)]
+        return [stored_value(x, slot.exact) for x, slot in zip(tensors_of(nest), self.slots)]
 
     def admit(self, nest: Any, message: str) -> bool:
         """Change the slots that were numbers so that the nest fits, and say whether there were any."""
@@ -123,11 +131,11 @@ class Carry:
     def like(cls, name: str, nest: Any) -> Carry:
         """From within a body: one outside it, that the body will fill."""
         nest = as_tensors(name, nest)
-        carry, devices = cls(name, nest, ()), [state_of(x).device for x in tensors_of(nest)]
+        carry, devices = cls(name, nest, ()), [any_state(x).device for x in tensors_of(nest)]
         with _loop().outside():
             carry._graph = context.graph
             for slot, device in zip(carry._form.slots, devices):
-                carry._variables.append(Variable.holding(full(0, slot.stored, slot.shape)))
+                carry._variables.append(Variable.holding(full(0, slot.stored.dtype, slot.stored.shape)))
                 carry._variables[-1].storage.device = device
         return carry
 
@@ -156,10 +164,10 @@ class Carry:
         _loop().is_stale = True
         with _loop().outside():
             for position, (variable, slot) in enumerate(zip(self._variables, self._form.slots)):
-                if variable.storage.type.dtype is not slot.stored:
-                    self._variables[position] = Variable.holding(
-                        variable.read(variable.whole).cast(slot.stored)
-                    )
+                if variable.storage.type != slot.stored:
+                    old = variable.read(variable.whole)
+                    start = paired(wrap(old), old.shape != slot.shape)
+                    self._variables[position] = Variable.holding(stored_value(start, slot.exact))
 
 
 def _loop() -> LoopScope:

@@ -12,7 +12,7 @@ from ..autograd.effects import changeable, taken_back
 from ..autograd.hooks import Hook
 from ..core.contents import Contents
 from ..core.state import State
-from ..core.tensor import grad_of, read, set_grad, state_of, wrap
+from ..core.tensor import any_state, grad_of, paired, set_grad, wrap
 from ..core.trace import Crossing
 from ..ir.context import Location, here, setting
 from ..ir.eager.history import Step
@@ -134,7 +134,7 @@ class LoopTrace(BodyTrace, LoopScope):
         if self.prints and self.iterations.times == UNBOUNDED:
             self.refuse("print, since it has no bound", "give while_loop its `max_steps`")
         printed: list[Value] = []
-        map_tensors(lambda x: printed.append(read(x)), self.prints)
+        map_tensors(lambda x: printed.append(any_state(x).read()), self.prints)
         return printed
 
     def _carry_grads(self) -> None:
@@ -145,12 +145,12 @@ class LoopTrace(BodyTrace, LoopScope):
             with self.outside(), setting(recording=False):
                 old = grad_of(outer)
                 if outer not in self._regraded and (old is not None or proxy.grad is not None):
-                    start = _zeros(proxy.type) if old is None else copy(read(old))
-                    set_grad(outer, wrap(start, None, outer.device))
+                    start = _zeros(proxy.type) if old is None else copy(any_state(old).read())
+                    set_grad(outer, paired(wrap(start, None, outer.device), outer.is_complex))
                     self._regraded.add(outer)
                     self.is_stale = True
             if old is not None and not self.is_stale:
-                state_of(old).write(zeros if proxy.grad is None else read(proxy.grad))
+                any_state(old).write(zeros if proxy.grad is None else any_state(proxy.grad).read())
 
     def _sum_crossings(self) -> None:
         """One backward of the sums does for all iterations, unless it runs code of the user's."""
@@ -211,7 +211,11 @@ class LoopTrace(BodyTrace, LoopScope):
                 else length
             )
             lines = [
-                Rows(map_tensors(lambda _: wrap(next(printed)), self.prints), length, iterations.reverse)
+                Rows(
+                    map_tensors(lambda x: paired(wrap(next(printed)), x._state.is_complex), self.prints),
+                    length,
+                    iterations.reverse,
+                )
             ]
         self.hand_over(map(self._summed, range(len(self.crossings))), self._hooks, lines)
 
@@ -245,7 +249,7 @@ class LoopTrace(BodyTrace, LoopScope):
             return captured_by(step)
 
     def provide(self, key: State, value: Value) -> None:
-        self.provided[key] = State.over(value.storage, value.layout, value.step)
+        self.provided[key] = State.over(value.storage, value.layout, value.step).paired(key.is_complex)
 
 
 def _zeros(type: Type) -> Value:

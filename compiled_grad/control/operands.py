@@ -83,13 +83,13 @@ def state_like(value: Value, layout: Layout) -> State:
 
 
 def _with_small_gaps(layout: Layout) -> Layout:
-    """Keeps the order of the axes, which of them are broadcast, and which step as one."""
+    """Keeps the order of the axes, which of them are broadcast, which step as one, and even strides."""
     strides: list[Size] = [0] * len(layout.shape)
     reach: Size = 1
     new_reach: Size = 1
     for axis in reversed(layout.order):
         size, stride = layout.shape[axis], layout.strides[axis]
         if size != 1 and stride != 0:
-            strides[axis] = new_reach + (stride != reach)
+            strides[axis] = new_reach + (stride != reach) * (1 if new_reach == 1 else 2)
             reach, new_reach = size * stride, size * strides[axis]
     return Layout(layout.shape, tuple(strides))

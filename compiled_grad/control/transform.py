@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar, cast
 from ..autograd.captures import reached_by
 from ..core import tree
 from ..core.state import Link, Region, State, holder, receiver
-from ..core.tensor import Tensor, set_grad, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, any_state, set_grad, tensor_of, wrap
 from ..core.trace import NoValue
 from ..core.weak import is_weak
 from ..ir.alias import may_overlap, overlaps_itself
@@ -92,7 +92,7 @@ class TransformTrace(BodyTrace):
     def example(self, batch: Tensor, axis: int) -> State:
         """The proxy for one of the examples along an axis."""
         with self.outside():
-            outer = state_of(batch)
+            outer = any_state(batch)
             outer.variable.storage.require_usable()
         return self._new_proxy(outer, axis)
 
@@ -157,7 +157,7 @@ class TransformTrace(BodyTrace):
     def returned(self, tensors: Sequence[Tensor], code: Sequence[Any] = ()) -> list[Tensor]:
         """End a forward. What the function returned becomes tensors outside, and views stay views."""
         with self.inside():
-            states, weak = [state_of(digits(x)) for x in tensors], list(map(is_weak, tensors))
+            states, weak = [any_state(digits(x)) for x in tensors], list(map(is_weak, tensors))
         outer = self.finish(states, kept=self.stored_by(code, states))[0]
         return [weakened(tensor_of(outer[x])) if was else tensor_of(outer[x]) for x, was in zip(states, weak)]
 
@@ -185,7 +185,7 @@ class TransformTrace(BodyTrace):
             grads = self._new_grads()
             kept = [*kept, *(reached_by([hook for _, hook in hooks]) if size is None else ())]
             states = [*states, *filter(None, grads.values()), *kept]
-            map_tensors(lambda x: states.append(state_of(x)), self.prints)
+            map_tensors(lambda x: states.append(any_state(x)), self.prints)
             inner = {state: state.read() for state in states}
         crossed = [gradient for crossing in self.crossings for gradient in crossing.gradients.values()]
         results = iter(self._apply([*inner.values(), *crossed, *values], after))
@@ -220,7 +220,7 @@ class TransformTrace(BodyTrace):
     def _new_grads(self) -> dict[State, State | None]:
         shared = (x for operands in self._operands.values() for x in operands if x.axis is None)
         grads = {x.outer: x.capture.proxy.grad for x in shared if x.capture.has_new_grad}
-        states = {outer: None if grad is None else state_of(grad) for outer, grad in grads.items()}
+        states = {outer: None if grad is None else any_state(grad) for outer, grad in grads.items()}
         self._require_shared([self.body.current(x.read().data) for x in states.values() if x])
         return states
 
@@ -239,9 +239,10 @@ class TransformTrace(BodyTrace):
                 if state is operand.capture.proxy and not is_batched:
                     return operand.outer
                 if view := operand.outer_view(state):
-                    return view
+                    return view.paired(state.is_complex)
         order = state.layout.order
-        return State.holding(value, (0, *(axis + 1 for axis in order)) if is_batched else order)
+        order = (0, *(axis + 1 for axis in order)) if is_batched else order
+        return State.holding(value, order).paired(state.is_complex)
 
     def _all_operands(self) -> list[Operand]:
         return [operand for operands in self._operands.values() for operand in operands]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from ..ir.context import context, setting
 from ..ir.placement import HOST, common_device
 from ..ir.types import DType, float32, float64
-from .tensor import Tensor, state_of
+from .tensor import Tensor, any_state
 
 F = TypeVar("F", bound=Callable[..., Any])
 Rule = Callable[[DType, set[DType]], DType | None]  # given the half type and the operands', what to cast to
@@ -68,7 +68,7 @@ def autocasting(rules: Autocast) -> Callable[[F], F]:
             if not context.autocast:
                 return compute(*args, **keywords)
             operands = list(_tensors([*args, *keywords.values()]))
-            device = common_device(state_of(x).variable.storage.device for x in operands)
+            device = common_device(any_state(x).variable.storage.device for x in operands)
             half, rule = dict(context.autocast).get(device), rules.cpu if device == HOST else rules.gpu
             if not half or not rule:
                 return compute(*args, **keywords)

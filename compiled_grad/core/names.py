@@ -1,7 +1,6 @@
 """The error for a name that does not exist, which says so if PyTorch has it."""
 
 import difflib
-import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module, resources
@@ -9,12 +8,11 @@ from importlib import import_module, resources
 from ..ir.errors import UnknownNameError
 
 _PACKAGE = __name__.partition(".")[0]
-_COMPLEX = re.compile(
-    r"complex\d*|bcomplex32|c(float|double|half)|eig(vals)?|fft|i?stft|imag|polar|view_as_(complex|real)"
-)
 # Where the nearest op is not the nearest spelling.
 _INSTEAD = {
+    "chalf": "cfloat",
     "cholesky": "linalg.cholesky",
+    "complex32": "complex64",
     "functional": "compiled_grad.func",
     "histogram": "histc",
     "lu": "linalg.lu_factor",
@@ -39,9 +37,6 @@ def unknown_name(owner: str, name: str, known: Iterable[str], like: str = "") ->
         return AttributeError(message)
     if name not in _pytorch_names().get(like or owner, ()):
         return UnknownNameError(message, cache(lambda: _advice(_spelt_like(name, known))))
-    if _COMPLEX.fullmatch(name):
-        help = "keep the real and imaginary parts in two tensors"
-        return UnknownNameError(f"{message}: unlike PyTorch, this library has no complex numbers", help)
     message += ": PyTorch has it, and this library does not"
     return UnknownNameError(
         message, cache(lambda: _advice(_instead(owner, name) or _spelt_like(name, known)))

@@ -46,7 +46,10 @@ class Link(Protocol):
 
 
 class State:
-    """The inside of a tensor, which `Tensor` wraps to give it PyTorch's methods."""
+    """The inside of a tensor, which `Tensor` wraps to give it PyTorch's methods.
+
+    A complex tensor's state is that of its pairs: real, with a last axis for the two parts.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -55,6 +58,7 @@ class State:
         "grad",
         "grad_stamp",
         "head",
+        "is_complex",
         "layout",
         "leaf",
         "route",
@@ -68,6 +72,7 @@ class State:
         if len(layout.shape) > MAX_RANK:
             raise too_many_axes(layout.shape)
         self.variable, self.layout = variable, layout
+        self.is_complex = False
         self.base: State | None = None
         self.cut: list[Trail] = []  # shared by a view made under no_grad and its views, until one is written
         self.route: Trail = ()  # the slices taken on the way to this view, while there was no history
@@ -112,6 +117,26 @@ class State:
     def type(self) -> Type:
         whole = self.variable.storage.type
         return whole if whole.shape == self.layout.shape else Type(self.layout.shape, whole.dtype)
+
+    @property
+    def tensor_type(self) -> Type:
+        """As the user sees it."""
+        type = self.type
+        return Type(type.shape[:-1], type.dtype.to_complex()) if self.is_complex else type
+
+    @property
+    def elements(self) -> Layout:
+        """Where each element starts."""
+        return self.layout.select(len(self.layout.shape) - 1, 0) if self.is_complex else self.layout
+
+    def paired(self, is_complex: bool = True) -> State:
+        """Say of a new state whether its last axis holds the parts of complex numbers."""
+        self.is_complex = is_complex
+        return self
+
+    def of_elements(self, relayout: Relayout) -> Relayout:
+        """Given what to do to the layout of the elements, what to do to this state's."""
+        return partial(_keeping_pairs, relayout) if self.is_complex else relayout
 
     @property
     def device(self) -> str:
@@ -176,6 +201,7 @@ class State:
             step = ViewStep(step, relayout(contiguous(self.layout.shape)))
         result = State(self.variable, layout or relayout(self.layout), step)
         result.base, result.cut = self.base or self, self.cut if self.cut else []
+        result.is_complex = self.is_complex
         if not context.recording and not self.cut:
             leaves = self.variable.head.leaves if self.variable.head else 0
             result.cut = [note(Kind.CUT, "this view was made under no_grad", leaves)]
@@ -214,7 +240,8 @@ class State:
         step, trail = self.history(), self.variable.trail
         if step:
             trail = merge(cuts(trail), note(Kind.CUT, how, step.leaves))
-        return State.over(self.variable.storage, self.layout, None, merge(trail, *self.cut or [()]))
+        trail = merge(trail, *self.cut or [()])
+        return State.over(self.variable.storage, self.layout, None, trail).paired(self.is_complex)
 
     def rebind(self, storage: Storage, layout: Layout) -> None:
         """Move to other memory, and keep the history."""
@@ -298,6 +325,11 @@ class State:
 
 
 _STALE: Any = object()  # a head that no variable has
+
+
+def _keeping_pairs(relayout: Relayout, layout: Layout) -> Layout:
+    result = relayout(layout.select(len(layout.shape) - 1, 0))
+    return result.splice(len(result.shape), 0, (2,), layout.strides[-1:])
 
 
 def tracking() -> bool:

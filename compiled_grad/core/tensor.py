@@ -10,7 +10,7 @@ from ..ir.eager.history import Step
 from ..ir.eager.value import Value
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.sizes import product
-from ..ir.types import DType
+from ..ir.types import DType, no_complex
 from .names import attributes, unknown_name
 from .state import State
 
@@ -63,26 +63,30 @@ class Tensor(Methods):
     @property
     def shape(self) -> Size:
         """The size of each dimension."""
-        return Size(state_of(self).layout.shape)  # type: ignore[arg-type]
+        state = state_of(self, True)
+        return Size(state.layout.shape[:-1] if state.is_complex else state.layout.shape)  # type: ignore[arg-type]
 
     @property
     def ndim(self) -> int:
         """The number of dimensions."""
-        return len(state_of(self).layout.shape)
+        state = state_of(self, True)
+        return len(state.layout.shape) - state.is_complex
 
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        return state_of(self).variable.storage.type.dtype
+        state = state_of(self, True)
+        dtype = state.variable.storage.type.dtype
+        return dtype.to_complex() if state.is_complex else dtype
 
     @property
     def requires_grad(self) -> bool:
         """Whether backward gives this tensor a gradient. It can be set on a leaf."""
-        return state_of(self).history() is not None
+        return any_state(self).history() is not None
 
     @requires_grad.setter
     def requires_grad(self, required: bool) -> None:
-        state_of(self).require_grad(bool(required))
+        any_state(self).require_grad(bool(required))
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         """Set `requires_grad`, and return the tensor."""
@@ -92,7 +96,7 @@ class Tensor(Methods):
     @property
     def grad_fn(self) -> Step | None:
         """The last step of the history, or None for a leaf."""
-        state = state_of(self)
+        state = any_state(self)
         return None if state.history() is state.leaf else state.history()
 
     @property
@@ -108,9 +112,10 @@ class Tensor(Methods):
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
         state = _consulted(self)
-        if grad is not None and (not isinstance(grad, Tensor) or state_of(grad).type != state.type):
-            given = state_of(grad).type if isinstance(grad, Tensor) else type(grad).__name__
-            raise ProgramError(f"the grad of a {state.type} must be None or of that type, not {given}")
+        if grad is not None:
+            given = any_state(grad).tensor_type if isinstance(grad, Tensor) else type(grad).__name__
+            if given != (own := state.tensor_type):
+                raise ProgramError(f"the grad of a {own} must be None or of that type, not {given}")
         set_grad(state, grad)
 
     @grad.deleter
@@ -120,18 +125,20 @@ class Tensor(Methods):
     @property
     def data(self) -> Tensor:
         """The same memory, with a new history."""
-        return tensor_of(state_of(self).detached("`.data` has no history"))
+        return tensor_of(any_state(self).detached("`.data` has no history"))
 
     @data.setter
     def data(self, data: Tensor) -> None:
-        state, source = state_of(self), state_of(data)
-        if source.variable.storage is not state.variable.storage or source.layout != state.layout:
+        state, source = any_state(self), any_state(data)
+        is_same = source.variable.storage is state.variable.storage and source.layout == state.layout
+        if not is_same or source.is_complex != state.is_complex:
             state.rebind(source.variable.storage, source.layout)
+            state.is_complex = source.is_complex
 
     @staticmethod
     def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) -> Any:
         """Subclasses written for PyTorch call this in `__new__`."""
-        return tensor_of(state_of(data).detached(), cls).requires_grad_(require_grad)
+        return tensor_of(any_state(data).detached(), cls).requires_grad_(require_grad)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -177,17 +184,30 @@ def current_trace() -> Trace:
     return cast("Trace", context.trace)
 
 
-def state_of(tensor: Tensor) -> State:
-    """The tensor's state or, while tracing, its proxy."""
+def state_of(tensor: Tensor, or_pairs: bool = False) -> State:
+    """The tensor's state or, while tracing, its proxy. Only code that asks for pairs gets a complex one's."""
     try:
         state = tensor._state
     except AttributeError:
         raise not_a_tensor(tensor) from None
+    if state.is_complex and not or_pairs:
+        raise no_complex()
     if context.watch:
         state = context.watch.using(tensor)
     if context.trace is None or state.variable.storage.graph is context.graph:
         return state
     return current_trace().proxy(state)
+
+
+def any_state(tensor: Tensor) -> State:
+    """Of a real or a complex tensor. Whoever makes another tensor of it must pass `is_complex` on."""
+    return state_of(tensor, True)
+
+
+def paired(new: Tensor, is_complex: bool = True) -> Tensor:
+    """Say of a tensor that was just made whether its last axis holds the parts of complex numbers."""
+    new._state.is_complex = is_complex
+    return new
 
 
 def read(tensor: Tensor) -> Value:
@@ -201,7 +221,7 @@ def wrap(value: Value, order: Sequence[int] | None = None, device: str | None = 
 
 
 def _consulted(tensor: Tensor) -> State:
-    state = state_of(tensor)
+    state = any_state(tensor)
     if context.trace:
         current_trace().consulting_grad(state)
     return state

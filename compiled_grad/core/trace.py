@@ -110,7 +110,7 @@ class Trace(Scope, ABC):
 
     def _capture(self, outer: State, proxy: State, can_set_grad: bool = True) -> Capture:
         step, variable = proxy.step, proxy.variable
-        proxy.cut, proxy.grad = list(outer.cut), _UNREAD
+        proxy.cut, proxy.grad, proxy.is_complex = list(outer.cut), _UNREAD, outer.is_complex
         proxy.leaf = step if isinstance(step, Leaf) else None
         if self.parent and outer.leaf in self.parent.outer_steps and outer.leaf not in self.parent.leaves:
             can_set_grad = False  # nor can the trace around this one

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..core import tree
 from ..core.state import State
-from ..core.tensor import Tensor, state_of
+from ..core.tensor import Tensor, any_state
 from ..guards.reach import Reach, tensors_of
 from ..guards.walk import Walk
 from ..nn.module import Module
@@ -41,7 +41,7 @@ class Labels:
         objects = [found.item for found in walk.found]
         self._labels: dict[State, Label] = {}
         self._taken: set[str] = set()
-        self._add(state_of(default_state()), "random_state")
+        self._add(any_state(default_state()), "random_state")
         modules = [item for item in objects if isinstance(item, Module)]
         # A compiled module is a second object with the same attributes, so those tell modules apart.
         children = {id(vars(child)) for module in modules for child in module.children()}
@@ -49,8 +49,8 @@ class Labels:
         for root in roots.values():
             prefix = self._variable(root) if len(roots) > 1 else ""
             for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix)):
-                self._add(state_of(tensor), name)
-        variables = {state_of(x.item): re.sub(r"\['?(.*?)'?]", r".\1", x.name) for x in tensors_of(walk)}
+                self._add(any_state(tensor), name)
+        variables = {any_state(x.item): re.sub(r"\['?(.*?)'?]", r".\1", x.name) for x in tensors_of(walk)}
         optimizers = [item for item in objects if isinstance(item, Optimizer)]
         for optimizer in optimizers:
             prefix = self._variable(optimizer) if len(optimizers) > 1 else "optimizer"
@@ -81,19 +81,19 @@ class Labels:
     def _add_optimizer(self, optimizer: Optimizer, prefix: str, variables: dict[State, str]) -> None:
         for number, (group, steps) in enumerate(zip(optimizer.param_groups, step_counts(optimizer))):
             if steps is not None:
-                self._add(state_of(steps), f"{prefix}.{number}.steps", "optimizer")
+                self._add(any_state(steps), f"{prefix}.{number}.steps", "optimizer")
             for key in sorted(group.keys() - {"params"}):
                 # An option that was given as a number is a constant, unless it is the learning rate.
                 live = self._live.get((self._walk.index.get(id(group), -1), key))
                 for state in live.states if live else ():
                     self._add(state, f"{prefix}.{number}.{key}", "learning rate" if key == "lr" else None)
                 for tensor in _tensors(group[key]):
-                    self._add(state_of(tensor), f"{prefix}.{number}.{key}", "optimizer")
+                    self._add(any_state(tensor), f"{prefix}.{number}.{key}", "optimizer")
             for param in group["params"]:
-                owner = self._add(state_of(param), variables.get(state_of(param), "parameter")).name
+                owner = self._add(any_state(param), variables.get(any_state(param), "parameter")).name
                 for key, entry in optimizer.state.get(param, {}).items():
                     for tensor in _tensors(entry):
-                        self._add(state_of(tensor), f"{prefix}.{owner}.{key}", "optimizer")
+                        self._add(any_state(tensor), f"{prefix}.{owner}.{key}", "optimizer")
 
 
 def _tensors(value: Any) -> Sequence[Tensor]:

@@ -14,7 +14,7 @@ from ..compiling.sized import SizedProgram
 from ..core import tree
 from ..core.dimensions import Sizes
 from ..core.state import State
-from ..core.tensor import Tensor, read, state_of, wrap
+from ..core.tensor import Tensor, any_state, read, wrap
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..ir.graph import Node
 from ..ir.layout import Layout
@@ -88,7 +88,7 @@ def trace(
     """`examples` are the positional arguments, by name."""
     takes, args = placeholders(name, examples)
     arguments = Arguments(args, {})
-    floats = set(arguments.states) - {state_of(x) for x in arguments.leaves if isinstance(x, Tensor)}
+    floats = set(arguments.states) - {any_state(x) for x in arguments.leaves if isinstance(x, Tensor)}
     types = [state.type for state in arguments.states]
     call = named and DynamicCall(arguments.key, named.examples, dict(enumerate(named.layouts)))
     program, states, reach = trace_afresh(function, arguments, call)

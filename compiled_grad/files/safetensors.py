@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from ..ir.errors import ArgumentError, UnsupportedError
-from ..ir.types import DTYPES, Array
+from ..ir.types import TENSOR_DTYPES, Array
 from .atomic import PathLike
 
 METADATA = "__metadata__"
@@ -24,7 +24,7 @@ _CODES = {
     dtype: {"bool": "BOOL", "bfloat16": "BF16"}.get(
         dtype.name, f"{dtype.name[0].upper()}{8 * dtype.itemsize}"
     )
-    for dtype in [*(x.numpy for x in DTYPES.values()), *map(np.dtype, ["uint16", "uint32", "uint64"])]
+    for dtype in [*(x.numpy for x in TENSOR_DTYPES.values()), *map(np.dtype, ["uint16", "uint32", "uint64"])]
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..control.traced import Body
 from ..control.transform import TransformTrace
 from ..core import tree
-from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, any_state, read, tensor_of, wrap
 from ..core.weak import Weak, weak_of
 from ..ir.context import context, setting
 from ..ir.eager.value import Value
@@ -149,7 +149,7 @@ def _require_output(leaf: Any, axis: int | None, body: Body) -> None:
         if axis is not None:
             raise ArgumentError(f"a function under vmap must return tensors, not a {type(leaf).__name__}")
     elif axis is None:
-        if body.current(state_of(leaf).read().data) in body.varying():
+        if body.current(any_state(leaf).read().data) in body.varying():
             raise ArgumentError("out_dims has None for a result that differs between the examples")
     elif not -leaf.ndim - 1 <= axis <= leaf.ndim:
         raise RangeError(f"out_dims has {axis} for a batch of results of shape {tuple(leaf.shape)}")

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from ..core import tree
 from ..core.state import State
-from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, any_state, paired, tensor_of, wrap
 from ..ir.context import context, setting
 from ..ir.eager.history import Leaf, Step
 from ..ir.eager.value import Value, full
 from ..ir.errors import ProgramError
-from ..ir.types import Type
+from ..ir.types import Type, no_complex
+from ..ops.pairs import stored_value
 from ..passes.autodiff.backward import unanchored
 from .pullback import Pullback, differentiating, still_wanted
 
@@ -22,21 +23,32 @@ LinearMap = Callable[[Sequence[Value]], list[Value]]
 class NestedTypes(NamedTuple):
     """The types of some tensors, and how they are nested."""
 
-    types: list[Type]
+    shown: list[Type]
     structure: tree.Structure
 
+    @classmethod
+    def of(cls, leaves: Sequence[Tensor], structure: tree.Structure) -> "NestedTypes":
+        return cls([any_state(leaf).tensor_type for leaf in leaves], structure)
+
+    @property
+    def types(self) -> list[Type]:
+        """Those of their values."""
+        return [type.stored for type in self.shown]
+
     def tensors(self, values: Sequence[Value]) -> Any:
-        return tree.unflatten(self.structure, map(wrap, values))
+        tensors = (paired(wrap(value), type.dtype.is_complex) for value, type in zip(values, self.shown))
+        return tree.unflatten(self.structure, tensors)
 
     def values(self, nested: Any, name: str) -> list[Value]:
         leaves, structure = tree.flatten(nested)
         if structure != self.structure:
             raise ProgramError(f"the {name}s are not nested like the values that they belong to")
-        values = [read(leaf) for leaf in leaves]
-        for value, type in zip(values, self.types):
-            if value.shape != type.shape:
-                raise ProgramError(f"a {name} has shape {value.shape}, and belongs to a {type}")
-        return [value.cast(type.dtype) for value, type in zip(values, self.types)]
+        for given, type in zip(NestedTypes.of(leaves, structure).shown, self.shown):
+            if given.shape != type.shape:
+                raise ProgramError(f"a {name} has shape {given.shape}, and belongs to a {type}")
+            if given.dtype.is_complex > type.dtype.is_complex:
+                raise ProgramError(f"a {name} is complex, and belongs to a {type}")
+        return [stored_value(leaf, type.dtype) for leaf, type in zip(leaves, self.shown)]
 
 
 class Linearized(NamedTuple):
@@ -47,6 +59,11 @@ class Linearized(NamedTuple):
     inputs: NestedTypes
     outputs: NestedTypes
     pullback: Pullback
+
+    def require_real(self) -> None:
+        """As in PyTorch: a function of complex numbers has a Jacobian only if it is holomorphic."""
+        if any(type.dtype.is_complex for type in (*self.inputs.shown, *self.outputs.shown)):
+            raise no_complex("a Jacobian")
 
     def pushforward(self) -> LinearMap:
         """The pullback is linear, so its own pullback, at any cotangents, is the derivative itself."""
@@ -59,10 +76,9 @@ class Linearized(NamedTuple):
 def linearize(name: str, func: Callable[[Any], Any], primals: Any, has_aux: bool) -> Linearized:
     leaves, structure = tree.flatten(primals)
     _require_floats(leaves, f"{name} differentiates with respect to")
-    values = [read(leaf) for leaf in leaves]
-    inputs = NestedTypes([value.type for value in values], structure)
+    values, inputs = [any_state(leaf).read() for leaf in leaves], NestedTypes.of(leaves, structure)
     with differentiating(values) as steps:
-        arguments = [_argument(state_of(leaf), step) for leaf, step in zip(leaves, steps)]
+        arguments = [_argument(any_state(leaf), step) for leaf, step in zip(leaves, steps)]
         del values  # or a write in `func` would keep a copy for them
         result = func(tree.unflatten(structure, arguments))
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
@@ -70,22 +86,22 @@ def linearize(name: str, func: Callable[[Any], Any], primals: Any, has_aux: bool
         output, aux = result if has_aux else (result, None)
         leaves, structure = tree.flatten(output)
         _require_floats(leaves, f"a function under {name} must return")
-        roots = [state_of(leaf).history() for leaf in leaves]
-    outputs = NestedTypes([state_of(leaf).type for leaf in leaves], structure)
+        roots = [any_state(leaf).history() for leaf in leaves]
+    outputs = NestedTypes.of(leaves, structure)
     output, aux = _without_private_history((output, aux))
     return Linearized(output, aux, inputs, outputs, Pullback(roots, steps))
 
 
 def _require_floats(leaves: Sequence[Any], what: str) -> None:
     for leaf in leaves or [None]:
-        if not isinstance(leaf, Tensor) or not leaf.dtype.is_floating_point:
-            found = state_of(leaf).type if isinstance(leaf, Tensor) else type(leaf).__name__
+        if not isinstance(leaf, Tensor) or not leaf.dtype.part.is_floating_point:
+            found = any_state(leaf).type if isinstance(leaf, Tensor) else type(leaf).__name__
             raise ProgramError(f"{what} floating-point tensors, and got {found}")
 
 
 def _argument(given: State, step: Step) -> Tensor:
     """The same memory, as a leaf whose history is `step`."""
-    state = State.over(given.variable.storage, given.layout, step)
+    state = State.over(given.variable.storage, given.layout, step).paired(given.is_complex)
     state.variable.is_leaf = True
     state.leaf = step if isinstance(step, Leaf) else None
     return tensor_of(state)
@@ -93,12 +109,12 @@ def _argument(given: State, step: Step) -> Tensor:
 
 def _without_private_history(results: Any) -> Any:
     leaves, structure = tree.flatten(results)
-    steps = {i: state_of(x).history() for i, x in enumerate(leaves) if isinstance(x, Tensor)}
+    steps = {i: any_state(x).history() for i, x in enumerate(leaves) if isinstance(x, Tensor)}
     wanted = still_wanted(steps.values()) if context.recording else set()
     for i, step in steps.items():
         if step and step not in wanted:
-            state = state_of(leaves[i])
-            leaves[i] = tensor_of(State.over(state.variable.storage, state.layout))
+            state = any_state(leaves[i])
+            leaves[i] = tensor_of(State.over(state.variable.storage, state.layout).paired(state.is_complex))
     return tree.unflatten(structure, leaves)
 
 
@@ -126,8 +142,8 @@ def grad_and_value(
     @functools.wraps(func, updated=())
     def both(*args: Any, **keywords: Any) -> Any:
         call = linearize("grad", *of_arguments(func, args, keywords, argnums), has_aux)
-        if not isinstance(call.output, Tensor) or call.output.ndim:
-            found = ", ".join(map(str, call.outputs.types))
+        if not isinstance(call.output, Tensor) or call.output.ndim or call.output.is_complex():
+            found = ", ".join(map(str, call.outputs.shown))
             raise ProgramError(
                 f"a function under grad must return one scalar tensor, and returned {found}",
                 help="reduce it with sum() or mean(), or use vjp or jacrev",
@@ -171,7 +187,7 @@ def jvp(
         raise ProgramError(f"jvp takes its primals as a tuple, and got a {type(primals).__name__}")
     leaves, structure = tree.flatten(primals)
     _require_floats(leaves, "jvp differentiates with respect to")
-    directions = NestedTypes([state_of(leaf).type for leaf in leaves], structure).values(tangents, "tangent")
+    directions = NestedTypes.of(leaves, structure).values(tangents, "tangent")
     with setting(forward_mode=True):
         call = linearize("jvp", lambda args: func(*args), primals, has_aux)
     if strict and not call.pullback.reaches_every_root():

@@ -25,6 +25,7 @@ def jacrev(
     @functools.wraps(func, updated=())
     def jacobian(*args: Any, **keywords: Any) -> Any:
         call = linearize("jacrev", *of_arguments(func, args, keywords, argnums), has_aux)
+        call.require_real()
         blocks = _images_of_basis(call.pullback, call.outputs.types, chunk_size)
         return _nested(call, lambda output, input: blocks[output][input], has_aux)
 
@@ -43,6 +44,7 @@ def jacfwd(
     def jacobian(*args: Any, **keywords: Any) -> Any:
         with setting(forward_mode=True):
             call = linearize("jacfwd", *of_arguments(func, args, keywords, argnums), has_aux)
+        call.require_real()
         blocks = _images_of_basis(call.pushforward(), call.inputs.types)
 
         def block(output: int, input: int) -> Value:

@@ -19,12 +19,14 @@ class Signature(NamedTuple):
     is_locked: bool  # a leaf, or a view of one
     is_cut: bool
     device: str
+    is_complex: bool
 
     def over(self, layout: Layout) -> "Signature":
         return self._replace(shape=layout.shape, strides=layout.strides)
 
     def __repr__(self) -> str:
         notes = ", requires_grad" * bool(self.history) + f", on {self.device}" * (self.device != HOST)
+        notes += ", as complex numbers" * self.is_complex
         return f"{Type(self.shape, self.dtype)} with strides {self.strides}{notes}"
 
 
@@ -39,5 +41,6 @@ def signature(state: State) -> Signature:
         variable.is_leaf,
         bool(state.cut),
         variable.storage.device,
+        state.is_complex,
     )
     return tuple.__new__(Signature, fields)

@@ -251,11 +251,13 @@ class Module(Saveable):
 
     def to(self, *where: Any, memory_format: Any = None, **keywords: Any) -> Self:
         """Each tensor stays the same object, so ties hold and an optimizer still finds it."""
-        if not zeros(0).to(*where, **keywords).dtype.is_floating_point:
-            raise ArgumentTypeError("a module can be converted only to a floating-point dtype")
+        wanted = zeros(0).to(*where, **keywords).dtype
+        if not wanted.part.is_floating_point:
+            raise ArgumentTypeError("a module can be converted only to a floating-point or complex dtype")
 
         def convert(tensor: Tensor) -> Any:
-            if not tensor.dtype.is_floating_point:  # it moves, and keeps its dtype
+            converts = wanted.is_complex if tensor.is_complex() else tensor.dtype.is_floating_point
+            if not converts:  # it moves, and keeps its dtype
                 return tensor.to(zeros(0, device=tensor.device).to(*where, **keywords).device)
             fits = CHANNELS_LAST_RANKS.get(memory_format, tensor.ndim) == tensor.ndim
             return tensor.to(*where, memory_format=memory_format if fits else None, **keywords)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeGuard
 
-from ..core.tensor import Tensor, state_of
+from ..core.tensor import Tensor, any_state
 from ..ir.errors import Error, ProgramError, UnsupportedError
 from ..ir.types import DType
 from ..ops.creation import zeros
@@ -35,7 +35,7 @@ class Parameter(Tensor):
             raise UnsupportedError(f"{cls.__name__} defines __torch_function__, which no op would call")
 
     def _hold(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        self._state = state_of(zeros(0) if data is None else data).detached(
+        self._state = any_state(zeros(0) if data is None else data).detached(
             "a Parameter starts a new history"
         )
         self.requires_grad = requires_grad
@@ -50,7 +50,7 @@ class Buffer(Tensor):
     __slots__ = ()
 
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
-        self._state = state_of(zeros(0) if data is None else data).detached("a Buffer starts a new history")
+        self._state = any_state(zeros(0) if data is None else data).detached("a Buffer starts a new history")
         self.persistent = persistent
 
 
@@ -113,7 +113,7 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
     gradient = tensor.grad
     tensor.data = data
     if is_lazy(tensor):
-        state_of(tensor).variable.storage.damage = _UNINITIALIZED
+        any_state(tensor).variable.storage.damage = _UNINITIALIZED
     elif gradient is not None:
         tensor.grad = gradient.to(data)
 

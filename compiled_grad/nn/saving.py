@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..autograd.hooks import RemovableHandle
 from ..autograd.modes import no_grad
-from ..core.tensor import Tensor, state_of
+from ..core.tensor import Tensor, any_state
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ops.creation import as_tensor
 from .hooks import Hooked
@@ -163,12 +163,12 @@ def _all_tensors(module: Saveable) -> list[Tensor]:
 
 def _apart(state_dict: Mapping[str, Any], own: list[Tensor]) -> dict[str, Any]:
     """With copies of what may share memory with the tensors that are about to be written."""
-    storages = {state_of(tensor).variable.storage for tensor in own}
+    storages = {any_state(tensor).variable.storage for tensor in own}
     is_exposed = any(storage.shared for storage in storages)
 
     def apart(item: Any) -> Any:
         if isinstance(item, Tensor) and not is_lazy(item):
-            return item.clone() if is_exposed or state_of(item).variable.storage in storages else item
+            return item.clone() if is_exposed or any_state(item).variable.storage in storages else item
         return as_tensor(item).clone() if is_exposed and hasattr(item, "__dlpack__") else item
 
     return {key: apart(item) for key, item in state_dict.items()}

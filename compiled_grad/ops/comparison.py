@@ -29,8 +29,8 @@ def _comparison(
         return pointwise(compare, input, other)
 
     apply.__name__, apply.__doc__ = name, f"Where `input {sign} other`."
-    install_operator(name, apply, reflected=False)
-    return op(*aliases, inplace=True)(apply)
+    install_operator(name, registered := op(*aliases, inplace=True)(apply), reflected=False)
+    return registered
 
 
 eq = _comparison("eq", "==", prim.eq)

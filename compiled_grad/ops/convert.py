@@ -3,23 +3,25 @@
 from typing import Any
 
 from ..core.devices import check_device
-from ..core.tensor import Tensor, state_of, wrap
+from ..core.tensor import Tensor, any_state, state_of, wrap
 from ..core.weak import is_weak, ordinary
 from ..ir import types
 from ..ir.placement import HOST
 from ..ir.primitives import memory
 from ..ir.types import DType
 from . import formats, promotion
+from .gate import gated
 from .masked import Masked
 from .registry import function, method, op
 from .yielding import digits, weakened, yielding
 
 
-def _copy(
+@gated
+def converted(
     input: Tensor, dtype: DType, format: formats.memory_format | None, device: str | None = None
 ) -> Tensor:
     if isinstance(input, Masked):
-        return input.like(_copy(input.whole, dtype, format, device))
+        return input.like(converted(input.whole, dtype, format, device))
     value, order = promotion.value_of(input, dtype), formats.order_for(format, state_of(input).layout)
     return wrap(memory.copy(value) if dtype is input.dtype else value, order, device)
 
@@ -28,7 +30,7 @@ def _copy(
 @yielding
 def clone(input: Tensor, *, memory_format: formats.memory_format | None = None) -> Tensor:
     """A copy in memory of its own. Gradients flow back through it."""
-    return _copy(input, input.dtype, memory_format)
+    return converted(input, input.dtype, memory_format)
 
 
 @method()
@@ -55,18 +57,18 @@ def to(
         elif not isinstance(item, bool):
             place = check_device(item) or place
     keeps_format = memory_format in (None, formats.PRESERVE)
-    placed = keeps_format or memory_format is formats.format_of(state_of(self).layout)
+    placed = keeps_format or memory_format is formats.format_of(any_state(self).elements)
     stays = place is None or place == device_name(self)
     unchanged = placed and stays and dtype in (None, self.dtype) and not (copy or any(flags[1:]))
     if unchanged:
         return ordinary(self) if dtype else self
     if dtype is None and is_weak(self):
-        return weakened(_copy(exact := digits(self), exact.dtype, memory_format, place))
-    return _copy(self, dtype or self.dtype, memory_format, place)
+        return weakened(converted(exact := digits(self), exact.dtype, memory_format, place))
+    return converted(self, dtype or self.dtype, memory_format, place)
 
 
 def device_name(input: Tensor) -> str:
-    return state_of(input.whole if isinstance(input, Masked) else input).device
+    return any_state(input.whole if isinstance(input, Masked) else input).device
 
 
 @method()
@@ -85,12 +87,6 @@ def cpu(self: Tensor, memory_format: formats.memory_format | None = None) -> Ten
 def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
     """The tensor on the GPU: itself, if it is there."""
     return to(self, "cuda" if device is None else device)
-
-
-@op("conj", "resolve_conj")
-def real(input: Tensor) -> Tensor:
-    """There are no complex numbers, so this is the tensor itself."""
-    return input
 
 
 @function()
@@ -112,6 +108,8 @@ DTYPE_ALIASES = {
     "bfloat16": types.bfloat16,
     "float": types.float32,
     "double": types.float64,
+    "cfloat": types.complex64,
+    "cdouble": types.complex128,
 }
 
 CASTS = DTYPE_ALIASES | {"byte": types.uint8, "char": types.int8}
@@ -133,6 +131,3 @@ for _name, _dtype in CASTS.items():
 def pin_memory(self: Tensor) -> Tensor:
     """The tensor itself: no memory is pinned."""
     return self
-
-
-Tensor.real = property(real)  # type: ignore[method-assign, assignment]

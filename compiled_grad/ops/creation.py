@@ -9,20 +9,30 @@ import numpy as np
 from ..core.devices import check_device
 from ..core.dimensions import refuse
 from ..core.number import Number
-from ..core.tensor import Size, Tensor, state_of, wrap
+from ..core.tensor import Size, Tensor, any_state, paired, state_of, wrap
 from ..ir.eager.trail import Kind, note
 from ..ir.eager.value import Value
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError, UnsupportedError
 from ..ir.primitives.elementwise import eq, maximum, power, trunc, where
 from ..ir.primitives.memory import constant, iota
 from ..ir.sizes import Symbolic
-from ..ir.types import DType, dtype_of, float64, int64
+from ..ir.types import DType, dtype_of, float64, int64, pairs_of
 from . import formats
 from .arguments import extent, shape_of
 from .convert import to
 from .exchange import foreign_array, from_numpy, is_foreign, is_traced_array
+from .gate import involves_complex
 from .joining import stack
-from .promotion import as_dtype, default, element_of, number_dtype, require_range, result_type, value_of
+from .promotion import (
+    as_dtype,
+    default,
+    element_of,
+    number_dtype,
+    require_range,
+    result_type,
+    value_of,
+    working,
+)
 from .registry import function, method
 
 _FINEST_STEP = 1 << 10  # fractions of 1, in a range with a dynamic end
@@ -59,6 +69,9 @@ def _holds_tensors(data: Any) -> bool:
 def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor, without history."""
     dtype, data = as_dtype(dtype), from_numpy(data) if is_traced_array(data) else data
+    if isinstance(data, Tensor | Number | Symbolic) and involves_complex((data, dtype)):
+        state = any_state(to(as_tensor(data), dtype=dtype))
+        return paired(new(state.read(), **options), state.is_complex)
     if isinstance(data, Tensor | Number | Symbolic):
         dtype = dtype or (float64 if type(data) is Number and data.is_numpy else None)
         copy = new(value_of(data, dtype or result_type(data)), **options)
@@ -80,8 +93,13 @@ def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
             f"a tensor is made of numbers, and this {type(data).__name__} holds something else"
         )
     if dtype is None:
-        untyped = array.dtype == np.float64 and not _holds_doubles(data)
-        dtype = default.dtype if untyped else dtype_of(array.dtype.newbyteorder("="))
+        dtype = dtype_of(array.dtype.newbyteorder("="))
+        if dtype.part is float64 and not _holds_doubles(data):
+            dtype = working(default.dtype).to_complex() if dtype.is_complex else default.dtype
+    if dtype.is_complex:
+        return paired(tensor(pairs_of(array.astype(dtype.numpy)), **options))
+    if array.dtype.kind == "c":
+        raise ArgumentTypeError(f"complex numbers do not fit {dtype.name}", help="take their real part")
     if array.size and array.dtype.kind in "if" and not (dtype.is_floating_point or hasattr(data, "dtype")):
         require_range(array.min(), array.max(), dtype)
     with np.errstate(all="ignore"):
@@ -94,7 +112,7 @@ def _holds_doubles(data: Any) -> bool:
     """Python's floats do not count: they take the default dtype."""
     if isinstance(data, list | tuple):
         return any(_holds_doubles(item) for item in data if type(item) is not float)
-    return bool(getattr(data, "dtype", None) == np.float64)
+    return getattr(data, "dtype", None) in (np.float64, np.complex128)
 
 
 @function("asarray")
@@ -123,7 +141,7 @@ def with_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Register `make`, which takes a shape first, together with `make_like`."""
 
     def like(input: Tensor, *args: Any, dtype: DType | None = None, **options: Any) -> Tensor:
-        order, options["device"] = state_of(input).layout.order, options.get("device") or input.device
+        order, options["device"] = any_state(input).elements.order, options.get("device") or input.device
         return make(input.shape, *args, dtype=dtype or input.dtype, order=order, **options)
 
     like.__name__ = f"{make.__name__}_like"

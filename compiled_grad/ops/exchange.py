@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.branches import assertion_message, failing_answer, is_condition
 from ..core.state import State, tracking
-from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, any_state, current_trace, paired, tensor_of, wrap
 from ..core.trace import NoValue, Sources
 from ..core.weak import ordinary, shadow_of
 from ..ir.context import context, setting
@@ -20,7 +20,7 @@ from ..ir.eager.trail import Kind, note
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.memory import constant
-from ..ir.types import Array, DType, Type, bfloat16, bool_, dtype_of, float64, int64
+from ..ir.types import Array, DType, Type, bfloat16, bool_, complex_of, dtype_of, float64, int64, pairs_of
 from . import capsules
 from .promotion import value_of
 from .registry import function, method
@@ -38,8 +38,9 @@ def array_of(tensor: Tensor, reader: str = "this line", instead: str = _READ_OUT
             f"{reader} needs a tensor's value, and while compile, vmap or checkpoint traces there is none",
             help=instead,
         )
-    state = state_of(tensor)
-    return np.asarray(state.variable.storage.view(state.layout))
+    state = any_state(tensor)
+    array = np.asarray(state.variable.storage.view(state.layout))
+    return complex_of(array) if state.is_complex else array
 
 
 def values_of(
@@ -49,7 +50,8 @@ def values_of(
     if context.graph is None:
         return array_of(tensor)
     try:
-        return current_trace().evaluate(read(tensor), sources)
+        array = current_trace().evaluate(any_state(tensor).read(), sources)
+        return complex_of(array) if tensor._state.is_complex else array
     except NoValue as reason:
         raise ProgramError(f"{reader} needs a tensor's value, and this one {reason}", help=instead) from None
 
@@ -82,6 +84,8 @@ def from_numpy(ndarray: Array) -> Tensor:
     if not isinstance(ndarray, np.ndarray):
         raise ArgumentTypeError(f"from_numpy needs an array, and got {type(ndarray).__name__}")
     dtype, trail = dtype_of(ndarray.dtype.newbyteorder("=")), note(Kind.MADE, "made here, from an array")
+    if dtype.is_complex:
+        return paired(from_numpy(pairs_of(ndarray)))
     if context.trace and current_trace().outlasts(ndarray):
         with setting(graph=None, trace=None):  # a captured array is an input, so that a write reaches it
             return from_numpy(ndarray)
@@ -120,7 +124,7 @@ def numpy(self: Tensor, *, force: bool = False) -> Array:
         array = array_of(digits(self)).copy()
         array.flags.writeable = False
         return array
-    storage = state_of(self).variable.storage
+    storage = any_state(self).variable.storage
     if not storage.shared:
         storage.evict(contiguous(storage.type.shape), None)
         storage.shared = True
@@ -197,6 +201,11 @@ def __float__(self: Tensor) -> float:
 
 
 @method()
+def __complex__(self: Tensor) -> complex:
+    return complex(only_element(self, "complex()", "keep computing with the tensor"))
+
+
+@method()
 def __int__(self: Tensor) -> int:
     is_tested = context.graph and not self.dtype.is_floating_point and is_condition(sys._getframe(1))
     instead = "keep computing with the tensor: x.long() changes its dtype"
@@ -205,9 +214,9 @@ def __int__(self: Tensor) -> int:
 
 @method()
 def __index__(self: Tensor) -> int:
-    if self.dtype.is_floating_point or self.numel() != 1:
+    if self.dtype.part.is_floating_point or self.numel() != 1:
         raise ArgumentTypeError(
-            f"only a tensor of one integer can be used as an integer, not {state_of(self).type}"
+            f"only a tensor of one integer can be used as an integer, not {any_state(self).tensor_type}"
         )
     return int(
         only_element(self, "a size or a slice", "index a tensor with it, or use x.narrow(dim, start, length)")

@@ -18,7 +18,7 @@ class finfo:
     """The limits of a floating-point dtype."""
 
     def __init__(self, type: DType | None = None) -> None:
-        dtype = default.dtype if type is None or type is float else type  # type: ignore[comparison-overlap]
+        dtype = default.dtype if type is None or type is float else type.part  # type: ignore[comparison-overlap]
         if not dtype.is_floating_point:
             raise ArgumentTypeError(f"finfo needs a floating-point dtype, not {dtype.name}", help="use iinfo")
         info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
@@ -35,7 +35,7 @@ class iinfo:
     """The limits of an integer dtype."""
 
     def __init__(self, type: DType) -> None:
-        if type.is_floating_point or type is bool_:
+        if type.part.is_floating_point or type is bool_:
             raise ArgumentTypeError(f"iinfo needs an integer dtype, not {type.name}", help="use finfo")
         self.dtype, self.bits = type.name, 8 * type.itemsize
         self.min, self.max = map(int, limits_of(type))
@@ -71,6 +71,11 @@ def negated_where(condition: Value, x: Value) -> Value:
 @differentiated(zero_gradient)
 def sign(x: Value) -> Value:
     return x if x.dtype is bool_ else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+@differentiated(zero_gradient)
+def angle(x: Value) -> Value:
+    return prim.where(is_nan(x), x, (x < 0).cast(x.dtype) * math.pi)
 
 
 def _copysign_rule(g: Value, x: Value, y: Value) -> Value:
@@ -120,7 +125,10 @@ def nan_to_num(
     return pointwise(replace, input)
 
 
-op("sgn", inplace=True, doc="-1, 0 or 1, by the sign.")(unary(sign, to_float=False))
+op(inplace=True, doc="-1, 0 or 1, by the sign.")(unary(sign, to_float=False))
+op(inplace=True, doc="`x / abs(x)`, and 0 at 0.")(unary(sign, "sgn", to_float=False))
+op(doc="The angle from the positive real axis, from -pi to pi.")(unary(angle))
+op(doc="Where the imaginary part is 0.")(unary(lambda x: full(True, bool_, x.shape), "isreal"))
 op(inplace=True, doc="Rounded down.")(unary(_rounding(prim.floor), "floor", to_float=False))
 op(inplace=True, doc="Rounded up.")(unary(_rounding(lambda x: -prim.floor(-x)), "ceil", to_float=False))
 op("fix", inplace=True, doc="Rounded towards zero.")(unary(_rounding(prim.trunc), "trunc", to_float=False))

@@ -5,8 +5,8 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from ..core.state import Region
-from ..core.tensor import Tensor, read, state_of, tensor_of, wrap
+from ..core.state import Region, State
+from ..core.tensor import Tensor, any_state, read, state_of, tensor_of, wrap
 from ..core.trace import Sources
 from ..ir.context import context
 from ..ir.eager.checks import checked
@@ -18,7 +18,9 @@ from ..ir.types import bool_, broadcast_shapes
 from .creation import as_tensor
 from .creation import tensor as new_tensor
 from .exchange import values_of
+from .gate import involves_complex
 from .masked import Masked, mask_key
+from .pairs import as_real, view_as_complex, view_as_real
 from .promotion import value_of
 from .registry import method, op
 from .selected import keep_in_step
@@ -54,8 +56,14 @@ def _gathering(index: Index, shape: Sequence[Any]) -> tuple[list[int], list[Valu
 @yielding
 def __getitem__(self: Tensor, key: Any) -> Tensor:
     """Integers and slices give a view. Index tensors and masks give a copy."""
-    state = state_of(self)
-    index = parse(key, state.layout.shape)
+    state = any_state(self)
+    index = parse(key, state.elements.shape)
+    if state.is_complex:
+        return view_as_complex(_selection(state_of(view_as_real(self)), index))
+    return _selection(state, index)
+
+
+def _selection(state: State, index: Index) -> Tensor:
     view = state.view(index.slice)
     if not index.tensors:
         return tensor_of(view)
@@ -70,11 +78,14 @@ def __getitem__(self: Tensor, key: Any) -> Tensor:
 
 
 def assign(self: Tensor, key: Any, value: Any, accumulate: bool = False) -> None:
-    state = state_of(self)
-    index = parse(key, state.layout.shape)
-    layout = index.slice(state.layout)
+    state = any_state(self)
+    index = parse(key, state.elements.shape)
     if index.mask and context.graph and accumulate:  # a mask names no element twice
         return assign(self, key, self[key] + value)
+    if state.is_complex or involves_complex([value]):
+        value = as_real(value.to(self.dtype) if isinstance(value, Tensor) else as_tensor(value, self.dtype))
+        state = state_of(self := as_real(self))
+    layout = index.slice(state.layout)
     if index.mask and (context.graph or _is_scalar(value)) and not accumulate:
         return _assign_masked(self, layout, *index.mask, value)
     if not index.tensors:

@@ -31,7 +31,7 @@ def _tensor_type(cast: str, dtype: DType) -> _TensorType:
     return _TensorType(name, (), {"dtype": dtype, "__module__": "compiled_grad", "__doc__": doc})
 
 
-_TYPES = {dtype: _tensor_type(cast, dtype) for cast, dtype in CASTS.items()}
+_TYPES = {dtype: _tensor_type(cast, dtype) for cast, dtype in CASTS.items() if not dtype.is_complex}
 _BY_NAME = {cls.__name__: cls for cls in _TYPES.values()}
 FUNCTIONS.update(_BY_NAME)
 
@@ -59,7 +59,7 @@ def type(self: Tensor, dtype: DType | str | builtins.type, non_blocking: bool = 
 def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """With an argument a cast, and without one the name of the tensor's class."""
     if dtype is None:
-        return f"compiled_grad.{_TYPES[self.dtype].__name__}"
+        return f"compiled_grad.{'Complex' * self.dtype.is_complex}{_TYPES[self.dtype.part].__name__}"
     return to(self, _dtype_of(dtype))
 
 

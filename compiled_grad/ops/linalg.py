@@ -426,7 +426,7 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     """The dot product of the vectors along `dim`, which broadcast."""
     same_dtype("vecdot", x, y)
-    return reductions.sum(x * y, dim)
+    return reductions.sum(x.conj() * y, dim)
 
 
 def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:

@@ -91,7 +91,7 @@ def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any],
 
 def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected: bool = True) -> None:
     """Operators leave operands of other kinds to Python: `x == None` is False."""
-    known = (Tensor, int, float, np.ndarray, np.generic, Number, Symbolic)
+    known = (Tensor, int, float, complex, np.ndarray, np.generic, Number, Symbolic)
 
     def left(self: Tensor, other: Any) -> Tensor:
         """The operator's op, with this tensor on the left."""

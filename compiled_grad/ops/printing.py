@@ -52,6 +52,9 @@ def set_printoptions(
 
 def _notation(shown: Array) -> tuple[Callable[[Any], str], int]:
     """One way to write all the elements, and the width of a column."""
+    if shown.dtype.kind == "c":
+        (real, left), (imag, right) = _notation(shown.real), _notation(shown.imag)
+        return lambda x: f"{real(x.real).rjust(left)}+{imag(x.imag)}j".replace("+-", "-"), left + right + 1
     if shown.dtype.kind != "f":
         return str, max(len(str(x)) for x in shown.flat)
     ordinary = shown[np.isfinite(shown) & (shown != 0)]
@@ -75,13 +78,14 @@ def _elements(array: Array) -> str:
     abridged = array.size > _options.threshold
     shown = array[np.ix_(*([i for i in _edges(n, abridged) if i is not None] for n in array.shape))]
     write, width = _notation(np.asarray(shown if shown.size else array.flat[0]))
+    least = 0 if array.dtype.kind == "c" else width
 
     def nested(part: Array, indent: int) -> str:
         positions, margin = _edges(len(part), abridged), " " * (indent + 1)
         if part.ndim > 1:
             blocks = ["..." if i is None else nested(part[i], indent + 1) for i in positions]
             return "[" + ("," + "\n" * (part.ndim - 1) + margin).join(blocks) + "]"
-        cells = [" ..." if i is None else write(part[i]).rjust(width) for i in positions]
+        cells = [" ..." if i is None else write(part[i]).rjust(least) for i in positions]
         count = max((_options.linewidth - indent) // (width + 2), 1)
         lines = [", ".join(cells[start : start + count]) for start in range(0, len(cells), count)]
         return "[" + (",\n" + margin).join(lines) + "]"
@@ -96,7 +100,8 @@ def _notes(tensor: Tensor) -> list[str]:
         notes.append(f"device='{tensor.device}'")
     if empty and tensor.ndim != 1:
         notes.append(f"size={tuple(tensor.shape)}")
-    if tensor.dtype is not default.dtype and (empty or tensor.dtype.name not in ("int64", "bool")):
+    is_implied = tensor.dtype.part is default.dtype or tensor.dtype.name in ("int64", "bool")
+    if tensor.dtype is not default.dtype and (empty or not is_implied):
         notes.append(f"dtype={tensor.dtype}")
     if tensor.requires_grad:
         notes.append("requires_grad=True" if tensor.grad_fn is None else f"grad_fn=<{tensor.grad_fn.name}>")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.autocast import HALF, WIDEST_ON_GPU, Autocast, halved, to_half, to_widest, untouched
-from ..core.tensor import Tensor, read, state_of, wrap
+from ..core.tensor import Tensor, any_state, read, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
@@ -21,7 +21,7 @@ from .registry import function, op
 
 
 def same_dtype(name: str, *operands: Tensor | None) -> None:
-    dtypes = [state_of(x).type.dtype.name for x in operands if x is not None]
+    dtypes = [any_state(x).tensor_type.dtype.name for x in operands if x is not None]
     if len(set(dtypes)) > 1:
         raise ProgramError(
             f"{name} needs operands of one dtype, and got {' and '.join(dtypes)}", help="use .to()"
@@ -85,10 +85,16 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
     return _of_ranks("mv", input, vec, 2, 1)
 
 
-@op("vdot", autocast=Autocast(cpu=untouched, gpu=to_widest), yields=True)
+@op(autocast=Autocast(cpu=untouched, gpu=to_widest), yields=True)
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The sum of the products of two vectors' elements."""
     return _of_ranks("dot", input, tensor, 1, 1)
+
+
+@op(autocast=Autocast(cpu=untouched, gpu=to_widest), yields=True)
+def vdot(input: Tensor, other: Tensor) -> Tensor:
+    """`dot`, with the conjugates of the first vector."""
+    return dot(input.conj(), other)
 
 
 @op("ger", yields=True)
@@ -102,7 +108,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
-def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[Any]], list[Any]]:
+def subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[Any]], list[Any]]:
     """The labels of each operand's axes and of the result's. Those under an ellipsis are negative numbers."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
@@ -140,7 +146,7 @@ def _spread(x: Value, labels: list[Any], order: list[Any]) -> Value:
     return x.view(Layout(tuple(shape), tuple(strides)))
 
 
-def _sum_of_products(operands: Sequence[Value], inputs: list[list[Any]], output: list[Any]) -> Tensor:
+def sum_of_products(operands: Sequence[Value], inputs: list[list[Any]], output: list[Any]) -> Tensor:
     """Operands are multiplied from left to right, and each label is summed as early as it can be."""
     order = list(dict.fromkeys([*output, *(label for labels in inputs for label in labels)]))
     summed = range(len(output), len(order))
@@ -158,13 +164,13 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     if not isinstance(equation, str):
         raise ProgramError('einsum needs its equation first, as a string such as "ij,jk->ik"')
     tensors = list(operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands)
-    inputs, output = _subscripts(equation, [x.ndim for x in tensors])
+    inputs, output = subscripts(equation, [x.ndim for x in tensors])
     uses = Counter(label for labels in inputs for label in set(labels) if label not in output)
     tensors = halved(*tensors) if max(uses.values(), default=0) > 1 else tensors
     dtype = result_type(*tensors)
     if 1 in uses.values() and not dtype.is_floating_point:
         dtype = int64  # a label of one operand alone is a plain `sum`, which widens integers
-    return _sum_of_products([read(x).cast(dtype) for x in tensors], inputs, output)
+    return sum_of_products([read(x).cast(dtype) for x in tensors], inputs, output)
 
 
 @function(autocast=WIDEST_ON_GPU, yields=True)
@@ -186,7 +192,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     if product([(*a.shape, *b.shape)[label] for label in output]) != 1:
         a, b = halved(a, b)
     same_dtype("tensordot", a, b)
-    return _sum_of_products([read(a), read(b)], inputs, output)
+    return sum_of_products([read(a), read(b)], inputs, output)
 
 
 @op(yields=True)

@@ -13,7 +13,20 @@ from ..core.weak import Weak, exact_value, is_weak, is_weak_float
 from ..ir.eager.value import Literal, Value
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.sizes import Symbolic
-from ..ir.types import DType, as_element, bool_, float32, float64, int8, int16, int64, limits_of, uint8
+from ..ir.types import (
+    DType,
+    as_element,
+    bool_,
+    complex128,
+    float32,
+    float64,
+    int8,
+    int16,
+    int64,
+    limits_of,
+    no_complex,
+    uint8,
+)
 
 
 class _Default:
@@ -24,7 +37,7 @@ class _Default:
 
 
 default = _Default()
-_PYTHON_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
+_PYTHON_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
 
 
 def as_dtype(given: Any) -> DType | None:
@@ -36,7 +49,7 @@ def as_dtype(given: Any) -> DType | None:
 
 
 def _category(dtype: DType) -> int:
-    return 2 if dtype.is_floating_point else int(dtype is not bool_)
+    return 2 + dtype.is_complex if dtype.part.is_floating_point else int(dtype is not bool_)
 
 
 def can_cast(source: DType, target: DType) -> bool:
@@ -46,6 +59,8 @@ def can_cast(source: DType, target: DType) -> bool:
 
 def promote_types(first: DType, second: DType) -> DType:
     """The dtype that arithmetic on tensors of these two gives."""
+    if first.is_complex or second.is_complex:
+        return promote_types(first.part, second.part).to_complex()
     if first is not second and first.is_half and second.is_half:
         return float32
     if {first, second} == {uint8, int8}:
@@ -60,6 +75,8 @@ def number_dtype(number: Any) -> DType:
         return int64
     if isinstance(number, float | np.floating):
         return default.dtype
+    if isinstance(number, complex | np.complexfloating):
+        raise no_complex()
     raise ArgumentTypeError(f"expected a tensor or a real number, and got {type(number).__name__}")
 
 

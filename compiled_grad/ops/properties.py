@@ -1,10 +1,10 @@
 """What a tensor tells of its shape, its dtype and its place."""
 
 from functools import partial
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from ..core.devices import DEVICES, device
-from ..core.tensor import Size, Tensor, state_of
+from ..core.tensor import Size, Tensor, any_state
 from ..ir.errors import RangeError
 from ..ir.placement import HOST
 from . import formats
@@ -37,7 +37,9 @@ def stride(self: Tensor, dim: int) -> int: ...
 @method()
 def stride(self: Tensor, dim: int | None = None) -> Any:
     """How many elements of the storage lie between neighbours, for each dimension or for one."""
-    return _one_or_all(state_of(self).layout.strides, dim)
+    state = any_state(self)
+    strides = state.elements.strides
+    return _one_or_all(tuple((cast(int, x) + 1) // 2 for x in strides) if state.is_complex else strides, dim)
 
 
 @method("ndimension")
@@ -49,7 +51,7 @@ def dim(self: Tensor) -> int:
 @op()
 def numel(input: Tensor) -> int:
     """The number of elements."""
-    return state_of(input).layout.size  # type: ignore[return-value]
+    return any_state(input).elements.size  # type: ignore[return-value]
 
 
 @method()
@@ -66,8 +68,8 @@ def data_ptr(self: Tensor) -> int:
 
 @op()
 def is_complex(input: Tensor) -> bool:
-    """Always False."""
-    return False
+    """Whether the dtype is complex64 or complex128."""
+    return input.dtype.is_complex
 
 
 @method()

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from ..core.autocast import Autocast, autocasting, without_autocast
-from ..core.tensor import Tensor, not_a_tensor, state_of
+from ..core.tensor import Tensor, any_state, not_a_tensor, state_of
 from ..core.weak import Weak, shadow_of
 from ..ir.context import context
 from ..ir.errors import ProgramError
 from ..ir.layout import compose, invert
 from ..ir.types import float64
+from .gate import gated, involves_complex, rule_of
 from .masked import Masked
 from .promotion import as_dtype, can_cast, value_of
 from .yielding import yielding
@@ -34,7 +35,7 @@ def op(
     """Register under its own name and the aliases. A name like `__len__` is only ever a method.
 
     An op `yields` if it only moves, joins, reduces or multiplies elements: see `yielding`.
-    `doc` is the docstring of a function that was made by another.
+    `doc` is the docstring of a function that was made by another. It refuses complex numbers: see `gate`.
     """
 
     def register(compute: F) -> F:
@@ -42,6 +43,7 @@ def op(
         compute = yielding(compute) if yields else compute
         compute = autocasting(autocast)(compute) if autocast else compute
         public = with_common_keywords(compute)
+        compute = compute if compute.__name__.startswith("__") else gated(compute)
         for name in (compute.__name__, *aliases):
             if name.startswith("__"):
                 setattr(Tensor, name, compute)
@@ -77,15 +79,18 @@ def with_common_keywords(compute: F) -> F:
             keywords = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
             if "dtype" in keywords:
                 keywords["dtype"] = as_dtype(keywords["dtype"])
+        is_complex = involves_complex(args) or (keywords and involves_complex(keywords.values()))
+        run = rule_of(compute) if is_complex else compute
         if out is None:
-            return compute(*args, **keywords)
-        result = without_autocast(compute)(*args, **keywords)
+            return run(*args, **keywords)
+        result = without_autocast(run)(*args, **keywords)
         for target, part in zip(out, result) if isinstance(result, tuple) else [(out, result)]:
             if target.numel() == 0:
                 target.data = target.new_empty(part.shape)
             assign(target, part)
         return out
 
+    vars(public)["on_reals"] = compute
     return cast(F, public)
 
 
@@ -94,7 +99,7 @@ def in_place(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def update(self: Tensor, *args: Any, **keywords: Any) -> Tensor:
         if isinstance(self, Masked):
             return self.update(compute(self, *args, **keywords))
-        state_of(self).prepare_write()
+        any_state(self).prepare_write()
         assign(self, compute(self, *args, **keywords))
         return self
 
@@ -104,11 +109,12 @@ def in_place(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def assign(tensor: Tensor, result: Tensor) -> None:
     """Write an op's result in place."""
-    target, source = state_of(tensor), state_of(result)
-    if source.layout.shape != target.layout.shape or not can_cast(source.type.dtype, target.type.dtype):
-        raise ProgramError(
-            f"the result is {source.type}, and cannot be written in place into a {target.type}"
-        )
+    target, source = any_state(tensor), any_state(result)
+    given, own = source.tensor_type, target.tensor_type
+    if given.shape != own.shape or not can_cast(given.dtype, own.dtype):
+        raise ProgramError(f"the result is {given}, and cannot be written in place into a {own}")
+    if target.is_complex:
+        source = any_state(result.to(own.dtype))
     target.write(source.read().cast(target.type.dtype), derived=True)
     if type(tensor) is Weak and (shadow := shadow_of(tensor)) is not None:
         state_of(shadow).write(value_of(result, float64))

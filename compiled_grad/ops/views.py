@@ -5,7 +5,8 @@ from functools import partial, wraps
 from typing import Any, cast
 
 from ..core.dimensions import refuse
-from ..core.tensor import Tensor, current_trace, read, state_of, tensor_of, wrap
+from ..core.state import Relayout
+from ..core.tensor import Tensor, any_state, current_trace, read, state_of, tensor_of, wrap
 from ..core.visibility import assume_not, copied
 from ..ir.context import context
 from ..ir.errors import ProgramError, RangeError, UnsupportedError
@@ -21,6 +22,11 @@ from .moving import window
 from .registry import method, op
 
 
+def viewed(input: Tensor, relayout: Relayout) -> Tensor:
+    state = any_state(input)
+    return tensor_of(state.view(state.of_elements(relayout)))
+
+
 def view_op(
     *aliases: str, function: bool = True, inplace: bool = False
 ) -> Callable[[Callable[..., Layout]], Callable[..., Tensor]]:
@@ -29,10 +35,11 @@ def view_op(
     def register(relayout: Callable[..., Layout]) -> Callable[..., Tensor]:
         @wraps(relayout)
         def view(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
-            return tensor_of(state_of(input).view(lambda layout: relayout(layout, *args, **keywords)))
+            return viewed(input, lambda layout: relayout(layout, *args, **keywords))
 
         def become(self: Tensor, *args: Any, **keywords: Any) -> Tensor:
-            state_of(self).relayout(lambda layout: relayout(layout, *args, **keywords))
+            state = any_state(self)
+            state.relayout(state.of_elements(lambda layout: relayout(layout, *args, **keywords)))
             return self
 
         become.__doc__ = f"Like `{relayout.__name__}`, but this tensor itself becomes the view."
@@ -43,7 +50,7 @@ def view_op(
     return register
 
 
-def _resolve(shape: tuple[Any, ...], old: Layout) -> tuple[Any, ...]:
+def resolved_shape(shape: tuple[Any, ...], old: Layout) -> tuple[Any, ...]:
     """The shape with its -1 filled in."""
     known = product(size for size in shape if size != -1)
     can_fill = shape.count(-1) == 1 and known != 0
@@ -62,7 +69,7 @@ def view(x: Layout, *sizes: Any, size: Any = None, dtype: DType | None = None) -
         raise UnsupportedError(
             "memory cannot be viewed as another dtype", help="to(dtype) converts the values"
         )
-    shape = _resolve(integers(sizes or [size]), x)
+    shape = resolved_shape(integers(sizes or [size]), x)
     if result := x.reshape(shape):
         return result
     raise ProgramError(
@@ -75,7 +82,7 @@ def view(x: Layout, *sizes: Any, size: Any = None, dtype: DType | None = None) -
 def reshape(input: Tensor, *size: Any, shape: Any = None) -> Tensor:
     """The elements in another shape, in which one size may be -1: a view if the strides allow."""
     layout = state_of(input).layout
-    shape = _resolve(integers(size or [shape]), layout)
+    shape = resolved_shape(integers(size or [shape]), layout)
     if layout.reshape(shape):
         return view(input, shape)
     return copied(input, wrap(read(input).reshape(shape)), Layout.reshape)
@@ -114,7 +121,7 @@ def ravel(input: Tensor) -> Tensor:
 def unflatten(x: Layout, dim: int, sizes: Sequence[int]) -> Layout:
     """A view with one dimension split into several."""
     axis = axis_of(dim, len(x.shape))
-    inner = row_major(_resolve(integers([sizes]), x.permute([axis])))
+    inner = row_major(resolved_shape(integers([sizes]), x.permute([axis])))
     return x.splice(axis, 1, inner.shape, tuple(stride * x.strides[axis] for stride in inner.strides))
 
 
@@ -162,8 +169,18 @@ def t(x: Layout) -> Layout:
 
 @op(yields=True)
 def adjoint(input: Tensor) -> Tensor:
+    """The last two dimensions swapped, and conjugated: of a real tensor, a view."""
+    return _transposed(input).conj()
+
+
+def _transposed(self: Tensor) -> Tensor:
     """A view with the last two dimensions swapped."""
-    return transpose(input, -2, -1)
+    return transpose(self, -2, -1)
+
+
+def _hermitian(self: Tensor) -> Tensor:
+    """A matrix's conjugate transpose: of a real one, a view."""
+    return t(self).conj()
 
 
 def _reversed(self: Tensor) -> Tensor:
@@ -171,7 +188,7 @@ def _reversed(self: Tensor) -> Tensor:
     return permute(self, tuple(reversed(range(self.ndim))))
 
 
-for _name, _view in {"T": _reversed, "H": t, "mT": adjoint, "mH": adjoint}.items():
+for _name, _view in {"T": _reversed, "H": _hermitian, "mT": _transposed, "mH": adjoint}.items():
     setattr(Tensor, _name, property(_view))
 
 
@@ -208,7 +225,7 @@ def expand_as(self: Tensor, other: Tensor) -> Tensor:
     return expand(self, other.shape)
 
 
-def _real_axis(x: Layout, dim: int, name: str) -> int:
+def existing_axis(x: Layout, dim: int, name: str) -> int:
     if not x.shape:
         raise RangeError(f"{name} cannot be applied to a 0-d tensor")
     return axis_of(dim, len(x.shape))
@@ -218,7 +235,7 @@ def _real_axis(x: Layout, dim: int, name: str) -> int:
 def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
     """A view of `length` slices along `dim`, from `start`."""
     state = state_of(input)
-    axis = _real_axis(state.layout, dim, "narrow")
+    axis = existing_axis(state.layout, dim, "narrow")
     if _is_traced_integer(start):
         return window(state, axis, start.reshape(()).long(), integer(length))
     return tensor_of(state.view(lambda x: _narrowed(x, dim, axis, start, length)))
@@ -248,7 +265,7 @@ def position(index: int, size: Any, dim: int) -> Any:
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
     """A view of one slice along `dim`, without that dimension."""
     state = state_of(input)
-    axis = _real_axis(state.layout, dim, "select")
+    axis = existing_axis(state.layout, dim, "select")
     if _is_traced_integer(index):
         return input[(*[slice(None)] * axis, index.reshape(()).long())]
     return tensor_of(state.view(lambda x: x.select(axis, position(integer(index), x.shape[axis], axis))))
@@ -310,13 +327,13 @@ def detach(input: Tensor) -> Tensor:
     """The same memory, with a new and empty history."""
     if isinstance(input, Masked):
         return input.like(detach(input.whole))
-    return tensor_of(state_of(input).detached())
+    return tensor_of(any_state(input).detached())
 
 
 @op()
 def detach_(input: Tensor) -> Tensor:
     """Drop this tensor's history, and make it a leaf."""
-    state = state_of(input)
+    state = any_state(input)
     state.restart(state.detached().variable, state.layout, None)
     return input
 

@@ -28,13 +28,15 @@ def with_out_of_place(format: memory_format, autocast: Autocast | None = None) -
     """Register `name_`, and `name`, which writes to a copy in the given format."""
 
     def register(write: Write) -> Write:
+        write = method()(write)
+
         def out_of_place(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
             return write(clone(input, memory_format=format), *args, **keywords)
 
         out_of_place.__doc__ = f"Like `{write.__name__}`, but on a copy, which it returns."
         out_of_place.__name__ = write.__name__.removesuffix("_")
         op(autocast=autocast)(out_of_place)
-        return method()(write)
+        return write
 
     return register
 

@@ -12,6 +12,7 @@ from .optimizer import Optimizer, descent_gradient
 class Adafactor(Optimizer):
     """Keeps a matrix's mean square gradient as a row and a column, and steps relative to the parameter."""
 
+    _is_elementwise = False
     _saves_step = True
 
     def __init__(

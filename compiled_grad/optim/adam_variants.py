@@ -79,7 +79,9 @@ class NAdam(Optimizer):
         return ["mu_product", "exp_avg", "exp_avg_sq"]
 
     def _state_type(self, param: Tensor, name: str) -> Type:
-        return Type((), working(param.dtype)) if name == "mu_product" else super()._state_type(param, name)
+        return (
+            Type((), working(param.dtype.part)) if name == "mu_product" else super()._state_type(param, name)
+        )
 
     def _initial_value(self, name: str) -> Any:
         return int(name == "mu_product")

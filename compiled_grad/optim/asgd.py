@@ -33,7 +33,7 @@ class ASGD(Optimizer):
         return ["eta", "mu", "ax"]
 
     def _state_type(self, param: Tensor, name: str) -> Type:
-        return super()._state_type(param, name) if name == "ax" else Type((), working(param.dtype))
+        return super()._state_type(param, name) if name == "ax" else Type((), working(param.dtype.part))
 
     def _initial_value(self, name: str) -> Any:
         return int(name == "mu")

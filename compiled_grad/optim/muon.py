@@ -11,6 +11,8 @@ from .optimizer import Optimizer
 class Muon(Optimizer):
     """For matrices: steps along the momentum, with all its singular values brought near 1."""
 
+    _is_elementwise = False
+
     def __init__(
         self,
         params: Iterable[Any],

@@ -16,14 +16,15 @@ from ..autograd.hooks import RemovableHandle
 from ..autograd.modes import enable_grad, no_grad
 from ..core import tree
 from ..core.options import refuse
-from ..core.tensor import Tensor, state_of
+from ..core.tensor import Tensor, any_state, paired
 from ..ir.context import context, here
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError, render
-from ..ir.types import Type
+from ..ir.types import Type, no_complex
 from ..nn.hooks import HookHolder
 from ..nn.parameter import clear_gradient, is_lazy
 from ..ops.creation import tensor
 from ..ops.exchange import is_foreign
+from ..ops.pairs import as_real
 from .counts import advance, lies_in, new_count, pack
 from .group import ParamGroup, complete, is_live, options_of
 
@@ -54,6 +55,7 @@ class Optimizer(HookHolder):
     """A subclass defines `step`, as in PyTorch, or else `_initial_state` and `_update`."""
 
     _saves_step = False  # whether PyTorch's state for a parameter holds its count of updates
+    _is_elementwise = True
     _ahead: frozenset[Tensor] = frozenset()  # the parameters whose state was made for a compiled step
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -160,14 +162,25 @@ class Optimizer(HookHolder):
             vectors = self._coefficients(options, advance(counts, vector))
             rows = zip(params, *(x if context.graph else x.tolist() for x in vectors))
             for param, *coefficients in itertools.compress(rows, reached):
-                self._update(param, self.state.get(param, {}), options, *coefficients)
+                state = self.state.get(param, {})
+                if param._state.is_complex:
+                    param, state = self._as_pairs(param, state)
+                self._update(param, state, options, *coefficients)
+
+    def _as_pairs(self, param: Tensor, state: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        """As in PyTorch, the two parts of a complex number are updated as two parameters."""
+        if not self._is_elementwise:
+            raise no_complex(type(self).__name__)
+        pairs = as_real(param.detach())
+        pairs.grad = as_real(cast(Tensor, param.grad).detach())
+        return pairs, {name: as_real(x) if isinstance(x, Tensor) else x for name, x in state.items()}
 
     def _initial_state(self, param: Tensor, group: ParamGroup) -> Iterable[str]:
         """The names of the tensors that `_update` keeps."""
         return ()
 
     def _state_type(self, param: Tensor, name: str) -> Type:
-        return state_of(param).type
+        return any_state(param).tensor_type
 
     def _initial_value(self, name: str) -> Any:
         return 0
@@ -204,8 +217,9 @@ class Optimizer(HookHolder):
             counter["step"] = new_count(count)
         for name in self._initial_state(param, group):
             if self.state[param].get(name) is None:
-                shape, dtype = self._state_type(param, name)
-                self.state[param][name] = param.new_full(shape, self._initial_value(name), dtype=dtype)
+                type = self._state_type(param, name)
+                stored = param.new_full(type.stored.shape, self._initial_value(name), dtype=type.dtype.part)
+                self.state[param][name] = paired(stored, type.dtype.is_complex)
 
     def _made_ahead(self, param: Any) -> list[Any]:
         """A parameter's state, the count aside, if it was made for a compiled step and is still unused."""
@@ -213,7 +227,8 @@ class Optimizer(HookHolder):
             return []
         entries = {name: entry for name, entry in self.state.get(param, {}).items() if name != "step"}
         is_untouched = all(
-            isinstance(x, Tensor) and x.eq(self._initial_value(name)).all() for name, x in entries.items()
+            isinstance(x, Tensor) and as_real(x).eq(self._initial_value(name)).all()
+            for name, x in entries.items()
         )
         return list(entries.values()) if is_untouched else []
 
@@ -225,7 +240,7 @@ class Optimizer(HookHolder):
             x for name, x in self.state.get(param, {}).items() if name != "step" and isinstance(x, Tensor)
         ]
         needed = [
-            (self._state_type(param, x), state_of(param).device) for x in self._initial_state(param, group)
+            (self._state_type(param, x), any_state(param).device) for x in self._initial_state(param, group)
         ]
         return list(map(_kind, found)) != needed and bool(self._made_ahead(param))
 
@@ -325,12 +340,14 @@ class Optimizer(HookHolder):
         if self in _warned:
             return
         params = [param for param in self._params() if param.requires_grad]
-        if missing := [state_of(param) for param in params if param.grad is None]:
+        if missing := [any_state(param) for param in params if param.grad is None]:
             _warned.add(self)
             message = (
                 f"{len(missing)} of {len(params)} trainable parameters got no gradient, and are not updated"
             )
-            places = [(state.ensure_leaf().location, f"this {state.type} has none") for state in missing[:3]]
+            places = [
+                (state.ensure_leaf().location, f"this {state.tensor_type} has none") for state in missing[:3]
+            ]
             text = render(
                 message, places, "compiled_grad.why_no_grad(loss, param) shows where the path is cut"
             )
@@ -347,7 +364,7 @@ def _reaches_our_step(kind: Any) -> bool:
 
 
 def _kind(tensor: Tensor) -> Any:
-    return state_of(tensor).type, state_of(tensor).device
+    return any_state(tensor).tensor_type, any_state(tensor).device
 
 
 def step_counts(optimizer: Optimizer) -> list[Tensor | None]:
@@ -390,7 +407,8 @@ def _copied(value: Any, like: Tensor | None = None) -> Any:
         result = tensor(leaf)
         if like is None:
             return result
-        return result.to(like if result.dtype.is_floating_point else like.device)
+        is_like = result.is_complex() if like.is_complex() else result.dtype.is_floating_point
+        return result.to(like if is_like else like.device)
 
     leaves, structure = tree.flatten(value)
     return tree.unflatten(structure, map(copied, leaves))

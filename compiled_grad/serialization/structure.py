@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..core.devices import device
-from ..core.tensor import Size, Tensor, state_of
+from ..core.tensor import Size, Tensor, any_state
 from ..files.safetensors import METADATA, join
 from ..ir.errors import ArgumentTypeError, ProgramError
-from ..ir.types import DTYPES, Array, DType
+from ..ir.types import TENSOR_DTYPES, Array, DType
 from ..nn import Buffer, Module, Parameter
 from ..ops.creation import tensor
 from ..ops.exchange import array_of, foreign_array, is_foreign
@@ -39,6 +39,8 @@ class Encoder:
             item = item.item()
         if item is None or type(item) in (bool, int, float, str):
             return item
+        if type(item) is complex:
+            return {"complex": [item.real, item.imag]}
         if type(item) is list or type(item) in _KINDS:
             parts = [self.encode(part, join(path, i)) for i, part in enumerate(item)]
             return parts if type(item) is list else {_KINDS[type(item)]: parts}
@@ -53,8 +55,9 @@ class Encoder:
         if isinstance(item, np.ndarray) and not np.ma.isMaskedArray(item):
             return {"array": self._store(item, id(item), path)}
         if isinstance(item, Tensor) and (not self._depth or type(item) in (Tensor, Parameter, Buffer)):
-            state = state_of(item)
-            name = self._store(array_of(item, "save()"), (state.variable.storage, state.layout), path)
+            state = any_state(item)
+            elements = state.variable.storage, state.layout, state.is_complex
+            name = self._store(array_of(item, "save()"), elements, path)
             return {
                 "parameter" if isinstance(item, Parameter) else "tensor": name,
                 "requires_grad": item.requires_grad,
@@ -136,7 +139,9 @@ def decode(
                 getattr(type(item), "__setstate__", _set_attributes)(item, build(node["attributes"]))
                 return item
             case "dtype":
-                return DTYPES[content]
+                return TENSOR_DTYPES[content]
+            case "complex":
+                return complex(*content)
             case "device":
                 return device(content)
         return _SEQUENCES[kind](build(content))

@@ -11,7 +11,7 @@ from ..batching import broadcasting
 from ..eager.history import Rule
 from ..eager.value import Value, full
 from ..graph import COSTLY
-from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes
+from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes, require_real
 from .define import Op, define, require
 
 ANY = ("any dtype", set(DTYPES.values()))
@@ -185,7 +185,7 @@ def _cast(x: Array, *, dtype: DType) -> Array:
 
 cast = _define(
     "cast",
-    lambda x, *, dtype: Type(x.shape, dtype),
+    lambda x, *, dtype: Type(x.shape, require_real(dtype)),
     _cast,
     lambda g, types: g.cast(types[0].dtype),
     takes_halves=True,

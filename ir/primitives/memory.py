@@ -17,12 +17,12 @@ from ..errors import ProgramError
 from ..graph import Node
 from ..layout import Layout
 from ..sizes import Shape, Size, at_most
-from ..types import NOTHING, Array, Type, broadcast_shapes, dtype_of, int64
+from ..types import NOTHING, Array, Type, broadcast_shapes, dtype_of, int64, require_real
 from .define import define, require
 
 
 def _constant_type(*, value: Array) -> Type:
-    return Type(value.shape, dtype_of(value.dtype))
+    return Type(value.shape, require_real(dtype_of(value.dtype)))
 
 
 define(

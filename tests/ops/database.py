@@ -15,16 +15,18 @@ from torch.testing._internal.opinfo import core
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, OpInfo, UnaryUfuncInfo
 
 import compiled_grad as cg
-from compiled_grad.core.tensor import state_of
+from compiled_grad.core.tensor import any_state
 
 from .differences import Relaxed, relaxations
 
 # For each list of samples PyTorch searches the stack for a `unittest` case, which takes longer than the test.
 common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
-DIFFERENTIATED = (torch.float32, torch.float64)
-DTYPES = (*DIFFERENTIATED, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool)
+COMPLEX, FLOATS = (torch.complex64, torch.complex128), (torch.float32, torch.float64)
+DIFFERENTIATED = (*FLOATS, *COMPLEX)
+DTYPES = (*FLOATS, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool)
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+TOLERANCES |= {"complex128": TOLERANCES["float64"], "complex64": TOLERANCES["float32"]}
 LARGEST_SAMPLE = 200_000
 
 
@@ -95,7 +97,7 @@ def variants(entry: OpInfo) -> dict[str, Callable]:
     return {variant: find for variant, path in paths.items() if (find := _function(path))}
 
 
-ENTRIES = {x.full_name: x for x in op_db if variants(x) and x.supported_dtypes("cpu") & set(DTYPES)}
+ENTRIES = {x.full_name: x for x in op_db if variants(x) and x.supported_dtypes("cpu") & {*DTYPES, *COMPLEX}}
 del ENTRIES["nn.functional.triplet_margin_with_distance_loss"]  # each sample holds a module of PyTorch's
 
 
@@ -123,7 +125,9 @@ def _name(constant):
 
 def _copy(x: torch.Tensor, library):
     """A leaf with the same strides and offset, in a copy of the whole storage."""
-    storage = x.detach().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+    storage = (
+        x.detach().resolve_conj().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+    )
     storage = storage.clone() if library is torch else cg.tensor(storage)
     return (
         storage.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
@@ -139,13 +143,13 @@ def _translate(item, library):
 
 
 def _is_expressible(item):
-    """Complex numbers, sparse tensors and other devices are outside this library."""
+    """Sparse tensors and other devices are outside this library."""
     if isinstance(item, torch.Tensor):
         plain = item.layout is torch.strided and item.device.type == "cpu"
-        return plain and not item.is_complex() and item.numel() <= LARGEST_SAMPLE and item.ndim <= 64
+        return plain and hasattr(cg, _name(item.dtype)) and item.numel() <= LARGEST_SAMPLE and item.ndim <= 64
     if isinstance(item, torch.dtype):
         return hasattr(cg, _name(item))
-    return not isinstance(item, complex | torch.nn.Module) and not (isinstance(item, str) and item == "meta")
+    return not isinstance(item, torch.nn.Module) and not (isinstance(item, str) and item == "meta")
 
 
 @dataclass
@@ -187,7 +191,7 @@ class Case:
         tracked = [x for x in _tensors(results) if x.requires_grad]
         if not tracked or not leaves or self.relaxed & {Relaxed.VALUES, Relaxed.GRADIENTS}:
             return results, []
-        weights = [library.tensor(_weights(x.shape), dtype=x.dtype) for x in tracked]
+        weights = [library.tensor(_weights(x), dtype=x.dtype) for x in tracked]
         gradients = library.autograd.grad(tracked, leaves, weights, allow_unused=True)
         return results, [library.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients)]
 
@@ -203,14 +207,16 @@ class Case:
 
     def widened(self):
         def widen(x):
-            floating = isinstance(x, torch.Tensor) and x.is_floating_point()
-            return x.detach().double().requires_grad_(x.requires_grad) if floating else x
+            if not (isinstance(x, torch.Tensor) and _is_rounded(x)):
+                return x
+            return x.detach().to(torch.promote_types(x.dtype, torch.float64)).requires_grad_(x.requires_grad)
 
         return replace(self, arguments=_map(widen, self.arguments))
 
 
-def _weights(shape):
-    return np.random.default_rng(0).integers(1, 9, tuple(shape)) / 4 - 1.125
+def _weights(x):
+    real, imag = np.random.default_rng(0).integers(1, 9, (2, *x.shape)) / 4 - 1.125
+    return real + 1j * imag if x.is_complex() else real
 
 
 def cases(
@@ -260,6 +266,10 @@ def is_refused(case: Case) -> bool:
     return False
 
 
+def _is_rounded(x):
+    return x.dtype.is_floating_point or x.dtype.is_complex
+
+
 def _array(x):
     x = x.detach().clone()
     return (x.double() if x.dtype.is_floating_point else x).numpy()
@@ -268,21 +278,23 @@ def _array(x):
 def _agree(case, got, expected, is_gradient):
     """Which elements are equal, to within the rounding of their dtype."""
     ours, theirs = _array(got), _array(expected)
-    if not got.dtype.is_floating_point:
+    if not _is_rounded(got):
         return ours == theirs
     tolerance = max(TOLERANCES[_name(got.dtype)], TOLERANCES.get(_name(case.dtype), 0))
     if Relaxed.ROUNDING in case.relaxed:
         tolerance = max(10 * tolerance, 1e-7)
     elementwise = isinstance(case.entry, UnaryUfuncInfo | BinaryUfuncInfo) and not is_gradient
     scale = 1 if elementwise else np.abs(theirs).max(initial=1, where=np.isfinite(theirs))
-    return np.isclose(ours, theirs, tolerance, tolerance * scale, equal_nan=True)
+    close = np.isclose(ours, theirs, tolerance, tolerance * scale, equal_nan=True)
+    # Which parts of a complex number that is not finite are infinite, and which NaN, is left open.
+    return close | ~(np.isfinite(ours) | np.isfinite(theirs)) if got.dtype.is_complex else close
 
 
 def _compare_values(case, kind, position, got, expected):
     is_gradient = kind == "gradient"
     close = _agree(case, got, expected, is_gradient)
     # Where PyTorch's own rounding is the larger error, its answer in float64 decides.
-    if not close.all() and got.dtype.is_floating_point and (wide := case.widened().expected()):
+    if not close.all() and _is_rounded(got) and (wide := case.widened().expected()):
         close |= _agree(case, got, wide[1 + is_gradient][position].to(expected.dtype), is_gradient)
     wrong = ~close
     assert not wrong.any(), (
@@ -307,7 +319,7 @@ def compare(case, ours, theirs):
 
 
 def _memory(x):
-    return x.untyped_storage()._cdata if isinstance(x, torch.Tensor) else state_of(x).variable.storage
+    return x.untyped_storage()._cdata if isinstance(x, torch.Tensor) else any_state(x).variable.storage
 
 
 def _placement(x, arguments):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from ...autograd.modes import no_grad
 from ...control.body import BodyTrace
-from ...core.tensor import Tensor, state_of
+from ...core.tensor import Tensor, any_state
 from ...ir.context import context
 from ...ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..module import Module
@@ -97,10 +97,10 @@ def _hold(module: Module, name: str, tensor: Tensor) -> None:
 
 
 def _require_like(result: Any, tensor: Tensor) -> None:
-    found = state_of(result).type if isinstance(result, Tensor) else type(result).__name__
-    if found != state_of(tensor).type:
+    found = any_state(result).tensor_type if isinstance(result, Tensor) else type(result).__name__
+    if found != any_state(tensor).tensor_type:
         raise ArgumentError(
-            f"this parametrization turns a {state_of(tensor).type} into a {found}",
+            f"this parametrization turns a {any_state(tensor).tensor_type} into a {found}",
             help="pass unsafe=True if that is meant",
         )
 

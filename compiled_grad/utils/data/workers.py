@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.devices import set_num_threads
-from ...core.tensor import Tensor, state_of
+from ...core.tensor import Tensor, any_state
 from ...ir.errors import ProgramError
 from ...ops.random import manual_seed
 
@@ -208,7 +208,9 @@ class _Pickler(pickle.Pickler):
                 (item.grad_fn.location, "computed here"),
                 help="detach() it, or pass num_workers=0",
             )
-        if item.numel() < int(state_of(item).variable.storage.type.size):  # a row must not bring its table
+        if int(any_state(item).layout.size) < int(
+            any_state(item).variable.storage.type.size
+        ):  # a row must not bring its table
             return item.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
 

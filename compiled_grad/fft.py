@@ -1,0 +1,168 @@
+"""Fourier transforms, with the names of `torch.fft`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from .core.names import unknown_name
+from .core.tensor import Tensor, any_state, paired, wrap
+from .ir.errors import ProgramError, RangeError
+from .ir.primitives.memory import constant
+from .ir.types import DType
+from .ops.arguments import axes_of, integer, integers
+from .ops.creation import tensor
+from .ops.fourier import dft, multiplicities
+from .ops.gate import takes_complex
+from .ops.promotion import default, floating, value_of
+from .ops.registry import with_common_keywords
+
+__all__ = [
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "hfft2",
+    "hfftn",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "ihfft2",
+    "ihfftn",
+    "irfft",
+    "irfft2",
+    "irfftn",
+    "rfft",
+    "rfft2",
+    "rfftfreq",
+    "rfftn",
+]
+
+Kind = Literal["complex", "from real", "to real"]
+Sizes = Sequence[int] | None
+_FORWARD, _INVERSE = -1, 1  # the sign of the exponent
+
+
+def _lengths(input: Tensor, s: Any, dim: Any, kind: Kind) -> dict[int, int]:
+    """The length of the whole signal along each axis."""
+    sizes = None if s is None else integers([s])
+    if dim is None:
+        dim = range(-(input.ndim if sizes is None else len(sizes)), 0)
+    if not input.ndim and (kind != "complex" or dim not in ((), [], range(0))):
+        raise RangeError("a Fourier transform needs a dimension, and this tensor has none")
+    axes = axes_of(dim, input.ndim)
+    if sizes is not None and len(sizes) != len(axes):
+        raise ProgramError(f"a Fourier transform needs one size for each dimension, and got {s} for {dim}")
+    if not axes and kind != "complex":
+        raise ProgramError("this Fourier transform needs at least one dimension")
+    own = {axis: int(input.shape[axis]) for axis in axes}
+    if kind == "to real":
+        own[axes[-1]] = 2 * (own[axes[-1]] - 1)
+    lengths = own | {axis: int(size) for axis, size in zip(axes, sizes or ()) if size != -1}
+    if min(lengths.values(), default=1) < 1:
+        raise ProgramError(f"a Fourier transform needs 1 or more points, and got {list(lengths.values())}")
+    return lengths
+
+
+def _transform(input: Tensor, s: Any, dim: Any, norm: str | None, kind: Kind, sign: int) -> Tensor:
+    dtype, lengths = floating(input.dtype.part), _lengths(input, s, dim, kind)
+    dtype.to_complex()  # refuses a half type
+    if kind == "from real" and input.is_complex():
+        raise ProgramError(f"this Fourier transform needs real numbers, and got {input.dtype.name}")
+    if norm not in (None, "backward", "forward", "ortho"):
+        raise ProgramError(f'norm must be "backward", "forward" or "ortho", not {norm!r}')
+    if not lengths:
+        return input.to(dtype.to_complex(), copy=True)
+    power = 0.5 if norm == "ortho" else (norm == "forward") == (sign == _FORWARD)
+    x = any_state(input).read() if input.is_complex() else value_of(input, dtype).reshape((*input.shape, 1))
+    halved = list(lengths)[-1]
+    for axis in lengths if kind == "to real" else reversed(lengths):
+        length, is_halved = lengths[axis], axis == halved and kind != "complex"
+        half, ends_real = length // 2 + 1, is_halved and kind == "to real"
+        given = min(int(x.shape[axis]), half if ends_real else length)
+        x = x.slice(axis, 0, given)
+        if ends_real:
+            weights = multiplicities(given, length).astype(dtype.numpy)
+            x = x * constant(value=weights.reshape(given, *[1] * (input.ndim - axis)))
+        count = half if is_halved and not ends_real else length
+        scale = 1 / math.prod(lengths.values()) ** power if axis == halved else 1.0
+        x = dft(x, axis, length, count, 1 if ends_real else 2, sign, scale)
+    return wrap(x.reshape(x.shape[:-1])) if kind == "to real" else paired(wrap(x))
+
+
+def _family(name: str, kind: Kind, sign: int, doc: str) -> tuple[Callable[..., Tensor], ...]:
+    def one(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+        if n is not None and integer(n) < 1:
+            raise ProgramError(f"a Fourier transform needs 1 or more points, and got {n}")
+        return _transform(input, n, [dim], norm, kind, sign)
+
+    def two(input: Tensor, s: Sizes = None, dim: Sizes = (-2, -1), norm: str | None = None) -> Tensor:
+        return _transform(input, s, dim, norm, kind, sign)
+
+    def many(input: Tensor, s: Sizes = None, dim: Sizes = None, norm: str | None = None) -> Tensor:
+        return _transform(input, s, dim, norm, kind, sign)
+
+    ways = {one: ("", "one dimension"), two: ("2", "two dimensions"), many: ("n", "any dimensions")}
+    for function, (suffix, along) in ways.items():
+        function.__name__ = function.__qualname__ = name + suffix
+        function.__doc__ = f"{doc}, along {along}."
+    return tuple(takes_complex(with_common_keywords(function)) for function in ways)
+
+
+fft, fft2, fftn = _family("fft", "complex", _FORWARD, "The discrete Fourier transform")
+ifft, ifft2, ifftn = _family("ifft", "complex", _INVERSE, "The inverse transform")
+rfft, rfft2, rfftn = _family("rfft", "from real", _FORWARD, "Half of the transform of a real signal")
+irfft, irfft2, irfftn = _family("irfft", "to real", _INVERSE, "The real signal with this half of a transform")
+hfft, hfft2, hfftn = _family("hfft", "to real", _FORWARD, "The real transform of half of a Hermitian signal")
+ihfft, ihfft2, ihfftn = _family(
+    "ihfft", "from real", _INVERSE, "Half of the inverse transform of real numbers"
+)
+
+
+def _frequencies(cycles: Any, n: int, d: float, dtype: DType | None, **options: Any) -> Tensor:
+    dtype = dtype or default.dtype
+    if n < 0 or not dtype.part.is_floating_point:
+        raise ProgramError(f"frequencies need a count of 0 or more and floats, and got {n} and {dtype.name}")
+    return tensor(tensor(cycles, dtype.part) / (n * d), dtype, **options)
+
+
+@takes_complex
+@with_common_keywords
+def fftfreq(n: int, d: float = 1.0, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    """The frequency of each result of `fft`, for `n` samples that lie `d` apart."""
+    n = int(integer(n))
+    return _frequencies((np.arange(n) + n // 2) % max(n, 1) - n // 2, n, d, dtype, **options)
+
+
+@takes_complex
+@with_common_keywords
+def rfftfreq(n: int, d: float = 1.0, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    """The frequency of each result of `rfft`, for `n` samples that lie `d` apart."""
+    n = int(integer(n))
+    return _frequencies(np.arange(n // 2 + 1), n, d, dtype, **options)
+
+
+def _shifted(input: Tensor, dim: Any, sign: int) -> Tensor:
+    axes = axes_of(range(input.ndim) if dim is None else dim, input.ndim)
+    return input.roll([sign * (input.shape[axis] // 2) for axis in axes], axes) if axes else input.clone()
+
+
+def fftshift(input: Tensor, dim: int | Sizes = None) -> Tensor:
+    """The results of a transform in the order of their frequencies, with 0 in the middle."""
+    return _shifted(input, dim, 1)
+
+
+def ifftshift(input: Tensor, dim: int | Sizes = None) -> Tensor:
+    """The inverse of `fftshift`."""
+    return _shifted(input, dim, -1)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise unknown_name(__name__, name, __all__)

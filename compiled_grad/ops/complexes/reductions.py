@@ -1,0 +1,68 @@
+"""Reductions and scans of complex numbers."""
+
+from typing import Any
+
+from ...core.tensor import Tensor, read, wrap
+from ...ir.errors import ProgramError
+from ...ir.types import DType
+from .. import reductions
+from ..arguments import axis_of
+from ..joining import cat
+from .rules import as_they_are, partwise, rule
+
+partwise("sum mean cumsum", "input")
+partwise("sum_to_size", "self")
+as_they_are("trace count_nonzero var_mean std_mean dist trapezoid cumulative_trapezoid")
+partwise("diff", "input", "prepend", "append")
+
+
+@rule("any")
+def _any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return (input != 0).any(dim, keepdim)
+
+
+@rule("all")
+def _all(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return (input != 0).all(dim, keepdim)
+
+
+@rule("var")
+def _var(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    return reductions.var(input.real, *args, **keywords) + reductions.var(input.imag, *args, **keywords)
+
+
+@rule("std")
+def _std(input: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    return wrap(reductions.root(read(_var(input, *args, **keywords))))
+
+
+@rule("norm")
+def _norm(
+    input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    if dtype and dtype.is_complex != input.is_complex():
+        raise ProgramError(f"the norm of {input.dtype.name} numbers cannot be computed in {dtype.name}")
+    return reductions.norm(input.to(dtype).abs(), p, dim, keepdim)
+
+
+@rule("prod")
+def _prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """As a tree."""
+    x = input.to(dtype)
+    axes = range(x.ndim) if dim is None or not x.ndim else [axis_of(dim, x.ndim)]
+    x = x.flatten() if dim is None or not x.ndim else x.movedim(dim, 0)
+    x = x if len(x) else x.sum(0, keepdim=True) + 1
+    while half := len(x) // 2:
+        products = x[:half] * x[half : 2 * half]
+        x = cat([products, x[-1:]]) if len(x) % 2 else products
+    shape = [1 if a in axes else size for a, size in enumerate(input.shape) if keepdim or a not in axes]
+    return x.reshape(shape).clone().contiguous()
+
+
+@rule("cumprod")
+def _cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """Each round doubles the run that an element is the product of."""
+    x, run = input.to(dtype).reshape(input.shape or 1).movedim(dim, 0), 1
+    while run < len(x):
+        x, run = cat([x[:run], x[run:] * x[:-run]]), 2 * run
+    return x.movedim(0, dim).reshape(input.shape).clone().contiguous()
