@@ -126,6 +126,11 @@ class Type(NamedTuple):
         return Type((*self.shape, 2), self.dtype.part) if self.dtype.is_complex else self
 
     @property
+    def paired(self) -> Type:
+        """The other way: that of the complex tensor whose pairs are of this type."""
+        return Type(self.shape[:-1], self.dtype.to_complex())
+
+    @property
     def results(self) -> tuple[Type, ...]:
         """See `Several`."""
         return ()

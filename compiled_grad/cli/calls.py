@@ -14,9 +14,9 @@ import typer
 from ..exporting import nesting
 from ..exporting.build import write_module
 from ..exporting.loader import load_module
-from ..exporting.manifest import Manifest, describe, unseal
+from ..exporting.manifest import Manifest, TensorInfo, describe, unseal
 from ..exporting.naming import unique
-from ..ir.types import DTYPES, Array
+from ..ir.types import DTYPES, Array, pairs_of
 from .sources import load
 from .values import read_inputs
 
@@ -49,7 +49,7 @@ class Invocation:
         """The results, then the arguments that were written, by name."""
         values, found, taken = iter(self._values), {}, set[str]()
         for name, signature in self._signatures.items():
-            given: list[Any] = [next(values) for _ in signature["arguments"]]
+            given: list[Any] = [_for_graph(next(values), spec) for spec in signature["arguments"]]
             for number in signature["written"]:
                 given[number] = _own_copy(given[number], signature["arguments"][number]["dtype"])
             tensors = iter(given)
@@ -61,6 +61,13 @@ class Invocation:
             for number in signature["written"]:
                 found[unique(signature["arguments"][number]["name"], taken)] = given[number]
         return found
+
+
+def _for_graph(value: Any, spec: TensorInfo) -> Any:
+    """A graph file does not say which of its pairs are complex numbers."""
+    is_complex = isinstance(value, np.ndarray) and value.dtype.kind == "c"
+    takes_pairs = is_complex and not spec.get("is_complex") and spec["shape"][value.ndim :] == [2]
+    return pairs_of(value) if takes_pairs else value
 
 
 def _own_copy(value: Any, dtype: str) -> Array:

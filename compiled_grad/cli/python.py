@@ -58,7 +58,7 @@ class PythonProgram:
         self._examples = name_arguments(self._function, self._args)
         has_parameters = any(found.item.requires_grad for found in tensors_of(walk(self._function)))
         if wrt or (wrt is not None and not has_parameters):
-            floats = [isinstance(x, Tensor) and x.dtype.is_floating_point for x in self._args]
+            floats = [isinstance(x, Tensor) and x.dtype.part.is_floating_point for x in self._args]
             for position in differentiable(list(self._examples), floats, wrt):
                 self._args[position].requires_grad_()
 
@@ -102,8 +102,9 @@ class PythonProgram:
     def signature(self) -> str:
         with self._user_code():
             traced = trace(self._name, self._function, self._examples)
-        arguments = (f"{name}: {state.type}" for name, state in zip(traced.arguments, traced.states))
-        results = (str(Type(layout.shape, node.type.dtype)) for node, layout, _ in traced.results())
+        arguments = (f"{name}: {state.tensor_type}" for name, state in zip(traced.arguments, traced.states))
+        stored = (Type(layout.shape, node.type.dtype) for node, layout, _ in traced.results())
+        results = (str(x.paired if is_complex else x) for x, is_complex in zip(stored, traced.are_complex[1]))
         return f"{self._name}({', '.join(arguments)}) -> ({', '.join(results)})"
 
     def values(self) -> list[Any]:

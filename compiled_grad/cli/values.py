@@ -15,9 +15,10 @@ from ..exporting.hal import element_type
 from ..files import safetensors
 from ..files.atomic import write_whole
 from ..ir.errors import ArgumentError
-from ..ir.types import DTYPES, Array, DType, as_element, bfloat16, bool_, dtype_of, float64, limits_of
+from ..ir.types import TENSOR_DTYPES, Array, DType, as_element, bfloat16, bool_, dtype_of, float64, limits_of
 
-_DTYPES = {element_type(dtype): dtype for dtype in DTYPES.values()}
+_NAMES = {x: f"c{8 * x.itemsize}" if x.is_complex else element_type(x) for x in TENSOR_DTYPES.values()}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _DTYPES |= {f"s{name}": _DTYPES[name] for name in ("i8", "i16", "i32", "i64")}
 _LITERAL = re.compile(r"((?:\d+x)*)([a-z]+\d+)(?:=(.*))?", re.DOTALL)
 _WORD = re.compile(r"[^\s,\[\]]+")
@@ -127,7 +128,11 @@ def _elements(text: str, dtype: DType) -> Array:
     if text.startswith("@"):
         return np.frombuffer(bytearray(Path(text[1:]).read_bytes()), dtype.numpy)
     words = _WORD.findall(text)
-    if dtype.is_floating_point:
+    numbers: list[Any]
+    if dtype.is_complex:
+        numbers = list(map(complex, words))
+        fits = all(_fits(str(part), dtype.part) for x in numbers for part in (x.real, x.imag))
+    elif dtype.is_floating_point:
         numbers = list(map(float, words))
         fits = all(_fits(word, dtype) for word in words)
     else:
@@ -145,10 +150,10 @@ def format_literal(array: Array) -> str:
 
     def rows(part: Array) -> str:
         if part.ndim <= 1:
-            return " ".join(str(x).removesuffix(".0") for x in part.ravel())
+            return " ".join(str(x).removesuffix(".0").strip("()") for x in part.ravel())
         return "".join(f"[{rows(row)}]" for row in part)
 
-    return f"{''.join(f'{size}x' for size in array.shape)}{element_type(dtype)}={rows(shown)}"
+    return f"{''.join(f'{size}x' for size in array.shape)}{_NAMES[dtype]}={rows(shown)}"
 
 
 def save(results: Mapping[str, Array], paths: Sequence[Path]) -> None:

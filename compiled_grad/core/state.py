@@ -121,8 +121,7 @@ class State:
     @property
     def tensor_type(self) -> Type:
         """As the user sees it."""
-        type = self.type
-        return Type(type.shape[:-1], type.dtype.to_complex()) if self.is_complex else type
+        return self.type.paired if self.is_complex else self.type
 
     @property
     def elements(self) -> Layout:

@@ -82,9 +82,9 @@ def write_module(
         parallel=cycles > _WORTH_SHARING and max(stacks.values()) <= _POOL_STACK,
         functions={function.name: _signature(function, stacks[function]) for function in bundle.functions},
         state=[
-            {**_tensor(slot.name, Type(slot.value.shape, dtype_of(slot.value.dtype))), "role": slot.role}
-            for slot in bundle.slots
-            if slot.role
+            {**_tensor(x.name, Type(x.value.shape, dtype_of(x.value.dtype)), x.is_complex), "role": x.role}
+            for x in bundle.slots
+            if x.role
         ],
         weights=None if weights is None else Path(os.path.relpath(weights, Path(path).parent)).as_posix(),
         caches=[slot.name for slot in bundle.slots if slot.is_empty_cache],
@@ -96,13 +96,15 @@ def write_module(
     write_whole(path, manifest.seal(code, description))
 
 
-def _tensor(name: str, type: Type) -> manifest.TensorInfo:
+def _tensor(name: str, type: Type, is_complex: bool) -> manifest.TensorInfo:
     shape = [size if isinstance(size, int) else str(size) for size in type.shape]
-    return {"name": name, "dtype": type.dtype.name, "shape": shape}
+    info: manifest.TensorInfo = {"name": name, "dtype": type.dtype.name, "shape": shape}
+    return {**info, "is_complex": True} if is_complex else info
 
 
 def _signature(function: ModuleFunction, stack: int) -> manifest.FunctionInfo:
-    arguments, results = ([_tensor(*port) for port in side] for side in ports(function))
+    sides = zip(ports(function), (function.complex_arguments, function.complex_results))
+    arguments, results = ([_tensor(*x, n in paired) for n, x in enumerate(side)] for side, paired in sides)
     return {
         "arguments": arguments,
         "results": results[: len(function.results)],

@@ -31,6 +31,7 @@ class Slot:
     name: str
     value: Array
     role: Role | None
+    is_complex: bool = False  # then `value` holds its pairs
 
     @cached_property
     def is_empty_cache(self) -> bool:
@@ -73,6 +74,8 @@ class ModuleFunction:
     forward: str | None = None
     guards: Sequence[Borrowed] = ()  # what a backward borrows of its inputs
     spoilers: dict[str, str] = field(default_factory=dict)  # the functions that trip those, with the message
+    complex_arguments: Sequence[int] = ()  # the graph has their pairs
+    complex_results: Sequence[int] = ()
 
     @classmethod
     def of(

@@ -69,6 +69,10 @@ def capture(entries: Entries, grad: Collection[str] = (), dynamic: Axes | None =
             made = pair(traced.name, graph, inputs[:count], forward.takes, forward.returns, *names)
         else:
             made = [ModuleFunction.of(traced.name, graph, inputs, traced.takes, traced.returns)]
+        arguments, results = traced.are_complex
+        for each in made:  # the forward's come first
+            each.complex_arguments = [n for n in range(len(each.arguments)) if arguments.pop(0)]
+            each.complex_results = [n for n in range(len(each.results)) if results.pop(0)]
         made[0].limits = list(limits(traced))  # a backward has the sizes of its forward
         functions += made
     if rates := [slot for slot in slots.all if slot.role == "learning rate"]:

@@ -7,7 +7,7 @@ from ..autograd.engine import grad
 from ..autograd.modes import enable_grad
 from ..core import tree
 from ..core.state import State
-from ..core.tensor import Tensor, tensor_for
+from ..core.tensor import Tensor, paired, tensor_for
 from ..ir.effects import writes
 from ..ir.layout import contiguous
 from ..ir.sizes import Size, symbol
@@ -47,6 +47,9 @@ def trace_joint(
     }
     sizes = named.examples if named else {}
     seeds = {key: zeros(specialize(type, sizes).shape, dtype=type.dtype) for key, type in types.items()}
+    for (result, (*_, has_gradient)), is_complex in zip(results, forward.are_complex[1]):
+        if has_gradient:
+            paired(seeds[f"grad_{result}"], is_complex)
     named = named and NamedSizes([*named.layouts, *(contiguous(x.shape) for x in types.values())], sizes)
     if not seeds or forward.program.history.released:
         reason = "calls backward() itself" if seeds else "returns nothing that requires grad"

@@ -23,13 +23,13 @@ from ..ir.errors import (
     UnsupportedError,
 )
 from ..ir.primitives.control import FAILURES
-from ..ir.types import DTYPES, Array, uint8
+from ..ir.types import DTYPES, TENSOR_DTYPES, Array, complex_of, pairs_of, uint8
 from ..runtime import team, vulkan
 from ..runtime.call_lock import CallLock
 from ..runtime.device import device, instance, usable_driver
 from ..runtime.stack import require_stack
 from . import nesting
-from .manifest import Manifest, TensorInfo, describe, unseal, with_detail
+from .manifest import Manifest, TensorInfo, as_given, describe, unseal, with_detail
 from .transfer import Transfer
 
 _UNSTATED_STACK = 92 << 10  # bytes, for a module that does not say: what the largest product takes
@@ -110,14 +110,17 @@ class ExportedModule:
 
     def state(self, *, trainable: bool = False) -> dict[str, Array]:
         """A copy of all the state, or of only the parameters that require grad."""
-        with self._calls.lock:
-            (file,) = self._invoke("get_state", [])
-            found = safetensors.decode(self._transfer.receive(file, uint8))
+        found = self._stored_state()
         return {
-            name: found[name]
+            name: _for_caller(found[name], x)
             for name, x in self._tensors.items()
             if not trainable or x["role"] == "parameter"
         }
+
+    def _stored_state(self) -> dict[str, Array]:
+        with self._calls.lock:
+            (file,) = self._invoke("get_state", [])
+            return safetensors.decode(self._transfer.receive(file, uint8))
 
     def save_state(self, path: PathLike, *, trainable: bool = False) -> None:
         """Write `state()` as a safetensors file."""
@@ -142,7 +145,7 @@ class ExportedModule:
             spec = self._tensors[name]
             new.setdefault(name, np.zeros([int(size) for size in spec["shape"]], DTYPES[spec["dtype"]].numpy))
         with self._calls.lock:
-            whole = new if len(new) == len(self._tensors) else self.state() | new
+            whole = new if len(new) == len(self._tensors) else self._stored_state() | new
             self._invoke("set_state", [np.frombuffer(safetensors.encode(whole), np.uint8)])
 
     def _require_state(self, given: Mapping[str, Any], source: str, whole: bool) -> dict[str, Array]:
@@ -167,9 +170,11 @@ class ExportedModule:
         arrays = [_as_array(value, spec, f"`{name}`") for value, spec in zip(values, specs)]
         for number in written:
             _require_writable(values, number, f"`{name}` writes to `{specs[number]['name']}`")
-        types = [DTYPES[spec["dtype"]] for spec in (*signature["results"], *(specs[n] for n in written))]
+        returned = [*signature["results"], *(specs[n] for n in written)]
+        types = [DTYPES[spec["dtype"]] for spec in returned]
         with self._calls.lock:
-            results = iter(list(map(self._transfer.receive, self._invoke(name, arrays), types)))
+            received = list(map(self._transfer.receive, self._invoke(name, arrays), types))
+        results = map(_for_caller, received, returned)
         result = nesting.fill(signature["returns"], results)
         for number, contents in zip(written, results):
             values[number][...] = contents
@@ -221,20 +226,28 @@ def _some(names: Sequence[str]) -> str:
     return f"`{names[0]}` and {len(names) - 1} more" if len(names) > 1 else f"`{names[0]}`"
 
 
+def _for_caller(array: Array, spec: TensorInfo) -> Array:
+    return complex_of(array) if spec.get("is_complex") else array
+
+
 def _as_array(value: Any, spec: TensorInfo, owner: str) -> Array:
     """An array must have the very dtype. Python's numbers and lists take it, if it is of their kind."""
-    dtype, array = DTYPES[spec["dtype"]], np.asarray(value)
-    kinds = "fiub" if dtype.is_floating_point else "b" if dtype.name == "bool" else "iub"
-    if type(value) in (bool, int, float, list, tuple) and array.dtype.kind in kinds:
+    array, (name, shape) = np.asarray(value), as_given(spec)
+    if "role" in spec and array.dtype.kind == "f":  # the file of weights that `export` writes has pairs
+        name, shape = spec["dtype"], spec["shape"]
+    dtype = TENSOR_DTYPES[name]
+    rounds = dtype.part.is_floating_point
+    kinds = "fiub" + "c" * dtype.is_complex if rounds else "b" if name == "bool" else "iub"
+    if type(value) in (bool, int, float, complex, list, tuple) and array.dtype.kind in kinds:
         converted = array.astype(dtype.numpy)
-        array = converted if dtype.is_floating_point or (converted == array).all() else array
-    same_shape = array.ndim == len(spec["shape"]) and all(
-        isinstance(wanted, str) or wanted == size for wanted, size in zip(spec["shape"], array.shape)
+        array = converted if rounds or (converted == array).all() else array
+    same_shape = array.ndim == len(shape) and all(
+        isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, array.shape)
     )
     if array.dtype != dtype.numpy or not same_shape:
         got = describe({"name": "", "dtype": str(array.dtype), "shape": list(array.shape)})
         raise ArgumentError(f"`{spec['name']}` of {owner} must be {describe(spec)}, and is {got}")
-    return array
+    return pairs_of(array) if dtype.is_complex else array
 
 
 def _require_writable(values: Sequence[Any], number: int, what: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from ..files.atomic import PathLike
 from ..ir.errors import ArgumentError, UnsupportedError
+from ..ir.types import DTYPES
 
 FORMAT = 2
 _MARK = b"compiled_grad"
@@ -26,6 +27,7 @@ class TensorInfo(TypedDict):
     name: str
     dtype: str
     shape: list[int | str]  # a string is a size that is known only at run time
+    is_complex: NotRequired[bool]  # then the dtype and the shape are those of its pairs; since format 2
 
 
 class StateInfo(TensorInfo):
@@ -62,7 +64,15 @@ class Manifest(TypedDict):
 
 
 def describe(tensor: TensorInfo) -> str:
-    return f"{tensor['dtype']}[{', '.join(map(str, tensor['shape']))}]"
+    dtype, shape = as_given(tensor)
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def as_given(tensor: TensorInfo) -> tuple[str, list[int | str]]:
+    """The dtype and the shape of a caller's array."""
+    if tensor.get("is_complex"):
+        return DTYPES[tensor["dtype"]].to_complex().name, tensor["shape"][:-1]
+    return tensor["dtype"], tensor["shape"]
 
 
 def with_detail(text: str, detail: str) -> str:

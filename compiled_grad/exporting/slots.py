@@ -59,7 +59,7 @@ class Slots:
             role = "parameter"
         memory = state.variable.storage.data.reshape(-1)[start:stop]
         value = memory.reshape(invert(layout).shape).transpose(inverse_order(layout.order)).copy()
-        slot = Slot(name if owners else f"{name}.storage", value, role)
+        slot = Slot(name if owners else f"{name}.storage", value, role, bool(owners) and state.is_complex)
         self._homes |= {span.buffer: _Home(slot, invert(layout), span.start - start) for span in spans}
         return state, slot
 

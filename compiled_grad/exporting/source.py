@@ -24,13 +24,14 @@ from .bundle import Bundle, Limit, ModuleFunction, Saved, Slot
 from .manifest import Span, unseal
 
 _PLAIN = ("name", "takes", "returns", "written", "checks", "saves", "forward", "spoilers")
+_PLAIN_SINCE_2 = ("complex_arguments", "complex_results")
 
 
 def with_source(code: bytes, bundle: Bundle, embed: bool) -> tuple[bytes, Span]:
     """The code followed by the bundle, and where that lies. Unless `embed`, the state's values stay out."""
     writer = _Writer(code, bundle.slots)
     slots = [
-        {"name": slot.name, "role": slot.role}
+        {"name": slot.name, "role": slot.role, "is_complex": slot.is_complex}
         | writer.array(slot.value, (embed or not slot.role) and not slot.is_empty_cache)
         for slot in bundle.slots
     ]
@@ -69,7 +70,7 @@ class _Writer:
         nodes = [node for node in graph.nodes if node.op != "constant"]
         bare = Graph(graph.inputs + constants, nodes, graph.outputs, graph.updates)
         names = symbols(size for node in graph.inputs for size in node.type.shape)
-        return {key: getattr(function, key) for key in _PLAIN} | {
+        return {key: getattr(function, key) for key in (*_PLAIN, *_PLAIN_SINCE_2)} | {
             "graph": format_graph(bare, locations=False),
             "constants": [self.array(node.attrs["value"]) for node in constants],
             "inputs": [self._numbers[x] if isinstance(x, Slot) else x for x in function.inputs],
@@ -110,7 +111,7 @@ def read_source(path: PathLike) -> Bundle:
             value = np.zeros(entry["shape"], DTYPES[entry["dtype"]].numpy)
         if value is None or [value.dtype.name, list(value.shape)] != [entry["dtype"], entry["shape"]]:
             raise ArgumentError(f"{beside} has no `{entry['name']}` that fits {os.fspath(path)}")
-        slots.append(Slot(entry["name"], value, entry["role"]))
+        slots.append(Slot(entry["name"], value, entry["role"], entry.get("is_complex", False)))
     functions = [_function(entry, slots, file) for entry in source["functions"]]
     return Bundle(functions, slots, source.get("keeps_denormals", False))
 
@@ -143,4 +144,5 @@ def _function(entry: dict[str, Any], slots: list[Slot], file: memoryview) -> Mod
         ],
         limits=[Limit(_size(terms, names), *rest) for terms, *rest in entry["limits"]],
         **{key: entry[key] for key in _PLAIN},
+        **{key: entry[key] for key in _PLAIN_SINCE_2 if key in entry},
     )

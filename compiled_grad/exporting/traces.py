@@ -14,7 +14,7 @@ from ..compiling.sized import SizedProgram
 from ..core import tree
 from ..core.dimensions import Sizes
 from ..core.state import State
-from ..core.tensor import Tensor, any_state, read, wrap
+from ..core.tensor import Tensor, any_state, paired, wrap
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..ir.graph import Node
 from ..ir.layout import Layout
@@ -66,6 +66,13 @@ class TracedFunction(NamedTuple):
             f"`{self.name}` cannot be exported: it returns {what.get(kind, 'a Python object')}",
             help="return tensors, in tuples, lists or dicts",
         )
+
+    @property
+    def are_complex(self) -> tuple[list[bool], list[bool]]:
+        """Of each argument, and of each tensor of the result."""
+        made = {"tensor": self.program.recipe.tensors, "state": self.states}
+        results = [made[kind][which].is_complex for kind, which in self.program.result.leaves if kind in made]
+        return [state.is_complex for state in self.states[: self.program.fresh]], results
 
     def results(self) -> Iterator[tuple[Node, Layout, bool]]:
         """Where each tensor of the result lies in the program's graph, and whether it has a gradient."""
@@ -138,7 +145,8 @@ def _placeholder(leaf: Any, what: str) -> Any:
             help="pass tensors and numbers, and let the function capture anything else",
         )
     tensor = as_tensor(leaf)
-    return wrap(read(tensor.detach().clone())).requires_grad_(tensor.requires_grad)
+    copy = wrap(any_state(tensor.detach().clone()).read())
+    return paired(copy, tensor.is_complex()).requires_grad_(tensor.requires_grad)
 
 
 def _nesting(structure: Any, leaves: Iterator[Any]) -> Any:

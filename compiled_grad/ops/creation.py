@@ -144,10 +144,11 @@ def with_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         order, options["device"] = any_state(input).elements.order, options.get("device") or input.device
         return make(input.shape, *args, dtype=dtype or input.dtype, order=order, **options)
 
+    make = function()(make)
     like.__name__ = f"{make.__name__}_like"
     like.__doc__ = f"`{make.__name__}`, with the shape, dtype, device and memory order of `input`."
     function()(like)
-    return function()(make)
+    return make
 
 
 def _with_new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:

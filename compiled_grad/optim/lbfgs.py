@@ -7,6 +7,7 @@ from ..core.tensor import Tensor
 from ..ir.context import context
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
 from ..nn.utils import parameters_to_vector, vector_to_parameters
+from ..ops.pairs import as_real
 from .group import ParamGroup, options_of
 from .line_search import Trial, strong_wolfe
 from .optimizer import Optimizer
@@ -58,12 +59,13 @@ class LBFGS(Optimizer):
         group = self._options()
         params, change = self._params(), group["tolerance_change"]
         state, first_loss, evaluations = self.state[params[0]], closure(), 1
+        reals = list(map(as_real, params))
         loss, gradient = float(first_loss), _flat_gradient(params)
         state.setdefault("n_iter", 0)
 
         def attempt(length: float) -> Trial:
             nonlocal evaluations
-            vector_to_parameters(origin + length * direction, params)
+            vector_to_parameters(origin + length * direction, reals)
             evaluations += 1
             loss, gradient = float(closure()), _flat_gradient(params)
             return Trial(length, loss, gradient, float(gradient.dot(direction)))
@@ -71,7 +73,7 @@ class LBFGS(Optimizer):
         for iteration in range(1, group["max_iter"] + 1):
             if _largest(gradient) <= group["tolerance_grad"]:
                 break
-            origin = parameters_to_vector(params)
+            origin = parameters_to_vector(reals)
             direction = _direction(state, gradient, group["history_size"])
             start = Trial(0, loss, gradient, float(gradient.dot(direction)))
             length = float(group["lr"]) / (max(1, float(gradient.abs().sum())) if state["n_iter"] == 1 else 1)
@@ -85,7 +87,7 @@ class LBFGS(Optimizer):
                 )
             elif iteration < group["max_iter"]:
                 _, loss, gradient, _ = attempt(length)
-            vector_to_parameters(origin + length * direction, params)
+            vector_to_parameters(origin + length * direction, reals)
             state["t"] = length
             stalled = _largest(direction) * length <= change or abs(loss - start.loss) < change
             if stalled or evaluations >= group["max_eval"]:
@@ -95,7 +97,7 @@ class LBFGS(Optimizer):
 
 
 def _flat_gradient(params: list[Tensor]) -> Tensor:
-    return parameters_to_vector(p.new_zeros(p.shape) if p.grad is None else p.grad for p in params)
+    return parameters_to_vector(as_real(p.new_zeros(p.shape) if p.grad is None else p.grad) for p in params)
 
 
 def _largest(vector: Tensor) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import func
+from .. import fft, func
 from ..core.tensor import Tensor
 from ..ir.context import context
 from ..ir.errors import UnsupportedError
@@ -26,8 +26,10 @@ _FUNCTIONAL = """
 adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d gelu hardtanh leaky_relu linear silu softplus
 scaled_dot_product_attention
 """
+_NAMESPACES = torch, torch.Tensor, torch.fft, torch.linalg, torch.special
 _ALIASES = {"_unsafe_view": "view", "_local_scalar_dense": "item", "sym_numel": "numel", "sym_size": "size"}
 _ALIASES |= {"sym_stride": "stride", "sym_storage_offset": "storage_offset"}
+_ALIASES |= {"_conj": "conj", "_conj_physical": "conj", "_neg_view": "neg"}
 _ALIASES |= {"sym_is_contiguous": "is_contiguous", "_unsafe_index_put": "index_put"}
 
 
@@ -53,9 +55,7 @@ def find(op: Any) -> Function | None:
     name, (prefix, _, rest) = _ALIASES.get(name, name), name.partition("_")
     # What PyTorch has written in Python may take other arguments than the op of that name.
     for owner, key in ((torch, name), (torch.Tensor, name), (getattr(torch, prefix, None), rest)):
-        theirs = (
-            getattr(owner, key, None) if owner in (torch, torch.Tensor, torch.linalg, torch.special) else None
-        )
+        theirs = getattr(owner, key, None) if owner in _NAMESPACES else None
         if type(theirs) in (BuiltinFunctionType, MethodDescriptorType) and (ours := namesakes.find(theirs)):
             return ours
     return None
@@ -145,6 +145,28 @@ def _as_strided_scatter(x: Tensor, source: Tensor, *layout: Any) -> Tensor:
     result = x.clone()
     result.as_strided(*layout).copy_(source)
     return result
+
+
+# Fourier transforms. ATen numbers what it divides by: nothing, the root of the length, or the length.
+
+_FORWARD_NORMS = "backward", "ortho", "forward"
+
+
+@_op("_fft_c2c")
+def _fft_c2c(x: Tensor, dim: Sequence[int], normalization: int, forward: bool) -> Tensor:
+    if forward:
+        return fft.fftn(x, None, dim, _FORWARD_NORMS[normalization])
+    return fft.ifftn(x, None, dim, _FORWARD_NORMS[2 - normalization])
+
+
+@_op("_fft_r2c")
+def _fft_r2c(x: Tensor, dim: Sequence[int], normalization: int, onesided: bool) -> Tensor:
+    return (fft.rfftn if onesided else fft.fftn)(x, None, dim, _FORWARD_NORMS[normalization])
+
+
+@_op("_fft_c2r")
+def _fft_c2r(x: Tensor, dim: Sequence[int], normalization: int, last_dim_size: int) -> Tensor:
+    return fft.irfftn(x, [*[-1] * (len(dim) - 1), last_dim_size], dim, _FORWARD_NORMS[2 - normalization])
 
 
 # Layers

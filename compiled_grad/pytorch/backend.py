@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..compiling.compiled import compile
-from ..core.tensor import Tensor, current_trace, state_of
+from ..core.tensor import Tensor, any_state, current_trace
 from ..ir.context import setting
 from ..ir.errors import Error
 from ..ir.placement import HOST
@@ -61,7 +61,7 @@ class _Graph:
 
     @staticmethod
     def _contents(tensor: Tensor) -> Any:
-        return current_trace().contents.current(state_of(tensor).variable.storage.data)
+        return current_trace().contents.current(any_state(tensor).variable.storage.data)
 
 
 def _is_float(input: torch.fx.Node) -> bool:

@@ -37,7 +37,9 @@ class TorchCall:
         tensors = {i: x._state for i, x in enumerate(self.arguments) if isinstance(x, Tensor)}
         # By position, the inputs that get a gradient, with the history that they have now.
         self._ends = {
-            i: State.over(x.variable.storage, x.layout, x.step) for i, x in tensors.items() if x.step
+            i: State.over(x.variable.storage, x.layout, x.step).paired(x.is_complex)
+            for i, x in tensors.items()
+            if x.step
         }
         self._outputs: list[Tensor] = []
 
@@ -47,6 +49,8 @@ class TorchCall:
         our_constant(tensor.layout)
         if isinstance(tensor, torch.nn.Parameter) and tensor.data_ptr() % LINE_BYTES:
             _align(tensor)
+        has_history, is_complex = tensor.requires_grad and torch.is_grad_enabled(), tensor.is_complex()
+        tensor = _as_real(tensor.resolve_conj().resolve_neg())
         key = tensor.untyped_storage().data_ptr(), tensor.dtype
         if key not in self._storages or not key[0]:
             self._storages[key] = _storage_over(tensor)
@@ -54,13 +58,14 @@ class TorchCall:
             self._storages[key],
             Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset()),
         )
-        has_history = tensor.requires_grad and torch.is_grad_enabled()
         step = Step("argument", (), Type(layout.shape, storage.type.dtype)) if has_history else None
-        return tensor_of(State.over(storage, layout, step))
+        return tensor_of(State.over(storage, layout, step).paired(is_complex))
 
     def finish(self, results: list[Any], written: list[int]) -> list[Any]:
         """PyTorch's tensors for ours. What the graph did to the inputs gets its place in their history."""
         inputs, homes = self._inputs, set(self._storages.values())
+        if any(inputs[i].is_conj() or inputs[i].is_neg() for i in written):
+            raise UnsupportedError("the graph writes to a conjugate view", help="call resolve_conj() first")
         torch.autograd.graph.increment_version([inputs[i] for i in written])
         finals = {i: self._final(i) for i in written if self._has_new_history(i)}
         new = (x for x in results if isinstance(x, Tensor) and x._state.variable.storage not in homes)
@@ -96,7 +101,7 @@ class TorchCall:
         base = next((y for x, y in kin if x._state.variable is state.variable), kin[0][1])
         if any(x is view for x, _ in kin):
             return base
-        return (base if view.requires_grad else base.detach()).as_strided(*state.layout)
+        return _viewed(_as_real(base if view.requires_grad else base.detach()), state)
 
     def forward(self, ctx: Any) -> tuple[Any, ...]:
         tensors = _exported(self._outputs)
@@ -139,6 +144,15 @@ class _Compiled(torch.autograd.Function):
             return *call.backward(gradients, retain), None
 
 
+def _as_real(tensor: Any) -> Any:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _viewed(base: Any, state: State) -> Any:
+    view = base.as_strided(*state.layout)
+    return torch.view_as_complex(view) if state.is_complex else view
+
+
 def _is_borrowed(state: State) -> bool:
     return bool(state.variable.storage.borrowers(state.layout))
 
@@ -165,7 +179,7 @@ def _exported(tensors: Sequence[Tensor]) -> list[Any]:
     counts, bases = Counter(x._state.variable.storage for x in tensors), dict[Storage, Any]()
     results = []
     for tensor in tensors:
-        storage, layout = tensor._state.variable.storage, tensor._state.layout
+        storage = tensor._state.variable.storage
         if counts[storage] == 1:
             array = array_of(tensor)
             results.append(
@@ -174,5 +188,5 @@ def _exported(tensors: Sequence[Tensor]) -> list[Any]:
         else:
             if storage not in bases:
                 bases[storage] = torch.from_dlpack(capsule_of(np.asarray(storage.data)))
-            results.append(bases[storage].as_strided(*layout))
+            results.append(_viewed(bases[storage], tensor._state))
     return results

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import autograd, linalg, special
+from .. import autograd, fft, linalg, signal, special
 from ..core.tensor import Tensor
 from ..ir.errors import UnsupportedError
 from ..nn import functional, init
@@ -55,7 +55,9 @@ def _table() -> dict[Any, Function]:
     modules = {
         torch.nn.functional: functional,
         torch.nn.init: init,
+        torch.fft: fft,
         torch.linalg: linalg,
+        torch.signal.windows: signal.windows,
         torch.special: special,
     }
     for theirs, ours in (*modules.items(), (torch.autograd, autograd)):

@@ -6,26 +6,26 @@ import math
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._mode_utils import no_dispatch
 
 from ..core.number import Number
 from ..core.state import Region
-from ..core.tensor import Size, Tensor, state_of
+from ..core.tensor import Size, Tensor, any_state
 from ..ir.context import context
 from ..ir.eager.variable import Variable
 from ..ir.errors import UnsupportedError
 from ..ir.layout import Layout
 from ..ir.sizes import Symbolic
-from ..ir.types import DTYPES, DType
+from ..ir.types import TENSOR_DTYPES, DType
 from ..nn.parameter import Parameter
 from ..ops.exchange import foreign_array, from_numpy
 from ..ops.formats import layout, memory_format
 from ..ops.masked import Masked
 
-_TO_TORCH = {x: getattr(torch, x.name) for x in (*DTYPES.values(), *layout, *memory_format)}
+_TO_TORCH = {x: getattr(torch, x.name) for x in (*TENSOR_DTYPES.values(), *layout, *memory_format)}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _wrappers = weakref.WeakValueDictionary[int, "Wrapper"]()  # by the id of the tensor, so that `is` holds
@@ -73,7 +73,9 @@ class Wrapper(torch.Tensor):
 def _static_layout(tensor: Tensor) -> Layout | None:
     if isinstance(tensor, Masked):
         return None
-    found = state_of(tensor).layout
+    found = any_state(tensor).layout
+    if tensor.dtype.is_complex:
+        found = Layout(tuple(tensor.shape), tensor.stride(), cast(int, found.offset) // 2)
     return (
         found
         if all(type(x) is int and x >= 0 for x in (*found.shape, *found.strides, found.offset))
@@ -196,7 +198,7 @@ def borrowed(tensor: Any) -> Tensor:
             )
         result = shared(tensor)
     if context.trace:
-        variable = state_of(result).variable
+        variable = any_state(result).variable
         variable.links = [_Constant()]
     return result
 

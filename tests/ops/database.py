@@ -337,7 +337,7 @@ def check(case: Case) -> bool:
     ours = case.run(cg, our_inputs)
     compare(case, ours, theirs)
     for got, wanted in zip(_tensors(ours[0]), _tensors(theirs[0])):
-        if wanted.numel():
+        if wanted.numel() and Relaxed.ALIASING not in case.relaxed:
             got, wanted = _placement(got, our_inputs), _placement(wanted, their_inputs)
             assert got[0] == wanted[0], f"the result aliases inputs {got[0]}, not {wanted[0]}"
             assert got[1] == wanted[1] or Relaxed.STRIDES in case.relaxed, (

@@ -12,6 +12,7 @@ class Relaxed(enum.Enum):
     GRADIENTS = "gradients"
     INDICES = "indices"
     STRIDES = "strides"
+    ALIASING = "shared memory"
     ROUNDING = "last digits"
     REFUSED = "raises"
     UNCOMPILED = "raises when compiled"
@@ -25,11 +26,11 @@ class Difference(NamedTuple):
 
 
 def _is_integer(case):
-    return not case.dtype.is_floating_point
+    return not (case.dtype.is_floating_point or case.dtype.is_complex)
 
 
 def _holds(test):
-    return lambda case: any(test(x.detach().double()).any() for x in case.tensors)
+    return lambda case: any(test(x.detach().real.double()).any() for x in case.tensors)
 
 
 def _repeats_an_index(case):
@@ -198,6 +199,19 @@ DIFFERENCES = [
         lambda case: case.tensors[0].ndim < 2,
     ),
     Difference(
+        Relaxed.ALIASING,
+        "conj H mH",
+        "The conjugate of a complex tensor is a copy, as in NumPy.",
+        lambda case: case.dtype.is_complex,
+    ),
+    Difference(
+        Relaxed.STRIDES,
+        " ".join(
+            f"fft.{kind}fft{rank}" for kind in ("", "i", "r", "ir", "h", "ih") for rank in ("", "2", "n")
+        ),
+        "The result is contiguous.",
+    ),
+    Difference(
         Relaxed.UNCOMPILED,
         "allclose argwhere bincount equal item masked_select nonzero unique unique_consecutive",
         "The result is a Python value, or its shape depends on values. Constants and cheap conditions work.",
@@ -214,6 +228,11 @@ DIFFERENCES = [
         "A compiled function that is given a slice cannot reach the rest of its storage.",
     ),
 ]
+
+# PyTorch takes complex numbers in these, and this library refuses them.
+WITHOUT_COMPLEX = """
+@@
+"""
 
 
 def relaxations(case) -> set[Relaxed]:

@@ -18,8 +18,8 @@ from .differences import DIFFERENCES
 
 ROOT = Path(__file__).parents[2]
 SUBMODULES = """
-amp autograd cuda distributions linalg nn nn.functional nn.init nn.utils optim optim.lr_scheduler special
-utils utils.data
+amp autograd cuda distributions fft linalg nn nn.functional nn.init nn.utils optim optim.lr_scheduler
+special utils utils.data
 """
 SUBJECTS = {
     "Creation": "creation compiled_grad legacy",
@@ -29,6 +29,7 @@ SUBJECTS = {
     "Reductions": "reductions extremes statistics scans differences",
     "Sorting and counting": "sorting counting",
     "Products and matrices": "products blas diagonals linalg decompositions",
+    "Complex numbers and signals": "pairs spectrograms windows",
     "Views": "views splitting",
     "Properties": "properties",
     "Joining and rearranging": "joining stacking rearranging",

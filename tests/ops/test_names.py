@@ -28,19 +28,12 @@ def test_every_op_has_a_name_of_pytorchs():
         (lambda: cg.nn.ReLU().share_memory, "PyTorch has it"),
         (lambda: cg.conv2d, r"nearest that there is: nn\.functional\.conv2d"),
         (lambda: cg.exp_, r"nearest that there is: Tensor\.exp_"),
-        (lambda: cg.fft, "no complex numbers"),
-        (lambda: cg.complex64, "no complex numbers"),
-        (lambda: cg.ones(1).cfloat, "no complex numbers"),
+        (lambda: cg.complex32, "nearest that there is: complex64"),
     ],
 )
 def test_a_missing_name(look_up, says):
     with pytest.raises(AttributeError, match=says):
         look_up()
-
-
-def test_complex_data_is_refused():
-    with pytest.raises(NotImplementedError, match="complex128"):
-        cg.tensor([1j])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "uint8", "int8", "int64"])

@@ -11,8 +11,8 @@ import torch
 
 import compiled_grad as cg
 
-from .database import DTYPES, ENTRIES, cases, check, compare, invalid_cases, is_refused, run_compiled
-from .differences import DIFFERENCES, Relaxed
+from .database import COMPLEX, DTYPES, ENTRIES, cases, check, compare, invalid_cases, is_refused, run_compiled
+from .differences import DIFFERENCES, WITHOUT_COMPLEX, Relaxed
 
 FULL = os.environ.get("COMPILED_GRAD_FULL") == "1"
 CASES_IN_A_MODULE = 12
@@ -36,7 +36,11 @@ def selection(name):
     return [case for dtype in dtypes for case in some(cases(entry, dtype, limit=30), 4, name)]
 
 
-@pytest.mark.parametrize("name", ENTRIES)
+def supporting(dtypes):
+    return [name for name, entry in ENTRIES.items() if entry.supported_dtypes("cpu") & set(dtypes)]
+
+
+@pytest.mark.parametrize("name", supporting(DTYPES))
 def test_uncompiled(name):
     compared, refusal = 0, None
     for case in selection(name):
@@ -52,6 +56,24 @@ def test_uncompiled(name):
     assert compared, "PyTorch refused every sample"
 
 
+@pytest.mark.parametrize("name", supporting(COMPLEX))
+def test_complex_numbers_give_pytorchs_answer_or_are_refused(name):
+    entry = ENTRIES[name]
+    if FULL:
+        chosen = [case for dtype in COMPLEX for case in cases(entry, dtype, edge_cases=True)]
+    else:
+        chosen = some(cases(entry, *some(COMPLEX, 1, name), limit=12), 3, name)
+    for case in chosen:
+        try:
+            check(case)
+        except Exception as error:
+            error.add_note(f"in {case}")
+            is_known = Relaxed.REFUSED in case.relaxed or entry.name in WITHOUT_COMPLEX.split()
+            if not (isinstance(error, cg.Error) and is_known):
+                raise
+            assert Relaxed.REFUSED in case.relaxed or "complex" in error.message
+
+
 @pytest.mark.parametrize(
     "name",
     [name for name, entry in ENTRIES.items() if entry.error_inputs_func and not name.startswith("nn.")],
@@ -65,7 +87,8 @@ def spread(name):
     """A sample with gradients and, in the full run, one of another dtype."""
     entry, chosen = ENTRIES[name], []
     dtypes = [dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu")]
-    for dtype in dtypes[:1] + some(dtypes[1:], FULL, name):
+    takes_complex = (FULL or not dtypes) and entry.name not in WITHOUT_COMPLEX.split()
+    for dtype in dtypes[:1] + some(dtypes[1:], FULL, name) + [*COMPLEX[:takes_complex]]:
         usable = [case for case in cases(entry, dtype) if not case.relaxed & NOT_COMPARED_COMPILED]
         large = [case for case in usable if all(x.numel() > 1 for x in case.tensors[:1])] or usable
         chosen += [case for case in some(large, 1, name) if case.expected()]

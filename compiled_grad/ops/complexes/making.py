@@ -27,7 +27,7 @@ def _new(pairs: Value, order: Any = None, *, memory_format: Any = None, **option
     shape = pairs.shape[:-1]
     if memory_format not in (None, PRESERVE):
         order = order_for(memory_format, contiguous(shape))
-    return paired(new(pairs, order and (*order, len(shape)), **options))
+    return paired(new(pairs, None if order is None else (*order, len(shape)), **options))
 
 
 @rule("result_type")

@@ -85,6 +85,12 @@ def _as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | Non
     return view_as_complex(views.as_strided(view_as_real(input), (*size, 2), (*strides, 1), offset))
 
 
+@rule("as_strided_")
+def _as_strided_(self: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    any_state(self).move(any_state(_as_strided(self, *args, **keywords)).layout)
+    return self
+
+
 @rule("storage_offset")
 def _storage_offset(self: Tensor) -> int:
     return view_as_real(self).storage_offset() // 2

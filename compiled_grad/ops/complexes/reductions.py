@@ -6,14 +6,19 @@ from ...core.tensor import Tensor, read, wrap
 from ...ir.errors import ProgramError
 from ...ir.types import DType
 from .. import reductions
-from ..arguments import axis_of
+from ..arguments import axis_of, shape_of
 from ..joining import cat
+from ..pairs import view_as_complex, view_as_real
 from .rules import as_they_are, partwise, rule
 
 partwise("sum mean cumsum", "input")
-partwise("sum_to_size", "self")
 as_they_are("trace count_nonzero var_mean std_mean dist trapezoid cumulative_trapezoid")
 partwise("diff", "input", "prepend", "append")
+
+
+@rule("sum_to_size")
+def _sum_to_size(self: Tensor, *size: Any) -> Tensor:
+    return view_as_complex(view_as_real(self).sum_to_size(*shape_of(size), 2))
 
 
 @rule("any")

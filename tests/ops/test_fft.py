@@ -1,0 +1,85 @@
+"""Fourier transforms at the lengths that take each way through the graph. The op database has only short ones."""
+
+import numpy as np
+import pytest
+import torch
+
+import compiled_grad as cg
+from compiled_grad.ir.interpreter import interpret
+
+from .test_complex import assert_same, numbers
+
+KINDS = "fft", "ifft", "rfft", "irfft", "hfft", "ihfft"
+
+
+def with_gradient(T, name, x, *options):
+    x = x.detach().requires_grad_()
+    y = getattr(T.fft, name)(x, *options)
+    return y, T.autograd.grad(y, x, y.detach().flip(0))[0]
+
+
+def operand(name, *shape):
+    z = numbers(*shape)
+    return z.real.copy() if name.startswith(("r", "ih")) else z
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 64, 65, 96, 127, 128, 131, 262, 1000, 1009, 4096, 20011])
+def test_the_graph_at_any_length(length):
+    for name, given in zip(KINDS * 2, [length] * 6 + [length // 3 + 1, length + 2] * 3):
+        x = operand(name, given, 2)
+        x = x.astype(np.result_type(x, np.float64))
+        graph = cg.trace(lambda x, name=name: with_gradient(cg, name, x, length, 0, "ortho"), cg.tensor(x))
+        expected = with_gradient(torch, name, torch.tensor(x), length, 0, "ortho")
+        assert_same(with_gradient(cg, name, cg.tensor(x), length, 0, "ortho"), expected, 1e-11)
+        pairs = [
+            torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
+            for y in (torch.tensor(x), *expected)
+        ]
+        found = interpret(graph, pairs[0].numpy())
+        assert_same([y.reshape(z.shape) for y, z in zip(found, pairs[1:], strict=True)], pairs[1:], 1e-11)
+
+
+@pytest.mark.parametrize("length", [2**16, 65537])
+def test_the_work_is_of_order_n_log_n(length):
+    graph = cg.trace(cg.fft.fft, cg.zeros(length, dtype=cg.cfloat))
+    products = [node for node in graph.all_nodes() if node.op == "contract"]
+    work = sum(np.prod(np.broadcast_shapes(*(x.type.shape for x in node.args))) for node in products)
+    assert length < work < 120 * length * np.log2(length)
+
+
+def test_compiled(target):
+    calls = {"rfft2": (3, 12, 80), "irfftn": (2, 70, 6), "ifft": (2, 131), "hfft": (5, 129)}
+
+    def run(T, operands):
+        return [with_gradient(T, name, x) for name, x in zip(calls, operands)]
+
+    operands = [operand(name, *shape) for name, shape in calls.items()]
+    found = cg.compile(run, target=target)(cg, list(map(cg.tensor, operands)))
+    for ours, theirs in zip(found, run(torch, list(map(torch.tensor, operands)))):
+        for y, z in zip(ours, theirs):
+            assert_same(y / float(z.abs().max()), z / z.abs().max(), 2e-6)
+
+
+def test_a_dynamic_batch():
+    spectrum = cg.compile(lambda x: cg.fft.rfft(x), dynamic={"x": {0: "batch"}})
+    for batch in (2, 5):
+        assert_same(spectrum(cg.tensor(x := operand("rfft", batch, 72))), np.fft.rfft(x))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_spectrogram_and_back(is_compiled):
+    def run(T, x):
+        window = T.hann_window(20)
+        spectra = T.stft(x, 24, 7, 20, window, return_complex=True)
+        back = T.istft(spectra * spectra.abs(), 24, 7, 20, window, length=100)
+        return spectra, back, T.autograd.grad(back.sin().sum(), x)[0]
+
+    x = operand("rfft", 2, 100) / 3
+    found = (cg.compile(run) if is_compiled else run)(cg, cg.tensor(x, requires_grad=True))
+    assert_same(found, run(torch, torch.tensor(x, requires_grad=True)))
+
+
+@pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett", "kaiser"])
+def test_windows(name):
+    for options in [(length, periodic) for length in (0, 1, 2, 9) for periodic in (True, False)]:
+        assert_same(*(getattr(T, f"{name}_window")(*options) for T in (cg, torch)))
