@@ -18,6 +18,7 @@ nav:
   - compiling.md
   - python-state.md
   - loops.md
+  - complex.md
   - simulation.md
   - training.md
   - distributed.md

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from .core.names import unknown_name
 from .ir.errors import ProgramError
 from .ops.anomalies import watch_all
+from .ops.complexes.linalg import eig, eigvals
 from .ops.decompositions import (
     cond,
     eigh,
@@ -56,7 +57,9 @@ __all__ = [
     "cross",
     "det",
     "diagonal",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
     "householder_product",
     "inv",

@@ -87,7 +87,10 @@ class FunctionStep(KeepingStep):
         results = map(
             wrap, call_in_python(name, function.backward, backward, arguments, list(types.values()))
         )
-        return [next(results) if i in types else None for i in range(len(wanted))]
+        return [
+            paired(next(results), type.dtype.is_complex) if type and i in types else None
+            for i, type in enumerate(self.inputs)
+        ]
 
     def _gradients(self, returned: Any, wanted: Sequence[bool]) -> list[Value | None]:
         returned = returned if isinstance(returned, tuple | list) else (returned,)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core import tree
 from ..core.number import Number
-from ..core.tensor import Tensor, current_trace, read, wrap
+from ..core.tensor import Tensor, any_state, current_trace, paired, read, wrap
 from ..core.trace import ValueNeeded
 from ..core.weak import is_weak
 from ..guards.handed import Handed
@@ -78,7 +78,7 @@ class _Arguments:
         self.handed.add(reached)
         self.captured = [default_state(), *(found.item for found in tensors_of(reached))]
         operands = list(map(_operand, live.values()))
-        self.values = [*map(read, self.captured), *(value for value, _ in operands)]
+        self.values = [*(any_state(x).read() for x in self.captured), *(value for value, _ in operands)]
         self._converters = [convert for _, convert in operands]
 
     def island(self, name: str, function: Callable[[Any], Sequence[Tensor | None]]) -> Island:
@@ -106,6 +106,8 @@ def _operand(item: Any) -> tuple[Value, Callable[[Tensor], Any]]:
         return full(item, int64), Tensor.item
     if _is_stand_in(item):
         return read(item.__traced__()), Tensor.item if type(item) is Number else Tensor.numpy
+    if item.is_complex():
+        return any_state(item).read(), paired
     return (read(digits(item)), weakened) if is_weak(item) else (read(item), lambda tensor: tensor)
 
 
@@ -122,7 +124,7 @@ def apply_in_python(function: Any, args: Sequence[Any], keywords: dict[str, Any]
     if declared := getattr(function, "outputs_like", None):
         returned.append(declared(*args, **keywords))
         likes = _tensors_in(returned[0], f"{function.__name__}.outputs_like")
-        island.results = [read(x).type for x in likes]
+        island.results = [any_state(x).type for x in likes]
     else:
         likes = _rehearse(island, arguments)
         island.results = [x._state.type for x in likes]
@@ -131,7 +133,8 @@ def apply_in_python(function: Any, args: Sequence[Any], keywords: dict[str, Any]
     if not declared:
         current_trace().note_examples(results, list(map(array_in, likes)))
         results = [x if like._state.history() else x.with_step(None) for x, like in zip(results, likes)]
-    tensors, like, returned[0] = map(wrap, results), returned[0], None
+    tensors = (paired(wrap(x), like.is_complex()) for x, like in zip(results, likes))
+    like, returned[0] = returned[0], None
     return (
         tuple(None if x is None else next(tensors) for x in like)
         if isinstance(like, tuple)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..core.state import State
-from ..core.tensor import Tensor, tensor_of
+from ..core.tensor import Tensor, paired, tensor_of
 from ..ir.context import Location, context, setting
 from ..ir.eager.composite import add_call
 from ..ir.eager.history import OutputStep, Step
@@ -41,7 +41,9 @@ class Substitutes:
     replaces = True
 
     def __init__(self, captured: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
-        self._states = {id(tensor): operand._state for tensor, operand in zip(captured, operands)}
+        self._states = {
+            id(x): operand._state.paired(x._state.is_complex) for x, operand in zip(captured, operands)
+        }
 
     def making(self, state: State) -> None:
         pass
@@ -126,7 +128,7 @@ class Island(Callback):
             inputs = [run.inputs[position] for position in wanted]
             run.inputs = run.outputs = ()
             with setting(watch=run.watch):
-                roots, gradients = [x for x, _ in seeds], [g for _, g in seeds]
+                roots, gradients = [x for x, _ in seeds], [paired(g, x.is_complex()) for x, g in seeds]
                 return grad(roots, inputs, gradients, create_graph=create_graph, materialize_grads=True)
 
         flags = [*self.requires_grad, *[False] * (end + 1 - count)]

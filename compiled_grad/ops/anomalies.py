@@ -9,11 +9,12 @@ import numpy as np
 
 from ..core import tree
 from ..core.number import Number
-from ..core.tensor import Tensor, state_of
+from ..core.tensor import Tensor, any_state
 from ..ir.context import context, setting
 from ..ir.eager.anomalies import BLEW_UP, are_finite, warn_if
 from ..ir.eager.value import Value
 from ..ir.iterations import iterations
+from .gate import gated
 from .masked import Masked
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,7 +36,7 @@ def run_watched(name: str, compute: Callable[..., Any], args: Any, keywords: Any
 
 
 def _values(items: Iterable[Any]) -> list[Value]:
-    states = (state_of(x) for x in items if isinstance(x, Tensor) and not isinstance(x, Masked))
+    states = (any_state(x) for x in items if isinstance(x, Tensor) and not isinstance(x, Masked))
     return [Value(state.variable.storage, state.layout) for state in states]
 
 
@@ -56,7 +57,7 @@ def watched(compute: F, name: str) -> F:
 
 
 def watch_all(module: dict[str, Any]) -> None:
-    """Make each public function among a module's variables count as one op."""
+    """Make each public function among a module's variables count as one op, with a gate of its own."""
     for name in (name for name in module["__all__"] if type(module[name]) is FunctionType):
-        function = module[name] = watched(module[name], name)
+        function = module[name] = watched(gated(module[name]), name)
         function.__module__, function.__qualname__ = module["__name__"], name  # where pickle looks

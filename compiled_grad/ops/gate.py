@@ -48,6 +48,8 @@ def rule_of(compute: Op) -> Op:
 
 def gated(compute: F) -> F:
     """Calls the function's rule instead, if an argument is complex."""
+    if on_reals(compute) is not compute:
+        return compute
 
     @functools.wraps(compute)
     def call(*args: Any, **keywords: Any) -> Any:
@@ -60,8 +62,8 @@ def gated(compute: F) -> F:
 
 
 def on_reals(op: Op) -> Op:
-    """The function behind a gate."""
-    return cast(Op, vars(op)["on_reals"])
+    """The function behind its gate, if it has one."""
+    return cast(Op, vars(op).get("on_reals", op))
 
 
 def on_complex(op: Op) -> Callable[[F], F]:

@@ -49,6 +49,23 @@ def _without_signs(path, library):
     return decompose
 
 
+def _of_hermitian(path, library):
+    """Only the Hermitian part of such a matrix's gradient has a meaning."""
+    function = operator.attrgetter(path)(library)
+    return lambda x, **keywords: function((x + x.mH) / 2 if x.is_complex() else x, **keywords)
+
+
+def _by_eigenvalue(name, library):
+    """Each LAPACK has its own order, and its own phases."""
+
+    def decompose(x):
+        values, *vectors = library.linalg.eig(x) if name == "eig" else [library.linalg.eigvals(x)]
+        order = (values.real + values.imag / 7).argsort(-1)
+        return values.gather(-1, order), *(y.abs().take_along_dim(order[..., None, :], -1) for y in vectors)
+
+    return decompose
+
+
 # Entries whose samples do not list their arguments as the function of that name does.
 CALLS = {
     "einsum": lambda library: lambda operands, equation: library.einsum(equation, operands),
@@ -61,6 +78,9 @@ CALLS = {
     ),
     **{f"nn.functional.fractional_max_pool{rank}d": partial(_fractional, rank) for rank in (2, 3)},
     **{name: partial(_without_signs, name) for name in ("linalg.eigh", "linalg.svd", "svd")},
+    **{f"linalg.{name}": partial(_by_eigenvalue, name) for name in ("eig", "eigvals")},
+    **{name: partial(_of_hermitian, name) for name in ("linalg.cholesky", "linalg.cholesky_ex")},
+    "linalg.pinv.hermitian": partial(_of_hermitian, "linalg.pinv"),
     "linalg.pinv.singular": lambda library: lambda a, b: library.linalg.pinv(a @ b.mT),
     "special.polygamma.special_polygamma_n_0": lambda library: lambda x, n: library.special.polygamma(n, x),
     "trace": operator.attrgetter("Tensor.trace"),
@@ -147,7 +167,7 @@ def _is_expressible(item):
     if isinstance(item, torch.Tensor):
         plain = item.layout is torch.strided and item.device.type == "cpu"
         return plain and hasattr(cg, _name(item.dtype)) and item.numel() <= LARGEST_SAMPLE and item.ndim <= 64
-    if isinstance(item, torch.dtype):
+    if isinstance(item, torch.dtype | torch.layout):
         return hasattr(cg, _name(item))
     return not isinstance(item, torch.nn.Module) and not (isinstance(item, str) and item == "meta")
 

@@ -206,6 +206,26 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.STRIDES,
+        "cholesky_solve linalg.cholesky linalg.cholesky_ex linalg.eigh linalg.inv linalg.inv_ex linalg.pinv "
+        "linalg.matrix_power linalg.solve linalg.solve_ex linalg.solve_triangular pinverse",
+        "Complex matrices need not lie in memory by columns.",
+        lambda case: case.dtype.is_complex,
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "linalg.norm.subgradients_at_zero",
+        "The gradient of a complex matrix's singular value of 0 is 0.",
+        lambda case: case.dtype.is_complex,
+    ),
+    Difference(
+        Relaxed.REFUSED,
+        "complex view_as_complex",
+        "There is no `complex32`.",
+        lambda case: case.dtype is torch.float16,
+    ),
+    Difference(Relaxed.UNCOMPILED, "linalg.eig linalg.eigvals", "Only LAPACK computes these."),
+    Difference(
+        Relaxed.STRIDES,
         " ".join(
             f"fft.{kind}fft{rank}" for kind in ("", "i", "r", "ir", "h", "ih") for rank in ("", "2", "n")
         ),
@@ -231,8 +251,16 @@ DIFFERENCES = [
 
 # PyTorch takes complex numbers in these, and this library refuses them.
 WITHOUT_COMPLEX = """
-@@
+cholesky_inverse corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp logspace logsumexp lu_solve
+lu_unpack nonzero_static softmax svd linalg.cond linalg.householder_product linalg.lstsq linalg.lu
+linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.qr linalg.svd linalg.tensorinv linalg.tensorsolve
+F.channel_shuffle F.feature_alpha_dropout F.pixel_shuffle F.pixel_unshuffle F.rms_norm F.silu F.softmin
+F.softsign F.tanhshrink F.triplet_margin_loss F.unfold
 """
+
+
+def lacks_complex(entry):
+    return entry.name.replace("nn.functional.", "F.") in WITHOUT_COMPLEX.split()
 
 
 def relaxations(case) -> set[Relaxed]:

@@ -78,7 +78,8 @@ def has_a_function(T, z, w, x):
         @staticmethod
         def backward(ctx, g, h):
             z, x = ctx.saved_tensors
-            return g * (-2j * ctx.turned * x).conj() + h * z.sgn(), (g * (z * z).conj()).real
+            turned = ctx.turned if T is cg else z * 1j  # which in PyTorch has no second derivative
+            return g * (-2j * turned * x).conj() + h * z.sgn(), (g * (z * z).conj()).real
 
     return Scaled.apply(z + w, x)
 
@@ -186,6 +187,45 @@ def test_gradcheck_finds_a_missing_conjugate():
     z = cg.tensor(numbers(3), cg.cdouble, requires_grad=True)
     assert cg.autograd.gradcheck(cg.acos, z) and cg.autograd.gradgradcheck(cg.sqrt, z)
     assert not cg.autograd.gradcheck(Square.apply, z, raise_exception=False)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_equal_eigenvalues_get_independent_vectors(is_compiled):
+    unitary = np.linalg.qr(numbers(2, 5, 5))[0]
+    a = (unitary * np.float32([1, 1, 1, 2, 2]) @ unitary.conj().mT).astype(np.complex64)
+
+    def decompose(a):
+        return *cg.linalg.eigh(a), cg.linalg.det(a + 1j)
+
+    values, vectors, det = (
+        x.numpy() for x in (cg.compile(decompose) if is_compiled else decompose)(cg.tensor(a))
+    )
+    assert_same([vectors * values[:, None] @ vectors.conj().mT, det], [a, np.linalg.det(a + 1j)])
+
+
+@pytest.mark.parametrize("name", ["eigh", "eig", "slogdet", "svdvals", "cholesky"])
+def test_second_derivatives_of_linear_algebra(name):
+    def decompose(z):
+        return getattr(cg.linalg, name)(z @ z.mH if name in ("eigh", "cholesky") else z)
+
+    z = cg.tensor(numbers(2, 2), cg.cdouble, requires_grad=True)
+    assert cg.autograd.gradcheck(decompose, z) and cg.autograd.gradgradcheck(decompose, z)
+
+
+def test_a_function_that_runs_in_python():
+    class Solve(cg.autograd.Function):
+        @staticmethod
+        def forward(ctx, b):
+            return cg.tensor(np.linalg.solve(a.numpy(), b.numpy()))
+
+        @staticmethod
+        def backward(ctx, g):
+            return cg.tensor(np.linalg.solve(a.mH.numpy(), g.numpy()))
+
+    a, ours, theirs = cg.tensor(numbers(3, 3)), leaves(cg)[0], leaves(torch)[0]
+    found = cg.compile(lambda b: backward([Solve.apply(b * 1j)]))(ours)
+    wanted = backward([torch.linalg.solve(torch.tensor(a.numpy()), theirs * 1j)])
+    assert_same([found, ours.grad], [wanted, theirs.grad])
 
 
 @pytest.mark.parametrize("name", ["sqrt", "log", "asin", "acos", "acosh", "asinh", "atan", "atanh"])
@@ -305,14 +345,14 @@ def test_an_exported_module(tmp_path):
     example = cg.tensor(x, requires_grad=True), cg.tensor(2.0)
     cg.export(tmp_path / "m.vmfb", {"predict": (predict, example)}, grad=["predict"], cpu="host")
     module, theirs = cg.load_module(tmp_path / "m.vmfb"), torch.nn.Linear(4, 2, dtype=torch.cfloat)
-    module.load_state({f"layer.{name}": x.numpy() for name, x in theirs.state_dict().items()})
+    module.load_state({name: x.numpy() for name, x in theirs.state_dict().items()})
     results = theirs(given := torch.tensor(x, requires_grad=True)) * 2, given.abs()
     seeds = numbers(3, 2), x.real.copy()
     torch.autograd.backward(results, list(map(torch.tensor, seeds)))
     assert_same(module.predict(x, 2.0), results)
     found = module.predict_backward(*seeds)
-    assert_same([found["x"], found["layer.weight"]], [given.grad, theirs.weight.grad])
-    assert_same(module.state()["layer.bias"], theirs.bias)
+    assert_same([found["x"], found["weight"]], [given.grad, theirs.weight.grad])
+    assert_same(module.state()["bias"], theirs.bias)
     with pytest.raises(cg.Error, match=r"must be complex64\[3, 4\], and is float32"):
         module.predict(x.real, 2.0)
 

@@ -1,4 +1,4 @@
-"""Fourier transforms at the lengths that take each way through the graph. The op database has only short ones."""
+"""Fourier transforms at lengths that take each way through the graph. The op database has short ones."""
 
 import numpy as np
 import pytest
@@ -57,7 +57,7 @@ def test_compiled(target):
     found = cg.compile(run, target=target)(cg, list(map(cg.tensor, operands)))
     for ours, theirs in zip(found, run(torch, list(map(torch.tensor, operands)))):
         for y, z in zip(ours, theirs):
-            assert_same(y / float(z.abs().max()), z / z.abs().max(), 2e-6)
+            assert_same(y / (size := z.detach().abs().max().item()), z / size, 2e-6)
 
 
 def test_a_dynamic_batch():

@@ -14,7 +14,7 @@ import torch
 import compiled_grad as cg
 from compiled_grad.ops import FUNCTIONS
 
-from .differences import DIFFERENCES
+from .differences import DIFFERENCES, WITHOUT_COMPLEX
 
 ROOT = Path(__file__).parents[2]
 SUBMODULES = """
@@ -81,7 +81,8 @@ def supported_ops():
             only = "cg." if name not in methods else "x." if name not in FUNCTIONS else ""
             subject = subjects.get(op.__module__.rpartition(".")[2], "Other")
             rows[subject].append(f"{only}{name}{'(_)' * (name + '_' in methods)}")
-    rows |= {f"`cg.{module}`": sorted(getattr(cg, module).__all__) for module in ("linalg", "special")}
+    modules = {"fft": cg.fft, "linalg": cg.linalg, "signal.windows": cg.signal.windows, "special": cg.special}
+    rows |= {f"`cg.{name}`": sorted(module.__all__) for name, module in modules.items()}
     lines = [f"| {subject} | {' '.join(f'`{name}`' for name in names)} |" for subject, names in rows.items()]
     return ["| Subject | Ops |", "|---|---|", *lines]
 
@@ -94,10 +95,14 @@ def differences():
     return ["| Entries | What differs | Why |", "|---|---|---|", *rows]
 
 
+def without_complex():
+    return textwrap.wrap(" ".join(f"`{name}`" for name in WITHOUT_COMPLEX.split()), 120)
+
+
 def test_the_tables_in_the_docs_are_current():
     path = ROOT / "docs/ops.md"
     text = path.read_text(encoding="utf-8")
-    for table in (supported_ops, differences):
+    for table in (supported_ops, without_complex, differences):
         start, end = f"<!-- generated: {table.__name__} -->", "<!-- end -->"
         before, _ = text.split(start)
         after = re.split(end, text[len(before) :], maxsplit=1)[1]

@@ -11,8 +11,19 @@ import torch
 
 import compiled_grad as cg
 
-from .database import COMPLEX, DTYPES, ENTRIES, cases, check, compare, invalid_cases, is_refused, run_compiled
-from .differences import DIFFERENCES, WITHOUT_COMPLEX, Relaxed
+from .database import (
+    COMPLEX,
+    DTYPES,
+    ENTRIES,
+    _map,
+    cases,
+    check,
+    compare,
+    invalid_cases,
+    is_refused,
+    run_compiled,
+)
+from .differences import DIFFERENCES, Relaxed, lacks_complex
 
 FULL = os.environ.get("COMPILED_GRAD_FULL") == "1"
 CASES_IN_A_MODULE = 12
@@ -68,10 +79,23 @@ def test_complex_numbers_give_pytorchs_answer_or_are_refused(name):
             check(case)
         except Exception as error:
             error.add_note(f"in {case}")
-            is_known = Relaxed.REFUSED in case.relaxed or entry.name in WITHOUT_COMPLEX.split()
+            is_known = Relaxed.REFUSED in case.relaxed or lacks_complex(entry)
             if not (isinstance(error, cg.Error) and is_known):
                 raise
             assert Relaxed.REFUSED in case.relaxed or "complex" in error.message
+
+
+def test_where_pytorch_refuses_complex_numbers_so_do_we():
+    def as_complex(x):
+        return x * (1 + 1j) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+    accepted = set()
+    for name in ENTRIES.keys() - supporting(COMPLEX):
+        for case in cases(ENTRIES[name], torch.float32, limit=4 if FULL else 1)[:: 1 if FULL else 3]:
+            case.arguments = _map(as_complex, case.arguments)
+            has_complex = any(x.is_complex() for x in case.tensors)
+            accepted |= {name} if has_complex and not is_refused(case) and not case.expected() else set()
+    assert accepted <= {"nan_to_num", "select_scatter", "slice_scatter"}  # these have an obvious answer
 
 
 @pytest.mark.parametrize(
@@ -87,7 +111,7 @@ def spread(name):
     """A sample with gradients and, in the full run, one of another dtype."""
     entry, chosen = ENTRIES[name], []
     dtypes = [dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu")]
-    takes_complex = (FULL or not dtypes) and entry.name not in WITHOUT_COMPLEX.split()
+    takes_complex = (FULL or not dtypes) and not lacks_complex(entry)
     for dtype in dtypes[:1] + some(dtypes[1:], FULL, name) + [*COMPLEX[:takes_complex]]:
         usable = [case for case in cases(entry, dtype) if not case.relaxed & NOT_COMPARED_COMPILED]
         large = [case for case in usable if all(x.numel() > 1 for x in case.tensors[:1])] or usable

@@ -43,6 +43,7 @@ from .classification import (
     multilabel_margin_loss,
     nll_loss,
 )
+from .complexes import add_rules as _add_rules
 from .convolution import (
     conv_tbc,
     fold,
@@ -261,6 +262,7 @@ __all__ = [
     "upsample_bilinear",
     "upsample_nearest",
 ]
+_add_rules(globals())
 watch_all(globals())
 
 

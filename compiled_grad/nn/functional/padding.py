@@ -13,19 +13,11 @@ from ...ir.primitives.reductions import flip
 from ...ops.arguments import integers
 from ...ops.formats import image_order
 from ...ops.joining import Widths, concatenate, padded, split_widths
-from ...ops.pairs import joined
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """`pad` holds what to add before and after on each axis, the last axis first. A negative width cuts."""
     require_one_of("mode", mode, ("constant", "reflect", "replicate", "circular"))
-    if input.dtype.is_complex or isinstance(value, complex):
-        fills = (None, None) if value is None else (value.real, value.imag)
-        return joined(*(_pad(x, pad, mode, fill) for x, fill in zip((input.real, input.imag), fills)))
-    return _pad(input, pad, mode, value)
-
-
-def _pad(input: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Tensor:
     flat = integers([pad])
     widens = mode == "replicate" or (mode == "reflect" and len(flat) < 6)  # as PyTorch's autocast has it
     x = read(widened_on_cpu(input) if widens else input)

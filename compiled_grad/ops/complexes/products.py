@@ -16,7 +16,7 @@ from .rules import as_they_are, named, rule
 as_they_are("mm bmm mv dot vdot outer inner kron")
 
 
-def _expanded(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+def expanded(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
     """A product that is linear in each operand."""
     if not x.is_complex():
         return joined(product(x, y.real), product(x, y.imag)) if y.is_complex() else product(x, y)
@@ -29,7 +29,7 @@ def _expanded(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor)
 
 def _bilinear(name: str, x: Tensor, y: Tensor, *options: Any) -> Tensor:
     same_dtype(name, x, y)
-    return _expanded(lambda a, b: on_reals(named(name))(a, b, *options), x, y)
+    return expanded(lambda a, b: on_reals(named(name))(a, b, *options), x, y)
 
 
 rule("matmul")(lambda input, other: _bilinear("matmul", input, other))
@@ -51,7 +51,7 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
         own, *later = later
         needed = {*output, *(label for each in later for label in each)}
         kept = [label for label in dict.fromkeys(labels + own) if label in needed] if later else output
-        result, labels = _expanded(partial(_summed, [labels, own], kept), result, x), kept
+        result, labels = expanded(partial(_summed, [labels, own], kept), result, x), kept
     return result
 
 

@@ -18,7 +18,8 @@ partwise("diff", "input", "prepend", "append")
 
 @rule("sum_to_size")
 def _sum_to_size(self: Tensor, *size: Any) -> Tensor:
-    return view_as_complex(view_as_real(self).sum_to_size(*shape_of(size), 2))
+    total = view_as_complex(view_as_real(self).sum_to_size(*shape_of(size), 2))
+    return total if self.ndim else total.clone()
 
 
 @rule("any")

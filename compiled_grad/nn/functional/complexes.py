@@ -1,0 +1,38 @@
+"""The few functions here that take complex numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...core.tensor import Tensor
+from ...ops.complexes.products import expanded
+from ...ops.complexes.rules import parts
+from ...ops.gate import on_complex, on_reals, takes_complex
+from ...ops.pairs import joined
+from ...ops.products import same_dtype
+
+
+def add_rules(functions: dict[str, Any]) -> None:
+    for name in ("linear", "tanh", "sigmoid", "normalize", "l1_loss", "pairwise_distance"):
+        takes_complex(functions[name])
+    for rank in (1, 2, 3):
+        for name in (f"conv{rank}d", f"conv_transpose{rank}d"):
+            on_complex(functions[name])(_convolving(on_reals(functions[name])))
+
+    @on_complex(pad_reals := on_reals(functions["pad"]))
+    def pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
+        return joined(*(pad_reals(x, pad, mode, fill) for x, fill in zip(parts(input), parts(value))))
+
+
+def _convolving(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def rule(
+        input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **keywords: Any
+    ) -> Tensor:
+        same_dtype("a convolution", input, weight, bias)
+        result = expanded(lambda x, w: convolve(x, w, None, *args, **keywords), input, weight)
+        return (
+            result
+            if bias is None
+            else result + bias.reshape(result.shape[1 - weight.ndim], *[1] * (weight.ndim - 2))
+        )
+
+    return rule
