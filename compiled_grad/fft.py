@@ -107,6 +107,7 @@ def _family(name: str, kind: Kind, sign: int, doc: str) -> tuple[Callable[..., T
     def many(input: Tensor, s: Sizes = None, dim: Sizes = None, norm: str | None = None) -> Tensor:
         return _transform(input, s, dim, norm, kind, sign)
 
+    ways: dict[Callable[..., Tensor], tuple[str, str]]
     ways = {one: ("", "one dimension"), two: ("2", "two dimensions"), many: ("n", "any dimensions")}
     for function, (suffix, along) in ways.items():
         function.__name__ = function.__qualname__ = name + suffix

@@ -28,7 +28,8 @@ _LARGEST_TABLE = 1 << 12  # complex numbers. A stage with more turns its operand
 
 def dft(x: Value, axis: int, length: int, count: int, parts: int, sign: int, scale: float = 1.0) -> Value:
     """`scale * sum(x[j] * exp(sign * 2πi * j * k / length))` along `axis`, for each `k` below `count`."""
-    how = {"axis": axis, "length": length, "count": count, "parts": parts, "sign": sign, "scale": scale}
+    how: dict[str, Any] = {"axis": axis, "length": length, "count": count, "parts": parts}
+    how |= {"sign": sign, "scale": scale}
     if context.graph:
         result = _in_stages(x.with_step(None), **how)
     else:
@@ -40,7 +41,7 @@ def dft(x: Value, axis: int, length: int, count: int, parts: int, sign: int, sca
 def _by_numpy(x: Array, axis: int, length: int, count: int, parts: int, sign: int, scale: float) -> Array:
     numbers, half = complex_of(x) if x.shape[-1] == 2 else x[..., 0], length // 2 + 1
     if x.shape[-1] == 1 and count <= half:
-        result = np.fft.rfft(numbers, length, axis)
+        result: Array = np.fft.rfft(numbers, length, axis)
         result = result if sign < 0 else result.conj()
     elif parts == 1 and x.shape[axis] <= half:
         weights = (scale / multiplicities(x.shape[axis], length)).astype(x.dtype)

@@ -86,10 +86,9 @@ def with_common_keywords(compute: F) -> F:
         if context.anomalies and is_watched:
             return run_watched(compute.__name__, functools.partial(public, out=out), args, keywords)
         is_complex = involves_complex(args) or (keywords and involves_complex(keywords.values()))
-        run = rule_of(compute) if is_complex else compute
         if out is None:
-            return run(*args, **keywords)
-        result = without_autocast(run)(*args, **keywords)
+            return rule_of(compute)(*args, **keywords) if is_complex else compute(*args, **keywords)
+        result = (rule_of if is_complex else without_autocast)(compute)(*args, **keywords)
         for target, part in zip(out, result) if isinstance(result, tuple) else [(out, result)]:
             if target.numel() == 0:
                 target.data = target.new_empty(part.shape)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..ops.promotion import working
+from ..ir.types import float32, float64
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.types import Array, DType
@@ -37,8 +39,7 @@ def _window(
 ) -> Tensor:
     """`shape` gets each point's distance from the middle, and that of the ends."""
     M, dtype = int(integer(M)), as_dtype(dtype) or default.dtype
-    if M < 0 or not dtype.is_floating_point:
-        raise ArgumentError(f"a window needs a length of 0 or more and floats, and got {M} and {dtype.name}")
+    _require(M >= 0 and dtype in (float32, float64), "a length of 0 or more, and float32 or float64")
     reach = (M - sym) / 2
     return tensor(shape(np.arange(M) - reach, reach) if M > 1 else np.ones(M), dtype, **options)
 
@@ -102,7 +103,7 @@ def exponential(
     _require(tau > 0 and not (sym and center is not None), "a positive tau, and no center if it is symmetric")
     if center is None:
         return _window(lambda x, reach: np.exp(-abs(x) / tau), M, sym, **options)
-    return tensor(np.exp(-abs(np.arange(M) - center) / tau), **{"dtype": default.dtype} | options)
+    return _window(lambda x, reach: np.exp(-abs(x + reach - center) / tau), M, sym, **options)
 
 
 def kaiser(M: int, *, beta: float = 12.0, sym: bool = True, **options: Any) -> Tensor:
@@ -113,16 +114,24 @@ def kaiser(M: int, *, beta: float = 12.0, sym: bool = True, **options: Any) -> T
     )
 
 
-def _length(window_length: int) -> int:
-    if window_length < 0:
-        raise ProgramError(f"a window's length cannot be negative, and is {window_length}")
-    return window_length
+def _older(
+    window: Callable[..., Tensor], length: int, periodic: bool, dtype: DType | None = None, **options: Any
+) -> Tensor:
+    """The functions of the package itself also make half types."""
+    if length < 0:
+        raise ProgramError(f"a window's length cannot be negative, and is {length}")
+    dtype, requires_grad = dtype or default.dtype, options.pop("requires_grad", False)
+    return (
+        window(length, sym=not periodic, dtype=working(dtype), **options)
+        .to(dtype)
+        .requires_grad_(requires_grad)
+    )
 
 
 @function()
 def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
     """Von Hann's window."""
-    return hann(_length(window_length), sym=not periodic, **options)
+    return _older(hann, window_length, periodic, **options)
 
 
 @function()
@@ -130,22 +139,22 @@ def hamming_window(
     window_length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
 ) -> Tensor:
     """Hamming's window."""
-    return general_cosine(_length(window_length), a=[alpha, beta], sym=not periodic, **options)
+    return _older(general_cosine, window_length, periodic, a=[alpha, beta], **options)
 
 
 @function()
 def blackman_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
     """Blackman's window."""
-    return blackman(_length(window_length), sym=not periodic, **options)
+    return _older(blackman, window_length, periodic, **options)
 
 
 @function()
 def bartlett_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
     """A triangular window."""
-    return bartlett(_length(window_length), sym=not periodic, **options)
+    return _older(bartlett, window_length, periodic, **options)
 
 
 @function()
 def kaiser_window(window_length: int, periodic: bool = True, beta: float = 12.0, **options: Any) -> Tensor:
     """Kaiser's window."""
-    return kaiser(_length(window_length), beta=abs(beta), sym=not periodic, **options)
+    return _older(kaiser, window_length, periodic, beta=abs(beta), **options)

@@ -6,8 +6,12 @@ from compiled_grad.ops.formats import layout, memory_format
 
 bfloat16: DType
 bool: DType
+cdouble: DType
+cfloat: DType
 channels_last: memory_format
 channels_last_3d: memory_format
+complex128: DType
+complex64: DType
 contiguous_format: memory_format
 double: DType
 e: _float

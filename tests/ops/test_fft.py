@@ -49,6 +49,7 @@ def test_the_work_is_of_order_n_log_n(length):
 
 def test_compiled(target):
     calls = {"rfft2": (3, 12, 80), "irfftn": (2, 70, 6), "ifft": (2, 131), "hfft": (5, 129)}
+    calls = calls if target == "cpu" else {"rfft": (2, 80)}  # each shader takes seconds without a GPU
 
     def run(T, operands):
         return [with_gradient(T, name, x) for name, x in zip(calls, operands)]

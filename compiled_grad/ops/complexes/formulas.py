@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ...ir.types import bool_
 from ...core.tensor import Tensor
 from ...ir.primitives import elementwise as prim
 from ..arithmetic import where
@@ -131,7 +132,7 @@ def whole_power(z: Parts, count: int) -> Parts:
     if count < 0:
         return reciprocal(whole_power(z, -count))
     if count < 2:
-        return z if count else choose(z.real.new_ones((), dtype=bool), z.constant(1), z)
+        return z if count else choose(z.real.new_ones((), dtype=bool_), z.constant(1), z)
     half = whole_power(z, count // 2)
     return half * half * z if count % 2 else half * half
 

@@ -32,8 +32,6 @@ as_they_are("""
 partwise("cat stack", "tensors")
 partwise("flip roll repeat_interleave diag tril triu gather index_select take take_along_dim", "input")
 partwise("repeat", "self")
-partwise("masked_fill", "input", "value")
-partwise("masked_scatter", "input", "source")
 partwise("fill_ masked_fill_ index_fill_", "self", "value")
 partwise("fill_diagonal_", "self", "fill_value")
 partwise("masked_scatter_ index_copy_ put_", "self", "source")
@@ -127,6 +125,17 @@ def _where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     if condition.dtype is not bool_:
         raise ProgramError(f"where needs a boolean condition, and got {condition.dtype.name}")
     return joined(*(named("where")(condition, x, y) for x, y in zip(parts(input), parts(other))))
+
+
+def _writing_to_a_copy(name: str) -> None:
+    @rule(name)
+    def write(input: Tensor, mask: Tensor, *args: Any, **keywords: Any) -> Any:
+        copy = input.expand(broadcast_shapes(input.shape, mask.shape)).clone(memory_format=CONTIGUOUS)
+        return named(f"{name}_")(copy, mask, *args, **keywords)
+
+
+_writing_to_a_copy("masked_fill")
+_writing_to_a_copy("masked_scatter")
 
 
 @rule("copy_")

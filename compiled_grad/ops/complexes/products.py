@@ -41,7 +41,9 @@ rule("tensordot")(lambda a, b, dims=2: _bilinear("tensordot", a, b, dims))
 def _einsum(equation: str, *operands: Any) -> Tensor:
     if not isinstance(equation, str):
         raise ProgramError('einsum needs its equation first, as a string such as "ij,jk->ik"')
-    tensors = list(operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands)
+    tensors: list[Tensor] = list(
+        operands[0] if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands
+    )
     (labels, *later), output = subscripts(equation, [x.ndim for x in tensors])
     dtype = reduce(promote_types, (x.dtype for x in tensors))
     result, *others = (x.to(dtype if x.is_complex() else dtype.part) for x in tensors)
@@ -63,9 +65,9 @@ def _adding(name: str, multiply: Callable[..., Tensor]) -> None:
     @rule(name)
     def add(input: Tensor, *factors: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
         same_dtype(name, input, *factors)
-        product = weighted(alpha, multiply(*factors))
+        product: Tensor = weighted(alpha, multiply(*factors))
         start = input.expand(product.shape)
-        return product + (weighted(beta, start) if beta != 0 else 0)  # with beta 0, a NaN is ignored
+        return product.add(start, alpha=beta) if beta != 0 else product  # with beta 0, a NaN is ignored
 
 
 for _name, _product in {"addmm": "mm", "addmv": "mv", "addr": "outer", "baddbmm": "bmm"}.items():

@@ -137,9 +137,10 @@ def eig(A: Tensor, solve: Callable[[Tensor, Tensor], Tensor]) -> Eig:
     if context.graph:
         raise UnsupportedError("eig cannot be compiled or traced", help="use eigh, or call it outside")
     require_none(read(~A.isfinite()), "eig needs a matrix of finite numbers")
-    values, vectors = np.linalg.eig(array_of(A))
-    dtype = A.dtype.to_complex()
-    both = tensor(np.concatenate([vectors, values[..., None, :]], -2), dtype, device=A.device)
+    found, dtype = np.linalg.eig(array_of(A)), A.dtype.to_complex()
+    both = tensor(
+        np.concatenate([found.eigenvectors, found.eigenvalues[..., None, :]], -2), dtype, device=A.device
+    )
     both = _with_rule("eig", both, A.to(dtype), backward)
     values, vectors = both[..., -1, :].clone(), both[..., :-1, :]
     if not A.shape[-1]:
