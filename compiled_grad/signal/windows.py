@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.promotion import working
-from ..ir.types import float32, float64
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError, ProgramError
-from ..ir.types import Array, DType
+from ..ir.types import Array, DType, float32, float64
 from ..ops.arguments import integer
 from ..ops.creation import tensor
-from ..ops.promotion import as_dtype, default
+from ..ops.promotion import as_dtype, default, working
 from ..ops.registry import function
 
 __all__ = [

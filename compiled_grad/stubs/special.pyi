@@ -2,7 +2,7 @@
 
 from compiled_grad.core.tensor import Tensor
 from compiled_grad.ir.types import DType
-from typing import Any
+from typing import Any, overload
 
 def bessel_j0(input: Tensor) -> Tensor: 'The Bessel function of the first kind, of order 0.'
 def bessel_j1(input: Tensor) -> Tensor: 'The Bessel function of the first kind, of order 1.'
@@ -12,43 +12,52 @@ def chebyshev_polynomial_t(input: Any, n: Any) -> Tensor: "Chebyshev's polynomia
 def chebyshev_polynomial_u(input: Any, n: Any) -> Tensor: "Chebyshev's polynomial U of degree `n`."
 def chebyshev_polynomial_v(input: Any, n: Any) -> Tensor: "Chebyshev's polynomial V of degree `n`."
 def chebyshev_polynomial_w(input: Any, n: Any) -> Tensor: "Chebyshev's polynomial W of degree `n`."
-def digamma(input: Tensor) -> Tensor: 'The derivative of `lgamma`.'
-def erf(input: Tensor) -> Tensor: 'The error function.'
-def erfc(input: Tensor) -> Tensor: '`1 - erf(x)`, accurate for large x.'
-def erfinv(input: Tensor) -> Tensor: 'The inverse of `erf`.'
-def exp2(input: Tensor) -> Tensor: '2 to the power of each element.'
-def expit(input: Tensor) -> Tensor: '`1 / (1 + exp(-x))`.'
-def expm1(input: Tensor) -> Tensor: '`exp(x) - 1`, accurate near 0.'
-def gammainc(input: Any, other: Any) -> Tensor: 'The regularized lower incomplete gamma function.'
-def gammaincc(input: Any, other: Any) -> Tensor: '`1 - igamma(a, x)`, accurate for large x.'
-def gammaln(input: Tensor) -> Tensor: "The logarithm of the gamma function's magnitude."
+def digamma(input: Tensor, *, out: Any = None) -> Tensor: 'The derivative of `lgamma`.'
+def erf(input: Tensor, *, out: Any = None) -> Tensor: 'The error function.'
+def erfc(input: Tensor, *, out: Any = None) -> Tensor: '`1 - erf(x)`, accurate for large x.'
+def erfinv(input: Tensor, *, out: Any = None) -> Tensor: 'The inverse of `erf`.'
+def exp2(input: Tensor, *, out: Any = None) -> Tensor: '2 to the power of each element.'
+def expit(input: Tensor, *, out: Any = None) -> Tensor: '`1 / (1 + exp(-x))`.'
+def expm1(input: Tensor, *, out: Any = None) -> Tensor: '`exp(x) - 1`, accurate near 0.'
+def gammainc(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The regularized lower incomplete gamma function.'
+def gammaincc(input: Any, other: Any, *, out: Any = None) -> Tensor: '`1 - igamma(a, x)`, accurate for large x.'
+def gammaln(input: Tensor, *, out: Any = None) -> Tensor: "The logarithm of the gamma function's magnitude."
 def hermite_polynomial_h(input: Any, n: Any) -> Tensor: "The physicists' Hermite polynomial of degree `n`."
 def hermite_polynomial_he(input: Any, n: Any) -> Tensor: "The probabilists' Hermite polynomial of degree `n`."
-def i0(input: Tensor) -> Tensor: 'The modified Bessel function of the first kind, of order 0.'
+def i0(input: Tensor, *, out: Any = None) -> Tensor: 'The modified Bessel function of the first kind, of order 0.'
 def i0e(input: Tensor) -> Tensor: '`exp(-abs(x)) * i0(x)`, which does not overflow.'
 def i1(input: Tensor) -> Tensor: 'The modified Bessel function of the first kind, of order 1.'
 def i1e(input: Tensor) -> Tensor: '`exp(-abs(x)) * i1(x)`, which does not overflow.'
 def laguerre_polynomial_l(input: Any, n: Any) -> Tensor: 'The Laguerre polynomial of degree `n`.'
 def legendre_polynomial_p(input: Any, n: Any) -> Tensor: 'The Legendre polynomial of degree `n`.'
-def log1p(input: Tensor) -> Tensor: '`log(1 + x)`, accurate near 0.'
-def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor: 'The logarithm of `softmax`, without its underflow.'
-def logit(input: Tensor, eps: float | None = None) -> Tensor: '`log(x / (1 - x))`. With `eps`, x is first clamped that far inside 0 and 1.'
-def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
-def modified_bessel_i0(input: Tensor) -> Tensor: 'The modified Bessel function of the first kind, of order 0.'
+def log1p(input: Tensor, *, out: Any = None) -> Tensor: '`log(1 + x)`, accurate near 0.'
+@overload
+def log_softmax(input: Tensor, dim: int, dtype: DType | None = None, *, out: Any = None) -> Tensor: 'The logarithm of `softmax`, without its underflow.'
+@overload
+def log_softmax(input: Tensor, *, axis: int, dtype: DType | None = None, out: Any = None) -> Tensor: 'The logarithm of `softmax`, without its underflow.'
+def logit(input: Tensor, eps: float | None = None, *, out: Any = None) -> Tensor: '`log(x / (1 - x))`. With `eps`, x is first clamped that far inside 0 and 1.'
+@overload
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None, keepdims: bool = False) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
+@overload
+def logsumexp(input: Tensor, *, axis: Any, keepdims: bool = False, keepdim: bool = False, out: Any = None) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
+def modified_bessel_i0(input: Tensor, *, out: Any = None) -> Tensor: 'The modified Bessel function of the first kind, of order 0.'
 def modified_bessel_i1(input: Tensor) -> Tensor: 'The same as `i1`.'
 def modified_bessel_k0(input: Tensor) -> Tensor: 'The one of the second kind, of order 0.'
 def modified_bessel_k1(input: Tensor) -> Tensor: 'The one of the second kind, of order 1.'
-def multigammaln(input: Tensor, p: int) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
-def polygamma(n: int, input: Tensor) -> Tensor: 'The derivative of order `n` of `digamma`.'
-def psi(input: Tensor) -> Tensor: 'The derivative of `lgamma`.'
-def round(input: Tensor, *, decimals: int = 0) -> Tensor: 'To the nearest integer, or to `decimals` places. Halves go to the even one.'
+def multigammaln(input: Tensor, p: int, *, out: Any = None) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
+def polygamma(n: int, input: Tensor, *, out: Any = None) -> Tensor: 'The derivative of order `n` of `digamma`.'
+def psi(input: Tensor, *, out: Any = None) -> Tensor: 'The derivative of `lgamma`.'
+def round(input: Tensor, *, out: Any = None, decimals: int = 0) -> Tensor: 'To the nearest integer, or to `decimals` places. Halves go to the even one.'
 def scaled_modified_bessel_k0(input: Tensor) -> Tensor: '`exp(x) * modified_bessel_k0(x)`.'
 def scaled_modified_bessel_k1(input: Tensor) -> Tensor: '`exp(x) * modified_bessel_k1(x)`.'
 def shifted_chebyshev_polynomial_t(input: Any, n: Any) -> Tensor: "Chebyshev's polynomial T of degree `n`, at `2 * x - 1`."
 def shifted_chebyshev_polynomial_u(input: Any, n: Any) -> Tensor: "Chebyshev's polynomial U of degree `n`, at `2 * x - 1`."
 def shifted_chebyshev_polynomial_v(input: Any, n: Any) -> Tensor: "Chebyshev's polynomial V of degree `n`, at `2 * x - 1`."
 def shifted_chebyshev_polynomial_w(input: Any, n: Any) -> Tensor: "Chebyshev's polynomial W of degree `n`, at `2 * x - 1`."
-def sinc(input: Tensor) -> Tensor: '`sin(pi * x) / (pi * x)`, and 1 at 0.'
-def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor: '`exp(x)`, scaled to sum to 1 along `dim`.'
+def sinc(input: Tensor, *, out: Any = None) -> Tensor: '`sin(pi * x) / (pi * x)`, and 1 at 0.'
+@overload
+def softmax(input: Tensor, dim: int, dtype: DType | None = None, *, out: Any = None) -> Tensor: '`exp(x)`, scaled to sum to 1 along `dim`.'
+@overload
+def softmax(input: Tensor, *, axis: int, dtype: DType | None = None, out: Any = None) -> Tensor: '`exp(x)`, scaled to sum to 1 along `dim`.'
 def spherical_bessel_j0(input: Tensor) -> Tensor: '`sin(x) / x`, which is 1 at 0.'
-def xlogy(input: Any, other: Any) -> Tensor: '`x * log(y)`, and 0 where x is 0.'
+def xlogy(input: Any, other: Any, *, out: Any = None) -> Tensor: '`x * log(y)`, and 0 where x is 0.'

@@ -117,13 +117,13 @@ class Methods(Casts):
     def addr(self, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * outer(vec1, vec2)`.'
     def addr_(self, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: 'Like `addr`, but in place.'
     def adjoint(self) -> Tensor: 'The last two dimensions swapped, and conjugated: of a real tensor, a view.'
-    def all(self, dim: Any = None, keepdim: bool = False) -> Tensor: 'Whether no element is zero, along `dim` or overall.'
+    def all(self, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor: 'Whether no element is zero, along `dim` or overall.'
     def allclose(self, other: Tensor, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> bool: 'Whether `isclose` holds for every element, as a Python bool.'
-    def amax(self, dim: Any = None, keepdim: bool = False) -> Tensor: 'The largest values along `dim`. Ties share the gradient.'
-    def amin(self, dim: Any = None, keepdim: bool = False) -> Tensor: 'The smallest values along `dim`. Ties share the gradient.'
-    def aminmax(self, *, dim: int | None = None, keepdim: bool = False) -> Range: '`amin` and `amax` together.'
+    def amax(self, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor: 'The largest values along `dim`. Ties share the gradient.'
+    def amin(self, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor: 'The smallest values along `dim`. Ties share the gradient.'
+    def aminmax(self, *, dim: int | None = None, keepdim: bool = False, axis: int | None = None, keepdims: bool = False) -> Range: '`amin` and `amax` together.'
     def angle(self) -> Tensor: 'The angle from the positive real axis, from -pi to pi.'
-    def any(self, dim: Any = None, keepdim: bool = False) -> Tensor: 'Whether some element is not zero, along `dim` or overall.'
+    def any(self, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor: 'Whether some element is not zero, along `dim` or overall.'
     def arccos(self) -> Tensor: 'The inverse cosine, for angles in radians.'
     def arccos_(self) -> Tensor: 'Like `acos`, but in place.'
     def arccosh(self) -> Tensor: 'The inverse hyperbolic cosine.'
@@ -138,9 +138,9 @@ class Methods(Casts):
     def arctan_(self) -> Tensor: 'Like `atan`, but in place.'
     def arctanh(self) -> Tensor: 'The inverse hyperbolic tangent.'
     def arctanh_(self) -> Tensor: 'Like `atanh`, but in place.'
-    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor: 'The index of the first largest element along `dim`, or in the flattened tensor.'
-    def argmin(self, dim: int | None = None, keepdim: bool = False) -> Tensor: 'The index of the first smallest element along `dim`, or in the flattened tensor.'
-    def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor: 'The indices that sort along `dim`. Equal elements keep their order.'
+    def argmax(self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False) -> Tensor: 'The index of the first largest element along `dim`, or in the flattened tensor.'
+    def argmin(self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False) -> Tensor: 'The index of the first smallest element along `dim`, or in the flattened tensor.'
+    def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = False, axis: int = -1) -> Tensor: 'The indices that sort along `dim`. Equal elements keep their order.'
     def argwhere(self) -> Tensor: 'A row of coordinates for each element that is not zero. Under `compile`, only of a constant.'
     def as_strided(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: 'A view of the storage with any sizes, strides and offset.'
     def as_strided_(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: 'Make this tensor look at its storage with other sizes, strides and offset.'
@@ -184,7 +184,7 @@ class Methods(Casts):
     def char(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as int8: itself, if it is that already.'
     def cholesky_inverse(self, upper: bool = False) -> Tensor: 'The inverse of the matrix whose Cholesky factor this is.'
     def cholesky_solve(self, input2: Tensor, upper: bool = False) -> Tensor: 'X such that `A @ X == input`, where `input2` is the Cholesky factor of A.'
-    def chunk(self, chunks: int, dim: int = 0) -> Parts: 'Up to `chunks` views along `dim`, of one size but for the last.'
+    def chunk(self, chunks: int, dim: int = 0, *, axis: int = 0) -> Parts: 'Up to `chunks` views along `dim`, of one size but for the last.'
     def clamp(self, min: Any = None, max: Any = None) -> Tensor: 'Each element, kept between `min` and `max`.\n\nUnlike `maximum`, this passes on all of the gradient at a bound.'
     def clamp_(self, min: Any = None, max: Any = None) -> Tensor: 'Like `clamp`, but in place.'
     def clamp_max(self, max: Any) -> Tensor: 'Each element, or `max` if that is smaller.'
@@ -206,17 +206,35 @@ class Methods(Casts):
     def cos_(self) -> Tensor: 'Like `cos`, but in place.'
     def cosh(self) -> Tensor: 'The hyperbolic cosine.'
     def cosh_(self) -> Tensor: 'Like `cosh`, but in place.'
-    def count_nonzero(self, dim: Any = None) -> Tensor: 'How many elements are not zero, along `dim` or overall.'
+    def count_nonzero(self, dim: Any = None, *, axis: Any = None) -> Tensor: 'How many elements are not zero, along `dim` or overall.'
     def cov(self, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None) -> Tensor: 'The covariance matrix. Each row is a variable, and each column an observation.'
     def cpu(self, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor on the CPU: itself, if it is there.'
-    def cross(self, other: Tensor, dim: int | None = None) -> Tensor: 'The cross product. By default along the first dimension of size 3.'
+    def cross(self, other: Tensor, dim: int | None = None, *, axis: int | None = None) -> Tensor: 'The cross product. By default along the first dimension of size 3.'
     def cuda(self, device: Any = None, non_blocking: bool = False) -> Tensor: 'The tensor on the GPU: itself, if it is there.'
+    @overload
     def cummax(self, dim: int) -> Selection: 'The running maximum along `dim`, and the index where each was found.'
+    @overload
+    def cummax(self, *, axis: int) -> Selection: 'The running maximum along `dim`, and the index where each was found.'
+    @overload
     def cummin(self, dim: int) -> Selection: 'The running minimum along `dim`, and the index where each was found.'
+    @overload
+    def cummin(self, *, axis: int) -> Selection: 'The running minimum along `dim`, and the index where each was found.'
+    @overload
     def cumprod(self, dim: int, *, dtype: DType | None = None) -> Tensor: 'The running product along `dim`.'
+    @overload
+    def cumprod(self, *, axis: int, dtype: DType | None = None) -> Tensor: 'The running product along `dim`.'
+    @overload
     def cumprod_(self, dim: int, *, dtype: DType | None = None) -> Tensor: 'Like `cumprod`, but in place.'
+    @overload
+    def cumprod_(self, *, axis: int, dtype: DType | None = None) -> Tensor: 'Like `cumprod`, but in place.'
+    @overload
     def cumsum(self, dim: int, *, dtype: DType | None = None) -> Tensor: 'The running sum along `dim`.'
+    @overload
+    def cumsum(self, *, axis: int, dtype: DType | None = None) -> Tensor: 'The running sum along `dim`.'
+    @overload
     def cumsum_(self, dim: int, *, dtype: DType | None = None) -> Tensor: 'Like `cumsum`, but in place.'
+    @overload
+    def cumsum_(self, *, axis: int, dtype: DType | None = None) -> Tensor: 'Like `cumsum`, but in place.'
     def data_ptr(self) -> int: 'The address of the first element.'
     def deg2rad(self) -> Tensor: 'Degrees as radians.'
     def deg2rad_(self) -> Tensor: 'Like `deg2rad`, but in place.'
@@ -230,7 +248,7 @@ class Methods(Casts):
     def diagflat(self, offset: int = 0) -> Tensor: 'A matrix whose diagonal is all the elements of `input`.'
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor: 'A view of the diagonals of two dimensions, which become one last dimension.'
     def diagonal_scatter(self, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor: 'A copy with `src` in the place of its `diagonal`.'
-    def diff(self, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor: 'Each element less the one before it along `dim`, `n` times over.'
+    def diff(self, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None, *, axis: int = -1) -> Tensor: 'Each element less the one before it along `dim`, `n` times over.'
     def digamma(self) -> Tensor: 'The derivative of `lgamma`.'
     def digamma_(self) -> Tensor: 'Like `digamma`, but in place.'
     def dim(self) -> int: 'The number of dimensions.'
@@ -353,7 +371,7 @@ class Methods(Casts):
     @property
     def itemsize(self) -> int: 'The bytes of one element.'
     def kron(self, other: Tensor) -> Tensor: 'The Kronecker product: a copy of `other` for each element of `input`, scaled by it.'
-    def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False) -> Selection: 'The `k`-th smallest values along `dim`, counted from 1, and their indices.'
+    def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False, *, axis: int = -1, keepdims: bool = False) -> Selection: 'The `k`-th smallest values along `dim`, counted from 1, and their indices.'
     layout: _layout
     def lcm(self, other: Any) -> Tensor: 'The least common multiple.'
     def lcm_(self, other: Any) -> Tensor: 'Like `lcm`, but in place.'
@@ -378,10 +396,16 @@ class Methods(Casts):
     def log2_(self) -> Tensor: 'Like `log2`, but in place.'
     def log_(self) -> Tensor: 'Like `log`, but in place.'
     def log_normal_(self, mean: float = 1, std: float = 2, *, generator: Any = None) -> Tensor: 'Fill with draws whose logarithms have this mean and standard deviation.'
+    @overload
     def log_softmax(self, dim: int, dtype: DType | None = None) -> Tensor: 'The logarithm of `softmax`, without its underflow.'
+    @overload
+    def log_softmax(self, *, axis: int, dtype: DType | None = None) -> Tensor: 'The logarithm of `softmax`, without its underflow.'
     def logaddexp(self, other: Any) -> Tensor: '`log(exp(x) + exp(y))`, without its overflow.'
     def logaddexp2(self, other: Any) -> Tensor: '`log2(2**x + 2**y)`, without its overflow.'
+    @overload
     def logcumsumexp(self, dim: int) -> Tensor: '`log(cumsum(exp(x)))` along `dim`, without its overflow.'
+    @overload
+    def logcumsumexp(self, *, axis: int) -> Tensor: '`log(cumsum(exp(x)))` along `dim`, without its overflow.'
     def logdet(self) -> Tensor: 'The logarithm of each determinant, which is NaN for a negative one.'
     def logical_and(self, *operands: Tensor) -> Tensor: 'The elementwise AND, where all but zero counts as true.'
     def logical_and_(self, *operands: Tensor) -> Tensor: 'Like `logical_and`, but in place.'
@@ -393,7 +417,10 @@ class Methods(Casts):
     def logical_xor_(self, *operands: Tensor) -> Tensor: 'Like `logical_xor`, but in place.'
     def logit(self, eps: float | None = None) -> Tensor: '`log(x / (1 - x))`. With `eps`, x is first clamped that far inside 0 and 1.'
     def logit_(self, eps: float | None = None) -> Tensor: 'Like `logit`, but in place.'
-    def logsumexp(self, dim: Any, keepdim: bool = False) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
+    @overload
+    def logsumexp(self, dim: Any, keepdim: bool = False, *, keepdims: bool = False) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
+    @overload
+    def logsumexp(self, *, axis: Any, keepdims: bool = False, keepdim: bool = False) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
     def long(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as int64: itself, if it is that already.'
     def lt(self, other: Any) -> Tensor: 'Where `input < other`.'
     def lt_(self, other: Any) -> Tensor: 'Like `lt`, but in place.'
@@ -413,19 +440,25 @@ class Methods(Casts):
     @overload
     def max(self, *, other: Tensor | None = None) -> Tensor: 'The maximum. Of all the elements, along a dimension with the indices, or of two tensors.'
     @overload
-    def max(self, dim: int, keepdim: bool = False) -> Selection: 'The maximum. Of all the elements, along a dimension with the indices, or of two tensors.'
+    def max(self, dim: int, keepdim: bool = False, *, keepdims: bool = False) -> Selection: 'The maximum. Of all the elements, along a dimension with the indices, or of two tensors.'
+    @overload
+    def max(self, *, axis: int, keepdims: bool = False, keepdim: bool = False) -> Selection: 'The maximum. Of all the elements, along a dimension with the indices, or of two tensors.'
     @overload
     def max(self, other: Tensor, /) -> Tensor: 'The maximum. Of all the elements, along a dimension with the indices, or of two tensors.'
     def maximum(self, other: Any) -> Tensor: 'The larger of each pair. A NaN wins.'
-    def mean(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor: 'The mean along `dim`, or of all elements.'
+    def mean(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The mean along `dim`, or of all elements.'
     @overload
     def median(self) -> Tensor: 'The lower of the two middle elements.'
     @overload
-    def median(self, dim: int, keepdim: bool = False) -> Selection: 'The lower of the two middle elements.'
+    def median(self, dim: int, keepdim: bool = False, *, keepdims: bool = False) -> Selection: 'The lower of the two middle elements.'
+    @overload
+    def median(self, *, axis: int, keepdims: bool = False, keepdim: bool = False) -> Selection: 'The lower of the two middle elements.'
     @overload
     def min(self, *, other: Tensor | None = None) -> Tensor: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
     @overload
-    def min(self, dim: int, keepdim: bool = False) -> Selection: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
+    def min(self, dim: int, keepdim: bool = False, *, keepdims: bool = False) -> Selection: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
+    @overload
+    def min(self, *, axis: int, keepdims: bool = False, keepdim: bool = False) -> Selection: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
     @overload
     def min(self, other: Tensor, /) -> Tensor: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
     def minimum(self, other: Any) -> Tensor: 'The smaller of each pair. A NaN wins.'
@@ -443,13 +476,15 @@ class Methods(Casts):
     def mvlgamma_(self, p: int) -> Tensor: 'Like `mvlgamma`, but in place.'
     def nan_to_num(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor: 'Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers.'
     def nan_to_num_(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor: 'Like `nan_to_num`, but in place.'
-    def nanmean(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor: 'Like `mean`, but NaNs are left out.'
+    def nanmean(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `mean`, but NaNs are left out.'
     @overload
     def nanmedian(self) -> Tensor: 'Like `median`, but NaNs are left out.'
     @overload
-    def nanmedian(self, dim: int, keepdim: bool = False) -> Selection: 'Like `median`, but NaNs are left out.'
-    def nanquantile(self, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = 'linear') -> Tensor: 'Like `quantile`, but NaNs are left out.'
-    def nansum(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor: 'Like `sum`, but NaNs count as zero.'
+    def nanmedian(self, dim: int, keepdim: bool = False, *, keepdims: bool = False) -> Selection: 'Like `median`, but NaNs are left out.'
+    @overload
+    def nanmedian(self, *, axis: int, keepdims: bool = False, keepdim: bool = False) -> Selection: 'Like `median`, but NaNs are left out.'
+    def nanquantile(self, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = 'linear', axis: int | None = None, keepdims: bool = False) -> Tensor: 'Like `quantile`, but NaNs are left out.'
+    def nansum(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `sum`, but NaNs count as zero.'
     def narrow(self, dim: int, start: Any, length: int) -> Tensor: 'A view of `length` slices along `dim`, from `start`.'
     @property
     def nbytes(self) -> int: 'The bytes of its elements.'
@@ -474,7 +509,7 @@ class Methods(Casts):
     @overload
     def nonzero(self, *, as_tuple: bool) -> Tensor | tuple[Tensor, ...]: 'Like `argwhere`, or with `as_tuple`, a vector for each dimension.'
     def nonzero_static(self, *, size: int, fill_value: int = -1) -> Tensor: '`nonzero` with a fixed number of rows, which a compiled function can use.'
-    def norm(self, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor: 'The `p`-norm along `dim`, or of all elements.'
+    def norm(self, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The `p`-norm along `dim`, or of all elements.'
     def normal_(self, mean: float = 0, std: float = 1, *, generator: Any = None) -> Tensor: 'Fill with draws from a normal distribution.'
     def not_equal(self, other: Any) -> Tensor: 'Where `input != other`.'
     def not_equal_(self, other: Any) -> Tensor: 'Like `ne`, but in place.'
@@ -489,10 +524,10 @@ class Methods(Casts):
     def positive(self) -> Tensor: 'The tensor itself.'
     def pow(self, exponent: Any) -> Tensor: 'Each element to the power `exponent`.'
     def pow_(self, exponent: Any) -> Tensor: 'Like `pow`, but in place.'
-    def prod(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor: 'The product along `dim`, or of all elements.'
+    def prod(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The product along `dim`, or of all elements.'
     def put(self, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor: 'Like `put_`, but on a copy, which it returns.'
     def put_(self, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor: "Write the source's elements at the given positions.\n\nThe index counts the elements in row-major order."
-    def quantile(self, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = 'linear') -> Tensor: 'The values below which the fractions `q` of the elements lie.'
+    def quantile(self, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = 'linear', axis: int | None = None, keepdims: bool = False) -> Tensor: 'The values below which the fractions `q` of the elements lie.'
     def rad2deg(self) -> Tensor: 'Radians as degrees.'
     def rad2deg_(self) -> Tensor: 'Like `rad2deg`, but in place.'
     def random_(self, *bounds: Any, to: int | None = None, generator: Any = None) -> Tensor: '`random_(to)` or `random_(from, to)`. By default, as far as the dtype holds every integer.'
@@ -510,7 +545,7 @@ class Methods(Casts):
     def renorm(self, p: float, dim: int, maxnorm: float) -> Tensor: 'Scale down each slice along `dim` whose `p`-norm is over `maxnorm`.'
     def renorm_(self, p: float, dim: int, maxnorm: float) -> Tensor: 'Like `renorm`, but in place.'
     def repeat(self, *counts: Any, repeats: Any = None) -> Tensor: 'Copies of the whole tensor, so many times along each dimension.'
-    def repeat_interleave(self, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None) -> Tensor: 'Repeat each element, or each slice along `dim`, next to itself.'
+    def repeat_interleave(self, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None, axis: int | None = None) -> Tensor: 'Repeat each element, or each slice along `dim`, next to itself.'
     def reshape(self, *size: Any, shape: Any = None) -> Tensor: 'The elements in another shape, in which one size may be -1: a view if the strides allow.'
     def reshape_as(self, other: Tensor) -> Tensor: '`reshape` to the shape of another tensor.'
     def resolve_conj(self) -> Tensor: 'The tensor itself: no conjugate or negation is ever left for later.'
@@ -545,33 +580,40 @@ class Methods(Casts):
     def sinh(self) -> Tensor: 'The hyperbolic sine.'
     def sinh_(self) -> Tensor: 'Like `sinh`, but in place.'
     @overload
-    def size(self, dim: None = None) -> Size: 'The shape, or the size of one dimension.'
+    def size(self, dim: None = None, *, axis: None = None) -> Size: 'The shape, or the size of one dimension.'
     @overload
     def size(self, dim: int) -> int: 'The shape, or the size of one dimension.'
-    def slice_scatter(self, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor: 'A copy with `src` in the place of a range of slices along `dim`.'
+    @overload
+    def size(self, *, axis: int) -> int: 'The shape, or the size of one dimension.'
+    def slice_scatter(self, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1, *, axis: int = 0) -> Tensor: 'A copy with `src` in the place of a range of slices along `dim`.'
     def slogdet(self) -> SignedLog: 'The sign of each determinant, and the logarithm of its magnitude.'
+    @overload
     def softmax(self, dim: int, dtype: DType | None = None) -> Tensor: '`exp(x)`, scaled to sum to 1 along `dim`.'
-    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Selection: 'The sorted values along `dim`, and their indices. It is stable, and NaN counts as largest.'
-    def split(self, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None) -> Parts: 'Views along `dim`, of one size or of several. The method calls its argument `split_size`.'
-    def split_with_sizes(self, split_sizes: Sequence[int], dim: int = 0) -> Parts: 'Views of the given sizes, one after another along `dim`.'
+    @overload
+    def softmax(self, *, axis: int, dtype: DType | None = None) -> Tensor: '`exp(x)`, scaled to sum to 1 along `dim`.'
+    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool | None = None, axis: int = -1) -> Selection: 'The sorted values along `dim`, and their indices. It is stable, and NaN counts as largest.'
+    def split(self, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None, axis: int = 0) -> Parts: 'Views along `dim`, of one size or of several. The method calls its argument `split_size`.'
+    def split_with_sizes(self, split_sizes: Sequence[int], dim: int = 0, *, axis: int = 0) -> Parts: 'Views of the given sizes, one after another along `dim`.'
     def sqrt(self) -> Tensor: 'The square root.'
     def sqrt_(self) -> Tensor: 'Like `sqrt`, but in place.'
     def square(self) -> Tensor: 'Each element times itself.'
     def square_(self) -> Tensor: 'Like `square`, but in place.'
-    def squeeze(self, *dims: Any, dim: Any = None) -> Tensor: 'A view without the dimensions of size 1: all, or those among `dim`.'
+    def squeeze(self, *dims: Any, dim: Any = None, axis: Any = None) -> Tensor: 'A view without the dimensions of size 1: all, or those among `dim`.'
     def squeeze_(self, *dims: Any, dim: Any = None) -> Tensor: 'Like `squeeze`, but this tensor itself becomes the view.'
-    def std(self, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None) -> Tensor: 'The square root of `var`.'
+    def std(self, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The square root of `var`.'
     def stft(self, n_fft: int, hop_length: int | None = None, win_length: int | None = None, window: Tensor | None = None, center: bool = True, pad_mode: str = 'reflect', normalized: bool = False, onesided: bool | None = None, return_complex: bool | None = None, align_to_window: bool | None = None) -> Tensor: 'The spectra of overlapping frames of a signal, or of a batch of them: by frequency, then by frame.'
     def storage_offset(self) -> int: 'Where the first element lies in the storage, counted in elements.'
     @overload
-    def stride(self, dim: None = None) -> tuple[int, ...]: 'How many elements of the storage lie between neighbours, for each dimension or for one.'
+    def stride(self, dim: None = None, *, axis: None = None) -> tuple[int, ...]: 'How many elements of the storage lie between neighbours, for each dimension or for one.'
     @overload
     def stride(self, dim: int) -> int: 'How many elements of the storage lie between neighbours, for each dimension or for one.'
+    @overload
+    def stride(self, *, axis: int) -> int: 'How many elements of the storage lie between neighbours, for each dimension or for one.'
     def sub(self, other: Any, *, alpha: Any = 1) -> Tensor: '`input - alpha * other`.'
     def sub_(self, other: Any, *, alpha: Any = 1) -> Tensor: 'Like `sub`, but in place.'
     def subtract(self, other: Any, *, alpha: Any = 1) -> Tensor: '`input - alpha * other`.'
     def subtract_(self, other: Any, *, alpha: Any = 1) -> Tensor: 'Like `sub`, but in place.'
-    def sum(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor: 'The sum along `dim`, or of all elements. Integers and booleans give int64.'
+    def sum(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The sum along `dim`, or of all elements. Integers and booleans give int64.'
     def sum_to_size(self, *size: Any) -> Tensor: 'Sum over the dimensions along which `size` would broadcast to this shape.'
     def svd(self, some: bool = True, compute_uv: bool = True) -> USV: '`linalg.svd`, with V in place of its transpose. `some` is the opposite of `full_matrices`.'
     def swapaxes(self, dim0: int, dim1: int) -> Tensor: 'A view with two dimensions swapped.'
@@ -581,16 +623,16 @@ class Methods(Casts):
     def t(self) -> Tensor: "A matrix's transpose, as a view."
     def t_(self) -> Tensor: 'Like `t`, but this tensor itself becomes the view.'
     def take(self, index: Tensor) -> Tensor: 'The elements at positions in the flattened tensor.'
-    def take_along_dim(self, indices: Tensor, dim: int | None = None) -> Tensor: 'Like `gather`, but the other dimensions broadcast. It suits the indices of `argsort`.'
+    def take_along_dim(self, indices: Tensor, dim: int | None = None, *, axis: int | None = None) -> Tensor: 'Like `gather`, but the other dimensions broadcast. It suits the indices of `argsort`.'
     def tan(self) -> Tensor: 'The tangent, for angles in radians.'
     def tan_(self) -> Tensor: 'Like `tan`, but in place.'
     def tanh(self) -> Tensor: 'The hyperbolic tangent.'
     def tanh_(self) -> Tensor: 'Like `tanh`, but in place.'
-    def tensor_split(self, indices_or_sections: Any, dim: int = 0) -> Parts: 'Into a number of parts that are as equal as they can be, or at the given positions.'
+    def tensor_split(self, indices_or_sections: Any, dim: int = 0, *, axis: int = 0) -> Parts: 'Into a number of parts that are as equal as they can be, or at the given positions.'
     def tile(self, *counts: Any, dims: Any = None) -> Tensor: 'Like `repeat`, but leading dimensions may be left out.'
     def to(self, *targets: Any, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'Convert or move, if need be.\n\nTakes a dtype, a device, both, or a tensor to match, and after those `non_blocking` and `copy`.'
     def tolist(self) -> Any: 'The elements as nested lists of Python numbers.'
-    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selection: 'The `k` largest values along `dim`, or smallest, and their indices.'
+    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, axis: int = -1) -> Selection: 'The `k` largest values along `dim`, or smallest, and their indices.'
     def trace(self) -> Tensor: 'Only a method: `compiled_grad.trace` also traces a function, and calls this for a tensor.'
     def transpose(self, dim0: int, dim1: int) -> Tensor: 'A view with two dimensions swapped.'
     def transpose_(self, dim0: int, dim1: int) -> Tensor: 'Like `transpose`, but this tensor itself becomes the view.'
@@ -603,15 +645,18 @@ class Methods(Casts):
     def trunc(self) -> Tensor: 'Rounded towards zero.'
     def trunc_(self) -> Tensor: 'Like `trunc`, but in place.'
     def type_as(self, other: Tensor) -> Tensor: 'The tensor in the dtype, and on the device, of another.'
-    def unbind(self, dim: int = 0) -> Parts: 'A view of each slice along `dim`, without that dimension.'
+    def unbind(self, dim: int = 0, *, axis: int = 0) -> Parts: 'A view of each slice along `dim`, without that dimension.'
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Tensor: 'A view with one dimension split into several.'
     def unfold(self, dimension: int, size: int, step: int) -> Tensor: 'A view of the windows of `size` along a dimension, `step` apart, in a new last dimension.'
     def uniform_(self, start: float = 0, /, to: float = 1, *, generator: Any = None) -> Tensor: 'Fill with uniform draws, by default from 0 up to 1.'
-    def unique(self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None) -> Tensor | Any: 'The distinct elements. Always sorted, which `sorted=False` allows too.'
-    def unique_consecutive(self, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None) -> Tensor | Any: 'The first element of each run of equal ones.'
+    def unique(self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None, *, axis: int | None = None) -> Tensor | Any: 'The distinct elements. Always sorted, which `sorted=False` allows too.'
+    def unique_consecutive(self, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None, *, axis: int | None = None) -> Tensor | Any: 'The first element of each run of equal ones.'
+    @overload
     def unsqueeze(self, dim: int) -> Tensor: 'A view with a new dimension of size 1.'
+    @overload
+    def unsqueeze(self, *, axis: int) -> Tensor: 'A view with a new dimension of size 1.'
     def unsqueeze_(self, dim: int) -> Tensor: 'Like `unsqueeze`, but this tensor itself becomes the view.'
-    def var(self, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None) -> Tensor: 'The variance along `dim`. The count is lessened by `correction`, by default 1.'
+    def var(self, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The variance along `dim`. The count is lessened by `correction`, by default 1.'
     def vdot(self, other: Tensor) -> Tensor: '`dot`, with the conjugates of the first vector.'
     def view(self, *sizes: Any, size: Any = None, dtype: DType | None = None) -> Tensor: 'Like `reshape`, but it raises where that would copy.'
     def view_as(self, other: Tensor) -> Tensor: '`view` in the shape of another tensor.'

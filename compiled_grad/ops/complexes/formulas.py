@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ...ir.types import bool_
 from ...core.tensor import Tensor
 from ...ir.primitives import elementwise as prim
+from ...ir.types import bool_
 from ..arithmetic import where
 from ..pointwise import pointwise
 
