@@ -18,10 +18,7 @@ def test_every_core_op_is_covered():
     ops = (getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names)
     core = [op for op in ops if torch.Tag.core in op.tags]
     assert len(core) > 180
-    assert {op.__name__ for op in core if not (aten.find(op) or aten.decomposition(op))} == {
-        "_fft_c2r.default",
-        "_fft_r2c.default",
-    }
+    assert {op.__name__ for op in core if not (aten.find(op) or aten.decomposition(op))} == set()
 
 
 def indexed(x):
