@@ -26,7 +26,7 @@ class Casts:
     def type(self, dtype: DType | str | builtins.type, non_blocking: _bool = False) -> Tensor: "With an argument a cast, and without one the name of the tensor's class."
 class Methods(Casts):
     @property
-    def H(self) -> Tensor: "A matrix's transpose, as a view."
+    def H(self) -> Tensor: "A matrix's conjugate transpose: of a real one, a view."
     @property
     def T(self) -> Tensor: 'A view with the dimensions in reverse order.'
     def __abs__(self) -> Tensor: 'The magnitude.'
@@ -34,6 +34,7 @@ class Methods(Casts):
     def __and__(self, other: Any) -> Tensor: "The operator's op, with this tensor on the left."
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array: ...
     def __bool__(self) -> bool: ...
+    def __complex__(self) -> complex: ...
     def __contains__(self, element: Any) -> bool: 'Whether some element equals this one.'
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor: ...
     def __dlpack__(self, **options: Any) -> Any: ...
@@ -115,12 +116,13 @@ class Methods(Casts):
     def addmv_(self, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: 'Like `addmv`, but in place.'
     def addr(self, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * outer(vec1, vec2)`.'
     def addr_(self, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: 'Like `addr`, but in place.'
-    def adjoint(self) -> Tensor: 'A view with the last two dimensions swapped.'
+    def adjoint(self) -> Tensor: 'The last two dimensions swapped, and conjugated: of a real tensor, a view.'
     def all(self, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor: 'Whether no element is zero, along `dim` or overall.'
     def allclose(self, other: Tensor, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> bool: 'Whether `isclose` holds for every element, as a Python bool.'
     def amax(self, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor: 'The largest values along `dim`. Ties share the gradient.'
     def amin(self, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor: 'The smallest values along `dim`. Ties share the gradient.'
     def aminmax(self, *, dim: int | None = None, keepdim: bool = False, axis: int | None = None, keepdims: bool = False) -> Range: '`amin` and `amax` together.'
+    def angle(self) -> Tensor: 'The angle from the positive real axis, from -pi to pi.'
     def any(self, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor: 'Whether some element is not zero, along `dim` or overall.'
     def arccos(self) -> Tensor: 'The inverse cosine, for angles in radians.'
     def arccos_(self) -> Tensor: 'Like `acos`, but in place.'
@@ -175,8 +177,10 @@ class Methods(Casts):
     def broadcast_to(self, size: Any) -> Tensor: 'A view that repeats the tensor to fill a shape.'
     def byte(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as uint8: itself, if it is that already.'
     def cauchy_(self, median: float = 0, sigma: float = 1, *, generator: Any = None) -> Tensor: 'Fill with draws from a Cauchy distribution.'
+    def cdouble(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as complex128: itself, if it is that already.'
     def ceil(self) -> Tensor: 'Rounded up.'
     def ceil_(self) -> Tensor: 'Like `ceil`, but in place.'
+    def cfloat(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as complex64: itself, if it is that already.'
     def char(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as int8: itself, if it is that already.'
     def cholesky_inverse(self, upper: bool = False) -> Tensor: 'The inverse of the matrix whose Cholesky factor this is.'
     def cholesky_solve(self, input2: Tensor, upper: bool = False) -> Tensor: 'X such that `A @ X == input`, where `input2` is the Cholesky factor of A.'
@@ -190,7 +194,9 @@ class Methods(Casts):
     def clip(self, min: Any = None, max: Any = None) -> Tensor: 'Each element, kept between `min` and `max`.\n\nUnlike `maximum`, this passes on all of the gradient at a bound.'
     def clip_(self, min: Any = None, max: Any = None) -> Tensor: 'Like `clamp`, but in place.'
     def clone(self, *, memory_format: formats.memory_format | None = None) -> Tensor: 'A copy in memory of its own. Gradients flow back through it.'
-    def conj(self) -> Tensor: 'There are no complex numbers, so this is the tensor itself.'
+    def conj(self) -> Tensor: 'The conjugates, as a copy. Of a real tensor, that is itself.'
+    def conj_physical(self) -> Tensor: 'The conjugates, as a copy. Of a real tensor, that is itself.'
+    def conj_physical_(self) -> Tensor: 'Like `conj`, but in place.'
     def contiguous(self, memory_format: Any = ...) -> Tensor: 'The tensor itself if it lies in this order in memory, and otherwise a copy that does.'
     def copy_(self, src: Any, non_blocking: bool = False) -> Tensor: 'Write the elements of `src`, broadcast and cast, into this tensor.'
     def copysign(self, other: Any) -> Tensor: 'The magnitude of `input` with the sign of `other`.'
@@ -320,6 +326,8 @@ class Methods(Casts):
     def igamma_(self, other: Any) -> Tensor: 'Like `igamma`, but in place.'
     def igammac(self, other: Any) -> Tensor: '`1 - igamma(a, x)`, accurate for large x.'
     def igammac_(self, other: Any) -> Tensor: 'Like `igammac`, but in place.'
+    @property
+    def imag(self) -> Tensor: 'A view of the imaginary parts.'
     def index_add(self, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor: 'Like `index_add_`, but on a copy, which it returns.'
     def index_add_(self, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor: 'Add `alpha` times each slice of `source` to the slice along `dim` that `index` names.'
     def index_copy(self, dim: int, index: Tensor, source: Tensor) -> Tensor: 'Like `index_copy_`, but on a copy, which it returns.'
@@ -333,7 +341,8 @@ class Methods(Casts):
     def index_select(self, dim: int, index: Tensor) -> Tensor: 'The slices along `dim` at a vector of indices.'
     def inner(self, other: Tensor) -> Tensor: 'The dot products along the last dimensions, for every pair of rows.'
     def inverse(self) -> Tensor: 'The inverse of each square matrix.'
-    def is_complex(self) -> bool: 'Always False.'
+    def is_complex(self) -> bool: 'Whether the dtype is complex64 or complex128.'
+    def is_conj(self) -> bool: 'False: no conjugate or negation is ever left for later.'
     def is_contiguous(self, memory_format: Any = ...) -> bool: 'Whether the elements lie in order in memory, without gaps.'
     @property
     def is_cpu(self) -> bool: 'Whether it is on cpu.'
@@ -342,6 +351,7 @@ class Methods(Casts):
     def is_floating_point(self) -> bool: 'Whether the dtype is one of the four kinds of float.'
     is_meta: bool
     is_mps: bool
+    def is_neg(self) -> bool: 'False: no conjugate or negation is ever left for later.'
     is_nested: bool
     is_quantized: bool
     is_sparse: bool
@@ -355,6 +365,8 @@ class Methods(Casts):
     def isnan(self) -> Tensor: 'Where an element is NaN.'
     def isneginf(self) -> Tensor: 'Where an element is minus infinity.'
     def isposinf(self) -> Tensor: 'Where an element is plus infinity.'
+    def isreal(self) -> Tensor: 'Where the imaginary part is 0.'
+    def istft(self, n_fft: int, hop_length: int | None = None, win_length: int | None = None, window: Tensor | None = None, center: bool = True, normalized: bool = False, onesided: bool | None = None, length: int | None = None, return_complex: bool = False) -> Tensor: 'The signal whose `stft` is nearest to this.'
     def item(self) -> Any: "The only element, as a Python number. A compiled function can read a constant's, and test any other."
     @property
     def itemsize(self) -> int: 'The bytes of one element.'
@@ -414,7 +426,7 @@ class Methods(Casts):
     def lt_(self, other: Any) -> Tensor: 'Like `lt`, but in place.'
     def lu_solve(self, LU_data: Tensor, LU_pivots: Tensor) -> Tensor: '`linalg.lu_solve`, with the right-hand side first.'
     @property
-    def mH(self) -> Tensor: 'A view with the last two dimensions swapped.'
+    def mH(self) -> Tensor: 'The last two dimensions swapped, and conjugated: of a real tensor, a view.'
     @property
     def mT(self) -> Tensor: 'A view with the last two dimensions swapped.'
     def masked_fill(self, mask: Tensor, value: Any) -> Tensor: 'A copy with `value` where the mask is true.'
@@ -521,7 +533,7 @@ class Methods(Casts):
     def random_(self, *bounds: Any, to: int | None = None, generator: Any = None) -> Tensor: '`random_(to)` or `random_(from, to)`. By default, as far as the dtype holds every integer.'
     def ravel(self) -> Tensor: 'The elements as a contiguous vector: a view if they lie that way.'
     @property
-    def real(self) -> Tensor: 'There are no complex numbers, so this is the tensor itself.'
+    def real(self) -> Tensor: 'A view of the real parts. Of a real tensor, that is itself.'
     def reciprocal(self) -> Tensor: '`1 / x`.'
     def reciprocal_(self) -> Tensor: 'Like `reciprocal`, but in place.'
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle: "Call `hook` with this tensor's gradient in each backward. It may return a replacement."
@@ -536,7 +548,8 @@ class Methods(Casts):
     def repeat_interleave(self, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None, axis: int | None = None) -> Tensor: 'Repeat each element, or each slice along `dim`, next to itself.'
     def reshape(self, *size: Any, shape: Any = None) -> Tensor: 'The elements in another shape, in which one size may be -1: a view if the strides allow.'
     def reshape_as(self, other: Tensor) -> Tensor: '`reshape` to the shape of another tensor.'
-    def resolve_conj(self) -> Tensor: 'There are no complex numbers, so this is the tensor itself.'
+    def resolve_conj(self) -> Tensor: 'The tensor itself: no conjugate or negation is ever left for later.'
+    def resolve_neg(self) -> Tensor: 'The tensor itself: no conjugate or negation is ever left for later.'
     def retain_grad(self) -> None: 'Does nothing: every tensor that the program still holds gets its `.grad`.'
     def roll(self, shifts: Any, dims: Any = ()) -> Tensor: 'Shift along `dims`. What leaves at one end comes back at the other.'
     def rot90(self, k: int = 1, dims: Any = (0, 1)) -> Tensor: 'Turn by `k` right angles, from the first of `dims` towards the second.'
@@ -552,8 +565,8 @@ class Methods(Casts):
     def scatter_reduce_(self, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Tensor: 'Like `scatter_`, but values combine by "sum", "mean", "amax" or "amin".'
     def select(self, dim: int, index: Any) -> Tensor: 'A view of one slice along `dim`, without that dimension.'
     def select_scatter(self, src: Tensor, dim: int, index: int) -> Tensor: 'A copy with `src` in the place of one slice along `dim`.'
-    def sgn(self) -> Tensor: '-1, 0 or 1, by the sign.'
-    def sgn_(self) -> Tensor: 'Like `sign`, but in place.'
+    def sgn(self) -> Tensor: '`x / abs(x)`, and 0 at 0.'
+    def sgn_(self) -> Tensor: 'Like `sgn`, but in place.'
     def short(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as int16: itself, if it is that already.'
     def sigmoid(self) -> Tensor: '`1 / (1 + exp(-x))`.'
     def sigmoid_(self) -> Tensor: 'Like `sigmoid`, but in place.'
@@ -588,6 +601,7 @@ class Methods(Casts):
     def squeeze(self, *dims: Any, dim: Any = None, axis: Any = None) -> Tensor: 'A view without the dimensions of size 1: all, or those among `dim`.'
     def squeeze_(self, *dims: Any, dim: Any = None) -> Tensor: 'Like `squeeze`, but this tensor itself becomes the view.'
     def std(self, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The square root of `var`.'
+    def stft(self, n_fft: int, hop_length: int | None = None, win_length: int | None = None, window: Tensor | None = None, center: bool = True, pad_mode: str = 'reflect', normalized: bool = False, onesided: bool | None = None, return_complex: bool | None = None, align_to_window: bool | None = None) -> Tensor: 'The spectra of overlapping frames of a signal, or of a batch of them: by frequency, then by frame.'
     def storage_offset(self) -> int: 'Where the first element lies in the storage, counted in elements.'
     @overload
     def stride(self, dim: None = None, *, axis: None = None) -> tuple[int, ...]: 'How many elements of the storage lie between neighbours, for each dimension or for one.'
@@ -643,7 +657,7 @@ class Methods(Casts):
     def unsqueeze(self, *, axis: int) -> Tensor: 'A view with a new dimension of size 1.'
     def unsqueeze_(self, dim: int) -> Tensor: 'Like `unsqueeze`, but this tensor itself becomes the view.'
     def var(self, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The variance along `dim`. The count is lessened by `correction`, by default 1.'
-    def vdot(self, tensor: Tensor) -> Tensor: "The sum of the products of two vectors' elements."
+    def vdot(self, other: Tensor) -> Tensor: '`dot`, with the conjugates of the first vector.'
     def view(self, *sizes: Any, size: Any = None, dtype: DType | None = None) -> Tensor: 'Like `reshape`, but it raises where that would copy.'
     def view_as(self, other: Tensor) -> Tensor: '`view` in the shape of another tensor.'
     def vsplit(self, indices_or_sections: Any) -> Parts: '`tensor_split` along dimension 0.'
