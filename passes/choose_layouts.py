@@ -146,7 +146,7 @@ class _Chooser(Rewriter):
             order = _common_order(args)
             return self._in_order(order, "sum", [self._in_order(order, "mul", args, {})], {"axes": axes})
         if self.target.is_gpu:  # its kernel takes any strides
-            return self.add("contract", *args, axes=axes, **widening)
+            return self.add("contract", *self._with_one_depth(args, axes), axes=axes, **widening)
         if form.kind == "sum":
             return self._sum_of_vectors([self.expand(arg, shape) for arg in wide], axes, form.axis)
         vectors, scalars = layouts[form.side], layouts[1 - form.side]
@@ -170,6 +170,17 @@ class _Chooser(Rewriter):
             if _crowds_the_cache(layout_of(left), axes, estimate(shape[form.axis])):
                 left = self._copy(left, tuple(range(len(shape))))
         return self.permute(self.add("contract", left, right, axes=axes, **widening), inverse_order(order))
+
+    def _with_one_depth(self, args: list[Node], axes: tuple[int, ...]) -> list[Node]:
+        """Copy a much smaller operand, such as a convolution's weight, in the order of the other's depth."""
+        small, large = sorted(args, key=lambda x: estimate(layout_of(x).unexpand().size))
+        layout, other = layout_of(small).unexpand(), layout_of(large).unexpand()
+        depth, rest = ([a for a in other.order if (a in axes) is inside] for inside in (True, False))
+        is_dense = len(merged_axes(layout.permute(depth))) <= 1
+        is_dense |= any(layout.strides[a] == 1 != layout.shape[a] for a in rest)
+        if is_dense or overlaps_itself(layout) or 4 * estimate(layout.size) > estimate(other.size):
+            return args
+        return [self._copy(x, (*rest, *depth)) if x is small else x for x in args]
 
     def _sum_of_vectors(self, args: list[Node], axes: tuple[int, ...], axis: int) -> Node:
         """As for a depthwise convolution, whose channels both operands have."""

@@ -18,6 +18,7 @@ from .sweeps import LONGEST_SUM, Reducer, combine, sweep
 from .workgroups import WARP, Span, allocate_shared, barrier, least_stride
 
 _ROW = -1  # all serial axes, as one
+_SECTOR = 8  # floats that memory moves together: half a warp's would straddle one more, unless aligned
 _RADIX = 16  # partial results that a thread combines between two barriers
 _ENOUGH_ROWS = 1 << 15  # to fill a GPU with a thread for each
 
@@ -38,7 +39,8 @@ class Crews:
         elif self.is_along:
             width = max(length // 4, min(length, WARP)) if isinstance(self.row.size, int) else limits.threads
         else:
-            width = min(length // 4, limits.threads // min(rows, WARP // 2)) if rows < _ENOUGH_ROWS else 1
+            across = min(rows, WARP if rows % _SECTOR else WARP // 2)
+            width = min(length // 4, limits.threads // across) if rows < _ENOUGH_ROWS else 1
         self.width = 1 << min(max(width, 1), limits.threads).bit_length() - 1
         self.height = limits.threads // self.width  # the rows of a workgroup
         self.shared = {

@@ -22,13 +22,12 @@ from .elementwise import ELEMENTWISE, cast
 from .loops import Carried, Loop, for_each_task, thread, unravel
 from .math import divide, exp, maximum
 from .mlir import Register, select
-from .slabs import Slabs, Source, slabs_for, tile_size
+from .slabs import ROOMY_BYTES, Slabs, Source, slabs_for, tile_size
 from .vectors import Memory, Vectors
 from .workgroups import allocate_shared, barrier
 
 _OWN = 32  # positions in a task
 _FEWEST_QUERIES = 4  # with fewer, the scores are small, and plain sums use more threads
-_ROOMY_BYTES = 32 << 10  # of shared memory, with which tiles are twice as wide
 _LOWEST = float(np.finfo(np.float32).min)
 _scaled = ELEMENTWISE["scale"]
 
@@ -53,7 +52,7 @@ class _Attention:
         *self.batch, self.queries, _ = x.q.layout.shape
         self.keys = x.k.layout.shape[-2]
         kind = slabs_for(scalars, x.q.dtype) if x.q.dtype.is_half else Slabs
-        most = 64 if self.writer.target.limits.workgroup_bytes >= _ROOMY_BYTES else 32
+        most = 64 if self.writer.target.limits.workgroup_bytes >= ROOMY_BYTES else 32
         self.others = max(tile_size(count, _OWN, most) for count in (self.queries, self.keys))
         self.width = max(tile_size(y.layout.shape[-1], kind.least[1], 2 * most) for y in results)
         self.scoring, self.mixing = (

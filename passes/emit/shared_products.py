@@ -6,6 +6,7 @@ is summed. Each may be several axes with any strides, so a convolution is the sa
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, estimate, product
@@ -31,9 +32,13 @@ class SharedProduct:
         self.frame, self.node, dtype = frame, node, node.type.dtype
         own = {view: _own_axes(frame, node, view) for view in node.args}
         self.views = left, right = sorted(own, key=lambda view: -least_stride(nest, result, own[view]))
-        self.spans = Span(nest, own[left], left), Span(nest, own[right], result)
         self.batch = Span(nest, [a for a in nest.parallel if a not in own[left] + own[right]], result)
         self.depth = Span(nest, nest.serial, min(node.args, key=lambda x: least_stride(nest, x, nest.serial)))
+        is_deep = estimate(self.depth.size) > _SMALL_TILE  # so that loads count for more than stores
+        self.spans = Span(nest, own[left], left), Span(nest, own[right], right if is_deep else result)
+        self.are_along = [
+            least_stride(nest, x, nest.serial) < least_stride(nest, x, own[x]) for x in self.views
+        ]
         operand = left.type.dtype if left.type.dtype is right.type.dtype else dtype
         kind, room = slabs_for(frame, operand), limits.workgroup_bytes // dtype.itemsize
         for most in (_LARGEST_TILE, _SMALL_TILE):
@@ -41,7 +46,7 @@ class SharedProduct:
             counts = (math.ceil(estimate(span.size) / size) for span, size in zip(self.spans, sizes))
             if math.prod(counts) * estimate(self.batch.size) >= _ENOUGH_TILES and math.prod(sizes) <= room:
                 break
-        self.slabs = kind(frame, sizes, operand, dtype)
+        self.slabs = kind(frame, sizes, operand, dtype, self.depth.size * any(self.are_along))
         self.shared = allocate_shared(frame.writer, max(self.slabs.words, math.prod(sizes)), dtype)
 
     def run(self) -> int:
@@ -59,7 +64,9 @@ class SharedProduct:
 
     def _tile(self, batch: Index, corner: Sequence[Size]) -> None:
         frame, writer, slabs = self.frame, self.frame.writer, self.slabs
-        sources = [self._source(batch, *side) for side in zip(self.views, self.spans, corner)]
+        sources = [
+            Source(partial(self._read, batch, side, corner[side]), self.are_along[side]) for side in (0, 1)
+        ]
 
         def slab(at: Index, totals: Carried) -> Carried:
             return slabs.add(self.shared, sources, at[_DEPTH], self.depth.size, totals)
@@ -72,15 +79,10 @@ class SharedProduct:
         barrier(writer)
         self._finish(batch, corner)
 
-    def _source(self, batch: Index, view: Node, span: Span, first: Size) -> Source:
-        frame, writer, nest = self.frame, self.frame.writer, self.frame.nest
-
-        def read(position: Size, depth: Size) -> Register:
-            return Point(
-                frame, batch | span.clamped(writer, first + position) | self.depth.at(writer, depth)
-            )[view]
-
-        return Source(read, least_stride(nest, view, nest.serial) < least_stride(nest, view, span.axes))
+    def _read(self, batch: Index, side: int, first: Size, position: Size, depth: Size) -> Register:
+        writer = self.frame.writer
+        index = batch | self.spans[side].clamped(writer, first + position) | self.depth.at(writer, depth)
+        return Point(self.frame, index)[self.views[side]]
 
     def _finish(self, batch: Index, corner: Sequence[Size]) -> None:
         """The epilogue, with neighbouring threads on neighbouring results."""

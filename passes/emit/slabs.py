@@ -16,7 +16,8 @@ from .mlir import Register, select
 from .vectors import Memory, Vectors
 from .workgroups import WARP, barrier
 
-_STEPS = 16
+ROOMY_BYTES = 32 << 10  # of shared memory, with which slabs and tiles may be twice as large
+_FEWEST_STEPS = 16
 _ACROSS = 16  # threads side by side in a tile
 _INSTRUCTIONS = {float16: ("k16", "f16"), bfloat16: ("k16", "bf16"), float32: ("k8", "tf32")}
 
@@ -33,13 +34,19 @@ class Slabs:
 
     least = 8, _ACROSS  # rows and columns
     padding = 4  # spreads a slab's column over the banks, and keeps its rows aligned
-    packed = 1  # elements in a word
+    packs = False  # whether a word holds two halves
 
-    def __init__(self, scalars: Vectors, sizes: Sequence[int], operand: DType, total: DType) -> None:
+    def __init__(
+        self, scalars: Vectors, sizes: Sequence[int], operand: DType, total: DType, run: Size = 0
+    ) -> None:
+        """`run` is the depth, if some operand's rows lie along it. A warp should then read a single row."""
         self.scalars, self.writer, self.sizes = scalars, scalars.writer, sizes
-        self.operand, self.total = operand, total
-        self.threads, self.depth = self.writer.target.limits.threads, _STEPS * self.packed
-        self.words = _STEPS * sum(size + self.padding for size in sizes)
+        self.operand, self.total, limits = operand, total, scalars.writer.target.limits
+        packed = total.itemsize // operand.itemsize if self.packs else 1  # elements in a word
+        is_deep = estimate(run) > _FEWEST_STEPS * packed and limits.workgroup_bytes >= ROOMY_BYTES
+        self.steps = WARP if is_deep and total is float32 else _FEWEST_STEPS
+        self.threads, self.depth = limits.threads, self.steps * packed
+        self.words = self.steps * sum(size + self.padding for size in sizes)
 
     def zeros(self) -> list[Register]:
         return [self.writer.constant(0, self.total, 1)] * (self.sizes[0] * self.sizes[1] // self.threads)
@@ -73,13 +80,13 @@ class Slabs:
             factors = ([load(side, step, x) for x in mine] for side, mine in enumerate(self._mine()))
             return [x.multiply_add(y, total) for (x, y), total in zip(itertools.product(*factors), totals)]
 
-        return self.writer.loop(0, _STEPS, 1, totals, run)
+        return self.writer.loop(0, self.steps, 1, totals, run)
 
     def _word(self, elements: Sequence[Register]) -> Register:
         return cast(elements[0], dtype=self.total)
 
     def _slot(self, side: int, step: Size, position: Size) -> Size:
-        start = side * _STEPS * (self.sizes[0] + self.padding)
+        start = side * self.steps * (self.sizes[0] + self.padding)
         return start + step * (self.sizes[side] + self.padding) + position
 
     def _fetch(self, side: int, source: Source, start: Size, end: Size) -> list[tuple[Size, Register]]:
@@ -92,13 +99,13 @@ class Slabs:
             value = source.read(position, writer.index_op("minsi", depth, end - 1))
             return select(writer.is_below(depth, end), value, 0)
 
-        inner = _STEPS if source.is_along else size
+        inner = self.steps if source.is_along else size
         slow, fast = writer.quotient_and_rest(thread(writer), inner)
         fetched = []
-        for skipped in range(0, size * _STEPS // inner, self.threads // inner):
+        for skipped in range(0, size * self.steps // inner, self.threads // inner):
             position, step = (slow + skipped, fast) if source.is_along else (fast, slow + skipped)
             # Both operands pair the same depths in a word, which is all that a sum needs.
-            elements = [element(position, start + step + later) for later in range(0, self.depth, _STEPS)]
+            elements = [element(position, start + step + later) for later in range(0, self.depth, self.steps)]
             fetched.append((self._slot(side, step, position), self._word(elements)))
         return fetched
 
@@ -112,10 +119,7 @@ class TensorCoreSlabs(Slabs):
 
     least = 32, 16
     padding = 8
-
-    def __init__(self, scalars: Vectors, sizes: Sequence[int], operand: DType, total: DType) -> None:
-        self.packed = 4 // operand.itemsize
-        super().__init__(scalars, sizes, operand, total)
+    packs = True
 
     def cells(self) -> list[tuple[Size, Size]]:
         tops, lefts, group, member = self._places()
@@ -132,7 +136,7 @@ class TensorCoreSlabs(Slabs):
 
     def _multiply(self, load: Callable[[int, Size, Size], Register], totals: Carried) -> Carried:
         tops, lefts, group, member = self._places()
-        for first in range(0, _STEPS, 8):
+        for first in range(0, self.steps, 8):
             steps, old = (first + member, first + member + 4), iter(totals)
             rows = [[load(0, step, top + group + down) for step in steps for down in (0, 8)] for top in tops]
             columns = [[load(1, step, left + group) for step in steps] for left in lefts]

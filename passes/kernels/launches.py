@@ -15,7 +15,7 @@ from ..target import Limits
 _LARGEST = 1 << 20  # elements in a buffer: larger kernels would suffer from each other's registers
 _MOST_PARTS, _MOST_OFFSETS = 4, 32
 _LOOKS_BACK = 3  # launches: to move a kernel further would keep its results for longer
-_PRODUCT_BYTES, _SUM_BYTES = 17 << 10, 1 << 10  # the most shared memory that each takes
+_PRODUCT_BYTES, _SUM_BYTES = 18 << 10, 1 << 10  # the most shared memory that each takes
 
 
 @dataclass
