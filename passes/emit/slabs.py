@@ -53,7 +53,8 @@ class Slabs:
 
     def cells(self) -> list[tuple[Size, Size]]:
         """The row and the column of each of this thread's sums."""
-        return list(itertools.product(*self._mine()))
+        rows, columns = self._mine()
+        return list(itertools.product(rows, columns))
 
     def add(
         self, shared: Memory, sources: Sequence[Source], start: Size, end: Size, totals: Carried

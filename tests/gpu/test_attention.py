@@ -37,7 +37,7 @@ def causal(attend, q, k, v):
     return attend(q, k, v, is_causal=True)
 
 
-@on_gpus
+@pytest.mark.parametrize("target", [pytest.param("vulkan", marks=pytest.mark.slow), "cuda"], indirect=True)
 def test_causal_over_several_blocks(target):
     compare(causal, target, random((2, 70, 5), (2, 67, 5), (2, 67, 19)))
 
