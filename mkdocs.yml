@@ -21,6 +21,7 @@ nav:
   - complex.md
   - simulation.md
   - training.md
+  - quantization.md
   - distributed.md
   - transforms.md
   - ops.md

@@ -59,6 +59,7 @@ from .importing import from_torch
 from .ir.errors import Error
 from .ir.types import TENSOR_DTYPES as _DTYPES
 from .ir.types import DType as dtype
+from .nn.quantization import quantize
 from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.assertions import _assert as _assert  # these three are private in PyTorch too
 from .ops.assertions import _assert_async as _assert_async
@@ -116,6 +117,7 @@ __all__ = [
     "onnx",
     "optim",
     "profile",
+    "quantize",
     "save",
     "scan",
     "serialization",

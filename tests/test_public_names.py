@@ -10,7 +10,7 @@ import compiled_grad as cg
 
 OURS = {
     "compiled_grad": "Error ExportedModule explain load_module on_overwrite print profile why_no_grad "
-    "fori_loop scan from_torch",
+    "fori_loop scan from_torch quantize",
     # PyTorch keeps these one module further down, or in another.
     "compiled_grad.autograd": "FunctionCtx GradcheckError RemovableHandle once_differentiable",
     "compiled_grad.nn": "ParameterList.insert ParameterList.pop",

@@ -176,7 +176,7 @@ class Binding:
     def _evict(self, states: Sequence[State]) -> None:
         for position, regions in self.program.writes.items():
             home, shift = self.program.buffers[position].locate(states)
-            for region, writer in regions.items() if home.borrows else ():
+            for region, writer in regions.items() if home.borrows or home.is_read_only else ():
                 home.evict(region.shift(shift), writer)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from ..ir.context import context, setting
 from ..ir.placement import HOST, common_device
 from ..ir.types import DType, float32, float64
+from .quantized import as_operand
 from .tensor import Tensor, any_state
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,7 +57,7 @@ def _is_eligible(item: Any) -> bool:
 def _converted(item: Any, dtype: DType | None) -> Any:
     if type(item) in (list, tuple):
         return type(item)(_converted(part, dtype) for part in item)
-    return item.to(dtype) if dtype and _is_eligible(item) else item
+    return as_operand(item, dtype) if dtype and _is_eligible(item) else item
 
 
 def autocasting(rules: Autocast) -> Callable[[F], F]:

@@ -9,7 +9,8 @@ from importlib import import_module
 from typing import Any, Self, TypeVar
 
 from ..core.names import attributes, unknown_name
-from ..core.tensor import Tensor, tensor_of
+from ..core.quantized import Matrix, QuantizedWeight
+from ..core.tensor import Tensor, read, tensor_of
 from ..ir import types
 from ..ir.errors import ArgumentError, ArgumentTypeError
 from ..ops.creation import zeros
@@ -28,10 +29,13 @@ class Module(Saveable):
     training = True
     _buffer_names: tuple[str, ...] = ()
     _unsaved_names: tuple[str, ...] = ()
+    _quantized: tuple[tuple[str, int], ...] = ()  # each matrix's name and columns: see `quantization`
 
     def __getattr__(self, name: str) -> Any:
         if (parametrization := self._parametrization(name)) is not None:
             return parametrization._attribute()
+        if name in dict(self._quantized):
+            return self._quantized_weights()[name]
         raise unknown_name(type(self).__name__, name, attributes(self), like="a module")
 
     def _parametrization(self, name: str) -> Any:
@@ -40,6 +44,14 @@ class Module(Saveable):
         found = vars(holder).get(name) if isinstance(holder, Module) else None
         return found if hasattr(type(found), "_attribute") else None
 
+    def _quantized_weights(self) -> dict[str, Tensor]:
+        """As they are now. One that has been assigned since is an ordinary attribute."""
+        own, weights = vars(self), {}
+        for name, columns in (entry for entry in self._quantized if entry[0] not in own):
+            codes, scales = read(own[f"{name}_codes"]), read(own[f"{name}_scales"]).with_step(None)
+            weights[name] = QuantizedWeight.of(Matrix(codes, scales, columns, scales.dtype))
+        return weights
+
     def __getstate__(self) -> Any:
         state = {name: item for name, item in vars(self).items() if name != "_compiled_forward"}
         return (state, own[1]) if isinstance(own := super().__getstate__(), tuple) else state  # with slots
@@ -47,7 +59,8 @@ class Module(Saveable):
     def __parts__(self) -> list[str]:
         """The attributes that this library reads without naming them, so that a compiled call guards them."""
         members = (name for name, item in vars(self).items() if isinstance(item, Module | Parameter))
-        return [*members, *self._buffer_names, "_buffer_names", "_unsaved_names", "_hooks", "training"]
+        lists = "_buffer_names", "_unsaved_names", "_quantized", "_hooks"
+        return [*members, *self._buffer_names, *lists, "training"]
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name, self)

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.autocast import HALF, WIDEST_ON_GPU, Autocast, to_half, untouched
+from ..core.quantized import as_operand
 from ..core.tensor import Tensor, read, wrap
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import eq, where
 from .arguments import axis_of
 from .arithmetic import plus, times
-from .convert import to
 from .joining import concatenate
 from .products import bmm, mm, mv, outer, same_dtype
 from .promotion import value_of, working
@@ -23,7 +23,7 @@ def _added(
     """`beta * input + alpha * multiply(*factors)`, rounded once. With beta 0, a NaN in `input` is ignored."""
     same_dtype("a product and what is added to it", input, *factors)
     dtype = working(input.dtype)
-    result = read(multiply(*(to(x, dtype) for x in factors)))
+    result = read(multiply(*(as_operand(x, dtype) for x in factors)))
     start = value_of(input, dtype).expand(result.shape)
     if beta != 1:
         start = where(eq(value_of(beta, dtype), 0), 0, times(beta, start))

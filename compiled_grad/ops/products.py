@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.autocast import HALF, WIDEST_ON_GPU, Autocast, halved, to_half, to_widest, untouched
+from ..core.quantized import quantized
 from ..core.tensor import Tensor, any_state, read, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
@@ -49,6 +50,10 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:
         raise ProgramError(f"shapes {x.shape} and {y.shape} cannot be multiplied as matrices")
     columns = y.shape[-1:] if len(y.shape) > 1 else ()
+    if matrix := quantized(y):
+        return wrap(
+            matrix.applied_to(x.reshape((product(x.shape[:-1]), x.shape[-1]))).reshape(x.shape[:-1] + columns)
+        )
     y = y if columns else y.reshape((*y.shape, 1))
     if len(y.shape) == 2 and (rows := x.layout.reshape((product(x.shape[:-1]), x.shape[-1]))):
         return wrap(matrix_product(x.reshape(rows.shape), y).reshape(x.shape[:-1] + columns))

@@ -14,6 +14,7 @@ import torch
 from .. import nn
 from ..core.devices import device
 from ..nn.module import Module
+from ..nn.quantization import dequantized
 from .boundary import call_torch
 from .copying import imported, written_back
 from .twins import CLASS, is_theirs
@@ -62,7 +63,7 @@ class TorchModule(Module):
 
     def __getattr__(self, name: str) -> Any:
         theirs = vars(self).get(CLASS)
-        if theirs is None or name.startswith("__"):
+        if theirs is None or name.startswith("__") or name in dict(self._quantized):
             return super().__getattr__(name)
         member = inspect.getattr_static(theirs, name, None)
         if (
@@ -90,7 +91,8 @@ class TorchModule(Module):
 
     def to_torch(self) -> Any:
         """Make the module that this came from like this one, and return it. A copy gets a new module."""
-        return written_back(self)
+        with dequantized(self):
+            return written_back(self)
 
 
 def _forward(twin: Any, /, *args: Any, **keywords: Any) -> Any:

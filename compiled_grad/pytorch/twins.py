@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..core.quantized import QuantizedWeight
 from ..guards.holders import MISSING, is_same
 from ..nn.module import Module
 from ..nn.parameter import Parameter
@@ -15,7 +16,16 @@ Convert = Callable[[Any], Any]
 CLASS = "_torch_class"  # on our module
 _SOURCE = "_compiled_grad_source"  # on a twin: our module, and its attributes when the twin was filled
 _MEMBERS = "_parameters", "_buffers", "_modules"
-_OURS = CLASS, "_buffer_names", "_unsaved_names", "_hooks", "_original", "_own_forward", "_compiled_forward"
+_OURS = (
+    CLASS,
+    "_buffer_names",
+    "_unsaved_names",
+    "_quantized",
+    "_hooks",
+    "_original",
+    "_own_forward",
+    "_compiled_forward",
+)
 _DERIVED = "_flat_weights", "_flat_weight_refs"  # a recurrent layer's lists of its own parameters
 # PyTorch's bookkeeping, as it is while unused. Ours leaves that out, since a compiled call would guard it.
 BLANK = {name: x for name, x in vars(torch.nn.Module()).items() if name != "training"}
@@ -52,6 +62,7 @@ def attributes_of(module: Module, convert: Convert) -> dict[str, Any]:
             attributes["_modules" if isinstance(value, Module) else "_parameters"][name] = convert(value)
         elif name not in _OURS:
             attributes[name] = convert(value)
+    attributes |= {name: convert(weight) for name, weight in module._quantized_weights().items()}
     attributes["_non_persistent_buffers_set"] = set(module._unsaved_names)
     return attributes
 
@@ -111,7 +122,10 @@ def write_back(twin: Any, module: Module, convert: Convert) -> None:
     after |= {name: x for name, x in names.items() if set(x) != set(getattr(module, name))}
     for name in before.keys() - after.keys() - set(_OURS):
         vars(module).pop(name, None)
+    quantized = dict(module._quantized)
     for name, value in after.items():
+        if name in quantized and type(value) is QuantizedWeight:
+            continue
         if not is_same(
             before.get(name, module.training if name == "training" and before else MISSING), value
         ):

@@ -4,8 +4,9 @@ from functools import cache
 
 from ..target import Target
 from .attention import attention_kernels
+from .quantized import QUANTIZED_PRODUCT
 
 
 @cache
 def with_kernels(target: Target) -> Target:
-    return target._replace(kernels=attention_kernels(target))
+    return target._replace(kernels=(*attention_kernels(target), QUANTIZED_PRODUCT))

@@ -3,6 +3,7 @@
 from ...autograd.modes import no_grad
 from ...core.autocast import HALF, WIDEST_ON_GPU, autocasting
 from ...core.options import refuse, require_one_of
+from ...core.quantized import quantized
 from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.checks import checked, require_none
 from ...ir.eager.value import Value, with_derivative
@@ -61,7 +62,8 @@ def embedding(
     index = checked(read(input), count, f"an embedding of {count} rows", wrap_negative=False)
     if max_norm is not None:
         _shorten_rows(weight, wrap(index), max_norm, norm_type)
-    rows = gather(read(weight), index)
+    matrix = quantized(table := read(weight))
+    rows = matrix.rows_at(index) if matrix and not matrix.is_transposed else gather(table, index)
     if scale_grad_by_freq:
         uses = weight.new_zeros(count).index_put_([wrap(index)], weight.new_ones(()), accumulate=True)
         each = _with_last_axis(gather(read(uses), index))
