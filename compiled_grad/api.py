@@ -20,6 +20,7 @@ from . import (
     optim,
     serialization,
     signal,
+    sparse,
     special,
     utils,
 )
@@ -126,6 +127,7 @@ __all__ = [
     "set_num_interop_threads",
     "set_num_threads",
     "signal",
+    "sparse",
     "special",
     "trace",
     "use_deterministic_algorithms",

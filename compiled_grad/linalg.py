@@ -20,6 +20,7 @@ from .ops.decompositions import (
     svd,
     svdvals,
 )
+from .ops.indefinite import ldl_factor, ldl_factor_ex, ldl_solve
 from .ops.linalg import QR as QR  # pickles name these two here
 from .ops.linalg import SignedLog as SignedLog
 from .ops.linalg import (
@@ -64,6 +65,9 @@ __all__ = [
     "householder_product",
     "inv",
     "inv_ex",
+    "ldl_factor",
+    "ldl_factor_ex",
+    "ldl_solve",
     "lstsq",
     "lu",
     "lu_factor",

@@ -119,6 +119,7 @@ for _name, _compute, _doc in (
     ("bessel_j1", bessel.j1, "The Bessel function of the first kind, of order 1."),
     ("bessel_y0", bessel.y0, "The Bessel function of the second kind, of order 0."),
     ("bessel_y1", bessel.y1, "The Bessel function of the second kind, of order 1."),
+    ("airy_ai", bessel.airy, "Airy's function Ai."),
     ("spherical_bessel_j0", _spherical_j0, "`sin(x) / x`, which is 1 at 0."),
 ):
     _made(unary(_compute), _name, _doc)

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = """
     moved ir passes files runtime core ops guards autograd control distributed nn optim func
     compiling exporting
-    amp backends cuda accelerator compiler jit linalg onnx random serialization special fft signal
+    amp backends cuda accelerator compiler jit linalg onnx random serialization sparse special fft signal
     distributions utils pytorch importing api cli __init__ __main__
 """.split()  # noqa: SIM905
 FOR_THE_COMPILER = {"compiled_grad", "numpy", "ml_dtypes", "lark", *sys.stdlib_module_names}

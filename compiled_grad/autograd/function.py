@@ -76,7 +76,7 @@ class FunctionStep(KeepingStep):
         if not runs_in_python(function, "backward"):
             with unless_values_are_needed(function, ["backward"]):
                 return function.backward(ctx, *given)
-        types = {i: type for i, type in enumerate(self.inputs) if type and wanted[i]}
+        types = {i: parent.type for i, parent in enumerate(self.parents) if parent and wanted[i]}
 
         def backward(arguments: Any) -> list[Tensor | None]:
             vars(copy := FunctionCtx(())).update(arguments[0])

@@ -11,14 +11,10 @@ _PACKAGE = __name__.partition(".")[0]
 # Where the nearest op is not the nearest spelling.
 _INSTEAD = {
     "chalf": "cfloat",
-    "cholesky": "linalg.cholesky",
     "complex32": "complex64",
     "functional": "compiled_grad.func",
     "histogram": "histc",
-    "lu": "linalg.lu_factor",
-    "qr": "linalg.qr",
     "resize_": "reshape",
-    "triangular_solve": "linalg.solve_triangular",
 }
 
 

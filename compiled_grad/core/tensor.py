@@ -172,6 +172,8 @@ def tensor_for(state: State) -> Tensor:
 
 def not_a_tensor(given: object) -> ArgumentTypeError:
     kind = type(given)
+    if kind.__name__ == "SparseTensor":
+        return ArgumentTypeError("expected a dense tensor, and got a sparse one", help="call to_dense()")
     if not hasattr(given, "__dlpack__"):
         return ArgumentTypeError(f"expected a tensor, and got {kind.__name__}")
     return ArgumentTypeError(

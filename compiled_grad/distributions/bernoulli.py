@@ -8,9 +8,10 @@ from ..ops.sampling import bernoulli
 from ..ops.stacking import broadcast_tensors
 from .constraints import boolean, real, unit_interval
 from .distribution import ByChance, derived
+from .exp_family import ExponentialFamily
 
 
-class Bernoulli(ByChance):
+class Bernoulli(ByChance, ExponentialFamily):
     """One or zero, by the probability of a one or by its log-odds."""
 
     arg_constraints, support, has_enumerate_support = {"probs": unit_interval, "logits": real}, boolean, True

@@ -5,11 +5,12 @@ from ..core.tensor import Tensor
 from ..ops.joining import stack
 from .constraints import positive, unit_interval
 from .dirichlet import Dirichlet
-from .distribution import Distribution, derived
+from .distribution import derived
+from .exp_family import ExponentialFamily
 from .utils import parameters
 
 
-class Beta(Distribution):
+class Beta(ExponentialFamily):
     """A probability: the first of the two that a Dirichlet distribution draws."""
 
     arg_constraints = {"concentration1": positive, "concentration0": positive}

@@ -1,6 +1,7 @@
 """The sets in which parameters and samples lie."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
@@ -14,12 +15,15 @@ __all__ = [
     "boolean",
     "cat",
     "corr_cholesky",
+    "dependent",
+    "dependent_property",
     "greater_than",
     "greater_than_eq",
     "half_open_interval",
     "independent",
     "integer_interval",
     "interval",
+    "is_dependent",
     "less_than",
     "lower_cholesky",
     "lower_triangular",
@@ -77,6 +81,35 @@ class _Named(Constraint):
 
     def __repr__(self) -> str:
         return self._name
+
+
+class _Dependent(Constraint):
+    """One that cannot be checked."""
+
+    def __init__(self, *, is_discrete: bool = False, event_dim: int = 0) -> None:
+        self.is_discrete, self.event_dim = is_discrete, event_dim
+
+    def __call__(self, **traits: Any) -> Any:
+        return _Dependent(**traits)
+
+    def check(self, value: Tensor) -> Tensor:
+        raise ArgumentError("a dependent constraint cannot be checked")
+
+
+class dependent_property(property, _Dependent):
+    """A property that counts as a dependent constraint on the class. With keywords it makes the decorator."""
+
+    def __init__(self, fn: Callable[[Any], Constraint] | None = None, **traits: Any) -> None:
+        property.__init__(self, fn)
+        _Dependent.__init__(self, **traits)
+
+    def __call__(self, fn: Callable[[Any], Constraint]) -> Any:  # type: ignore[override]
+        return dependent_property(fn, is_discrete=self.is_discrete, event_dim=self.event_dim)
+
+
+def is_dependent(constraint: Any) -> bool:
+    """Whether it follows from other parameters."""
+    return isinstance(constraint, _Dependent)
 
 
 class greater_than(Constraint):
@@ -203,6 +236,10 @@ def _has_unit_rows(x: Tensor) -> Tensor:
     return ((x.detach().norm(dim=-1) - 1).abs() <= 10 * x.shape[-1] * finfo(x.dtype).eps).all(-1)
 
 
+dependent = _Dependent()
+dependent.__doc__ = (
+    "Stands for a constraint that follows from other parameters. A call gives it an `event_dim`."
+)
 boolean = _Named("boolean", 0, lambda x: (x == 0) | (x == 1), is_discrete=True)
 one_hot = _Named("one_hot", 1, lambda x: boolean.check(x).all(-1) & (x.sum(-1) == 1), is_discrete=True)
 nonnegative_integer, positive_integer = (integer_interval(least, float("inf")) for least in (0, 1))

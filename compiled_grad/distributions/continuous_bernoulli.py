@@ -5,9 +5,10 @@ from ..core.tensor import Tensor
 from ..ops.floats import finfo
 from .constraints import real, unit_interval
 from .distribution import ByChance, derived
+from .exp_family import ExponentialFamily
 
 
-class ContinuousBernoulli(ByChance):
+class ContinuousBernoulli(ByChance, ExponentialFamily):
     """A number from 0 to 1, whose density is in proportion to `exp(logits * x)`."""
 
     arg_constraints, support, has_rsample = {"probs": unit_interval, "logits": real}, unit_interval, True

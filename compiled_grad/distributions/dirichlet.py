@@ -6,11 +6,12 @@ from ..nn.functional import one_hot
 from ..ops.floats import finfo
 from ..ops.rejection import log_gamma_sample
 from .constraints import independent, positive, simplex
-from .distribution import Distribution, derived
+from .distribution import derived
+from .exp_family import ExponentialFamily
 from .utils import parameters
 
 
-class Dirichlet(Distribution):
+class Dirichlet(ExponentialFamily):
     """Probabilities of the classes along the last dimension: the shares of gamma draws in their sum."""
 
     arg_constraints, support, has_rsample = {"concentration": independent(positive, 1)}, simplex, True
@@ -35,15 +36,15 @@ class Dirichlet(Distribution):
         limits = finfo(self.concentration.dtype)
         return shares.to(self.concentration.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
 
-    def _log_normalizer(self) -> Tensor:
+    def _log_partition(self) -> Tensor:
         return self.concentration.lgamma().sum(-1) - self.concentration.sum(-1).lgamma()
 
     def _cross_entropy(self, other: "Dirichlet") -> Tensor:
         logarithms = self.concentration.digamma() - self.concentration.sum(-1, True).digamma()
-        return other._log_normalizer() - ((other.concentration - 1) * logarithms).sum(-1)
+        return other._log_partition() - ((other.concentration - 1) * logarithms).sum(-1)
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        return (self.concentration - 1).xlogy(value).sum(-1) - self._log_normalizer()
+        return (self.concentration - 1).xlogy(value).sum(-1) - self._log_partition()
 
     def entropy(self) -> Tensor:
         return self._cross_entropy(self)

@@ -7,7 +7,7 @@ from ..core.tensor import Size, Tensor, read
 from ..ir.eager.checks import require_none
 from ..ir.errors import ArgumentError, UnsupportedError
 from ..ops.floats import finfo
-from .constraints import Constraint
+from .constraints import Constraint, is_dependent
 from .utils import logits_to_probs, parameters, probs_to_logits
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Distribution:
         self.batch_shape, self.event_shape = Size(batch_shape), Size(event_shape)
         self._validate_args = self._validate_args if validate_args is None else validate_args
         for name, constraint in self.arg_constraints.items() if self._validate_args else ():
-            if isinstance(given := vars(self).get(name), Tensor):
+            if isinstance(given := vars(self).get(name), Tensor) and not is_dependent(constraint):
                 self._require(constraint.check(given), f"a {name} within {constraint}")
 
     @staticmethod
@@ -103,6 +103,10 @@ class Distribution:
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A sample that gradients flow through."""
         self._lacks("differentiable samples")
+
+    def sample_n(self, n: int) -> Tensor:
+        """`sample((n,))`."""
+        return self.sample((n,))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""

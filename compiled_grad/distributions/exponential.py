@@ -3,9 +3,10 @@ from typing import Any
 from ..core.tensor import Tensor
 from .constraints import nonnegative, positive
 from .distribution import ByQuantiles, derived
+from .exp_family import ExponentialFamily
 
 
-class Exponential(ByQuantiles):
+class Exponential(ByQuantiles, ExponentialFamily):
     """The wait for an event that comes at a constant rate."""
 
     arg_constraints, support = {"rate": positive}, nonnegative

@@ -5,11 +5,12 @@ from ..core.tensor import Tensor
 from ..ops.floats import finfo
 from ..ops.rejection import log_gamma_sample
 from .constraints import nonnegative, positive
-from .distribution import Distribution, derived
+from .distribution import derived
+from .exp_family import ExponentialFamily
 from .utils import parameters
 
 
-class Gamma(Distribution):
+class Gamma(ExponentialFamily):
     """The wait for `concentration` events that come at a constant rate."""
 
     arg_constraints, support, has_rsample = {"concentration": positive, "rate": positive}, nonnegative, True

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from ..core.tensor import Tensor, read
 from ..ir.eager.checks import require_none
 from ..ir.errors import ArgumentError, UnsupportedError
+from ..ir.types import broadcast_shapes
 from ..nn.functional import logsigmoid
 from ..ops.creation import as_tensor
 from .bernoulli import Bernoulli
@@ -18,6 +19,7 @@ from .cauchy import Cauchy
 from .continuous_bernoulli import ContinuousBernoulli
 from .dirichlet import Dirichlet
 from .distribution import ByChance, Distribution
+from .exp_family import ExponentialFamily
 from .exponential import Exponential
 from .gamma import Gamma
 from .geometric import Geometric
@@ -34,7 +36,8 @@ from .pareto import Pareto
 from .poisson import Poisson
 from .transformed_distribution import TransformedDistribution
 from .uniform import Uniform
-from .utils import sum_last
+from .utils import log_beta, sum_last
+from .wishart import Wishart
 
 __all__ = ["kl_divergence", "register_kl"]
 F = TypeVar("F", bound=Callable[[Any, Any], Tensor])
@@ -56,7 +59,11 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
     for pair in itertools.product(type(p).__mro__, type(q).__mro__):
         if pair in _RULES:
             return _RULES[pair](p, q)
-    raise UnsupportedError(
+    raise _no_rule(p, q)
+
+
+def _no_rule(p: Distribution, q: Distribution) -> UnsupportedError:
+    return UnsupportedError(
         f"there is no divergence of a {type(p).__name__} from a {type(q).__name__}",
         help="give one with register_kl, or average p.log_prob(x) - q.log_prob(x) over samples of p",
     )
@@ -137,11 +144,94 @@ def _laplace(p: Laplace, q: Laplace) -> Tensor:
     return gap / q.scale + ratio * (-gap / p.scale).exp() - 1 - ratio.log()
 
 
-@register_kl(Gumbel, Gumbel)
-def _gumbel(p: Gumbel, q: Gumbel) -> Tensor:
-    gap: Tensor = p.mean - q.loc
-    tail = ((q.loc - p.loc) / q.scale + (1 + p.scale / q.scale).lgamma()).exp()
-    return q.scale.log() + gap / q.scale + tail - p.entropy()
+@register_kl(Normal, Laplace)
+def _normal_from_laplace(p: Normal, q: Laplace) -> Tensor:
+    gap = (p.loc - q.loc) / (p.scale * math.sqrt(2))
+    distance = p.scale * math.sqrt(2) * ((-gap * gap).exp() / math.sqrt(math.pi) + gap * gap.erf())
+    return (2 * q.scale).log() + distance / q.scale - p.entropy()
+
+
+@register_kl(Bernoulli, Poisson)
+def _coin_from_poisson(p: Bernoulli, q: Poisson) -> Tensor:
+    return q.rate - p.probs.xlogy(q.rate) - p.entropy()
+
+
+@register_kl(Wishart, Wishart)
+def _wishart(p: Wishart, q: Wishart) -> Tensor:
+    spread: Tensor = p.mean.cholesky_solve(q.scale_tril).diagonal(0, -2, -1).sum(-1)
+    power = q.df - q.event_shape[0] - 1
+    return (spread - power * p._mean_log_determinant()) / 2 + q._log_partition() - p.entropy()
+
+
+@register_kl(ExponentialFamily, ExponentialFamily)
+def _bregman(p: ExponentialFamily, q: ExponentialFamily) -> Tensor:
+    if type(p) is not type(q):
+        raise _no_rule(p, q)
+    return q._log_normalizer(*q._natural_params) - p._tangent_plane(q._natural_params)
+
+
+@_for([Exponential, Gamma, Gumbel, Normal, Uniform], [Gumbel])
+def _from_gumbel(p: Any, q: Gumbel) -> Tensor:
+    tail = (q.loc / q.scale + _log_mean_decay(p, 1 / q.scale)).exp()
+    return q.scale.log() + as_tensor(p.mean - q.loc) / q.scale + tail - as_tensor(p.entropy())
+
+
+def _log_mean_decay(p: Distribution, rate: Tensor) -> Tensor:
+    """The logarithm of the mean of `exp(-rate * x)`."""
+    if isinstance(p, Gumbel):
+        return (1 + rate * p.scale).lgamma() - rate * p.loc
+    if isinstance(p, Normal):
+        return (rate * p.scale) ** 2 / 2 - rate * p.loc
+    if isinstance(p, Uniform):
+        width = rate * (p.high - p.low)
+        return (-(-width).expm1() / width).log() - rate * p.low
+    assert isinstance(p, Exponential | Gamma)
+    return -(rate / p.rate).log1p() * p.rate * as_tensor(p.mean)
+
+
+def _mean_log(p: Distribution) -> Tensor:
+    """Of x."""
+    if isinstance(p, Beta):
+        return p.concentration1.digamma() - (p.concentration1 + p.concentration0).digamma()
+    if isinstance(p, Pareto):
+        return p.scale.log() + 1 / p.alpha
+    if isinstance(p, Uniform):
+        return _mean_log_between(p.low, p.high)
+    assert isinstance(p, Exponential | Gamma)
+    return (p.rate * as_tensor(p.mean)).digamma() - p.rate.log()
+
+
+def _mean_log_between(low: Tensor, high: Tensor) -> Tensor:
+    return (high.xlogy(high) - low.xlogy(low)) / (high - low) - 1
+
+
+def _if_within(p: Distribution, q: Distribution, divergence: Tensor) -> Tensor:
+    """It is infinite if `p` has values that `q` cannot have. Each has a lower bound."""
+    inner, outer = (getattr(x.support, "upper_bound", math.inf) for x in (p, q))
+    is_within = as_tensor(p.support.lower_bound >= q.support.lower_bound) & as_tensor(inner <= outer)
+    return divergence.where(is_within, math.inf)
+
+
+@_for([Beta, ContinuousBernoulli], [Pareto])
+@_for([Exponential, Gamma], [Beta, ContinuousBernoulli, Pareto, Uniform])
+@_for([Gumbel, Laplace, Normal], [Beta, ContinuousBernoulli, Exponential, Gamma, Pareto, Uniform])
+@_for([Pareto], [Beta, ContinuousBernoulli, Uniform])
+@_for([Poisson], [Bernoulli, Binomial])
+def _never_within(p: Distribution, q: Distribution) -> Tensor:
+    return as_tensor(p.mean).new_full(broadcast_shapes(p.batch_shape, q.batch_shape), math.inf)
+
+
+@register_kl(Uniform, Beta)
+def _uniform_from_beta(p: Uniform, q: Beta) -> Tensor:
+    a, b = q.concentration1, q.concentration0
+    mean = (a - 1) * _mean_log(p) + (b - 1) * _mean_log_between(1 - p.high, 1 - p.low) - log_beta(a, b)
+    return _if_within(p, q, -mean - p.entropy())
+
+
+@register_kl(Uniform, Pareto)
+def _uniform_from_pareto(p: Uniform, q: Pareto) -> Tensor:
+    mean = q.alpha.log() + q.alpha * q.scale.log() - (q.alpha + 1) * _mean_log(p)
+    return _if_within(p, q, -mean - p.entropy())
 
 
 @register_kl(Pareto, Pareto)
@@ -152,8 +242,7 @@ def _pareto(p: Pareto, q: Pareto) -> Tensor:
 
 @_for([Beta, ContinuousBernoulli, Uniform], [Uniform])
 def _from_uniform(p: Distribution, q: Uniform) -> Tensor:
-    is_within = (q.low <= p.support.lower_bound) & (q.high >= p.support.upper_bound)
-    return (q.entropy() - p.entropy()).where(is_within, math.inf)
+    return _if_within(p, q, q.entropy() - p.entropy())
 
 
 # The logarithms of these densities are linear or quadratic, so that a few moments give their means.
@@ -166,20 +255,19 @@ def _from_normal(p: Distribution, q: Normal) -> Tensor:
 
 @_for([Beta, ContinuousBernoulli, Exponential, Gamma, Pareto, Uniform], [Exponential])
 def _from_exponential(p: Distribution, q: Exponential) -> Tensor:
-    return (-q._log_prob(p.mean) - p.entropy()).masked_fill(as_tensor(p.support.lower_bound < 0), math.inf)
+    return _if_within(p, q, -q._log_prob(p.mean) - p.entropy())
 
 
-@register_kl(ContinuousBernoulli, ContinuousBernoulli)
-@register_kl(Beta, ContinuousBernoulli)
+@_for([Beta, ContinuousBernoulli, Uniform], [ContinuousBernoulli])
 def _from_continuous_bernoulli(p: Distribution, q: ContinuousBernoulli) -> Tensor:
-    return -q._log_prob(p.mean) - p.entropy()
+    return _if_within(p, q, -q._log_prob(p.mean) - p.entropy())
 
 
-@_for([Exponential, Gamma], [Gamma])
-def _from_gamma(p: Exponential | Gamma, q: Gamma) -> Tensor:
-    logarithm: Tensor = (p.mean * p.rate).digamma() - p.rate.log()
+@_for([Beta, Exponential, Gamma, Pareto, Uniform], [Gamma])
+def _from_gamma(p: Distribution, q: Gamma) -> Tensor:
     a = q.concentration
-    return a.lgamma() - a * q.rate.log() - (a - 1) * logarithm + q.rate * as_tensor(p.mean) - p.entropy()
+    mean = a * q.rate.log() + (a - 1) * _mean_log(p) - q.rate * p.mean - a.lgamma()
+    return _if_within(p, q, -mean - p.entropy())
 
 
 @register_kl(Independent, Independent)

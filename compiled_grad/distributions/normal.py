@@ -9,12 +9,12 @@ from ..ops.creation import as_tensor
 from ..ops.promotion import floating, result_type
 from ..ops.random import gaussian
 from .constraints import positive, real
-from .distribution import Distribution
+from .exp_family import ExponentialFamily
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
-class Normal(Distribution):
+class Normal(ExponentialFamily):
     """The Gaussian with mean `loc` and standard deviation `scale`."""
 
     arg_constraints, support, has_rsample = {"loc": real, "scale": positive}, real, True

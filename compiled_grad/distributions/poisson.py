@@ -4,11 +4,12 @@ from typing import Any
 from ..core.tensor import Tensor
 from ..ops.rejection import poisson
 from .constraints import nonnegative, nonnegative_integer
-from .distribution import Distribution, derived
+from .distribution import derived
+from .exp_family import ExponentialFamily
 from .utils import parameters
 
 
-class Poisson(Distribution):
+class Poisson(ExponentialFamily):
     """The number of events that come at a constant rate."""
 
     arg_constraints, support = {"rate": nonnegative}, nonnegative_integer

@@ -1,14 +1,28 @@
 """What the distributions share."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from ..autograd.modes import enable_grad
 from ..core.tensor import Tensor
 from ..ops.creation import as_tensor
+from ..ops.diagonals import tril_indices
 from ..ops.floats import finfo
 from ..ops.promotion import floating, result_type
 from ..ops.stacking import broadcast_tensors
 
-__all__ = ["broadcast_all", "clamp_probs", "logits_to_probs", "probs_to_logits"]
+__all__ = [
+    "broadcast_all",
+    "clamp_probs",
+    "lazy_property",
+    "logits_to_probs",
+    "probs_to_logits",
+    "tril_matrix_to_vec",
+    "vec_to_tril_matrix",
+]
 
 
 def broadcast_all(*values: Any) -> tuple[Tensor, ...]:
@@ -36,6 +50,34 @@ def logits_to_probs(logits: Tensor, is_binary: bool = False) -> Tensor:
 def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
     """The inverse of `logits_to_probs`, which stays finite."""
     return clamp_probs(probs).logit() if is_binary else clamp_probs(probs).log()
+
+
+class lazy_property:
+    """A property that is computed on first use, with history, and then kept."""
+
+    def __init__(self, wrapped: Callable[[Any], Any]) -> None:
+        self._compute, self.__doc__ = wrapped, wrapped.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        with enable_grad():
+            setattr(instance, self._compute.__name__, value := self._compute(instance))
+        return value
+
+
+def tril_matrix_to_vec(mat: Tensor, diag: int = 0) -> Tensor:
+    """The lower triangle of each matrix, row by row, up to the diagonal `diag`."""
+    return mat[(..., *tril_indices(mat.shape[-1], mat.shape[-1], diag))]
+
+
+def vec_to_tril_matrix(vec: Tensor, diag: int = 0) -> Tensor:
+    """The inverse of `tril_matrix_to_vec`, with zeros above."""
+    count = vec.shape[-1]
+    size = next(n for n in itertools.count(max(-diag, 0)) if len(np.tril_indices(n, diag)[0]) >= count)
+    matrix = vec.new_zeros(*vec.shape[:-1], size, size)
+    matrix[(..., *tril_indices(size, size, diag))] = vec
+    return matrix
 
 
 def sum_last(x: Tensor, count: int) -> Tensor:

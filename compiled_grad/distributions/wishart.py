@@ -11,12 +11,13 @@ from .chi2 import Chi2
 from .constraints import (
     positive_definite,
 )
-from .distribution import Distribution, derived
+from .distribution import derived
+from .exp_family import ExponentialFamily
 from .multivariate_normal import MultivariateNormal
 from .utils import log_diagonal
 
 
-class Wishart(Distribution):
+class Wishart(ExponentialFamily):
     """The sum of `df` outer products of normal vectors, with a covariance as for `MultivariateNormal`."""
 
     support, has_rsample = positive_definite, True
@@ -63,16 +64,18 @@ class Wishart(Distribution):
         factor = self.scale_tril @ (noise.tril(-1) + squares.sqrt().diag_embed())
         return factor @ factor.mT
 
-    def _log_normalizer(self) -> Tensor:
+    def _log_partition(self) -> Tensor:
         size = self.event_shape[0]
         return self.df * log_diagonal(self.scale_tril * math.sqrt(2)).sum(-1) + (self.df / 2).mvlgamma(size)
 
     def _log_prob(self, value: Tensor) -> Tensor:
         spread = value.cholesky_solve(self.scale_tril).diagonal(0, -2, -1).sum(-1)
-        return ((self.df - self.event_shape[0] - 1) * slogdet(value)[1] - spread) / 2 - self._log_normalizer()
+        return ((self.df - self.event_shape[0] - 1) * slogdet(value)[1] - spread) / 2 - self._log_partition()
+
+    def _mean_log_determinant(self) -> Tensor:
+        halves = (self.df[..., None] - arange(self.event_shape[0])) / 2
+        return (halves.digamma() + math.log(2) + 2 * log_diagonal(self.scale_tril)).sum(-1)
 
     def entropy(self) -> Tensor:
-        size = self.event_shape[0]
-        halves = (self.df[..., None] - arange(size)) / 2
-        log_determinant = (halves.digamma() + math.log(2) + 2 * log_diagonal(self.scale_tril)).sum(-1)
-        return self._log_normalizer() + (self.df * size - (self.df - size - 1) * log_determinant) / 2
+        size, log_determinant = self.event_shape[0], self._mean_log_determinant()
+        return self._log_partition() + (self.df * size - (self.df - size - 1) * log_determinant) / 2

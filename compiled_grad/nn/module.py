@@ -14,6 +14,7 @@ from ..ir import types
 from ..ir.errors import ArgumentError, ArgumentTypeError
 from ..ops.creation import zeros
 from ..ops.formats import CHANNELS_LAST_RANKS
+from ..ops.sparse import SparseTensor
 from .entries import entries
 from .parameter import Buffer, Parameter, UninitializedBuffer, clear_gradient, is_lazy, replace_data
 from .saving import IncompatibleKeys as IncompatibleKeys  # where pickles of the first release look
@@ -58,7 +59,7 @@ class Module(Saveable):
                 f"cannot assign a {type(value).__name__} to the parameter {name!r}",
                 help="wrap it in nn.Parameter, or copy_() it into the parameter under no_grad",
             )
-        if name in self._buffer_names and not isinstance(value, Tensor | Module | None):
+        if name in self._buffer_names and not isinstance(value, Tensor | SparseTensor | Module | None):
             raise ArgumentTypeError(f"cannot assign a {type(value).__name__} to the buffer {name!r}")
         if old is None and isinstance(value, Parameter | Module):
             del vars(self)[name]  # it is listed from now, not from when its placeholder was set
@@ -94,9 +95,11 @@ class Module(Saveable):
             )
         setattr(self, name, member)
 
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+    def register_buffer(
+        self, name: str, tensor: Tensor | SparseTensor | None, persistent: bool = True
+    ) -> None:
         """Set a tensor that moves with the module, and if `persistent`, is saved with it."""
-        self._register(name, tensor, Tensor)
+        self._register(name, tensor, SparseTensor if isinstance(tensor, SparseTensor) else Tensor)
         self._mark(name, True, persistent)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
@@ -117,7 +120,11 @@ class Module(Saveable):
         return {name: x for name, x in named if isinstance(x, Parameter) and name not in self._buffer_names}
 
     def _own_buffers(self) -> dict[str, Tensor]:
-        return {name: x for name, x in self._buffers_and_placeholders().items() if x is not None}
+        return {name: x for name, x in self._buffers_and_placeholders().items() if isinstance(x, Tensor)}
+
+    def _sparse_buffers(self, only_saved: bool = True) -> dict[str, SparseTensor]:
+        names = (x for x in self._buffer_names if not (only_saved and x in self._unsaved_names))
+        return {name: x for name in names if isinstance(x := vars(self).get(name), SparseTensor)}
 
     def _saved_tensors(self) -> dict[str, Tensor]:
         buffers = {name: x for name, x in self._own_buffers().items() if name not in self._unsaved_names}
@@ -272,6 +279,8 @@ class Module(Saveable):
         for tensor in (*self.parameters(recurse=False), *self.buffers(recurse=False)):
             data = zeros(0, dtype=tensor.dtype, device=tensor.device) if is_lazy(tensor) else tensor.data
             replace_data(tensor, fn(data))
+        for name, sparse in self._sparse_buffers(only_saved=False).items():
+            setattr(self, name, sparse._map(fn))
         return self
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:

@@ -11,6 +11,7 @@ from ..autograd.modes import no_grad
 from ..core.tensor import Tensor, any_state
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ops.creation import as_tensor
+from ..ops.sparse import SparseTensor
 from .hooks import Hooked
 from .parameter import is_lazy, replace_data
 
@@ -32,6 +33,10 @@ class Saveable(Hooked):
 
     def _saved_tensors(self) -> dict[str, Tensor]:
         """Its own, by name."""
+        raise NotImplementedError
+
+    def _sparse_buffers(self) -> dict[str, SparseTensor]:
+        """Its own, which loading replaces, since the pattern may differ."""
         raise NotImplementedError
 
     def get_extra_state(self) -> Any:
@@ -83,6 +88,7 @@ class Saveable(Hooked):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, tensor in self._saved_tensors().items():
             destination[prefix + name] = tensor if keep_vars or is_lazy(tensor) else tensor.detach()
+        destination.update((prefix + name, sparse) for name, sparse in self._sparse_buffers().items())
         if type(self).get_extra_state is not Saveable.get_extra_state:
             destination[prefix + _EXTRA] = self.get_extra_state()
 
@@ -97,6 +103,7 @@ class Saveable(Hooked):
 
         def load(module: Saveable, state: dict[str, Any], prefix: str) -> None:
             local = {**metadata.get(prefix[:-1], {}), "assign_to_params_buffers": assign}
+            undo.callback(vars(module).update, module._sparse_buffers())
             module._load_from_state_dict(state, prefix, local, True, *keys, faults)
             for name, child in module._modules.items():
                 inner = f"{prefix}{name}."
@@ -139,6 +146,15 @@ class Saveable(Hooked):
         for key in filter(state_dict.__contains__, own):
             if fault := _load(key, own[key], state_dict[key], local_metadata.get("assign_to_params_buffers")):
                 error_msgs.append(f"size mismatch for {key}: {fault}")
+        for name, old in self._sparse_buffers().items():
+            key = prefix + name
+            own[key], new = None, state_dict.get(key, old)
+            if not isinstance(new, SparseTensor) or new.shape != old.shape:
+                error_msgs.append(f"{key} must be a sparse tensor of shape {tuple(old.shape)}")
+            elif new is not old:
+                setattr(
+                    self, name, new._map(partial(Tensor.to, device=old.device, dtype=old.dtype, copy=True))
+                )
         if type(self).set_extra_state is not Saveable.set_extra_state:
             own[prefix + _EXTRA] = None
             if prefix + _EXTRA in state_dict:

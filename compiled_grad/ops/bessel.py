@@ -103,6 +103,29 @@ def _second_wave(x: Value, order: int) -> Value:
     return where(x < 0, math.nan, where(x < _switch(x), near, _far_wave(x, order, is_second=True)))
 
 
+def airy(x: Value) -> Value:
+    """Ai. Away from 0 it is an integral, which for a negative x is taken along a ray at 60°."""
+    is_near, size = absolute(x) < 2, where(absolute(x) < 2, 2, absolute(x))
+    cube, root = where(is_near, x * x * x, 0), sqrt(size)
+    even, odd = [3 ** (-2 / 3) / math.gamma(2 / 3)], [3 ** (-1 / 3) / math.gamma(1 / 3)]
+    for k in range(3, 40, 3):
+        even.append(even[-1] / (k * (k - 1)))
+        odd.append(odd[-1] / (k * (k + 1)))
+
+    def integral(wave: Callable[[Value], Value], decay: float) -> Value:
+        stop = sqrt((38 if x.dtype is float64 else 18) / decay / root.with_step(None))
+        return _integral(
+            lambda c, t: exp(-decay * c * t * t) * cos(t * t * t / 3) * wave(c * t * t / 2), root, stop
+        )
+
+    phase, decay = size * root * (2 / 3), math.sqrt(0.75)
+    right = exp(-phase) * integral(lambda angle: full(1, x.dtype), 1)
+    left = cos(phase) * integral(lambda angle: cos(math.pi / 3 - angle), decay)
+    left += sin(phase) * integral(lambda angle: sin(math.pi / 3 - angle), decay)
+    near = polynomial(cube, even) - x * polynomial(cube, odd)
+    return where(is_near, near, where(x > 0, right, 2 * left) / math.pi)
+
+
 def _first_slope(x: Value, zeroth: Value, first: Value) -> Value:
     """That of a function of order 1 which is 0 at 0."""
     is_tiny = absolute(x) < finfo(x.dtype).eps

@@ -51,7 +51,7 @@ def new(
     """The keywords that every function here takes."""
     place = check_device(device)
     if layout not in (None, formats.layout.strided):
-        raise UnsupportedError(f"the only layout is strided, and got {layout!r}")
+        raise UnsupportedError(f"this makes only strided tensors, not {layout!r}", help="use to_sparse()")
     if memory_format not in (None, formats.PRESERVE):
         order = formats.order_for(memory_format, value.layout)
     value = value.with_step(None)

@@ -158,9 +158,18 @@ def require_one_element(self: Tensor, reader: str) -> None:
         )
 
 
+def _is_rounded(tensor: Tensor) -> bool:
+    node = current_trace().contents.current(any_state(tensor).read().data)
+    while node.op in ("view", "neg", "cast"):
+        node = node.args[0]
+    return node.op in ("floor", "trunc", "round")
+
+
 def only_element(self: Tensor, reader: str, instead: str, sources: Sources = Sources.CONSTANTS) -> Any:
     if context.graph or self._state.layout.shape:
         require_one_element(self, reader)
+    if context.trace and _is_rounded(self):  # a count, as of a solver's steps, which seldom changes
+        sources = Sources.INPUTS
     array = values_of(digits(self), reader, instead, sources)
     return float(array.item()) if array.dtype.kind == "V" else array.item()
 

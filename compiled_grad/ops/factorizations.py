@@ -134,7 +134,7 @@ def _eliminate_columns(panel: Value, pivots: Value, start: Size, count: int) -> 
         rows, columns = row_numbers(panel) - start, iota(size=panel.shape[-1])
         candidates = where(rows >= k, absolute(columns_of(panel, k)), -1)
         best = first_equal(candidates, amax(candidates, axes=(axis,)), axis)
-        swap = _swap(row_numbers(panel), start + k, best)
+        swap = swapping(row_numbers(panel), start + k, best)
         panel = pick(panel, swap, axis)
         pivot = columns_of(rows_of(panel, start + k), k)
         factors = columns_of(panel, k) / where(eq(pivot, 0), 1, pivot)
@@ -145,7 +145,7 @@ def _eliminate_columns(panel: Value, pivots: Value, start: Size, count: int) -> 
     return for_each(count, step, panel, pivots, row_numbers(panel).expand(pivots.shape), unrolled=_UNROLLED)
 
 
-def _swap(numbers: Value, first: Size, second: Value) -> Value:
+def swapping(numbers: Value, first: Size | Value, second: Value) -> Value:
     return where(eq(numbers, first), second, where(eq(numbers, second), first, numbers))
 
 
@@ -200,7 +200,7 @@ def order_of(pivots: Value, rows: Size) -> Value:
     """Of that many rows, after each step has swapped its own with its pivot's."""
 
     def step(k: Size, order: Value, pivots: Value) -> list[Value]:
-        return [pick(order, _swap(row_numbers(order), k, rows_of(pivots, k)), matrix_axes(order)[0])]
+        return [pick(order, swapping(row_numbers(order), k, rows_of(pivots, k)), matrix_axes(order)[0])]
 
     order = iota(size=rows).reshape((rows, 1)).expand((*pivots.shape[:-2], rows, 1))
     return for_each(pivots.shape[-2], step, order, given=[pivots.cast(int64)], unrolled=_UNROLLED)[0]
@@ -286,9 +286,8 @@ def _reflect(x: Value, normal: Value) -> Value:
     return x - normal * matrix_product(transposed(normal), x)
 
 
-@composite("qr")
-def householder(a: Value, *, width: int) -> tuple[Value, Value]:
-    """The first `width` columns of Q and rows of R, with the signs that LAPACK gives them."""
+def _reflections(a: Value) -> Sequence[Value]:
+    """R in the upper triangle, a column for each normal, and the rows whose reflection is undone."""
     rows, count = matrix_axes(a)[0], max(min(int(a.shape[-2]) - 1, int(a.shape[-1])), 0)
 
     def reduce(k: Size, a: Value, normals: Value, restores: Value) -> list[Value]:
@@ -307,12 +306,29 @@ def householder(a: Value, *, width: int) -> tuple[Value, Value]:
             restores | restore,
         ]
 
+    kept = full(0, a.dtype, (*a.shape[:-1], count)), full(False, bool_, (*a.shape[:-1], 1))
+    return for_each(count, reduce, a, *kept, unrolled=_UNROLLED)
+
+
+def packed_reflections(a: Value) -> tuple[Value, Value]:
+    """As LAPACK has them: below R the normals, scaled to begin with 1, and a row of the factors."""
+    (rows, columns), (r, normals, restores) = a.shape[-2:], _reflections(a)
+    normals = enlarged(normals, rows, columns)
+    firsts = where(eq(diagonal_numbers(a), 0) & ~restores, normals, 0).sum(matrix_axes(a)[:1])
+    packed = where(diagonal_numbers(a) >= 0, r, normals / where(eq(firsts, 0), 1, firsts))
+    return packed, columns_of(firsts * firsts, 0, min(int(rows), int(columns)))
+
+
+@composite("qr")
+def householder(a: Value, *, width: int) -> tuple[Value, Value]:
+    """The first `width` columns of Q and rows of R, with the signs that LAPACK gives them."""
+    a, *reflections = _reflections(a)
+    count = reflections[0].shape[-1]
+
     def build(number: Size, q: Value, normals: Value, restores: Value) -> list[Value]:
         k = count - 1 - number
         return [_reflect(negated_where(restores & eq(row_numbers(q), k), q), columns_of(normals, k))]
 
-    kept = full(0, a.dtype, (*a.shape[:-1], count)), full(False, bool_, (*a.shape[:-1], 1))
-    a, *reflections = for_each(count, reduce, a, *kept, unrolled=_UNROLLED)
     q = identity(int(a.shape[-2]), width, a.dtype).expand((*a.shape[:-1], width))
     return for_each(count, build, q, given=reflections, unrolled=_UNROLLED)[0], rows_of(
         upper_part(a), 0, width

@@ -28,9 +28,11 @@ class memory_format(_Constant):
 
 
 class layout(_Constant):
-    """How a tensor is stored. There are no sparse tensors."""
+    """How a tensor is stored."""
 
     strided = enum.auto()
+    sparse_coo = enum.auto()
+    sparse_csr = enum.auto()
 
 
 CONTIGUOUS, PRESERVE = memory_format.contiguous_format, memory_format.preserve_format

@@ -12,6 +12,7 @@ from .arguments import axis_of
 from .convert import device_name
 from .exchange import array_of
 from .registry import function, method, op
+from .sparse import SparseTensor
 
 
 def _one_or_all(values: Any, dim: int | None) -> Any:
@@ -92,8 +93,8 @@ def is_floating_point(input: Tensor) -> bool:
 
 @function()
 def is_tensor(obj: Any) -> bool:
-    """Whether this is one of this library's tensors."""
-    return isinstance(obj, Tensor)
+    """Whether this is one of this library's tensors, dense or sparse."""
+    return isinstance(obj, Tensor | SparseTensor)
 
 
 def _is_on(device: str, input: Tensor) -> bool:
@@ -115,7 +116,8 @@ for _name, _attribute in {
     "layout": formats.layout.strided,
     **{f"is_{name}": property(partial(_is_on, name), doc=f"Whether it is on {name}.") for name in DEVICES},
     **dict.fromkeys(
-        ["is_meta", "is_mps", "is_nested", "is_quantized", "is_sparse", "is_xla", "is_xpu"], False
+        ["is_meta", "is_mps", "is_nested", "is_quantized", "is_sparse", "is_sparse_csr", "is_xla", "is_xpu"],
+        False,
     ),
     "itemsize": property(element_size),
     "nbytes": property(_nbytes),

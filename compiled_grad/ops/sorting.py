@@ -17,7 +17,7 @@ from ..ir.sizes import product
 from ..ir.types import bool_, int32, int64, limits_of, uint8
 from ..passes.doubling import for_powers_of_two
 from .arguments import axis_of, integer
-from .extremes import Selection
+from .extremes import Selection, first_equal
 from .floats import is_nan
 from .gathering import pick
 from .indexing import along, at_least_1d
@@ -118,6 +118,20 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Sel
     if not 1 <= integer(k) <= x.shape[axis]:
         raise ProgramError(f"there is no element {k} in dimension {dim} of shape {tuple(input.shape)}")
     return _selection(input, axis, sorting_order(x, axis).slice(axis, integer(k) - 1, 1), keepdim)
+
+
+@op()
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Selection:
+    """The most frequent values along `dim`, the smallest of those that tie, and where each last occurs."""
+    x, axis = _operand(input, dim)
+    if x.shape[axis] == 0:
+        raise RangeError(f"there is no mode of no elements: the shape is {x.shape}")
+    order = sorting_order(x, axis)
+    ordered = wrap(pick(x.with_step(None), order, axis)).movedim(axis, -1)
+    earlier = iota(size=x.shape[axis]) - read(searchsorted(ordered, ordered))  # how many equal each
+    earlier = read(wrap(earlier).movedim(-1, axis))
+    best = first_equal(earlier, reductions.amax(earlier, axes=(axis,)), axis)
+    return _selection(input, axis, pick(order, best, axis), keepdim)
 
 
 def _count_numbers(x: Value, axis: int) -> Value:

@@ -19,6 +19,7 @@ from ..ir.types import TENSOR_DTYPES, Array, DType
 from ..nn import Buffer, Module, Parameter
 from ..ops.creation import tensor
 from ..ops.exchange import array_of, foreign_array, is_foreign
+from ..ops.sparse import SparseTensor
 from .allowed import look_up, name_of
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "size": Size, "set": set, "bytes": bytes}
@@ -62,6 +63,8 @@ class Encoder:
                 "parameter" if isinstance(item, Parameter) else "tensor": name,
                 "requires_grad": item.requires_grad,
             }
+        if isinstance(item, SparseTensor):
+            return {"sparse": self.encode(vars(item), path)}
         if is_foreign(item):
             place = item.data_ptr(), item.dtype, item.shape, item.stride()
             return {"tensor": self._store(foreign_array(item), place, path)}
@@ -130,6 +133,8 @@ def decode(
                 items = OrderedDict(build(content))
                 vars(items).update({"_metadata": build(node["metadata"])} if "metadata" in node else {})
                 return items
+            case "sparse":
+                return SparseTensor(**build(content))
             case "global":
                 return look_up(content, any_module)
             case "same":

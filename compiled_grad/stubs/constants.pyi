@@ -31,5 +31,7 @@ nan: _float
 pi: _float
 preserve_format: memory_format
 short: DType
+sparse_coo: layout
+sparse_csr: layout
 strided: layout
 uint8: DType

@@ -6,8 +6,11 @@ from compiled_grad.ir.types import Array, DType
 from compiled_grad.ops import formats
 from compiled_grad.ops.decompositions import PLU, USV
 from compiled_grad.ops.extremes import Selection
-from compiled_grad.ops.linalg import SignedLog
+from compiled_grad.ops.lapack import Reflections, TriangularSolution
+from compiled_grad.ops.linalg import QR, SignedLog
+from compiled_grad.ops.neighbours import Parts as _Parts
 from compiled_grad.ops.random import Generator
+from compiled_grad.ops.sparse import SparseTensor
 from compiled_grad.ops.splitting import Parts
 from compiled_grad.ops.statistics import Range
 from typing import Any, Literal, overload
@@ -50,10 +53,11 @@ def add(input: Any, other: Any, *, out: Any = None, alpha: Any = 1) -> Tensor: '
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (batch1 @ batch2).sum(0)`.'
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, out: Any = None, value: Any = 1) -> Tensor: '`input + value * tensor1 / tensor2`.'
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, out: Any = None, value: Any = 1) -> Tensor: '`input + value * tensor1 * tensor2`.'
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (mat1 @ mat2)`.'
-def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (mat @ vec)`.'
+def addmm(input: Tensor, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any: '`beta * input + alpha * (mat1 @ mat2)`.'
+def addmv(input: Tensor, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any: '`beta * input + alpha * (mat @ vec)`.'
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * outer(vec1, vec2)`.'
 def adjoint(input: Tensor, *, out: Any = None) -> Tensor: 'The last two dimensions swapped, and conjugated: of a real tensor, a view.'
+def alias_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `clone` gives.'
 def all(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Whether no element is zero, along `dim` or overall.'
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> bool: 'Whether `isclose` holds for every element, as a Python bool.'
 def amax(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The largest values along `dim`. Ties share the gradient.'
@@ -74,6 +78,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out:
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, out: Any = None, stable: bool = False, axis: int = -1) -> Tensor: 'The indices that sort along `dim`. Equal elements keep their order.'
 def argwhere(input: Tensor, *, out: Any = None) -> Tensor: 'A row of coordinates for each element that is not zero. Under `compile`, only of a constant.'
 def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None = None, *, out: Any = None) -> Tensor: 'A view of the storage with any sizes, strides and offset.'
+def as_strided_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `as_strided` gives.'
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None, *, out: Any = None) -> Tensor: 'Like `tensor`, but a tensor or an array of the right dtype is not copied.'
 def asarray(data: Any, dtype: DType | None = None, device: Any = None, *, out: Any = None) -> Tensor: 'Like `tensor`, but a tensor or an array of the right dtype is not copied.'
 def asin(input: Tensor, *, out: Any = None) -> Tensor: 'The inverse sine, for angles in radians.'
@@ -107,6 +112,7 @@ def cartesian_prod(*tensors: Tensor, out: Any = None) -> Tensor: 'A row for each
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Any = None, axis: int = 0) -> Tensor: 'Join tensors along a dimension that they have.'
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = 'use_mm_for_euclid_dist_if_necessary', *, out: Any = None) -> Tensor: 'The `p`-norm distance between each row of one matrix and each of another.\n\nEvery `compute_mode` takes differences: a matrix product would cancel for points that are close.'
 def ceil(input: Tensor, *, out: Any = None) -> Tensor: 'Rounded up.'
+def cholesky(input: Tensor, upper: bool = False, *, out: Any = None) -> Tensor: '`linalg.cholesky`.'
 def cholesky_inverse(input: Tensor, upper: bool = False, *, out: Any = None) -> Tensor: 'The inverse of the matrix whose Cholesky factor this is.'
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Any = None) -> Tensor: 'X such that `A @ X == input`, where `input2` is the Cholesky factor of A.'
 def chunk(input: Tensor, chunks: int, dim: int = 0, *, axis: int = 0) -> Parts: 'Up to `chunks` views along `dim`, of one size but for the last.'
@@ -154,6 +160,7 @@ def diag(input: Tensor, diagonal: int = 0, *, out: Any = None) -> Tensor: "A vec
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1, *, out: Any = None) -> Tensor: 'Matrices whose diagonals are the last dimension of `input`.'
 def diagflat(input: Tensor, offset: int = 0, *, out: Any = None) -> Tensor: 'A matrix whose diagonal is all the elements of `input`.'
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1, *, out: Any = None) -> Tensor: 'A view of the diagonals of two dimensions, which become one last dimension.'
+def diagonal_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `diagonal` gives.'
 def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1, *, out: Any = None) -> Tensor: 'A copy with `src` in the place of its `diagonal`.'
 def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None, *, out: Any = None, axis: int = -1) -> Tensor: 'Each element less the one before it along `dim`, `n` times over.'
 def digamma(input: Tensor, *, out: Any = None) -> Tensor: 'The derivative of `lgamma`.'
@@ -161,6 +168,7 @@ def dist(input: Tensor, other: Tensor, p: float = 2, *, out: Any = None) -> Tens
 def div(input: Any, other: Any, *, out: Any = None, rounding_mode: str | None = None) -> Tensor: 'The true quotient, or one that is rounded by "floor" or "trunc".'
 def divide(input: Any, other: Any, *, out: Any = None, rounding_mode: str | None = None) -> Tensor: 'The true quotient, or one that is rounded by "floor" or "trunc".'
 def dot(input: Tensor, tensor: Tensor, *, out: Any = None) -> Tensor: "The sum of the products of two vectors' elements."
+def dsmm(input: Tensor | SparseTensor, mat2: Tensor | SparseTensor, *, out: Any = None) -> Tensor: 'The product of two matrices, of which one may be sparse.'
 def dsplit(input: Tensor, indices_or_sections: Any) -> Parts: '`tensor_split` along dimension 2.'
 def dstack(tensors: Sequence[Tensor], *, out: Any = None) -> Tensor: 'Join along dimension 2, after `atleast_3d`.'
 def einsum(equation: str, *operands: Any, out: Any = None) -> Tensor: 'A sum of products in index notation, such as "bij,bjk->bik".'
@@ -173,6 +181,7 @@ def erfc(input: Tensor, *, out: Any = None) -> Tensor: '`1 - erf(x)`, accurate f
 def erfinv(input: Tensor, *, out: Any = None) -> Tensor: 'The inverse of `erf`.'
 def exp(input: Tensor, *, out: Any = None) -> Tensor: 'e to the power of each element.'
 def exp2(input: Tensor, *, out: Any = None) -> Tensor: '2 to the power of each element.'
+def expand_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `expand` gives.'
 def expm1(input: Tensor, *, out: Any = None) -> Tensor: '`exp(x) - 1`, accurate near 0.'
 def eye(n: int, m: int | None = None, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'A matrix with ones on its diagonal, and zeros elsewhere.'
 def fill(input: Tensor, value: Any, *, out: Any = None) -> Tensor: 'A tensor like `input`, with `value` throughout.'
@@ -189,6 +198,7 @@ def fmax(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Like `maximum`,
 def fmin(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Like `minimum`, but a NaN loses.'
 def fmod(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The remainder with the sign of the dividend.'
 def frac(input: Tensor, *, out: Any = None) -> Tensor: '`x - trunc(x)`.'
+def frexp(input: Tensor, *, out: Any = None) -> _Parts: 'A mantissa whose size is from 0.5 up to 1, and the power of two that it must be multiplied by.'
 def from_dlpack(ext_tensor: Any, *, out: Any = None) -> Tensor: "A tensor in the memory of any library's array, or in a copy if that is read-only."
 def from_numpy(ndarray: Array, *, out: Any = None) -> Tensor: "A tensor in the array's own memory, or in a copy if that is read-only or oddly aligned."
 def full(size: Any, fill_value: Any, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'A tensor with `fill_value` throughout.'
@@ -196,6 +206,7 @@ def full_like(input: Tensor, fill_value: Any, *, out: Any = None, dtype: DType |
 def gather(input: Tensor, dim: int, index: Tensor, *, out: Any = None, sparse_grad: bool = False) -> Tensor: 'The elements whose positions along `dim` are in `index`, in the shape of `index`.'
 def gcd(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The greatest common divisor.'
 def ge(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input >= other`.'
+def geqrf(input: Tensor, *, out: Any = None) -> Reflections: 'The QR factorization in the form that `ormqr` and `linalg.householder_product` take.'
 def ger(input: Tensor, vec2: Tensor, *, out: Any = None) -> Tensor: 'The matrix of each element of one vector times each of another.'
 def get_default_dtype() -> DType: "The dtype that Python's floats take: at first, float32."
 def get_rng_state(*, out: Any = None) -> Tensor: "A copy of the default generator's state."
@@ -228,7 +239,7 @@ def is_complex(input: Tensor) -> bool: 'Whether the dtype is complex64 or comple
 def is_conj(input: Tensor) -> bool: 'False: no conjugate or negation is ever left for later.'
 def is_floating_point(input: Tensor) -> bool: 'Whether the dtype is one of the four kinds of float.'
 def is_neg(input: Tensor) -> bool: 'False: no conjugate or negation is ever left for later.'
-def is_tensor(obj: Any) -> bool: "Whether this is one of this library's tensors."
+def is_tensor(obj: Any) -> bool: "Whether this is one of this library's tensors, dense or sparse."
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False, *, out: Any = None) -> Tensor: 'Where `abs(input - other) <= atol + rtol * abs(other)`.'
 def isfinite(input: Tensor, *, out: Any = None) -> Tensor: 'Where an element is neither infinite nor NaN.'
 def isin(elements: Any, test_elements: Any, *, out: Any = None, assume_unique: bool = False, invert: bool = False) -> Tensor: 'Where an element is among the test elements.'
@@ -275,13 +286,14 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None
 @overload
 def logsumexp(input: Tensor, *, axis: Any, keepdims: bool = False, keepdim: bool = False, out: Any = None) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
 def lt(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input < other`.'
+def lu(A: Tensor, pivot: bool = True, get_infos: bool = False) -> Any: '`linalg.lu_factor_ex`, with its third result only if `get_infos`.'
 def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor, *, out: Any = None) -> Tensor: '`linalg.lu_solve`, with the right-hand side first.'
 def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True, *, out: Any = None) -> PLU: 'The three matrices of `linalg.lu`, from the results of `linalg.lu_factor`.'
 def manual_seed(seed: int) -> Generator: "Seed the default generator, for every device. The numbers are not PyTorch's."
 def masked_fill(input: Tensor, mask: Tensor, value: Any, *, out: Any = None) -> Tensor: 'A copy with `value` where the mask is true.'
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor, *, out: Any = None) -> Tensor: 'A copy with the elements of `source`, in order, where the mask is true.'
 def masked_select(input: Tensor, mask: Tensor, *, out: Any = None) -> Tensor: 'The elements where the mask is true, as a vector.'
-def matmul(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
+def matmul(x: Any, y: Any) -> Any: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
 def matrix_exp(A: Tensor, *, out: Any = None) -> Tensor: 'The exponential of each square matrix.'
 def matrix_power(A: Tensor, n: int, *, out: Any = None) -> Tensor: 'Each square matrix multiplied by itself `n` times, or for a negative `n`, its inverse.'
 @overload
@@ -310,14 +322,15 @@ def min(input: Tensor, *, axis: int, keepdims: bool = False, keepdim: bool = Fal
 @overload
 def min(input: Tensor, other: Tensor, /, *, out: Any = None) -> Tensor: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
 def minimum(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The smaller of each pair. A NaN wins.'
-def mm(input: Tensor, mat2: Tensor, *, out: Any = None) -> Tensor: 'The product of two matrices.'
+def mm(x: Any, y: Any) -> Any: 'The product of two matrices.'
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False, *, out: Any = None, axis: int = -1, keepdims: bool = False) -> Selection: 'The most frequent values along `dim`, the smallest of those that tie, and where each last occurs.'
 def moveaxis(input: Tensor, source: Any, destination: Any, *, out: Any = None) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
 def movedim(input: Tensor, source: Any, destination: Any, *, out: Any = None) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
 def msort(input: Tensor, *, out: Any = None) -> Tensor: 'The values, sorted along dimension 0.'
 def mul(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * other`.'
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, out: Any = None, generator: Any = None) -> Tensor: 'Draw `num_samples` indices from each row, in proportion to its weights.'
 def multiply(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * other`.'
-def mv(input: Tensor, vec: Tensor, *, out: Any = None) -> Tensor: 'The product of a matrix and a vector.'
+def mv(x: Any, y: Any) -> Any: 'The product of a matrix and a vector.'
 def mvlgamma(input: Tensor, p: int, *, out: Any = None) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
 def nan_to_num(input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None, *, out: Any = None) -> Tensor: 'Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers.'
 def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `mean`, but NaNs are left out.'
@@ -330,9 +343,11 @@ def nanmedian(input: Tensor, *, axis: int, keepdims: bool = False, keepdim: bool
 def nanquantile(input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, out: Any = None, interpolation: str = 'linear', axis: int | None = None, keepdims: bool = False) -> Tensor: 'Like `quantile`, but NaNs are left out.'
 def nansum(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `sum`, but NaNs count as zero.'
 def narrow(input: Tensor, dim: int, start: Any, length: int, *, out: Any = None) -> Tensor: 'A view of `length` slices along `dim`, from `start`.'
+def narrow_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `narrow` gives.'
 def ne(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input != other`.'
 def neg(input: Tensor, *, out: Any = None) -> Tensor: '`-input`.'
 def negative(input: Tensor, *, out: Any = None) -> Tensor: '`-input`.'
+def nextafter(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The float next to `input`, in the direction of `other`.'
 @overload
 def nonzero(input: Tensor, *, out: Any = None, as_tuple: Literal[False] = False) -> Tensor: 'Like `argwhere`, or with `as_tuple`, a vector for each dimension.'
 @overload
@@ -346,8 +361,11 @@ def not_equal(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `inp
 def numel(input: Tensor) -> int: 'The number of elements.'
 def ones(*sizes: Any, out: Any = None, size: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'A tensor of the given sizes, with 1 throughout.'
 def ones_like(input: Tensor, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: '`ones`, with the shape, dtype, device and memory order of `input`.'
+def orgqr(input: Tensor, tau: Tensor, *, out: Any = None) -> Tensor: '`linalg.householder_product`.'
+def ormqr(input: Tensor, tau: Tensor, other: Tensor, left: bool = True, transpose: bool = False, *, out: Any = None) -> Tensor: 'The product of a matrix with the Q of `geqrf`, or with its transpose, on the left or the right.'
 def outer(input: Tensor, vec2: Tensor, *, out: Any = None) -> Tensor: 'The matrix of each element of one vector times each of another.'
 def permute(input: Tensor, *order: Any, out: Any = None, dims: Any = None) -> Tensor: 'A view with the dimensions in the given order.'
+def permute_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `permute` gives.'
 def pinverse(input: Tensor, rcond: float = 1e-15, *, out: Any = None) -> Tensor: '`linalg.pinv`, with a smaller default tolerance.'
 def poisson(input: Tensor, generator: Any = None, *, out: Any = None) -> Tensor: 'Draws from Poisson distributions with these rates.'
 def polar(abs: Tensor, angle: Tensor, *, out: Any = None) -> Tensor: 'The complex numbers with these magnitudes and angles.'
@@ -357,6 +375,7 @@ def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor: 'Each element 
 def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The product along `dim`, or of all elements.'
 def promote_types(first: DType, second: DType) -> DType: 'The dtype that arithmetic on tensors of these two gives.'
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False, *, out: Any = None) -> Tensor: 'Like `put_`, but on a copy, which it returns.'
+def qr(input: Tensor, some: bool = True, *, out: Any = None) -> QR: '`linalg.qr`: reduced, or unless `some`, complete.'
 def quantile(input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, out: Any = None, interpolation: str = 'linear', axis: int | None = None, keepdims: bool = False) -> Tensor: 'The values below which the fractions `q` of the elements lie.'
 def rad2deg(input: Tensor, *, out: Any = None) -> Tensor: 'Radians as degrees.'
 def rand(*sizes: Any, out: Any = None, size: Any = None, generator: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'Uniform draws from 0 up to 1.'
@@ -390,6 +409,7 @@ def scatter_reduce(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: 
 def searchsorted(sorted_sequence: Tensor, input: Any, *, out: Any = None, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Tensor | None = None) -> Tensor: 'Where each value would go in a sorted sequence to keep its order.'
 def seed() -> int: 'Seed the default generator from the operating system, and return the seed.'
 def select(input: Tensor, dim: int, index: Any, *, out: Any = None) -> Tensor: 'A view of one slice along `dim`, without that dimension.'
+def select_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `select` gives.'
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int, *, out: Any = None) -> Tensor: 'A copy with `src` in the place of one slice along `dim`.'
 def set_default_dtype(dtype: DType) -> None: "Choose the dtype of Python's floats, and of new tensors and parameters."
 def set_default_tensor_type(t: Any) -> None: 'Sets the default dtype to that of `FloatTensor` or one of its kin.'
@@ -409,11 +429,17 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None, *, out: Any = N
 @overload
 def softmax(input: Tensor, *, axis: int, dtype: DType | None = None, out: Any = None) -> Tensor: '`exp(x)`, scaled to sum to 1 along `dim`.'
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, out: Any = None, stable: bool | None = None, axis: int = -1) -> Selection: 'The sorted values along `dim`, and their indices. It is stable, and NaN counts as largest.'
+def sparse_coo_tensor(indices: Any, values: Any, size: Sequence[int] | None = None, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False, check_invariants: bool | None = None, is_coalesced: bool | None = None) -> SparseTensor: 'A sparse tensor with a value at each column of `indices`. Gradients flow back to the values.'
+def sparse_csr_tensor(crow_indices: Any, col_indices: Any, values: Any, size: Sequence[int] | None = None, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False, check_invariants: bool | None = None, is_coalesced: bool | None = None) -> SparseTensor: 'A sparse matrix whose row `i` has the values from `crow_indices[i]` up to `crow_indices[i + 1]`.'
 def split(tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None, axis: int = 0) -> Parts: 'Views along `dim`, of one size or of several. The method calls its argument `split_size`.'
+def split_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> tuple[Tensor, ...]: 'A contiguous copy of what `split` gives.'
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0, *, axis: int = 0) -> Parts: 'Views of the given sizes, one after another along `dim`.'
+def split_with_sizes_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> tuple[Tensor, ...]: 'A contiguous copy of what `split_with_sizes` gives.'
+def spmm(input: Tensor | SparseTensor, mat2: Tensor | SparseTensor, *, out: Any = None) -> Tensor: 'The product of two matrices, of which one may be sparse.'
 def sqrt(input: Tensor, *, out: Any = None) -> Tensor: 'The square root.'
 def square(input: Tensor, *, out: Any = None) -> Tensor: 'Each element times itself.'
 def squeeze(input: Tensor, *dims: Any, out: Any = None, dim: Any = None, axis: Any = None) -> Tensor: 'A view without the dimensions of size 1: all, or those among `dim`.'
+def squeeze_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `squeeze` gives.'
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Any = None, axis: int = 0) -> Tensor: 'Join tensors of one shape along a new dimension.'
 def std(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The square root of `var`.'
 def std_mean(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> tuple[Tensor, Tensor]: '`std` and `mean` together.'
@@ -425,6 +451,7 @@ def svd(input: Tensor, some: bool = True, compute_uv: bool = True, *, out: Any =
 def swapaxes(input: Tensor, dim0: int, dim1: int, *, out: Any = None) -> Tensor: 'A view with two dimensions swapped.'
 def swapdims(input: Tensor, dim0: int, dim1: int, *, out: Any = None) -> Tensor: 'A view with two dimensions swapped.'
 def t(input: Tensor, *, out: Any = None) -> Tensor: "A matrix's transpose, as a view."
+def t_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `t` gives.'
 def take(input: Tensor, index: Tensor, *, out: Any = None) -> Tensor: 'The elements at positions in the flattened tensor.'
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, *, out: Any = None, axis: int | None = None) -> Tensor: 'Like `gather`, but the other dimensions broadcast. It suits the indices of `argsort`.'
 def tan(input: Tensor, *, out: Any = None) -> Tensor: 'The tangent, for angles in radians.'
@@ -435,8 +462,10 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2, *, out: Any = None) -> Tensor
 def tile(input: Tensor, *counts: Any, out: Any = None, dims: Any = None) -> Tensor: 'Like `repeat`, but leading dimensions may be left out.'
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, out: Any = None, axis: int = -1) -> Selection: 'The `k` largest values along `dim`, or smallest, and their indices.'
 def transpose(input: Tensor, dim0: int, dim1: int, *, out: Any = None) -> Tensor: 'A view with two dimensions swapped.'
+def transpose_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `transpose` gives.'
 def trapezoid(y: Tensor, x: Tensor | None = None, *, out: Any = None, dx: Any = None, dim: int = -1, axis: int = -1) -> Tensor: 'The integral along `dim` by the trapezoid rule, at the points `x` or `dx` apart.'
 def trapz(y: Tensor, x: Tensor | None = None, *, out: Any = None, dx: Any = None, dim: int = -1, axis: int = -1) -> Tensor: 'The integral along `dim` by the trapezoid rule, at the points `x` or `dx` apart.'
+def triangular_solve(input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False, *, out: Any = None) -> TriangularSolution: '`linalg.solve_triangular`, with the right-hand side first. It also returns a copy of `A`.'
 def tril(input: Tensor, diagonal: int = 0, *, out: Any = None) -> Tensor: 'Each matrix with zeros above the given diagonal.'
 def tril_indices(row: int, col: int, offset: int = 0, *, out: Any = None, dtype: DType = ..., requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: "The rows and the columns of a matrix's lower triangle, as two rows."
 def triu(input: Tensor, diagonal: int = 0, *, out: Any = None) -> Tensor: 'Each matrix with zeros below the given diagonal.'
@@ -444,7 +473,9 @@ def triu_indices(row: int, col: int, offset: int = 0, *, out: Any = None, dtype:
 def true_divide(input: Any, other: Any, *, out: Any = None, rounding_mode: str | None = None) -> Tensor: 'The true quotient, or one that is rounded by "floor" or "trunc".'
 def trunc(input: Tensor, *, out: Any = None) -> Tensor: 'Rounded towards zero.'
 def unbind(input: Tensor, dim: int = 0, *, axis: int = 0) -> Parts: 'A view of each slice along `dim`, without that dimension.'
+def unbind_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> tuple[Tensor, ...]: 'A contiguous copy of what `unbind` gives.'
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int], *, out: Any = None) -> Tensor: 'A view with one dimension split into several.'
+def unfold_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `unfold` gives.'
 def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None, *, out: Any = None, axis: int | None = None) -> Tensor | Any: 'The distinct elements. Always sorted, which `sorted=False` allows too.'
 def unique_consecutive(input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None, *, out: Any = None, axis: int | None = None) -> Tensor | Any: 'The first element of each run of equal ones.'
 def unravel_index(indices: Tensor, shape: Any, *, out: Any = None) -> tuple[Tensor, ...]: 'The coordinates in `shape` of flat positions, as a tensor for each dimension.'
@@ -452,11 +483,13 @@ def unravel_index(indices: Tensor, shape: Any, *, out: Any = None) -> tuple[Tens
 def unsqueeze(input: Tensor, dim: int, *, out: Any = None) -> Tensor: 'A view with a new dimension of size 1.'
 @overload
 def unsqueeze(input: Tensor, *, axis: int, out: Any = None) -> Tensor: 'A view with a new dimension of size 1.'
+def unsqueeze_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `unsqueeze` gives.'
 def var(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The variance along `dim`. The count is lessened by `correction`, by default 1.'
 def var_mean(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> tuple[Tensor, Tensor]: '`var` and `mean` together.'
 def vdot(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: '`dot`, with the conjugates of the first vector.'
 def view_as_complex(input: Tensor, *, out: Any = None) -> Tensor: 'A view of floats as complex numbers, whose two parts the last dimension holds.'
 def view_as_real(input: Tensor, *, out: Any = None) -> Tensor: 'A view of complex numbers as floats, with a last dimension for the real and the imaginary part.'
+def view_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `reshape` gives.'
 def vsplit(input: Tensor, indices_or_sections: Any) -> Parts: '`tensor_split` along dimension 0.'
 def vstack(tensors: Sequence[Tensor], *, out: Any = None) -> Tensor: 'Join along dimension 0, with each vector as a row.'
 @overload

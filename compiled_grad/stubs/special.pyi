@@ -4,6 +4,7 @@ from compiled_grad.core.tensor import Tensor
 from compiled_grad.ir.types import DType
 from typing import Any, overload
 
+def airy_ai(input: Tensor) -> Tensor: "Airy's function Ai."
 def bessel_j0(input: Tensor) -> Tensor: 'The Bessel function of the first kind, of order 0.'
 def bessel_j1(input: Tensor) -> Tensor: 'The Bessel function of the first kind, of order 1.'
 def bessel_y0(input: Tensor) -> Tensor: 'The Bessel function of the second kind, of order 0.'

@@ -11,7 +11,10 @@ from compiled_grad.ops import formats
 from compiled_grad.ops.decompositions import USV
 from compiled_grad.ops.extremes import Selection
 from compiled_grad.ops.formats import layout as _layout
-from compiled_grad.ops.linalg import SignedLog
+from compiled_grad.ops.lapack import Reflections, TriangularSolution
+from compiled_grad.ops.linalg import QR, SignedLog
+from compiled_grad.ops.neighbours import Parts as _Parts
+from compiled_grad.ops.sparse import SparseTensor
 from compiled_grad.ops.splitting import Parts
 from compiled_grad.ops.statistics import Range
 from typing import Any, Literal, Self, overload
@@ -110,9 +113,9 @@ class Methods(Casts):
     def addcdiv_(self, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor: 'Like `addcdiv`, but in place.'
     def addcmul(self, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor: '`input + value * tensor1 * tensor2`.'
     def addcmul_(self, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor: 'Like `addcmul`, but in place.'
-    def addmm(self, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (mat1 @ mat2)`.'
+    def addmm(self, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any: '`beta * input + alpha * (mat1 @ mat2)`.'
     def addmm_(self, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: 'Like `addmm`, but in place.'
-    def addmv(self, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (mat @ vec)`.'
+    def addmv(self, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any: '`beta * input + alpha * (mat @ vec)`.'
     def addmv_(self, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: 'Like `addmv`, but in place.'
     def addr(self, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * outer(vec1, vec2)`.'
     def addr_(self, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor: 'Like `addr`, but in place.'
@@ -182,6 +185,7 @@ class Methods(Casts):
     def ceil_(self) -> Tensor: 'Like `ceil`, but in place.'
     def cfloat(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as complex64: itself, if it is that already.'
     def char(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as int8: itself, if it is that already.'
+    def cholesky(self, upper: bool = False) -> Tensor: '`linalg.cholesky`.'
     def cholesky_inverse(self, upper: bool = False) -> Tensor: 'The inverse of the matrix whose Cholesky factor this is.'
     def cholesky_solve(self, input2: Tensor, upper: bool = False) -> Tensor: 'X such that `A @ X == input`, where `input2` is the Cholesky factor of A.'
     def chunk(self, chunks: int, dim: int = 0, *, axis: int = 0) -> Parts: 'Up to `chunks` views along `dim`, of one size but for the last.'
@@ -299,12 +303,14 @@ class Methods(Casts):
     def fmod_(self, other: Any) -> Tensor: 'Like `fmod`, but in place.'
     def frac(self) -> Tensor: '`x - trunc(x)`.'
     def frac_(self) -> Tensor: 'Like `frac`, but in place.'
+    def frexp(self) -> _Parts: 'A mantissa whose size is from 0.5 up to 1, and the power of two that it must be multiplied by.'
     def gather(self, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor: 'The elements whose positions along `dim` are in `index`, in the shape of `index`.'
     def gcd(self, other: Any) -> Tensor: 'The greatest common divisor.'
     def gcd_(self, other: Any) -> Tensor: 'Like `gcd`, but in place.'
     def ge(self, other: Any) -> Tensor: 'Where `input >= other`.'
     def ge_(self, other: Any) -> Tensor: 'Like `ge`, but in place.'
     def geometric_(self, p: float, *, generator: Any = None) -> Tensor: 'Fill with the numbers of trials up to a first success, whose probability is `p`.'
+    def geqrf(self) -> Reflections: 'The QR factorization in the form that `ormqr` and `linalg.householder_product` take.'
     def ger(self, vec2: Tensor) -> Tensor: 'The matrix of each element of one vector times each of another.'
     def get_device(self) -> int: "The index of the tensor's device, or -1 for the CPU."
     def greater(self, other: Any) -> Tensor: 'Where `input > other`.'
@@ -355,6 +361,7 @@ class Methods(Casts):
     is_nested: bool
     is_quantized: bool
     is_sparse: bool
+    is_sparse_csr: bool
     @property
     def is_vulkan(self) -> bool: 'Whether it is on vulkan.'
     is_xla: bool
@@ -424,6 +431,7 @@ class Methods(Casts):
     def long(self, *, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'The tensor as int64: itself, if it is that already.'
     def lt(self, other: Any) -> Tensor: 'Where `input < other`.'
     def lt_(self, other: Any) -> Tensor: 'Like `lt`, but in place.'
+    def lu(self, pivot: bool = True, get_infos: bool = False) -> Any: '`linalg.lu_factor_ex`, with its third result only if `get_infos`.'
     def lu_solve(self, LU_data: Tensor, LU_pivots: Tensor) -> Tensor: '`linalg.lu_solve`, with the right-hand side first.'
     @property
     def mH(self) -> Tensor: 'The last two dimensions swapped, and conjugated: of a real tensor, a view.'
@@ -434,7 +442,7 @@ class Methods(Casts):
     def masked_scatter(self, mask: Tensor, source: Tensor) -> Tensor: 'A copy with the elements of `source`, in order, where the mask is true.'
     def masked_scatter_(self, mask: Tensor, source: Tensor) -> Tensor: "The source's elements go, in order, to where the mask is true."
     def masked_select(self, mask: Tensor) -> Tensor: 'The elements where the mask is true, as a vector.'
-    def matmul(self, other: Tensor) -> Tensor: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
+    def matmul(self, y: Any) -> Any: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
     def matrix_exp(self) -> Tensor: 'The exponential of each square matrix.'
     def matrix_power(self, n: int) -> Tensor: 'Each square matrix multiplied by itself `n` times, or for a negative `n`, its inverse.'
     @overload
@@ -462,7 +470,8 @@ class Methods(Casts):
     @overload
     def min(self, other: Tensor, /) -> Tensor: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
     def minimum(self, other: Any) -> Tensor: 'The smaller of each pair. A NaN wins.'
-    def mm(self, mat2: Tensor) -> Tensor: 'The product of two matrices.'
+    def mm(self, y: Any) -> Any: 'The product of two matrices.'
+    def mode(self, dim: int = -1, keepdim: bool = False, *, axis: int = -1, keepdims: bool = False) -> Selection: 'The most frequent values along `dim`, the smallest of those that tie, and where each last occurs.'
     def moveaxis(self, source: Any, destination: Any) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
     def movedim(self, source: Any, destination: Any) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
     def msort(self) -> Tensor: 'The values, sorted along dimension 0.'
@@ -471,7 +480,7 @@ class Methods(Casts):
     def multinomial(self, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Tensor: 'Draw `num_samples` indices from each row, in proportion to its weights.'
     def multiply(self, other: Any) -> Tensor: '`input * other`.'
     def multiply_(self, other: Any) -> Tensor: 'Like `mul`, but in place.'
-    def mv(self, vec: Tensor) -> Tensor: 'The product of a matrix and a vector.'
+    def mv(self, y: Any) -> Any: 'The product of a matrix and a vector.'
     def mvlgamma(self, p: int) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
     def mvlgamma_(self, p: int) -> Tensor: 'Like `mvlgamma`, but in place.'
     def nan_to_num(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor: 'Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers.'
@@ -486,6 +495,7 @@ class Methods(Casts):
     def nanquantile(self, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = 'linear', axis: int | None = None, keepdims: bool = False) -> Tensor: 'Like `quantile`, but NaNs are left out.'
     def nansum(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `sum`, but NaNs count as zero.'
     def narrow(self, dim: int, start: Any, length: int) -> Tensor: 'A view of `length` slices along `dim`, from `start`.'
+    def narrow_copy(self, *args: Any, **keywords: Any) -> Tensor: 'A contiguous copy of what `narrow` gives.'
     @property
     def nbytes(self) -> int: 'The bytes of its elements.'
     def ndimension(self) -> int: 'The number of dimensions.'
@@ -502,6 +512,8 @@ class Methods(Casts):
     def new_ones(self, *sizes: Any, dtype: DType | None = None, size: Any = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: "`ones`, with this tensor's dtype and device."
     def new_tensor(self, data: Any, *, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: "`tensor`, with this tensor's dtype and device."
     def new_zeros(self, *sizes: Any, dtype: DType | None = None, size: Any = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: "`zeros`, with this tensor's dtype and device."
+    def nextafter(self, other: Tensor) -> Tensor: 'The float next to `input`, in the direction of `other`.'
+    def nextafter_(self, other: Tensor) -> Tensor: 'Like `nextafter`, but in place.'
     @overload
     def nonzero(self, *, as_tuple: Literal[False] = False) -> Tensor: 'Like `argwhere`, or with `as_tuple`, a vector for each dimension.'
     @overload
@@ -515,6 +527,8 @@ class Methods(Casts):
     def not_equal_(self, other: Any) -> Tensor: 'Like `ne`, but in place.'
     def numel(self) -> int: 'The number of elements.'
     def numpy(self, *, force: bool = False) -> Array: "An array in the tensor's own memory. Of a weak float, a float64 copy that cannot be written."
+    def orgqr(self, tau: Tensor) -> Tensor: '`linalg.householder_product`.'
+    def ormqr(self, tau: Tensor, other: Tensor, left: bool = True, transpose: bool = False) -> Tensor: 'The product of a matrix with the Q of `geqrf`, or with its transpose, on the left or the right.'
     def outer(self, vec2: Tensor) -> Tensor: 'The matrix of each element of one vector times each of another.'
     def permute(self, *order: Any, dims: Any = None) -> Tensor: 'A view with the dimensions in the given order.'
     def pin_memory(self) -> Tensor: 'The tensor itself: no memory is pinned.'
@@ -527,6 +541,7 @@ class Methods(Casts):
     def prod(self, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The product along `dim`, or of all elements.'
     def put(self, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor: 'Like `put_`, but on a copy, which it returns.'
     def put_(self, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor: "Write the source's elements at the given positions.\n\nThe index counts the elements in row-major order."
+    def qr(self, some: bool = True) -> QR: '`linalg.qr`: reduced, or unless `some`, complete.'
     def quantile(self, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = 'linear', axis: int | None = None, keepdims: bool = False) -> Tensor: 'The values below which the fractions `q` of the elements lie.'
     def rad2deg(self) -> Tensor: 'Radians as degrees.'
     def rad2deg_(self) -> Tensor: 'Like `rad2deg`, but in place.'
@@ -631,11 +646,16 @@ class Methods(Casts):
     def tensor_split(self, indices_or_sections: Any, dim: int = 0, *, axis: int = 0) -> Parts: 'Into a number of parts that are as equal as they can be, or at the given positions.'
     def tile(self, *counts: Any, dims: Any = None) -> Tensor: 'Like `repeat`, but leading dimensions may be left out.'
     def to(self, *targets: Any, dtype: DType | None = None, device: Any = None, non_blocking: bool = False, copy: bool = False, memory_format: formats.memory_format | None = None) -> Tensor: 'Convert or move, if need be.\n\nTakes a dtype, a device, both, or a tensor to match, and after those `non_blocking` and `copy`.'
+    def to_dense(self) -> Tensor: 'The tensor itself.'
+    def to_sparse(self, sparse_dim: int | None = None, *, layout: _layout | None = None) -> SparseTensor: 'The nonzero elements, or with `sparse_dim`, the slices that have any.'
+    def to_sparse_coo(self) -> SparseTensor: '`to_sparse()`.'
+    def to_sparse_csr(self) -> SparseTensor: 'The nonzero elements of a matrix, by rows.'
     def tolist(self) -> Any: 'The elements as nested lists of Python numbers.'
     def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, axis: int = -1) -> Selection: 'The `k` largest values along `dim`, or smallest, and their indices.'
     def trace(self) -> Tensor: 'Only a method: `compiled_grad.trace` also traces a function, and calls this for a tensor.'
     def transpose(self, dim0: int, dim1: int) -> Tensor: 'A view with two dimensions swapped.'
     def transpose_(self, dim0: int, dim1: int) -> Tensor: 'Like `transpose`, but this tensor itself becomes the view.'
+    def triangular_solve(self, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False) -> TriangularSolution: '`linalg.solve_triangular`, with the right-hand side first. It also returns a copy of `A`.'
     def tril(self, diagonal: int = 0) -> Tensor: 'Each matrix with zeros above the given diagonal.'
     def tril_(self, diagonal: int = 0) -> Tensor: 'Like `tril`, but in place.'
     def triu(self, diagonal: int = 0) -> Tensor: 'Each matrix with zeros below the given diagonal.'

@@ -4,6 +4,7 @@ Indices address the leading axes of their operand, broadcast against each other,
 valid range so that no graph can touch foreign memory. The front end checks them first.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
@@ -123,11 +124,21 @@ def _write_type(target: Type, value: Type, *indices: Type, accumulate: bool = Fa
     return NOTHING
 
 
+def _add_at(target: Array, indices: tuple[Array, ...], value: Array) -> None:
+    """NumPy is several times faster if all three are vectors."""
+    if not target.flags.c_contiguous:
+        return np.add.at(target, indices, value)
+    rows = np.ravel_multi_index(indices, target.shape[: len(indices)])
+    row = np.arange(math.prod(shape := target.shape[len(indices) :])).reshape(shape)
+    places = np.add.outer(rows * row.size, row)
+    np.add.at(target.reshape(-1), places.reshape(-1), np.broadcast_to(value, places.shape).reshape(-1))
+
+
 def _write(target: Array, value: Array, *indices: Array, accumulate: bool = False) -> tuple[()]:
     if not indices:
         target[...] = value
     elif target.size and accumulate:
-        np.add.at(target, _clamped(target, indices), value)
+        _add_at(target, _clamped(target, indices), value)
     elif target.size:
         # NumPy visits indices in their memory order, and the last in row-major order must win.
         flat = [np.ravel(index) for index in np.broadcast_arrays(*_clamped(target, indices))]

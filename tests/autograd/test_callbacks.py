@@ -131,6 +131,23 @@ def test_only_the_backward_needs_python(mode):
     assert_close(x.grad, 9 * x**8)
 
 
+@interpreted()
+@pytest.mark.parametrize("forward", [lambda z: z * 2j, lambda z: cg.from_numpy(z.numpy() * 2j)])
+def test_complex_tensors(forward):
+    class Turn(Function):
+        @staticmethod
+        def forward(ctx, z):
+            return forward(z)
+
+        @staticmethod
+        def backward(ctx, g):
+            return cg.from_numpy(g.numpy() * -2j)
+
+    z = cg.tensor([1 + 2j, 3j], requires_grad=True)
+    run("inside", lambda z: Turn.apply(z).abs().square().sum(), z)
+    np.testing.assert_allclose(z.grad.numpy(), [8 + 16j, 24j], 1e-6)
+
+
 def test_transforms_and_higher_derivatives():
     def everything(sine, x, phase):
         f, func = (lambda x: sine(x * x, phase).sum()), cg.func

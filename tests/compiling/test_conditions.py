@@ -5,6 +5,7 @@ import pytest
 import torch
 from interpreted import interpreted
 from mirror import assert_same, ours
+from modes import Counted
 
 import compiled_grad as cg
 from compiled_grad.utils.checkpoint import checkpoint
@@ -294,3 +295,13 @@ def test_values_go_in_order_to_where_a_mask_holds(name):
     assert_differentiates_alike(program, *([MATRIX, vector != x, -MATRIX[:2]] for x in (5, 6)))
     with pytest.raises(RuntimeError, match=r"the mask selects (4|more)"):
         cg.compile(lambda *xs: program(cg, *xs))(MATRIX, MATRIX < 4, vector)
+
+
+def test_a_rounded_number_is_guarded_like_a_condition():
+    def grid(times):
+        return cg.arange(((times[-1] - times[0]) / 0.25).ceil().item()) * 0.25 + times[0]
+
+    counted = Counted(grid)
+    for times in ([0.0, 0.4], [1.0, 1.5], [0.0, 0.6]):
+        assert counted.call(cg.tensor(times)).tolist() == grid(cg.tensor(times)).tolist()
+    assert len(counted.traces) == 2

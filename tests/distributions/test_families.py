@@ -143,8 +143,9 @@ def test_compiled_samplers_draw_the_same():
 
 
 def test_divergences():
-    for p, q in ((p.__name__, q.__name__) for p, q in _RULES):
-        if p != "TransformedDistribution":
+    pairs = {(p.__name__, q.__name__) for p, q in (*_RULES, *torch.distributions.kl._KL_REGISTRY)}
+    for p, q in sorted(pairs):
+        if p not in ("TransformedDistribution", "ExponentialFamily", "Wishart"):
             results = []
             for T in (cg, torch):
                 (first, leaves), (second, others) = make(T, p), make(T, q, seed=1)
@@ -154,6 +155,61 @@ def test_divergences():
             assert_same(*(x if results[1][0].isfinite().all() else x[0] for x in results), 1e-8)
     p, q = (cg.distributions.LogNormal(loc, 1.0) for loc in (0.0, 2.0))
     assert cg.distributions.kl_divergence(p, q).item() == 2
+
+
+def test_the_divergence_of_two_wisharts():
+    """PyTorch's can be negative."""
+    p, q = make(cg, "Wishart")[0], make(cg, "Wishart", seed=1)[0]
+    drawn = p.sample((4000,))
+    assert_close_on_average(p.log_prob(drawn) - q.log_prob(drawn) - cg.distributions.kl_divergence(p, q))
+
+
+@pytest.mark.parametrize("q", ["Beta", "ContinuousBernoulli", "Exponential", "Gamma", "Pareto"])
+def test_divergences_of_a_uniform_that_lies_within(q):
+    def divergence(T):
+        D, ends = T.distributions, T.tensor([0.3, 0.8], requires_grad=True)
+        other = D.Pareto(0.25, 3.0) if q == "Pareto" else make(T, q)[0]
+        return with_gradients(T, D.kl_divergence(D.Uniform(*ends), other), [ends])
+
+    assert_same(divergence(cg), divergence(torch), 1e-8)
+    assert divergence(cg)[0].isfinite().all()
+
+
+def test_an_exponential_family_of_ones_own():
+    D = cg.distributions
+
+    class Bell(D.ExponentialFamily):
+        arg_constraints = {"loc": D.constraints.dependent}  # noqa: RUF012
+        _mean_carrier_measure = 0
+
+        def __init__(self, loc, scale):
+            self.loc, self.scale = loc, scale
+            super().__init__(loc.shape)
+
+        @D.utils.lazy_property
+        def _natural_params(self):
+            return self.loc / self.scale**2, -0.5 / self.scale**2
+
+        def _log_normalizer(self, x, y):
+            return -x * x / (4 * y) + (-math.pi / y).log() / 2
+
+    def results(T, family):
+        a, b = leaves = make(T, "Normal")[1]
+        p, q = family(a, b), family(b, a * a)
+        return [with_gradients(T, x, leaves) for x in (p.entropy(), T.distributions.kl_divergence(p, q))]
+
+    assert_same(results(cg, Bell), results(torch, torch.distributions.Normal))
+    assert isinstance(D.Chi2(1.0), D.ExponentialFamily)
+    with pytest.raises(NotImplementedError, match="no divergence of a Normal from a Poisson"):
+        D.kl_divergence(D.Normal(0, 1), D.Poisson(1))
+
+
+@pytest.mark.parametrize("diagonal", [-1, 0, 1])
+def test_a_triangle_as_a_vector(diagonal):
+    utils, matrix = cg.distributions.utils, cg.rand(2, 4, 4).tril(diagonal)
+    vector = utils.tril_matrix_to_vec(matrix, diagonal)
+    assert_same(vector, torch.distributions.utils.tril_matrix_to_vec(torch.tensor(matrix.numpy()), diagonal))
+    assert_same(utils.vec_to_tril_matrix(vector, diagonal), matrix)
 
 
 TRANSFORMS = [

@@ -86,6 +86,18 @@ DIFFERENCES = [
         lambda case: case.dtype not in (torch.float32, torch.float64) and not case.arguments[1].get("stable"),
     ),
     Difference(
+        Relaxed.INDICES,
+        "mode",
+        "In a long row, PyTorch gives any place of the value. Here it is always the last.",
+        lambda case: case.tensors[0].numel() > 1000,
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "special.airy_ai",
+        "Far to the left, the phase of the wave has lost digits in both, and they round it differently.",
+        _holds(lambda x: x < -50),
+    ),
+    Difference(
         Relaxed.GRADIENTS,
         "index_copy",
         "Of several writes to one index only the last gets the gradient. PyTorch gives it to all.",
@@ -255,7 +267,8 @@ cholesky_inverse corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp 
 lu_unpack nonzero_static softmax svd linalg.cond linalg.householder_product linalg.lstsq linalg.lu
 linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.qr linalg.svd linalg.tensorinv linalg.tensorsolve
 F.channel_shuffle F.feature_alpha_dropout F.pixel_shuffle F.pixel_unshuffle F.rms_norm F.silu F.softmin
-F.softsign F.tanhshrink F.triplet_margin_loss F.unfold
+F.softsign F.tanhshrink F.triplet_margin_loss F.unfold cholesky geqrf lu ormqr qr triangular_solve
+linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
 """
 
 

@@ -19,18 +19,19 @@ from .differences import DIFFERENCES, WITHOUT_COMPLEX
 ROOT = Path(__file__).parents[2]
 SUBMODULES = """
 amp autograd cuda distributions fft linalg nn nn.functional nn.init nn.utils optim optim.lr_scheduler
-special utils utils.data
+sparse special utils utils.data
 """
 SUBJECTS = {
     "Creation": "creation compiled_grad legacy",
     "Random numbers": "random sampling rejection",
-    "Elementwise": "arithmetic floats math pointwise transcendental",
+    "Elementwise": "arithmetic floats neighbours math pointwise transcendental",
     "Comparison and logic": "comparison",
     "Reductions": "reductions extremes statistics scans differences",
     "Sorting and counting": "sorting counting",
-    "Products and matrices": "products blas diagonals linalg decompositions",
+    "Products and matrices": "products blas diagonals linalg decompositions lapack",
     "Complex numbers and signals": "pairs spectrograms windows",
-    "Views": "views splitting",
+    "Sparse tensors": "sparse",
+    "Views": "views splitting copies",
     "Properties": "properties",
     "Joining and rearranging": "joining stacking rearranging",
     "Indexing and writes": "indexing gathering scattering writes",
@@ -81,7 +82,8 @@ def supported_ops():
             only = "cg." if name not in methods else "x." if name not in FUNCTIONS else ""
             subject = subjects.get(op.__module__.rpartition(".")[2], "Other")
             rows[subject].append(f"{only}{name}{'(_)' * (name + '_' in methods)}")
-    modules = {"fft": cg.fft, "linalg": cg.linalg, "signal.windows": cg.signal.windows, "special": cg.special}
+    modules = {"fft": cg.fft, "linalg": cg.linalg, "signal.windows": cg.signal.windows, "sparse": cg.sparse}
+    modules["special"] = cg.special
     rows |= {f"`cg.{name}`": sorted(module.__all__) for name, module in modules.items()}
     lines = [f"| {subject} | {' '.join(f'`{name}`' for name in names)} |" for subject, names in rows.items()]
     return ["| Subject | Ops |", "|---|---|", *lines]

@@ -151,3 +151,20 @@ def test_under_vmap_and_forward_mode():
         return T.func.jvp(T.vmap(one), (a,), (a.cos(),))
 
     assert_same(results(cg), results(torch))
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, cg.compile])
+def test_ldl_of_indefinite_matrices(compile):
+    """PyTorch's samples are definite, and so have no blocks of two."""
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(20, 7, 7)), rng.normal(size=(7, 2))
+    a = (a + a.mT) * (1 - np.eye(7) * rng.integers(0, 2, (20, 7, 1)))
+
+    def solved(T, a, b):
+        factors = T.linalg.ldl_factor(a.tril())
+        return *factors, T.linalg.ldl_solve(*factors, b)
+
+    expected = solved(torch, torch.tensor(a), torch.tensor(b))
+    assert (expected[1] < 0).any() and (expected[1] > torch.arange(1, 8)).any()
+    assert_same(compile(lambda *args: solved(cg, *args))(cg.tensor(a), cg.tensor(b)), expected)
+    assert cg.linalg.ldl_factor_ex(cg.diag(cg.tensor([1.0, 0, 2]))).info.item() == 2

@@ -20,10 +20,10 @@ def test_every_op_has_a_name_of_pytorchs():
     "look_up, says",
     [
         (lambda: cg.svd_lowrank, "PyTorch has it"),
-        (lambda: cg.linalg.ldl_solve, "PyTorch has it"),
-        (lambda: cg.cholesky, r"(?s)PyTorch has it.*nearest that there is: linalg\.cholesky"),
+        (lambda: cg.sparse.softmax, "PyTorch has it"),
+        (lambda: cg.histogram, r"(?s)PyTorch has it.*nearest that there is: histc"),
         (lambda: cg.ones(1).addmv_copy, r"(?s)'addmv_copy'\n.*nearest that there is: addmv"),
-        (lambda: cg.ones(1).nextafter, "PyTorch has it"),
+        (lambda: cg.ones(1).smm, "PyTorch has it"),
         (lambda: cg.testing, "PyTorch has it"),
         (lambda: cg.nn.ReLU().share_memory, "PyTorch has it"),
         (lambda: cg.conv2d, r"nearest that there is: nn\.functional\.conv2d"),

@@ -153,4 +153,7 @@ def test_every_difference_names_entries_that_exist():
 
 
 def test_no_op_has_dropped_out_of_the_comparison():
-    assert len(ENTRIES) >= 560
+    """Only those count that may refuse none of their samples."""
+    refusing = {name for row in DIFFERENCES if row.relaxed is Relaxed.REFUSED for name in row.entries.split()}
+    names = ({x.replace("nn.functional.", "F.") for x in (y.name, y.full_name)} for y in ENTRIES.values())
+    assert sum(map(refusing.isdisjoint, names)) >= 560

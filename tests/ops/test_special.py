@@ -48,3 +48,26 @@ def test_against_pytorch(name, dtype, tolerance):
     got = getattr(cg.special, name)(*map(cg.tensor, operands))
     tolerance = tolerance if "gamma" in name else 30 * np.finfo(dtype).eps
     np.testing.assert_allclose(got.numpy(), expected.to(getattr(torch, dtype)), tolerance, 1e-36)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_airy_against_scipy(dtype):
+    x = np.linspace(-30, 12, 337).astype(dtype)
+    (expected, slope, *_), ours = scipy.special.airy(x.astype(float)), cg.tensor(x, requires_grad=True)
+    (value := cg.special.airy_ai(ours)).sum().backward()
+    tolerance = 300 * np.finfo(dtype).eps
+    assert (abs(value.detach().numpy() - expected) <= tolerance * np.where(x > 0, expected, 1)).all()
+    assert (abs(ours.grad.numpy() - slope) <= 10 * tolerance * np.where(x > 0, -slope, 1)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_parts_and_the_neighbours_of_floats(dtype):
+    limits = np.finfo(dtype)
+    with np.errstate(all="ignore"):
+        x = np.ldexp(1.0, np.arange(limits.minexp - limits.nmant, limits.maxexp)).astype(dtype)
+        x = np.concatenate([x, np.nextafter(x, -x), x * 1.7, [0, np.inf]], dtype=dtype)
+        x = np.concatenate([x, -x])
+        for goal in np.array([np.inf, -np.inf, 0], dtype):
+            np.testing.assert_array_equal(cg.tensor(x).nextafter(cg.tensor(goal)), np.nextafter(x, goal))
+    for ours, expected in zip(cg.tensor(x).frexp(), np.frexp(x)):
+        np.testing.assert_array_equal(ours, expected)

@@ -1,0 +1,364 @@
+"""Sparse tensors. One is a record of dense tensors, so `compile`, loops and transforms take it apart."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.names import unknown_name
+from ..core.tensor import Size, Tensor, read
+from ..ir.eager.checks import checked, require_none
+from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
+from ..ir.types import DType, int64
+from . import blas, counting, products  # noqa: F401 - they register the ops that are used and wrapped below
+from .arguments import axis_of, shape_of
+from .creation import arange, as_tensor
+from .formats import layout as Layout
+from .gate import takes_complex
+from .joining import cat, stack
+from .registry import FUNCTIONS, function, method
+from .sorting import searchsorted
+
+
+@dataclass(eq=False, repr=False)
+class SparseTensor:
+    """Entries at fixed places. Several at one place add up."""
+
+    places: Tensor  # a row for each sparse dimension
+    entries: Tensor
+    shape: Size
+    is_sparse_csr: bool = False  # then it is also ordered
+    is_ordered: bool = False  # by rows, with each place once
+
+    __array_priority__ = Tensor.__array_priority__
+
+    dtype = property(lambda self: self.entries.dtype)
+    device = property(lambda self: self.entries.device)
+    is_cuda = property(lambda self: self.entries.is_cuda)
+    is_leaf = property(lambda self: self.entries.is_leaf)
+    requires_grad = property(lambda self: self.entries.requires_grad)
+    ndim = property(lambda self: len(self.shape))
+    is_sparse = property(lambda self: not self.is_sparse_csr)
+    layout = property(lambda self: Layout.sparse_csr if self.is_sparse_csr else Layout.sparse_coo)
+    T = mT = property(lambda self: self.t())
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[axis_of(dim, self.ndim)]
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def sparse_dim(self) -> int:
+        return self.places.shape[0]
+
+    def is_coalesced(self) -> bool:
+        return self.is_ordered
+
+    def _nnz(self) -> int:
+        return self.entries.shape[0]
+
+    def _indices(self) -> Tensor:
+        return self.places
+
+    def _values(self) -> Tensor:
+        return self.entries.detach()
+
+    def _ordered(self) -> SparseTensor:
+        if not self.is_ordered:
+            raise ProgramError("this sparse tensor may have repeated indices", help="call coalesce() first")
+        return self
+
+    def indices(self) -> Tensor:
+        return self._ordered().places
+
+    def values(self) -> Tensor:
+        return self._ordered().entries
+
+    def col_indices(self) -> Tensor:
+        return self.indices()[1]
+
+    def crow_indices(self) -> Tensor:
+        return searchsorted(self.indices()[0], arange(self.shape[0] + 1, device=self.device))
+
+    @property
+    def grad(self) -> SparseTensor | None:
+        """It has the same places."""
+        if (grad := self.entries.grad) is None:
+            return None
+        total, count = (replace(self, entries=x).coalesce() for x in (grad, grad.new_ones(grad.shape)))
+        return replace(total, entries=total.entries / count.entries)
+
+    @grad.setter
+    def grad(self, grad: None) -> None:
+        self.entries.grad = grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> SparseTensor:
+        if requires_grad != self.requires_grad:  # the tensor that it was made from stays as it is
+            self.entries = self.entries.detach().requires_grad_(requires_grad)
+        return self
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> SparseTensor:
+        entries = change(self.entries)
+        return (
+            self
+            if entries is self.entries
+            else replace(self, places=self.places.to(entries.device), entries=entries)
+        )
+
+    def coalesce(self) -> SparseTensor:
+        if self.is_ordered or not self._nnz():
+            return self if self.is_ordered else replace(self, is_ordered=True)
+        flat = self.places[0]
+        for row, size in zip(self.places[1:], self.shape[1:]):
+            flat = flat * size + row
+        kept, target = flat.unique(return_inverse=True)
+        places = self.places.new_empty(self.sparse_dim(), len(kept)).index_copy(1, target, self.places)
+        entries = self.entries.new_zeros(len(kept), *self.entries.shape[1:]).index_add(
+            0, target, self.entries
+        )
+        return replace(self, places=places, entries=entries, is_ordered=True)
+
+    def to_dense(self) -> Tensor:
+        return self.entries.new_zeros(self.shape).index_put_(
+            tuple(self.places), self.entries, accumulate=True
+        )
+
+    def to_sparse(self, *, layout: Layout | None = None) -> SparseTensor:
+        if layout not in (None, Layout.sparse_coo, Layout.sparse_csr):
+            raise UnsupportedError(f"the sparse layouts are sparse_coo and sparse_csr, and got {layout!r}")
+        return self.to_sparse_csr() if layout is Layout.sparse_csr else self.to_sparse_coo()
+
+    def to_sparse_coo(self) -> SparseTensor:
+        return replace(self, is_sparse_csr=False)
+
+    def to_sparse_csr(self) -> SparseTensor:
+        return replace(_matrix(self, "to_sparse_csr").coalesce(), is_sparse_csr=True)
+
+    def t(self) -> SparseTensor:
+        """In the layout `sparse_coo`."""
+        return SparseTensor(_matrix(self, "a transpose").places.flip(0), self.entries, self.shape[::-1])
+
+    def transpose(self, dim0: int, dim1: int) -> SparseTensor:
+        return self if axis_of(dim0, self.ndim) == axis_of(dim1, self.ndim) else self.t()
+
+    def sum(self, dim: int | None = None) -> Any:
+        """Of all entries, or along one dimension of a matrix."""
+        if dim is None:
+            return self.entries.sum()
+        kept = 1 - axis_of(dim, _matrix(self, "a sum along a dimension").ndim)
+        return SparseTensor(self.places[kept, None], self.entries, Size([self.shape[kept]]))
+
+    def __mul__(self, other: Any) -> SparseTensor:
+        if isinstance(other, Tensor) and other.ndim:
+            other = other.expand(self.shape)[tuple(self.places)]
+        return self._map(lambda x: x * _dense(other))
+
+    __rmul__ = mul = __mul__
+
+    def __truediv__(self, other: Any) -> SparseTensor:
+        if getattr(other, "ndim", 0):
+            raise UnsupportedError("a sparse tensor can be divided only by one number")
+        return self._map(lambda x: x / other)
+
+    def __neg__(self) -> SparseTensor:
+        return self._map(Tensor.neg)
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, SparseTensor):
+            return self.to_dense() + other if isinstance(other, Tensor) else NotImplemented
+        if other.shape != self.shape:
+            raise ProgramError(f"sparse shapes {tuple(self.shape)} and {tuple(other.shape)} cannot be added")
+        return SparseTensor(
+            cat([self.places, other.places], 1), cat([self.entries, other.entries]), self.shape
+        )
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        (rows, depth), axis = _matrix(self, "a product").shape, max(_dense(other).ndim - 2, 0)
+        if other.shape[axis : axis + 1] != (depth,):
+            raise ProgramError(
+                f"shapes {tuple(self.shape)} and {tuple(other.shape)} cannot be multiplied as matrices"
+            )
+        products.same_dtype("a sparse product", self.entries, other)
+        terms = other.movedim(axis, 0).index_select(0, self.places[1])
+        terms = terms * self.entries.reshape(self._nnz(), *[1] * (other.ndim - 1))
+        total = terms.new_zeros(rows, *terms.shape[1:]).index_add_(0, self.places[0], terms)
+        return total.movedim(0, axis).contiguous()
+
+    matmul = mm = mv = __matmul__
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return (self.t() @ other.mT).mT.contiguous() if other.ndim > 1 else self.t() @ other
+
+    def __repr__(self) -> str:
+        parts = f"indices={self.places}, values={self.entries}"
+        return f"tensor({parts}, size={tuple(self.shape)}, layout={self.layout})"
+
+    def __getattr__(self, name: str) -> Any:
+        raise unknown_name("a sparse tensor", name, dir(type(self)), like="a tensor")
+
+
+def _of_entries(name: str) -> Callable[..., SparseTensor]:
+    return lambda self, *args, **keywords: self._map(lambda x: getattr(x, name)(*args, **keywords))
+
+
+for _name in ("to", "cpu", "cuda", "type_as", "half", "bfloat16", "float", "double", "detach", "clone"):
+    setattr(SparseTensor, _name, _of_entries(_name))
+
+
+def _matrix(x: SparseTensor, what: str) -> SparseTensor:
+    if (x.ndim, x.sparse_dim()) != (2, 2):
+        raise UnsupportedError(
+            f"{what} needs a matrix whose dimensions are both sparse, and the shape is {tuple(x.shape)}"
+        )
+    return x
+
+
+def _dense(operand: Any) -> Any:
+    if isinstance(operand, SparseTensor):
+        raise UnsupportedError("only one factor of a product can be sparse", help="call to_dense() on one")
+    return operand
+
+
+def _index(given: Any, device: Any) -> Tensor:
+    index = as_tensor(given, device=device)
+    if index.is_floating_point() and index.numel():
+        raise ArgumentTypeError(f"the indices of a sparse tensor must be integers, not {index.dtype.name}")
+    return index.to(int64)
+
+
+@takes_complex
+@function()
+def sparse_coo_tensor(
+    indices: Any,
+    values: Any,
+    size: Sequence[int] | None = None,
+    *,
+    dtype: DType | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    check_invariants: bool | None = None,
+    is_coalesced: bool | None = None,
+) -> SparseTensor:
+    """A sparse tensor with a value at each column of `indices`. Gradients flow back to the values."""
+    entries = as_tensor(values, dtype, device)
+    places = _index(indices, entries.device)
+    if places.ndim != 2 or not len(places) or places.shape[1:] != entries.shape[:1]:
+        raise ProgramError(
+            f"indices of shape {tuple(places.shape)} do not fit values of shape {tuple(entries.shape)}"
+        )
+    if size is None:
+        size = [*(int(row.max()) + 1 if row.numel() else 0 for row in places), *entries.shape[1:]]
+    shape = Size(shape_of([size]))
+    if len(shape) < len(places) or shape[len(places) :] != entries.shape[1:]:
+        raise ProgramError(f"these indices and values do not make a tensor of shape {tuple(shape)}")
+    for axis, row in enumerate(places):
+        checked(read(row), shape[axis], f"dimension {axis} with size {shape[axis]}", wrap_negative=False)
+    result = SparseTensor(places, entries, shape, is_ordered=bool(is_coalesced))
+    return result._map(Tensor.detach).requires_grad_() if requires_grad else result
+
+
+@takes_complex
+@function()
+def sparse_csr_tensor(
+    crow_indices: Any, col_indices: Any, values: Any, size: Sequence[int] | None = None, **options: Any
+) -> SparseTensor:
+    """A sparse matrix whose row `i` has the values from `crow_indices[i]` up to `crow_indices[i + 1]`."""
+    entries = as_tensor(values, options.get("dtype"), options.get("device"))
+    starts, columns = (_index(x, entries.device) for x in (crow_indices, col_indices))
+    if (starts.ndim, columns.ndim, entries.ndim) != (1, 1, 1):
+        raise UnsupportedError(
+            "sparse_csr_tensor takes three vectors: there are no batches of sparse matrices"
+        )
+    if not len(starts) or (size is not None and tuple(size[:1]) != (len(starts) - 1,)):
+        raise ProgramError(f"crow_indices needs one element more than there are rows, and has {len(starts)}")
+    is_wrong = (starts.diff() < 0).any() | (starts[0] != 0) | (starts[-1] != len(columns))
+    require_none(read(is_wrong), f"crow_indices must rise from 0 to the number of values, {len(columns)}")
+    rows = searchsorted(starts[1:], arange(len(columns), device=entries.device), right=True)
+    size = (len(starts) - 1, int(columns.max()) + 1 if len(columns) else 0) if size is None else size
+    result = sparse_coo_tensor(stack([rows, columns]), entries, size, **options)
+    return replace(result, is_sparse_csr=True, is_ordered=True)
+
+
+@takes_complex
+@method()
+def to_sparse(self: Tensor, sparse_dim: int | None = None, *, layout: Layout | None = None) -> SparseTensor:
+    """The nonzero elements, or with `sparse_dim`, the slices that have any."""
+    rank = self.ndim if sparse_dim is None else sparse_dim
+    if not 1 <= rank <= self.ndim:
+        raise ProgramError(f"a tensor of shape {tuple(self.shape)} cannot have {rank} sparse dimensions")
+    places = (self != 0)[..., None].flatten(rank).any(-1).nonzero().T
+    return SparseTensor(places, self[tuple(places)], self.shape, is_ordered=True).to_sparse(layout=layout)
+
+
+@takes_complex
+@method()
+def to_sparse_coo(self: Tensor) -> SparseTensor:
+    """`to_sparse()`."""
+    return to_sparse(self)
+
+
+@takes_complex
+@method()
+def to_sparse_csr(self: Tensor) -> SparseTensor:
+    """The nonzero elements of a matrix, by rows."""
+    return to_sparse(self, layout=Layout.sparse_csr)
+
+
+@takes_complex
+@method()
+def to_dense(self: Tensor) -> Tensor:
+    """The tensor itself."""
+    return self
+
+
+@takes_complex
+@function("dsmm")
+def spmm(input: Tensor | SparseTensor, mat2: Tensor | SparseTensor) -> Tensor:
+    """The product of two matrices, of which one may be sparse."""
+    return FUNCTIONS["mm"](input, mat2)  # type: ignore[no-any-return]
+
+
+def _taking_sparse(name: str, compute: Callable[..., Tensor], *ranks: int) -> None:
+    dense = FUNCTIONS[name]
+
+    @functools.wraps(dense)
+    def call(*args: Any, **keywords: Any) -> Any:
+        if SparseTensor not in map(type, args):
+            return dense(*args, **keywords)
+        if ranks and tuple(x.ndim for x in args[-2:]) != ranks:
+            raise ProgramError(f"{name} needs factors of {ranks[0]} and {ranks[1]} dimensions")
+        return compute(*args, **keywords)
+
+    FUNCTIONS[name] = call
+    setattr(Tensor, name, call)
+
+
+def _product(x: Any, y: Any) -> Any:
+    return x @ y
+
+
+def _added_product(input: Tensor, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return alpha * (x @ y) + (beta * input if beta else 0)
+
+
+_taking_sparse("matmul", _product)
+_taking_sparse("mm", _product, 2, 2)
+_taking_sparse("mv", _product, 2, 1)
+_taking_sparse("addmm", _added_product, 2, 2)
+_taking_sparse("addmv", _added_product, 2, 1)
