@@ -44,6 +44,8 @@ class Binding:
         self._kept = self._executable.keep([*storages, *self._recycled.values()], program.sizes)
         self._copied = [buffer for buffer in captured if buffer in self._staged]
         self._written = {program.buffers[p].locate(states)[0] for p in program.writes}
+        for storage in self._written:
+            storage.require_writable()
         self._captured = states[program.fresh :]
         # A forward alone neither reads nor sets a `.grad`, so `zero_grad` and `backward` leave it bound.
         uses_grads = program.read_grads or any(kind == "state" for (kind, _), _ in program.recipe.grads)
@@ -176,7 +178,7 @@ class Binding:
     def _evict(self, states: Sequence[State]) -> None:
         for position, regions in self.program.writes.items():
             home, shift = self.program.buffers[position].locate(states)
-            for region, writer in regions.items() if home.borrows or home.is_read_only else ():
+            for region, writer in regions.items() if home.borrows else ():
                 home.evict(region.shift(shift), writer)
 
 

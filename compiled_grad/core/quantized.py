@@ -109,9 +109,12 @@ class _Dequantized(Storage):
             self.data = copy(self.matrix.values()).data
         return self.data
 
+    def require_writable(self) -> None:
+        raise _unchangeable()
+
     def evict(self, region: Layout, writer: Location | None, touched: Any = None) -> None:
         if writer is not None:
-            raise _unchangeable()
+            self.require_writable()
         super().evict(region, writer, touched)
 
 

@@ -110,6 +110,9 @@ class Storage:
             help="return it from the function, or under compile assign it to an attribute of a module",
         )
 
+    def require_writable(self) -> None:
+        """A subclass may refuse."""
+
     def compact(self) -> None:
         """Forget the borrowers that have left. It is due when there are more than `limit`."""
         with _compacting:
