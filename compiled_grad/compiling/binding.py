@@ -95,7 +95,7 @@ class Binding:
         if home.damage or home.graph:
             home.require_usable()
         whole = shift == 0 and (home.type == type or home.type.size == type.size)
-        if whole and (not home.shared or self._memory.holds(home)):
+        if whole and self._memory.can_hold(home):
             return home
         if buffer not in self._staged:
             self._staged[buffer] = self._memory.allocate(type)

@@ -152,9 +152,9 @@ class Memory:
         storage.data[...] = array
         return storage
 
-    def holds(self, storage: Storage) -> bool:
-        """Whether compiled code can use it where it is, even if NumPy shares it."""
-        return storage.buffer is not None and storage.buffer[0] is self
+    def can_hold(self, storage: Storage) -> bool:
+        """If not, as when NumPy must go on seeing it where it is, each call works on a copy."""
+        return not storage.shared or (storage.buffer is not None and storage.buffer[0] is self)
 
     def copy_part(self, source: Storage, start: int, target: Storage) -> bool:
         """Fill `target` from an element of `source` on, if that spares a trip to the host."""
@@ -231,8 +231,8 @@ class GpuMemory(Memory):
         self._adopt(storage)
         return storage
 
-    def holds(self, storage: Storage) -> bool:
-        return False
+    def can_hold(self, storage: Storage) -> bool:
+        return not storage.shared and type(storage) in (Storage, Resident)
 
     def copy_part(self, source: Storage, start: int, target: Storage) -> bool:
         is_here = isinstance(source, Resident) and source.buffer[0] is self

@@ -13,7 +13,8 @@ from compiled_grad.ir.sizes import estimate
 from ..target import Limits
 
 _LARGEST = 1 << 20  # elements in a buffer: larger kernels would suffer from each other's registers
-_MOST_PARTS, _MOST_OFFSETS = 4, 32
+_MOST_PARTS = 3  # with more, LLVM would choose among them by a table of jumps
+_MOST_OFFSETS = 32
 _LOOKS_BACK = 3  # launches: to move a kernel further would keep its results for longer
 _PRODUCT_BYTES, _SUM_BYTES = 18 << 10, 1 << 10  # the most shared memory that each takes
 
