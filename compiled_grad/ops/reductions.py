@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core.autocast import SINGLE, SINGLE_ON_GPU
 from ..core.tensor import Tensor, read, wrap
+from ..ir.context import context
 from ..ir.eager.checks import require_none
 from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, with_derivative
@@ -128,6 +129,8 @@ def var(
 
 def root(x: Value, power: float = 2) -> Value:
     """A root whose gradient at zero is zero, as that of PyTorch's norms is."""
+    if power == 2 and not (x.step and context.recording):
+        return prim.sqrt(x)
     zero = prim.eq(x, 0)
     safe = prim.where(zero, 1, x)
     return prim.where(zero, 0, prim.sqrt(safe) if power == 2 else prim.power(safe, 1 / power))

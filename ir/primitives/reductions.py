@@ -44,8 +44,9 @@ def _sum(x: Array, *, axes: Axes) -> Any:
     if x.dtype.char in "fd" and x.size >= _FEW and x.flags.c_contiguous and axes:
         shape = [1 if a in axes else size for a, size in enumerate(x.shape)]
         count = x.size // math.prod(shape)
-        if axes[0] == x.ndim - len(axes) and count <= _LONGEST_ROW:
-            return np.einsum("ij->i", x.reshape(-1, count)).reshape(shape)
+        if axes[0] == x.ndim - len(axes):
+            rows = x.reshape(-1, count)
+            return (np.einsum("ij->i", rows) if count <= _LONGEST_ROW else rows.sum(1)).reshape(shape)
         if axes[-1] == len(axes) - 1 and count < x.size:
             return _sum_rows(x.reshape(count, -1)).reshape(shape)
     # NumPy sums pairwise only along a contiguous last axis.
