@@ -65,7 +65,9 @@ class ExportedModule:
     def __init__(self, code: memoryview, manifest: Manifest, target: str, weights: PathLike | None) -> None:
         self._manifest, self._calls, self._process = manifest, CallLock(), os.getpid()
         self._tensors = {tensor["name"]: tensor for tensor in manifest["state"]}
-        cpu_driver = "local-task" if manifest["parallel"] and team.size() > 1 else "local-sync"
+        has_team = target == "cpu" and team.link_in_place(code)
+        needs_pool = manifest["parallel"] and team.size() > 1 and not has_team
+        cpu_driver = "local-task" if needs_pool else "local-sync"
         self._driver = usable_driver(cpu_driver if target == "cpu" else target)
         self._transfer = Transfer(device(self._driver), target == "cpu")
         self._caches, given = manifest.get("caches", []), {}
@@ -80,6 +82,8 @@ class ExportedModule:
             self._context = iree.VmContext(instance(), [*modules, self._code])
         except (RuntimeError, ValueError) as error:
             raise ProgramError(f"the module cannot be loaded: {_reason(error)}") from None
+        if has_team:
+            team.admit(self._context, self)
         if target == "vulkan" and (setter := self._code.lookup_function("_set_buffer_range")):
             (limit := iree.VmVariantList(1)).push_int(vulkan.buffer_range())
             self._context.invoke(setter, limit, iree.VmVariantList(0))

@@ -97,7 +97,8 @@ def unseal(path: PathLike) -> tuple[memoryview, Manifest]:
                 help="copy it again, or make one with compiled_grad.export",
             )
         file.seek(0)
-        data = memoryview(file.read(length))
+        data = memoryview(bytearray(length))  # in which the loader links the code
+        file.readinto(data)
     body, digest = data[:-_DIGEST_BYTES], data[-_DIGEST_BYTES:]
     if hashlib.sha256(body).digest() != digest:
         raise ArgumentError(f"{name} is damaged: its checksum does not match", help="copy it again")

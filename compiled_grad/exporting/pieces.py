@@ -39,7 +39,7 @@ def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Pi
         backend = without_64_bits(backend, graph := functionalize(graph))
     kernels = lower(graph, backend.machine)
     emitted = emit(kernels, backend.machine, backend.device)
-    hal, stack_bytes = compile_mlir(emitted.text, backend, until="hal")
+    hal, stack_bytes = compile_mlir(emitted.text, backend, emitted.shared, until="hal")
     text, initializers = adapt(hal.decode(), prefix)
     if emitted.has_kernels and not initializers:
         raise unexpected("lacks an initializer")

@@ -17,7 +17,7 @@ from ..ir.sizes import Bounded, LoopIndex
 from ..ir.types import Array, Type
 from ..passes.emit.module import EmittedModule, constants, emit
 from ..passes.pipeline import lower
-from . import disk_cache, team
+from . import disk_cache
 from .compiler import Backend, compile_mlir, settings
 
 
@@ -47,7 +47,7 @@ def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool
         kernels = lower(graph, backend.machine)
         module = emit(kernels, backend.machine, backend.device, fresh, stepwise)
     result = Build(
-        *compile_mlir(module.text, backend, module.shared if team.IS_AVAILABLE else ()),
+        *compile_mlir(module.text, backend, module.shared),
         replace(module, text=""),
         [node.type for node in kernels.outputs[len(graph.outputs) :]],
         [(node.attrs["value"], node.type) for node in constants(kernels)],

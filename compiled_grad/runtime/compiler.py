@@ -81,7 +81,8 @@ def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), unti
     with _patience():
         mlir = _run(mlir, *flags, *_FIRST_RUN).data.decode()
         mlir = round_each_op(mlir, backend.name)
-        mlir = team.share_kernels(keep_denormals(mlir, backend.architecture, backend.denormals), shared)
+        mlir = keep_denormals(mlir, backend.architecture, backend.denormals)
+        mlir = team.share_kernels(mlir, shared, backend.architecture)
         output = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")
     disk_cache.save(key, output.stack_bytes.to_bytes(8) + output.data)
     return output

@@ -79,7 +79,7 @@ def link(code: bytes, architecture: str, mode: Mode) -> bytes:
     """For code that has kernels."""
     if mode != "as set" or architecture not in _CONTROLS:
         return code
-    return fill(code, _PLACEHOLDER, ctypes.addressof(kept))
+    return fill(code, _PLACEHOLDER.encode(), ctypes.addressof(kept))
 
 
 def denormal_constants(graph: Graph) -> dict[Location, str]:

@@ -49,8 +49,8 @@ def wrap_kernels(mlir: str, kernels: Collection[str], wrapper: str, code: str) -
     return edit(mlir, r"^ *builtin\.module .*\{$", lambda found: f"{found[0]}\n{code}", executables)
 
 
-def fill(code: bytes, placeholder: str, address: int) -> bytes:
+def fill(code: bytes, placeholder: bytes, address: int) -> bytes:
     """Put an address of this process where compiled code has a string to make room for it."""
-    if placeholder.encode() not in code:
-        raise unexpected(f'lacks the string "{placeholder}"')
-    return code.replace(placeholder.encode(), struct.pack("P", address).ljust(len(placeholder)))
+    if placeholder not in code:
+        raise unexpected(f"lacks the string {placeholder!r}")
+    return code.replace(placeholder, struct.pack("P", address).ljust(len(placeholder)))

@@ -1,10 +1,25 @@
-// How the threads of `team.py` share a kernel's workgroups. Each function's prologue defines %0, %1 and %64,
+// How the threads of `team.py` share a kernel's workgroups. A function's prologue defines %0, %1 and %64,
 // the C library's functions, and the address of each of the team's fields.
 
 llvm.mlir.global private constant @address("$placeholder") {alignment = 8 : i64, sym_visibility = "private"}
 
-// Stands in for a kernel. IREE calls it for each workgroup in turn, and the first call runs them all.
+// Stands in for a kernel. IREE calls it for each workgroup.
 llvm.func internal @share(%function: !llvm.ptr, %environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) attributes {no_inline, sym_visibility = "private"} {
+  %holder = llvm.mlir.addressof @address : !llvm.ptr
+  %team = llvm.load volatile %holder : !llvm.ptr -> i64
+  %unlinked = llvm.mlir.constant($unlinked : i64) : i64
+  %has_team = llvm.icmp "ne" %team, %unlinked : i64
+  llvm.cond_br %has_team, ^linked, ^unlinked
+^linked:
+  llvm.call @lead(%function, %environment, %dispatch, %workgroup) : (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> ()
+  llvm.return
+^unlinked:
+  %_ = llvm.call %function(%environment, %dispatch, %workgroup) : !llvm.ptr, (!llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
+  llvm.return
+}
+
+// The call for the first workgroup runs them all.
+llvm.func internal @lead(%function: !llvm.ptr, %environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) attributes {no_inline, sym_visibility = "private"} {
   $prologue
   %id = llvm.load %workgroup : !llvm.ptr -> i32
   %id64 = llvm.zext %id : i32 to i64

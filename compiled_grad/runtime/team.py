@@ -3,11 +3,13 @@
 IREE's own pool leaves the caller idle and falls asleep at barriers, and each waking costs tens of
 microseconds. So IREE runs a module on the calling thread, and its kernels hand their workgroups to the code
 in `team.mlir`. The caller waits only for workgroups that a helper has begun, never for a helper to come.
+Where nobody has linked that code to a team, as in IREE's own runner, it leaves each workgroup to IREE.
 """
 
 import ctypes
+import hashlib
 import os
-import platform
+import re
 import weakref
 from collections.abc import Collection
 from pathlib import Path
@@ -20,7 +22,6 @@ from .cores import usable_cores
 from .editing import fill, wrap_kernels
 from .lifetimes import release, retain
 
-_PLACEHOLDER = "the team's address is put here on loading"
 _LIBC = (
     "pthread_create",
     "pthread_mutex_lock",
@@ -88,7 +89,7 @@ def _reset() -> None:
     _team.needs_rousing = 1
 
 
-def _code() -> str:
+def _template() -> Template:
     lines = [f"%{n} = llvm.mlir.constant({n} : i64) : i64" for n in (0, 1, 64)]
     lines += ["%holder = llvm.mlir.addressof @address : !llvm.ptr"]
     lines += ["%team = llvm.load volatile %holder : !llvm.ptr -> !llvm.ptr"]
@@ -98,14 +99,13 @@ def _code() -> str:
             lines += [f"%{name}_ = {address}", f"%{name} = llvm.load %{name}_ : !llvm.ptr -> !llvm.ptr"]
         else:
             lines += [f"%{name} = {address}"]
-    return Template(Path(__file__).with_suffix(".mlir").read_text()).substitute(
-        prologue="\n".join(lines),
-        placeholder=_PLACEHOLDER,
-        relax='llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()' * (platform.machine() == "x86_64"),
-    )
+    text = Path(__file__).with_suffix(".mlir").read_text()
+    return Template(Template(text).safe_substitute(prologue="\n".join(lines)))
 
 
-CODE = _code()
+_CODE = _template()
+# Stands for the team's address. No text holds it by chance, and neither does code for another version's team.
+_PLACEHOLDER = hashlib.sha256(_CODE.template.encode()).digest()
 IS_AVAILABLE = os.name == "posix"
 resize(_default_size() if IS_AVAILABLE else 1)
 if IS_AVAILABLE:
@@ -113,12 +113,25 @@ if IS_AVAILABLE:
     os.register_at_fork(after_in_child=_reset)
 
 
-def share_kernels(mlir: str, kernels: Collection[str]) -> str:
-    return wrap_kernels(mlir, sorted(kernels), "share", CODE)
+def share_kernels(mlir: str, kernels: Collection[str], architecture: str) -> str:
+    code = _CODE.substitute(
+        placeholder="".join(f"\\{byte:02X}" for byte in _PLACEHOLDER),
+        unlinked=int.from_bytes(_PLACEHOLDER[:8], "little", signed=True),
+        relax='llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()' * (architecture == "x86_64"),
+    )
+    return wrap_kernels(mlir, sorted(kernels), "share", code)
 
 
 def link(code: bytes, kernels: Collection[str]) -> bytes:
     return fill(code, _PLACEHOLDER, ctypes.addressof(_team)) if kernels and IS_AVAILABLE else code
+
+
+def link_in_place(module: memoryview) -> bool:
+    """For an exported module, which may be large. Whether it has kernels that this team can share."""
+    places = [found.span() for found in re.finditer(re.escape(_PLACEHOLDER), module)] if IS_AVAILABLE else []
+    for start, stop in places:
+        module[start:stop] = fill(_PLACEHOLDER, _PLACEHOLDER, ctypes.addressof(_team))
+    return bool(places)
 
 
 def admit(context: Any, owner: object) -> None:
