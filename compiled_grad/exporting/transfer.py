@@ -1,5 +1,6 @@
 """Move arrays to a device as IREE's buffer views, and back."""
 
+from functools import cache
 from typing import Any
 
 import iree.runtime as iree
@@ -8,14 +9,15 @@ import numpy as np
 from ..ir.types import Array, DType, dtype_of
 
 _HOST = (
-    iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
-    iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING,
+    int(iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE),
+    int(iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING),
 )
-_DEVICE = (iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT)
-_BYTES = np.dtype(np.uint8)
+_DEVICE = (int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT))
 
 
-def _element_type(dtype: DType) -> Any:
+@cache
+def _element_type(numpy: np.dtype[Any]) -> Any:
+    dtype = dtype_of(numpy)
     kind = dtype.name.rstrip("0123456789").upper()
     return getattr(iree.HalElementType, f"{kind}_{8 * dtype.itemsize}")
 
@@ -24,10 +26,10 @@ class Transfer:
     """Copies arrays to and from one device."""
 
     def __init__(self, device: Any, is_host: bool) -> None:
-        self._device, self._is_host = device, is_host
+        self._device, self._allocator, self._is_host = device, device.allocator, is_host
 
-    def _allocate(self, kind: tuple[Any, Any], count: int) -> Any:
-        return self._device.allocator.allocate_buffer(*kind, max(count, 1))
+    def _allocate(self, kind: tuple[int, int], count: int) -> Any:
+        return self._allocator.allocate_buffer(*kind, max(count, 1))
 
     def _copy(self, source: Any, target: Any) -> None:
         done = self._device.create_semaphore(0)
@@ -36,11 +38,11 @@ class Transfer:
 
     def send(self, array: Array) -> Any:
         buffer = self._allocate(_HOST, array.nbytes)
-        _elements(buffer, array.nbytes).view(array.dtype).reshape(array.shape)[...] = array
+        np.ndarray(array.shape, array.dtype, buffer.map())[...] = array
         if not self._is_host:
             staged, buffer = buffer, self._allocate(_DEVICE, array.nbytes)
             self._copy(staged, buffer)
-        return iree.HalBufferView(buffer, array.shape, _element_type(dtype_of(array.dtype)))
+        return iree.HalBufferView(buffer, array.shape, _element_type(array.dtype))
 
     def receive(self, view: Any, dtype: DType) -> Array:
         if not view.byte_length:
@@ -49,8 +51,4 @@ class Transfer:
         if not self._is_host:
             source, buffer = buffer, self._allocate(_HOST, buffer.byte_length())
             self._copy(source, buffer)
-        return _elements(buffer, view.byte_length).view(dtype.numpy).reshape(view.shape).copy()
-
-
-def _elements(buffer: Any, count: int) -> Array:
-    return buffer.map().asarray((count,), _BYTES)  # type: ignore[no-any-return]
+        return np.ndarray(view.shape, dtype.numpy, buffer.map()).copy()

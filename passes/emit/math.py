@@ -417,11 +417,28 @@ def _scaled_erfc(inverse: float) -> float:
     return math.erfc(1 / inverse) * math.exp(inverse**-2)
 
 
+def _erf_excess(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
+
+
+def _erfc_root(x: float) -> float:
+    return math.sqrt(math.sqrt(math.erfc(x)))
+
+
+def _single_erf(x: Register) -> Register:
+    """Polynomials alone. The tail's fourth root is smooth enough for one, and beyond 4 nothing is left."""
+    near = x.multiply_add(_fitted(x * x, _erf_excess, 0, 1, 6), x)
+    root = _fitted(select(abs(x) > 4, 4, abs(x)), _erfc_root, 1, 4, 11)
+    return select(abs(x) < 1, near, copysign(1 - (root * root) * (root * root), x))
+
+
 def erf(x: Register) -> Register:
-    taylor = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(_pick(x, 11, 18))]
+    if x.dtype is float32:
+        return _single_erf(x)
+    taylor = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(18)]
     near = x * _polynomial(x * x, [2 / math.sqrt(math.pi) * coefficient for coefficient in taylor])
     size = _clamp(abs(x), 1, 6)
-    far = 1 - exp(-size * size) * _fitted(1 / size, _scaled_erfc, 1 / 6, 1, _pick(x, 8, 22))
+    far = 1 - exp(-size * size) * _fitted(1 / size, _scaled_erfc, 1 / 6, 1, 22)
     return select(abs(x) < 1, near, copysign(far, x))
 
 

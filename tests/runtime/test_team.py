@@ -135,3 +135,21 @@ def test_iree_refuses_to_translate_an_indirect_call():
         compile_mlir(
             text.replace("    return\n", call.format("llvm.call %function() : !llvm.ptr, () -> ()")), cpu
         )
+
+
+def test_a_loaded_module_runs_on_the_team(tmp_path):
+    x = np.arange(600 * 700).reshape(600, 700)
+    cg.export(tmp_path / "m.vmfb", {"stirred": (stirred, (cg.tensor(x),))}, cpu="host")
+    module = cg.load_module(tmp_path / "m.vmfb")
+    team._team.kernel = 0
+    np.testing.assert_array_equal(module.stirred(x), stirred_by_numpy(x))
+    assert team._team.kernel != 0
+
+
+def test_a_module_for_another_team_runs_on_irees_pool(tmp_path, monkeypatch):
+    x = np.arange(600 * 700).reshape(600, 700)
+    cg.export(tmp_path / "m.vmfb", {"stirred": (stirred, (cg.tensor(x),))}, cpu="host")
+    monkeypatch.setattr(team, "_PLACEHOLDER", b"of another version")
+    module = cg.load_module(tmp_path / "m.vmfb")
+    assert "local-task" in repr(module)
+    np.testing.assert_array_equal(module.stirred(x), stirred_by_numpy(x))
