@@ -20,6 +20,7 @@ from . import (
     optim,
     serialization,
     signal,
+    sparse,
     special,
     utils,
 )
@@ -59,6 +60,7 @@ from .importing import from_torch
 from .ir.errors import Error
 from .ir.types import TENSOR_DTYPES as _DTYPES
 from .ir.types import DType as dtype
+from .nn.quantization import quantize
 from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.assertions import _assert as _assert  # these three are private in PyTorch too
 from .ops.assertions import _assert_async as _assert_async
@@ -116,6 +118,7 @@ __all__ = [
     "onnx",
     "optim",
     "profile",
+    "quantize",
     "save",
     "scan",
     "serialization",
@@ -126,6 +129,7 @@ __all__ = [
     "set_num_interop_threads",
     "set_num_threads",
     "signal",
+    "sparse",
     "special",
     "trace",
     "use_deterministic_algorithms",
