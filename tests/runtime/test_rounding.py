@@ -161,7 +161,11 @@ def test_spirv_forbids_the_contraction_of_each_op(tmp_path):
 def test_an_edit_that_misses_is_an_error(name, old, new):
     def edited(mlir):
         mlir = round_each_op(mlir, name)
-        return team.share_kernels(keep_denormals(mlir, "x86_64", "kept"), {"k0"}, "x86_64") if name == "cpu" else mlir
+        return (
+            team.share_kernels(keep_denormals(mlir, "x86_64", "kept"), {"k0"}, "x86_64")
+            if name == "cpu"
+            else mlir
+        )
 
     config = backend(name)
     flags = (*config.flags, "--compile-from=stream", "--compile-to=executable-targets")
