@@ -15,7 +15,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from workloads import ODD_WORKLOADS, WORKLOADS, Workload
+from workloads import ODD_WORKLOADS, WORKLOADS, Workload, convnet
 
 import compiled_grad as cg
 from compiled_grad.ir import Graph
@@ -72,7 +72,7 @@ def launches() -> None:
 
 def traffic() -> None:
     """The least reads the batch, and reads and writes each parameter and its two averages."""
-    for name, make in ODD_WORKLOADS.items():
+    for name, make in (ODD_WORKLOADS | {"convnet on one image": lambda: convnet(batch=1)}).items():
         launched = record(*training_step(work := make(), "cuda"))
         total = sum((launch.traffic for launch in launched), Counter())
         least = sum(x.nbytes for x in work.batch) + 6 * sum(x.nbytes for x in work.params)

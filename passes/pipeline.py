@@ -23,6 +23,7 @@ from .narrow_products import narrow_products
 from .read_paddings import read_paddings
 from .simplify import simplify
 from .split_reductions import split_reductions
+from .split_scatters import split_scatters
 from .target import Target
 
 
@@ -39,6 +40,7 @@ def passes(target: Target) -> list[Pass]:
         drop_dead_writes,
         narrow_products,
         choose_layouts.on(target),
+        *[split_scatters] * target.is_gpu,
         split_reductions.on(target),
         *[gather_casts] * target.is_gpu,
         hoist_invariants,

@@ -31,15 +31,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         (axis, parts), axes = splits[node], node.attrs["axes"]
         size = max(int(arg.type.shape[axis]) for arg in args)
         length, left = divmod(size, parts)
-
-        def stretch(arg: Node, start: int, shape: tuple[int, ...]) -> Node:
-            if arg.type.shape[axis] == 1:
-                start, shape = 0, (1,) * len(shape)
-            whole = contiguous(arg.type.shape)
-            strides = tuple(n * whole.strides[axis] for n in contiguous(shape).strides)
-            return rewriter.view(arg, whole.splice(axis, 1, shape, strides).shift(start * strides[-1]))
-
-        halves = (stretch(arg, 0, (parts, length)) for arg in args)
+        halves = (stretch(rewriter, arg, axis, 0, (parts, length)) for arg in args)
         partial = rewriter.add(
             node.op, *halves, **node.attrs | {"axes": tuple(a + (a >= axis) for a in axes)}
         )
@@ -47,10 +39,20 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         total = rewriter.reshape(total, node.type.shape)
         if not left:
             return total
-        rest = rewriter.add(node.op, *(stretch(arg, size - left, (left,)) for arg in args), **node.attrs)
+        ends = (stretch(rewriter, arg, axis, size - left, (left,)) for arg in args)
+        rest = rewriter.add(node.op, *ends, **node.attrs)
         return rewriter.add(node.monoid.op, total, rest)
 
     return rewriter.run(graph, replace) if splits else graph
+
+
+def stretch(builder: Builder, node: Node, axis: int, start: int, shape: tuple[int, ...]) -> Node:
+    """Part of an axis, as axes of that shape. One that is broadcast stays so."""
+    if node.type.shape[axis] == 1:
+        start, shape = 0, (1,) * len(shape)
+    whole = contiguous(node.type.shape)
+    strides = tuple(n * whole.strides[axis] for n in contiguous(shape).strides)
+    return builder.view(node, whole.splice(axis, 1, shape, strides).shift(start * strides[-1]))
 
 
 def _with_partial_results(graph: Graph, target: Target) -> Graph:

@@ -104,6 +104,20 @@ def test_scatters_give_what_one_thread_would(target):
         np.testing.assert_array_equal(array(ours), expected)
 
 
+@on_gpus
+def test_many_values_are_added_to_few_places_in_parts(target):
+    def program(T, x, start):
+        index = (x.abs() * 300).long() % 7
+        rows = start.clone()
+        rows[1:].index_add_(0, index[0], x.T)
+        return [rows, start[1:].T.scatter_add(1, index, x)]
+
+    arrays = [(x * 64).round() / 64 for x in random((2, 2053), (8, 2))]
+    compare(program, arrays, target)
+    kernels = lower(cg.trace(lambda *xs: program(cg, *xs), *map(cg.tensor, arrays)), GPU)
+    assert sum(node.op == "sum" for node in kernels.all_nodes()) == 2
+
+
 def test_a_scatter_is_shared_among_threads(launches):
     found = launches(lambda x, y: x.index_add_(0, y.abs().mul(300).long() % 999, y), (999,), (2000,))
     assert found[-1].threads >= 500
