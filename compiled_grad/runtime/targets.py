@@ -3,14 +3,14 @@
 import re
 from functools import cache
 
-from ..ir.errors import ArgumentError, UnsupportedError
+from ..ir.errors import ArgumentError, CompilerError, UnsupportedError
 from ..ir.graph import Graph
 from ..ir.types import bfloat16, float16, float32
 from ..passes import target as machines
 from ..passes.doubles import has_double_tensors
 from ..passes.emit import shared_attention
 from . import precision
-from .compiler import Backend
+from .compiler import Backend, run_compiler, version
 from .cpus import find_cpu
 
 _SPIRV, _AMD = (x._replace(kernels=shared_attention.KERNELS) for x in (machines.VULKAN, machines.GPU))
@@ -55,7 +55,16 @@ def export_backend(name: str) -> Backend:
         flags = ("--iree-metal-compile-to-metallib=false",)
         return Backend(name, _SPIRV, '#hal.device.alias<"metal">', flags)
     chip = name.partition(":")[2] or "gfx942"
-    return Backend("hip", _AMD, '#hal.device.alias<"hip">', (f"--iree-rocm-target={chip}",), chip)
+    config = Backend("hip", _AMD, '#hal.device.alias<"hip">', (f"--iree-rocm-target={chip}",), chip)
+    try:
+        question = f"util.global private @device = {config.device} : !hal.device"
+        run_compiler(question, (*config.flags, "--compile-to=executable-sources"))
+    except CompilerError:
+        version()  # or the compiler is missing
+        raise ArgumentError(
+            f"IREE has no code for AMD's {chip}", help="rocminfo names a GPU's chip"
+        ) from None
+    return config
 
 
 def with_precision(config: Backend, graph: Graph) -> Backend:

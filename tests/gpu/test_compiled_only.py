@@ -24,7 +24,7 @@ def test_a_module_holds_code_for_amd_and_apple(tmp_path):
 
 @pytest.mark.parametrize(
     ("targets", "message"),
-    [(["metal"], "float64 tensors"), (["hip", "hip:gfx90a"], "only one"), (["hip:z80"], "no target")],
+    [(["metal"], "float64 tensors"), (["hip", "hip:gfx90a"], "only one"), (["hip:gfx999"], "AMD's gfx999")],
 )
 def test_refusals(targets, message, tmp_path):
     with pytest.raises(cg.Error, match=message):
