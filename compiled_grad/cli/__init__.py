@@ -130,8 +130,12 @@ def opt(
 @reported
 def compile(
     source: Runnable,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The module to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The module to write, or a library's folder.")],
     inputs: Inputs = None,
+    emit: Annotated[
+        Literal["vmfb", "c", "wasm"],
+        typer.Option(help="A module for IREE's runtime, a C library, or WebAssembly with an ES module."),
+    ] = "vmfb",
     target: Annotated[
         list[str] | None,
         typer.Option(
@@ -142,8 +146,13 @@ def compile(
     grad: Annotated[bool, typer.Option("--grad", help="Add a backward function.")] = False,
     wrt: Wrt = None,
     weights: Annotated[Path | None, typer.Option(help="Keep the state in this .safetensors file.")] = None,
+    system: Annotated[
+        Literal["linux", "android", "macos", "windows", "mingw"] | None,
+        typer.Option(help="What a C library is for. [default: this system]"),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="A library's name. [default: that of SOURCE]")] = None,
 ) -> None:
-    """Compile a program into a module for IREE's runtime.
+    """Compile a program into a module for IREE's runtime, or into a library that needs no runtime.
 
     Given a module, this builds it again from the graphs and the state that it holds.
     """
@@ -152,17 +161,22 @@ def compile(
         raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_TARGETS)}", param_hint="--target")
     if wrt and not grad:
         raise typer.BadParameter("it needs --grad", param_hint="--wrt")
-    from ..exporting.build import write_module
-    from ..exporting.source import read_source
-    from .sources import load
-
-    if not source.endswith(".vmfb"):
-        bundle = load(source, inputs or [], (wrt or []) if grad else None).bundle()
-    elif grad or inputs:
+    if (is_module := source.endswith(".vmfb")) and (grad or inputs):
         raise typer.BadParameter("a module takes neither --grad nor --input", param_hint="SOURCE")
+    from ..exporting.manifest import unseal
+    from ..exporting.output import Output
+    from ..exporting.source import read_source
+    from .sources import load, name_of
+
+    if emit != "vmfb":
+        name = name_of(source) if name is None else name
+        if is_module and not weights and (beside := unseal(source)[1]["weights"]):
+            weights = output / Path(beside).name
+    wanted = Output(output, emit, targets, cpu, weights, system, name)
+    if is_module:
+        wanted.write(read_source(source))
     else:
-        bundle = read_source(source)
-    write_module(output, bundle, targets, cpu, weights)
+        wanted.write(load(source, inputs or [], (wrt or []) if grad else None).bundle())
 
 
 @app.command(epilog="Example: compiled-grad run model.vmfb --function predict -i x.npy -o y.npy")

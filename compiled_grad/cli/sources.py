@@ -4,6 +4,7 @@ import linecache
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +26,8 @@ from ..runtime.profiler import profile_graph
 from .findings import of_pair
 from .stages import NamedPair
 from .values import read_inputs
+
+_PYTHON = re.compile(r"(.+\.py)(?::(.*))?", re.DOTALL)
 
 
 class ProgramSource(Protocol):
@@ -51,7 +54,7 @@ def load(
     source: str, inputs: Sequence[str], wrt: Sequence[str] | None = None, runs: bool = False
 ) -> ProgramSource:
     """`wrt` is None for no gradients, and empty for those of all floating-point arguments."""
-    if python := re.fullmatch(r"(.+\.py)(?::(.*))?", source, re.DOTALL):
+    if python := _PYTHON.fullmatch(source):
         from .python import PythonProgram
 
         if not python[2]:
@@ -67,6 +70,12 @@ def load(
             "a graph states its own types, so only run and bench take it", param_hint="--input"
         )
     return TextProgram(source, inputs, wrt)
+
+
+def name_of(source: str) -> str:
+    """That of its file."""
+    python = _PYTHON.fullmatch(source)
+    return "model" if source == "-" else Path(python[1] if python else source).stem
 
 
 def differentiable(names: Sequence[str], floats: Sequence[bool], wrt: Sequence[str]) -> list[int]:

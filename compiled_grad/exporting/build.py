@@ -44,9 +44,8 @@ def require_names(names: Sequence[str]) -> None:
         taken.add(name)
 
 
-def write_module(
-    path: PathLike, bundle: Bundle, targets: Sequence[str], cpu: str, weights: PathLike | None = None
-) -> None:
+def require_room(path: PathLike, bundle: Bundle, weights: PathLike | None) -> None:
+    """For the state, in the module or beside it."""
     if weights is not None and (Path(weights).suffix != ".safetensors" or Path(weights) == Path(path)):
         raise ArgumentError(f"the weights need a .safetensors file of their own, not {os.fspath(weights)}")
     embedded = (x for x in bundle.slots if (weights is None or not x.role) and not x.is_empty_cache)
@@ -55,6 +54,12 @@ def write_module(
             f"a module holds at most {MAX_EMBEDDED:,} bytes of state, and this has {nbytes:,}",
             help="name a .safetensors file for the weights",
         )
+
+
+def write_module(
+    path: PathLike, bundle: Bundle, targets: Sequence[str], cpu: str, weights: PathLike | None = None
+) -> None:
+    require_room(path, bundle, weights)
     chosen = variants(targets, cpu, bundle.keeps_denormals)
     for target, function in itertools.product(dict.fromkeys(targets), bundle.functions):
         if denormals.may_flush(target, bundle.keeps_denormals):

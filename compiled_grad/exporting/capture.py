@@ -12,10 +12,11 @@ from ..ir.layout import Layout, contiguous
 from ..ir.types import Type, dtype_of, float64
 from ..runtime import denormals
 from . import nesting
-from .build import require_names, write_module
+from .build import require_names
 from .bundle import Bundle, ModuleFunction, Slot, find_spoilers, pair
 from .joint import trace_joint
 from .naming import Labels
+from .output import Emit, Output
 from .refusals import require_repeatable
 from .sizes import limits, named_sizes
 from .slots import Slots
@@ -33,6 +34,9 @@ def export(
     weights: PathLike | None = None,
     grad: Collection[str] = (),
     dynamic: Axes | None = None,
+    emit: Emit = "vmfb",
+    system: str | None = None,
+    name: str | None = None,
 ) -> None:
     """Compile functions, each given with example arguments, into a module for IREE's runtime.
 
@@ -40,12 +44,16 @@ def export(
     safetensors file to write it to. `cpu` is "portable", "host" or the name of a CPU. Each function named in
     `grad` also gets a `NAME_backward`. `dynamic` is as for `compile`, and applies to each function that has
     such an argument. No function is run, and no tensor changes.
+
+    With `emit="c"` or `"wasm"`, `path` is a folder, which gets a library that needs no runtime. That is named
+    `name`, or else after the folder. A C library is for the operating `system`, or else for this one.
     """
     if isinstance(targets, str) or isinstance(grad, str):
         raise ArgumentTypeError("`targets` and `grad` are lists of names, not single names")
+    output = Output(path, emit, targets, cpu, weights, system, name)
     with setting(is_exporting=True):
         bundle = capture(functions, grad, dynamic)
-    write_module(path, bundle, targets, cpu, weights)
+    output.write(bundle)
 
 
 def capture(entries: Entries, grad: Collection[str] = (), dynamic: Axes | None = None) -> Bundle:

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from ..files import safetensors
-from ..ir.errors import render
 from ..ir.types import Type, bool_, int64, uint8
 from ..passes.emit.mlir import Register, quoted
 from ..runtime import vulkan
@@ -12,6 +11,7 @@ from .bundle import Bundle, ModuleFunction, Saved, Slot
 from .hal import BUFFER, LIST, VIEW, HalWriter, reference, tensor_type
 from .manifest import FORMAT, with_detail
 from .pieces import Piece
+from .rules import Rules, Trips
 from .variants import Variant
 
 _STATUS_CODES = {"value": 3, "runtime": 9, "assertion": 9, "index": 11}  # IREE's
@@ -40,10 +40,7 @@ def _guard(forward: str | None) -> str:
 
 
 class Host:
-    """The writer of a module's entry points. `pieces` has the code of each function for each variant.
-
-    Each backward has a guard: a global that holds the number of the failure that it would now report.
-    """
+    """The writer of a module's entry points. `pieces` has the code of each function for each variant."""
 
     def __init__(
         self,
@@ -57,16 +54,14 @@ class Host:
         self._writer = HalWriter()
         self._globals = {slot: f"@_slot{number}" for number, slot in enumerate(bundle.slots)}
         self._state = [slot for slot in bundle.slots if slot.role]
-        self._backwards = [function for function in bundle.functions if function.forward]
-        self._verdicts: dict[ModuleFunction, dict[int, None]] = {function: {} for function in self._backwards}
-        self._failures: dict[tuple[str, str], int] = {}
+        self._rules = Rules(bundle._replace(functions=[*bundle.functions, *self_tests.values()]))
+        self._failure = self._rules.failure
         self._header, self._starts = safetensors.arrange(bundle.state)
         self._file = Type((len(self._header) + sum(x.nbytes for x in bundle.state.values()),), uint8)
         self._initializer(self_tests)
         self._get_state()
         self._set_state()
-        # A backward comes last, when every write that can trip its guard is known.
-        for function in sorted(bundle.functions, key=lambda function: function in self._backwards):
+        for function in bundle.functions:
             self._function(function)
             if bundle.state and not function.forward:
                 self._with_state(function)
@@ -77,7 +72,7 @@ class Host:
     @property
     def failures(self) -> list[tuple[str, str]]:
         """Numbered from 1."""
-        return list(self._failures)
+        return self._rules.failures
 
     @property
     def text(self) -> str:
@@ -86,9 +81,6 @@ class Host:
         )
         code = (piece.text for pieces in self._pieces.values() for piece in pieces)
         return "\n".join(["module {", *declared, *code, *self._writer.lines, "}"])
-
-    def _failure(self, kind: str, text: str) -> int:
-        return self._failures.setdefault((kind, text), len(self._failures) + 1)
 
     def _fail_if(self, condition: str, number: int, detail: str | None = None) -> None:
         writer, (kind, text) = self._writer, self.failures[number - 1]
@@ -148,9 +140,7 @@ class Host:
             writer.store("@_status", writer.allocate(_STATUS_BYTES, mapped=True))
             writer.store("@_scratch", writer.allocate(0))
             load_slots()
-            for backward in self._backwards:
-                message = f"`{backward.name}` needs a call of `{backward.forward}` first"
-                self._trip(backward, render(message, [], backward.advice()))
+            self._trip(self._rules.at_start)
             for number, test in self_tests.items():
                 with writer.block(f"scf.if {writer.equals(writer.load('@_variant', 'i32'), number)}"):
                     self._run(test, [])
@@ -261,36 +251,30 @@ class Host:
                 theirs = writer.effect(f"hal.buffer.load<{header} : {BUFFER}>[{at}] : i32")
                 foreign = self._failure("value", "this state has other names or types than the module's")
                 self._fail_if(writer.effect(f"arith.cmpi ne, {ours}, {theirs} : i32"), foreign)
-            for backward in self._backwards:
-                if any(isinstance(feed, Slot) and feed.role for feed in backward.inputs):
-                    message = f"the state was replaced, and `{backward.name}` needs the old one"
-                    self._trip(backward, render(message, [], backward.advice()))
+            self._trip(self._rules.on_new_state)
             copy_in(file)
             writer.finish()
 
-    def _trip(self, backward: ModuleFunction, text: str) -> None:
-        """Make `backward` fail until its forward runs again. The first cause is the one reported."""
-        writer, name, number = self._writer, _guard(backward.forward), self._failure("runtime", text)
-        self._verdicts[backward][number] = None
-        old = writer.load(name, "i32")
-        first = writer.effect(f"arith.select {writer.equals(old, 0)}, {writer.number(number)}, {old} : i32")
-        writer.store(name, first, "i32")
+    def _trip(self, trips: Trips) -> None:
+        writer = self._writer
+        for guard, number in trips.items():
+            old, new = writer.load(_guard(guard), "i32"), writer.number(number)
+            first = writer.effect(f"arith.select {writer.equals(old, 0)}, {new}, {old} : i32")
+            writer.store(_guard(guard), first, "i32")
 
     def _function(self, function: ModuleFunction) -> None:
-        writer = self._writer
+        writer, rules = self._writer, self._rules.of[function]
         with self._public(function.name, *ports(function)) as arguments:
             if function.forward:
                 verdict = writer.load(_guard(function.forward), "i32")
-                for number in self._verdicts[function]:
+                for number in rules.verdicts:
                     self._fail_if(writer.equals(verdict, number), number)
             outputs = self._run(function, arguments)
-            for backward in self._backwards:
-                if function.name in backward.spoilers:
-                    self._trip(backward, backward.spoilers[function.name])
+            self._trip(rules.trips)
             count = len(function.results)
             for number in range(function.saves):
                 writer.store(_saved(Saved(function.name, number)), outputs.pop(count), VIEW)
-            if any(backward.forward == function.name for backward in self._backwards):
+            if rules.clears:
                 writer.store(_guard(function.name), writer.number(0), "i32")
             writer.finish(outputs)
 
@@ -306,10 +290,10 @@ class Host:
     def _run(self, function: ModuleFunction, arguments: Sequence[str]) -> list[str]:
         """Run the graph, fail if one of its checks does, and return a view of each output."""
         writer, graph, pieces = self._writer, function.graph, self._pieces[function]
-        inputs = self._inputs(function, arguments)
-        for size, predicate, message in function.limits:
+        inputs, rules = self._inputs(function, arguments), self._rules.of[function]
+        for size, predicate, failure in rules.limits:
             broken = writer.effect(f"arith.cmpi {predicate}, {writer.index(size)}, {writer.index(0)} : index")
-            self._fail_if(broken, self._failure("value", message))
+            self._fail_if(broken, failure)
         outputs = [writer.allocate(node.type.nbytes) for node in graph.outputs]
         status = [writer.load("@_status")] if function.checks else []
         buffers, variant = [*inputs, *outputs, *status], writer.load("@_variant", "i32")
@@ -331,8 +315,8 @@ class Host:
                 writer.effect(f"hal.buffer.load<{buffer} : {BUFFER}>[{writer.index(at)}] : i64")
                 for at in (0, 8)
             )
-            for number, check in enumerate(function.checks, 1):
-                self._fail_if(writer.equals(failed, number, "i64"), self._failure(*check), detail)
+            for number, failure in enumerate(rules.checks, 1):
+                self._fail_if(writer.equals(failed, number, "i64"), failure, detail)
         return [writer.wrap(buffer, node.type) for buffer, node in zip(outputs, graph.outputs)]
 
     def _inputs(self, function: ModuleFunction, arguments: Sequence[str]) -> list[str]:

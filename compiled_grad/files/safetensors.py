@@ -29,7 +29,7 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-def _code(dtype: np.dtype[Any]) -> str:
+def code_of(dtype: np.dtype[Any]) -> str:
     if dtype not in _CODES:
         raise UnsupportedError(
             f"a file holds no arrays of {dtype}", help=f"use one of {', '.join(map(str, _CODES))}"
@@ -43,7 +43,7 @@ def arrange(tensors: Mapping[str, Array], metadata: Mapping[str, str] = {}) -> t
     starts = dict(zip(names, itertools.accumulate((tensors[name].nbytes for name in names), initial=0)))
     entries: dict[str, Any] = {
         name: {
-            "dtype": _code(tensors[name].dtype),
+            "dtype": code_of(tensors[name].dtype),
             "shape": tensors[name].shape,
             "data_offsets": [start, start + tensors[name].nbytes],
         }

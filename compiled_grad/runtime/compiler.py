@@ -77,7 +77,7 @@ def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), unti
     key = disk_cache.key(_SOURCE_LINE.sub("", mlir), until, *sorted(shared), *settings(backend))
     if entry := disk_cache.load(key):
         return Output(entry[8:], int.from_bytes(entry[:8]))
-    flags = *_FLAGS, *backend.flags
+    flags = flags_for(backend)
     with _patience():
         mlir = _run(mlir, *flags, *_FIRST_RUN).data.decode()
         mlir = round_each_op(mlir, backend.name)
@@ -85,6 +85,19 @@ def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), unti
         output = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")
     disk_cache.save(key, output.stack_bytes.to_bytes(8) + output.data)
     return output
+
+
+def run_tool(name: str, *arguments: str, mlir: str = "") -> bytes:
+    """Another program of the compiler's wheel."""
+    command = [_program()[0].with_name(name), *arguments]
+    done = subprocess.run(command, input=mlir.encode(), capture_output=True)
+    if done.returncode:
+        raise _failure(mlir, done.returncode, done.stderr.decode(errors="replace"))
+    return done.stdout
+
+
+def flags_for(backend: Backend) -> tuple[str, ...]:
+    return *_FLAGS, *backend.flags
 
 
 def run_compiler(mlir: str, flags: Sequence[str]) -> Output:

@@ -85,7 +85,7 @@ def emit(
     """
     KERNELS.require(graph, "emit")
     within_limits(target).require(graph, "emit")
-    host = _Host(
+    host = Dispatcher(
         target, symbols(size for node in graph.inputs for size in node.type.shape) + [STEP] * stepwise
     )
     host.main(graph, fresh)
@@ -93,9 +93,7 @@ def emit(
     kernels = list(host.kernels.values())
     for start in range(0, len(kernels), host.batch):
         batch = kernels[start : start + host.batch]
-        executables += [f"stream.executable private @e{start // host.batch} {{"]
-        executables += [_export(f"k{number}", code.workgroups) for number, code in batch]
-        executables += ["builtin.module {", *(code.text for _, code in batch), "}", "}"]
+        executables += executable(f"private @e{start // host.batch}", batch)
     header = "module attributes {stream.affinity.default = #hal.device.affinity<@device>} {"
     lines = [
         header,
@@ -115,6 +113,13 @@ def emit(
     )
 
 
+def executable(declaration: str, kernels: Collection[tuple[int, Code]]) -> list[str]:
+    """Its lines. Each kernel comes with its number."""
+    exports = (_export(f"k{number}", code.workgroups) for number, code in kernels)
+    functions = (code.text for _, code in kernels)
+    return [f"stream.executable {declaration} {{", *exports, "builtin.module {", *functions, "}", "}"]
+
+
 def _export(name: str, workgroups: int) -> str:
     return f"""  stream.executable.export public @{name} workgroups() -> (index, index, index) {{
     %x = arith.constant {workgroups} : index
@@ -131,13 +136,14 @@ def _iterations_per_batch(body: Graph, times: int) -> int:
     return next((count for count in range(most, most // 2, -1) if times % count == 0), most)
 
 
-class _Host:
+class Dispatcher:
     """Writes the function that dispatches the kernels, and collects their code."""
 
     def __init__(self, target: Target, symbols: list[str]) -> None:
         self.target, self.symbols = target, symbols
         # IREE cannot compile a SPIR-V executable in which several kernels take push constants.
         self.batch = 1 if target.is_gpu else _KERNELS_PER_EXECUTABLE
+        self.unrolls = STEP not in symbols
         self.writer = HostWriter()
         self.scratch = Scratch(self.writer)
         self.kernels: dict[Hashable, tuple[int, Code]] = {}
@@ -229,7 +235,7 @@ class _Host:
         typical = min(estimate(times), _TYPICAL_LIMIT) if limited else estimate(times)
         if limited and not reverse and times != 1:
             return writer.loop_while(count, lambda first: iterations(first, 1, repeats * typical))
-        stop, together = count(), 1 if STEP in self.symbols else _iterations_per_batch(body, typical)
+        stop, together = count(), _iterations_per_batch(body, typical) if self.unrolls else 1
         rest = writer.index_op("remui", stop, together) if together > 1 else 0
         if stop != rest:
             writer.repeat(
@@ -309,7 +315,7 @@ class _Host:
         return [*self.symbols, *loop_indices(value for value in values if isinstance(value, Symbolic))]
 
     def _kernel(self, node: Node, gated: bool, repeats: int) -> str:
-        key = signature(node.attrs["body"]), gated
+        key = signature(node.attrs["body"]), gated, *self.symbols
         if key not in self.kernels:
             number = len(self.kernels)
             body = node.attrs["body"]

@@ -1,0 +1,65 @@
+"""Object files, for a linker: kernels together with code of ours that calls them.
+
+IREE translates the kernels to MLIR's LLVM dialect. Our code joins them there, and IREE's LLVM compiles both.
+"""
+
+import re
+import tempfile
+from pathlib import Path
+
+from . import disk_cache
+from .compiler import Backend, Output, flags_for, run_compiler, run_tool, settings
+from .editing import unexpected
+from .rounding import round_each_op
+
+_STATIC = "--iree-llvmcpu-link-embedded=false", "--iree-llvmcpu-link-static"
+_LOWERING = "builtin.module(convert-scf-to-cf,iree-convert-to-llvm,reconcile-unrealized-casts)"
+DISPATCH_STATE = "(i32, i32, i16, i16, i32, i32, i16, i8, i8, ptr, ptr, ptr)"  # what IREE hands a kernel
+
+
+def lower_functions(declarations: str, functions: str) -> str:
+    """From `arith`, `scf` and `cf` to the LLVM dialect. `declarations` stand in for what is linked later."""
+    lowered = run_tool("iree-opt", f"--pass-pipeline={_LOWERING}", mlir=f"{declarations}\n{functions}").decode()
+    return _find(r"^  llvm\.func internal .*(?=^\})", lowered, "lacks the host's functions")
+
+
+def compile_object(name: str, executable: str, code: str, backend: Backend) -> Output:
+    """Of a `stream.executable` and more `code` in the LLVM dialect. The linker sees only the latter's aliases.
+
+    IREE adds a symbol that begins with `name`.
+    """
+    key = disk_cache.key(name, executable, code, *_STATIC, *settings(backend))
+    if entry := disk_cache.load(key):
+        return Output(entry[8:], int.from_bytes(entry[:8]))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "code.o")
+        flags = *flags_for(backend), *_STATIC, f"--iree-llvmcpu-static-library-output-path={path}"
+        device, kernels = _translate(executable, backend, flags)
+        target = _find(r"(?<=#hal\.executable\.target)<.*>(?=\]>)", device, "names no target")
+        variant = f"hal.executable.variant public @static target({target})"
+        mlir = f"{device}\nhal.executable public @{name} {{ {variant} {{ builtin.module {{\n"
+        mlir += f"{kernels}\n{code}\n}} }} }}"
+        _, stack_bytes = run_compiler(mlir, [*flags, "--compile-from=executable-targets", "--compile-to=hal"])
+        data = path.read_bytes()
+    disk_cache.save(key, stack_bytes.to_bytes(8) + data)
+    return Output(data, stack_bytes)
+
+
+def _translate(executable: str, backend: Backend, flags: tuple[str, ...]) -> tuple[str, str]:
+    """The global that describes the device, and the kernels."""
+    mlir = "module attributes {stream.affinity.default = #hal.device.affinity<@device>} {\n"
+    mlir += f"util.global private @device = {backend.device} : !hal.device\n{executable}\n}}"
+    mlir = run_compiler(mlir, [*flags, "--compile-from=stream", "--compile-to=executable-targets"]).data.decode()
+    device = _find(r"^  util\.global private @device [^\n]*", mlir, "names no device")
+    if "func.func" not in executable:
+        return device, ""
+    if DISPATCH_STATE not in mlir:
+        raise unexpected("passes a kernel its buffers in another way")
+    module = _find(r"^( +)builtin\.module .*?(?=^\1\})", round_each_op(mlir, "cpu"), "lacks the kernels")
+    return device, module.partition("\n")[2]
+
+
+def _find(pattern: str, mlir: str, problem: str) -> str:
+    if found := re.search(pattern, mlir, re.MULTILINE | re.DOTALL):
+        return found[0]
+    raise unexpected(problem)
