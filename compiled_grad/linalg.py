@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from .core.names import unknown_name
 from .ir.errors import ProgramError
 from .ops.anomalies import watch_all
+from .ops.complexes.linalg import eig, eigvals
 from .ops.decompositions import (
     cond,
     eigh,
@@ -19,6 +20,7 @@ from .ops.decompositions import (
     svd,
     svdvals,
 )
+from .ops.indefinite import ldl_factor, ldl_factor_ex, ldl_solve
 from .ops.linalg import QR as QR  # pickles name these two here
 from .ops.linalg import SignedLog as SignedLog
 from .ops.linalg import (
@@ -56,11 +58,16 @@ __all__ = [
     "cross",
     "det",
     "diagonal",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
     "householder_product",
     "inv",
     "inv_ex",
+    "ldl_factor",
+    "ldl_factor_ex",
+    "ldl_solve",
     "lstsq",
     "lu",
     "lu_factor",

@@ -14,7 +14,7 @@ from ..compiling.sized import SizedProgram
 from ..core import tree
 from ..core.dimensions import Sizes
 from ..core.state import State
-from ..core.tensor import Tensor, read, state_of, wrap
+from ..core.tensor import Tensor, any_state, paired, wrap
 from ..ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..ir.graph import Node
 from ..ir.layout import Layout
@@ -67,6 +67,13 @@ class TracedFunction(NamedTuple):
             help="return tensors, in tuples, lists or dicts",
         )
 
+    @property
+    def are_complex(self) -> tuple[list[bool], list[bool]]:
+        """Of each argument, and of each tensor of the result."""
+        made = {"tensor": self.program.recipe.tensors, "state": self.states}
+        results = [made[kind][which].is_complex for kind, which in self.program.result.leaves if kind in made]
+        return [state.is_complex for state in self.states[: self.program.fresh]], results
+
     def results(self) -> Iterator[tuple[Node, Layout, bool]]:
         """Where each tensor of the result lies in the program's graph, and whether it has a gradient."""
         graph, recipe = self.program.graph, self.program.recipe
@@ -88,7 +95,7 @@ def trace(
     """`examples` are the positional arguments, by name."""
     takes, args = placeholders(name, examples)
     arguments = Arguments(args, {})
-    floats = set(arguments.states) - {state_of(x) for x in arguments.leaves if isinstance(x, Tensor)}
+    floats = set(arguments.states) - {any_state(x) for x in arguments.leaves if isinstance(x, Tensor)}
     types = [state.type for state in arguments.states]
     call = named and DynamicCall(arguments.key, named.examples, dict(enumerate(named.layouts)))
     program, states, reach = trace_afresh(function, arguments, call)
@@ -138,7 +145,8 @@ def _placeholder(leaf: Any, what: str) -> Any:
             help="pass tensors and numbers, and let the function capture anything else",
         )
     tensor = as_tensor(leaf)
-    return wrap(read(tensor.detach().clone())).requires_grad_(tensor.requires_grad)
+    copy = wrap(any_state(tensor.detach().clone()).read())
+    return paired(copy, tensor.is_complex()).requires_grad_(tensor.requires_grad)
 
 
 def _nesting(structure: Any, leaves: Iterator[Any]) -> Any:

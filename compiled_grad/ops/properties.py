@@ -1,10 +1,10 @@
 """What a tensor tells of its shape, its dtype and its place."""
 
 from functools import partial
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from ..core.devices import DEVICES, device
-from ..core.tensor import Size, Tensor, state_of
+from ..core.tensor import Size, Tensor, any_state
 from ..ir.errors import RangeError
 from ..ir.placement import HOST
 from . import formats
@@ -12,6 +12,7 @@ from .arguments import axis_of
 from .convert import device_name
 from .exchange import array_of
 from .registry import function, method, op
+from .sparse import SparseTensor
 
 
 def _one_or_all(values: Any, dim: int | None) -> Any:
@@ -37,7 +38,9 @@ def stride(self: Tensor, dim: int) -> int: ...
 @method()
 def stride(self: Tensor, dim: int | None = None) -> Any:
     """How many elements of the storage lie between neighbours, for each dimension or for one."""
-    return _one_or_all(state_of(self).layout.strides, dim)
+    state = any_state(self)
+    strides = state.elements.strides
+    return _one_or_all(tuple((cast(int, x) + 1) // 2 for x in strides) if state.is_complex else strides, dim)
 
 
 @method("ndimension")
@@ -49,7 +52,7 @@ def dim(self: Tensor) -> int:
 @op()
 def numel(input: Tensor) -> int:
     """The number of elements."""
-    return state_of(input).layout.size  # type: ignore[return-value]
+    return any_state(input).elements.size  # type: ignore[return-value]
 
 
 @method()
@@ -66,8 +69,8 @@ def data_ptr(self: Tensor) -> int:
 
 @op()
 def is_complex(input: Tensor) -> bool:
-    """Always False."""
-    return False
+    """Whether the dtype is complex64 or complex128."""
+    return input.dtype.is_complex
 
 
 @method()
@@ -90,8 +93,8 @@ def is_floating_point(input: Tensor) -> bool:
 
 @function()
 def is_tensor(obj: Any) -> bool:
-    """Whether this is one of this library's tensors."""
-    return isinstance(obj, Tensor)
+    """Whether this is one of this library's tensors, dense or sparse."""
+    return isinstance(obj, Tensor | SparseTensor)
 
 
 def _is_on(device: str, input: Tensor) -> bool:
@@ -113,7 +116,8 @@ for _name, _attribute in {
     "layout": formats.layout.strided,
     **{f"is_{name}": property(partial(_is_on, name), doc=f"Whether it is on {name}.") for name in DEVICES},
     **dict.fromkeys(
-        ["is_meta", "is_mps", "is_nested", "is_quantized", "is_sparse", "is_xla", "is_xpu"], False
+        ["is_meta", "is_mps", "is_nested", "is_quantized", "is_sparse", "is_sparse_csr", "is_xla", "is_xpu"],
+        False,
     ),
     "itemsize": property(element_size),
     "nbytes": property(_nbytes),

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from ..core.devices import device
-from ..core.tensor import Size, Tensor, state_of
+from ..core.tensor import Size, Tensor, any_state
 from ..files.safetensors import METADATA, join
 from ..ir.errors import ArgumentTypeError, ProgramError
-from ..ir.types import DTYPES, Array, DType
+from ..ir.types import TENSOR_DTYPES, Array, DType
 from ..nn import Buffer, Module, Parameter
 from ..ops.creation import tensor
 from ..ops.exchange import array_of, foreign_array, is_foreign
+from ..ops.sparse import SparseTensor
 from .allowed import look_up, name_of
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "size": Size, "set": set, "bytes": bytes}
@@ -39,6 +40,8 @@ class Encoder:
             item = item.item()
         if item is None or type(item) in (bool, int, float, str):
             return item
+        if type(item) is complex:
+            return {"complex": [item.real, item.imag]}
         if type(item) is list or type(item) in _KINDS:
             parts = [self.encode(part, join(path, i)) for i, part in enumerate(item)]
             return parts if type(item) is list else {_KINDS[type(item)]: parts}
@@ -53,12 +56,15 @@ class Encoder:
         if isinstance(item, np.ndarray) and not np.ma.isMaskedArray(item):
             return {"array": self._store(item, id(item), path)}
         if isinstance(item, Tensor) and (not self._depth or type(item) in (Tensor, Parameter, Buffer)):
-            state = state_of(item)
-            name = self._store(array_of(item, "save()"), (state.variable.storage, state.layout), path)
+            state = any_state(item)
+            elements = state.variable.storage, state.layout, state.is_complex
+            name = self._store(array_of(item, "save()"), elements, path)
             return {
                 "parameter" if isinstance(item, Parameter) else "tensor": name,
                 "requires_grad": item.requires_grad,
             }
+        if isinstance(item, SparseTensor):
+            return {"sparse": self.encode(vars(item), path)}
         if is_foreign(item):
             place = item.data_ptr(), item.dtype, item.shape, item.stride()
             return {"tensor": self._store(foreign_array(item), place, path)}
@@ -127,6 +133,8 @@ def decode(
                 items = OrderedDict(build(content))
                 vars(items).update({"_metadata": build(node["metadata"])} if "metadata" in node else {})
                 return items
+            case "sparse":
+                return SparseTensor(**build(content))
             case "global":
                 return look_up(content, any_module)
             case "same":
@@ -136,7 +144,9 @@ def decode(
                 getattr(type(item), "__setstate__", _set_attributes)(item, build(node["attributes"]))
                 return item
             case "dtype":
-                return DTYPES[content]
+                return TENSOR_DTYPES[content]
+            case "complex":
+                return complex(*content)
             case "device":
                 return device(content)
         return _SEQUENCES[kind](build(content))

@@ -6,8 +6,11 @@ from compiled_grad.ir.types import Array, DType
 from compiled_grad.ops import formats
 from compiled_grad.ops.decompositions import PLU, USV
 from compiled_grad.ops.extremes import Selection
-from compiled_grad.ops.linalg import SignedLog
+from compiled_grad.ops.lapack import Reflections, TriangularSolution
+from compiled_grad.ops.linalg import QR, SignedLog
+from compiled_grad.ops.neighbours import Parts as _Parts
 from compiled_grad.ops.random import Generator
+from compiled_grad.ops.sparse import SparseTensor
 from compiled_grad.ops.splitting import Parts
 from compiled_grad.ops.statistics import Range
 from typing import Any, Literal, overload
@@ -50,15 +53,17 @@ def add(input: Any, other: Any, *, out: Any = None, alpha: Any = 1) -> Tensor: '
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (batch1 @ batch2).sum(0)`.'
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, out: Any = None, value: Any = 1) -> Tensor: '`input + value * tensor1 / tensor2`.'
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, out: Any = None, value: Any = 1) -> Tensor: '`input + value * tensor1 * tensor2`.'
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (mat1 @ mat2)`.'
-def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (mat @ vec)`.'
+def addmm(input: Tensor, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any: '`beta * input + alpha * (mat1 @ mat2)`.'
+def addmv(input: Tensor, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any: '`beta * input + alpha * (mat @ vec)`.'
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * outer(vec1, vec2)`.'
-def adjoint(input: Tensor, *, out: Any = None) -> Tensor: 'A view with the last two dimensions swapped.'
+def adjoint(input: Tensor, *, out: Any = None) -> Tensor: 'The last two dimensions swapped, and conjugated: of a real tensor, a view.'
+def alias_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `clone` gives.'
 def all(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Whether no element is zero, along `dim` or overall.'
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> bool: 'Whether `isclose` holds for every element, as a Python bool.'
 def amax(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The largest values along `dim`. Ties share the gradient.'
 def amin(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The smallest values along `dim`. Ties share the gradient.'
 def aminmax(input: Tensor, *, out: Any = None, dim: int | None = None, keepdim: bool = False, axis: int | None = None, keepdims: bool = False) -> Range: '`amin` and `amax` together.'
+def angle(input: Tensor, *, out: Any = None) -> Tensor: 'The angle from the positive real axis, from -pi to pi.'
 def any(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Whether some element is not zero, along `dim` or overall.'
 def arange(start: Any = 0, end: Any = None, step: Any = 1, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'The numbers from `start` up to but not including `end`, `step` apart.'
 def arccos(input: Tensor, *, out: Any = None) -> Tensor: 'The inverse cosine, for angles in radians.'
@@ -73,6 +78,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out:
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, out: Any = None, stable: bool = False, axis: int = -1) -> Tensor: 'The indices that sort along `dim`. Equal elements keep their order.'
 def argwhere(input: Tensor, *, out: Any = None) -> Tensor: 'A row of coordinates for each element that is not zero. Under `compile`, only of a constant.'
 def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None = None, *, out: Any = None) -> Tensor: 'A view of the storage with any sizes, strides and offset.'
+def as_strided_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `as_strided` gives.'
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None, *, out: Any = None) -> Tensor: 'Like `tensor`, but a tensor or an array of the right dtype is not copied.'
 def asarray(data: Any, dtype: DType | None = None, device: Any = None, *, out: Any = None) -> Tensor: 'Like `tensor`, but a tensor or an array of the right dtype is not copied.'
 def asin(input: Tensor, *, out: Any = None) -> Tensor: 'The inverse sine, for angles in radians.'
@@ -84,6 +90,7 @@ def atleast_1d(*tensors: Any, out: Any = None) -> Tensor | Any: 'A view of each 
 def atleast_2d(*tensors: Any, out: Any = None) -> Tensor | Any: 'A view of each tensor, with dimensions of size 1 added until it has 2 or more.'
 def atleast_3d(*tensors: Any, out: Any = None) -> Tensor | Any: 'A view of each tensor, with dimensions of size 1 added until it has 3 or more.'
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, out: Any = None, beta: Any = 1, alpha: Any = 1) -> Tensor: '`beta * input + alpha * (batch1 @ batch2)`.'
+def bartlett_window(window_length: int, periodic: bool = True, *, out: Any = None, **options: Any) -> Tensor: 'A triangular window.'
 def bernoulli(input: Tensor, p: Any = None, *, out: Any = None, generator: Any = None) -> Tensor: 'Ones with the given probabilities, and otherwise zeros.'
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0, *, out: Any = None) -> Tensor: 'How often each integer from 0 up occurs, or the sum of its `weights`.'
 def binomial(count: Tensor, prob: Tensor, generator: Any = None, *, out: Any = None) -> Tensor: 'The numbers of successes in `count` trials, each of which has the probability `prob`.'
@@ -93,6 +100,7 @@ def bitwise_not(input: Tensor, *, out: Any = None) -> Tensor: '`~input`, for int
 def bitwise_or(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input | other`.'
 def bitwise_right_shift(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input >> other`.'
 def bitwise_xor(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input ^ other`.'
+def blackman_window(window_length: int, periodic: bool = True, *, out: Any = None, **options: Any) -> Tensor: "Blackman's window."
 def block_diag(*tensors: Tensor, out: Any = None) -> Tensor: 'A matrix with the given ones along its diagonal, and zeros elsewhere.'
 def bmm(input: Tensor, mat2: Tensor, *, out: Any = None) -> Tensor: 'The products of two batches of matrices, which do not broadcast.'
 def broadcast_shapes(*shapes: Any) -> Size: 'The shape that tensors of these shapes broadcast to.'
@@ -104,6 +112,7 @@ def cartesian_prod(*tensors: Tensor, out: Any = None) -> Tensor: 'A row for each
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Any = None, axis: int = 0) -> Tensor: 'Join tensors along a dimension that they have.'
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = 'use_mm_for_euclid_dist_if_necessary', *, out: Any = None) -> Tensor: 'The `p`-norm distance between each row of one matrix and each of another.\n\nEvery `compute_mode` takes differences: a matrix product would cancel for points that are close.'
 def ceil(input: Tensor, *, out: Any = None) -> Tensor: 'Rounded up.'
+def cholesky(input: Tensor, upper: bool = False, *, out: Any = None) -> Tensor: '`linalg.cholesky`.'
 def cholesky_inverse(input: Tensor, upper: bool = False, *, out: Any = None) -> Tensor: 'The inverse of the matrix whose Cholesky factor this is.'
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Any = None) -> Tensor: 'X such that `A @ X == input`, where `input2` is the Cholesky factor of A.'
 def chunk(input: Tensor, chunks: int, dim: int = 0, *, axis: int = 0) -> Parts: 'Up to `chunks` views along `dim`, of one size but for the last.'
@@ -114,9 +123,11 @@ def clip(input: Tensor, min: Any = None, max: Any = None, *, out: Any = None) ->
 def clone(input: Tensor, *, out: Any = None, memory_format: formats.memory_format | None = None) -> Tensor: 'A copy in memory of its own. Gradients flow back through it.'
 def column_stack(tensors: Sequence[Tensor], *, out: Any = None) -> Tensor: 'Join side by side, with each vector as a column.'
 def combinations(input: Tensor, r: int = 2, with_replacement: bool = False, *, out: Any = None) -> Tensor: "A row for each way to choose `r` of a vector's elements."
+def complex(real: Tensor, imag: Tensor, *, out: Any = None) -> Tensor: 'The complex numbers with these real and imaginary parts.'
 def concat(tensors: Sequence[Tensor], dim: int = 0, *, out: Any = None, axis: int = 0) -> Tensor: 'Join tensors along a dimension that they have.'
 def concatenate(tensors: Sequence[Tensor], dim: int = 0, *, out: Any = None, axis: int = 0) -> Tensor: 'Join tensors along a dimension that they have.'
-def conj(input: Tensor, *, out: Any = None) -> Tensor: 'There are no complex numbers, so this is the tensor itself.'
+def conj(input: Tensor, *, out: Any = None) -> Tensor: 'The conjugates, as a copy. Of a real tensor, that is itself.'
+def conj_physical(input: Tensor, *, out: Any = None) -> Tensor: 'The conjugates, as a copy. Of a real tensor, that is itself.'
 def copysign(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The magnitude of `input` with the sign of `other`.'
 def corrcoef(input: Tensor, *, out: Any = None) -> Tensor: 'The matrix of correlations between the rows.'
 def cos(input: Tensor, *, out: Any = None) -> Tensor: 'The cosine, for angles in radians.'
@@ -149,6 +160,7 @@ def diag(input: Tensor, diagonal: int = 0, *, out: Any = None) -> Tensor: "A vec
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1, *, out: Any = None) -> Tensor: 'Matrices whose diagonals are the last dimension of `input`.'
 def diagflat(input: Tensor, offset: int = 0, *, out: Any = None) -> Tensor: 'A matrix whose diagonal is all the elements of `input`.'
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1, *, out: Any = None) -> Tensor: 'A view of the diagonals of two dimensions, which become one last dimension.'
+def diagonal_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `diagonal` gives.'
 def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1, *, out: Any = None) -> Tensor: 'A copy with `src` in the place of its `diagonal`.'
 def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None, *, out: Any = None, axis: int = -1) -> Tensor: 'Each element less the one before it along `dim`, `n` times over.'
 def digamma(input: Tensor, *, out: Any = None) -> Tensor: 'The derivative of `lgamma`.'
@@ -156,6 +168,7 @@ def dist(input: Tensor, other: Tensor, p: float = 2, *, out: Any = None) -> Tens
 def div(input: Any, other: Any, *, out: Any = None, rounding_mode: str | None = None) -> Tensor: 'The true quotient, or one that is rounded by "floor" or "trunc".'
 def divide(input: Any, other: Any, *, out: Any = None, rounding_mode: str | None = None) -> Tensor: 'The true quotient, or one that is rounded by "floor" or "trunc".'
 def dot(input: Tensor, tensor: Tensor, *, out: Any = None) -> Tensor: "The sum of the products of two vectors' elements."
+def dsmm(input: Tensor | SparseTensor, mat2: Tensor | SparseTensor, *, out: Any = None) -> Tensor: 'The product of two matrices, of which one may be sparse.'
 def dsplit(input: Tensor, indices_or_sections: Any) -> Parts: '`tensor_split` along dimension 2.'
 def dstack(tensors: Sequence[Tensor], *, out: Any = None) -> Tensor: 'Join along dimension 2, after `atleast_3d`.'
 def einsum(equation: str, *operands: Any, out: Any = None) -> Tensor: 'A sum of products in index notation, such as "bij,bjk->bik".'
@@ -168,6 +181,7 @@ def erfc(input: Tensor, *, out: Any = None) -> Tensor: '`1 - erf(x)`, accurate f
 def erfinv(input: Tensor, *, out: Any = None) -> Tensor: 'The inverse of `erf`.'
 def exp(input: Tensor, *, out: Any = None) -> Tensor: 'e to the power of each element.'
 def exp2(input: Tensor, *, out: Any = None) -> Tensor: '2 to the power of each element.'
+def expand_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `expand` gives.'
 def expm1(input: Tensor, *, out: Any = None) -> Tensor: '`exp(x) - 1`, accurate near 0.'
 def eye(n: int, m: int | None = None, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'A matrix with ones on its diagonal, and zeros elsewhere.'
 def fill(input: Tensor, value: Any, *, out: Any = None) -> Tensor: 'A tensor like `input`, with `value` throughout.'
@@ -184,6 +198,7 @@ def fmax(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Like `maximum`,
 def fmin(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Like `minimum`, but a NaN loses.'
 def fmod(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The remainder with the sign of the dividend.'
 def frac(input: Tensor, *, out: Any = None) -> Tensor: '`x - trunc(x)`.'
+def frexp(input: Tensor, *, out: Any = None) -> _Parts: 'A mantissa whose size is from 0.5 up to 1, and the power of two that it must be multiplied by.'
 def from_dlpack(ext_tensor: Any, *, out: Any = None) -> Tensor: "A tensor in the memory of any library's array, or in a copy if that is read-only."
 def from_numpy(ndarray: Array, *, out: Any = None) -> Tensor: "A tensor in the array's own memory, or in a copy if that is read-only or oddly aligned."
 def full(size: Any, fill_value: Any, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'A tensor with `fill_value` throughout.'
@@ -191,6 +206,7 @@ def full_like(input: Tensor, fill_value: Any, *, out: Any = None, dtype: DType |
 def gather(input: Tensor, dim: int, index: Tensor, *, out: Any = None, sparse_grad: bool = False) -> Tensor: 'The elements whose positions along `dim` are in `index`, in the shape of `index`.'
 def gcd(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The greatest common divisor.'
 def ge(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input >= other`.'
+def geqrf(input: Tensor, *, out: Any = None) -> Reflections: 'The QR factorization in the form that `ormqr` and `linalg.householder_product` take.'
 def ger(input: Tensor, vec2: Tensor, *, out: Any = None) -> Tensor: 'The matrix of each element of one vector times each of another.'
 def get_default_dtype() -> DType: "The dtype that Python's floats take: at first, float32."
 def get_rng_state(*, out: Any = None) -> Tensor: "A copy of the default generator's state."
@@ -198,6 +214,8 @@ def gradient(input: Tensor, *, out: Any = None, spacing: Any = 1, dim: int | Seq
 def greater(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input > other`.'
 def greater_equal(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input >= other`.'
 def gt(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input > other`.'
+def hamming_window(window_length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, *, out: Any = None, **options: Any) -> Tensor: "Hamming's window."
+def hann_window(window_length: int, periodic: bool = True, *, out: Any = None, **options: Any) -> Tensor: "Von Hann's window."
 def heaviside(input: Tensor, values: Tensor, *, out: Any = None) -> Tensor: '0 below zero, 1 above it, and `values` at zero.'
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0, *, out: Any = None) -> Tensor: "The counts in `bins` equal steps from `min` to `max`, by default over the data's range."
 def hsplit(input: Tensor, indices_or_sections: Any) -> Parts: "`tensor_split` along dimension 1, or along a vector's only one."
@@ -207,6 +225,7 @@ def i0(input: Tensor, *, out: Any = None) -> Tensor: 'The modified Bessel functi
 def igamma(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The regularized lower incomplete gamma function.'
 def igammac(input: Any, other: Any, *, out: Any = None) -> Tensor: '`1 - igamma(a, x)`, accurate for large x.'
 from compiled_grad.ops.floats import iinfo as iinfo
+def imag(input: Tensor, *, out: Any = None) -> Tensor: 'A view of the imaginary parts.'
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Any = None, alpha: Any = 1) -> Tensor: 'Like `index_add_`, but on a copy, which it returns.'
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Any = None) -> Tensor: 'Like `index_copy_`, but on a copy, which it returns.'
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Any, *, out: Any = None) -> Tensor: 'Like `index_fill_`, but on a copy, which it returns.'
@@ -216,9 +235,11 @@ def index_select(input: Tensor, dim: int, index: Tensor, *, out: Any = None) -> 
 def initial_seed() -> int: 'The seed of the default generator.'
 def inner(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The dot products along the last dimensions, for every pair of rows.'
 def inverse(input: Tensor, *, out: Any = None) -> Tensor: 'The inverse of each square matrix.'
-def is_complex(input: Tensor) -> bool: 'Always False.'
+def is_complex(input: Tensor) -> bool: 'Whether the dtype is complex64 or complex128.'
+def is_conj(input: Tensor) -> bool: 'False: no conjugate or negation is ever left for later.'
 def is_floating_point(input: Tensor) -> bool: 'Whether the dtype is one of the four kinds of float.'
-def is_tensor(obj: Any) -> bool: "Whether this is one of this library's tensors."
+def is_neg(input: Tensor) -> bool: 'False: no conjugate or negation is ever left for later.'
+def is_tensor(obj: Any) -> bool: "Whether this is one of this library's tensors, dense or sparse."
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False, *, out: Any = None) -> Tensor: 'Where `abs(input - other) <= atol + rtol * abs(other)`.'
 def isfinite(input: Tensor, *, out: Any = None) -> Tensor: 'Where an element is neither infinite nor NaN.'
 def isin(elements: Any, test_elements: Any, *, out: Any = None, assume_unique: bool = False, invert: bool = False) -> Tensor: 'Where an element is among the test elements.'
@@ -226,6 +247,9 @@ def isinf(input: Tensor, *, out: Any = None) -> Tensor: 'Where an element is inf
 def isnan(input: Tensor, *, out: Any = None) -> Tensor: 'Where an element is NaN.'
 def isneginf(input: Tensor, *, out: Any = None) -> Tensor: 'Where an element is minus infinity.'
 def isposinf(input: Tensor, *, out: Any = None) -> Tensor: 'Where an element is plus infinity.'
+def isreal(input: Tensor, *, out: Any = None) -> Tensor: 'Where the imaginary part is 0.'
+def istft(input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None, window: Tensor | None = None, center: bool = True, normalized: bool = False, onesided: bool | None = None, length: int | None = None, return_complex: bool = False, *, out: Any = None) -> Tensor: 'The signal whose `stft` is nearest to this.'
+def kaiser_window(window_length: int, periodic: bool = True, beta: float = 12.0, *, out: Any = None, **options: Any) -> Tensor: "Kaiser's window."
 def kron(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The Kronecker product: a copy of `other` for each element of `input`, scaled by it.'
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False, *, out: Any = None, axis: int = -1, keepdims: bool = False) -> Selection: 'The `k`-th smallest values along `dim`, counted from 1, and their indices.'
 def lcm(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The least common multiple.'
@@ -262,13 +286,14 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None
 @overload
 def logsumexp(input: Tensor, *, axis: Any, keepdims: bool = False, keepdim: bool = False, out: Any = None) -> Tensor: '`log(sum(exp(x)))` along `dim`, without its overflow.'
 def lt(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input < other`.'
+def lu(A: Tensor, pivot: bool = True, get_infos: bool = False) -> Any: '`linalg.lu_factor_ex`, with its third result only if `get_infos`.'
 def lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor, *, out: Any = None) -> Tensor: '`linalg.lu_solve`, with the right-hand side first.'
 def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True, *, out: Any = None) -> PLU: 'The three matrices of `linalg.lu`, from the results of `linalg.lu_factor`.'
 def manual_seed(seed: int) -> Generator: "Seed the default generator, for every device. The numbers are not PyTorch's."
 def masked_fill(input: Tensor, mask: Tensor, value: Any, *, out: Any = None) -> Tensor: 'A copy with `value` where the mask is true.'
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor, *, out: Any = None) -> Tensor: 'A copy with the elements of `source`, in order, where the mask is true.'
 def masked_select(input: Tensor, mask: Tensor, *, out: Any = None) -> Tensor: 'The elements where the mask is true, as a vector.'
-def matmul(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
+def matmul(x: Any, y: Any) -> Any: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
 def matrix_exp(A: Tensor, *, out: Any = None) -> Tensor: 'The exponential of each square matrix.'
 def matrix_power(A: Tensor, n: int, *, out: Any = None) -> Tensor: 'Each square matrix multiplied by itself `n` times, or for a negative `n`, its inverse.'
 @overload
@@ -297,14 +322,15 @@ def min(input: Tensor, *, axis: int, keepdims: bool = False, keepdim: bool = Fal
 @overload
 def min(input: Tensor, other: Tensor, /, *, out: Any = None) -> Tensor: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
 def minimum(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The smaller of each pair. A NaN wins.'
-def mm(input: Tensor, mat2: Tensor, *, out: Any = None) -> Tensor: 'The product of two matrices.'
+def mm(x: Any, y: Any) -> Any: 'The product of two matrices.'
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False, *, out: Any = None, axis: int = -1, keepdims: bool = False) -> Selection: 'The most frequent values along `dim`, the smallest of those that tie, and where each last occurs.'
 def moveaxis(input: Tensor, source: Any, destination: Any, *, out: Any = None) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
 def movedim(input: Tensor, source: Any, destination: Any, *, out: Any = None) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
 def msort(input: Tensor, *, out: Any = None) -> Tensor: 'The values, sorted along dimension 0.'
 def mul(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * other`.'
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, out: Any = None, generator: Any = None) -> Tensor: 'Draw `num_samples` indices from each row, in proportion to its weights.'
 def multiply(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * other`.'
-def mv(input: Tensor, vec: Tensor, *, out: Any = None) -> Tensor: 'The product of a matrix and a vector.'
+def mv(x: Any, y: Any) -> Any: 'The product of a matrix and a vector.'
 def mvlgamma(input: Tensor, p: int, *, out: Any = None) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
 def nan_to_num(input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None, *, out: Any = None) -> Tensor: 'Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers.'
 def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `mean`, but NaNs are left out.'
@@ -317,9 +343,11 @@ def nanmedian(input: Tensor, *, axis: int, keepdims: bool = False, keepdim: bool
 def nanquantile(input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, out: Any = None, interpolation: str = 'linear', axis: int | None = None, keepdims: bool = False) -> Tensor: 'Like `quantile`, but NaNs are left out.'
 def nansum(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `sum`, but NaNs count as zero.'
 def narrow(input: Tensor, dim: int, start: Any, length: int, *, out: Any = None) -> Tensor: 'A view of `length` slices along `dim`, from `start`.'
+def narrow_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `narrow` gives.'
 def ne(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `input != other`.'
 def neg(input: Tensor, *, out: Any = None) -> Tensor: '`-input`.'
 def negative(input: Tensor, *, out: Any = None) -> Tensor: '`-input`.'
+def nextafter(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The float next to `input`, in the direction of `other`.'
 @overload
 def nonzero(input: Tensor, *, out: Any = None, as_tuple: Literal[False] = False) -> Tensor: 'Like `argwhere`, or with `as_tuple`, a vector for each dimension.'
 @overload
@@ -333,16 +361,21 @@ def not_equal(input: Any, other: Any, *, out: Any = None) -> Tensor: 'Where `inp
 def numel(input: Tensor) -> int: 'The number of elements.'
 def ones(*sizes: Any, out: Any = None, size: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'A tensor of the given sizes, with 1 throughout.'
 def ones_like(input: Tensor, *, out: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: '`ones`, with the shape, dtype, device and memory order of `input`.'
+def orgqr(input: Tensor, tau: Tensor, *, out: Any = None) -> Tensor: '`linalg.householder_product`.'
+def ormqr(input: Tensor, tau: Tensor, other: Tensor, left: bool = True, transpose: bool = False, *, out: Any = None) -> Tensor: 'The product of a matrix with the Q of `geqrf`, or with its transpose, on the left or the right.'
 def outer(input: Tensor, vec2: Tensor, *, out: Any = None) -> Tensor: 'The matrix of each element of one vector times each of another.'
 def permute(input: Tensor, *order: Any, out: Any = None, dims: Any = None) -> Tensor: 'A view with the dimensions in the given order.'
+def permute_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `permute` gives.'
 def pinverse(input: Tensor, rcond: float = 1e-15, *, out: Any = None) -> Tensor: '`linalg.pinv`, with a smaller default tolerance.'
 def poisson(input: Tensor, generator: Any = None, *, out: Any = None) -> Tensor: 'Draws from Poisson distributions with these rates.'
+def polar(abs: Tensor, angle: Tensor, *, out: Any = None) -> Tensor: 'The complex numbers with these magnitudes and angles.'
 def polygamma(n: int, input: Tensor, *, out: Any = None) -> Tensor: 'The derivative of order `n` of `digamma`.'
 def positive(input: Tensor, *, out: Any = None) -> Tensor: 'The tensor itself.'
 def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor: 'Each element to the power `exponent`.'
 def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The product along `dim`, or of all elements.'
 def promote_types(first: DType, second: DType) -> DType: 'The dtype that arithmetic on tensors of these two gives.'
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False, *, out: Any = None) -> Tensor: 'Like `put_`, but on a copy, which it returns.'
+def qr(input: Tensor, some: bool = True, *, out: Any = None) -> QR: '`linalg.qr`: reduced, or unless `some`, complete.'
 def quantile(input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, out: Any = None, interpolation: str = 'linear', axis: int | None = None, keepdims: bool = False) -> Tensor: 'The values below which the fractions `q` of the elements lie.'
 def rad2deg(input: Tensor, *, out: Any = None) -> Tensor: 'Radians as degrees.'
 def rand(*sizes: Any, out: Any = None, size: Any = None, generator: Any = None, dtype: DType | None = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'Uniform draws from 0 up to 1.'
@@ -353,14 +386,15 @@ def randn(*sizes: Any, out: Any = None, size: Any = None, generator: Any = None,
 def randn_like(input: Tensor, *, out: Any = None, dtype: DType | None = None, generator: Any = None, requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: '`randn`, with the shape, dtype, device and memory order of `input`.'
 def randperm(n: int, *, out: Any = None, generator: Any = None, dtype: DType = ..., requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: 'The integers below `n`, in random order.'
 def ravel(input: Tensor, *, out: Any = None) -> Tensor: 'The elements as a contiguous vector: a view if they lie that way.'
-def real(input: Tensor, *, out: Any = None) -> Tensor: 'There are no complex numbers, so this is the tensor itself.'
+def real(input: Tensor, *, out: Any = None) -> Tensor: 'A view of the real parts. Of a real tensor, that is itself.'
 def reciprocal(input: Tensor, *, out: Any = None) -> Tensor: '`1 / x`.'
 def relu(input: Tensor, *, out: Any = None) -> Tensor: '`max(x, 0)`.'
 def remainder(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The remainder with the sign of the divisor, as for `%`.'
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float, *, out: Any = None) -> Tensor: 'Scale down each slice along `dim` whose `p`-norm is over `maxnorm`.'
 def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, *, out: Any = None, output_size: int | None = None, axis: int | None = None) -> Tensor: 'Repeat each element, or each slice along `dim`, next to itself.'
 def reshape(input: Tensor, *size: Any, out: Any = None, shape: Any = None) -> Tensor: 'The elements in another shape, in which one size may be -1: a view if the strides allow.'
-def resolve_conj(input: Tensor, *, out: Any = None) -> Tensor: 'There are no complex numbers, so this is the tensor itself.'
+def resolve_conj(input: Tensor, *, out: Any = None) -> Tensor: 'The tensor itself: no conjugate or negation is ever left for later.'
+def resolve_neg(input: Tensor, *, out: Any = None) -> Tensor: 'The tensor itself: no conjugate or negation is ever left for later.'
 def result_type(tensor1: Any, tensor2: Any) -> DType: 'The dtype that arithmetic on these tensors or numbers would give.'
 def roll(input: Tensor, shifts: Any, dims: Any = (), *, out: Any = None) -> Tensor: 'Shift along `dims`. What leaves at one end comes back at the other.'
 def rot90(input: Tensor, k: int = 1, dims: Any = (0, 1), *, out: Any = None) -> Tensor: 'Turn by `k` right angles, from the first of `dims` towards the second.'
@@ -375,12 +409,13 @@ def scatter_reduce(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: 
 def searchsorted(sorted_sequence: Tensor, input: Any, *, out: Any = None, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Tensor | None = None) -> Tensor: 'Where each value would go in a sorted sequence to keep its order.'
 def seed() -> int: 'Seed the default generator from the operating system, and return the seed.'
 def select(input: Tensor, dim: int, index: Any, *, out: Any = None) -> Tensor: 'A view of one slice along `dim`, without that dimension.'
+def select_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `select` gives.'
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int, *, out: Any = None) -> Tensor: 'A copy with `src` in the place of one slice along `dim`.'
 def set_default_dtype(dtype: DType) -> None: "Choose the dtype of Python's floats, and of new tensors and parameters."
 def set_default_tensor_type(t: Any) -> None: 'Sets the default dtype to that of `FloatTensor` or one of its kin.'
 def set_printoptions(precision: int | None = None, threshold: float | None = None, edgeitems: int | None = None, linewidth: int | None = None, profile: str | None = None, sci_mode: bool | None = None) -> None: 'Choose how tensors print: their digits, and when they are abridged.'
 def set_rng_state(new_state: Tensor) -> None: 'Put the default generator back to what `get_rng_state` returned.'
-def sgn(input: Tensor, *, out: Any = None) -> Tensor: '-1, 0 or 1, by the sign.'
+def sgn(input: Tensor, *, out: Any = None) -> Tensor: '`x / abs(x)`, and 0 at 0.'
 def sigmoid(input: Tensor, *, out: Any = None) -> Tensor: '`1 / (1 + exp(-x))`.'
 def sign(input: Tensor, *, out: Any = None) -> Tensor: '-1, 0 or 1, by the sign.'
 def signbit(input: Tensor, *, out: Any = None) -> Tensor: 'Where the sign bit is set, as it is in -0.0.'
@@ -394,14 +429,21 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None, *, out: Any = N
 @overload
 def softmax(input: Tensor, *, axis: int, dtype: DType | None = None, out: Any = None) -> Tensor: '`exp(x)`, scaled to sum to 1 along `dim`.'
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, out: Any = None, stable: bool | None = None, axis: int = -1) -> Selection: 'The sorted values along `dim`, and their indices. It is stable, and NaN counts as largest.'
+def sparse_coo_tensor(indices: Any, values: Any, size: Sequence[int] | None = None, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False, check_invariants: bool | None = None, is_coalesced: bool | None = None) -> SparseTensor: 'A sparse tensor with a value at each column of `indices`. Gradients flow back to the values.'
+def sparse_csr_tensor(crow_indices: Any, col_indices: Any, values: Any, size: Sequence[int] | None = None, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False, check_invariants: bool | None = None, is_coalesced: bool | None = None) -> SparseTensor: 'A sparse matrix whose row `i` has the values from `crow_indices[i]` up to `crow_indices[i + 1]`.'
 def split(tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None, axis: int = 0) -> Parts: 'Views along `dim`, of one size or of several. The method calls its argument `split_size`.'
+def split_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> tuple[Tensor, ...]: 'A contiguous copy of what `split` gives.'
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0, *, axis: int = 0) -> Parts: 'Views of the given sizes, one after another along `dim`.'
+def split_with_sizes_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> tuple[Tensor, ...]: 'A contiguous copy of what `split_with_sizes` gives.'
+def spmm(input: Tensor | SparseTensor, mat2: Tensor | SparseTensor, *, out: Any = None) -> Tensor: 'The product of two matrices, of which one may be sparse.'
 def sqrt(input: Tensor, *, out: Any = None) -> Tensor: 'The square root.'
 def square(input: Tensor, *, out: Any = None) -> Tensor: 'Each element times itself.'
 def squeeze(input: Tensor, *dims: Any, out: Any = None, dim: Any = None, axis: Any = None) -> Tensor: 'A view without the dimensions of size 1: all, or those among `dim`.'
+def squeeze_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `squeeze` gives.'
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Any = None, axis: int = 0) -> Tensor: 'Join tensors of one shape along a new dimension.'
 def std(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The square root of `var`.'
 def std_mean(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> tuple[Tensor, Tensor]: '`std` and `mean` together.'
+def stft(input: Tensor, n_fft: int, hop_length: int | None = None, win_length: int | None = None, window: Tensor | None = None, center: bool = True, pad_mode: str = 'reflect', normalized: bool = False, onesided: bool | None = None, return_complex: bool | None = None, align_to_window: bool | None = None, *, out: Any = None) -> Tensor: 'The spectra of overlapping frames of a signal, or of a batch of them: by frequency, then by frame.'
 def sub(input: Any, other: Any, *, out: Any = None, alpha: Any = 1) -> Tensor: '`input - alpha * other`.'
 def subtract(input: Any, other: Any, *, out: Any = None, alpha: Any = 1) -> Tensor: '`input - alpha * other`.'
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The sum along `dim`, or of all elements. Integers and booleans give int64.'
@@ -409,6 +451,7 @@ def svd(input: Tensor, some: bool = True, compute_uv: bool = True, *, out: Any =
 def swapaxes(input: Tensor, dim0: int, dim1: int, *, out: Any = None) -> Tensor: 'A view with two dimensions swapped.'
 def swapdims(input: Tensor, dim0: int, dim1: int, *, out: Any = None) -> Tensor: 'A view with two dimensions swapped.'
 def t(input: Tensor, *, out: Any = None) -> Tensor: "A matrix's transpose, as a view."
+def t_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `t` gives.'
 def take(input: Tensor, index: Tensor, *, out: Any = None) -> Tensor: 'The elements at positions in the flattened tensor.'
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, *, out: Any = None, axis: int | None = None) -> Tensor: 'Like `gather`, but the other dimensions broadcast. It suits the indices of `argsort`.'
 def tan(input: Tensor, *, out: Any = None) -> Tensor: 'The tangent, for angles in radians.'
@@ -419,8 +462,10 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2, *, out: Any = None) -> Tensor
 def tile(input: Tensor, *counts: Any, out: Any = None, dims: Any = None) -> Tensor: 'Like `repeat`, but leading dimensions may be left out.'
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, out: Any = None, axis: int = -1) -> Selection: 'The `k` largest values along `dim`, or smallest, and their indices.'
 def transpose(input: Tensor, dim0: int, dim1: int, *, out: Any = None) -> Tensor: 'A view with two dimensions swapped.'
+def transpose_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `transpose` gives.'
 def trapezoid(y: Tensor, x: Tensor | None = None, *, out: Any = None, dx: Any = None, dim: int = -1, axis: int = -1) -> Tensor: 'The integral along `dim` by the trapezoid rule, at the points `x` or `dx` apart.'
 def trapz(y: Tensor, x: Tensor | None = None, *, out: Any = None, dx: Any = None, dim: int = -1, axis: int = -1) -> Tensor: 'The integral along `dim` by the trapezoid rule, at the points `x` or `dx` apart.'
+def triangular_solve(input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False, *, out: Any = None) -> TriangularSolution: '`linalg.solve_triangular`, with the right-hand side first. It also returns a copy of `A`.'
 def tril(input: Tensor, diagonal: int = 0, *, out: Any = None) -> Tensor: 'Each matrix with zeros above the given diagonal.'
 def tril_indices(row: int, col: int, offset: int = 0, *, out: Any = None, dtype: DType = ..., requires_grad: bool = False, device: Any = None, pin_memory: bool = False, layout: formats.layout | None = None, memory_format: formats.memory_format | None = None) -> Tensor: "The rows and the columns of a matrix's lower triangle, as two rows."
 def triu(input: Tensor, diagonal: int = 0, *, out: Any = None) -> Tensor: 'Each matrix with zeros below the given diagonal.'
@@ -428,7 +473,9 @@ def triu_indices(row: int, col: int, offset: int = 0, *, out: Any = None, dtype:
 def true_divide(input: Any, other: Any, *, out: Any = None, rounding_mode: str | None = None) -> Tensor: 'The true quotient, or one that is rounded by "floor" or "trunc".'
 def trunc(input: Tensor, *, out: Any = None) -> Tensor: 'Rounded towards zero.'
 def unbind(input: Tensor, dim: int = 0, *, axis: int = 0) -> Parts: 'A view of each slice along `dim`, without that dimension.'
+def unbind_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> tuple[Tensor, ...]: 'A contiguous copy of what `unbind` gives.'
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int], *, out: Any = None) -> Tensor: 'A view with one dimension split into several.'
+def unfold_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `unfold` gives.'
 def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None, *, out: Any = None, axis: int | None = None) -> Tensor | Any: 'The distinct elements. Always sorted, which `sorted=False` allows too.'
 def unique_consecutive(input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None, *, out: Any = None, axis: int | None = None) -> Tensor | Any: 'The first element of each run of equal ones.'
 def unravel_index(indices: Tensor, shape: Any, *, out: Any = None) -> tuple[Tensor, ...]: 'The coordinates in `shape` of flat positions, as a tensor for each dimension.'
@@ -436,9 +483,13 @@ def unravel_index(indices: Tensor, shape: Any, *, out: Any = None) -> tuple[Tens
 def unsqueeze(input: Tensor, dim: int, *, out: Any = None) -> Tensor: 'A view with a new dimension of size 1.'
 @overload
 def unsqueeze(input: Tensor, *, axis: int, out: Any = None) -> Tensor: 'A view with a new dimension of size 1.'
+def unsqueeze_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `unsqueeze` gives.'
 def var(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The variance along `dim`. The count is lessened by `correction`, by default 1.'
 def var_mean(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> tuple[Tensor, Tensor]: '`var` and `mean` together.'
-def vdot(input: Tensor, tensor: Tensor, *, out: Any = None) -> Tensor: "The sum of the products of two vectors' elements."
+def vdot(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: '`dot`, with the conjugates of the first vector.'
+def view_as_complex(input: Tensor, *, out: Any = None) -> Tensor: 'A view of floats as complex numbers, whose two parts the last dimension holds.'
+def view_as_real(input: Tensor, *, out: Any = None) -> Tensor: 'A view of complex numbers as floats, with a last dimension for the real and the imaginary part.'
+def view_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `reshape` gives.'
 def vsplit(input: Tensor, indices_or_sections: Any) -> Parts: '`tensor_split` along dimension 0.'
 def vstack(tensors: Sequence[Tensor], *, out: Any = None) -> Tensor: 'Join along dimension 0, with each vector as a row.'
 @overload

@@ -148,7 +148,8 @@ class Step:
     def release(self, location: Location) -> None:
         """Drop the saved values. Their names stay, to tell whether a later backward needs them."""
         self.released_at, self.guards = location, None
-        self.saved = dict.fromkeys(self.saved)  # type: ignore[assignment]
+        if self.saved:
+            self.saved = dict.fromkeys(self.saved)  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self.location}>"
@@ -168,7 +169,7 @@ Rule = Callable[..., "Value"]
 
 
 def _parameters(rule: Rule) -> tuple[str, ...]:
-    code = rule.__code__
+    code = getattr(rule, "__wrapped__", rule).__code__
     return code.co_varnames[1 : code.co_argcount]
 
 
@@ -190,25 +191,24 @@ class RuleStep(Step):
         values: dict[str, Value],
         attrs: dict[str, Any],
     ) -> None:
-        super().__init__(name, parents, values["out"].type)
+        Step.__init__(self, name, parents, values["out"].type)
         self.rules, self.attrs = rules, attrs
-        for needed in self._named([parent is not None for parent in parents]):
+        for needed in self._named(parents):
             if needed in values:
                 self.save(needed, values[needed].with_step(None) if needed == "out" else values[needed])
 
-    def _named(self, wanted: Sequence[bool]) -> list[str]:
-        return [name for rule, want in zip(self.rules, wanted) if rule and want for name in _parameters(rule)]
+    def _named(self, wanted: Sequence[object]) -> tuple[str, ...]:
+        return sum(map(_parameters, filter(None, itertools.compress(self.rules, wanted))), ())
 
     def needs(self, wanted: Sequence[bool]) -> Iterable[str]:
         return [name for name in self._named(wanted) if name in self.saved]
 
-    def _known(self, wanted: Sequence[bool]) -> dict[str, Any]:
-        return self.attrs | {name: self.recall(name) for name in self.needs(wanted)}
+    def _argument(self, name: str) -> Any:
+        return self.recall(name) if name in self.saved else self.attrs[name]
 
     def vjp(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
-        known = self._known(wanted)
         return [
-            rule(gradient, *(known[name] for name in _parameters(rule))) if rule and want else None
+            rule(gradient, *map(self._argument, _parameters(rule))) if rule and want else None
             for rule, want in zip(self.rules, wanted)
         ]
 
@@ -221,12 +221,12 @@ class JointStep(RuleStep):
 
     __slots__ = ()
 
-    def _named(self, wanted: Sequence[bool]) -> list[str]:
+    def _named(self, wanted: Sequence[object]) -> tuple[str, ...]:
         return super()._named([any(wanted)])
 
     def vjp(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
         rule: Any = self.rules[0]
-        return tuple(rule(gradient, *map(self._known(wanted).__getitem__, _parameters(rule))))
+        return tuple(rule(gradient, *map(self._argument, _parameters(rule))))
 
 
 class ViewStep(Step):

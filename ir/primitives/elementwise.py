@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..batching import broadcasting
+from ..eager.blocks import blockwise
 from ..eager.history import Rule
 from ..eager.value import Value, full
 from ..graph import COSTLY
-from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes
+from ..types import DTYPES, Array, DType, Type, bool_, broadcast_shapes, require_real
 from .define import Op, define, require
 
 ANY = ("any dtype", set(DTYPES.values()))
@@ -48,12 +49,14 @@ def _division(name: str, evaluate: Callable[..., Any], *rules: Rule) -> Op:
 
 
 def _transcendental(name: str, evaluate: Callable[..., Any], *rules: Rule) -> Op:
+    rules = (blockwise(rules[0]),) if len(rules) == 1 else rules
     return _elementwise(name, len(rules), FLOATS, evaluate, *rules, cost=COSTLY, is_exact=False)
 
 
 def _scale(g: Array, factor: Array) -> Array:
     result = g * factor
-    return np.where(g == 0, 0, result) if np.isnan(result.max(initial=0)) else result
+    has_nan = result.size and math.isnan(result.item(result.argmax()))  # a NaN counts as the largest
+    return np.where(g == 0, 0, result) if has_nan else result
 
 
 def _divide(x: Array, y: Array) -> Array:
@@ -185,7 +188,7 @@ def _cast(x: Array, *, dtype: DType) -> Array:
 
 cast = _define(
     "cast",
-    lambda x, *, dtype: Type(x.shape, dtype),
+    lambda x, *, dtype: Type(x.shape, require_real(dtype)),
     _cast,
     lambda g, types: g.cast(types[0].dtype),
     takes_halves=True,

@@ -12,6 +12,7 @@ class Relaxed(enum.Enum):
     GRADIENTS = "gradients"
     INDICES = "indices"
     STRIDES = "strides"
+    ALIASING = "shared memory"
     ROUNDING = "last digits"
     REFUSED = "raises"
     UNCOMPILED = "raises when compiled"
@@ -25,11 +26,11 @@ class Difference(NamedTuple):
 
 
 def _is_integer(case):
-    return not case.dtype.is_floating_point
+    return not (case.dtype.is_floating_point or case.dtype.is_complex)
 
 
 def _holds(test):
-    return lambda case: any(test(x.detach().double()).any() for x in case.tensors)
+    return lambda case: any(test(x.detach().real.double()).any() for x in case.tensors)
 
 
 def _repeats_an_index(case):
@@ -83,6 +84,18 @@ DIFFERENCES = [
         "argsort kthvalue median nanmedian sort topk",
         "PyTorch leaves open which of several equal elements comes first. Here every sort is stable.",
         lambda case: case.dtype not in (torch.float32, torch.float64) and not case.arguments[1].get("stable"),
+    ),
+    Difference(
+        Relaxed.INDICES,
+        "mode",
+        "In a long row, PyTorch gives any place of the value. Here it is always the last.",
+        lambda case: case.tensors[0].numel() > 1000,
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "special.airy_ai",
+        "Far to the left, the phase of the wave has lost digits in both, and they round it differently.",
+        _holds(lambda x: x < -50),
     ),
     Difference(
         Relaxed.GRADIENTS,
@@ -198,6 +211,39 @@ DIFFERENCES = [
         lambda case: case.tensors[0].ndim < 2,
     ),
     Difference(
+        Relaxed.ALIASING,
+        "conj H mH",
+        "The conjugate of a complex tensor is a copy, as in NumPy.",
+        lambda case: case.dtype.is_complex,
+    ),
+    Difference(
+        Relaxed.STRIDES,
+        "cholesky_solve linalg.cholesky linalg.cholesky_ex linalg.eigh linalg.inv linalg.inv_ex linalg.pinv "
+        "linalg.matrix_power linalg.solve linalg.solve_ex linalg.solve_triangular pinverse",
+        "Complex matrices need not lie in memory by columns.",
+        lambda case: case.dtype.is_complex,
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "linalg.norm.subgradients_at_zero",
+        "The gradient of a complex matrix's singular value of 0 is 0.",
+        lambda case: case.dtype.is_complex,
+    ),
+    Difference(
+        Relaxed.REFUSED,
+        "complex view_as_complex",
+        "There is no `complex32`.",
+        lambda case: case.dtype is torch.float16,
+    ),
+    Difference(Relaxed.UNCOMPILED, "linalg.eig linalg.eigvals", "Only LAPACK computes these."),
+    Difference(
+        Relaxed.STRIDES,
+        " ".join(
+            f"fft.{kind}fft{rank}" for kind in ("", "i", "r", "ir", "h", "ih") for rank in ("", "2", "n")
+        ),
+        "The result is contiguous.",
+    ),
+    Difference(
         Relaxed.UNCOMPILED,
         "allclose argwhere bincount equal item masked_select nonzero unique unique_consecutive",
         "The result is a Python value, or its shape depends on values. Constants and cheap conditions work.",
@@ -214,6 +260,20 @@ DIFFERENCES = [
         "A compiled function that is given a slice cannot reach the rest of its storage.",
     ),
 ]
+
+# PyTorch takes complex numbers in these, and this library refuses them.
+WITHOUT_COMPLEX = """
+cholesky_inverse corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp logspace logsumexp lu_solve
+lu_unpack nonzero_static softmax svd linalg.cond linalg.householder_product linalg.lstsq linalg.lu
+linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.qr linalg.svd linalg.tensorinv linalg.tensorsolve
+F.channel_shuffle F.feature_alpha_dropout F.pixel_shuffle F.pixel_unshuffle F.rms_norm F.silu F.softmin
+F.softsign F.tanhshrink F.triplet_margin_loss F.unfold cholesky geqrf lu ormqr qr triangular_solve
+linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
+"""
+
+
+def lacks_complex(entry):
+    return entry.name.replace("nn.functional.", "F.") in WITHOUT_COMPLEX.split()
 
 
 def relaxations(case) -> set[Relaxed]:

@@ -11,8 +11,19 @@ import torch
 
 import compiled_grad as cg
 
-from .database import DTYPES, ENTRIES, cases, check, compare, invalid_cases, is_refused, run_compiled
-from .differences import DIFFERENCES, Relaxed
+from .database import (
+    COMPLEX,
+    DTYPES,
+    ENTRIES,
+    _map,
+    cases,
+    check,
+    compare,
+    invalid_cases,
+    is_refused,
+    run_compiled,
+)
+from .differences import DIFFERENCES, Relaxed, lacks_complex
 
 FULL = os.environ.get("COMPILED_GRAD_FULL") == "1"
 CASES_IN_A_MODULE = 12
@@ -36,7 +47,11 @@ def selection(name):
     return [case for dtype in dtypes for case in some(cases(entry, dtype, limit=30), 4, name)]
 
 
-@pytest.mark.parametrize("name", ENTRIES)
+def supporting(dtypes):
+    return [name for name, entry in ENTRIES.items() if entry.supported_dtypes("cpu") & set(dtypes)]
+
+
+@pytest.mark.parametrize("name", supporting(DTYPES))
 def test_uncompiled(name):
     compared, refusal = 0, None
     for case in selection(name):
@@ -52,6 +67,37 @@ def test_uncompiled(name):
     assert compared, "PyTorch refused every sample"
 
 
+@pytest.mark.parametrize("name", supporting(COMPLEX))
+def test_complex_numbers_give_pytorchs_answer_or_are_refused(name):
+    entry = ENTRIES[name]
+    if FULL:
+        chosen = [case for dtype in COMPLEX for case in cases(entry, dtype, edge_cases=True)]
+    else:
+        chosen = some(cases(entry, *some(COMPLEX, 1, name), limit=12), 3, name)
+    for case in chosen:
+        try:
+            check(case)
+        except Exception as error:
+            error.add_note(f"in {case}")
+            is_known = Relaxed.REFUSED in case.relaxed or lacks_complex(entry)
+            if not (isinstance(error, cg.Error) and is_known):
+                raise
+            assert Relaxed.REFUSED in case.relaxed or "complex" in error.message
+
+
+def test_where_pytorch_refuses_complex_numbers_so_do_we():
+    def as_complex(x):
+        return x * (1 + 1j) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+    accepted = set()
+    for name in ENTRIES.keys() - supporting(COMPLEX):
+        for case in cases(ENTRIES[name], torch.float32, limit=4 if FULL else 1)[:: 1 if FULL else 3]:
+            case.arguments = _map(as_complex, case.arguments)
+            has_complex = any(x.is_complex() for x in case.tensors)
+            accepted |= {name} if has_complex and not is_refused(case) and not case.expected() else set()
+    assert accepted <= {"nan_to_num", "select_scatter", "slice_scatter"}  # these have an obvious answer
+
+
 @pytest.mark.parametrize(
     "name",
     [name for name, entry in ENTRIES.items() if entry.error_inputs_func and not name.startswith("nn.")],
@@ -65,7 +111,8 @@ def spread(name):
     """A sample with gradients and, in the full run, one of another dtype."""
     entry, chosen = ENTRIES[name], []
     dtypes = [dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu")]
-    for dtype in dtypes[:1] + some(dtypes[1:], FULL, name):
+    takes_complex = (FULL or not dtypes) and not lacks_complex(entry)
+    for dtype in dtypes[:1] + some(dtypes[1:], FULL, name) + [*COMPLEX[:takes_complex]]:
         usable = [case for case in cases(entry, dtype) if not case.relaxed & NOT_COMPARED_COMPILED]
         large = [case for case in usable if all(x.numel() > 1 for x in case.tensors[:1])] or usable
         chosen += [case for case in some(large, 1, name) if case.expected()]
@@ -106,4 +153,7 @@ def test_every_difference_names_entries_that_exist():
 
 
 def test_no_op_has_dropped_out_of_the_comparison():
-    assert len(ENTRIES) >= 560
+    """Only those count that may refuse none of their samples."""
+    refusing = {name for row in DIFFERENCES if row.relaxed is Relaxed.REFUSED for name in row.entries.split()}
+    names = ({x.replace("nn.functional.", "F.") for x in (y.name, y.full_name)} for y in ENTRIES.values())
+    assert sum(map(refusing.isdisjoint, names)) >= 560
