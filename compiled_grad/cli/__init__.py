@@ -130,7 +130,9 @@ def opt(
 @reported
 def compile(
     source: Runnable,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The module to write, or a library's folder.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The module to write, or a library's folder.")
+    ],
     inputs: Inputs = None,
     emit: Annotated[
         Literal["vmfb", "c", "wasm"],

@@ -27,7 +27,7 @@ _FLAGS = (
     "--iree-llvmcpu-stack-allocation-limit=131072",  # a product keeps up to 90 KiB there
 )
 # Each run verifies what it parses. To do so after each of the first one's passes too would double its time.
-_FIRST_RUN = "--compile-from=stream", "--compile-to=executable-targets", "--verify=false"
+FIRST_RUN = "--compile-from=stream", "--compile-to=executable-targets", "--verify=false"
 _FRAMES = "--pass-remarks-analysis=prolog"  # LLVM then reports the stack that each function takes
 _PATIENCE = 5  # seconds, after which a person watching is told that a compile is under way
 _SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)
@@ -79,7 +79,7 @@ def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), unti
         return Output(entry[8:], int.from_bytes(entry[:8]))
     flags = flags_for(backend)
     with _patience():
-        mlir = _run(mlir, *flags, *_FIRST_RUN).data.decode()
+        mlir = _run(mlir, *flags, *FIRST_RUN).data.decode()
         mlir = round_each_op(mlir, backend.name)
         mlir = team.share_kernels(keep_denormals(mlir, backend.architecture, backend.denormals), shared)
         output = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from . import disk_cache
-from .compiler import Backend, Output, flags_for, run_compiler, run_tool, settings
+from .compiler import FIRST_RUN, Backend, Output, flags_for, run_compiler, run_tool, settings
 from .editing import unexpected
 from .rounding import round_each_op
 
@@ -19,12 +19,14 @@ DISPATCH_STATE = "(i32, i32, i16, i16, i32, i32, i16, i8, i8, ptr, ptr, ptr)"  #
 
 def lower_functions(declarations: str, functions: str) -> str:
     """From `arith`, `scf` and `cf` to the LLVM dialect. `declarations` stand in for what is linked later."""
-    lowered = run_tool("iree-opt", f"--pass-pipeline={_LOWERING}", mlir=f"{declarations}\n{functions}").decode()
+    lowered = run_tool(
+        "iree-opt", f"--pass-pipeline={_LOWERING}", mlir=f"{declarations}\n{functions}"
+    ).decode()
     return _find(r"^  llvm\.func internal .*(?=^\})", lowered, "lacks the host's functions")
 
 
 def compile_object(name: str, executable: str, code: str, backend: Backend) -> Output:
-    """Of a `stream.executable` and more `code` in the LLVM dialect. The linker sees only the latter's aliases.
+    """Of a `stream.executable` and more `code` in the LLVM dialect. A linker sees only its aliases.
 
     IREE adds a symbol that begins with `name`.
     """
@@ -49,7 +51,7 @@ def _translate(executable: str, backend: Backend, flags: tuple[str, ...]) -> tup
     """The global that describes the device, and the kernels."""
     mlir = "module attributes {stream.affinity.default = #hal.device.affinity<@device>} {\n"
     mlir += f"util.global private @device = {backend.device} : !hal.device\n{executable}\n}}"
-    mlir = run_compiler(mlir, [*flags, "--compile-from=stream", "--compile-to=executable-targets"]).data.decode()
+    mlir = run_compiler(mlir, [*flags, *FIRST_RUN]).data.decode()
     device = _find(r"^  util\.global private @device [^\n]*", mlir, "names no device")
     if "func.func" not in executable:
         return device, ""

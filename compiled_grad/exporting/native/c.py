@@ -107,7 +107,7 @@ def _tables(library: Library, variants: Sequence[Variant], functions: Sequence[S
         return [x.start, x.nbytes, _array("int", x.slots), len(x.slots)]
 
     machines = ([literal(x.name), literal(" ".join(x.features)), y] for x, y in zip(variants, library.tables))
-    slots = ([literal(x.name), literal(x.type), *map(int, x[2:])] for x in memory.slots)
+    slots = ([*map(literal, x[:3]), *map(int, x[3:])] for x in memory.slots)
     counts = {
         "variant": len(variants),
         "function": len(functions),

@@ -21,10 +21,14 @@ class Calls(Commands):
     def element(self, base: str, position: Size, type: str) -> str:
         """Its address, in an array."""
         offset = self.writer.integer(position).name
-        return self.writer.pure(f"llvm.getelementptr {base}[{offset}] : ({POINTER}, i64) -> {POINTER}, {type}")
+        return self.writer.pure(
+            f"llvm.getelementptr {base}[{offset}] : ({POINTER}, i64) -> {POINTER}, {type}"
+        )
 
     def pointer(self, base: str, position: int) -> str:
-        return self.writer.effect(f"llvm.load {self.element(base, position, POINTER)} : {POINTER} -> {POINTER}")
+        return self.writer.effect(
+            f"llvm.load {self.element(base, position, POINTER)} : {POINTER} -> {POINTER}"
+        )
 
     def load(self, base: str, position: int = 0) -> Register:
         name = self.writer.effect(f"llvm.load {self.element(base, position, 'i64')} : {POINTER} -> i64")

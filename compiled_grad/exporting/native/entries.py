@@ -1,10 +1,12 @@
 """A library's code for one kind of machine: a table of entries, and their kernels.
 
-An entry is `int32 entry(frame, sizes, report, int32 runs)`, and returns the number of a failure, or 0. The frame
-holds the pointers in `FRAME`. The entry follows its function's `CallRules`, and writes int64s to `report`:
-a failure's detail, the bytes that it needs of `work` and of `saved`, and where each port starts in `work` and how
-long it is. Unless `runs`, it stops there. So the caller asks first, makes room, copies the arguments in, and asks
-again. The table begins with two entries that only trip guards: at the start, and when the state is replaced.
+An entry is `int32 entry(frame, sizes, report, int32 runs)`, and returns the number of a failure, or 0. The
+frame holds the pointers in `FRAME`. The entry follows its function's `CallRules`, and writes int64s to
+`report`: a failure's detail, the bytes that it needs of `work` and of `saved`, and where each port starts in
+`work` and how long it is. Unless `runs`, it stops there. So the caller asks first, makes room, copies the
+arguments in, and enters again.
+
+The table begins with two entries that only trip guards: at the start, and when the state is replaced.
 """
 
 import contextlib

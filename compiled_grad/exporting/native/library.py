@@ -62,8 +62,13 @@ def signatures(bundle: Bundle) -> list[Signature]:
 
     def signature(function: ModuleFunction) -> Signature:
         arguments, outputs = ports(function)
-        results, forward = outputs[: len(function.results)], numbers.get(function.forward or function.name, -1)
-        return Signature(function.name, size_names(function, bundle), arguments, results, function.written, forward)
+        results, forward = (
+            outputs[: len(function.results)],
+            numbers.get(function.forward or function.name, -1),
+        )
+        return Signature(
+            function.name, size_names(function, bundle), arguments, results, function.written, forward
+        )
 
     return list(map(signature, bundle.functions))
 
@@ -74,7 +79,9 @@ def describe(function: Signature, parameters: Sequence[str]) -> list[str]:
     roles = ["in, out" if n in function.written else "in" for n in range(len(function.arguments))]
     roles += ["out"] * len(function.results)
     lines = []
-    for name, role, (_, type) in zip(parameters[len(sizes) :], roles, [*function.arguments, *function.results]):
+    for name, role, (_, type) in zip(
+        parameters[len(sizes) :], roles, [*function.arguments, *function.results]
+    ):
         shape = re.sub(r"[^\W\d]\w*", lambda x: sizes[x[0]], ", ".join(map(str, type.shape)))
         lines.append(f"{name} ({role}): {type.dtype.name}[{shape}]")
     return lines

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...files import safetensors
+from ...ir.types import Array, complex_of
 from ...runtime.compiler import Backend
 from ...runtime.objects import compile_object
 from ..bundle import Bundle, Slot
@@ -16,6 +17,7 @@ class SlotRecord(NamedTuple):
 
     name: str
     type: str  # as safetensors spells its parts: F32[4,3]
+    saved_type: str  # which differs for complex numbers: `type` is that of their pairs
     nbytes: int
     start: int  # in the data, or IN_FILE, or ZEROS
     itemsize: int
@@ -36,8 +38,16 @@ def alias(name: str, target: str) -> str:
     return f"llvm.mlir.alias external @{name} : !llvm.ptr {{\n{address}\nllvm.return %0 : !llvm.ptr\n}}"
 
 
+def _as_saved(slot: Slot) -> Array:
+    return complex_of(slot.value) if slot.is_complex else slot.value
+
+
+def _type(value: Array) -> str:
+    return f"{safetensors.code_of(value.dtype)}[{','.join(map(str, value.shape))}]"
+
+
 class Memory:
-    """The slots of the state come first, in the order of their names. Entries add to the data and the words."""
+    """The slots of the state come first, in the order of their names. Entries add data and words."""
 
     def __init__(self, bundle: Bundle, embed: bool) -> None:
         self._data, self._starts = bytearray(), dict[bytes, int]()
@@ -59,11 +69,11 @@ class Memory:
             start = ZEROS
         else:
             start = self.place(slot.value.tobytes()) if embed or not slot.role else IN_FILE
-        type = f"{safetensors.code_of(slot.value.dtype)}[{','.join(map(str, slot.value.shape))}]"
-        return SlotRecord(slot.name, type, slot.value.nbytes, start, slot.value.itemsize, is_written)
+        types = _type(slot.value), _type(_as_saved(slot))
+        return SlotRecord(slot.name, *types, slot.value.nbytes, start, slot.value.itemsize, is_written)
 
     def _file(self, slots: list[Slot]) -> FileRecord:
-        header, starts = safetensors.arrange({slot.name: slot.value for slot in slots})
+        header, starts = safetensors.arrange({slot.name: _as_saved(slot) for slot in slots})
         numbers = {slot.name: self.numbers[slot] for slot in slots}
         return FileRecord(self.place(header), len(header), [numbers[name] for name in starts])
 

@@ -10,7 +10,7 @@ _TRIPLES = {
     "linux": {"x86_64": "x86_64-unknown-linux-gnu", "aarch64": "aarch64-unknown-linux-gnu"},
     "android": {"x86_64": "x86_64-unknown-linux-android", "aarch64": "aarch64-unknown-linux-android"},
     "macos": {"x86_64": "x86_64-apple-macos11", "aarch64": "arm64-apple-macos11"},
-    # Each of Windows' two toolchains has its own function to probe the stack, which LLVM calls in large frames.
+    # LLVM probes the stack in large frames, by a function that each of Windows' toolchains names its own way.
     "windows": {"x86_64": "x86_64-pc-windows-msvc"},
     "mingw": {"x86_64": "x86_64-w64-windows-gnu"},
 }

@@ -10,6 +10,7 @@ from string import Template
 from ...files.atomic import PathLike
 from ...ir.errors import ArgumentError
 from ...ir.types import DType
+from ...passes.emit.cpu import with_kernels
 from ...passes.target import SSE, Limits
 from ...runtime.compiler import Backend, run_tool
 from ..bundle import Bundle
@@ -18,7 +19,7 @@ from .library import Library, Signature, describe, library_name, runtime_file, s
 
 _BACKEND = Backend(
     "cpu",
-    SSE._replace(limits=Limits(workgroups=1)),  # it has SSE's vectors, and one thread
+    with_kernels(SSE._replace(limits=Limits(workgroups=1))),  # it has SSE's vectors, and one thread
     '#hal.device.alias<"local">',
     (
         "--iree-hal-local-target-device-backends=llvm-cpu",
@@ -27,11 +28,11 @@ _BACKEND = Backend(
         "--iree-llvmcpu-target-cpu-features=+simd128,+bulk-memory,+nontrapping-fptoint",
     ),
 )
-_KEYWORDS = frozenset(
-    """arguments await break case catch class const continue debugger default delete do else enum eval export
-    extends false finally for function if implements import in instanceof interface let new null package private
-    protected public return static super switch this throw true try typeof var void while with yield""".split()  # noqa: SIM905
-)
+_KEYWORDS = """
+    arguments await break case catch class const continue debugger default delete do else enum eval export
+    extends false finally for function if implements import in instanceof interface let new null package
+    private protected public return static super switch this throw true try typeof var void while with yield
+""".split()  # noqa: SIM905
 _STACK_BYTES = 1 << 20  # it lies lowest, so an overflow would trap
 
 
@@ -63,7 +64,14 @@ def write_library(folder: Path, name: str, bundle: Bundle, weights: PathLike | N
 
 def _link(library: Library) -> bytes:
     exports = (f"--export={symbol}" for symbol in (*library.tables, library.data, "__heap_base"))
-    options = "--no-entry", "--export-table", "--strip-all", "--stack-first", "-z", f"stack-size={_STACK_BYTES}"
+    options = (
+        "--no-entry",
+        "--export-table",
+        "--strip-all",
+        "--stack-first",
+        "-z",
+        f"stack-size={_STACK_BYTES}",
+    )
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{number}.o") for number in range(len(library.objects))]
         for path, data in zip(paths, library.objects):
@@ -90,7 +98,9 @@ def _method(function: Signature) -> str:
     """Its declaration in TypeScript."""
     taken: set[str] = set()
     names = [*function.sizes, *(name for name, _ in (*function.arguments, *function.results))]
-    names = [unique(x if x[:1].isalpha() and x not in _KEYWORDS else f"_{x}", taken) for x in map(spell, names)]
+    names = [
+        unique(x if x[:1].isalpha() and x not in _KEYWORDS else f"_{x}", taken) for x in map(spell, names)
+    ]
     types = ["number"] * len(function.sizes)
     for number, (_, type) in enumerate(function.arguments):
         is_exact = number in function.written or type.dtype.is_half

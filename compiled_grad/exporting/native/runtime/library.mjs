@@ -244,7 +244,9 @@ function findTensors(file) {
   for (const { name, type, start, stop } of entries.sort((a, b) => a.start - b.start || a.stop - b.stop)) {
     if (!slots.has(name)) throw new Error(`the file has \`${name}\`, which the module's state has not`);
     const slot = MODULE.slots[slots.get(name)];
-    if (type !== slot.type) throw new Error(`\`${name}\` of the file must be ${slot.type}, and is ${type}`);
+    if (type !== slot.type && type !== slot.saved_type) {
+      throw new Error(`\`${name}\` of the file must be ${slot.saved_type}, and is ${type}`);
+    }
     if (start !== at || stop !== (at += slot.nbytes)) throw broken();
     found.set(slots.get(name), body.subarray(start, stop));
   }

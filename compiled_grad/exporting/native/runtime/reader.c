@@ -182,8 +182,8 @@ static int cg_find_tensors(struct cg_instance *self, const char *path, struct cg
     const struct cg_slot *slot = bsearch(name, cg_slots, state_count, sizeof *slot, cg_compare_name);
     if (!slot) return cg_fail(self, CG_FILE_ERROR, "%s has `%s`, which the module's state has not", path, name);
     snprintf(type, sizeof type, "%s[%s]", tensor.dtype, tensor.shape);
-    if (strcmp(type, slot->type)) {
-      return cg_fail(self, CG_FILE_ERROR, "`%s` of %s must be %s, and is %s", name, path, slot->type, type);
+    if (strcmp(type, slot->type) && strcmp(type, slot->saved_type)) {
+      return cg_fail(self, CG_FILE_ERROR, "`%s` of %s must be %s, and is %s", name, path, slot->saved_type, type);
     }
     uint64_t start = tensor.offsets[0], stop = tensor.offsets[1];
     cg_require(&reader, start + (uint64_t)slot->bytes == stop && stop <= body && !self->found[slot - cg_slots]);

@@ -44,7 +44,7 @@ struct cg_function {
 // A tensor that lives in an instance. Those of the state come first, in the order of their names.
 struct cg_slot {
   const char *name;
-  const char *type;  // F32[4,3]
+  const char *type, *saved_type;  // F32[4,3]. Complex numbers are pairs in the first.
   int64_t bytes;
   int64_t start;  // of its first contents in the data, or one of the values below
   unsigned itemsize;
