@@ -21,11 +21,13 @@ nav:
   - complex.md
   - simulation.md
   - training.md
+  - quantization.md
   - distributed.md
   - transforms.md
   - ops.md
   - targets.md
   - deployment.md
+  - libraries.md
   - command-line.md
   - text-form.md
   - limits.md

@@ -44,6 +44,8 @@ class Binding:
         self._kept = self._executable.keep([*storages, *self._recycled.values()], program.sizes)
         self._copied = [buffer for buffer in captured if buffer in self._staged]
         self._written = {program.buffers[p].locate(states)[0] for p in program.writes}
+        for storage in self._written:
+            storage.require_writable()
         self._captured = states[program.fresh :]
         # A forward alone neither reads nor sets a `.grad`, so `zero_grad` and `backward` leave it bound.
         uses_grads = program.read_grads or any(kind == "state" for (kind, _), _ in program.recipe.grads)
@@ -92,15 +94,16 @@ class Binding:
         (home, shift), type = buffer.locate(states), buffer.storage.type
         if home.damage or home.graph:
             home.require_usable()
-        in_place = home.buffer is not None and home.buffer[0] is self._memory
         whole = shift == 0 and (home.type == type or home.type.size == type.size)
-        if whole and (in_place or not home.shared):
+        if whole and self._memory.can_hold(home):
             return home
         if buffer not in self._staged:
             self._staged[buffer] = self._memory.allocate(type)
         return self._staged[buffer]
 
     def _copy(self, buffer: Buffer, states: Sequence[State], inward: bool) -> None:
+        if inward and self._memory.copy_part(*buffer.locate(states), self._staged[buffer]):
+            return
         for member in buffer.members:
             state = states[member.index]
             outside = _view(state.variable.storage.data, layout=state.layout.unexpand())

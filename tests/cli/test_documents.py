@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from libraries import require
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,6 +39,28 @@ def blocks(page, language):
 def test_deployment_page(run):
     assert "`decay` overwrote `weight`" in run(sys.executable, "-c", blocks("deployment.md", "python"))
     run("sh", "-ec", blocks("deployment.md", "sh"))
+
+
+@pytest.mark.slow
+def test_libraries_page(run, tmp_path):
+    require("cc", "node")
+    (tmp_path / "main.c").write_text(blocks("libraries.md", "c"))
+    (tmp_path / "main.mjs").write_text(blocks("libraries.md", "js"))
+    run(sys.executable, "-c", blocks("libraries.md", "python"))
+    output = run("sh", "-ec", blocks("libraries.md", "sh"))
+    assert re.findall("labels .*", output) == ["labels 2 0", "labels 2n 0n"]
+    assert output.count("index 99 is out of bounds") == 2
+
+
+@pytest.mark.slow
+def test_the_example_fine_tunes_alike_in_c(run, tmp_path):
+    require("cc")
+    run(sys.executable, "train.py")
+    expected, state = run(sys.executable, "fine_tune.py"), (tmp_path / "tuned.safetensors").read_bytes()
+    (tmp_path / "tuned.safetensors").unlink()
+    commands = re.findall("^//     (.*\n)", (tmp_path / "fine_tune.c").read_text(), re.MULTILINE)
+    assert run("sh", "-ec", "".join(commands)) == expected
+    assert (tmp_path / "tuned.safetensors").read_bytes() == state
 
 
 def test_command_line_page(run):

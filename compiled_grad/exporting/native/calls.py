@@ -15,7 +15,7 @@ class Calls(Commands):
     """Each kernel runs where it is dispatched: see `launch.mlir`. A resource is a pointer, or a slot."""
 
     def __init__(self, writer: Writer) -> None:
-        super().__init__(writer, is_gpu=False)
+        super().__init__(writer, is_gpu=False, queued=False)
         self._slots: dict[str, int] = {}
 
     def element(self, base: str, position: Size, type: str) -> str:

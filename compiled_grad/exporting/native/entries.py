@@ -72,7 +72,7 @@ class _Entries(Dispatcher):
     _commands: Calls
 
     def __init__(self, target: Target, bundle: Bundle, rules: Rules, memory: Memory) -> None:
-        super().__init__(target, [])
+        super().__init__(target, [], queued=False)
         self.unrolls, self._commands = False, Calls(self.writer)
         self._rules, self._memory, self._labels = rules, memory, itertools.count()
         self.names: list[str] = []
