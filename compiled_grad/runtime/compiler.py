@@ -90,7 +90,7 @@ def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), unti
 
 def run_tool(name: str, *arguments: str, mlir: str = "") -> bytes:
     """Another program of the compiler's wheel."""
-    command = [_program()[0].with_name(name), *arguments]
+    command = [str(_program()[0].with_name(name)), *arguments]
     done = subprocess.run(command, input=mlir.encode(), capture_output=True)
     if done.returncode:
         raise _failure(mlir, done.returncode, done.stderr.decode(errors="replace"))

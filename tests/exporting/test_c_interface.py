@@ -117,6 +117,7 @@ def test_the_runtime_knows_each_feature_that_code_may_need():
     assert sorted(known) == sorted(" ".join(CHECKED.values()).split())
 
 
+@pytest.mark.slow
 def test_two_libraries_in_one_cpp_program_built_by_cmake(tmp_path):
     require("cmake", "c++")
     cg.export(tmp_path / "net", product(), emit="c", cpu="host")

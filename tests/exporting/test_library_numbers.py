@@ -18,7 +18,9 @@ each_kind = pytest.mark.parametrize("emit", ["c", "wasm"])
 
 
 def results_of(bundle, emit, folder, arguments, expected):
-    Output(folder / "net", emit, ["cpu"], "host" if emit == "c" else "portable", None, None, None).write(bundle)
+    Output(folder / "net", emit, ["cpu"], "host" if emit == "c" else "portable", None, None, None).write(
+        bundle
+    )
     calls = [Call("main", (), tuple(arguments), list(expected), len(expected))]
     if emit == "c":
         build(folder, c_program(folder, calls))
@@ -41,7 +43,9 @@ def test_primitives(emit, dtype, tmp_path):
     for (op, sample), x, y in zip(cases, results_of(bundle, emit, tmp_path, arguments, expected), expected):
         if TABLE[op].rounds and dtype.is_floating_point and y.dtype == dtype.numpy:
             limits = 4 * cg.finfo(dtype).eps, cg.finfo(dtype).tiny
-            np.testing.assert_allclose(x.astype(float), y.astype(float), *limits, err_msg=describe(op, sample))
+            np.testing.assert_allclose(
+                x.astype(float), y.astype(float), *limits, err_msg=describe(op, sample)
+            )
         else:
             x, y = (z.astype(float) if z.dtype.itemsize == 2 else z for z in (x, y))
             np.testing.assert_array_equal(x, y, err_msg=describe(op, sample))
