@@ -36,7 +36,7 @@ class Target(NamedTuple):
         False  # whether the driver rewrites floats by the algebra of real numbers, and divides roughly
     )
     has_fma: bool = True  # whether one instruction multiplies and adds
-    converts_halves: bool = True  # whether one rounds a float32 to a float16
+    converts_halves: bool = True  # whether one converts between float32 and float16
     has_64_bits: bool = True  # if not, an int64 is a pair of int32, and the host computes what is float64
     limits: Limits = Limits()
     shares_launches: bool = False  # whether its driver runs even independent kernels one after another

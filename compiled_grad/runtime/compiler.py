@@ -27,7 +27,7 @@ _FLAGS = (
     "--iree-llvmcpu-stack-allocation-limit=131072",  # a product keeps up to 90 KiB there
 )
 # Each run verifies what it parses. To do so after each of the first one's passes too would double its time.
-_FIRST_RUN = "--compile-from=stream", "--compile-to=executable-targets", "--verify=false"
+FIRST_RUN = "--compile-from=stream", "--compile-to=executable-targets", "--verify=false"
 _FRAMES = "--pass-remarks-analysis=prolog"  # LLVM then reports the stack that each function takes
 _PATIENCE = 5  # seconds, after which a person watching is told that a compile is under way
 _SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)
@@ -77,15 +77,28 @@ def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), unti
     key = disk_cache.key(_SOURCE_LINE.sub("", mlir), until, *sorted(shared), *settings(backend))
     if entry := disk_cache.load(key):
         return Output(entry[8:], int.from_bytes(entry[:8]))
-    flags = *_FLAGS, *backend.flags
+    flags = flags_for(backend)
     with _patience():
-        mlir = _run(mlir, *flags, *_FIRST_RUN).data.decode()
+        mlir = _run(mlir, *flags, *FIRST_RUN).data.decode()
         mlir = round_each_op(mlir, backend.name)
         mlir = keep_denormals(mlir, backend.architecture, backend.denormals)
         mlir = team.share_kernels(mlir, shared, backend.architecture)
         output = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")
     disk_cache.save(key, output.stack_bytes.to_bytes(8) + output.data)
     return output
+
+
+def run_tool(name: str, *arguments: str, mlir: str = "") -> bytes:
+    """Another program of the compiler's wheel."""
+    command = [str(_program()[0].with_name(name)), *arguments]
+    done = subprocess.run(command, input=mlir.encode(), capture_output=True)
+    if done.returncode:
+        raise _failure(mlir, done.returncode, done.stderr.decode(errors="replace"))
+    return done.stdout
+
+
+def flags_for(backend: Backend) -> tuple[str, ...]:
+    return *_FLAGS, *backend.flags
 
 
 def run_compiler(mlir: str, flags: Sequence[str]) -> Output:
