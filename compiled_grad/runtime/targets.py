@@ -57,7 +57,7 @@ def export_backend(name: str) -> Backend:
     chip = name.partition(":")[2] or "gfx942"
     config = Backend("hip", _AMD, '#hal.device.alias<"hip">', (f"--iree-rocm-target={chip}",), chip)
     try:
-        question = f"util.global private @device = {config.device} : !hal.device"
+        question = f"util.global public @device = {config.device} : !hal.device"
         run_compiler(question, (*config.flags, "--compile-to=executable-sources"))
     except CompilerError:
         version()  # or the compiler is missing
