@@ -19,10 +19,13 @@ from .functionalize import functionalize
 from .loops.masks import masked
 from .rewrite import is_carried
 
+# These calls take any leading axes as a batch. Another's attributes are those for one example.
+_OF_BATCHES = ("lu", "solve", "solve_lower", "cholesky")
+
 
 def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:
     """The inputs at these positions, and all outputs, get a first axis of `size` examples."""
-    graph = inlined(functionalize(graph))  # a call's attributes are those for one example
+    graph = inlined(functionalize(graph), lambda call: call.attrs["name"] in _OF_BATCHES)
     batcher = Batcher(size, batched_nodes(graph, [graph.inputs[position] for position in inputs]))
     new = batcher.new
     for position, node in enumerate(graph.inputs):
@@ -48,7 +51,7 @@ def _batch(batcher: Batcher, node: Node) -> Node:
         return batcher.result(args[0], position)
     if node not in batcher.batched:
         return batcher.add(node.op, *args, **node.attrs)
-    if rule := _batch_loop if node.op == "iterate" else node.primitive.batch:
+    if rule := {"iterate": _batch_loop, "call": _batch_call}.get(node.op, node.primitive.batch):
         return rule(batcher, node)
     raise UnsupportedError(f"vmap cannot batch `{node.op}`", (node.location, ""))
 
@@ -85,6 +88,15 @@ def shared_write(write: Node) -> UnsupportedError:
         (write.location, "written here"),
         help="pass the tensor as a mapped argument, or make it inside the function",
     )
+
+
+def _batch_call(batcher: Batcher, node: Node) -> Node:
+    """A matrix that all examples share is to be factored once, so then no kernel may know the name."""
+    is_shared = node.args[0] not in batcher.batched
+    positions = [i for i, arg in enumerate(node.args) if arg in batcher.batched or not is_shared]
+    operands = [batcher.spread(x) if i in positions else batcher.new[x] for i, x in enumerate(node.args)]
+    body = vmap(node.attrs["body"], positions, batcher.size)
+    return batcher.add("call", *operands, name="vmap" if is_shared else node.attrs["name"], body=body)
 
 
 def _batch_loop(batcher: Batcher, node: Node) -> Node:

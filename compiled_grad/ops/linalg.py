@@ -10,6 +10,7 @@ import numpy as np
 from ..core.autocast import HALF, SINGLE_ON_CPU, autocasting
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
+from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, apply, full, with_derivative, with_joint_derivative
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import absolute, eq, floor, log, ne, where
@@ -177,6 +178,7 @@ def solve_factored(factors: Value, order: Value, b: Value) -> Value:
 
 
 @with_lapack(lambda a, b: (np.linalg.solve(a, b), np.zeros((*a.shape[:-1], 1), bool)))
+@composite("solve")
 def _eliminated(a: Value, b: Value) -> tuple[Value, Value]:
     factors, _, order = factorizations.lu(a)
     return solve_factored(factors, order, b), eq(diagonal_of(factors), 0)

@@ -5,8 +5,17 @@ from functools import cache
 from ..target import Target
 from .attention import attention_kernels
 from .quantized import QUANTIZED_PRODUCT
+from .small_matrices import small_matrix_kernels
+from .triangles import triangle_kernels
 
 
 @cache
 def with_kernels(target: Target) -> Target:
-    return target._replace(kernels=(*attention_kernels(target), QUANTIZED_PRODUCT))
+    return target._replace(
+        kernels=(
+            *attention_kernels(target),
+            *small_matrix_kernels(target),
+            *triangle_kernels(target),
+            QUANTIZED_PRODUCT,
+        )
+    )

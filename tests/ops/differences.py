@@ -94,8 +94,9 @@ DIFFERENCES = [
     Difference(
         Relaxed.VALUES,
         "special.airy_ai",
-        "Far to the left, the phase of the wave has lost digits in both, and they round it differently.",
-        _holds(lambda x: x < -50),
+        "PyTorch's has about six digits near -2, and far to the left both lose the phase. It is compared "
+        "with SciPy's.",
+        lambda case: case.dtype is torch.float64 or _holds(lambda x: x < -50)(case),
     ),
     Difference(
         Relaxed.GRADIENTS,
