@@ -52,8 +52,9 @@ def two_threads():
 
 @pytest.fixture(autouse=True)
 def seeded():
-    """A test draws the same numbers whichever tests ran before it."""
+    """A test draws the same numbers, and rounds them alike, whichever tests ran before it."""
     cg.manual_seed(0)
+    cg.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture(scope="session")
@@ -83,6 +84,15 @@ def target(request):
             required = os.environ.get("COMPILED_GRAD_REQUIRE_VULKAN") == "1"
             (pytest.fail if required else pytest.skip)(error.message)
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A kernel's fault must show in the test that queued it."""
+    try:
+        return (yield)
+    finally:
+        cg.cuda.synchronize()
 
 
 @pytest.hookimpl(wrapper=True)

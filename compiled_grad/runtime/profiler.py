@@ -13,6 +13,7 @@ from ..ir.types import Array
 from ..passes.emit.custom import call_in
 from ..passes.emit.module import STEP
 from ..passes.emit.nest import Nest
+from ..passes.kernels.launches import parts_of
 from ..passes.pipeline import lower
 from .executable import Executable
 from .targets import backend
@@ -21,7 +22,12 @@ _RUNS, _SHOWN = 10, 20
 
 
 def _describe(kernel: Node) -> str:
-    body = kernel.attrs["body"]
+    return " beside ".join(
+        map(_describe_part, parts_of(kernel.attrs["body"], kernel.attrs.get("starts", ())))
+    )
+
+
+def _describe_part(body: Graph) -> str:
     if call := call_in(body):
         return str(call.attrs["name"])
     work = (x for x in body.nodes if x.kind not in ("view", "generator") and not x.is_effect)
@@ -40,9 +46,11 @@ def profile_graph(graph: Graph, target: str, arguments: Sequence[Array]) -> str:
     for run in seconds:
         for storage, argument in zip(storages, arguments):
             storage.data[...] = argument
-        for step in range(len(run)):
+        for step in (len(kernels), *range(len(run))):  # the first takes the arguments to the device
             start = time.perf_counter()
             executable.invoke(kept, [], {STEP: step})
+            if memory.queue:
+                memory.queue.synchronize()
             run[step] = time.perf_counter() - start
     *typical, overhead = np.median(seconds, axis=0)
     times: dict[tuple[Location, str], list[float]] = defaultdict(list)

@@ -43,6 +43,7 @@ class Writer:
         self.lines: list[str] = []
         self.symbols: dict[str, str] = {}  # the graph's own symbols
         self.workgroup_bytes = 0  # that it has allocated
+        self.first_workgroup = 0  # of the part of a launch that it is writing
         self._numbers = itertools.count()
         self._scopes: list[dict[str, str]] = [{}]
 
@@ -106,6 +107,9 @@ class Writer:
         if b == 1 and op in ("divui", "remui"):
             return a if op == "divui" else 0
         return symbol(self.pure(f"arith.{op} {self.index(a)}, {self.index(b)} : index"))
+
+    def quotient_and_rest(self, a: Size, b: Size) -> tuple[Size, Size]:
+        return self.index_op("divui", a, b), self.index_op("remui", a, b)
 
     def is_below(self, a: Size, b: Size) -> Register:
         name = self.pure(f"arith.cmpi ult, {self.index(a)}, {self.index(b)} : index")
