@@ -1,4 +1,7 @@
-"""Time and memory of simulations and linear algebra. Usage: python benchmarks/science.py [NAME ...]"""
+"""Time and memory of simulations and linear algebra. Usage: python benchmarks/science.py [NAME ...]
+
+`checkpoints` takes several minutes, and runs only if it is named.
+"""
 
 import resource
 import subprocess
@@ -60,6 +63,27 @@ def gaussian_process():
     return against_pytorch(make)
 
 
+def large_system():
+    """One system of 500 unknowns."""
+
+    def make(T):
+        a, b = T.randn(500, 500), T.randn(500, 1)
+        return lambda: T.linalg.solve(a, b)
+
+    return against_pytorch(make)
+
+
+def sparse_product():
+    """The gradient of a product of 13,000 entries in 2,700 rows, as in a citation graph, with 16 columns."""
+
+    def make(T):
+        places, x = T.randint(2700, (2, 13_000)), T.randn(2700, 16, requires_grad=True)
+        matrix = T.sparse_coo_tensor(places, T.randn(13_000), (2700, 2700), check_invariants=True).coalesce()
+        return lambda: T.autograd.grad(T.sparse.mm(matrix, x).square().sum(), x)
+
+    return against_pytorch(make)
+
+
 def small_systems():
     """4,096 systems each of 4, 8, 16 and 32 unknowns."""
 
@@ -71,8 +95,11 @@ def small_systems():
 
 
 if __name__ == "__main__":
-    every = {f.__name__: f for f in (checkpoints, forward_mode, gaussian_process, small_systems)}
-    names = sys.argv[1:] or list(every)
+    every = {
+        f.__name__: f
+        for f in (checkpoints, forward_mode, gaussian_process, small_systems, large_system, sparse_product)
+    }
+    names = sys.argv[1:] or list(every)[1:]
     if len(names) == 1:
         print(every[names[0]].__doc__, every[names[0]]())
     for name in names if len(names) > 1 else ():

@@ -15,6 +15,7 @@ class CustomKernel(NamedTuple):
     emit: Callable[..., tuple[int, int]]  # see `emit/custom.py`
     # For each result, how many partial sums the kernel leaves of it. Several lie along a new first axis.
     parts: Callable[[Node], tuple[int, ...]] | None = None
+    works_in_results: bool = False  # so that each needs memory, even if nobody reads it
 
 
 class Limits(NamedTuple):
@@ -52,6 +53,10 @@ class Target(NamedTuple):
         if any(arg.type.size == 0 for arg in call.args):
             return None
         return next((x for x in self.kernels if x.name == call.attrs["name"] and x.accepts(call)), None)
+
+    def needs_all_results(self, node: Node) -> bool:
+        kernel = self.kernel_for(node) if node.op == "call" else None
+        return bool(kernel and kernel.works_in_results)
 
     def lanes(self, dtype: DType) -> int:
         """Elements in a vector. Narrow types are computed at least 32 bits wide."""

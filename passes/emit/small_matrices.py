@@ -23,8 +23,6 @@ from .mlir import Register, select
 from .tiles import turned
 from .vectors import Vectors
 
-FUSED = 8  # up to this size, a few matrices are better left to ordinary kernels, which fuse
-
 
 def _flipped(x: Layout, axis: int) -> Layout:
     strides = tuple(-stride if a == axis else stride for a, stride in enumerate(x.strides))
@@ -40,6 +38,12 @@ def _runs(matrix: Layout, block: Layout) -> tuple[Layout, Layout]:
         matrix, block = matrix.permute((1, 0)), block.permute((1, 0))
     one, other = (x.reshape((1, x.size)) for x in (matrix, block))
     return (one, other) if one and other else (matrix, block)
+
+
+def better(best: Carried, candidate: Carried) -> Carried:
+    """Of two pivots, each a magnitude and a row: the first NaN, or else the first that is largest."""
+    stays = (candidate[0] <= best[0]) | best[0].differs(best[0])
+    return [select(stays, old, new) for old, new in zip(best, candidate)]
 
 
 class _Group:
@@ -162,15 +166,11 @@ class _Group:
         self.each(0, pivots.layout.shape[0], step)
 
     def _pivot(self, a: Strided, k: Size) -> Register:
-        """The row of the first NaN or largest element."""
-
-        def compare(row: Size, carried: Carried) -> Carried:
-            (largest, best), size = carried, abs(self.get(a, row, k))
-            stays = (size <= largest) | largest.differs(largest)
-            return select(stays, largest, size), select(stays, best, self.number(row))
+        def candidate(row: Size) -> Carried:
+            return abs(self.get(a, row, k)), self.number(row)
 
         return self.writer.loop(
-            k + 1, a.layout.shape[0], 1, [abs(self.get(a, k, k)), self.number(k)], compare
+            k + 1, a.layout.shape[0], 1, candidate(k), lambda i, x: better(x, candidate(i))
         )[1]
 
     def _swap(self, pivots: Strided, k: Size, blocks: Sequence[Strided], lane: Size) -> None:
@@ -274,22 +274,15 @@ def _cholesky(
     return group.run(loaded, partial(group.factor, loaded[0][1]), [(results[0], loaded[0][1])])
 
 
-def _accepts(target: Target, needs_batch: bool, call: Node) -> bool:
+def _accepts(target: Target, call: Node) -> bool:
     shapes, dtype = [arg.type.shape for arg in call.args], call.args[0].type.dtype
     sizes, lanes = [size for shape in shapes for size in shape[-2:]], target.lanes(dtype)
     if len({shape[:-2] for shape in shapes}) > 1 or not all(isinstance(size, int) for size in sizes):
         return False
     elements = sum(int(product(shape[-2:])) for shape in shapes) + 2 * int(sizes[0])
-    is_worth_it = estimate(product(shapes[0][:-2])) >= lanes or (not needs_batch and int(sizes[0]) > FUSED)
-    return is_worth_it and elements * lanes * dtype.itemsize <= STACK_BYTES
+    return estimate(product(shapes[0][:-2])) >= lanes and elements * lanes * dtype.itemsize <= STACK_BYTES
 
 
-def small_matrix_kernels(target: Target) -> tuple[CustomKernel, ...]:
-    """Without a batch, `triangles` has better kernels for the last two."""
-    accepts, accepts_batch = (partial(_accepts, target, needs_batch) for needs_batch in (False, True))
-    return (
-        CustomKernel("lu", accepts, _lu),
-        CustomKernel("solve", accepts, _solve),
-        CustomKernel("solve_lower", accepts_batch, _solve_lower),
-        CustomKernel("cholesky", accepts_batch, _cholesky),
-    )
+def small_matrix_kernels(target: Target) -> list[CustomKernel]:
+    emitters = {"lu": _lu, "solve": _solve, "solve_lower": _solve_lower, "cholesky": _cholesky}
+    return [CustomKernel(name, partial(_accepts, target), emit) for name, emit in emitters.items()]

@@ -1,17 +1,17 @@
-"""Triangular solves and Cholesky's factorization of larger matrices on the CPU.
+"""Triangular solves, and the LU and Cholesky factorizations, of larger matrices on the CPU.
 
-Both work on a *panel*: a block of all the rows and a few columns. A tile of its rows is summed in registers
+All work on a *panel*: a block of all the rows and a few columns. A tile of its rows is summed in registers
 as in a product, over the rows above it only, and is finished there too.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, estimate, product
-from compiled_grad.ir.types import DType, int32
+from compiled_grad.ir.types import DType, int32, int64
 
 from ..target import CustomKernel, Target
 from .blocks import (
@@ -31,14 +31,16 @@ from .loops import Carried, Loop, share
 from .math import square_root
 from .mlir import Register, select
 from .point import Index
-from .small_matrices import FUSED
+from .small_matrices import better
 from .vectors import Vectors
+
+_FUSED = 8  # up to this size, a few matrices are better left to ordinary kernels, which fuse
 
 
 def _width(target: Target, rows: Size, columns: Size, dtype: DType) -> int | None:
     """Of the widest panel that is of use, and fits on the stack."""
     lanes = target.lanes(dtype)
-    if not isinstance(rows, int) or rows <= FUSED:
+    if not isinstance(rows, int) or rows <= _FUSED:
         return None
     widths = (2 * lanes, lanes) if estimate(columns) > lanes else (lanes,)
     return next((x for x in widths if rounded_up(rows, x) * x * dtype.itemsize <= STACK_BYTES), None)
@@ -51,46 +53,96 @@ class _Panel:
         self.writer, (*self.batch, self.rows, columns) = scalars.writer, x.layout.shape
         width = _width(self.writer.target, self.rows, columns, x.dtype)
         assert width
+        self.scalars = scalars
         self.width, self.blocks = width, Blocks(self.writer, x.dtype, width)
         self.block = self.blocks.allocate(rounded_up(int(self.rows), width), width)
 
     def element(self, x: Strided, row: Size, column: Size) -> Register:
         return self.blocks.wide.load(x.memory, x.address(row, column), x.dtype, stride=0)
 
-    def remainders(self, lower: Strided, top: Size, count: int) -> list[Register]:
-        """Some rows from `top` on, less what the rows above contribute. `lower` has just their factors."""
+    def remainders(self, factors: Strided, top: Size, count: int, depth: Size) -> list[Register]:
+        """Some rows from `top` on, less their factors times the first rows."""
 
         def step(k: Size, totals: Carried) -> Carried:
             known = self.blocks.get(self.block, k, 0)
-            return [self.element(lower, i, k).multiply_add(known, total) for i, total in enumerate(totals)]
+            return [self.element(factors, i, k).multiply_add(known, total) for i, total in enumerate(totals)]
 
-        totals = self.writer.loop(0, top, 1, [self.blocks.constant(0)] * count, step)
+        totals = self.writer.loop(0, depth, 1, [self.blocks.constant(0)] * count, step)
         return [self.blocks.get(self.block, top + i, 0) - total for i, total in enumerate(totals)]
 
-    def substitute(self, lower: Strided, rows: Size) -> None:
+    def _tiles(self, start: Size, stop: Size, tile: Callable[[int, Size], None]) -> None:
+        height = tile_rows(self.writer.target)
+        whole = stop - self.writer.index_op("remui", stop - start, height)
+        self.writer.repeat(start, whole, height, partial(tile, height))
+        self.writer.repeat(whole, stop, 1, partial(tile, 1))
+
+    def substitute(self, lower: Strided, rows: Size, is_unit: bool = False) -> None:
+        """Solve for the first rows."""
+
         def tile(count: int, top: Size) -> None:
             strip, known = rows_of(lower, top, count), list[Register]()
-            for i, rest in enumerate(self.remainders(strip, top, count)):
+            for i, rest in enumerate(self.remainders(strip, top, count, top)):
                 for k, earlier in enumerate(known):
                     rest = (-self.element(strip, i, top + k)).multiply_add(earlier, rest)
-                known.append(rest / self.element(strip, i, top + i))
+                known.append(rest if is_unit else rest / self.element(strip, i, top + i))
                 self.blocks.put(self.block, top + i, 0, known[-1])
 
-        height = tile_rows(self.writer.target)
-        whole = rows - self.writer.index_op("remui", rows, height)
-        self.writer.repeat(0, whole, height, partial(tile, height))
-        self.writer.repeat(whole, rows, 1, partial(tile, 1))
+        self._tiles(0, rows, tile)
 
-    def finish_diagonal(self, left: Size, number: Size) -> None:
+    def update(self, lower: Strided, solved: Size) -> None:
+        """Take the rows that are solved for out of all the others."""
+
+        def tile(count: int, top: Size) -> None:
+            for i, rest in enumerate(self.remainders(rows_of(lower, top, count), top, count, solved)):
+                self.blocks.put(self.block, top + i, 0, rest)
+
+        self._tiles(solved, self.rows, tile)
+
+    def largest(self, top: Size, column: Size) -> Register:
+        """The row of the first NaN or largest element, from `top` down."""
+
+        def candidate(row: Size) -> Carried:
+            element = self.scalars.load(self.block.memory, self.block.address(row, column), self.block.dtype)
+            return abs(element), self.writer.integer(row)
+
+        return self.writer.loop(top + 1, self.rows, 1, candidate(top), lambda i, x: better(x, candidate(i)))[
+            1
+        ]
+
+    def swap(self, x: Strided, first: Size, second: Size) -> None:
+        """Two rows of whole vectors."""
+
+        def vector(column: Size) -> None:
+            for row, value in [
+                (i, self.blocks.get(x, j, column)) for i, j in ((first, second), (second, first))
+            ]:
+                self.blocks.put(x, row, column, value)
+
+        self.writer.repeat(0, x.layout.shape[1], self.width, vector)
+
+    def eliminate(self, top: Size, column: Size) -> None:
+        """Below one pivot."""
+        pivot, known = self.element(self.block, top, column), self.blocks.get(self.block, top, 0)
+        divisor, offsets = select(pivot.equals(0), 1, pivot), self._offsets_from(column)
+
+        def reduce(row: Size) -> None:
+            factor, old = self.element(self.block, row, column) / divisor, self.blocks.get(self.block, row, 0)
+            new = select(offsets > 0, (-factor).multiply_add(known, old), select(offsets < 0, old, factor))
+            self.blocks.put(self.block, row, 0, new)
+
+        self.writer.repeat(top + 1, self.rows, 1, reduce)
+
+    def _offsets_from(self, column: Size) -> Register:
+        own = cast(self.writer.integer(column), dtype=int32).broadcast(self.width)
+        return self.blocks.wide.lane_numbers(int32, 1) - own
+
+    def finish_diagonal(self, left: Size, column: Size) -> None:
         """One row of the square at the foot of a panel of Cholesky's upper factor."""
-        (rest,) = self.remainders(rows_of(transpose_of(self.block), number, 1), left + number, 1)
-        self.blocks.put(self.block, left + number, 0, rest)
-        root = square_root(self.element(self.block, left + number, number))
-        own = cast(self.writer.integer(number), dtype=int32).broadcast(self.width)
-        lanes = self.blocks.wide.lane_numbers(int32, 1)
-        self.blocks.put(
-            self.block, left + number, 0, select(lanes > own, rest / root, select(lanes < own, 0, root))
-        )
+        row, offsets = left + column, self._offsets_from(column)
+        (rest,) = self.remainders(rows_of(transpose_of(self.block), column, 1), row, 1, row)
+        self.blocks.put(self.block, row, 0, rest)
+        root = square_root(self.element(self.block, row, column))
+        self.blocks.put(self.block, row, 0, select(offsets > 0, rest / root, select(offsets < 0, 0, root)))
 
     def loops(self) -> list[Loop]:
         return [Loop(axis, size, 1) for axis, size in enumerate(self.batch)]
@@ -144,11 +196,60 @@ def _cholesky(
     return share(writer, panel.loops(), cycles, task), cycles
 
 
+def _lu(
+    scalars: Vectors, operands: Sequence[Strided], results: Sequence[Strided], attrs: Mapping[str, Any]
+) -> tuple[int, int]:
+    """Each panel is taken from the operand in the rows' order so far, and brought up to date all at once."""
+    panel = _Panel(scalars, operands[0])
+    writer, blocks, size = panel.writer, panel.blocks, panel.rows
+
+    def get(x: Strided, row: Size) -> Register:
+        return scalars.load(x.memory, x.address(row, 0), int64)
+
+    def put(x: Strided, row: Size, value: Register) -> None:
+        scalars.store(x.memory, x.address(row, 0), value)
+
+    def strip(a: Strided, factors: Strided, pivots: Strided, order: Strided, left: Size) -> None:
+        count = writer.index_op("minsi", size - left, panel.width)
+
+        def load(row: Size) -> None:
+            source = rows_of(columns_of(a, left, count), writer.position(get(order, row)), 1)
+            blocks.load(rows_of(panel.block, row, 1), source)
+
+        def column(number: Size) -> None:
+            row = left + number
+            put(pivots, row, found := panel.largest(row, number))
+            other, place = writer.position(found), get(order, row)
+            put(order, row, get(order, other))
+            put(order, other, place)
+            for x in (panel.block, columns_of(factors, 0, left)):
+                panel.swap(x, row, other)
+            panel.eliminate(row, number)
+
+        writer.repeat(0, size, 1, load)
+        panel.substitute(factors, left, is_unit=True)
+        panel.update(factors, left)
+        writer.repeat(0, count, 1, column)
+        blocks.store(columns_of(factors, left, count), panel.block)
+
+    def task(index: Index) -> None:
+        matrices = panel.matrices(index, *operands, *results)
+        writer.repeat(0, size, 1, lambda row: put(matrices[-1], row, writer.integer(row)))
+        writer.repeat(0, size, panel.width, partial(strip, *matrices))
+
+    cycles = panel.cycles(size)
+    return share(writer, panel.loops(), cycles, task), cycles
+
+
 def _accepts(target: Target, call: Node) -> bool:
     (*batch, rows, columns), dtype = call.args[-1].type
-    return tuple(batch) == call.args[0].type.shape[:-2] and bool(_width(target, rows, columns, dtype))
+    return (*batch, rows, rows) == call.args[0].type.shape and bool(_width(target, rows, columns, dtype))
 
 
-def triangle_kernels(target: Target) -> tuple[CustomKernel, ...]:
+def triangle_kernels(target: Target) -> list[CustomKernel]:
     accepts = partial(_accepts, target)
-    return CustomKernel("solve_lower", accepts, _solve_lower), CustomKernel("cholesky", accepts, _cholesky)
+    return [
+        CustomKernel("solve_lower", accepts, _solve_lower),
+        CustomKernel("cholesky", accepts, _cholesky),
+        CustomKernel("lu", accepts, _lu, works_in_results=True),
+    ]

@@ -49,14 +49,17 @@ def fuse(schedule: Schedule, target: Target) -> Schedule:
         for term in loads + stores:
             last_use[term.source] = max(position, last_use.get(term.source, -1))
         last_write.update((term.source, position) for term in stores)
-    return Schedule(schedule.inputs, _without_unread_stores(kernels, schedule), schedule.outputs)
+    return Schedule(schedule.inputs, _without_unread_stores(kernels, schedule, target), schedule.outputs)
 
 
-def _without_unread_stores(kernels: list[Kernel], schedule: Schedule) -> list[Kernel]:
+def _without_unread_stores(kernels: list[Kernel], schedule: Schedule, target: Target) -> list[Kernel]:
     read = {*schedule.inputs, *schedule.outputs}
     kept = []
     for kernel in reversed(kernels):
-        if kernel.kind != "host":
+        is_whole = kernel.kind == "call" and any(
+            target.needs_all_results(x.origin) for x in kernel.terms if x.op == "call"
+        )
+        if kernel.kind != "host" and not is_whole:
             kernel.terms = reachable([store for store in kernel.stores if store.source in read], kernel.terms)
         read.update(load.source for load in kernel.loads)
         kept += [kernel] * bool(kernel.terms)

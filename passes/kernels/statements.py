@@ -25,7 +25,7 @@ _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 
 
 def form_statements(graph: Graph, target: Target) -> Schedule:
-    graph = _with_explicit_results(_with_all_results(graph))
+    graph = _with_explicit_results(_with_all_results(graph, target))
     former = _Former(graph, target)
     kernels: list[Kernel] = []
     # Backwards, since a statement may find that an operand has to be stored after all.
@@ -49,7 +49,7 @@ def _buffer_root(node: Node, stops: Container[Node] = ()) -> Node:
     return node
 
 
-def _with_all_results(graph: Graph) -> Graph:
+def _with_all_results(graph: Graph, target: Target) -> Graph:
     """Each result right after its node. A loop has one for everything that it changes, read later or not."""
     taken, result = graph.results(), Graph(graph.inputs, [], graph.outputs, graph.updates)
     for node in (node for node in graph.nodes if node.op != "result"):
@@ -57,7 +57,9 @@ def _with_all_results(graph: Graph) -> Graph:
         for position in range(len(node.type.results)):
             if position in taken[node]:
                 result.nodes.append(taken[node][position])
-            elif node.op == "iterate" and node.attrs["body"].inputs[position] in node.attrs["body"].updates:
+            elif target.needs_all_results(node) or (
+                node.op == "iterate" and node.attrs["body"].inputs[position] in node.attrs["body"].updates
+            ):
                 result.add("result", [node], {"position": position}, node.location)
     return result
 

@@ -58,7 +58,7 @@ OPS = {
         .prod(0)
     ),
     "cholesky": lambda T, x: T.linalg.cholesky(positive(T, x)),
-    "lu": lambda T, x: T.linalg.solve(positive(T, x), x),
+    "solve": lambda T, x: T.linalg.solve(positive(T, x), x),
     "solve_lower": lambda T, x: T.linalg.solve_triangular(positive(T, x), x, upper=False),
 }
 X = np.random.default_rng(0).normal(size=(2, 4, 4))

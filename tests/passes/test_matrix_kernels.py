@@ -35,21 +35,29 @@ def everything(a, positive, b):
         LA.cholesky(spoilt),
         LA.solve_triangular(spoilt, b.mT.contiguous().mT, upper=False),
         LA.solve_triangular(spoilt.mT, b, upper=True),
-        *LA.lu_factor(a[..., 1:]),
+        *LA.lu_factor(a[..., 1:] if a.shape[-1] < 20 else a),
+        LA.lu_factor_ex(a.mT).pivots,
     )
 
 
 def expected(a, positive, b):
-    factors, pivots = scipy.linalg.lu_factor(a[..., 1:].astype(float))
+    factors, pivots = scipy.linalg.lu_factor((a[..., 1:] if a.shape[-1] < 20 else a).astype(float))
     triangles = (np.linalg.solve(part(positive), b) for part in (np.tril, np.triu))
-    return b, np.linalg.cholesky(positive), *triangles, factors, pivots + 1
+    return (
+        b,
+        np.linalg.cholesky(positive),
+        *triangles,
+        factors,
+        pivots + 1,
+        scipy.linalg.lu_factor(a.mT)[1] + 1,
+    )
 
 
 CASES = [
     ((3, 7), 5, 1, "float32"),
     ((9,), 12, 3, "float64"),
     ((), 37, 21, "float32"),
-    ((2,), 70, 1, "float64"),
+    pytest.param(((2,), 70, 1, "float64"), marks=pytest.mark.slow),
 ]
 
 
@@ -63,14 +71,19 @@ def test_against_lapack(case, machine, monkeypatch):
         monkeypatch.setattr(executable, "backend", lambda name: config)
     arrays = system(*case)
     operands, tolerance = list(map(cg.tensor, arrays)), 3000 * np.finfo(case[-1]).eps
-    assert {"cholesky", "solve_lower"} <= set(kernels_of(everything, *operands))
+    assert {"cholesky", "solve_lower", "lu"} <= set(kernels_of(everything, *operands))
     for actual, wanted in zip(cg.compile(everything)(*operands), expected(*arrays), strict=True):
         np.testing.assert_allclose(actual.numpy(), wanted, tolerance, tolerance)
 
 
 def test_failures_are_reported_for_each_matrix_of_a_dynamic_batch():
     def infos(a):
-        return LA.inv_ex(a).info, LA.cholesky_ex(a).info, LA.cholesky_ex(cg.block_diag(cg.eye(20), a[1])).info
+        large = cg.block_diag(cg.eye(20), a[1])
+        return (
+            LA.inv_ex(a).info,
+            LA.cholesky_ex(a).info,
+            cg.stack([LA.cholesky_ex(large)[1], LA.inv_ex(large)[1]]),
+        )
 
     compiled = cg.compile(infos, dynamic={"a": {0: "n"}})
     for count in (3, 19):
@@ -80,7 +93,7 @@ def test_failures_are_reported_for_each_matrix_of_a_dynamic_batch():
         assert (singular, indefinite, large) == (
             [0, 3] + [0] * (count - 2),
             [0, 3] + [0] * (count - 3) + [2],
-            23,
+            [23, 23],
         )
 
 
