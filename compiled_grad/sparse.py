@@ -22,7 +22,7 @@ def addmm(mat: Tensor, mat1: SparseTensor, mat2: Tensor, *, beta: Any = 1, alpha
     return FUNCTIONS["addmm"](mat, mat1, mat2, beta=beta, alpha=alpha)  # type: ignore[no-any-return]
 
 
-def sum(input: SparseTensor, dim: int | None = None) -> Any:
+def sum(input: SparseTensor, dim: Any = None) -> Any:
     """The sum of all entries, or the sparse sums along one dimension of a matrix."""
     return input.sum(dim)
 

@@ -14,6 +14,7 @@ from ..ir.eager.history import Step
 from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.primitives.memory import copy
+from ..ops.sparse import SparseTensor
 from ..passes.autodiff.backward import Seeds, backpropagate
 from .hooks import PostHook
 from .missing import no_history, unreached
@@ -171,7 +172,8 @@ def grad(
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """Return the gradients of `outputs` with respect to `inputs`, and change no `.grad`."""
-    outputs, inputs = _listed(outputs), _listed(inputs)
+    outputs, given = _listed(outputs), _listed(inputs)
+    inputs = [x.entries if isinstance(x, SparseTensor) else x for x in given]
     seeds, targets = _seeds(outputs, grad_outputs), _targets(inputs)
     retain = create_graph if retain_graph is None else retain_graph
     gradients = propagate(seeds, targets, retain, create_graph)
@@ -186,4 +188,7 @@ def grad(
             results.append(None)
         else:
             raise unreached(any_state(outputs[0]), any_state(tensor))
-    return tuple(results)
+    return tuple(
+        x._as_gradient(g) if isinstance(x, SparseTensor) and g is not None else g
+        for x, g in zip(given, results)
+    )

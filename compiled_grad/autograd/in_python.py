@@ -133,7 +133,7 @@ def apply_in_python(function: Any, args: Sequence[Any], keywords: dict[str, Any]
     if not declared:
         current_trace().note_examples(results, list(map(array_in, likes)))
         results = [x if like._state.history() else x.with_step(None) for x, like in zip(results, likes)]
-    tensors = (paired(wrap(x), like.is_complex()) for x, like in zip(results, likes))
+    tensors = (paired(wrap(x), like._state.is_complex) for x, like in zip(results, likes))
     like, returned[0] = returned[0], None
     return (
         tuple(None if x is None else next(tensors) for x in like)
@@ -149,8 +149,15 @@ def _rehearse(island: Island, arguments: _Arguments) -> list[Any]:
             f"`{island.name}` runs in Python, so its shapes at other dynamic sizes are not known",
             help="give it a static method outputs_like, which takes apply's arguments",
         )
-    with arguments.handed.rehearsing():
-        return list(island.start(current_trace().examples(arguments.values)).outputs)
+    try:
+        with arguments.handed.rehearsing():
+            return list(island.start(current_trace().examples(arguments.values)).outputs)
+    except Exception as error:
+        error.add_note(
+            f"To learn its shapes, `{island.name}` runs while tracing, even in a branch that is not taken. "
+            "A static method outputs_like spares that run."
+        )
+        raise
 
 
 def _tensors_in(result: Any, source: str) -> list[Tensor]:

@@ -158,6 +158,10 @@ class Tensor(Methods):
             raise unknown_name("a tensor", name, attributes(type(self)))
 
 
+class Sparse:
+    """The base of a sparse tensor. `cg.name(x)` calls its method of that name, if it has one."""
+
+
 def tensor_of(state: State, cls: type[Tensor] = Tensor) -> Tensor:
     tensor = object.__new__(cls)
     tensor._state = state
@@ -172,7 +176,7 @@ def tensor_for(state: State) -> Tensor:
 
 def not_a_tensor(given: object) -> ArgumentTypeError:
     kind = type(given)
-    if kind.__name__ == "SparseTensor":
+    if issubclass(kind, Sparse):
         return ArgumentTypeError("expected a dense tensor, and got a sparse one", help="call to_dense()")
     if not hasattr(given, "__dlpack__"):
         return ArgumentTypeError(f"expected a tensor, and got {kind.__name__}")

@@ -4,10 +4,10 @@ That code finds them as they are outside the function, so the function itself mu
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from ..ir.context import Location, here
+from ..ir.context import Location, context, here
 from ..ir.errors import UnsupportedError
 from . import holders
 from .bytecode import BY_KEY
@@ -60,16 +60,22 @@ class Handed:
         """The block runs that code once more. What it assigns in the user's objects is taken back."""
         self.require_unchanged()
         before = {found: found.look() for found in self._found.values()}
-        try:
-            yield
-        finally:
-            for found, contents in before.items():
-                is_foreign = any(_is_foreign_scope(x) or _is_foreign_instance(x) for x in found.ancestors())
-                if found.kind.is_assignable and not is_foreign:
-                    for key, value in holders.differences(found.item, found.look(), contents):
-                        if key != "__warningregistry__":
-                            holders.put(found.item, key, value)
-                found.contents, self._hidden[id(found.item)] = found.look(), found.hidden_state()
+        with context.snapshot.overlooking(self._found) if context.snapshot else nullcontext():
+            try:
+                yield
+            finally:
+                for found, contents in before.items():
+                    _take_back(found, contents)
+                    found.contents, self._hidden[id(found.item)] = found.look(), found.hidden_state()
+
+
+def _take_back(found: Found, contents: dict[Any, Any]) -> None:
+    """Another package's object is left alone: its attributes may go with what changed in its arrays."""
+    is_foreign = any(_is_foreign_scope(x) or _is_foreign_instance(x) for x in found.ancestors())
+    if found.kind.is_assignable and not is_foreign:
+        for key, value in holders.differences(found.item, found.look(), contents):
+            if key != "__warningregistry__":
+                holders.put(found.item, key, value)
 
 
 def _is_read(found: Found, key: Any) -> bool:

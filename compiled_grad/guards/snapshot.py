@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -87,6 +87,7 @@ class Snapshot:
                 _refuse(found, reason, "use it outside, and pass the result in")
 
     def __enter__(self) -> None:
+        self._outer: Snapshot | None = context.snapshot
         with self._undo:
             self._undo.enter_context(setting(snapshot=self))
             for live in self._live.values():
@@ -121,6 +122,26 @@ class Snapshot:
     def _replace(self, holder: Any, key: Any, value: Any) -> None:
         self._undo.callback(holders.put, holder, key, holders.get(holder, key))
         holders.put(holder, key, value)
+
+    @contextmanager
+    def overlooking(self, ids: Collection[int]) -> Iterator[None]:
+        """What the block changes in these objects is not the function's doing."""
+        numbers = (self.index[key] for key in ids if key in self.index)
+        before = {number: self.found[number].look() for number in numbers}
+        intact = [
+            i for i, (x, state) in enumerate(self._hidden) if id(x.item) in ids and x.hidden_state() == state
+        ]
+        try:
+            with self._outer.overlooking(ids) if self._outer else nullcontext():
+                yield
+        finally:
+            for number, old in before.items():
+                changes = dict(holders.differences(self.found[number].item, old, self.found[number].look()))
+                merged = self._before[number] | changes
+                self._before[number] = {key: x for key, x in merged.items() if x is not MISSING}
+            for i in intact:
+                found, state = self._hidden[i]
+                self._hidden[i] = found, found.hidden_state() or state
 
     def learn(self, name: str, is_assigned: bool, line: Location | None = None) -> None:
         """The function is about to use a name that it has computed, and so to reach more objects.

@@ -10,6 +10,7 @@ from ..ir.placement import HOST
 from ..ir.primitives import memory
 from ..ir.types import DType
 from . import formats, promotion
+from .anomalies import watched
 from .gate import gated
 from .masked import Masked
 from .registry import function, method, op
@@ -120,7 +121,7 @@ def _cast_to(name: str, dtype: types.DType) -> None:
         return to(self, dtype, **options)
 
     cast.__name__, cast.__doc__ = name, f"The tensor as {dtype.name}: itself, if it is that already."
-    setattr(Tensor, name, cast)
+    setattr(Tensor, name, watched(cast, name))
 
 
 for _name, _dtype in CASTS.items():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from ..core.autocast import Autocast, autocasting, without_autocast
-from ..core.tensor import Tensor, any_state, not_a_tensor, state_of
+from ..core.tensor import Sparse, Tensor, any_state, not_a_tensor, state_of
 from ..core.weak import Weak, shadow_of
 from ..ir.context import context
 from ..ir.errors import ProgramError
@@ -77,8 +77,11 @@ def with_common_keywords(compute: F) -> F:
 
     @functools.wraps(compute)
     def public(*args: Any, out: Any = None, **keywords: Any) -> Any:
-        if takes_tensor and args and not isinstance(args[0], Tensor):
-            raise not_a_tensor(args[0])
+        if args and not isinstance(args[0], Tensor):
+            if isinstance(args[0], Sparse) and compute.__name__ in vars(type(args[0])) and out is None:
+                return getattr(args[0], compute.__name__)(*args[1:], **keywords)
+            if takes_tensor:
+                raise not_a_tensor(args[0])
         if keywords:
             keywords = {_NUMPY_SPELLINGS.get(name, name): value for name, value in keywords.items()}
             if "dtype" in keywords:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.names import unknown_name
-from ..core.tensor import Size, Tensor, read
+from ..core.tensor import Size, Sparse, Tensor, read
 from ..ir.eager.checks import checked, require_none
 from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
 from ..ir.types import DType, int64
 from . import blas, counting, products  # noqa: F401 - they register the ops that are used and wrapped below
-from .arguments import axis_of, shape_of
+from .arguments import axes_of, axis_of, shape_of
 from .creation import arange, as_tensor
 from .formats import layout as Layout
 from .gate import takes_complex
@@ -23,7 +24,7 @@ from .sorting import searchsorted
 
 
 @dataclass(eq=False, repr=False)
-class SparseTensor:
+class SparseTensor(Sparse):
     """Entries at fixed places. Several at one place add up."""
 
     places: Tensor  # a row for each sparse dimension
@@ -55,6 +56,9 @@ class SparseTensor:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def is_floating_point(self) -> bool:
+        return self.entries.is_floating_point()
 
     def sparse_dim(self) -> int:
         return self.places.shape[0]
@@ -90,15 +94,16 @@ class SparseTensor:
 
     @property
     def grad(self) -> SparseTensor | None:
-        """It has the same places."""
-        if (grad := self.entries.grad) is None:
-            return None
-        total, count = (replace(self, entries=x).coalesce() for x in (grad, grad.new_ones(grad.shape)))
-        return replace(total, entries=total.entries / count.entries)
+        return None if (grad := self.entries.grad) is None else self._as_gradient(grad)
 
     @grad.setter
     def grad(self, grad: None) -> None:
         self.entries.grad = grad
+
+    def _as_gradient(self, grad: Tensor) -> SparseTensor:
+        """That of the entries. Those at one place have the same."""
+        total, count = (replace(self, entries=x).coalesce() for x in (grad, grad.new_ones(grad.shape)))
+        return replace(total, entries=total.entries / count.entries)
 
     def requires_grad_(self, requires_grad: bool = True) -> SparseTensor:
         if requires_grad != self.requires_grad:  # the tensor that it was made from stays as it is
@@ -149,11 +154,11 @@ class SparseTensor:
     def transpose(self, dim0: int, dim1: int) -> SparseTensor:
         return self if axis_of(dim0, self.ndim) == axis_of(dim1, self.ndim) else self.t()
 
-    def sum(self, dim: int | None = None) -> Any:
+    def sum(self, dim: Any = None) -> Any:
         """Of all entries, or along one dimension of a matrix."""
-        if dim is None:
+        if dim is None or len(axes := axes_of(dim, self.ndim)) in (0, self.ndim):
             return self.entries.sum()
-        kept = 1 - axis_of(dim, _matrix(self, "a sum along a dimension").ndim)
+        kept = _matrix(self, "a sum along a dimension").ndim - 1 - axes[0]
         return SparseTensor(self.places[kept, None], self.entries, Size([self.shape[kept]]))
 
     def __mul__(self, other: Any) -> SparseTensor:
@@ -180,7 +185,7 @@ class SparseTensor:
             cat([self.places, other.places], 1), cat([self.entries, other.entries]), self.shape
         )
 
-    __radd__ = __add__
+    __radd__ = add = __add__
 
     def __sub__(self, other: Any) -> Any:
         return self + -other
@@ -341,6 +346,7 @@ def _taking_sparse(name: str, compute: Callable[..., Tensor], *ranks: int) -> No
     def call(*args: Any, **keywords: Any) -> Any:
         if SparseTensor not in map(type, args):
             return dense(*args, **keywords)
+        args += tuple(keywords.pop(key) for key in ("other", "mat2", "vec") if key in keywords)
         if ranks and tuple(x.ndim for x in args[-2:]) != ranks:
             raise ProgramError(f"{name} needs factors of {ranks[0]} and {ranks[1]} dimensions")
         return compute(*args, **keywords)
@@ -349,16 +355,12 @@ def _taking_sparse(name: str, compute: Callable[..., Tensor], *ranks: int) -> No
     setattr(Tensor, name, call)
 
 
-def _product(x: Any, y: Any) -> Any:
-    return x @ y
-
-
 def _added_product(input: Tensor, x: Any, y: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
     return alpha * (x @ y) + (beta * input if beta else 0)
 
 
-_taking_sparse("matmul", _product)
-_taking_sparse("mm", _product, 2, 2)
-_taking_sparse("mv", _product, 2, 1)
+_taking_sparse("matmul", operator.matmul)
+_taking_sparse("mm", operator.matmul, 2, 2)
+_taking_sparse("mv", operator.matmul, 2, 1)
 _taking_sparse("addmm", _added_product, 2, 2)
 _taking_sparse("addmv", _added_product, 2, 1)

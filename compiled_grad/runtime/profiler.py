@@ -10,6 +10,7 @@ from ..ir.context import Location
 from ..ir.errors import render
 from ..ir.graph import Graph, Node
 from ..ir.types import Array
+from ..passes.emit.callbacks import callback_in
 from ..passes.emit.custom import call_in
 from ..passes.emit.module import STEP
 from ..passes.emit.nest import Nest
@@ -30,6 +31,8 @@ def _describe(kernel: Node) -> str:
 def _describe_part(body: Graph) -> str:
     if call := call_in(body):
         return str(call.attrs["name"])
+    if callback := callback_in(body):
+        return f"{callback.attrs['function'].name}, in Python"
     work = (x for x in body.nodes if x.kind not in ("view", "generator") and not x.is_effect)
     ops = dict.fromkeys(node.op for node in work)
     return f"{', '.join(ops) or 'copy'} over {'x'.join(map(str, Nest(body).shape)) or 1}"

@@ -293,7 +293,7 @@ def manual_seed(seed: int) -> Generator: "Seed the default generator, for every 
 def masked_fill(input: Tensor, mask: Tensor, value: Any, *, out: Any = None) -> Tensor: 'A copy with `value` where the mask is true.'
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor, *, out: Any = None) -> Tensor: 'A copy with the elements of `source`, in order, where the mask is true.'
 def masked_select(input: Tensor, mask: Tensor, *, out: Any = None) -> Tensor: 'The elements where the mask is true, as a vector.'
-def matmul(x: Any, y: Any) -> Any: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
+def matmul(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
 def matrix_exp(A: Tensor, *, out: Any = None) -> Tensor: 'The exponential of each square matrix.'
 def matrix_power(A: Tensor, n: int, *, out: Any = None) -> Tensor: 'Each square matrix multiplied by itself `n` times, or for a negative `n`, its inverse.'
 @overload
@@ -322,7 +322,7 @@ def min(input: Tensor, *, axis: int, keepdims: bool = False, keepdim: bool = Fal
 @overload
 def min(input: Tensor, other: Tensor, /, *, out: Any = None) -> Tensor: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
 def minimum(input: Any, other: Any, *, out: Any = None) -> Tensor: 'The smaller of each pair. A NaN wins.'
-def mm(x: Any, y: Any) -> Any: 'The product of two matrices.'
+def mm(input: Tensor, mat2: Tensor, *, out: Any = None) -> Tensor: 'The product of two matrices.'
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False, *, out: Any = None, axis: int = -1, keepdims: bool = False) -> Selection: 'The most frequent values along `dim`, the smallest of those that tie, and where each last occurs.'
 def moveaxis(input: Tensor, source: Any, destination: Any, *, out: Any = None) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
 def movedim(input: Tensor, source: Any, destination: Any, *, out: Any = None) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
@@ -330,7 +330,7 @@ def msort(input: Tensor, *, out: Any = None) -> Tensor: 'The values, sorted alon
 def mul(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * other`.'
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, out: Any = None, generator: Any = None) -> Tensor: 'Draw `num_samples` indices from each row, in proportion to its weights.'
 def multiply(input: Any, other: Any, *, out: Any = None) -> Tensor: '`input * other`.'
-def mv(x: Any, y: Any) -> Any: 'The product of a matrix and a vector.'
+def mv(input: Tensor, vec: Tensor, *, out: Any = None) -> Tensor: 'The product of a matrix and a vector.'
 def mvlgamma(input: Tensor, p: int, *, out: Any = None) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
 def nan_to_num(input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None, *, out: Any = None) -> Tensor: 'Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers.'
 def nanmean(input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Any = None, dtype: DType | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'Like `mean`, but NaNs are left out.'

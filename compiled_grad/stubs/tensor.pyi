@@ -442,7 +442,7 @@ class Methods(Casts):
     def masked_scatter(self, mask: Tensor, source: Tensor) -> Tensor: 'A copy with the elements of `source`, in order, where the mask is true.'
     def masked_scatter_(self, mask: Tensor, source: Tensor) -> Tensor: "The source's elements go, in order, to where the mask is true."
     def masked_select(self, mask: Tensor) -> Tensor: 'The elements where the mask is true, as a vector.'
-    def matmul(self, y: Any) -> Any: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
+    def matmul(self, other: Tensor) -> Tensor: 'The product `@` of matrices or vectors. Leading dimensions broadcast.'
     def matrix_exp(self) -> Tensor: 'The exponential of each square matrix.'
     def matrix_power(self, n: int) -> Tensor: 'Each square matrix multiplied by itself `n` times, or for a negative `n`, its inverse.'
     @overload
@@ -470,7 +470,7 @@ class Methods(Casts):
     @overload
     def min(self, other: Tensor, /) -> Tensor: 'The least element; with a dimension, values and indices; with a tensor, `minimum`.'
     def minimum(self, other: Any) -> Tensor: 'The smaller of each pair. A NaN wins.'
-    def mm(self, y: Any) -> Any: 'The product of two matrices.'
+    def mm(self, mat2: Tensor) -> Tensor: 'The product of two matrices.'
     def mode(self, dim: int = -1, keepdim: bool = False, *, axis: int = -1, keepdims: bool = False) -> Selection: 'The most frequent values along `dim`, the smallest of those that tie, and where each last occurs.'
     def moveaxis(self, source: Any, destination: Any) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
     def movedim(self, source: Any, destination: Any) -> Tensor: 'A view with dimensions moved to new positions, and the others in order.'
@@ -480,7 +480,7 @@ class Methods(Casts):
     def multinomial(self, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Tensor: 'Draw `num_samples` indices from each row, in proportion to its weights.'
     def multiply(self, other: Any) -> Tensor: '`input * other`.'
     def multiply_(self, other: Any) -> Tensor: 'Like `mul`, but in place.'
-    def mv(self, y: Any) -> Any: 'The product of a matrix and a vector.'
+    def mv(self, vec: Tensor) -> Tensor: 'The product of a matrix and a vector.'
     def mvlgamma(self, p: int) -> Tensor: 'The logarithm of the multivariate gamma function of dimension `p`.'
     def mvlgamma_(self, p: int) -> Tensor: 'Like `mvlgamma`, but in place.'
     def nan_to_num(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor: 'Replace NaN, by default with 0, and infinities, by default with the extreme finite numbers.'

@@ -181,7 +181,8 @@ def _cholesky(
     panel = _Panel(scalars, operands[0])
     writer, blocks, size = panel.writer, panel.blocks, panel.rows
 
-    def strip(a: Strided, lower: Strided, top: Size) -> None:
+    def strip(matrices: Sequence[Strided], top: Size) -> None:
+        a, lower = matrices
         count = writer.index_op("minsi", size - top, panel.width)
         blocks.load_transposed(panel.block, corner_of(rows_of(a, top, count), count, top + count))
         panel.substitute(lower, top)
@@ -190,7 +191,7 @@ def _cholesky(
         blocks.fill(columns_of(rows_of(lower, top, count), top + count, size - top - count), 0)
 
     def task(index: Index) -> None:
-        writer.repeat(0, size, panel.width, partial(strip, *panel.matrices(index, *operands, *results)))
+        writer.repeat(0, size, panel.width, partial(strip, panel.matrices(index, *operands, *results)))
 
     cycles = panel.cycles(int(size) // 3)
     return share(writer, panel.loops(), cycles, task), cycles
@@ -209,7 +210,8 @@ def _lu(
     def put(x: Strided, row: Size, value: Register) -> None:
         scalars.store(x.memory, x.address(row, 0), value)
 
-    def strip(a: Strided, factors: Strided, pivots: Strided, order: Strided, left: Size) -> None:
+    def strip(matrices: Sequence[Strided], left: Size) -> None:
+        a, factors, pivots, order = matrices
         count = writer.index_op("minsi", size - left, panel.width)
 
         def load(row: Size) -> None:
@@ -235,7 +237,7 @@ def _lu(
     def task(index: Index) -> None:
         matrices = panel.matrices(index, *operands, *results)
         writer.repeat(0, size, 1, lambda row: put(matrices[-1], row, writer.integer(row)))
-        writer.repeat(0, size, panel.width, partial(strip, *matrices))
+        writer.repeat(0, size, panel.width, partial(strip, matrices))
 
     cycles = panel.cycles(size)
     return share(writer, panel.loops(), cycles, task), cycles

@@ -115,6 +115,7 @@ def test_an_op_is_judged_as_a_whole():
     assert anomalies(quiet, leaf(4, 4), cg.tensor(np.inf)) == []
     assert anomalies(F.normalize, cg.zeros(1, 2), 2, 1, 0.0)[0][0] == "`normalize`"
     assert anomalies(cg.vmap(cg.log), cg.tensor([1.0, 0.0]))[0][0] == "`log`"
+    assert anomalies(cg.tensor(1e6).half)[0][0] == "`half`"
     assert pickle.loads(pickle.dumps(F.gelu)) is F.gelu
 
 

@@ -208,6 +208,19 @@ def test_it_sees_the_objects_of_this_call_and_the_writes_before_it():
     assert (scaled(x, first)[0].item(), first.calls, second.calls) == (20, 3, 1)
 
 
+@interpreted()
+def test_another_packages_object_may_tidy_itself_up():
+    class Halve(Function):
+        @staticmethod
+        def forward(ctx, A, b):
+            return cg.from_numpy(scipy.sparse.linalg.spsolve(A, b.numpy()))  # which sorts A's indices
+
+    A = scipy.sparse.csr_array(([1.0, 2.0, 2.0], [1, 0, 1], [0, 2, 3]))
+    solved = cg.compile(lambda b: cg.fori_loop(0, 1, lambda t, b: Halve.apply(A, b), b), check=True)
+    for _ in range(2):
+        assert solved(cg.tensor([3.0, 2.0], dtype=cg.float64)).tolist() == [1, 1]
+
+
 def test_outputs_like_gives_the_shapes_at_dynamic_sizes():
     class Twice(Function):
         @staticmethod
@@ -270,6 +283,10 @@ def test_what_would_go_wrong_is_refused(function, message):
     with pytest.raises(cg.Error, match=message) as caught:
         cg.compile(function)(leaf(2), 2.0)
     assert caught.value.places[0][0].file == __file__
+
+
+def test_profile_names_it():
+    assert "1 x Sine, in Python" in str(cg.profile(lambda x: Sine.apply(x), cg.ones(2)))
 
 
 def test_export_refuses(tmp_path):

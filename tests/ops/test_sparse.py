@@ -30,6 +30,8 @@ def operands(T):
         "T.sparse.mm(A.t(), x[:3])",
         "x.T[:, :3] @ A",
         "T.mv(A, x[:, 0])",
+        "T.nn.functional.linear(A, x.T, x[0]) + T.matmul(A, other=x)",
+        "T.t(A).to_dense() * T.sparse.sum(A, [0, 1])",
         "A.to_dense()",
         "A.coalesce().values()",
         "(A + 2 * A / 4 - A).to_dense()",
@@ -55,6 +57,7 @@ def test_layouts_and_the_gradient_of_a_leaf():
         A, _, x = operands(T)
         A = A.detach().requires_grad_()
         T.sparse.mm(A, x).sum().backward()
+        assert_same(T.autograd.grad(T.sparse.mm(A, x).sum(), A)[0].to_dense(), A.grad.to_dense())
         rows, merged = A.detach().to_sparse_csr(), A.coalesce()
         flags = [(B.is_sparse, B.is_sparse_csr, B._nnz(), str(B.layout)[-10:], *B.shape) for B in (A, rows)]
         parts = rows.crow_indices(), rows.col_indices(), rows.values(), merged.indices()

@@ -77,7 +77,7 @@ def test_an_op_and_its_derivative_are_calls_in_training(case):
     name = case.split(",")[0]
     graph = cg.trace(partial(gradient, cg, op=OPS[case]), cg.tensor(X, requires_grad=True))
     found = Counter(node.attrs["name"] for node in graph.nodes if node.op == "call")
-    if name in ("lu", "solve_lower"):  # the derivative of a solve is another
+    if name in ("solve", "solve_lower"):  # the derivative of a solve is another
         assert found[name] >= 2
     else:
         assert found == {name: 1, f"{name}_backward": 1}

@@ -4,7 +4,7 @@ from ...autograd.modes import no_grad
 from ...core.autocast import HALF, WIDEST_ON_GPU, autocasting
 from ...core.options import refuse, require_one_of
 from ...core.quantized import quantized
-from ...core.tensor import Tensor, read, wrap
+from ...core.tensor import Sparse, Tensor, read, wrap
 from ...ir.eager.checks import checked, require_none
 from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
@@ -23,6 +23,8 @@ from ...ops.yielding import yielding
 @yielding
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
+    if isinstance(input, Sparse) or isinstance(weight, Sparse):
+        return input @ weight.t() if bias is None else input @ weight.t() + bias
     same_dtype("linear", input, weight, bias)
     if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise ProgramError(
