@@ -175,23 +175,24 @@ class Function:
         if context.anomalies and origin_of(cls) is not Origin.LIBRARY:
             return run_watched(cls.__name__, functools.partial(Function.apply.__func__, cls), args, keywords)  # type: ignore[attr-defined]
         if not context.graph:
-            return _apply(cls, args, keywords)
+            return cls._run_forward(args, keywords)
         if not runs_in_python(cls, "forward"):
             with unless_values_are_needed(cls, METHODS):
-                return _apply(cls, args, keywords)
+                return cls._run_forward(args, keywords)
         return apply_in_python(cls, args, keywords)
 
-
-def _apply(function: type[Function], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    separate = function.setup_context is not Function.setup_context
-    if separate or keywords:
-        args, keywords = _by_position(function.forward, args, keywords, takes_ctx=not separate)
-    inputs = [any_state(x) if isinstance(x, Tensor) else None for x in args]
-    forward = Forward(function, separate, args, keywords, tuple(bool(x and x.history()) for x in inputs))
-    if context.recording and any(forward.needs_input_grad):
-        return _record(forward, inputs)
-    with setting(recording=False, strict=False):
-        return forward.run()[1]
+    @classmethod
+    def _run_forward(cls, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """A method, since the guards read only those, and must see the names that this one uses."""
+        separate = cls.setup_context is not Function.setup_context
+        if separate or keywords:
+            args, keywords = _by_position(cls.forward, args, keywords, takes_ctx=not separate)
+        inputs = [any_state(x) if isinstance(x, Tensor) else None for x in args]
+        forward = Forward(cls, separate, args, keywords, tuple(bool(x and x.history()) for x in inputs))
+        if context.recording and any(forward.needs_input_grad):
+            return _record(forward, inputs)
+        with setting(recording=False, strict=False):
+            return forward.run()[1]
 
 
 def _record(forward: Forward, inputs: Sequence[State | None]) -> Any:

@@ -395,3 +395,17 @@ def test_a_slot_that_is_not_set_yet_is_guarded(compile):
     first = run([item]).item()
     item.gain = 5
     return first, run([item]).item()
+
+
+@alike
+def test_what_a_functions_forward_reads(compile):
+    factor = [2]
+
+    class Scale(cg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * factor[0]
+
+    scaled = compile(lambda x: Scale.apply(x))
+    first, factor[0] = scaled(cg.ones(())).item(), 3
+    return first, scaled(cg.ones(())).item()
