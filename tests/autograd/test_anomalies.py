@@ -40,7 +40,7 @@ def squares(x, checkpoints=None):
 
 
 @every_mode
-@pytest.mark.parametrize("checkpoints", [None, 3])
+@pytest.mark.parametrize("checkpoints", [None, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_forward_names_the_line_and_the_iteration(mode, checkpoints):
     x = cg.tensor([1.0, 2.0], requires_grad=True)
     found = anomalies(run, mode, lambda x: squares(x, checkpoints), x)

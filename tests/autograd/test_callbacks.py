@@ -64,7 +64,7 @@ def implicit_steps(solve, A, b, checkpoints=None):
 
 
 @every_mode
-@pytest.mark.parametrize("checkpoints", [None, 2])
+@pytest.mark.parametrize("checkpoints", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_scipy_solver_in_a_loop(mode, checkpoints):
     ours, theirs = system(), system()
     loss = run(mode, lambda A, b: implicit_steps(Solve.apply, A, b, checkpoints), *ours)
@@ -114,6 +114,7 @@ def test_an_exception_comes_back_and_nothing_is_written():
     assert steps.item() == 2
 
 
+@interpreted()
 @every_mode
 def test_only_the_backward_needs_python(mode):
     class Cube(Function):

@@ -197,3 +197,24 @@ def test_an_exported_module_has_the_gradient(tmp_path):
     x = leaf(3).detach()
     cg.export(tmp_path / "model.vmfb", {"gradient": (partial(gradient, checkpoints=2), (x,))}, cpu="host")
     assert_close(gradient(x, None), cg.load_module(tmp_path / "model.vmfb").gradient(x.numpy()))
+
+
+@pytest.mark.slow
+def test_ten_thousand_steps_run_at_most_four_times_each():
+    runs = [0] * 10_000
+
+    class Counted(cg.autograd.Function):
+        @staticmethod
+        def outputs_like(t):
+            return t
+
+        @staticmethod
+        def forward(ctx, t):
+            runs[int(t)] += 1
+            return t.clone()
+
+    def simulate(x):
+        return cg.fori_loop(0, len(runs), lambda t, y: (y + Counted.apply(t)).sin(), x, checkpoints=50)
+
+    cg.compile(cg.func.grad(simulate))(cg.ones(()))
+    assert max(runs) == 4

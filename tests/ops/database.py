@@ -83,6 +83,7 @@ CALLS = {
     "linalg.pinv.hermitian": partial(_of_hermitian, "linalg.pinv"),
     "linalg.pinv.singular": lambda library: lambda a, b: library.linalg.pinv(a @ b.mT),
     "special.polygamma.special_polygamma_n_0": lambda library: lambda x, n: library.special.polygamma(n, x),
+    "to_sparse": lambda library: lambda x, *args: x.to_sparse(*args).to_dense(),
     "trace": operator.attrgetter("Tensor.trace"),
     "__getitem__": lambda library: operator.getitem,
     "normal.in_place": lambda library: library.Tensor.normal_,
@@ -119,6 +120,7 @@ def variants(entry: OpInfo) -> dict[str, Callable]:
 
 ENTRIES = {x.full_name: x for x in op_db if variants(x) and x.supported_dtypes("cpu") & {*DTYPES, *COMPLEX}}
 del ENTRIES["nn.functional.triplet_margin_with_distance_loss"]  # each sample holds a module of PyTorch's
+del ENTRIES["sparse.mm.reduce"]  # and here a sparse tensor: see `test_sparse.py`
 
 
 def _map(change, item):

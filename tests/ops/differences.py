@@ -246,7 +246,7 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.UNCOMPILED,
-        "allclose argwhere bincount equal item masked_select nonzero unique unique_consecutive",
+        "allclose argwhere bincount equal item masked_select nonzero to_sparse unique unique_consecutive",
         "The result is a Python value, or its shape depends on values. Constants and cheap conditions work.",
     ),
     Difference(

@@ -67,7 +67,7 @@ def test_layouts_and_the_gradient_of_a_leaf():
 
 
 @every_mode
-def test_as_an_argument_and_in_a_loop(mode, target):
+def test_as_an_argument_and_in_a_loop(mode, target="cpu"):
     def loss(A, x, compact):
         def step(t, u):
             return u - 0.01 * (A.t() @ (A @ u)).tanh()
@@ -75,13 +75,16 @@ def test_as_an_argument_and_in_a_loop(mode, target):
         return cg.fori_loop(0, 3, step, x).square().sum() + (compact() @ x).sum()
 
     (A, values, x), (B, their_values, y) = operands(cg), operands(cg)
-    if target == "cpu" or mode == "inside":
-        rows = [0, 2, 2, 5], [1, 3, 0, 1, 2]
-        options = {} if mode == "uncompiled" else {"target": target}
-        ours = run(mode, loss, A, x, lambda: cg.sparse_csr_tensor(*rows, values, (3, 4)), **options)
-        dense = cg.zeros(3, 4).index_put((cg.tensor([0, 0, 2, 2, 2]), cg.tensor(rows[1])), their_values)
-        expected = run("uncompiled", loss, B.to_dense(), y, lambda: dense)
-        assert_same((ours, values.grad, x.grad), (expected, their_values.grad, y.grad), 1e-5)
+    rows = [0, 2, 2, 5], [1, 3, 0, 1, 2]
+    ours = run(mode, loss, A, x, lambda: cg.sparse_csr_tensor(*rows, values, (3, 4)), target=target)
+    dense = cg.zeros(3, 4).index_put((cg.tensor([0, 0, 2, 2, 2]), cg.tensor(rows[1])), their_values)
+    expected = run("uncompiled", loss, B.to_dense(), y, lambda: dense)
+    assert_same((ours, values.grad, x.grad), (expected, their_values.grad, y.grad), 1e-5)
+
+
+@pytest.mark.slow
+def test_on_each_target(target):
+    test_as_an_argument_and_in_a_loop("inside", target)
 
 
 def test_batches_vmap_and_second_derivatives():
