@@ -55,9 +55,7 @@ def quantize(model: M, bits: int = 8) -> M:
 def _places(model: Module) -> Iterator[tuple[str, Module, str, Parameter]]:
     """Each matrix with its path, its module and its name there."""
     linears = (module for module in model.modules() if isinstance(module, Linear))
-    has_frozen = any(
-        x._quantized or not getattr(vars(x).get("weight"), "requires_grad", True) for x in linears
-    )
+    has_frozen = any(not getattr(vars(x).get("weight"), "requires_grad", True) for x in linears)
     for path, module in model.named_modules():
         if (
             isinstance(module, LayerNorm | RMSNorm) or vars(module).get("max_norm") is not None

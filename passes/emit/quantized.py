@@ -17,7 +17,7 @@ from .elementwise import cast
 from .loops import Carried, Loop, share
 from .mlir import Register
 from .point import Index
-from .prefetch import prefetch_line
+from .prefetch import LINE_BYTES, prefetch_line
 from .vectors import Vectors
 
 _FEW = 6  # rows of x, which are not worth storing a decoded block for
@@ -33,12 +33,9 @@ class _Product:
         self, scalars: Vectors, operands: Sequence[Strided], result: Strided, transposed: bool
     ) -> None:
         (self.x, self.codes, self.scales), self.result, self.transposed = operands, result, transposed
-        self.writer = writer = scalars.writer
-        self.halves, self.blocks = (
-            Vectors(writer, HALF, 0),
-            Blocks(writer, float32, 2 * writer.target.lanes(float32)),
-        )
-        self.is_packed = is_packed(self.codes.layout.shape, self.scales.layout.shape)
+        self.scalars, self.writer = scalars, scalars.writer
+        self.blocks = Blocks(self.writer, float32, 2 * self.writer.target.lanes(float32))
+        self.group_bytes = HALF if is_packed(self.codes.layout.shape, self.scales.layout.shape) else GROUP
         count = result.layout.shape[0]
         self.is_few = isinstance(count, int) and count <= _FEW
         # For few rows, small tasks keep the cores even, and long stretches of each row keep the memory busy.
@@ -67,42 +64,38 @@ class _Product:
             (blocks if self.depth else dots)()
 
     def _group(self, row: Size, group: Size) -> tuple[list[Register], Register]:
-        """The codes of each half, and the scale, as floats."""
-        codes, scales, size = self.codes, self.scales, HALF if self.is_packed else GROUP
-        places = (codes.address(row, group * size + at) for at in range(0, size, HALF))
-        loaded = (self.halves.load(codes.memory, at, codes.dtype, codes.layout.strides[1]) for at in places)
-        halves = [cast(x, dtype=int32) for x in loaded]
-        if self.is_packed:
-            halves = [halves[0] << 28 >> 28, halves[0] >> 4]
-        scale = Vectors(self.writer, 1, 0).load(scales.memory, scales.address(row, group), scales.dtype)
-        return [cast(x, dtype=float32) for x in halves], cast(scale, dtype=float32).broadcast(HALF)
+        """Its codes, in vectors, and its scale. All are floats."""
+        codes, scales, size, vectors = self.codes, self.scales, self.group_bytes, self.blocks.native
+        places = (codes.address(row, group * size + at) for at in range(0, size, vectors.lanes))
+        loaded = (vectors.load(codes.memory, at, codes.dtype, codes.layout.strides[1]) for at in places)
+        numbers = [cast(x, dtype=int32) for x in loaded]
+        if size < GROUP:
+            numbers = [x << 28 >> 28 for x in numbers] + [x >> 4 for x in numbers]
+        scale = self.scalars.load(scales.memory, scales.address(row, group), scales.dtype)
+        return [cast(x, dtype=float32) for x in numbers], cast(scale, dtype=float32).broadcast(vectors.lanes)
 
     def _dots(self, x: Strided, result: Strided, first: Size, width: Size) -> None:
-        writer, groups = self.writer, self.scales.layout.shape[1]
-        bytes_in_a_step = _TOGETHER * (HALF if self.is_packed else GROUP)
+        writer, vectors, groups = self.writer, self.blocks.native, self.scales.layout.shape[1]
 
         def tile(start: Size, number: Size) -> None:
             rows = [writer.index_op("minsi", start + n, first + width - 1) for n in range(_TOGETHER)]
 
             def step(group: Size, totals: Carried) -> Carried:
-                later = start + _AHEAD * _TOGETHER  # its rows are fetched in the order in which they lie
-                for line in range(0, bytes_in_a_step, 64):
-                    place = self.codes.address(later, 0) + group * bytes_in_a_step + line
-                    prefetch_line(writer, self.codes.memory, place, level=1)
-                prefetch_line(
-                    writer, self.scales.memory, self.scales.address(later, 0) + group * _TOGETHER, level=1
-                )
-                places = (x.address(number, group * GROUP + at) for at in (0, HALF))
-                low, high = (self.halves.load(x.memory, at, float32, x.layout.strides[1]) for at in places)
+                for matrix, size in ((self.codes, self.group_bytes), (self.scales, 1)):
+                    # A later tile's rows are fetched in the order in which they lie.
+                    later = matrix.address(start + _AHEAD * _TOGETHER, group * _TOGETHER * size)
+                    for line in range(0, _TOGETHER * size, LINE_BYTES):
+                        prefetch_line(writer, matrix.memory, later + line, level=1)
+                places = (x.address(number, group * GROUP + at) for at in range(0, GROUP, vectors.lanes))
+                inputs = [vectors.load(x.memory, at, float32, x.layout.strides[1]) for at in places]
                 decoded = (self._group(row, group) for row in rows)
                 return [
-                    codes[1].multiply_add(high, codes[0] * low).multiply_add(scale, total)
-                    for (codes, scale), total in zip(decoded, totals)
+                    _dot(codes, inputs).multiply_add(scale, y) for (codes, scale), y in zip(decoded, totals)
                 ]
 
-            zeros = [writer.constant(0, float32, HALF)] * _TOGETHER
+            zeros = [writer.constant(0, float32, vectors.lanes)] * _TOGETHER
             for row, total in zip(rows, writer.loop(0, groups, 1, zeros, step)):
-                self.halves.store(result.memory, result.address(number, row), _across_lanes(total), stride=0)
+                vectors.store(result.memory, result.address(number, row), _across_lanes(total), stride=0)
 
         def tiles(start: Size) -> None:
             writer.repeat(0, x.layout.shape[0], 1, partial(tile, start))
@@ -134,14 +127,22 @@ class _Product:
         def group(row: Size, column: Size) -> None:
             number = writer.index_op("divui", left + column, GROUP)
             down, along = (0, self.depth // GROUP) if self.transposed else (self.depth, 0)
-            for x, size in ((self.codes, HALF if self.is_packed else GROUP), (self.scales, 1)):
+            for x, size in ((self.codes, self.group_bytes), (self.scales, 1)):
                 prefetch_line(writer, x.memory, x.address(top + row + down, (number + along) * size))
-            halves, scale = self._group(top + row, number)
-            for at, codes in zip((0, HALF), halves):
-                self.halves.store(block.memory, block.address(row, column + at), codes * scale)
+            vectors, scale = self._group(top + row, number)
+            for at, codes in zip(range(0, GROUP, scale.lanes), vectors):
+                self.blocks.native.store(block.memory, block.address(row, column + at), codes * scale)
 
         writer.repeat(0, rows, 1, lambda row: writer.repeat(0, columns, GROUP, partial(group, row)))
         return block
+
+
+def _dot(xs: Sequence[Register], ys: Sequence[Register]) -> Register:
+    """Lane by lane."""
+    total = xs[0] * ys[0]
+    for x, y in zip(xs[1:], ys[1:]):
+        total = x.multiply_add(y, total)
+    return total
 
 
 def _across_lanes(x: Register) -> Register:
