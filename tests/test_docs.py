@@ -15,7 +15,7 @@ import pytest
 import compiled_grad as cg
 
 ROOT = Path(__file__).parent.parent
-TESTED_ELSEWHERE = ("command-line.md", "deployment.md")  # their blocks mix Python with shell commands
+TESTED_ELSEWHERE = ("command-line.md", "deployment.md", "libraries.md")  # they mix Python with the shell
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
 ]

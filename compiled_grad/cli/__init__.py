@@ -26,6 +26,7 @@ _INPUT = (
 )
 TargetName = Literal["cpu", "vulkan", "cuda"]
 _TARGETS = get_args(TargetName)
+_EXPORTED = (*_TARGETS, "hip", "metal")
 
 Source = Annotated[str, typer.Argument(help=f"{_SOURCE}.", metavar="SOURCE")]
 Runnable = Annotated[str, typer.Argument(help=f"{_SOURCE}; or a .vmfb module.", metavar="SOURCE")]
@@ -130,39 +131,57 @@ def opt(
 @reported
 def compile(
     source: Runnable,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The module to write.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The module to write, or a library's folder.")
+    ],
     inputs: Inputs = None,
+    emit: Annotated[
+        Literal["vmfb", "c", "wasm"],
+        typer.Option(help="A module for IREE's runtime, a C library, or WebAssembly with an ES module."),
+    ] = "vmfb",
     target: Annotated[
         list[str] | None,
         typer.Option(
-            help="Repeat it, or use commas, for several. [default: cpu]", metavar="|".join(_TARGETS)
+            help="Repeat it, or use commas, for several. [default: cpu]", metavar="|".join(_EXPORTED)
         ),
     ] = None,
     cpu: Annotated[str, typer.Option(help="portable, host, or a CPU's name.", metavar="NAME")] = "portable",
     grad: Annotated[bool, typer.Option("--grad", help="Add a backward function.")] = False,
     wrt: Wrt = None,
     weights: Annotated[Path | None, typer.Option(help="Keep the state in this .safetensors file.")] = None,
+    system: Annotated[
+        Literal["linux", "android", "macos", "windows", "mingw"] | None,
+        typer.Option(help="What a C library is for. [default: this system]"),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="A library's name. [default: that of SOURCE]")] = None,
 ) -> None:
-    """Compile a program into a module for IREE's runtime.
+    """Compile a program into a module for IREE's runtime, or into a library that needs no runtime.
 
     Given a module, this builds it again from the graphs and the state that it holds.
     """
     targets = [name for names in target or ["cpu"] for name in names.split(",")]
-    if unknown := [name for name in targets if name not in _TARGETS]:
-        raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(_TARGETS)}", param_hint="--target")
+    if unknown := [name for name in targets if name.partition(":")[0] not in _EXPORTED]:
+        raise typer.BadParameter(
+            f"{unknown[0]!r} is not one of {', '.join(_EXPORTED)}", param_hint="--target"
+        )
     if wrt and not grad:
         raise typer.BadParameter("it needs --grad", param_hint="--wrt")
-    from ..exporting.build import write_module
-    from ..exporting.source import read_source
-    from .sources import load
-
-    if not source.endswith(".vmfb"):
-        bundle = load(source, inputs or [], (wrt or []) if grad else None).bundle()
-    elif grad or inputs:
+    if (is_module := source.endswith(".vmfb")) and (grad or inputs):
         raise typer.BadParameter("a module takes neither --grad nor --input", param_hint="SOURCE")
+    from ..exporting.manifest import unseal
+    from ..exporting.output import Output
+    from ..exporting.source import read_source
+    from .sources import load, name_of
+
+    if emit != "vmfb":
+        name = name_of(source) if name is None else name
+        if is_module and not weights and (beside := unseal(source)[1]["weights"]):
+            weights = output / Path(beside).name
+    wanted = Output(output, emit, targets, cpu, weights, system, name)
+    if is_module:
+        wanted.write(read_source(source))
     else:
-        bundle = read_source(source)
-    write_module(output, bundle, targets, cpu, weights)
+        wanted.write(load(source, inputs or [], (wrt or []) if grad else None).bundle())
 
 
 @app.command(epilog="Example: compiled-grad run model.vmfb --function predict -i x.npy -o y.npy")

@@ -16,7 +16,7 @@ from ..passes.functionalize import functionalize
 from ..passes.pipeline import lower
 from ..runtime.compiler import Backend, compile_mlir
 from ..runtime.editing import edit, unexpected
-from ..runtime.targets import without_64_bits
+from ..runtime.targets import with_precision, without_64_bits
 
 _STRING_OR_SYMBOL = re.compile(r'"[^"]*"|@([\w$.]+)')
 
@@ -35,11 +35,12 @@ class Piece(NamedTuple):
 
 def compile_piece(graph: Graph, backend: Backend, name: str, variant: int) -> Piece:
     prefix = f"_{variant}.{name.encode().hex()}."
-    if backend.name == "vulkan":
+    backend = with_precision(backend, graph)
+    if backend.name in ("vulkan", "metal"):
         backend = without_64_bits(backend, graph := functionalize(graph))
     kernels = lower(graph, backend.machine)
     emitted = emit(kernels, backend.machine, backend.device)
-    hal, stack_bytes = compile_mlir(emitted.text, backend, until="hal")
+    hal, stack_bytes = compile_mlir(emitted.text, backend, emitted.shared, until="hal")
     text, initializers = adapt(hal.decode(), prefix)
     if emitted.has_kernels and not initializers:
         raise unexpected("lacks an initializer")

@@ -71,15 +71,15 @@ def keep_denormals(mlir: str, architecture: str, mode: Mode) -> str:
 
 
 def may_flush(target: str, keeps_on_cpu: bool) -> bool:
-    """A Vulkan driver does as it likes, and our PTX never flushes."""
-    return not keeps_on_cpu if target == "cpu" else target == "vulkan"
+    """Vulkan's and Metal's drivers do as they like, and our code for CUDA and HIP never flushes."""
+    return not keeps_on_cpu if target == "cpu" else target in ("vulkan", "metal")
 
 
 def link(code: bytes, architecture: str, mode: Mode) -> bytes:
     """For code that has kernels."""
     if mode != "as set" or architecture not in _CONTROLS:
         return code
-    return fill(code, _PLACEHOLDER, ctypes.addressof(kept))
+    return fill(code, _PLACEHOLDER.encode(), ctypes.addressof(kept))
 
 
 def denormal_constants(graph: Graph) -> dict[Location, str]:

@@ -29,25 +29,37 @@ def _shift(x: Register, y: Register, left: bool) -> Register:
 def _from_half(x: Register) -> Register:
     if x.dtype is bfloat16:
         return (x.convert("extui", int32) << 16).convert("bitcast", float32)
+    if not x.writer.target.converts_halves:
+        return _widen_by_bits(x)
     half, single = vector_of("f16", x.lanes), vector_of("f32", x.lanes)
     name = x.writer.pure(f"arith.bitcast {x.name} : {x.type} to {half}")
     return Register(x.writer, x.writer.pure(f"arith.extf {name} : {half} to {single}"), float32, x.lanes)
 
 
-def _denormal_half(x: Register) -> Register:
-    """Its bits. The last place of 0.5 is the least float16, so the addition does the rounding."""
-    size, sign = (abs(x) + 0.5).convert("bitcast", int32), x.convert("bitcast", int32) >> 16 & 0x8000
-    return (size | sign).convert("trunci", int16)
+def _widen_by_bits(x: Register) -> Register:
+    """A float16, without the instruction. IREE's routines lose denormals, and do not link in WebAssembly."""
+    bits = x.convert("extui", int32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + select(size < 0x7C00, bits.like(127 - 15 << 23), 255 - 31 << 23)
+    denormal = (size.convert("sitofp", float32) * 2.0**-24).convert("bitcast", int32)
+    return (select(size < 0x400, denormal, normal) | bits >> 15 << 31).convert("bitcast", float32)
+
+
+def _narrow_by_bits(x: Register) -> Register:
+    """The other way. The last place of 0.5 is the least float16, so adding it rounds a denormal."""
+    size, sign = abs(x).convert("bitcast", int32), x.convert("bitcast", int32) >> 16 & 0x8000
+    normal = math.minimum(size - (127 - 15 << 23) + 0xFFF + (size >> 13 & 1) >> 13, 0x7C00)
+    rounded = select(abs(x) < 2.0**-14, (abs(x) + 0.5).convert("bitcast", int32), normal)
+    return (select(x.differs(x), 0x7E00, rounded) | sign).convert("trunci", int16)
 
 
 def _to_half(x: Register, dtype: DType) -> Register:
-    if dtype is float16:
+    if dtype is float16 and not x.writer.target.converts_halves:
+        name = _narrow_by_bits(x).name
+    elif dtype is float16:
         half = vector_of("f16", x.lanes)
         name = x.writer.pure(f"arith.truncf {x.name} : {x.type} to {half}")
         name = x.writer.pure(f"arith.bitcast {name} : {half} to {vector_of('i16', x.lanes)}")
-        if not x.writer.target.converts_halves:  # IREE's own routine gives 0 for a denormal
-            small = _denormal_half(x)
-            name = select(abs(x) < 2.0**-14, small, small.named(name)).name
     else:
         bits = x.convert("bitcast", int32)
         name = (
