@@ -2,8 +2,9 @@
 
     python benchmarks/quantized.py TEXT [--bits 32 8 4] [--device local-task]
 
-The perplexity is over the text's first windows. Generation is `examples/lora.py`'s, exported. Its speed comes from
-the difference between a long and a short prompt, so loading is not counted. With local-sync it is in CPU time.
+The perplexity is over the text's first windows. Generation is `examples/lora.py`'s, exported. Its speed comes
+from the difference between a long and a short prompt, which it takes token by token, so loading is not
+counted. With local-sync it is in CPU time.
 """
 
 import argparse
@@ -47,8 +48,8 @@ def generation(model: Any, tokens: list[int], device: str, folder: Path) -> str:
         return user + system if device == "local-sync" else wall, peak
 
     (short, _), (long, peak) = (min(run(length) for _ in range(2)) for length in (SHORT, LONG))
-    size = weights.stat().st_size / 2**20
-    return f"{(LONG - SHORT) / (long - short):5.1f} tokens/s  peak {peak / 1024:4.0f} MiB  weights {size:4.0f} MiB"
+    speed, size = (LONG - SHORT) / (long - short), weights.stat().st_size / 2**20
+    return f"{speed:5.1f} tokens/s  peak {peak / 1024:4.0f} MiB  weights {size:4.0f} MiB"
 
 
 def main() -> None:

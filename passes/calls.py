@@ -1,6 +1,6 @@
 """Replace each `call` by its body, unless the target has a kernel of its own for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node
@@ -13,7 +13,18 @@ Keep = Callable[[Node], object]
 
 @graph_pass("inline-calls", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])
 def inline_calls(graph: Graph, target: Target) -> Graph:
-    return inlined(graph, target.kernel_for)
+    pairs = set(_marginal_pairs(graph, target))
+    return inlined(graph, lambda call: call not in pairs and target.kernel_for(call))
+
+
+def _marginal_pairs(graph: Graph, target: Target) -> Iterator[Node]:
+    """Each marginal backward whose forward is in the same graph, and that forward."""
+    for call in (node for node in graph.all_nodes() if node.op == "call"):
+        if (kernel := target.kernel_for(call)) and kernel.is_marginal and kernel.is_marginal(call):
+            bases = (arg.view_chain()[0] for arg in call.args)
+            for source in (base.args[0] for base in bases if base.op == "result"):
+                if f"{source.attrs.get('name')}_backward" == kernel.name:
+                    yield from (source, call)
 
 
 def inlined(graph: Graph, keep: Keep = lambda call: False) -> Graph:

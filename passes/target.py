@@ -15,6 +15,8 @@ class CustomKernel(NamedTuple):
     emit: Callable[..., tuple[int, int]]  # see `emit/custom.py`
     # For each result, how many partial sums the kernel leaves of it. Several lie along a new first axis.
     parts: Callable[[Node], tuple[int, ...]] | None = None
+    # For a backward: whether its body would be faster, if that could share values with the forward's.
+    is_marginal: Callable[[Node], bool] | None = None
 
 
 class Limits(NamedTuple):

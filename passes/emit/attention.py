@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiled_grad.ir.graph import Node
-from compiled_grad.ir.sizes import Shape, Size, estimate
+from compiled_grad.ir.sizes import Shape, Size, estimate, product
 from compiled_grad.ir.types import DType, bool_, int32, int64
 
 from ..attention import DRAWS, SAVED, Operands, draw, operands_of
@@ -42,6 +42,7 @@ _FEWEST_QUERIES = 5  # with fewer, most lanes would idle, and the scores take li
 _MOST_QUERIES, _KEYS = 128, (48, 24, 12)  # in a block
 _TASKS, _BACKWARD_TASKS = 32, 8  # each stripe of a backward has its own sums for the keys and the values
 _WORTH_STRIPES = 1 << 18  # scores of one head
+_SHORT, _CACHED = 256, 1 << 21  # keys; scores in all
 _TAME = 2.0**32  # a product of three such numbers is finite
 
 
@@ -405,9 +406,17 @@ def _parts(target: Target, call: Node) -> tuple[int, ...]:
     return 1, *[_backward_stripes(q, k, plan)] * 2
 
 
+def _is_marginal(call: Node) -> bool:
+    """Few scores, of which few are skipped, are faster to keep than to compute twice."""
+    x = operands_of([arg.type for arg in call.args[SAVED:]])
+    keys, most = x.k.shape[-2], _SHORT // (2 if call.attrs["is_causal"] or x.mask else 1)
+    scores = product((*x.q.shape[:-1], keys))
+    return isinstance(scores, int) and scores <= _CACHED and int(keys) <= most and not x.rate
+
+
 def attention_kernels(target: Target) -> tuple[CustomKernel, ...]:
     accepts = partial(_accepts, target)
     return (
         CustomKernel("attention", accepts, _forward),
-        CustomKernel("attention_backward", accepts, _backward, partial(_parts, target)),
+        CustomKernel("attention_backward", accepts, _backward, partial(_parts, target), _is_marginal),
     )

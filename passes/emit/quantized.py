@@ -11,7 +11,7 @@ from compiled_grad.ir.types import float32, int32
 
 from ..quantized import GROUP, HALF, is_packed
 from ..target import CustomKernel
-from .blocks import Blocks, columns_of, corner_of, rows_of
+from .blocks import Blocks, columns_of, corner_of, rounded_up, rows_of
 from .custom import Strided
 from .elementwise import cast
 from .loops import Carried, Loop, share
@@ -23,6 +23,7 @@ from .vectors import Vectors
 _FEW = 6  # rows of x, which are not worth storing a decoded block for
 _TOGETHER = 4  # rows of weights, whose dot products share the loads of x
 _AHEAD = 2  # tiles of that many rows, that are fetched early
+_STREAMS = 32  # rows of weights that are added up at a time
 _HEIGHT, _WIDTH, _DEPTH = 132, 64, 64  # of a block
 
 
@@ -38,12 +39,13 @@ class _Product:
         self.group_bytes = HALF if is_packed(self.codes.layout.shape, self.scales.layout.shape) else GROUP
         count = result.layout.shape[0]
         self.is_few = isinstance(count, int) and count <= _FEW
-        # For few rows, small tasks keep the cores even, and long stretches of each row keep the memory busy.
-        self.width, self.depth = (_WIDTH, _DEPTH) if not self.is_few else (16, 0) if transposed else (128, 32)
-        self.height = min(count + -count % 12, _HEIGHT) if isinstance(count, int) else _HEIGHT
-        if self.depth:
-            self.inputs, self.sums = (self.blocks.allocate(self.height, n) for n in (self.depth, self.width))
-            self.panel, self.decoded = (self.blocks.allocate(self.depth, self.width) for _ in range(2))
+        # For few rows, small tasks keep the cores even, but each must read long stretches of memory.
+        self.width = _WIDTH if not self.is_few else 16 if transposed else 256
+        self.height = min(rounded_up(count, 12), _HEIGHT) if isinstance(count, int) else _HEIGHT
+        self.sums = self.blocks.allocate(self.height, self.width)
+        if not self.is_few:
+            self.inputs = self.blocks.allocate(self.height, _DEPTH)
+            self.panel, self.decoded = (self.blocks.allocate(_DEPTH, _WIDTH) for _ in range(2))
 
     def run(self) -> tuple[int, int]:
         count, columns = self.result.layout.shape
@@ -57,11 +59,12 @@ class _Product:
         height = count if self.is_few else writer.index_op("minsi", count - corner[0], self.height)
         width = writer.index_op("minsi", columns - corner[1], self.width)
         x, result = rows_of(self.x, corner[0], height), rows_of(self.result, corner[0], height)
-        dots, blocks = (partial(way, x, result, corner[1], width) for way in (self._dots, self._blocks))
-        if self.transposed and not isinstance(count, int):
-            writer.branch(writer.is_below(_FEW, height), blocks, dots)
+        ways = self._dots if self.transposed else self._rows, self._blocks
+        few, many = (partial(way, x, result, corner[1], width) for way in ways)
+        if isinstance(count, int):
+            (few if self.is_few else many)()
         else:
-            (blocks if self.depth else dots)()
+            writer.branch(writer.is_below(_FEW, height), many, few)
 
     def _group(self, row: Size, group: Size) -> tuple[list[Register], Register]:
         """Its codes, in vectors, and its scale. All are floats."""
@@ -102,11 +105,40 @@ class _Product:
 
         writer.repeat(first, first + width, _TOGETHER, tiles)
 
+    def _rows(self, x: Strided, result: Strided, first: Size, width: Size) -> None:
+        """Add up multiples of the rows of weights, a few rows side by side."""
+        writer, vectors, (height, depth) = self.writer, self.blocks.native, x.layout.shape
+
+        def group(start: Size, column: Size, number: Size) -> None:
+            def step(row: Size, totals: Carried) -> Carried:
+                position = writer.index_op("divui", first + column, GROUP)
+                self._prefetch(row + _STREAMS, position)
+                codes, scale = self._group(row, position)
+                factor = scale * vectors.load(x.memory, x.address(number, row), float32, stride=0)
+                return [code.multiply_add(factor, total) for code, total in zip(codes, totals)]
+
+            places = [self.sums.address(number, column + at) for at in range(0, GROUP, vectors.lanes)]
+            zeros = [writer.constant(0, float32, vectors.lanes)] * len(places)
+            stop = writer.index_op("minsi", start + _STREAMS, depth)
+            for at, total in zip(places, writer.loop(start, stop, 1, zeros, step)):
+                vectors.store(self.sums.memory, at, total + vectors.load(self.sums.memory, at, float32))
+
+        def slab(start: Size) -> None:
+            writer.repeat(0, width, GROUP, lambda at: writer.repeat(0, height, 1, partial(group, start, at)))
+
+        self.blocks.fill(corner_of(self.sums, height, self.width), 0)
+        writer.repeat(0, depth, _STREAMS, slab)
+        self.blocks.store(columns_of(result, first, width), self.sums)
+
+    def _prefetch(self, row: Size, group: Size) -> None:
+        for matrix, size in ((self.codes, self.group_bytes), (self.scales, 1)):
+            prefetch_line(self.writer, matrix.memory, matrix.address(row, group * size))
+
     def _blocks(self, x: Strided, result: Strided, first: Size, width: Size) -> None:
         blocks, (height, depth) = self.blocks, x.layout.shape
 
         def slab(start: Size) -> None:
-            length = self.writer.index_op("minsi", depth - start, self.depth)
+            length = self.writer.index_op("minsi", depth - start, _DEPTH)
             if self.transposed:
                 decoded = self._decode(corner_of(self.decoded, width, length), first, start)
                 panel = blocks.load_transposed(self.panel, decoded)
@@ -117,7 +149,7 @@ class _Product:
             )
 
         blocks.fill(corner_of(self.sums, height, self.width), 0)
-        self.writer.repeat(0, depth, self.depth, slab)
+        self.writer.repeat(0, depth, _DEPTH, slab)
         blocks.store(columns_of(result, first, width), self.sums)
 
     def _decode(self, block: Strided, top: Size, left: Size) -> Strided:
@@ -126,9 +158,8 @@ class _Product:
 
         def group(row: Size, column: Size) -> None:
             number = writer.index_op("divui", left + column, GROUP)
-            down, along = (0, self.depth // GROUP) if self.transposed else (self.depth, 0)
-            for x, size in ((self.codes, self.group_bytes), (self.scales, 1)):
-                prefetch_line(writer, x.memory, x.address(top + row + down, (number + along) * size))
+            down, along = (0, _DEPTH // GROUP) if self.transposed else (_DEPTH, 0)
+            self._prefetch(top + row + down, number + along)
             vectors, scale = self._group(top + row, number)
             for at, codes in zip(range(0, GROUP, scale.lanes), vectors):
                 self.blocks.native.store(block.memory, block.address(row, column + at), codes * scale)

@@ -1,7 +1,11 @@
 """The CPU's kernels for attention, against PyTorch in float64."""
 
 import math
+import subprocess
+import sys
 from collections import Counter
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +19,7 @@ from compiled_grad.passes.pipeline import lower
 from compiled_grad.runtime import executable
 from compiled_grad.runtime.targets import backend
 
-CPU = with_kernels(machines.AVX2)
+F, CPU = cg.nn.functional, with_kernels(machines.AVX2)
 draw = np.random.default_rng(0).standard_normal
 
 
@@ -58,7 +62,7 @@ def window(queries, keys, reach):
 
 BIAS = np.where(window(150, 130, 70), draw((2, 150, 130)), -math.inf)
 CASES = {
-    "plain": (heads((2, 3), 37, 101, 24, 7), {"scale": 0.3}),
+    "plain": (heads((2, 3), 37, 301, 24, 7), {"scale": 0.3}),
     "causal, in stripes": (heads((1,), 530, 515, 64), {"is_causal": True}),
     "grouped, in a window": (
         [*heads((1, 4), 330, 310, 16, shared=(1, 2)), window(330, 310, 290)],
@@ -66,7 +70,7 @@ CASES = {
     ),
     "biased": ([*heads((2,), 150, 130, 5, 1), BIAS], {}),
     "padded": ([*heads((2, 2), 20, 200, 40), np.arange(200) < np.array([60, 170]).reshape(2, 1, 1, 1)], {}),
-    "causal, with more keys": (heads((), 50, 120, 256), {"is_causal": True}),
+    "causal, with more keys": (heads((), 50, 140, 256), {"is_causal": True}),
 }
 
 
@@ -90,7 +94,7 @@ def test_blocks_for_another_cpus_vectors(case, machine, monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(cg.float64, 1e-12), (cg.bfloat16, 2e-2)])
 def test_other_dtypes(dtype, tolerance):
-    operands = tensors(cg, heads((2,), 70, 70, 20), dtype)
+    operands = tensors(cg, heads((2,), 70, 140, 20), dtype)
     expected = pytorchs([array(x.double()) for x in operands], is_causal=True)
     assert_like(cg.compile(attend)(cg, *operands, is_causal=True), expected, tolerance)
 
@@ -160,6 +164,53 @@ def test_memory_is_linear_in_the_length():
     operands = [x.clone().requires_grad_() for x in (q, k, k, q)]
     kernels = lower(cg.trace(lambda *operands: attend(cg, *operands, **options), *operands), CPU)
     assert max(node.type.size for node in kernels.nodes) <= 2 * q.numel()
+
+
+def test_a_short_backward_keeps_the_weights_only_beside_its_forward():
+    operands = tensors(cg, heads((2,), 64, 64, 8), cg.float32)
+    assert not calls(lower(cg.trace(partial(attend, cg), *operands), CPU))
+    assert calls(lower(cg.trace(F.scaled_dot_product_attention, *operands[:3]), CPU)) == {"attention": 1}
+    y = cg.compile(F.scaled_dot_product_attention)(*operands[:3])
+    assert_like((y, *cg.autograd.grad(y, operands[:3], operands[3])), pytorchs(list(map(array, operands))))
+
+
+@pytest.mark.slow
+def test_in_a_loop():
+    arrays = heads((2,), 150, 150, 8)
+
+    def looped(T, q, k, v, g):
+        def layer(_, y):
+            return T.nn.functional.scaled_dot_product_attention(y, k, v, is_causal=True) + y
+
+        y = layer(1, layer(0, q)) if T is torch else cg.fori_loop(0, 2, layer, q)
+        return y, *T.autograd.grad(y, (q, k, v), g)
+
+    expected = looped(torch, *tensors(torch, arrays, torch.float64))
+    assert_like(cg.compile(looped)(cg, *tensors(cg, arrays, cg.float32)), expected)
+
+
+@pytest.mark.slow
+def test_the_largest_blocks_fit_the_stack_of_irees_own_threads(tmp_path):
+    arrays, module = heads((4,), 200, 200, 256), tmp_path / "module.vmfb"
+
+    def gradient(q, k, v, g):
+        return attend(
+            cg,
+            q.clone().requires_grad_(),
+            k.clone().requires_grad_(),
+            v.clone().requires_grad_(),
+            g,
+            is_causal=True,
+        )[2]
+
+    cg.export(module, {"f": (gradient, tuple(cg.tensor(x, cg.float32) for x in arrays))}, cpu="host")
+    for number, x in enumerate(arrays):
+        np.save(tmp_path / f"{number}.npy", x.astype(np.float32))
+    flags = f"--module={module}", "--device=local-task", "--function=f", "--output=@result.npy"
+    inputs = (f"--input=@{number}.npy" for number in range(4))
+    runner = Path(sys.executable).with_name("iree-run-module")
+    subprocess.run([runner, *flags, *inputs], cwd=tmp_path, check=True, capture_output=True)
+    assert_like([cg.tensor(np.load(tmp_path / "result.npy"))], pytorchs(arrays, is_causal=True)[2:3])
 
 
 def test_an_imported_model_reaches_the_kernels():
