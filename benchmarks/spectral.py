@@ -56,7 +56,9 @@ def operator_step(T, batch=8, size=64):
 
 def _jax_operator_step(jax, weights, *data):
     def place(like, low, high):
-        return jax.numpy.zeros_like(like).at[:, :, :MODES, :MODES].set(low).at[:, :, -MODES:, :MODES].set(high)
+        return (
+            jax.numpy.zeros_like(like).at[:, :, :MODES, :MODES].set(low).at[:, :, -MODES:, :MODES].set(high)
+        )
 
     def loss_of(*args):
         return operator_loss(jax.numpy, lambda x: jax.nn.gelu(x, approximate=False), place, *args)

@@ -9,11 +9,10 @@ import numpy as np
 from .core.names import unknown_name
 from .core.tensor import Tensor, any_state, paired, wrap
 from .ir.errors import ProgramError, RangeError
-from .ir.primitives.memory import constant
 from .ir.types import DType
 from .ops.arguments import axes_of, integer, integers
 from .ops.creation import tensor
-from .ops.fourier import dft, multiplicities
+from .ops.fourier import Transform
 from .ops.gate import takes_complex
 from .ops.promotion import default, floating, value_of
 from .ops.registry import with_common_keywords
@@ -80,19 +79,20 @@ def _transform(input: Tensor, s: Any, dim: Any, norm: str | None, kind: Kind, si
         return input.to(dtype.to_complex(), copy=True)
     power = 0.5 if norm == "ortho" else (norm == "forward") == (sign == _FORWARD)
     x = any_state(input).read() if input.is_complex() else value_of(input, dtype).reshape((*input.shape, 1))
-    halved = list(lengths)[-1]
+    x, halved = x.permute([input.ndim, *range(input.ndim)]), list(lengths)[-1]
     for axis in lengths if kind == "to real" else reversed(lengths):
-        length, is_halved = lengths[axis], axis == halved and kind != "complex"
-        half, ends_real = length // 2 + 1, is_halved and kind == "to real"
-        given = min(int(x.shape[axis]), half if ends_real else length)
-        x = x.slice(axis, 0, given)
-        if ends_real:
-            weights = multiplicities(given, length).astype(dtype.numpy)
-            x = x * constant(value=weights.reshape(given, *[1] * (input.ndim - axis)))
-        count = half if is_halved and not ends_real else length
-        scale = 1 / math.prod(lengths.values()) ** power if axis == halved else 1.0
-        x = dft(x, axis, length, count, 1 if ends_real else 2, sign, scale)
-    return wrap(x.reshape(x.shape[:-1])) if kind == "to real" else paired(wrap(x))
+        length, half = lengths[axis], lengths[axis] // 2 + 1
+        how = Transform(axis + 1, length, length, 2, sign)
+        if axis == halved:
+            how = how._replace(scale=1 / math.prod(lengths.values()) ** power)
+        if axis == halved and kind != "complex":
+            how = how._replace(count=half) if kind == "from real" else how._replace(parts=1, is_mirrored=True)
+        x = how(x.slice(how.axis, 0, min(int(x.shape[how.axis]), half if how.is_mirrored else length)))
+    return (
+        wrap(x.reshape(x.shape[1:]))
+        if kind == "to real"
+        else paired(wrap(x.permute([*range(1, input.ndim + 1), 0])))
+    )
 
 
 def _family(name: str, kind: Kind, sign: int, doc: str) -> tuple[Callable[..., Tensor], ...]:

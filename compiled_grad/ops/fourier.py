@@ -1,137 +1,143 @@
-"""The discrete Fourier transform of values. Uncompiled it is NumPy's, and in a graph it is matrix products.
+"""The discrete Fourier transform of values. Uncompiled it is NumPy's, and in a graph it is a `call`.
 
-A value's last axis holds the parts of its numbers: two, or one if they are real. A transform may take fewer
+A value's first axis holds the parts of its numbers: two, or one if they are real. A transform may take fewer
 numbers than its length, as if zeros followed, and may give only its first results, or only their real parts.
 Its derivative is then the same kind of transform, the other way round.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..ir.context import context
 from ..ir.eager.composite import composite
+from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value, with_derivative
-from ..ir.layout import inverse_order
+from ..ir.layout import contiguous, inverse_order
 from ..ir.primitives.memory import constant
 from ..ir.primitives.reductions import contract
-from ..ir.types import Array, complex_of, pairs_of
-from .factorizations import with_lapack
-from .joining import padded
+from ..ir.roots import primes_of, roots_of_unity
+from ..ir.types import Array, Type, complex_of, pairs_of
+from .joining import concatenate, padded
 
-_LONGEST_DIRECT = 64  # up to this length, a transform is one product
-_RADIX = 16  # and a longer one goes in stages of about this
-_LARGEST_PRIME = 127  # that is a stage. With a larger one, the transform becomes a convolution
-_LARGEST_TABLE = 1 << 12  # complex numbers. A stage with more turns its operand first, and shares one matrix
+_LONGEST_DIRECT = 64  # up to this length, a transform is one matrix product
+_LARGEST_PRIME = 127  # that is one too. With a larger factor, the transform becomes a convolution
 
 
-def dft(x: Value, axis: int, length: int, count: int, parts: int, sign: int, scale: float = 1.0) -> Value:
+class Transform(NamedTuple):
     """`scale * sum(x[j] * exp(sign * 2πi * j * k / length))` along `axis`, for each `k` below `count`."""
-    how: dict[str, Any] = {"axis": axis, "length": length, "count": count, "parts": parts}
-    how |= {"sign": sign, "scale": scale}
-    if context.graph:
-        result = _in_stages(x.with_step(None), **how)
+
+    axis: int
+    length: int
+    count: int  # type: ignore[assignment]
+    parts: int  # of the result
+    sign: int
+    scale: float = 1.0
+    is_mirrored: bool = False  # one side is real, and the other's frequencies count for their negatives too
+
+    def __call__(self, x: Value) -> Value:
+        result = _call(x.with_step(None), **self._asdict()) if context.graph else _by_numpy(x, self)
+        back = self._replace(count=int(x.shape[self.axis]), parts=int(x.shape[0]), sign=-self.sign)
+        return with_derivative("fft", result, [x], lambda g, back: back(g), back=back)
+
+
+def _multiplicities(count: int, how: Transform) -> Array:
+    """How often each of the first frequencies occurs among all, if mirror images count."""
+    return np.where(2 * np.arange(count) % how.length == 0, 1.0, 2.0)
+
+
+def _along(vector: Array, axis: int, rank: int) -> Array:
+    return vector.reshape(-1, *[1] * (rank - axis - 1))
+
+
+def _by_numpy(x: Value, how: Transform) -> Value:
+    given, axis, half = int(x.shape[how.axis]), how.axis - 1, how.length // 2 + 1
+    numbers = complex_of(np.moveaxis(x.data, 0, -1)) if x.shape[0] == 2 else x.data[0]
+    weights = _along(_multiplicities(given if how.parts == 1 else how.count, how).astype(x.dtype.numpy), axis, numbers.ndim)
+    if x.shape[0] == 1 and how.count <= half:
+        result: Array = np.fft.rfft(numbers, how.length, axis)
+        result = result if how.sign < 0 else result.conj()
+    elif how.parts == 1 and given <= half:
+        numbers = numbers if how.is_mirrored else numbers / weights
+        result = np.fft.irfft(numbers if how.sign > 0 else numbers.conj(), how.length, axis, "forward")
+    elif how.sign < 0:
+        result = np.fft.fft(numbers, how.length, axis)
     else:
-        result = with_lapack(lambda array: _by_numpy(array, **how))(lambda x: x)(x)
-    back = how | {"count": x.shape[axis], "parts": x.shape[-1], "sign": -sign}
-    return with_derivative("fft", result, [x], lambda g, back: dft(g, **back), back=back)
-
-
-def _by_numpy(x: Array, axis: int, length: int, count: int, parts: int, sign: int, scale: float) -> Array:
-    numbers, half = complex_of(x) if x.shape[-1] == 2 else x[..., 0], length // 2 + 1
-    if x.shape[-1] == 1 and count <= half:
-        result: Array = np.fft.rfft(numbers, length, axis)
-        result = result if sign < 0 else result.conj()
-    elif parts == 1 and x.shape[axis] <= half:
-        weights = (scale / multiplicities(x.shape[axis], length)).astype(x.dtype)
-        numbers = numbers * weights.reshape(-1, *[1] * (numbers.ndim - axis - 1))
-        result, scale = np.fft.irfft(numbers if sign > 0 else numbers.conj(), length, axis, "forward"), 1
-    elif sign < 0:
-        result = np.fft.fft(numbers, length, axis)
-    else:
-        result = np.fft.ifft(numbers, length, axis, "forward")
-    result = result[(*[slice(None)] * axis, slice(count))]
-    result = pairs_of(result) if parts == 2 else result.real[..., None]
-    return np.asarray(result if scale == 1 else result * scale, x.dtype)
-
-
-def multiplicities(count: int, length: int) -> Array:
-    """How often each of the first frequencies of a real signal occurs among all, if mirror images count."""
-    return np.where(2 * np.arange(count) % length == 0, 1.0, 2.0)
+        result = np.fft.ifft(numbers, how.length, axis, "forward")
+    result = result[(*[slice(None)] * axis, slice(how.count))]
+    result = result * weights if how.is_mirrored and how.parts == 2 else result
+    result = result if how.scale == 1 else result * how.scale
+    array = np.asarray(pairs_of(result) if how.parts == 2 else result.real[..., None], x.dtype.numpy, "C")
+    storage = Storage(array, Type(array.shape, x.dtype), None, x.storage.device)
+    return Value(storage, contiguous(array.shape).permute([array.ndim - 1, *range(array.ndim - 1)]))
 
 
 @composite("fft")
-def _in_stages(x: Value, *, axis: int, length: int, count: int, parts: int, sign: int, scale: float) -> Value:
-    last = len(x.shape) - 1
-    order = [*(a for a in range(last) if a != axis), axis, last]
-    method = _stockham if max(_primes(length), default=1) <= _LARGEST_PRIME else _bluestein
-    return method(x.permute(order), length, count, parts, sign, scale).permute(inverse_order(order))
+def _call(x: Value, **attrs: Any) -> Value:
+    """For a target without a kernel that fits. The steps work along the last axis."""
+    how, last = Transform(**attrs), len(x.shape) - 1
+    order = [*(a for a in range(last + 1) if a != how.axis), how.axis]
+    x, how, primes = x.permute(order), how._replace(axis=last), primes_of(how.length)
+    first = max(n for n in range(1, math.isqrt(how.length) + 1) if how.length % n == 0)
+    if how.is_mirrored:
+        result = _mirrored(x, how)
+    elif how.length <= _LONGEST_DIRECT or (how.length <= _LARGEST_PRIME and first < 4):
+        result = _by_matrix(x, how)
+    else:
+        result = _in_two_steps(x, how, first) if primes[-1] <= _LARGEST_PRIME else _by_convolution(x, how)
+    return result.permute(inverse_order(order))
 
 
-def _primes(number: int) -> list[int]:
-    found, prime = [], 2
-    while prime * prime <= number:
-        if number % prime:
-            prime += 1
-        else:
-            found.append(prime)
-            number //= prime
-    return found + [number] * (number > 1)
+def _constant(table: Array, like: Value) -> Value:
+    return constant(value=np.array(table, like.dtype.numpy, order="C"))
 
 
-def _radices(length: int) -> list[int]:
-    """Factors of about one size."""
-    if length <= _LONGEST_DIRECT:
-        return [length]
-    radices = [1] * math.ceil(math.log(length, _RADIX) - 0.01)
-    for prime in reversed(_primes(length)):
-        radices[radices.index(min(radices))] *= prime
-    return sorted(radix for radix in radices if radix > 1)
+def _mirrored(x: Value, how: Transform) -> Value:
+    plain = how._replace(is_mirrored=False)
+    if how.parts == 1:
+        return plain(x * _constant(_multiplicities(int(x.shape[-1]), how), x))
+    return plain(x) * _constant(_multiplicities(how.count, how), x)
 
 
-def _roots(turns: Any, length: int) -> Array:
-    """`exp(2πi * turns / length)`, exact at right angles."""
-    quarters, rest = np.divmod(4 * (turns % length), length)
-    return np.asarray(np.array([1, 1j, -1, -1j])[quarters] * np.exp(0.5j * np.pi * rest / length))
+def _by_matrix(x: Value, how: Transform) -> Value:
+    parts, *batch, given = x.shape
+    table = roots_of_unity(how.sign * np.outer(range(int(given)), range(how.count)), how.length) * how.scale
+    blocks = np.array([[table.real, -table.imag], [table.imag, table.real]])[: how.parts, : int(parts)]
+    matrix = _constant(blocks, x).reshape((how.parts, parts, *[1] * len(batch), given, how.count))
+    result = contract(x.reshape((1, *x.shape, 1)), matrix, axes=(1, len(x.shape)))
+    return result.reshape((how.parts, *batch, how.count))
 
 
-def _product(x: Value, table: Array, parts: int, summed: int | None = None) -> Value:
-    """`x` times a constant, which broadcasts against its numbers, and perhaps summed over one axis."""
-    matrices = np.stack([pairs_of(table), pairs_of(1j * table)], -2)[..., : int(x.shape[-1]), :parts]
-    factor = constant(value=np.ascontiguousarray(matrices, x.dtype.numpy))
-    factor = factor.reshape((1,) * (len(x.shape) + 1 - matrices.ndim) + matrices.shape)
-    x, inner = x.reshape((*x.shape, 1)), len(x.shape) - 1
-    result = contract(x, factor, axes=(inner,) if summed is None else (inner + summed, inner))
-    return result.reshape((*result.shape[:-2], parts))
+def _times(x: Value, table: Array, parts: int = 2) -> Value:
+    real, imag = _constant(table.real, x), _constant(table.imag, x)
+    a = x.slice(0, 0, 1)
+    if x.shape[0] == 1:
+        return concatenate([a * real, a * imag][:parts], 0)
+    b = x.slice(0, 1, 1)
+    return concatenate([a * real - b * imag, a * imag + b * real][:parts], 0)
 
 
-def _stockham(x: Value, length: int, count: int, parts: int, sign: int, scale: float) -> Value:
-    """After each stage there are transforms of length `done`, of the `left` sequences that interleave."""
-    batch, done, left = x.shape[:-2], 1, length
-    for radix in _radices(length):
-        left //= radix
-        given = int(x.shape[-2])
-        rows = -(-given // (done * left))
-        x = padded(x, [*[(0, 0)] * len(batch), (0, done * rows * left - given), (0, 0)])
-        x = x.reshape((*batch, 1, done, rows, left, x.shape[-1]))
-        wanted, own_parts = (radix, 2) if left > 1 else (-(-count // done), parts)
-        high, low, row, _ = np.ogrid[:wanted, :done, :rows, :1]
-        if done > 1 and wanted * done * rows > _LARGEST_TABLE:
-            x, low = _product(x, _roots(sign * row * low, done * radix), 2), low[:, :1]
-        table = _roots(sign * row * (low + done * high), done * radix) * (1 if left > 1 else scale)
-        x = _product(x, table, own_parts, summed=-2).reshape((*batch, wanted * done * left, own_parts))
-        done *= radix
-    return x.slice(len(batch), 0, count)
+def _in_two_steps(x: Value, how: Transform, first: int) -> Value:
+    """Cooley and Tukey's: as a matrix, down its columns, turned, and then along its rows."""
+    last, second = how.axis, how.length // first
+    rows, wanted = -(-int(x.shape[last]) // second), -(-how.count // first)
+    x = padded(x, [*[(0, 0)] * last, (0, rows * second - x.shape[last])]).reshape(
+        (*x.shape[:last], rows, second)
+    )
+    x = Transform(last, first, first, 2, how.sign)(x)
+    x = _times(x, roots_of_unity(how.sign * np.outer(range(first), range(second)), how.length))
+    x = how._replace(length=second, count=wanted)(x.permute([*range(last), last + 1, last]))
+    return x.reshape((*x.shape[:last], wanted * first)).slice(last, 0, how.count)
 
 
-def _bluestein(x: Value, length: int, count: int, parts: int, sign: int, scale: float) -> Value:
-    """Since 2jk = j² + k² - (k - j)², it is a convolution with a chirp, of any length that is enough."""
-    given = int(x.shape[-2])
+def _by_convolution(x: Value, how: Transform) -> Value:
+    """Bluestein's: 2jk = j² + k² - (k - j)², so it is a convolution with a chirp, at any ample length."""
+    given, count = int(x.shape[-1]), how.count
     size = min(odd << (-(-(given + count - 1) // odd) - 1).bit_length() for odd in (1, 3, 5))
-    chirp = _roots(sign * np.arange(length) ** 2, 2 * length)
+    chirp = roots_of_unity(how.sign * np.arange(how.length) ** 2, 2 * how.length)
     kernel = np.zeros(size, complex)
     kernel[:count], kernel[size - given + 1 :] = chirp[:count].conj(), chirp[1:given][::-1].conj()
-    spectrum = _stockham(_product(x, chirp[:given], 2), size, size, 2, -1, 1)
-    convolved = _stockham(_product(spectrum, np.fft.fft(kernel), 2), size, count, 2, 1, 1)
-    return _product(convolved, chirp[:count] * (scale / size), parts)
+    spectrum = Transform(how.axis, size, size, 2, -1)(_times(x, chirp[:given]))
+    convolved = Transform(how.axis, size, count, 2, 1)(_times(spectrum, np.fft.fft(kernel)))
+    return _times(convolved, chirp[:count] * (how.scale / size), how.parts)

@@ -4,8 +4,9 @@ from functools import cache
 
 from ..target import Target
 from .attention import attention_kernels
+from .fourier import fourier_kernel
 
 
 @cache
 def with_kernels(target: Target) -> Target:
-    return target._replace(kernels=attention_kernels(target))
+    return target._replace(kernels=(*attention_kernels(target), fourier_kernel(target)))

@@ -64,6 +64,9 @@ class Vectors:
         zeros = writer.constant(0, dtype, self.lanes)
         if stride == 1 and mask is None:
             return zeros.named(writer.effect(f"vector.load {place} : {memory.type}, {zeros.type}"))
+        if stride == 2 and mask is None:  # a part of complex numbers. The halves overlap, to read no further
+            low, high = (self.load(memory, address + start, dtype) for start in (0, self.lanes - 1))
+            return low.shuffle(high, [2 * lane + (2 * lane >= self.lanes) for lane in range(self.lanes)])
         op, place, types = self._masked("maskedload", "gather", memory, place, stride, mask)
         return zeros.named(
             writer.effect(f"{op} {place}, {zeros.name} : {types}, {zeros.type} into {zeros.type}")
