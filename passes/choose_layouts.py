@@ -330,4 +330,7 @@ def _order_for(region: Layout, order: tuple[int, ...], base: Shape) -> tuple[int
         return natural
     # Axes that the slice does not span go outermost, so that the slice is contiguous.
     spanned = [*dict.fromkeys(axes[0] for axes in reversed(moved) if axes)][::-1]
+    # But the parts of complex numbers stay beside their neighbour if they can, so that both turn as one.
+    if base[-1:] == (2,) and natural[-1] not in spanned and natural[-1] - 1 in spanned[:-1]:
+        spanned.insert(spanned.index(natural[-1] - 1) + 1, natural[-1])
     return (*(a for a in natural if a not in spanned), *spanned)

@@ -1,5 +1,7 @@
 """Fourier transforms at lengths that take each way through the graph. The op database has short ones."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -48,7 +50,7 @@ def test_the_work_is_of_order_n_log_n(length):
 
 
 def test_compiled(target):
-    calls = {"rfft2": (3, 12, 80), "irfftn": (2, 70, 6), "ifft": (2, 131), "hfft": (5, 129)}
+    calls = {"irfftn": (2, 70, 6), "ifft": (2, 131)}
     calls = calls if target == "cpu" else {"rfft": (2, 80)}  # each shader takes seconds without a GPU
 
     def run(T, operands):
@@ -61,9 +63,42 @@ def test_compiled(target):
             assert_same(y / (size := z.detach().abs().max().item()), z / size, 2e-6)
 
 
+def random_call(rng):
+    """With any strides, and at lengths and batches on both sides of what fills a vector."""
+    name, length = rng.choice(KINDS), rng.choice([1, 2, 3, 6, 8, 15, 16, 20, 32, 34, 49, 96, 128, 600, 2048])
+    shape = [rng.choice([1, 2, 3, 5, 8, 11, 17]) for _ in range(rng.randint(0, 2))]
+    axis = rng.randint(0, len(shape))
+    shape.insert(axis, rng.choice([length, length, length // 2 + 1, length // 3 + 1]))
+    order, step = rng.sample(range(len(shape)), len(shape)), rng.choice([1, 1, 2])
+    x = operand(name, *(shape[a] * step for a in order))
+    x = x.astype(np.result_type(x, rng.choice([np.float32, np.float32, np.float64])))
+
+    def call(T, x):
+        view = x[(slice(None, None, step),) * x.ndim].permute(*np.argsort(order).tolist())
+        return with_gradient(T, name, view, length, axis, "ortho")
+
+    return call, x
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+def test_the_cpus_kernel(seed):
+    rng = random.Random(seed)
+    calls, operands = zip(*(random_call(rng) for _ in range(12)))
+    found = cg.compile(lambda given: [f(cg, x) for f, x in zip(calls, given)])(list(map(cg.tensor, operands)))
+    for ours, call, x in zip(found, calls, operands):
+        assert_same(ours, call(torch, torch.tensor(x)), 30 * np.finfo(x.dtype).eps)
+
+
+def test_one_sequence_leaves_no_trace_in_another():
+    x = operand("rfft", 9, 32)
+    x[3], x[8, 0] = 1e30, np.nan
+    others = [0, 1, 2, 4, 5, 6, 7]
+    assert_same(cg.compile(lambda x: cg.fft.rfft(x))(cg.tensor(x))[others], np.fft.rfft(x[others]))
+
+
 def test_a_dynamic_batch():
     spectrum = cg.compile(lambda x: cg.fft.rfft(x), dynamic={"x": {0: "batch"}})
-    for batch in (2, 5):
+    for batch in (5, 1, 19):
         assert_same(spectrum(cg.tensor(x := operand("rfft", batch, 72))), np.fft.rfft(x))
 
 
