@@ -20,6 +20,7 @@ from . import (
     optim,
     serialization,
     signal,
+    sparse,
     special,
     utils,
 )
@@ -43,6 +44,7 @@ from .control.printing import print as print  # not in __all__, where it would h
 from .core.devices import (
     device,
     get_default_device,
+    get_float32_matmul_precision,
     get_num_threads,
     set_default_device,
     set_float32_matmul_precision,
@@ -59,6 +61,7 @@ from .importing import from_torch
 from .ir.errors import Error
 from .ir.types import TENSOR_DTYPES as _DTYPES
 from .ir.types import DType as dtype
+from .nn.quantization import quantize
 from .ops import FUNCTIONS as _FUNCTIONS
 from .ops.assertions import _assert as _assert  # these three are private in PyTorch too
 from .ops.assertions import _assert_async as _assert_async
@@ -98,6 +101,7 @@ __all__ = [
     "func",
     "get_autocast_dtype",
     "get_default_device",
+    "get_float32_matmul_precision",
     "get_num_threads",
     "inference_mode",
     "is_anomaly_enabled",
@@ -116,6 +120,7 @@ __all__ = [
     "onnx",
     "optim",
     "profile",
+    "quantize",
     "save",
     "scan",
     "serialization",
@@ -126,6 +131,7 @@ __all__ = [
     "set_num_interop_threads",
     "set_num_threads",
     "signal",
+    "sparse",
     "special",
     "trace",
     "use_deterministic_algorithms",

@@ -17,7 +17,7 @@ from ..ir.sizes import Bounded, LoopIndex
 from ..ir.types import Array, Type
 from ..passes.emit.module import EmittedModule, constants, emit
 from ..passes.pipeline import lower
-from . import disk_cache, team
+from . import disk_cache
 from .compiler import Backend, compile_mlir, settings
 
 
@@ -45,9 +45,11 @@ def build(graph: Graph, backend: Backend, fresh: Collection[int], stepwise: bool
         if entry := disk_cache.load(key):
             return _load(entry, symbols)
         kernels = lower(graph, backend.machine)
-        module = emit(kernels, backend.machine, backend.device, fresh, stepwise)
+        module = emit(
+            kernels, backend.machine, backend.device, fresh, stepwise, queued=backend.machine.is_gpu
+        )
     result = Build(
-        *compile_mlir(module.text, backend, module.shared if team.IS_AVAILABLE else ()),
+        *compile_mlir(module.text, backend, module.shared),
         replace(module, text=""),
         [node.type for node in kernels.outputs[len(graph.outputs) :]],
         [(node.attrs["value"], node.type) for node in constants(kernels)],

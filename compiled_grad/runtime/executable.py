@@ -22,9 +22,10 @@ from .building import build
 from .call_lock import CallLock
 from .callbacks import Callbacks, Raised
 from .device import device, has_feature, instance, memory, usable_driver
+from .queue import Queue, Resident, drop_host_copy
 from .self_test import long_loop
 from .stack import require_stack
-from .targets import backend, without_64_bits
+from .targets import backend, with_precision, without_64_bits
 
 _OTHER_DTYPE = 'use a dtype that the device has, or target="cpu"'
 
@@ -34,6 +35,7 @@ class Kept(NamedTuple):
 
     buffers: Any  # IREE's list, which keeps their memory alive
     scratch_bytes: int
+    storages: Sequence[Storage]  # on a GPU, where the host may have taken some since the last call
 
 
 class Executable:
@@ -48,6 +50,7 @@ class Executable:
             _require_long_loops()
         graph = functionalize(graph)
         self.memory = memory(target)
+        queue = self.memory.queue
         self.input_types, self.output_types = (
             [node.type for node in nodes] for nodes in (graph.inputs, graph.outputs)
         )
@@ -59,7 +62,7 @@ class Executable:
         self._target, self._fresh = target, frozenset(fresh)
         self._denormals = denormals.denormal_constants(graph)  # that no warning has named yet
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
-        config = backend(target)
+        config = with_precision(backend(target), graph)
         if target == "vulkan" and _lacking({"f64", "i64"}):
             config = without_64_bits(config, graph)
         built = build(graph, config, self._fresh, stepwise)
@@ -73,7 +76,8 @@ class Executable:
         self._callbacks = Callbacks(built.module.callbacks) if built.module.callbacks else None
         imported = [self._callbacks.module] if self._callbacks else []
         try:
-            hal = iree.create_hal_module(instance(), device(usable_driver(self._driver)))
+            device(usable_driver(self._driver))  # or it raises
+            hal = iree.create_hal_module(instance(), self.memory.device)
             self._context = iree.VmContext(instance(), [hal, *imported, code])
         except RuntimeError as error:
             if isinstance(error, Error) or target == "cpu":
@@ -85,7 +89,12 @@ class Executable:
         self._status = list(map(self.memory.allocate, built.status))
         self._constants = [self.memory.copy_of(*constant) for constant in built.constants]
         self._results = iree.VmVariantList(0)
-        self._calls, self._stack_bytes = CallLock(), built.stack_bytes
+        self._calls, self._stack_bytes = queue.calls if queue else CallLock(), built.stack_bytes
+        # For each buffer that `keep` lists, and then each fresh one, whether a call writes it.
+        count = len(graph.inputs) + len(graph.outputs) + len(built.status)
+        changed = {*self._written, *range(len(graph.inputs), count)}
+        order = sorted(range(count), key=self._fresh.__contains__)
+        self._is_changed = [position in changed for position in order]
 
     def keep(self, storages: Sequence[Storage], sizes: Mapping[str, int] = {}) -> Kept:
         """Prepare the buffers that are not fresh, for any number of calls."""
@@ -98,7 +107,8 @@ class Executable:
                 limit = f"keep each tensor within {vulkan.buffer_range():,} bytes"
                 raise UnsupportedError(vulkan.too_large(f"{largest:,}"), help=limit)
         buffers = self.memory.buffer_list([*storages, *self._status, *self._constants])
-        return Kept(buffers, self._module.scratch_bytes(sizes))
+        held = [*storages, *self._status] if self.memory.queue else []
+        return Kept(buffers, self._module.scratch_bytes(sizes), held)
 
     def invoke(self, kept: Kept, fresh: Sequence[Storage], sizes: Mapping[str, int] = {}) -> None:
         require_stack(self._stack_bytes)
@@ -108,15 +118,17 @@ class Executable:
         arguments.push_list(buffers)
         for name in self._module.symbols:
             arguments.push_int(sizes[name])
-        if self._driver != "local-sync":
-            usable_driver(self._driver)  # or it raises
+        queue = self.memory.queue
         with self._calls.lock:
             if callbacks := self._callbacks:
                 callbacks.begin(sizes)
-            self._calls.invoke(self._context, self._main, arguments, self._results)
+            if queue:
+                self._enqueue(queue, arguments, [*kept.storages, *fresh])
+            else:
+                self._calls.invoke(self._context, self._main, arguments, self._results)
             if self._warnings:
                 self._warned.status = self._status[1].data.tolist()
-            if self._checks and self._status[0].data.item(0):
+            if self._checks and (self._results.get_variant(0) if queue else self._status[0].data.item(0)):
                 number, detail = self._status[0].data.tolist()
                 attrs, location = self._checks[number - 1]
                 if callbacks and callbacks.error and attrs["kind"] == "callback":
@@ -124,6 +136,18 @@ class Executable:
                 raise failure(attrs, location, detail)
             if callbacks and callbacks.error:  # in an iteration that ran again, which has no checks
                 raise RuntimeError(repr(callbacks.error))
+
+    def _enqueue(self, queue: Queue, arguments: Any, storages: Sequence[Storage]) -> None:
+        """The module waits for its checks, and for nothing after them."""
+        usable_driver(self._driver)  # or it raises
+        for storage, is_changed in zip(storages, self._is_changed, strict=True):
+            if not isinstance(storage, Resident):
+                queue.upload(storage)
+            if is_changed:
+                drop_host_copy(storage)
+        arguments.push_list(queue.last)
+        self._calls.invoke(self._context, self._main, arguments, self._results)
+        queue.note_call()
 
     @property
     def may_warn(self) -> bool:

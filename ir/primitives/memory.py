@@ -4,6 +4,7 @@ Indices address the leading axes of their operand, broadcast against each other,
 valid range so that no graph can touch foreign memory. The front end checks them first.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
@@ -57,12 +58,17 @@ def _view_type(x: Type, *, layout: Layout) -> Type:
 
 
 def _view(x: Array, *, layout: Any) -> Array:
-    if 0 in layout.shape:
-        return np.empty(layout.shape, x.dtype)
-    strides = [stride * x.itemsize for stride in layout.strides]
-    if layout.size * x.itemsize > sys.maxsize:
-        raise ProgramError(f"the shape {layout.shape} has more elements than memory has addresses")
-    return np.ndarray(layout.shape, x.dtype, np.ascontiguousarray(x), layout.offset * x.itemsize, strides)
+    (shape, strides, offset), size = layout, x.itemsize
+    if 0 in shape:
+        return np.empty(shape, x.dtype)
+    return np.ndarray(shape, x.dtype, np.ascontiguousarray(x), offset * size, _in_bytes(shape, strides, size))
+
+
+@lru_cache(maxsize=1 << 12)
+def _in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    if math.prod(shape) * itemsize > sys.maxsize:
+        raise ProgramError(f"the shape {shape} has more elements than memory has addresses")
+    return tuple(stride * itemsize for stride in strides)
 
 
 def _batched_layout(batcher: Batcher, node: Node) -> Layout:
@@ -115,7 +121,9 @@ gather = define("gather", _gather_type, _gather, batch=_batch_gather, takes_halv
 
 
 @lru_cache(maxsize=1 << 10)
-def _write_type(target: Type, value: Type, *indices: Type, accumulate: bool = False) -> Type:
+def _write_type(
+    target: Type, value: Type, *indices: Type, accumulate: bool = False, distinct: bool = False
+) -> Type:
     region = _gather_type(target, *indices)
     fits = value.dtype is region.dtype and broadcast_shapes(region.shape, value.shape) == region.shape
     require(fits, "write", f"a value that fits {region}", value)
@@ -123,11 +131,23 @@ def _write_type(target: Type, value: Type, *indices: Type, accumulate: bool = Fa
     return NOTHING
 
 
-def _write(target: Array, value: Array, *indices: Array, accumulate: bool = False) -> tuple[()]:
+def _add_at(target: Array, indices: tuple[Array, ...], value: Array) -> None:
+    """NumPy is several times faster if all three are vectors."""
+    if not target.flags.c_contiguous:
+        return np.add.at(target, indices, value)
+    rows = np.ravel_multi_index(indices, target.shape[: len(indices)])
+    row = np.arange(math.prod(shape := target.shape[len(indices) :])).reshape(shape)
+    places = np.add.outer(rows * row.size, row)
+    np.add.at(target.reshape(-1), places.reshape(-1), np.broadcast_to(value, places.shape).reshape(-1))
+
+
+def _write(
+    target: Array, value: Array, *indices: Array, accumulate: bool = False, distinct: bool = False
+) -> tuple[()]:
     if not indices:
         target[...] = value
     elif target.size and accumulate:
-        np.add.at(target, _clamped(target, indices), value)
+        _add_at(target, _clamped(target, indices), value)
     elif target.size:
         # NumPy visits indices in their memory order, and the last in row-major order must win.
         flat = [np.ravel(index) for index in np.broadcast_arrays(*_clamped(target, indices))]
@@ -142,13 +162,22 @@ define("write", _write_type, _write, effect="writes first", first_checked=2)
 
 
 @lru_cache(maxsize=1 << 12)
-def _update_type(base: Type, value: Type, *indices: Type, layout: Layout, accumulate: bool = False) -> Type:
+def _update_type(
+    base: Type, value: Type, *indices: Type, layout: Layout, accumulate: bool = False, distinct: bool = False
+) -> Type:
     _write_type(_view_type(base, layout=layout), value, *indices, accumulate=accumulate)
     require(not overlaps_itself(layout), "update", "a layout whose elements are distinct", layout)
     return base
 
 
-def _update(base: Array, value: Array, *indices: Array, layout: Layout, accumulate: bool = False) -> Array:
+def _update(
+    base: Array,
+    value: Array,
+    *indices: Array,
+    layout: Layout,
+    accumulate: bool = False,
+    distinct: bool = False,
+) -> Array:
     result = np.array(base, order="C")
     _write(_view(result, layout=layout), value, *indices, accumulate=accumulate)
     return result

@@ -11,6 +11,8 @@ import numpy as np
 from gpu import ptx
 from gpu.drivers import FAULT
 
+import compiled_grad as cg
+
 _MOST_MEMORIES = 1 << 14
 library = ctypes.CDLL("libcuda.so.1")
 _records = []
@@ -20,6 +22,7 @@ class Record(NamedTuple):
     """One launch."""
 
     module: str  # its PTX
+    name: str  # of the kernel there
     threads: int
     traffic: Counter  # to and from global memory
 
@@ -27,9 +30,11 @@ class Record(NamedTuple):
 @contextlib.contextmanager
 def recording():
     """Yields a list, which gets a `Record` of each launch."""
+    cg.cuda.synchronize()
     _records.append([])
     try:
         yield _records[-1]
+        cg.cuda.synchronize()
     finally:
         _records.pop()
 
@@ -48,7 +53,7 @@ def _launch(module, name, sizes, parameters):
         launch = ptx.Launch(kernel, *sizes[:3], arguments, memories, counts=bool(_records))
         launch.run()
         for record in _records:
-            record.append(Record(module.decode(), launch.count, launch.traffic))
+            record.append(Record(module.decode(), name.decode(), launch.count, launch.traffic))
     except Exception as error:
         print(FAULT, repr(error), "in", name.decode(), file=sys.stderr, flush=True)
     return 0
