@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from .ops.pairs import stored_value
 from .core.names import unknown_name
 from .core.tensor import Tensor, any_state, paired, wrap
 from .ir.errors import ProgramError, RangeError
@@ -78,7 +79,10 @@ def _transform(input: Tensor, s: Any, dim: Any, norm: str | None, kind: Kind, si
     if not lengths:
         return input.to(dtype.to_complex(), copy=True)
     power = 0.5 if norm == "ortho" else (norm == "forward") == (sign == _FORWARD)
-    x = any_state(input).read() if input.is_complex() else value_of(input, dtype).reshape((*input.shape, 1))
+    if input.is_complex() or kind == "to real":
+        x = stored_value(input, dtype.to_complex())
+    else:
+        x = value_of(input, dtype).reshape((*input.shape, 1))
     x, halved = x.permute([input.ndim, *range(input.ndim)]), list(lengths)[-1]
     for axis in lengths if kind == "to real" else reversed(lengths):
         length, half = lengths[axis], lengths[axis] // 2 + 1

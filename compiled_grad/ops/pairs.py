@@ -83,12 +83,12 @@ def pair_up(real: Value, imag: Value) -> Value:
     return concatenate([x.expand(shape).view(column) for x in (real, imag)], len(shape))
 
 
-def joined(real: Tensor, imag: Tensor) -> Tensor:
-    """The complex tensor of these parts, which lies in memory as the result of an op on them would."""
+def joined(real: Tensor, imag: Tensor, *like: Tensor) -> Tensor:
+    """The complex tensor of these parts. It lies in memory as would a result of `like`, or else of them."""
     x, y = read(real), read(imag)
     x.dtype.to_complex()  # refuses a half type
     shape = broadcast_shapes(x.shape, y.shape)
-    order = (*(result_order(shape, (real, imag)) or range(len(shape))), len(shape))
+    order = (*(result_order(shape, like or (real, imag)) or range(len(shape))), len(shape))
     pairs = pair_up(*(part.expand(shape).permute(order[:-1]) for part in (x, y)))
     return paired(wrap(pairs.permute(inverse_order(order)), order))
 

@@ -235,6 +235,25 @@ DIFFERENCES = [
         "There is no `complex32`.",
         lambda case: case.dtype is torch.float16,
     ),
+    Difference(
+        Relaxed.VALUES,
+        "acos acosh asin asinh atan atanh exp exp2 float_power pow __rpow__ sigmoid sqrt tan tanh",
+        "At a pole, at `0 ** 0`, and for huge or infinite complex numbers, either library may give NaN.",
+        lambda case: case.dtype.is_complex and any(((x == 0) | ~(x.abs() < 80)).any() for x in case.tensors),
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "signal.windows.kaiser",
+        "With a large `beta`, PyTorch overflows.",
+        lambda case: case.arguments[1].get("beta", 0) > 80,
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "polar",
+        "For a negative magnitude, PyTorch's has the wrong sign.",
+        lambda case: (case.tensors[0] <= 0).any(),
+    ),
+    Difference(Relaxed.STRIDES, "angle", "The result lies as its operand does.", lambda case: case.dtype.is_complex),
     Difference(Relaxed.UNCOMPILED, "linalg.eig linalg.eigvals", "Only LAPACK computes these."),
     Difference(
         Relaxed.STRIDES,

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -228,6 +230,33 @@ def test_a_function_that_runs_in_python():
     assert_same([found, ours.grad], [wanted, theirs.grad])
 
 
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "sinc", "expm1", "log1p", "reciprocal"])
+def test_gradients_at_right_angles(name):
+    def run(T):
+        z = T.tensor([1 + np.pi / 2 * 1j, 1e-3j, -0.5, 30 - np.pi * 1j], dtype=T.cdouble, requires_grad=True)
+        return (y := getattr(T.nn.functional if name == "tanh" else T, name)(z)), T.autograd.grad(y, z, z)
+
+    assert_same(run(cg), run(torch), 1e-9)
+
+
+def test_on_each_target(target):
+    given = leaves(cg)
+    results = cg.compile(lambda *given: backward(writes_through_parts(cg, *given)), target=target)(*given)
+    assert_same((results, [x.grad for x in given]), expected(writes_through_parts))
+
+
+@pytest.mark.slow
+def test_the_command_line(tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "compiled_grad", "run", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+
+    (tmp_path / "f.py").write_text("def square(z):\n    return z * z\n")
+    (tmp_path / "f.cg").write_text(str(cg.trace(cg.fft.fft, cg.zeros(2, dtype=cg.cfloat))))
+    assert run("f.py:square", "-i", "2xc64=1+2j -1j").split("=", 1)[1].endswith("-3+4j -1-0j\n")
+    assert run("f.cg", "-i", "2xc64=1+2j -1j").endswith("2x2xf32=[1 1][1 3]\n")
+
+
 @pytest.mark.parametrize("name", ["sqrt", "log", "asin", "acos", "acosh", "asinh", "atan", "atanh"])
 def test_the_sign_of_zero_picks_the_side_of_a_cut(name):
     z = np.array([complex(a, b) for x in (-3, 3) for y in (0.0, -0.0) for a, b in ((x, y), (y, x))])
@@ -343,7 +372,7 @@ def test_an_exported_module(tmp_path):
         return layer(x) * scale, x.abs()
 
     example = cg.tensor(x, requires_grad=True), cg.tensor(2.0)
-    cg.export(tmp_path / "m.vmfb", {"predict": (predict, example)}, grad=["predict"], cpu="host")
+    cg.export(tmp_path / "m.vmfb", {"predict": (predict, example)}, grad=["predict"], cpu="host", weights=tmp_path / "first")
     module, theirs = cg.load_module(tmp_path / "m.vmfb"), torch.nn.Linear(4, 2, dtype=torch.cfloat)
     module.load_state({name: x.numpy() for name, x in theirs.state_dict().items()})
     results = theirs(given := torch.tensor(x, requires_grad=True)) * 2, given.abs()
@@ -352,7 +381,9 @@ def test_an_exported_module(tmp_path):
     assert_same(module.predict(x, 2.0), results)
     found = module.predict_backward(*seeds)
     assert_same([found["x"], found["weight"]], [given.grad, theirs.weight.grad])
-    assert_same(module.state()["bias"], theirs.bias)
+    module.save_state(tmp_path / "state")
+    assert_same(cg.load(tmp_path / "state")["bias"], theirs.bias)
+    assert_same(cg.load_module(tmp_path / "m.vmfb", weights=tmp_path / "state").predict(x, 2.0), results)
     with pytest.raises(cg.Error, match=r"must be complex64\[3, 4\], and is float32"):
         module.predict(x.real, 2.0)
 

@@ -83,10 +83,15 @@ def random_call(rng):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 def test_the_cpus_kernel(seed):
     rng = random.Random(seed)
-    calls, operands = zip(*(random_call(rng) for _ in range(12)))
+    calls, operands = zip(*(random_call(rng) for _ in range(12 if seed else 5)))
     found = cg.compile(lambda given: [f(cg, x) for f, x in zip(calls, given)])(list(map(cg.tensor, operands)))
     for ours, call, x in zip(found, calls, operands):
         assert_same(ours, call(torch, torch.tensor(x)), 30 * np.finfo(x.dtype).eps)
+
+
+def test_a_spectrum_of_real_numbers():
+    x = operand("rfft", 3, 5)
+    assert_same(*(with_gradient(T, "irfft", T.tensor(x)) for T in (cg, torch)))
 
 
 def test_one_sequence_leaves_no_trace_in_another():

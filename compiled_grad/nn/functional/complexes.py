@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...ops.registry import FUNCTIONS
 from ...core.tensor import Tensor
 from ...ops.complexes.products import expanded
 from ...ops.complexes.rules import parts
@@ -12,8 +13,10 @@ from ...ops.products import same_dtype
 
 
 def add_rules(functions: dict[str, Any]) -> None:
-    for name in ("linear", "tanh", "sigmoid", "normalize", "l1_loss", "pairwise_distance"):
+    for name in ("linear", "normalize", "l1_loss", "pairwise_distance"):
         takes_complex(functions[name])
+    for name in ("tanh", "sigmoid"):
+        on_complex(functions[name])(FUNCTIONS[name])
     for rank in (1, 2, 3):
         for name in (f"conv{rank}d", f"conv_transpose{rank}d"):
             on_complex(functions[name])(_convolving(on_reals(functions[name])))

@@ -34,8 +34,9 @@ def elementwise(formula: Callable[..., Parts | Tensor], *operands: Any) -> Tenso
     # What stands for Python's numbers keeps their digits. Without dimensions, it widens no tensor.
     are_numbers = tensors and all(is_weak(x) and not x.ndim for x in tensors)
     dtype = float64 if are_numbers else result_type(*operands).part
-    result = formula(*(_parts(x, dtype) for x in operands))
-    return joined(result.real, result.imag) if isinstance(result, Parts) else result
+    given = [_parts(x, dtype) for x in operands]
+    result = formula(*given)
+    return joined(result.real, result.imag, *(x.real for x in given)) if isinstance(result, Parts) else result
 
 
 def _parts(operand: Any, dtype: DType) -> Parts:
@@ -56,7 +57,7 @@ def _binary(name: str, formula: Callable[[Parts, Parts], Parts | Tensor]) -> Non
 
 
 _UNARY: dict[str, Callable[[Parts], Parts | Tensor]] = {
-    "neg": lambda z: z.constant(0) - z,  # as in PyTorch, -(1 + 0j) lies above the cut of `sqrt` and `log`
+    "neg": operator.neg,
     "abs": magnitude,
     "rsqrt": lambda z: formulas.reciprocal(formulas.sqrt(z)),
     "exp2": lambda z: formulas.exp(z.scaled(math.log(2))),
@@ -94,8 +95,11 @@ as_they_are("square rsub allclose equal")
 partwise("nan_to_num", "input")
 
 
-def weighted(alpha: Any, x: Any) -> Any:
-    return x if type(alpha) is int and alpha == 1 else x * alpha
+def _combined(combine: Callable[[Parts, Parts], Parts], input: Any, other: Any, alpha: Any) -> Tensor:
+    _require_complex_result(input, other)
+    if type(alpha) is int and alpha == 1:
+        return elementwise(combine, input, other)
+    return elementwise(lambda x, y, factor: combine(x, factor * y), input, other, alpha)
 
 
 def _require_complex_result(*operands: Any) -> None:
@@ -105,14 +109,12 @@ def _require_complex_result(*operands: Any) -> None:
 
 @rule("add")
 def _add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    _require_complex_result(input, other)
-    return elementwise(operator.add, input, weighted(alpha, other))
+    return _combined(operator.add, input, other, alpha)
 
 
 @rule("sub")
 def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    _require_complex_result(input, other)
-    return elementwise(operator.sub, input, weighted(alpha, other))
+    return _combined(operator.sub, input, other, alpha)
 
 
 @rule("div")
@@ -140,13 +142,13 @@ def _float_power(input: Any, exponent: Any) -> Tensor:
 @rule("addcmul")
 def _addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
     _require_complex_result(input, tensor1, tensor2)
-    return elementwise(lambda x, a, b: x + a * b, input, weighted(value, tensor1), tensor2)
+    return elementwise(lambda x, a, b, v: x + v * a * b, input, tensor1, tensor2, value)
 
 
 @rule("addcdiv")
 def _addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
     _require_complex_result(input, tensor1, tensor2)
-    return elementwise(lambda x, a, b: x + a / b, input, weighted(value, tensor1), tensor2)
+    return elementwise(lambda x, a, b, v: x + v * a / b, input, tensor1, tensor2, value)
 
 
 @rule("lerp")

@@ -146,9 +146,9 @@ def cosh(z: Parts) -> Parts:
 
 
 def tanh(z: Parts) -> Parts:
-    level, slope, flat = z.real.tanh(), z.imag.tan(), 1 / z.real.cosh()
-    size = 1 + (level * slope) ** 2
-    return Parts(level * (1 + slope * slope) / size, slope * flat * flat / size)
+    level, flat, sine, cosine = z.real.tanh(), 1 / z.real.cosh(), z.imag.sin(), z.imag.cos()
+    size = cosine**2 + (level * sine) ** 2
+    return Parts(level / size, sine * cosine * flat * flat / size)
 
 
 def sin(z: Parts) -> Parts:

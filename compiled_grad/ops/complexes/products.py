@@ -10,7 +10,6 @@ from ..gate import on_reals
 from ..pairs import joined
 from ..products import same_dtype, subscripts, sum_of_products
 from ..promotion import promote_types
-from .elementwise import weighted
 from .rules import as_they_are, named, rule
 
 as_they_are("mm bmm mv dot vdot outer inner kron")
@@ -65,7 +64,7 @@ def _adding(name: str, multiply: Callable[..., Tensor]) -> None:
     @rule(name)
     def add(input: Tensor, *factors: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
         same_dtype(name, input, *factors)
-        product: Tensor = weighted(alpha, multiply(*factors))
+        product: Tensor = multiply(*factors) if alpha == 1 else multiply(*factors) * alpha
         start = input.expand(product.shape)
         return product.add(start, alpha=beta) if beta != 0 else product  # with beta 0, a NaN is ignored
 
