@@ -1,9 +1,13 @@
 """Time and memory of simulations and linear algebra. Usage: python benchmarks/science.py [NAME ...]"""
 
+import os
 import resource
 import subprocess
 import sys
+import time
 import timeit
+
+import spectral
 
 import compiled_grad as cg
 
@@ -70,8 +74,32 @@ def small_systems():
     return "; ".join(against_pytorch(lambda T, size=size: make(T, size)) for size in (4, 8, 16, 32))
 
 
+def against_both(make):
+    """`make(library)` gives a function that returns a number. On one core, only the process's time counts."""
+    import jax
+    import torch
+
+    timer = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
+    functions = cg.compile(make(cg)), make(torch), make(jax)
+    first, *others = (f().item() for f in functions)
+    assert all(abs(first / other - 1) < 1e-4 for other in others), (first, others)
+    ours, *peers = (min(timeit.repeat(f, timer=timer, number=1, repeat=10)) * 1e3 for f in functions)
+    return f"{ours:.1f} ms; PyTorch {peers[0]:.1f}, JAX {peers[1]:.1f}: {min(peers) / ours:.2f}x the faster"
+
+
+def fourier_operator():
+    """A training step of a Fourier neural operator: 4 layers of 32 channels, on 8 grids of 64²."""
+    return against_both(spectral.operator_step)
+
+
+def spectral_flow():
+    """The gradient through 20 steps of a pseudo-spectral Navier-Stokes solver, on 64², 128² and 256²."""
+    return " | ".join(against_both(lambda T, n=n: spectral.flow_gradient(T, n)) for n in (64, 128, 256))
+
+
 if __name__ == "__main__":
-    every = {f.__name__: f for f in (checkpoints, forward_mode, gaussian_process, small_systems)}
+    jobs = checkpoints, forward_mode, gaussian_process, small_systems, fourier_operator, spectral_flow
+    every = {f.__name__: f for f in jobs}
     names = sys.argv[1:] or list(every)
     if len(names) == 1:
         print(every[names[0]].__doc__, every[names[0]]())

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .ops.pairs import stored_value
 from .core.names import unknown_name
-from .core.tensor import Tensor, any_state, paired, wrap
+from .core.tensor import Tensor, paired, wrap
 from .ir.errors import ProgramError, RangeError
 from .ir.types import DType
 from .ops.arguments import axes_of, integer, integers
 from .ops.creation import tensor
 from .ops.fourier import Transform
 from .ops.gate import takes_complex
+from .ops.pairs import stored_value
 from .ops.promotion import default, floating, value_of
 from .ops.registry import with_common_keywords
 

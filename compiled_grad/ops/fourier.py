@@ -54,7 +54,9 @@ def _along(vector: Array, axis: int, rank: int) -> Array:
 def _by_numpy(x: Value, how: Transform) -> Value:
     given, axis, half = int(x.shape[how.axis]), how.axis - 1, how.length // 2 + 1
     numbers = complex_of(np.moveaxis(x.data, 0, -1)) if x.shape[0] == 2 else x.data[0]
-    weights = _along(_multiplicities(given if how.parts == 1 else how.count, how).astype(x.dtype.numpy), axis, numbers.ndim)
+    weights = _along(
+        _multiplicities(given if how.parts == 1 else how.count, how).astype(x.dtype.numpy), axis, numbers.ndim
+    )
     if x.shape[0] == 1 and how.count <= half:
         result: Array = np.fft.rfft(numbers, how.length, axis)
         result = result if how.sign < 0 else result.conj()

@@ -253,7 +253,9 @@ DIFFERENCES = [
         "For a negative magnitude, PyTorch's has the wrong sign.",
         lambda case: (case.tensors[0] <= 0).any(),
     ),
-    Difference(Relaxed.STRIDES, "angle", "The result lies as its operand does.", lambda case: case.dtype.is_complex),
+    Difference(
+        Relaxed.STRIDES, "angle", "The result lies as its operand does.", lambda case: case.dtype.is_complex
+    ),
     Difference(Relaxed.UNCOMPILED, "linalg.eig linalg.eigvals", "Only LAPACK computes these."),
     Difference(
         Relaxed.STRIDES,

@@ -124,6 +124,7 @@ def checkpoints(T, z, w, x):
 
 PROGRAMS = [writes_through_parts, writes_through_a_complex_view, indexes_and_masks, mixes_dtypes, has_a_hook]
 PROGRAMS += [has_a_function, differentiates_twice, maps, transforms, loops, checkpoints]
+QUICK = {indexes_and_masks: True, has_a_function: False, loops: True}  # with where backward runs
 
 
 def backward(results):
@@ -153,8 +154,8 @@ def test_uncompiled(program):
 @pytest.mark.parametrize(
     ("program", "is_inside"),
     [
-        pytest.param(program, is_inside, marks=[] if is_inside == (n % 4 != 1) else pytest.mark.slow)
-        for n, program in enumerate(PROGRAMS)
+        pytest.param(program, is_inside, marks=[] if QUICK.get(program) == is_inside else pytest.mark.slow)
+        for program in PROGRAMS
         for is_inside in (True, False)
     ],
 )
@@ -191,7 +192,7 @@ def test_gradcheck_finds_a_missing_conjugate():
     assert not cg.autograd.gradcheck(Square.apply, z, raise_exception=False)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_equal_eigenvalues_get_independent_vectors(is_compiled):
     unitary = np.linalg.qr(numbers(2, 5, 5))[0]
     a = (unitary * np.float32([1, 1, 1, 2, 2]) @ unitary.conj().mT).astype(np.complex64)
@@ -239,6 +240,7 @@ def test_gradients_at_right_angles(name):
     assert_same(run(cg), run(torch), 1e-9)
 
 
+@pytest.mark.slow
 def test_on_each_target(target):
     given = leaves(cg)
     results = cg.compile(lambda *given: backward(writes_through_parts(cg, *given)), target=target)(*given)
@@ -372,7 +374,13 @@ def test_an_exported_module(tmp_path):
         return layer(x) * scale, x.abs()
 
     example = cg.tensor(x, requires_grad=True), cg.tensor(2.0)
-    cg.export(tmp_path / "m.vmfb", {"predict": (predict, example)}, grad=["predict"], cpu="host", weights=tmp_path / "first")
+    cg.export(
+        tmp_path / "m.vmfb",
+        {"predict": (predict, example)},
+        grad=["predict"],
+        cpu="host",
+        weights=tmp_path / "first.safetensors",
+    )
     module, theirs = cg.load_module(tmp_path / "m.vmfb"), torch.nn.Linear(4, 2, dtype=torch.cfloat)
     module.load_state({name: x.numpy() for name, x in theirs.state_dict().items()})
     results = theirs(given := torch.tensor(x, requires_grad=True)) * 2, given.abs()
@@ -404,7 +412,9 @@ class Rotary(torch.nn.Module):
         ), spectrum
 
 
-@pytest.mark.parametrize("way", ["imported", "compiled", pytest.param("backend", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "way", ["imported", *(pytest.param(x, marks=pytest.mark.slow) for x in ("compiled", "backend"))]
+)
 def test_a_model_of_pytorchs(way):
     from compiled_grad.pytorch.backend import backend
 

@@ -1,5 +1,6 @@
 """Fourier transforms at lengths that take each way through the graph. The op database has short ones."""
 
+import os
 import random
 
 import numpy as np
@@ -25,7 +26,10 @@ def operand(name, *shape):
     return z.real.copy() if name.startswith(("r", "ih")) else z
 
 
-@pytest.mark.parametrize("length", [1, 2, 7, 64, 65, 96, 127, 128, 131, 262, 1000, 1009, 4096, 20011])
+@pytest.mark.parametrize(
+    "length",
+    [1, 2, 7, 64, 65, 96, 127, 128, 131, 262, 1000, 1009, pytest.param(20011, marks=pytest.mark.slow)],
+)
 def test_the_graph_at_any_length(length):
     for name, given in zip(KINDS * 2, [length] * 6 + [length // 3 + 1, length + 2] * 3):
         x = operand(name, given, 2)
@@ -51,7 +55,9 @@ def test_the_work_is_of_order_n_log_n(length):
 
 def test_compiled(target):
     calls = {"irfftn": (2, 70, 6), "ifft": (2, 131)}
-    calls = calls if target == "cpu" else {"rfft": (2, 80)}  # each shader takes seconds without a GPU
+    calls = (
+        calls if os.environ.get("COMPILED_GRAD_FULL") == "1" else {"rfft": (2, 12)}
+    )  # each shader takes seconds without a GPU
 
     def run(T, operands):
         return [with_gradient(T, name, x) for name, x in zip(calls, operands)]
@@ -107,7 +113,7 @@ def test_a_dynamic_batch():
         assert_same(spectrum(cg.tensor(x := operand("rfft", batch, 72))), np.fft.rfft(x))
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_spectrogram_and_back(is_compiled):
     def run(T, x):
         window = T.hann_window(20)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...ops.registry import FUNCTIONS
 from ...core.tensor import Tensor
 from ...ops.complexes.products import expanded
 from ...ops.complexes.rules import parts
 from ...ops.gate import on_complex, on_reals, takes_complex
 from ...ops.pairs import joined
 from ...ops.products import same_dtype
+from ...ops.registry import FUNCTIONS
 
 
 def add_rules(functions: dict[str, Any]) -> None:
