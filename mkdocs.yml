@@ -27,6 +27,7 @@ nav:
   - ops.md
   - targets.md
   - deployment.md
+  - libraries.md
   - command-line.md
   - text-form.md
   - limits.md
