@@ -206,6 +206,7 @@ def test_equal_eigenvalues_get_independent_vectors(is_compiled):
     assert_same([vectors * values[:, None] @ vectors.conj().mT, det], [a, np.linalg.det(a + 1j)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eigh", "eig", "slogdet", "svdvals", "cholesky"])
 def test_second_derivatives_of_linear_algebra(name):
     def decompose(z):
