@@ -9,11 +9,14 @@ from ...ops.complexes.rules import parts
 from ...ops.gate import on_complex, on_reals, takes_complex
 from ...ops.pairs import joined
 from ...ops.products import same_dtype
+from ...ops.registry import FUNCTIONS
 
 
 def add_rules(functions: dict[str, Any]) -> None:
-    for name in ("linear", "tanh", "sigmoid", "normalize", "l1_loss", "pairwise_distance"):
+    for name in ("linear", "normalize", "l1_loss", "pairwise_distance"):
         takes_complex(functions[name])
+    for name in ("tanh", "sigmoid"):
+        on_complex(functions[name])(FUNCTIONS[name])
     for rank in (1, 2, 3):
         for name in (f"conv{rank}d", f"conv_transpose{rank}d"):
             on_complex(functions[name])(_convolving(on_reals(functions[name])))
