@@ -4,6 +4,7 @@ from functools import cache
 
 from ..target import Target
 from .attention import attention_kernels
+from .fourier import fourier_kernel
 from .quantized import QUANTIZED_PRODUCT
 from .small_matrices import small_matrix_kernels
 from .triangles import triangle_kernels
@@ -16,6 +17,7 @@ def with_kernels(target: Target) -> Target:
             *attention_kernels(target),
             *small_matrix_kernels(target),
             *triangle_kernels(target),
+            fourier_kernel(target),
             QUANTIZED_PRODUCT,
         )
     )
