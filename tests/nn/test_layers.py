@@ -293,6 +293,17 @@ def test_clipping(options):
     assert_same(clipped(cg, ours(gradients)), clipped(torch, gradients))
 
 
+@pytest.mark.parametrize("dtype", [cg.float32, cg.float64, cg.bfloat16])
+def test_clipping_keeps_the_dtype_and_what_a_pending_backward_saved(dtype):
+    weight, x = (cg.ones(2, 2, dtype=dtype, requires_grad=True) for _ in range(2))
+    weight.grad = cg.tensor([[0, 3], [4, 0]], dtype=dtype).T
+    loss = (x * weight.grad).sum()
+    norm = nn.utils.clip_grad_norm_(weight, 2.5)
+    assert (norm.item(), norm.dtype) == (5, cg.promote_types(dtype, cg.float32))
+    np.testing.assert_allclose(weight.grad.float(), [[0, 2], [1.5, 0]], 1e-6)
+    assert cg.autograd.grad(loss, x)[0].tolist() == [[0, 4], [3, 0]]
+
+
 @pytest.mark.parametrize("layer, shared", [(nn.Dropout, ()), (nn.Dropout1d, (2,)), (nn.Dropout2d, (2, 3))])
 def test_dropout(layer, shared):
     x = cg.ones((40, 50) + (3,) * len(shared), requires_grad=True)

@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from ...autograd.modes import no_grad
-from ...core.tensor import Tensor, read
+from ...core.state import State
+from ...core.tensor import Tensor, any_state, read
+from ...ir.context import context, here
+from ...ir.eager.blocks import runs_on_arrays
 from ...ir.eager.checks import require_none
-from ...ops.creation import zeros
+from ...ir.types import Array
+from ...ops.creation import tensor, zeros
 from ...ops.joining import cat, stack
 from ...ops.promotion import working
 
@@ -17,7 +23,20 @@ def _listed(tensors: Tensors) -> list[Tensor]:
 
 
 def _gradients(parameters: Tensors) -> list[Tensor]:
-    return [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
+    return [gradient for parameter in _listed(parameters) if (gradient := parameter.grad) is not None]
+
+
+def _plain_states(tensors: list[Tensor]) -> list[State]:
+    """Theirs, if NumPy can work on all in one dtype: an op costs more than a small tensor's arithmetic."""
+    states = list(map(any_state, tensors))
+    is_plain = set(map(type, tensors)) == {Tensor} and all(
+        runs_on_arrays(x.variable.storage) and not (x.is_complex or x.variable.links) for x in states
+    )
+    return states if is_plain and len({x.type.dtype for x in states}) == 1 and not context.anomalies else []
+
+
+def _array(state: State) -> Array:
+    return state.variable.storage.view(state.layout)  # type: ignore[no-any-return]
 
 
 def clip_grad_norm_(
@@ -38,9 +57,13 @@ def get_total_norm(
     tensors: Tensors, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
 ) -> Tensor:
     """The norm of all their elements."""
-    with no_grad():
-        norms = [tensor.norm(float(norm_type), dtype=working(tensor.dtype)) for tensor in _listed(tensors)]
-        total: Tensor = stack(norms).norm(float(norm_type)) if norms else zeros(())
+    tensors = _listed(tensors)
+    with no_grad(), np.errstate(all="ignore"):
+        if norm_type == 2 and (states := _plain_states(tensors)):
+            total = tensor(np.sqrt(np.sum([np.square(_array(x)).sum() for x in states])))
+        else:
+            norms = [x.norm(float(norm_type), dtype=working(x.dtype)) for x in tensors]
+            total = stack(norms).norm(float(norm_type)) if norms else zeros(())
     if error_if_nonfinite:
         require_none(read(~total.isfinite()), "the gradients' norm is not finite, so it cannot be clipped")
     return total
@@ -50,10 +73,20 @@ def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """`clip_grad_norm_`, given the norm that the gradients have."""
-    with no_grad():
-        factor = (max_norm / (total_norm + 1e-6)).clamp(max=1)
-        for gradient in _gradients(parameters):
+    with no_grad(), np.errstate(all="ignore"):
+        factor, gradients = (max_norm / (total_norm + 1e-6)).clamp(max=1), _gradients(parameters)
+        if factor.ndim == 0 and (states := _plain_states([factor, *gradients])):
+            return _scale_arrays(states[1:], _array(states[0]))
+        for gradient in gradients:
             gradient.mul_(factor)
+
+
+def _scale_arrays(states: list[State], factor: Array) -> None:
+    writer = here()
+    for state in states:
+        state.prepare_write()
+        state.variable.storage.evict(state.layout, writer)
+        np.multiply(array := _array(state), factor, out=array)
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
