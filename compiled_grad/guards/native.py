@@ -114,7 +114,13 @@ def _cached(cache: Any) -> list[Any]:
 
 def addresses(items: tuple[Any, ...]) -> bytes:
     """Equal for two tuples just if they hold the very same objects, and much quicker to compare."""
-    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * _POINTER)
+    return _memory(len(items) * _POINTER).from_address(id(items) + tuple.__basicsize__).raw
+
+
+@functools.lru_cache(maxsize=1 << 8)
+def _memory(nbytes: int) -> type[ctypes.Array[ctypes.c_char]]:
+    """To read through this is quicker than `string_at`, which is a foreign call."""
+    return ctypes.c_char * nbytes
 
 
 def elements(item: Any) -> Any:

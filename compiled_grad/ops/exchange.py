@@ -1,5 +1,6 @@
 """Values out to Python and NumPy, and arrays in."""
 
+import math
 import sys
 import weakref
 from types import FrameType
@@ -97,14 +98,14 @@ def from_numpy(ndarray: Array) -> Tensor:
         value.trail = trail
         return wrap(value)
     root = _allocation(ndarray)
-    start = _key(ndarray, dtype)[0] - _key(root, dtype)[0]
-    aligned = not any(step % dtype.itemsize for step in (start, root.nbytes, *ndarray.strides))
+    start = 0 if root is ndarray else _key(ndarray, dtype)[0] - _key(root, dtype)[0]
+    aligned = math.gcd(start, root.nbytes, *ndarray.strides) % dtype.itemsize == 0
     if not (aligned and ndarray.size and ndarray.flags.writeable and ndarray.dtype.isnative):
         root = ndarray = np.array(ndarray, dtype.numpy, order="C")
         start = 0
-    if (storage := _shared.get(_key(root, dtype))) is None or not root.size:
+    if (storage := _shared.get(key := _key(root, dtype))) is None or not root.size:
         memory = np.asarray(root).ravel("K").view(dtype.numpy)
-        storage = _shared[_key(root, dtype)] = Storage(memory, Type(memory.shape, dtype))
+        storage = _shared[key] = Storage(memory, Type(memory.shape, dtype))
         storage.owned = storage.shared = True
     strides = tuple(stride // dtype.itemsize for stride in ndarray.strides)
     layout = contiguous(ndarray.shape) if ndarray.flags.c_contiguous else Layout(ndarray.shape, strides)
