@@ -27,7 +27,8 @@ from .point import Frame
 from .sweeps import choose_vectors, sweep
 from .vectors import Memory, Vectors
 
-_MOST_POINTS, _MOST_PRODUCT_POINTS = 1 << 10, 1 << 12  # of a kernel. A larger one is worth tiles or threads.
+# A kernel's points, and its ops at all of them. A larger one is worth tiles or threads.
+_MOST_POINTS, _MOST_WORK = 1 << 12, 1 << 17
 _MOST_OPS = 8_000  # in all, or the loop takes long to compile. Unrolling may add as many.
 _MOST_UNROLLED = 512  # ops of one kernel
 _MOST_LOCALS, _LARGEST_LOCAL = 256, 32  # buffers on the stack, and the elements of each
@@ -191,5 +192,4 @@ def _is_small(kernel: Graph) -> bool:
     nest = None if call_in(kernel) or callback_in(kernel) else Nest(kernel)
     if nest is None or symbols(nest.shape):
         return False
-    is_product = any(node.op == "contract" for node in nest.reductions)
-    return nest.points <= (_MOST_PRODUCT_POINTS if is_product else _MOST_POINTS)
+    return nest.points <= _MOST_POINTS and nest.points * nest.ops <= _MOST_WORK
