@@ -94,20 +94,24 @@ def _vectors(x: Value, like: Value) -> Tensor:
     return wrap(x.reshape((*x.shape[:-2], x.shape[-2] * x.shape[-1])), None, like.storage.device)
 
 
-def _lu(A: Tensor, name: str, pivot: bool) -> tuple[Value, Value, Value]:
+def factorable(A: Tensor, name: str, pivot: bool) -> Value:
     if not pivot:
         raise UnsupportedError(f"{name} always pivots")
-    return factorizations.lu(matrices(A, name, square=False))
+    return matrices(A, name, square=False)
+
+
+def zero_pivot(is_zero: Value, is_checked: bool) -> Tensor:
+    if is_checked:
+        require_none(is_zero, "a pivot of the LU factorization is 0, so solving with it would divide by zero")
+    return first_failure(is_zero)
 
 
 def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> LUFactorEx:
     """Like `lu_factor`, but a pivot of 0 is reported and no error."""
-    factors, pivots, _ = _lu(A, "lu_factor", pivot)
+    factors, pivots, _ = factorizations.lu(factorable(A, "lu_factor", pivot))
     is_zero = eq(diagonal_of(rows_of(factors.with_step(None), 0, pivots.shape[-2])), 0)
-    if check_errors:
-        require_none(is_zero, "a pivot of the LU factorization is 0, so solving with it would divide by zero")
     return LUFactorEx(
-        by_columns(factors), _vectors((pivots + 1).cast(int32), factors), first_failure(is_zero)
+        by_columns(factors), _vectors((pivots + 1).cast(int32), factors), zero_pivot(is_zero, check_errors)
     )
 
 
@@ -128,11 +132,11 @@ def _permutation(order: Value, like: Value) -> Tensor:
 
 def lu(A: Tensor, *, pivot: bool = True) -> PLU:
     """A permutation P, a lower triangular L with ones on its diagonal, and an upper U: `P @ L @ U == A`."""
-    factors, _, order = _lu(A, "lu", pivot)
+    factors, _, order = factorizations.lu(factorable(A, "lu", pivot))
     return PLU(_permutation(order, factors), *_triangles(factors))
 
 
-def _order(factors: Value, pivots: Tensor) -> Value:
+def pivoted_rows(factors: Value, pivots: Tensor) -> Value:
     rows, size = factors.shape[-2], min(map(int, factors.shape[-2:]))
     if pivots.dtype is not int32 or pivots.shape != (*factors.shape[:-2], size):
         raise ProgramError(
@@ -149,14 +153,14 @@ def lu_unpack(
 ) -> PLU:
     """The three matrices of `linalg.lu`, from the results of `linalg.lu_factor`."""
     factors, nothing = matrices(LU_data, "lu_unpack", square=False), LU_data.new_empty
-    permutation = _permutation(_order(factors, LU_pivots), factors) if unpack_pivots else nothing(0)
+    permutation = _permutation(pivoted_rows(factors, LU_pivots), factors) if unpack_pivots else nothing(0)
     return PLU(permutation, *_triangles(factors) if unpack_data else (nothing(0), nothing(0)))
 
 
 def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
     """Like `solve`, given the results of `lu_factor`. With `adjoint`, for the transposed matrix."""
     same_dtype("lu_solve", LU, B)
-    order = _order(matrices(LU, "lu_solve"), pivots)
+    order = pivoted_rows(matrices(LU, "lu_solve"), pivots)
     factors, b = as_system(read(LU), read(B), left)
     order = order.expand((*factors.shape[:-1], 1))
     if left != adjoint:
@@ -265,6 +269,14 @@ def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     return pinv(input, rcond)
 
 
+def has_vectors(A: Tensor, B: Tensor) -> bool:
+    """Whether the right-hand sides of `lstsq` are vectors, or else matrices."""
+    is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
+    if B.ndim + is_vector != A.ndim or B.shape[is_vector - 2] != A.shape[-2]:
+        raise ProgramError(f"shapes {tuple(A.shape)} and {tuple(B.shape)} do not make a system AX = B")
+    return is_vector
+
+
 @autocasting(SINGLE_ON_CPU)
 def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> LeastSquares:
     """The shortest X that brings `A @ X` nearest to `B`. Every driver uses the singular values."""
@@ -272,10 +284,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     if (driver := (driver or "gelsy").lower()) not in ("gels", "gelsy", "gelsd", "gelss"):
         raise ProgramError(f'the driver must be "gels", "gelsy", "gelsd" or "gelss", not {driver!r}')
     a, b = matrices(A, "lstsq", square=False), read(B)
-    is_vector = len(b.shape) == 1 or b.shape == a.shape[:-1]
-    b = b.reshape((*b.shape, 1)) if is_vector else b
-    if len(b.shape) != len(a.shape) or b.shape[-2] != a.shape[-2]:
-        raise ProgramError(f"shapes {a.shape} and {tuple(B.shape)} do not make a system AX = B")
+    b = b.reshape((*b.shape, 1)) if (is_vector := has_vectors(A, B)) else b
     a = a.expand(broadcast_shapes(a.shape[:-2], b.shape[:-2]) + a.shape[-2:])
     left, values, right = spectra.svd(a.with_step(None))
     is_kept = _is_significant(a, values, None, 0 if driver == "gels" else rcond)

@@ -35,6 +35,7 @@ from .factorizations import (
     with_unit_diagonal,
 )
 from .floats import negated_where, sign
+from .gate import gated
 from .gathering import pick
 from .iteration import anywhere, for_each
 from .joining import cat, concatenate
@@ -310,13 +311,17 @@ def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     return cholesky_solve(wrap(identity(input.shape[-1], input.shape[-1], input.dtype)), input, upper)
 
 
+def width_of_q(A: Tensor, mode: str) -> int:
+    if mode not in ("reduced", "complete", "r"):
+        raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
+    return A.shape[-2] if mode == "complete" else min(A.shape[-2:])
+
+
 @autocasting(SINGLE_ON_CPU)
 def qr(A: Tensor, mode: str = "reduced") -> QR:
     """Q with orthonormal columns and an upper triangular R, whose product is the matrix."""
-    if mode not in ("reduced", "complete", "r"):
-        raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
     a = matrices(A, "qr", square=False)
-    q, r = factorizations.householder(a, width=A.shape[-2] if mode == "complete" else min(A.shape[-2:]))
+    q, r = factorizations.householder(a, width=width_of_q(A, mode))
     return QR(A.new_empty(0) if mode == "r" else by_columns(q, a.storage.device), by_columns(r))
 
 
@@ -394,7 +399,7 @@ def tensorinv(A: Tensor, ind: int = 2) -> Tensor:
     """The inverse under `tensordot` over `ind` dimensions."""
     if ind < 1 or (size := math.prod(A.shape[:ind])) != math.prod(A.shape[ind:]):
         raise ProgramError(f"tensorinv cannot part shape {tuple(A.shape)} at {ind} into a square matrix")
-    return inv(A.reshape(size, size)).reshape(A.shape[ind:] + A.shape[:ind])
+    return A.reshape(size, size).inverse().reshape(A.shape[ind:] + A.shape[:ind])
 
 
 @autocasting(SINGLE_ON_CPU)
@@ -403,7 +408,7 @@ def tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tens
     A = views.movedim(A, tuple(dims), tuple(range(-len(dims), 0))) if dims else A
     if (size := math.prod(A.shape[B.ndim :])) != B.numel() or A.numel() != size * size:
         raise ProgramError(f"shapes {tuple(A.shape)} and {tuple(B.shape)} do not make a square system")
-    return solve(A.reshape(size, size), B.reshape(size)).reshape(A.shape[B.ndim :])
+    return gated(solve)(A.reshape(size, size), B.reshape(size)).reshape(A.shape[B.ndim :])
 
 
 def vander(x: Tensor, *, N: int | None = None) -> Tensor:

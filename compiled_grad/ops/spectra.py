@@ -107,7 +107,9 @@ def _eigenpairs(a: Value) -> tuple[Value, Value]:
     def pairs(x: Value) -> list[Value]:
         first, second = _halves(_diagonal(x, 0))
         tolerance = (absolute(first) + absolute(second) + 1 / size) * (eps / 2)
-        return [first, second, _diagonal(x, first.shape[-2]), tolerance]
+        # Rounding leaves the two triangles unequal, and no rotation removes their difference.
+        above, below = (_diagonal(y, first.shape[-2]) for y in (x, transposed(x)))
+        return [first, second, (above + below) * 0.5, tolerance]
 
     even, unit = size + size % 2, _unit(a)
     x, turned = _converged(enlarged(a / unit, even, even), pairs, is_two_sided=True)

@@ -79,7 +79,7 @@ CALLS = {
     **{f"nn.functional.fractional_max_pool{rank}d": partial(_fractional, rank) for rank in (2, 3)},
     **{name: partial(_without_signs, name) for name in ("linalg.eigh", "linalg.svd", "svd")},
     **{f"linalg.{name}": partial(_by_eigenvalue, name) for name in ("eig", "eigvals")},
-    **{name: partial(_of_hermitian, name) for name in ("linalg.cholesky", "linalg.cholesky_ex")},
+    **{name: partial(_of_hermitian, name) for name in ("cholesky", "linalg.cholesky", "linalg.cholesky_ex")},
     "linalg.pinv.hermitian": partial(_of_hermitian, "linalg.pinv"),
     "linalg.pinv.singular": lambda library: lambda a, b: library.linalg.pinv(a @ b.mT),
     "special.polygamma.special_polygamma_n_0": lambda library: lambda x, n: library.special.polygamma(n, x),

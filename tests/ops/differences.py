@@ -220,7 +220,9 @@ DIFFERENCES = [
     Difference(
         Relaxed.STRIDES,
         "cholesky_solve linalg.cholesky linalg.cholesky_ex linalg.eigh linalg.inv linalg.inv_ex linalg.pinv "
-        "linalg.matrix_power linalg.solve linalg.solve_ex linalg.solve_triangular pinverse",
+        "linalg.matrix_power linalg.solve linalg.solve_ex linalg.solve_triangular pinverse "
+        "cholesky cholesky_inverse lu qr svd triangular_solve linalg.lu linalg.lu_factor linalg.lu_factor_ex "
+        "linalg.qr linalg.svd",
         "Complex matrices need not lie in memory by columns.",
         lambda case: case.dtype.is_complex,
     ),
@@ -285,11 +287,9 @@ DIFFERENCES = [
 
 # PyTorch takes complex numbers in these, and this library refuses them.
 WITHOUT_COMPLEX = """
-cholesky_inverse corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp logspace logsumexp lu_solve
-lu_unpack nonzero_static softmax svd linalg.cond linalg.householder_product linalg.lstsq linalg.lu
-linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.qr linalg.svd linalg.tensorinv linalg.tensorsolve
+corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp logspace logsumexp nonzero_static softmax
 F.channel_shuffle F.feature_alpha_dropout F.pixel_shuffle F.pixel_unshuffle F.rms_norm F.silu F.softmin
-F.softsign F.tanhshrink F.triplet_margin_loss F.unfold cholesky geqrf lu ormqr qr triangular_solve
+F.softsign F.tanhshrink F.triplet_margin_loss F.unfold geqrf ormqr linalg.householder_product
 linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
 """
 

@@ -1,68 +1,52 @@
-"""Complex linear algebra, mostly by real matrices of twice the size, with a 2 x 2 block for each number."""
+"""Complex linear algebra, mostly by the real blocks."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 from ...core.tensor import Tensor
 from ...ir.errors import ProgramError
 from .. import decompositions, linalg
-from ..floats import finfo
 from ..gate import on_complex, takes_complex
-from ..joining import stack
+from ..lapack import TriangularSolution
 from ..pairs import joined
 from ..products import same_dtype
-from . import spectra
+from . import factorizations, spectra
+from .blocks import (
+    as_blocks,
+    as_columns,
+    as_system,
+    from_blocks,
+    from_columns,
+    halved,
+    hermitian_blocks,
+    solve_triangular,
+)
 from .rules import as_they_are, rule
 
-for _function in ("vector_norm", "vecdot", "cross", "diagonal", "multi_dot", "vander"):
+for _function in (
+    "vector_norm",
+    "vecdot",
+    "cross",
+    "diagonal",
+    "multi_dot",
+    "vander",
+    "tensorinv",
+    "tensorsolve",
+):
     takes_complex(getattr(linalg, _function))
 as_they_are("renorm")
-
-
-def _columns(x: Tensor) -> Tensor:
-    """Each row as two: its real parts, and its imaginary ones."""
-    return stack([x.real, x.imag], -2).flatten(-3, -2)
-
-
-def _blocks(a: Tensor, name: str, square: bool = True) -> Tensor:
-    linalg.matrices(a.real, name, square)
-    return stack([_columns(a), _columns(joined(-a.imag, a.real))], -1).flatten(-2)
-
-
-def _hermitian_blocks(a: Tensor, name: str) -> Tensor:
-    """For what reads only the lower triangle, and of the diagonal only the real parts."""
-    linalg.matrices(a.real, name)
-    return _blocks(joined(a.real, a.imag - a.imag.diagonal(0, -2, -1).diag_embed()), name)
-
-
-def _from_columns(x: Tensor) -> Tensor:
-    return joined(x[..., ::2, :], x[..., 1::2, :])
-
-
-def _from_blocks(a: Tensor) -> Tensor:
-    return _from_columns(a[..., ::2])
-
-
-def _halved(info: Tensor) -> Tensor:
-    return (info + 1) // 2
 
 
 @on_complex(linalg.solve_ex)
 def _solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> linalg.SolveEx:
     same_dtype("solve", A, B)
     is_vector = left and (B.ndim == 1 or B.shape == A.shape[:-1])
-    a, b = _system(A, B[..., None] if is_vector else B, left)
+    a, b = as_system(A, B[..., None] if is_vector else B, left)
     x, info = linalg.solve_ex(
-        _blocks(a, "solve"), _columns(b)[(None,) * (a.ndim - b.ndim)], check_errors=check_errors
+        as_blocks(a, "solve"), as_columns(b)[(None,) * (a.ndim - b.ndim)], check_errors=check_errors
     )
-    x = _from_columns(x)
-    return linalg.SolveEx(x[..., 0] if is_vector else x if left else x.mT, _halved(info))
-
-
-def _system(a: Tensor, b: Tensor, left: bool) -> tuple[Tensor, Tensor]:
-    """As `a @ x = b`."""
-    linalg.as_system(linalg.matrices(a.real, "solve"), linalg.matrices(b.real, "solve", False), left)
-    return (a, b) if left else (a.mT, b.mT)
+    x = from_columns(x)
+    return linalg.SolveEx(x[..., 0] if is_vector else x if left else x.mT, halved(info))
 
 
 @on_complex(linalg.solve)
@@ -70,23 +54,10 @@ def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     return _solve_ex(A, B, left=left, check_errors=True).result
 
 
-@on_complex(linalg.solve_triangular)
-def _solve_triangular(
-    A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Tensor:
-    """The blocks make a triangle only if the diagonal is real, so each row is divided by its pivot."""
-    same_dtype("solve_triangular", A, B)
-    (a, b), is_upper = _system(A, B, left), upper == left
-    rest, pivots = a.triu(1) if is_upper else a.tril(-1), a.diagonal(0, -2, -1)[..., None]
-    rest, b = (rest, b) if unitriangular else (rest / pivots, b / pivots)
-    x = linalg.solve_triangular(_blocks(rest, "solve"), _columns(b), upper=is_upper, unitriangular=True)
-    return _from_columns(x) if left else _from_columns(x).mT
-
-
 @on_complex(linalg.inv_ex)
 def _inv_ex(A: Tensor, *, check_errors: bool = False) -> linalg.InvEx:
-    inverse, info = linalg.inv_ex(_blocks(A, "inv"), check_errors=check_errors)
-    return linalg.InvEx(_from_blocks(inverse), _halved(info))
+    inverse, info = linalg.inv_ex(as_blocks(A, "inv"), check_errors=check_errors)
+    return linalg.InvEx(from_blocks(inverse), halved(info))
 
 
 @on_complex(linalg.inv)
@@ -96,10 +67,10 @@ def _inv(A: Tensor) -> Tensor:
 
 @on_complex(linalg.cholesky_ex)
 def _cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> linalg.CholeskyEx:
-    blocks = _hermitian_blocks(A.mH if upper else A, "cholesky")
+    blocks = hermitian_blocks(A.mH if upper else A, "cholesky")
     factor, info = linalg.cholesky_ex(blocks, check_errors=check_errors)
     lower = joined(factor[..., ::2, ::2], factor[..., 1::2, ::2].tril(-1))
-    return linalg.CholeskyEx(lower.mH if upper else lower, _halved(info))
+    return linalg.CholeskyEx(lower.mH if upper else lower, halved(info))
 
 
 @on_complex(linalg.cholesky)
@@ -110,50 +81,40 @@ def _cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 @rule("cholesky_solve")
 def _cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     lower = input2.mH if upper else input2
-    return _solve_triangular(lower.mH, _solve_triangular(lower, input, upper=False), upper=True)
+    return solve_triangular(lower.mH, solve_triangular(lower, input, upper=False), upper=True)
+
+
+@rule("cholesky_inverse")
+def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    inverse = _inv(input.triu().mH if upper else input.tril())
+    return inverse.mH @ inverse
+
+
+@rule("triangular_solve")
+def _triangular_solve(
+    input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> TriangularSolution:
+    x = solve_triangular(
+        A.mT if transpose else A, input, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return TriangularSolution(x, A.expand(*x.shape[:-2], -1, -1).clone())
+
+
+@on_complex(linalg.qr)
+def _qr(A: Tensor, mode: str = "reduced") -> linalg.QR:
+    linalg.matrices(A.real, "qr", square=False)
+    q, r = factorizations.qr(A, linalg.width_of_q(A, mode))
+    return linalg.QR(A.new_empty(0) if mode == "r" else q, r)
 
 
 @on_complex(linalg.matrix_exp)
 def _matrix_exp(A: Tensor) -> Tensor:
-    return _from_blocks(linalg.matrix_exp(_blocks(A, "matrix_exp")))
+    return from_blocks(linalg.matrix_exp(as_blocks(A, "matrix_exp")))
 
 
 @on_complex(linalg.matrix_power)
 def _matrix_power(A: Tensor, n: int) -> Tensor:
-    return _from_blocks(linalg.matrix_power(_blocks(A, "matrix_power"), n))
-
-
-@on_complex(decompositions.svdvals)
-def _svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
-    """Those of the blocks come twice, and so have no second derivative. These come with their negatives."""
-    *batch, rows, columns = linalg.matrices(A.real, "svdvals", square=False).shape
-    lower = A.new_zeros(*batch, rows + columns, rows + columns)
-    lower[..., columns:, :columns] = A
-    return _eigh(lower + lower.mH).eigenvalues.flip(-1)[..., : min(A.shape[-2:])].abs()
-
-
-def _by_rank(
-    compute: Callable[..., Tensor], A: Tensor, limit: Any, hermitian: bool, atol: Any, rtol: Any
-) -> Tensor:
-    """The default tolerance grows with the size, which must not count twice."""
-    blocks = _hermitian_blocks(A, compute.__name__) if hermitian else _blocks(A, compute.__name__, False)
-    if limit is atol is rtol is None:
-        rtol = finfo(A.dtype).eps * max(A.shape[-2:])
-    return compute(blocks, limit, hermitian, atol=atol, rtol=rtol)
-
-
-@on_complex(decompositions.pinv)
-def _pinv(
-    A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
-) -> Tensor:
-    return _from_blocks(_by_rank(decompositions.pinv, A, rcond, hermitian, atol, rtol))
-
-
-@on_complex(decompositions.matrix_rank)
-def _matrix_rank(
-    A: Tensor, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
-) -> Tensor:
-    return _halved(_by_rank(decompositions.matrix_rank, A, tol, hermitian, atol, rtol))
+    return from_blocks(linalg.matrix_power(as_blocks(A, "matrix_power"), n))
 
 
 @on_complex(linalg.matrix_norm)
@@ -164,7 +125,7 @@ def _matrix_norm(
         raise ProgramError(f"the norm of {A.dtype.name} numbers cannot be computed in {dtype.name}")
     if ord not in ("nuc", 2, -2):
         return linalg.matrix_norm(A.to(dtype).abs(), ord, dim, keepdim)
-    values = _svdvals(A.to(dtype).movedim(dim, (-2, -1)))
+    values = spectra.svd(A.to(dtype).movedim(dim, (-2, -1)))[1]
     result = (
         values.sum(-1) if ord == "nuc" or 0 in A.shape else values.amax(-1) if ord == 2 else values.amin(-1)
     )
@@ -180,6 +141,19 @@ def _norm(A: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *,
     return linalg.norm(A.to(dtype).abs(), ord, dim, keepdim)
 
 
+@on_complex(decompositions.cond)
+def _cond(A: Tensor, p: Any = None) -> Tensor:
+    linalg.matrices(A.real, "cond", square=p not in (None, 2, -2))
+    if 0 in A.shape[-2:]:
+        return A.real.new_zeros(A.shape[:-2])
+    if p in (None, 2, -2):
+        values = spectra.svd(A)[1]
+        return values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
+    inverse, info = _inv_ex(A)
+    inverse = inverse.where((info == 0)[..., None, None], 0)
+    return (_matrix_norm(A, p) * _matrix_norm(inverse, p)).where(info == 0, math.inf)
+
+
 @on_complex(linalg.det)
 def _det(A: Tensor) -> Tensor:
     return spectra.determinant(A, _inv)
@@ -190,22 +164,6 @@ def _slogdet(A: Tensor) -> linalg.SignedLog:
     logarithm = spectra.log_determinant(A, _inv)
     sign = joined(logarithm.imag.cos(), logarithm.imag.sin())
     return linalg.SignedLog(sign.masked_fill(logarithm.real.isneginf(), 0), logarithm.real.clone())
-
-
-def _lower(A: Tensor, UPLO: str) -> Tensor:
-    if UPLO.upper() not in ("L", "U"):
-        raise ProgramError(f'UPLO must be "L" or "U", not {UPLO!r}')
-    return A if UPLO.upper() == "L" else A.mH
-
-
-@on_complex(decompositions.eigh)
-def _eigh(A: Tensor, UPLO: str = "L") -> decompositions.Eigh:
-    a = _lower(A, UPLO)
-    values, vectors = decompositions.eigh(_hermitian_blocks(a.detach(), "eigh"))
-    return decompositions.Eigh(*spectra.eigh(a, values, _from_columns(vectors)))
-
-
-on_complex(decompositions.eigvalsh)(lambda A, UPLO="L": _eigh(A, UPLO).eigenvalues)
 
 
 @takes_complex
@@ -222,5 +180,6 @@ def eigvals(A: Tensor) -> Tensor:
 
 
 rule("inverse")(lambda input: _inv(input))
-rule("pinverse")(lambda input, rcond=1e-15: _pinv(input, rcond))
 rule("logdet")(lambda input: (found := _slogdet(input)).sign.log() + found.logabsdet)
+rule("cholesky")(lambda input, upper=False: _cholesky(input, upper=upper))
+rule("qr")(lambda input, some=True: _qr(input, "reduced" if some else "complete"))

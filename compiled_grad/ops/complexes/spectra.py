@@ -1,4 +1,4 @@
-"""Determinants and eigenvectors of complex matrices, which their real blocks do not give."""
+"""Determinants, eigenvectors and singular vectors, which the real blocks do not give."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,22 +8,32 @@ import numpy as np
 from ...core.tensor import Tensor, any_state, paired, read, wrap
 from ...ir.context import context
 from ...ir.eager.checks import require_none
-from ...ir.eager.value import Value, full, with_derivative
+from ...ir.eager.value import Value, full
 from ...ir.errors import UnsupportedError
-from ...ir.primitives.elementwise import absolute, eq, rem, sqrt, where
+from ...ir.primitives.elementwise import absolute, eq, rem, scale, sqrt, where
 from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import amax, amin
 from ...ir.sizes import Size
-from ...ir.types import bool_, int64
+from ...ir.types import Array, bool_, int64
+from .. import decompositions, linalg
 from ..creation import eye, tensor
 from ..exchange import array_of
-from ..factorizations import matrix_axes, row_numbers
+from ..factorizations import matrix_axes, row_numbers, with_lapack
 from ..floats import negated_where
 from ..gathering import pick
 from ..iteration import for_each
 from ..joining import cat
 from ..linalg import matrices
 from ..pairs import joined
+from .blocks import (
+    as_blocks,
+    from_blocks,
+    from_columns,
+    hermitian_blocks,
+    solve_triangular,
+    with_rule,
+)
+from .factorizations import qr
 
 
 class Eig(NamedTuple):
@@ -31,17 +41,6 @@ class Eig(NamedTuple):
 
     eigenvalues: Tensor
     eigenvectors: Tensor
-
-
-def _with_rule(name: str, result: Tensor, operand: Tensor, rule: Callable[..., Tensor]) -> Tensor:
-    """`with_derivative` for complex tensors. The rule gets the cotangent, the operand and the result."""
-
-    def backward(g: Value, x: Value, out: Value) -> Value:
-        return any_state(rule(*(paired(wrap(pairs)) for pairs in (g, x, out)))).read()
-
-    return paired(
-        wrap(with_derivative(name, any_state(result).read(), [any_state(operand).read()], backward))
-    )
 
 
 def _first_largest(sizes: Value, positions: Value, axis: int) -> Value:
@@ -73,13 +72,13 @@ def _pivots(A: Tensor) -> Tensor:
 
 def determinant(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
     product = _pivots(A).prod(-1)
-    return _with_rule("det", product, A, lambda g, x, out: (g * out.conj())[..., None, None] * inv(x).mH)
+    return with_rule("det", product, A, lambda g, x, out: (g * out.conj())[..., None, None] * inv(x).mH)
 
 
 def log_determinant(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
     """On any branch."""
     total = _pivots(A).log().sum(-1)
-    return _with_rule("slogdet", total, A, lambda g, x, out: g[..., None, None] * inv(x).mH)
+    return with_rule("slogdet", total, A, lambda g, x, out: g[..., None, None] * inv(x).mH)
 
 
 def _take_longest(k: Size, a: Value, b: Value, x: Value, y: Value, taken: Value) -> list[Value]:
@@ -94,11 +93,11 @@ def _take_longest(k: Size, a: Value, b: Value, x: Value, y: Value, taken: Value)
     return [a - (p * f - q * g), b - (p * g + q * f), *kept]
 
 
-def _with_real_peaks(vectors: Tensor) -> Tensor:
-    """Turn each column until its first large element is positive. That settles its phase on every target."""
+def _phases(vectors: Tensor) -> Tensor:
+    """The factor that makes each column's first large element positive. That settles it on every target."""
     sizes = vectors.detach().abs()
     row = (sizes >= 0.7 * sizes.amax(-2, keepdim=True)).byte().argmax(-2, keepdim=True)
-    return vectors * vectors.take_along_dim(row, -2).sgn().conj()
+    return vectors.take_along_dim(row, -2).sgn().conj()
 
 
 def _over_gaps(turns: Tensor, values: Tensor, diagonal: Tensor) -> Tensor:
@@ -114,17 +113,91 @@ def _eigh_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
     return vectors @ _over_gaps((turns - turns.mH) * 0.5, values, g[..., -1:, :].real) @ vectors.mH
 
 
-def eigh(A: Tensor, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """Given those of the real blocks, which has each twice. With equal values, not any half will do."""
+def _independent(values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """Half of those of the real blocks, which has each twice. With equal values, not any half will do."""
+    a, b = read(vectors.real), read(vectors.imag)
+    *batch, size, _ = a.shape
+    start = *(full(0, a.dtype, (*batch, size, size)) for _ in range(2)), full(0, int64, (*batch, 1, size))
+    x, y, taken = map(wrap, for_each(size, _take_longest, a, b, *start)[2:])
+    taken, order = taken.sort(-1)
+    return values[..., None, :].take_along_dim(taken, -1), joined(x, y).take_along_dim(order, -1)
+
+
+def eigh(A: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the lower triangle."""
+    blocks = hermitian_blocks(A.detach(), "eigh")
     if not A.shape[-1]:
         return A.real.sum(-1), A.clone()
-    a, b = read(vectors.real), read(vectors.imag)
-    start = *(full(0, a.dtype, A.shape) for _ in range(2)), full(0, int64, (*A.shape[:-2], 1, A.shape[-1]))
-    x, y, taken = map(wrap, for_each(A.shape[-1], _take_longest, a, b, *start)[2:])
-    taken, order = taken.sort(-1)
-    both = cat([joined(x, y).take_along_dim(order, -1), values[..., None, :].take_along_dim(taken, -1)], -2)
-    both = _with_rule("eigh", both, A, _eigh_backward)
-    return both[..., -1, :].real.clone(), _with_real_peaks(both[..., :-1, :])
+    values, vectors = decompositions.eigh(blocks)
+    values, vectors = _independent(values, from_columns(vectors))
+    both = with_rule("eigh", cat([vectors, values], -2), A, _eigh_backward)
+    return both[..., -1, :].real.clone(), both[..., :-1, :] * _phases(both[..., :-1, :])
+
+
+def _lapack_svd(pairs: Array) -> Array:
+    left, values, right = np.linalg.svd(pairs[..., 0] + 1j * pairs[..., 1], full_matrices=False)
+    packed = np.concatenate([left, values[..., None, :], right.mT.conj()], -2)
+    return np.stack([packed.real, packed.imag], -1)
+
+
+@with_lapack(_lapack_svd)
+def _singular_triples(pairs: Value) -> Value:
+    """U, a row of the values, and V, one above another. The matrix is not wide."""
+    A = paired(wrap(pairs))
+    _, values, right = decompositions.svd(as_blocks(A, "svd", False), False)
+    values, right = _independent(values, from_columns(right.mT))
+    # Dividing by their lengths would give no direction to the columns that are 0.
+    left, triangle = qr(A @ right, A.shape[-1])
+    left = (-left).where(triangle.real.diagonal(0, -2, -1)[..., None, :] < 0, left)
+    return any_state(cat([left, values, right], -2)).read()
+
+
+def _unpacked(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    rows = x.shape[-2] - x.shape[-1] - 1
+    return x[..., :rows, :], x[..., rows : rows + 1, :].real, x[..., rows + 1 :, :]
+
+
+def _over(g: Tensor, divisor: Tensor) -> Tensor:
+    """Only a gradient of 0 survives a divisor of 0."""
+    return joined(*(wrap(scale(read(part), 1 / read(divisor))) for part in (g.real, g.imag)))
+
+
+def _svd_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
+    """Wan and Zhang, "Automatic differentiation for complex valued SVD" (2019)."""
+    (left, values, right), (g_left, g_values, g_right) = _unpacked(out), _unpacked(g)
+    turns = left.mH @ g_left, right.mH @ g_right
+    first, second = ((turn - turn.mH) * 0.5 for turn in turns)
+    result = left @ (_over_gaps(first + second, values, g_values) + _over(first - second, values + values.mT))
+    if left.shape != right.shape:
+        result = result + _over(g_left - left @ turns[0], values)
+    return result @ right.mH
+
+
+def svd(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """U, the falling singular values, and V, with as many columns as the shorter side has."""
+    rows, columns = matrices(A.real, "svd", square=False).shape[-2:]
+    if int(rows) < int(columns):
+        return svd(A.mH)[::-1]
+    if not columns:
+        return A.clone(), A.real.sum(-2), A[..., :0, :].clone()
+    require_none(read(~A.isfinite()), "singular values need a matrix whose elements are finite")
+    packed = paired(wrap(_singular_triples(any_state(A.detach()).read())))
+    left, values, right = _unpacked(with_rule("svd", packed, A, _svd_backward))
+    phases = _phases(right)
+    return left * phases, values[..., 0, :].clone(), right * phases
+
+
+def completed(basis: Tensor) -> Tensor:
+    """Orthonormal columns, with more that make them square. Those follow the first by the least motion."""
+    rows, size = basis.shape[-2:]
+    if rows == size:
+        return basis
+    rest = qr(basis.detach(), rows)[0][..., size:]
+    if basis.requires_grad:
+        rest = rest - basis @ (basis.mH @ rest)
+        upper = from_blocks(linalg.cholesky(hermitian_blocks(rest.mH @ rest, "svd"))).mH
+        rest = solve_triangular(upper, rest, upper=True, left=False)
+    return cat([basis, rest], -1)
 
 
 def eig(A: Tensor, solve: Callable[[Tensor, Tensor], Tensor]) -> Eig:
@@ -141,7 +214,7 @@ def eig(A: Tensor, solve: Callable[[Tensor, Tensor], Tensor]) -> Eig:
     both = tensor(
         np.concatenate([found.eigenvectors, found.eigenvalues[..., None, :]], -2), dtype, device=A.device
     )
-    both = _with_rule("eig", both, A.to(dtype), backward)
+    both = with_rule("eig", both, A.to(dtype), backward)
     values, vectors = both[..., -1, :].clone(), both[..., :-1, :]
     if not A.shape[-1]:
         return Eig(values, vectors.clone())
