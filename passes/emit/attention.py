@@ -221,15 +221,16 @@ class _Attention:
         (queries, keys), (pitch, stride) = mask.layout[:2]
 
         def step(query: Size, known: Carried) -> Carried:
-            self.blocks.prefetch(columns_of(mask, row.lanes, row.lanes), query)
             x = row.load(mask.memory, mask.address(query, 0), mask.dtype, stride)
             is_hidden, is_open = (x ^ True, x) if x.dtype is bool_ else (x.equals(-math.inf), x.equals(0))
             return [known[0] & is_hidden, known[1] & is_open]
 
         is_whole = writer.index_op("divui", keys, row.lanes)  # the last few keys are not worth a look
-        start = [writer.is_below(0, is_whole).broadcast(row.lanes)] * 2
-        is_hidden, is_open = writer.loop(0, is_whole * (1 if pitch == 0 else queries), 1, start, step)
-        return _reduced("and", is_hidden), _reduced("and", is_open)
+        known = writer.loop(0, is_whole, 1, [writer.is_below(0, is_whole).broadcast(row.lanes)] * 2, step)
+        if pitch != 0:  # the first row of a bias shows that the others need no look
+            may_be_plain = _reduced("and", known[0]) | _reduced("and", known[1])
+            known = writer.loop(1, queries * writer.position(cast(may_be_plain, dtype=int64)), 1, known, step)
+        return _reduced("and", known[0]), _reduced("and", known[1])
 
     def _apply(self, mask: Strided, scores: Strided) -> None:
         def masked(row: Size, column: Size, score: Register) -> Register:

@@ -15,7 +15,6 @@ from .custom import Strided
 from .elementwise import cast
 from .loops import Carried
 from .mlir import Register, Writer
-from .prefetch import LINE_BYTES, prefetch_line
 from .tiles import turned
 from .vectors import Vectors
 
@@ -72,11 +71,6 @@ class Blocks:
         self.wide.store(
             x.memory, x.address(row, column), cast(value, dtype=x.dtype), x.layout.strides[1], mask
         )
-
-    def prefetch(self, x: Strided, row: Size) -> None:
-        """A row of a static length. It need not exist."""
-        for column in range(0, int(x.layout.shape[1]), LINE_BYTES // x.dtype.itemsize):
-            prefetch_line(self.writer, x.memory, x.address(row, column))
 
     def update(self, block: Strided, new: Callable[[Size, Size, Register], Register]) -> None:
         """Replace each vector by a function of its row, its column and itself."""
