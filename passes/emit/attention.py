@@ -36,6 +36,7 @@ from .loops import Carried, Loop, share
 from .math import exp_of_negative
 from .mlir import Register, select
 from .point import Index
+from .prefetch import prefetch_line
 from .vectors import Vectors
 
 _FEWEST_QUERIES = 5  # with fewer, most lanes would idle, and the scores take little memory
@@ -240,6 +241,15 @@ class _Attention:
         self.blocks.load_transposed(self.spare, mask)
         self.blocks.update(scores, masked)
 
+    def prefetch(self, mask: Strided | None, spot: _Spot, row: Size, column: Size) -> None:
+        """A vector's share of a bias's next block, whose rows lie too far apart for a core to follow."""
+        if mask and mask.dtype is not bool_ and mask.layout.strides[0] != 0:
+            key, query = (self.writer.index_op(op, row, self.plan.width) for op in ("divui", "remui"))
+            place = mask.address(
+                spot.top + column + query, spot.start + self.plan.keys + key * self.plan.width
+            )
+            prefetch_line(self.writer, mask.memory, place)
+
     def dropout(self, spot: _Spot, column: Size) -> Callable[[Size, Register], Register]:
         """For a vector of queries: a function of a key's row, and of what to drop or to scale up."""
         if not self.all.rate:
@@ -272,7 +282,7 @@ def _forward(
     )
     stripes = _stripes(common.all.q.layout.shape, plan, _TASKS)
 
-    def exponentiate(spot: _Spot, column: Size) -> None:
+    def exponentiate(mask: Strided | None, spot: _Spot, column: Size) -> None:
         at, dropped = spot.skipped + column, common.dropout(spot, column)
 
         def highest(row: Size, peak: Carried) -> Carried:
@@ -280,6 +290,7 @@ def _forward(
             return [select(score > peak[0], score, peak[0])]  # a NaN shows in the total
 
         def grow(row: Size, total: Carried) -> Carried:
+            common.prefetch(mask, spot, row, column)
             grown = exp_of_negative(blocks.get(common.scores, row, column) - peak)
             blocks.put(common.scores, row, column, dropped(row, grown))
             return [total[0] + grown]
@@ -298,7 +309,7 @@ def _forward(
         may_skip = common.may_skip([x.v] if not x.mask or x.mask.dtype is bool_ else [x.q, x.k, x.v])
 
         def mix(spot: _Spot) -> None:
-            writer.repeat(0, spot.queries, plan.width, partial(exponentiate, spot))
+            writer.repeat(0, spot.queries, plan.width, partial(exponentiate, x.mask, spot))
             values = blocks.load(common.values, rows_of(x.v, spot.start, spot.keys))
             weights = corner_of(common.scores, spot.keys, spot.queries)
             blocks.multiply(common.part(sums, spot), transpose_of(values), weights, adds=True)
@@ -334,12 +345,13 @@ def _backward(
     statistics = [blocks.allocate(1, plan.queries) for _ in range(SAVED - 1)]
     stripes = _backward_stripes(common.all.q.layout.shape, common.all.k.layout.shape, plan)
 
-    def differentiate(spot: _Spot, column: Size) -> None:
+    def differentiate(mask: Strided | None, spot: _Spot, column: Size) -> None:
         """Scores become weights, and the weights' cotangents the scores'."""
         delta, peak, factor = (blocks.get(block, 0, spot.skipped + column) for block in statistics)
         dropped = common.dropout(spot, column)
 
         def vector(row: Size) -> None:
+            common.prefetch(mask, spot, row, column)
             weight = exp_of_negative(blocks.get(common.scores, row, column) - peak) * factor
             excess = dropped(row, blocks.get(common.spare, row, column)) - delta
             blocks.put(common.scores, row, column, dropped(row, weight))
@@ -357,7 +369,7 @@ def _backward(
         def add_up(spot: _Spot) -> None:
             values = blocks.load(common.values, rows_of(x.v, spot.start, spot.keys))
             of_scores = blocks.multiply(common.spare, values, common.part(cotangents, spot))
-            writer.repeat(0, spot.queries, plan.width, partial(differentiate, spot))
+            writer.repeat(0, spot.queries, plan.width, partial(differentiate, x.mask, spot))
             weights = corner_of(common.scores, spot.keys, spot.queries)
             for total, left, right in ((of_v, weights, g_rows), (of_k, of_scores, q_rows)):
                 if total:
