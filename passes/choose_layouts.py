@@ -13,7 +13,7 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
-from compiled_grad.ir.graph import PRIMITIVES, Graph, Node
+from compiled_grad.ir.graph import PRIMITIVES, Graph, Node, ancestors
 from compiled_grad.ir.layout import (
     Layout,
     compose,
@@ -29,6 +29,7 @@ from compiled_grad.ir.types import Type, broadcast_shapes
 
 from .declare import FUNCTIONAL, graph_pass
 from .emit.dots import suits_dots
+from .loops.invariants import mentioned
 from .rewrite import Rewriter, layout_of, with_loop_bodies
 from .simplify import SIMPLIFIED
 from .target import Target
@@ -39,6 +40,8 @@ _HORIZONTAL_SUM = 8
 _UNTILED = 3  # times the multiplications, if each loads a vector of its own
 _BLOCK_ROWS = 192  # that share a panel which a product has transposed
 _SHORT, _CACHED = 16, 1 << 16  # elements
+
+_FEW_PACKED_BYTES, _MOST_PACKED_BYTES, _LAYER_WEIGHTS = 8 << 20, 48 << 20, 4
 
 
 class _Form(NamedTuple):
@@ -59,8 +62,16 @@ def choose_layouts(graph: Graph, target: Target, is_repeated: bool = False) -> G
         graph, lambda x: choose_layouts.run(x.attrs["body"], target, x.attrs["times"] != 1)
     )
     fixed = {node for node in graph.inputs if is_repeated and node not in graph.updates}
-    chooser = _Chooser(target, _main_regions(graph), fixed)
+    chooser = _Chooser(target, _main_regions(graph), fixed if _may_be_packed(graph, fixed) else set())
     return chooser.run(graph, chooser.replace)
+
+
+def _may_be_packed(body: Graph, fixed: set[Node]) -> bool:
+    """A loop can afford a second copy of a layer's weights, but not of a whole model's."""
+    operands = [arg for node in body.nodes if node.op == "contract" for arg in node.args]
+    read = ancestors(operands, lambda x: x.op not in ("view", "cast") or bool(mentioned(x)))
+    sizes = [estimate(weight.type.nbytes) for weight in read & fixed]
+    return sum(sizes) <= (_MOST_PACKED_BYTES if len(sizes) <= _LAYER_WEIGHTS else _FEW_PACKED_BYTES)
 
 
 class _Chooser(Rewriter):

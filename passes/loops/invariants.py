@@ -10,7 +10,7 @@ from ..declare import FUNCTIONAL, graph_pass
 from ..rewrite import Rewriter, bodies_first
 
 _MOST_BYTES = 64 << 20  # of all that is hoisted out of one loop, unless a single value has more
-_MOST_GROWTH = 4 << 20  # of those bytes, beyond what they are cheaply computed from
+_MOST_GROWTH = 1 << 20  # of those bytes, beyond what they are cheaply computed from
 
 
 @graph_pass("hoist-invariants", needs=[FUNCTIONAL], leaves=[FUNCTIONAL])

@@ -5,6 +5,8 @@ import pytest
 import compiled_grad as cg
 from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.loops.invariants import hoist_invariants
+from compiled_grad.passes.pipeline import lower
+from compiled_grad.passes.target import AVX2
 
 
 def hoisted_megabytes(prepare, weights):
@@ -32,3 +34,16 @@ def hoisted_megabytes(prepare, weights):
 def test_hoisting_is_limited_in_size(prepare, dtype, size, count, expected):
     weights = [cg.empty(size, size, dtype=dtype) for _ in range(count)]
     assert round(hoisted_megabytes(prepare, weights)) == expected
+
+
+@pytest.mark.parametrize("count, copies", [(2, 2), (12, 0)])
+def test_a_loop_packs_a_layers_weights_beforehand_and_not_a_models(count, copies):
+    weights = [cg.empty(1024, 1024, dtype=cg.int8) for _ in range(count)]
+
+    def step(t, x):
+        for weight in weights:
+            x = (x @ weight.float().T).tanh()
+        return x
+
+    graph = lower(cg.trace(lambda x: cg.fori_loop(0, 4, step, x), cg.ones(1, 1024)), AVX2)
+    assert sum(node.op == "empty" and node.type.size >= 1 << 20 for node in graph.all_nodes()) == copies
