@@ -75,6 +75,7 @@ def main(arguments=None):
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hub, or a folder"
     )
+    parser.add_argument("--bits", type=int, choices=(8, 4), help="quantize the frozen weights")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--prompt", default="The best way to learn a language is")
     parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
@@ -96,6 +97,8 @@ def main(arguments=None):
 
     cg.manual_seed(0)
     model = cg.from_torch(original)
+    if options.bits:
+        cg.quantize(model, options.bits)
     train_step = cg.compile(trainer(model))
     batches = data[cg.randint(len(data) - CONTEXT, (options.steps, BATCH, 1)) + cg.arange(CONTEXT)]
     for step, windows in enumerate(batches, 1):

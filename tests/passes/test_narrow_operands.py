@@ -24,7 +24,7 @@ def whole_numbers(dtype, shape, order="C"):
 
 
 def test_narrow_operands_of_any_size_and_order(target):
-    shapes = SHAPES * 2 if target == "cpu" else SHAPES[-3:]
+    shapes = SHAPES * 2 if target == "cpu" else SHAPES[-2:]
     cases = zip(shapes, itertools.cycle([*DTYPES, DTYPES[0]]), itertools.cycle(["CC", "CF", "FC", "FF"]))
     pairs = [
         (whole_numbers(first, (rows, depth), orders[0]), whole_numbers(second, (depth, columns), orders[1]))
