@@ -25,7 +25,7 @@ _OF_BATCHES = ("lu", "solve", "solve_lower", "cholesky")
 
 def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:
     """The inputs at these positions, and all outputs, get a first axis of `size` examples."""
-    graph = inlined(functionalize(graph), lambda call: call.attrs["name"] in _OF_BATCHES)
+    graph = inlined(functionalize(graph), _stays_a_call)
     batcher = Batcher(size, batched_nodes(graph, [graph.inputs[position] for position in inputs]))
     new = batcher.new
     for position, node in enumerate(graph.inputs):
@@ -44,8 +44,14 @@ def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:
     return batcher.graph.without_dead_nodes()
 
 
+def _stays_a_call(call: Node) -> bool:
+    return call.attrs["name"] in (*_OF_BATCHES, "fft")
+
+
 def _batch(batcher: Batcher, node: Node) -> Node:
     args = [batcher.new[arg] for arg in node.args]
+    if node.op == "result" and node in batcher.batched and node.args[0].attrs.get("name") == "fft":
+        return _swapped(batcher, batcher.result(args[0], 0))
     if node.op == "result":  # its loop may have got a new first operand
         position = node.attrs["position"] + len(args[0].args) - len(node.args[0].args)
         return batcher.result(args[0], position)
@@ -92,11 +98,27 @@ def shared_write(write: Node) -> UnsupportedError:
 
 def _batch_call(batcher: Batcher, node: Node) -> Node:
     """A matrix that all examples share is to be factored once, so then no kernel may know the name."""
+    if node.attrs["name"] == "fft":
+        return _batch_transform(batcher, node)
     is_shared = node.args[0] not in batcher.batched
     positions = [i for i, arg in enumerate(node.args) if arg in batcher.batched or not is_shared]
     operands = [batcher.spread(x) if i in positions else batcher.new[x] for i, x in enumerate(node.args)]
     body = vmap(node.attrs["body"], positions, batcher.size)
     return batcher.add("call", *operands, name="vmap" if is_shared else node.attrs["name"], body=body)
+
+
+def _batch_transform(batcher: Batcher, node: Node) -> Node:
+    """Its first axis is that of the numbers' parts, so the examples come second."""
+    operand, inner = _swapped(batcher, batcher.spread(node.args[0])), Builder(location=node.location)
+    examples = _swapped(inner, inner.graph.input(operand.type, node.location))
+    call = inner.add("call", examples, name="vmap", body=vmap(node.attrs["body"], [0], batcher.size))
+    inner.graph.outputs = [_swapped(inner, inner.result(call, 0))]
+    changes = {"axis": node.attrs["axis"] + 1, "body": inlined(inner.graph, _stays_a_call)}
+    return batcher.add("call", operand, **node.attrs | changes)
+
+
+def _swapped(builder: Builder, node: Node) -> Node:
+    return builder.permute(node, (1, 0, *range(2, len(node.type.shape))))
 
 
 def _batch_loop(batcher: Batcher, node: Node) -> Node:

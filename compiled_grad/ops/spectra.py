@@ -107,7 +107,8 @@ def _eigenpairs(a: Value) -> tuple[Value, Value]:
     def pairs(x: Value) -> list[Value]:
         first, second = _halves(_diagonal(x, 0))
         tolerance = (absolute(first) + absolute(second) + 1 / size) * (eps / 2)
-        return [first, second, _diagonal(x, first.shape[-2]), tolerance]
+        # Rounding leaves the matrix a little asymmetric, and no rotation removes that part.
+        return [first, second, (_diagonal(x, even // 2) + _diagonal(x, -even // 2)) * 0.5, tolerance]
 
     even, unit = size + size % 2, _unit(a)
     x, turned = _converged(enlarged(a / unit, even, even), pairs, is_two_sided=True)
@@ -116,11 +117,13 @@ def _eigenpairs(a: Value) -> tuple[Value, Value]:
     return transposed(pick(values, order, axis)), transposed(pick(corner(turned, size, size), order, axis))
 
 
-def _diagonal(x: Value, offset: Size) -> Value:
+def _diagonal(x: Value, offset: int) -> Value:
     """Of a square matrix, as a column."""
     size, batch = x.shape[-1], x.shape[:-2]
     flat = x.reshape((*batch, size * size, 1))
-    return flat.slice(len(batch), offset, size - offset, int(size) + 1)
+    return flat.slice(
+        len(batch), offset if offset >= 0 else -offset * size, size - abs(offset), int(size) + 1
+    )
 
 
 def _is_reversed(vectors: Value) -> Value:

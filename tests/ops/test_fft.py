@@ -2,10 +2,12 @@
 
 import os
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from interpreted import interpreted
 
 import compiled_grad as cg
 from compiled_grad.ir.interpreter import interpret
@@ -105,6 +107,23 @@ def test_one_sequence_leaves_no_trace_in_another():
     x[3], x[8, 0] = 1e30, np.nan
     others = [0, 1, 2, 4, 5, 6, 7]
     assert_same(cg.compile(lambda x: cg.fft.rfft(x))(cg.tensor(x))[others], np.fft.rfft(x[others]))
+
+
+@pytest.mark.parametrize("length", [12, 72, 131])
+def test_under_vmap(length):
+    def run(T, x):
+        def one(x):
+            return T.fft.irfft(
+                T.fft.rfft(x, dim=0) * T.fft.rfft(T.arange(length * 1.0).cos())[:, None], dim=0
+            )
+
+        return T.vmap(T.vmap(one), 1)(x)
+
+    x = operand("rfft", 3, 4, length, 2) / length
+    expected, compiled = run(torch, torch.tensor(x)), cg.compile(lambda x: run(cg, x))
+    assert_same(run(cg, cg.tensor(x)), expected)
+    with nullcontext() if length == 12 else interpreted(passes=False):
+        assert_same(compiled(cg.tensor(x)), expected)
 
 
 def test_a_dynamic_batch():

@@ -113,6 +113,14 @@ def test_rotations_on_equal_missing_and_extreme_values(dtype):
         assert_same([left.mT @ left, right @ right.mT], [cg.eye(4, dtype=dtype).expand_as(a)] * 2, tolerance)
 
 
+@pytest.mark.parametrize("unit", [0.5, 0.5j])
+def test_rotations_converge_on_a_matrix_of_low_rank(unit):
+    a = cg.tensor(np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32))
+    a = (factor := a + a.flip(0) * unit) @ factor.mH
+    with interpreted(passes=False):
+        assert cg.allclose(cg.compile(lambda a: cg.linalg.eigvalsh(a))(a), cg.linalg.eigvalsh(a), atol=1e-4)
+
+
 def test_gradients_where_values_are_equal():
     a, L = cg.eye(3, dtype=cg.float64, requires_grad=True), cg.linalg
     for total, slope in ((L.eigvalsh(a).sum(), 1), (L.svdvals(a).sum(), 1), (L.pinv(a).trace(), -1)):
