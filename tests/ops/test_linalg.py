@@ -115,7 +115,7 @@ def test_rotations_on_equal_missing_and_extreme_values(dtype):
 
 @pytest.mark.parametrize("unit", [0.5, 0.5j])
 def test_rotations_converge_on_a_matrix_of_low_rank(unit):
-    a = cg.tensor(np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32))
+    a = cg.tensor(np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32))
     a = (factor := a + a.flip(0) * unit) @ factor.mH
     with interpreted(passes=False):
         assert cg.allclose(cg.compile(lambda a: cg.linalg.eigvalsh(a))(a), cg.linalg.eigvalsh(a), atol=1e-4)
