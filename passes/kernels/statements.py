@@ -85,8 +85,11 @@ def _with_explicit_results(graph: Graph) -> Graph:
     for target, value in graph.updates.items():
         # An update that a check depends on works on a copy: the check may still refuse the call.
         if _buffer_root(value, before_checks) is not target:
+            base, layout = value.as_view()
+            if layout.is_contiguous and layout.covers(base.type.size):  # its own axes suit its broadcasts
+                value = base
             value = result.add(
-                "update", [target, value], {"layout": contiguous(target.type.shape)}, value.location
+                "update", [target, value], {"layout": contiguous(value.type.shape)}, value.location
             )
         result.updates[target] = value
     return result
@@ -262,6 +265,14 @@ def _unfilled(operand: Node) -> Node:
     return Node("constant", (), {"value": value}, operand.type, operand.location)
 
 
+def _would_be_spread(operand: Node, layout: Layout) -> bool:
+    """Whether it is a broadcast that could be read in this layout only from a copy at its full size."""
+    if operand.op != "view" or layout == contiguous(operand.type.shape):
+        return False
+    own = operand.attrs["layout"]
+    return bool(own.unexpand().size != own.size) and compose(layout, own) is None
+
+
 def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:
     """Expressions that are the last use of several old values, as an activation's derivative is.
 
@@ -349,7 +360,7 @@ class _Builder:
             composed = compose(layout, node.attrs["layout"])
             return self.read(node.args[0], composed) if composed else self.load(node, layout)
         layouts = [compose(layout, contiguous(arg.type.shape).expand(node.type.shape)) for arg in node.args]
-        if not all(layouts):
+        if not all(layouts) or any(_would_be_spread(arg, layout) for arg in node.args):
             return self.load(node, layout)
         return self.add(
             node.op, [self.read(arg, at) for arg, at in zip(node.args, filter(None, layouts))], node

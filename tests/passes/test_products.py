@@ -145,3 +145,18 @@ def test_live_temporaries_never_share_memory_and_holes_are_joined():
     for start, size in live.items():
         heap.give_back(start, size)
     assert heap.end < 20 * 50 and heap.take(heap.end) == 0
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_broadcast_is_not_stored_at_full_size_for_a_reshape(in_place):
+    def program(x, a, b, out):
+        y = ((x - a) * b + a).flatten()
+        return out.copy_(y) if in_place else y.relu()
+
+    arrays = [
+        np.random.default_rng(0).standard_normal(shape) for shape in [(50, 30), (30,), (50, 1), (1500,)]
+    ]
+    tensors = list(map(cg.tensor, arrays))
+    kernels = lower(cg.trace(program, *tensors), machines.AVX2)
+    assert sum(node.op == "empty" for node in kernels.nodes) <= (0 if in_place else 2)
+    assert_close(cg.compile(program)(*tensors), program(*map(torch.tensor, arrays)), 1e-12)
