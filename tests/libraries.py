@@ -34,9 +34,10 @@ def require(*programs):
 def run(folder, *command):
     """Without what is preloaded for Vulkan, which a sanitizer or an emulator would not take."""
     env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=300)
+    output, errors = (x.decode(errors="replace").replace("\r\n", "\n") for x in (done.stdout, done.stderr))
+    assert done.returncode == 0, output + errors
+    return output
 
 
 def build(folder, source, *flags, cc="cc"):
