@@ -20,6 +20,7 @@ from ..passes.target import Target
 from . import disk_cache, team
 from .denormals import Mode, keep_denormals
 from .rounding import round_each_op
+from .stack import probe_frames
 
 _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map",
@@ -80,7 +81,7 @@ def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), unti
     flags = flags_for(backend)
     with _patience():
         mlir = _run(mlir, *flags, *FIRST_RUN).data.decode()
-        mlir = round_each_op(mlir, backend.name)
+        mlir = probe_frames(round_each_op(mlir, backend.name), backend.architecture)
         mlir = keep_denormals(mlir, backend.architecture, backend.denormals)
         mlir = team.share_kernels(mlir, shared, backend.architecture)
         output = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")

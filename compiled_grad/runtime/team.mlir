@@ -122,7 +122,7 @@ llvm.func internal @rouse() attributes {no_inline, sym_visibility = "private"} {
   $prologue
   %handle = llvm.alloca %1 x !llvm.ptr : (i64) -> !llvm.ptr
   %null = llvm.mlir.zero : !llvm.ptr
-  %ours = llvm.mlir.addressof @help : !llvm.ptr
+  %ours = llvm.mlir.addressof $help : !llvm.ptr
   %_0 = llvm.cmpxchg %helper_code, %null, %ours monotonic monotonic : !llvm.ptr, !llvm.ptr
   %main = llvm.load %helper_code : !llvm.ptr -> !llvm.ptr
   %_1 = llvm.call %pthread_mutex_lock(%mutex) : !llvm.ptr, (!llvm.ptr) -> i32

@@ -10,8 +10,10 @@ import ctypes
 import hashlib
 import os
 import re
+import sysconfig
 import weakref
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -29,6 +31,14 @@ _LIBC = (
     "pthread_cond_wait",
     "pthread_cond_broadcast",
     "sched_yield",
+)
+_KERNEL32 = (  # see `team_windows.mlir`
+    "CreateThread",
+    "AcquireSRWLockExclusive",
+    "ReleaseSRWLockExclusive",
+    "SleepConditionVariableSRW",
+    "WakeAllConditionVariable",
+    "SwitchToThread",
 )
 _STACK_BYTES = 2 << 20  # of a helper. The default follows `ulimit -s`, and may be too little for a kernel.
 _Word = ctypes.c_uint64
@@ -52,7 +62,7 @@ class _Team(ctypes.Structure):
         ("busy", _Word),
         ("helpers", _Word),  # that have been started
         ("helper_code", _Word),
-        *((name, ctypes.c_void_p) for name in _LIBC),
+        *((name, ctypes.c_void_p) for name in _LIBC + _KERNEL32),
     )
 
 
@@ -89,34 +99,54 @@ def _reset() -> None:
     _team.needs_rousing = 1
 
 
-def _template() -> Template:
+def _link_windows() -> None:
+    """Its locks and conditions start as zeros."""
+    kernel32 = ctypes.CDLL("kernel32.dll")
+    for name in _KERNEL32:
+        setattr(_team, name, ctypes.cast(kernel32[name], ctypes.c_void_p))
+
+
+@cache
+def _template(for_windows: bool) -> Template:
     lines = [f"%{n} = llvm.mlir.constant({n} : i64) : i64" for n in (0, 1, 64)]
     lines += ["%holder = llvm.mlir.addressof @address : !llvm.ptr"]
     lines += ["%team = llvm.load volatile %holder : !llvm.ptr -> !llvm.ptr"]
     for name, *_ in _Team._fields_:
         address = f"llvm.getelementptr %team[{getattr(_Team, name).offset}] : (!llvm.ptr) -> !llvm.ptr, i8"
-        if name in _LIBC:
+        if name in (_KERNEL32 if for_windows else _LIBC):
             lines += [f"%{name}_ = {address}", f"%{name} = llvm.load %{name}_ : !llvm.ptr -> !llvm.ptr"]
-        else:
+        elif name in _LIBC:
+            lines += [f"%{name} = llvm.mlir.addressof @{name} : !llvm.ptr"]
+        elif name not in _KERNEL32:
             lines += [f"%{name} = {address}"]
-    text = Path(__file__).with_suffix(".mlir").read_text()
-    return Template(Template(text).safe_substitute(prologue="\n".join(lines)))
+    files = ["team.mlir", "team_windows.mlir"] if for_windows else ["team.mlir"]
+    text = Template("".join(Path(__file__).with_name(file).read_text() for file in files))
+    help = "@help_on_windows" if for_windows else "@help"
+    return Template(text.safe_substitute(prologue="\n".join(lines), help=help, stack_bytes=_STACK_BYTES))
 
 
-_CODE = _template()
-# Stands for the team's address. No text holds it by chance, and neither does code for another version's team.
-_PLACEHOLDER = hashlib.sha256(_CODE.template.encode()).digest()
-IS_AVAILABLE = os.name == "posix"
+def _placeholder(code: Template) -> bytes:
+    """Stands for the team's address. No text holds it by chance, and neither does code for another team."""
+    return hashlib.sha256(code.template.encode()).digest()
+
+
+_ON_WINDOWS = os.name == "nt" and sysconfig.get_platform() == "win-amd64"
+_PLACEHOLDER = _placeholder(_template(_ON_WINDOWS))
+IS_AVAILABLE = os.name == "posix" or _ON_WINDOWS
 resize(_default_size() if IS_AVAILABLE else 1)
-if IS_AVAILABLE:
+if _ON_WINDOWS:
+    _link_windows()
+elif IS_AVAILABLE:
     _reset()
     os.register_at_fork(after_in_child=_reset)
 
 
 def share_kernels(mlir: str, kernels: Collection[str], architecture: str) -> str:
-    code = _CODE.substitute(
-        placeholder="".join(f"\\{byte:02X}" for byte in _PLACEHOLDER),
-        unlinked=int.from_bytes(_PLACEHOLDER[:8], "little", signed=True),
+    template = _template(_ON_WINDOWS and architecture == "x86_64")
+    placeholder = _placeholder(template)
+    code = template.substitute(
+        placeholder="".join(f"\\{byte:02X}" for byte in placeholder),
+        unlinked=int.from_bytes(placeholder[:8], "little", signed=True),
         relax='llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()' * (architecture == "x86_64"),
     )
     return wrap_kernels(mlir, sorted(kernels), "share", code)

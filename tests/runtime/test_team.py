@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import weakref
@@ -153,3 +154,16 @@ def test_a_module_for_another_team_runs_on_irees_pool(tmp_path, monkeypatch):
     module = cg.load_module(tmp_path / "m.vmfb")
     assert "local-task" in repr(module)
     np.testing.assert_array_equal(module.stirred(x), stirred_by_numpy(x))
+
+
+def test_a_module_from_windows_probes_its_stack_and_runs_here(tmp_path, monkeypatch):
+    if backend("cpu").architecture != "x86_64":
+        pytest.skip("needs x86-64")
+    monkeypatch.setattr(team, "_ON_WINDOWS", True)
+    x = np.ones((256, 520), np.float32)
+    cg.export(tmp_path / "m.vmfb", {"f": (lambda x, y: x @ y.T, (x, x))}, cpu="host")
+    code = (tmp_path / "m.vmfb").read_bytes()
+    frames = re.findall(rb"(?s)\x48\x81\xec(....)", code)  # sub rsp, N
+    assert max(int.from_bytes(frame, "little") for frame in frames) == 4096
+    module = cg.load_module(tmp_path / "m.vmfb")
+    assert "local-task" in repr(module) and (module.f(x, x) == 520).all()
