@@ -177,7 +177,7 @@ def compile(
         name = name_of(source) if name is None else name
         if is_module and not weights and (beside := unseal(source)[1]["weights"]):
             weights = output / Path(beside).name
-    wanted = Output(output, emit, targets, cpu, weights, system, name)
+    wanted = Output(output, emit, targets, cpu, weights, system, name).checked()
     if is_module:
         wanted.write(read_source(source))
     else:

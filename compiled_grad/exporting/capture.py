@@ -51,7 +51,7 @@ def export(
     """
     if isinstance(targets, str) or isinstance(grad, str):
         raise ArgumentTypeError("`targets` and `grad` are lists of names, not single names")
-    output = Output(path, emit, targets, cpu, weights, system, name)
+    output = Output(path, emit, targets, cpu, weights, system, name).checked()
     with setting(is_exporting=True):
         bundle = capture(functions, grad, dynamic)
     output.write(bundle)

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from ..files.atomic import PathLike
 from ..ir.errors import ArgumentError
@@ -14,9 +13,8 @@ from .bundle import Bundle
 Emit = Literal["vmfb", "c", "wasm"]
 
 
-@dataclass
-class Output:
-    """The options of `export` and of the command line. Those that do not go together are refused at once."""
+class Output(NamedTuple):
+    """The options of `export` and of the command line."""
 
     path: PathLike
     emit: Emit
@@ -26,7 +24,8 @@ class Output:
     system: str | None
     name: str | None
 
-    def __post_init__(self) -> None:
+    def checked(self) -> "Output":
+        """Refuses those that do not go together."""
         if self.emit not in get_args(Emit):
             raise ArgumentError(f"`emit` cannot be {self.emit!r}", help='use "vmfb", "c" or "wasm"')
         if self.emit != "c" and self.system is not None:
@@ -37,6 +36,7 @@ class Output:
             raise ArgumentError("a library runs on the CPU alone", help="for a GPU, write a .vmfb module")
         if self.emit == "wasm" and self.cpu != "portable":
             raise ArgumentError("WebAssembly is the same for every `cpu`", help="leave it out")
+        return self
 
     def write(self, bundle: Bundle) -> None:
         if self.emit == "vmfb":

@@ -2,14 +2,17 @@
 
 import numpy as np
 import pytest
+import torch
 from build_kit import export_workload
 from libraries import Call, build, c_program, outcomes, run, run_in_node
+from mirror import ours
 from primitive_table import ALL, TABLE, describe, graph_of, samples
 from workloads import ODD_WORKLOADS
 
 import compiled_grad as cg
 from compiled_grad.exporting import nesting
 from compiled_grad.exporting.bundle import Bundle, ModuleFunction
+from compiled_grad.exporting.capture import capture
 from compiled_grad.exporting.output import Output
 from compiled_grad.exporting.source import read_source
 from compiled_grad.ir import interpret
@@ -59,6 +62,29 @@ def test_workloads(emit, name, tmp_path):
     results = results_of(read_source(tmp_path / "net.vmfb"), emit, tmp_path, arguments, expected)
     for x, y, limit in zip(results, expected, limits):
         np.testing.assert_allclose(x, y, limit["rtol"], limit["atol"], err_msg=limit["label"])
+
+
+@pytest.mark.slow
+@each_kind
+def test_large_ops(emit, tmp_path):
+    layer = cg.quantize(cg.nn.Linear(96, 300), bits=4)
+
+    def function(library, q, x):
+        y = library.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+        weight, bias = layer.weight, layer.bias
+        if library is torch:
+            weight, bias = (torch.tensor(z.detach().numpy()) for z in (weight, bias))
+        products = (library.nn.functional.linear(rows, weight, bias) for rows in (x, x[:1]))
+        solved = library.linalg.solve(x[:20, :20] + 9 * library.eye(20), x[:20])
+        return *library.autograd.grad(y.square().sum(), q), *products, solved, library.fft.rfft(x).abs()
+
+    q, x = torch.randn(1, 2, 300, 32, requires_grad=True), torch.randn(70, 96)
+    expected = [y.detach().numpy() for y in function(torch, q, x)]
+    bundle = capture({"main": (lambda q, x: function(cg, q, x), ours((q, x)))})
+    for got, wanted in zip(
+        results_of(bundle, emit, tmp_path, [q.detach().numpy(), x.numpy()], expected), expected
+    ):
+        np.testing.assert_allclose(got, wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_every_half_float_converts_without_the_instruction(tmp_path):

@@ -90,7 +90,8 @@ class Memory:
 
     def compile_data(self, name: str, backend: Backend) -> bytes:
         """An object file in which the data is the symbol `name`. A C compiler would be slow to read it."""
-        elements = f'dense<"0x{self._data.hex()}"> : tensor<{len(self._data)}xi8>'
-        options = f"{{alignment = {_ALIGNMENT} : i64}} : !llvm.array<{len(self._data)} x i8>"
+        data = self._data + bytes(_ALIGNMENT)
+        elements = f'dense<"0x{data.hex()}"> : tensor<{len(data)}xi8>'
+        options = f"{{alignment = {_ALIGNMENT} : i64}} : !llvm.array<{len(data)} x i8>"
         code = f"llvm.mlir.global internal constant @data({elements}) {options}\n{alias(name, 'data')}"
         return compile_object(name, "", code, backend).data

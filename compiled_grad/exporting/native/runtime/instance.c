@@ -1,5 +1,6 @@
 // ---- An instance, and a call of one of its functions. ----
 
+// As under `compile`, a tensor is followed by memory that can be read: CG_ALIGNMENT bytes of it.
 enum { CG_ALIGNMENT = 64, CG_MESSAGE_BYTES = 2048 };
 
 struct cg_block {
@@ -53,7 +54,7 @@ static int cg_report(struct cg_instance *self, int32_t number) {
 // A block that grows is all zeros. One that cannot stays as it is.
 static int cg_reserve(struct cg_instance *self, struct cg_block *block, int64_t bytes) {
   if (block->at && bytes <= block->bytes) return 0;
-  unsigned char *allocation = calloc(1, (size_t)bytes + CG_ALIGNMENT);
+  unsigned char *allocation = calloc(1, (size_t)bytes + 2 * CG_ALIGNMENT);
   if (!allocation) return cg_fail(self, CG_MEMORY_ERROR, "out of memory for %lld bytes", (long long)bytes);
   free(block->allocation);
   *block = (struct cg_block){allocation, allocation + (0 - (uintptr_t)allocation) % CG_ALIGNMENT, bytes};

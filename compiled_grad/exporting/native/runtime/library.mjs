@@ -13,7 +13,8 @@ const ARRAYS = {
 
 export async function create(options = {}) {
   const beside = (name) => new URL(name, import.meta.url);
-  const { wasm = beside(MODULE.wasm), weights = MODULE.weights && beside(MODULE.weights) } = only(options, "wasm", "weights");
+  const wasm = only(options, "wasm", "weights").wasm ?? beside(MODULE.wasm);
+  const weights = options.weights ?? (MODULE.weights && beside(MODULE.weights));
   const [code, file] = await Promise.all([read(wasm), weights === null ? null : read(weights)]);
   const machine = new Machine((await WebAssembly.instantiate(code)).instance.exports, file);
   const methods = MODULE.functions.map(({ name }, number) => [name, (...given) => machine.call(number, given)]);

@@ -1,6 +1,6 @@
 // ---- The state: where it starts from, and how it is saved and loaded. ----
 
-enum { CG_WORTH_MAPPING = 64 << 10 };  // bytes
+enum { CG_WORTH_MAPPING = 64 << 10, CG_LEAST_PAGE = 4096 };  // bytes
 
 static CG_THREAD_LOCAL char cg_creation_message[CG_MESSAGE_BYTES];
 
@@ -67,7 +67,13 @@ static int cg_on_file(struct cg_instance *self, int (*action)(struct cg_instance
   return status;
 }
 
-// A slot that no function writes stays in the data, or in the file if it is large and its elements are aligned.
+static bool cg_may_map(struct cg_mapping file, const struct cg_slot *slot, const unsigned char *found) {
+  size_t start = (size_t)(found - file.at), readable = file.bytes + (0 - file.bytes) % CG_LEAST_PAGE;
+  bool fits = start % slot->itemsize == 0 && start + (size_t)slot->bytes + CG_ALIGNMENT <= readable;
+  return fits && slot->bytes >= CG_WORTH_MAPPING;
+}
+
+// A slot that no function writes stays in the data, or in the file.
 static int cg_fill_slots(struct cg_instance *self) {
   bool needs_file = false;
   for (int i = 0; i < CG_SLOT_COUNT; i++) {
@@ -77,8 +83,7 @@ static int cg_fill_slots(struct cg_instance *self) {
       return cg_fail(self, CG_FILE_ERROR, "this model's weights are in a file: pass its path to " CG_CREATE_FROM);
     }
     const unsigned char *source = found ? found : slot->start == CG_ZEROS ? NULL : CG_DATA + slot->start;
-    bool may_stay = !found || (slot->bytes >= CG_WORTH_MAPPING && (uintptr_t)found % slot->itemsize == 0);
-    if (source && may_stay && !slot->is_written) {
+    if (source && !slot->is_written && (!found || cg_may_map(self->weights, slot, found))) {
       self->slots[i] = source;
       needs_file |= found != NULL;
       continue;
