@@ -36,6 +36,7 @@ from .loops import Carried, Loop, share
 from .math import exp_of_negative
 from .mlir import Register, select
 from .point import Index
+from .prefetch import prefetch_line
 from .vectors import Vectors
 
 _FEWEST_QUERIES = 5  # with fewer, most lanes would idle, and the scores take little memory
@@ -221,15 +222,16 @@ class _Attention:
         (queries, keys), (pitch, stride) = mask.layout[:2]
 
         def step(query: Size, known: Carried) -> Carried:
-            self.blocks.prefetch(columns_of(mask, row.lanes, row.lanes), query)
             x = row.load(mask.memory, mask.address(query, 0), mask.dtype, stride)
             is_hidden, is_open = (x ^ True, x) if x.dtype is bool_ else (x.equals(-math.inf), x.equals(0))
             return [known[0] & is_hidden, known[1] & is_open]
 
         is_whole = writer.index_op("divui", keys, row.lanes)  # the last few keys are not worth a look
-        start = [writer.is_below(0, is_whole).broadcast(row.lanes)] * 2
-        is_hidden, is_open = writer.loop(0, is_whole * (1 if pitch == 0 else queries), 1, start, step)
-        return _reduced("and", is_hidden), _reduced("and", is_open)
+        known = writer.loop(0, is_whole, 1, [writer.is_below(0, is_whole).broadcast(row.lanes)] * 2, step)
+        if pitch != 0:  # the first row of a bias shows that the others need no look
+            may_be_plain = _reduced("and", known[0]) | _reduced("and", known[1])
+            known = writer.loop(1, queries * writer.position(cast(may_be_plain, dtype=int64)), 1, known, step)
+        return _reduced("and", known[0]), _reduced("and", known[1])
 
     def _apply(self, mask: Strided, scores: Strided) -> None:
         def masked(row: Size, column: Size, score: Register) -> Register:
@@ -238,6 +240,15 @@ class _Attention:
 
         self.blocks.load_transposed(self.spare, mask)
         self.blocks.update(scores, masked)
+
+    def prefetch(self, mask: Strided | None, spot: _Spot, row: Size, column: Size) -> None:
+        """A vector's share of a bias's next block, whose rows lie too far apart for a core to follow."""
+        if mask and mask.dtype is not bool_ and mask.layout.strides[0] != 0:
+            key, query = (self.writer.index_op(op, row, self.plan.width) for op in ("divui", "remui"))
+            place = mask.address(
+                spot.top + column + query, spot.start + self.plan.keys + key * self.plan.width
+            )
+            prefetch_line(self.writer, mask.memory, place)
 
     def dropout(self, spot: _Spot, column: Size) -> Callable[[Size, Register], Register]:
         """For a vector of queries: a function of a key's row, and of what to drop or to scale up."""
@@ -271,7 +282,7 @@ def _forward(
     )
     stripes = _stripes(common.all.q.layout.shape, plan, _TASKS)
 
-    def exponentiate(spot: _Spot, column: Size) -> None:
+    def exponentiate(mask: Strided | None, spot: _Spot, column: Size) -> None:
         at, dropped = spot.skipped + column, common.dropout(spot, column)
 
         def highest(row: Size, peak: Carried) -> Carried:
@@ -279,6 +290,7 @@ def _forward(
             return [select(score > peak[0], score, peak[0])]  # a NaN shows in the total
 
         def grow(row: Size, total: Carried) -> Carried:
+            common.prefetch(mask, spot, row, column)
             grown = exp_of_negative(blocks.get(common.scores, row, column) - peak)
             blocks.put(common.scores, row, column, dropped(row, grown))
             return [total[0] + grown]
@@ -297,7 +309,7 @@ def _forward(
         may_skip = common.may_skip([x.v] if not x.mask or x.mask.dtype is bool_ else [x.q, x.k, x.v])
 
         def mix(spot: _Spot) -> None:
-            writer.repeat(0, spot.queries, plan.width, partial(exponentiate, spot))
+            writer.repeat(0, spot.queries, plan.width, partial(exponentiate, x.mask, spot))
             values = blocks.load(common.values, rows_of(x.v, spot.start, spot.keys))
             weights = corner_of(common.scores, spot.keys, spot.queries)
             blocks.multiply(common.part(sums, spot), transpose_of(values), weights, adds=True)
@@ -333,12 +345,13 @@ def _backward(
     statistics = [blocks.allocate(1, plan.queries) for _ in range(SAVED - 1)]
     stripes = _backward_stripes(common.all.q.layout.shape, common.all.k.layout.shape, plan)
 
-    def differentiate(spot: _Spot, column: Size) -> None:
+    def differentiate(mask: Strided | None, spot: _Spot, column: Size) -> None:
         """Scores become weights, and the weights' cotangents the scores'."""
         delta, peak, factor = (blocks.get(block, 0, spot.skipped + column) for block in statistics)
         dropped = common.dropout(spot, column)
 
         def vector(row: Size) -> None:
+            common.prefetch(mask, spot, row, column)
             weight = exp_of_negative(blocks.get(common.scores, row, column) - peak) * factor
             excess = dropped(row, blocks.get(common.spare, row, column)) - delta
             blocks.put(common.scores, row, column, dropped(row, weight))
@@ -356,7 +369,7 @@ def _backward(
         def add_up(spot: _Spot) -> None:
             values = blocks.load(common.values, rows_of(x.v, spot.start, spot.keys))
             of_scores = blocks.multiply(common.spare, values, common.part(cotangents, spot))
-            writer.repeat(0, spot.queries, plan.width, partial(differentiate, spot))
+            writer.repeat(0, spot.queries, plan.width, partial(differentiate, x.mask, spot))
             weights = corner_of(common.scores, spot.keys, spot.queries)
             for total, left, right in ((of_v, weights, g_rows), (of_k, of_scores, q_rows)):
                 if total:
