@@ -14,6 +14,7 @@ from .ops.arguments import axes_of, integer, integers
 from .ops.creation import tensor
 from .ops.fourier import Transform
 from .ops.gate import takes_complex
+from .ops.joining import padded
 from .ops.pairs import stored_value
 from .ops.promotion import default, floating, value_of
 from .ops.registry import with_common_keywords
@@ -91,6 +92,8 @@ def _transform(input: Tensor, s: Any, dim: Any, norm: str | None, kind: Kind, si
             how = how._replace(scale=1 / math.prod(lengths.values()) ** power)
         if axis == halved and kind != "complex":
             how = how._replace(count=half) if kind == "from real" else how._replace(parts=1, is_mirrored=True)
+        if not x.shape[how.axis]:
+            x = padded(x, [(0, int(a == how.axis)) for a in range(len(x.shape))])
         x = how(x.slice(how.axis, 0, min(int(x.shape[how.axis]), half if how.is_mirrored else length)))
     return (
         wrap(x.reshape(x.shape[1:]))

@@ -14,6 +14,7 @@ from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, apply, full, with_derivative, with_joint_derivative
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import absolute, eq, floor, log, ne, where
+from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, amin, prod
 from ..ir.sizes import Size
 from ..ir.types import DType, broadcast_shapes, float64, int32
@@ -34,7 +35,7 @@ from .factorizations import (
     with_lapack,
     with_unit_diagonal,
 )
-from .floats import negated_where, sign
+from .floats import finfo, negated_where, sign
 from .gate import gated
 from .gathering import pick
 from .iteration import anywhere, for_each
@@ -256,11 +257,44 @@ def _pivots(a: Value) -> Value:
     return negated_where(ne(pivots, row_numbers(pivots)), diagonal_of(factors))
 
 
+def require_regular(terms: Value) -> None:
+    """Given the size of each element times its like in the transposed inverse, which no scaling changes."""
+    condition = terms.with_step(None).sum(matrix_axes(terms))
+    require_none(
+        condition * finfo(terms.dtype).eps > 0.01,
+        "the matrix is too near a singular one for a second derivative of det",
+    )
+
+
+def _cofactors_backward(g: Value, x: Value, out: Value) -> Value:
+    inverse = transposed(_inverse(x)[0])
+    require_regular(absolute(x * inverse))
+    return (g * out).sum(matrix_axes(g)) * inverse - matrix_product(
+        out, matrix_product(transposed(g), inverse)
+    )
+
+
+@differentiated(_cofactors_backward)
+def _cofactors(a: Value) -> Value:
+    """By a back substitution that never divides. Near a singular matrix, `det * inv` has no correct digit."""
+    (factors, pivots, order), size, rows = factorizations.lu(a), int(a.shape[-1]), matrix_axes(a)[0]
+
+    def step(number: Size, x: Value, product: Value, factors: Value) -> list[Value]:
+        k, numbers = size - 1 - number, row_numbers(x)
+        row, pivot = transposed(rows_of(factors, k)), columns_of(rows_of(factors, k), k)
+        solved = product * rows_of(x, k) - where(numbers > k, row * x, 0).sum([rows])
+        return [where(numbers > k, x * pivot, where(eq(numbers, k), solved, x)), product * pivot]
+
+    x = solve_lower(with_unit_diagonal(factors), eq(order, iota(size=size)).cast(a.dtype))
+    parity = prod(negated_where(ne(pivots, row_numbers(pivots)), full(1, a.dtype)), axes=(rows,))
+    return transposed(for_each(size, step, x, parity, given=[factors], unrolled=4)[0])
+
+
 def det(A: Tensor) -> Tensor:
-    """The determinant. Its gradient needs the inverse, so at a singular matrix backward raises."""
+    """The determinant of each square matrix."""
     a = matrices(A, "det")
     result = prod(_pivots(a), axes=(len(a.shape) - 2,))
-    result = with_derivative("det", result, [a], lambda g, x, out: g * out * transposed(_inverse(x)[0]))
+    result = with_derivative("det", result, [a], lambda g, x: g * _cofactors(x))
     return wrap(result.reshape(a.shape[:-2]))
 
 

@@ -207,7 +207,7 @@ def test_equal_eigenvalues_get_independent_vectors(is_compiled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["eigh", "eig", "slogdet", "svdvals", "cholesky"])
+@pytest.mark.parametrize("name", ["eigh", "eig", "det", "slogdet", "svd", "svdvals", "qr", "lu", "cholesky"])
 def test_second_derivatives_of_linear_algebra(name):
     def decompose(z):
         return getattr(cg.linalg, name)(z @ z.mH if name in ("eigh", "cholesky") else z)

@@ -149,3 +149,8 @@ def test_a_spectrogram_and_back(is_compiled):
 def test_windows(name):
     for options in [(length, periodic) for length in (0, 1, 2, 9) for periodic in (True, False)]:
         assert_same(*(getattr(T, f"{name}_window")(*options) for T in (cg, torch)))
+
+
+def test_an_empty_axis_is_padded():
+    spectra = cg.compile(lambda x: (cg.fft.fft(x, 3), cg.fft.irfft(x, 131)))(cg.ones(2, 0))
+    assert [x.tolist() for x in spectra] == [[[0] * 3] * 2, [[0] * 131] * 2]

@@ -176,3 +176,48 @@ def test_ldl_of_indefinite_matrices(compile):
     assert (expected[1] < 0).any() and (expected[1] > torch.arange(1, 8)).any()
     assert_same(compile(lambda *args: solved(cg, *args))(cg.tensor(a), cg.tensor(b)), expected)
     assert cg.linalg.ldl_factor_ex(cg.diag(cg.tensor([1.0, 0, 2]))).info.item() == 2
+
+
+def minors(a):
+    """The cofactors, by their definition."""
+    size = a.shape[-1]
+    rest = [[np.delete(np.delete(a, i, -2), j, -1) for j in range(size)] for i in range(size)]
+    signs = (-1) ** np.add.outer(range(size), range(size))
+    return np.moveaxis(np.linalg.det(np.array(rest)), -1, 0) * signs
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, cg.compile])
+@pytest.mark.parametrize("unit", [1, 1 + 2j])
+@interpreted(passes=False)
+def test_the_gradient_of_det_at_singular_matrices(unit, compile):
+    thin = MATRIX[:, :3] + unit * MATRIX[::-1, 1:]
+    special = np.eye(4, k=1), np.diag([1e10, 1, 0, 2]), np.ones((4, 4)), np.zeros((4, 4)), MATRIX
+    a = np.stack([thin @ MATRIX[:3], *special]) * unit
+    leaf = cg.tensor(a, requires_grad=True)
+    compile(lambda a: a.det().real.sum().backward())(leaf)
+    np.testing.assert_allclose(leaf.grad.numpy(), minors(a).conj(), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("unit", [1, 1 + 2j])
+def test_a_second_derivative_of_det_without_a_correct_digit_is_refused(unit):
+    a = cg.tensor(MATRIX[:, :3] @ MATRIX[:3] * unit, requires_grad=True)
+    (slope,) = cg.autograd.grad(a.det().real, a, create_graph=True)
+    with pytest.raises(cg.Error, match="singular"):
+        slope.abs().sum().backward()
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, cg.compile])
+@interpreted(passes=False)
+def test_complex_factors_of_degenerate_matrices(compile):
+    z = (MATRIX + 1j * MATRIX.T[::-1])[:, :3]
+    a = np.stack([z, np.linalg.qr(z)[0], z[:, :1] * z[0], 0 * z, np.eye(4, 3), z * 1e-170])
+
+    def factors(a):
+        return cg.linalg.svd(a), cg.linalg.qr(a, "complete"), cg.linalg.lu(a)
+
+    (u, s, vh), (q, r), (p, lower, upper) = ([x.numpy() for x in y] for y in compile(factors)(cg.tensor(a)))
+    unit = abs(a).max((1, 2), keepdims=True).clip(1e-300)
+    for product in (u[..., :3] * s[:, None] @ vh, q @ r, p @ lower @ upper):
+        np.testing.assert_allclose(product / unit, a / unit, atol=1e-14)
+    for basis in (u, vh, q):
+        np.testing.assert_allclose(basis @ basis.conj().mT - np.eye(basis.shape[-1]), 0, atol=1e-14)

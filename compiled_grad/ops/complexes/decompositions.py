@@ -27,7 +27,7 @@ from .rules import rule
 @on_complex(decompositions.lu_factor_ex)
 def _lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> decompositions.LUFactorEx:
     decompositions.factorable(A.real, "lu_factor", pivot)
-    factors, pivots = factorizations.lu(A)
+    factors, pivots, _ = factorizations.lu(A)
     is_zero = read(factors.diagonal(0, -2, -1)[..., None] == 0)
     return decompositions.LUFactorEx(
         factors, (pivots + 1).int(), decompositions.zero_pivot(is_zero, check_errors)

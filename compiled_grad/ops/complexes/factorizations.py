@@ -1,4 +1,4 @@
-"""LU and QR of complex matrices. Pivots and reflections of the real blocks would tear those apart."""
+"""LU, determinants and QR. Pivots and reflections of the real blocks would tear those apart."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,6 +14,7 @@ from ..factorizations import columns_of, matrix_axes, row_numbers, rows_of, swap
 from ..gathering import pick
 from ..iteration import for_each
 from ..joining import cat
+from ..linalg import matrices, require_regular
 from ..pairs import joined
 from .blocks import solve_triangular, with_rule
 
@@ -22,12 +23,13 @@ def _for_each(
     times: Size, body: Callable[..., Sequence[Tensor]], *carried: Tensor, given: Sequence[Tensor] = ()
 ) -> list[Tensor]:
     """`for_each` on tensors, which may be complex."""
+    are_complex = [x.is_complex() for x in (*carried, *given)]
 
     def values(tensors: Sequence[Tensor]) -> list[Value]:
         return [any_state(x).read() for x in tensors]
 
     def tensors(values: Sequence[Value]) -> list[Tensor]:
-        return [paired(wrap(x)) if y.is_complex() else wrap(x) for x, y in zip(values, [*carried, *given])]
+        return [paired(wrap(x)) if is_pairs else wrap(x) for x, is_pairs in zip(values, are_complex)]
 
     def step(k: Size, *operands: Value) -> list[Value]:
         return values(body(k, *tensors(operands)))
@@ -88,13 +90,46 @@ def _lu_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
     return cat([by_upper(by_lower(middle)), rest], -1 if is_wide else -2)
 
 
-def lu(A: Tensor) -> tuple[Tensor, Tensor]:
-    """With partial pivoting: L below the diagonal and U above, and each step's pivot row."""
+def lu(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With partial pivoting: L below the diagonal and U above, each step's pivot row, and the rows' order."""
     size, numbers = min(A.shape[-2:]), _counted_from(0, A)[0].expand(*A.shape[:-1], 1)
     if not size:
-        return A.clone(), numbers[..., :0, 0]
+        return A.clone(), numbers[..., :0, 0], numbers
     factors, pivots, order = _for_each(size, _eliminate, A.detach(), numbers, numbers)
-    return with_rule("lu", factors, A.take_along_dim(order, -2), _lu_backward), pivots[..., :size, 0]
+    return with_rule("lu", factors, A.take_along_dim(order, -2), _lu_backward), pivots[..., :size, 0], order
+
+
+def _signs(pivots: Tensor) -> Tensor:
+    """-1 for each step that swapped two rows."""
+    return 1 - 2 * (pivots != wrap(iota(size=pivots.shape[-1])))
+
+
+def signed_pivots(A: Tensor) -> Tensor:
+    """Numbers whose product is the determinant."""
+    matrices(A.real, "det")
+    factors, pivots, _ = lu(A.detach())
+    return factors.diagonal(0, -2, -1) * _signs(pivots)
+
+
+def cofactors(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
+    """By a back substitution that never divides, and so holds for a singular matrix too."""
+    (factors, pivots, order), size = lu(A.detach()), A.shape[-1]
+
+    def step(number: Size, x: Tensor, product: Tensor, factors: Tensor) -> list[Tensor]:
+        k = size - 1 - number
+        rows, row = _counted_from(k, x)[0], _row(factors, k)
+        solved = product * _row(x, k) - (row.mT * x).where(rows > 0, 0).sum(-2, keepdim=True)
+        return [(x * _column(row, k)).where(rows > 0, solved.where(rows == 0, x)), product * _column(row, k)]
+
+    def backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
+        inverse, out = inv(a).mH, out.conj()
+        require_regular(read((a * inverse).abs()))
+        return (g * out).sum((-2, -1), keepdim=True) * inverse - out @ g.mT @ inverse
+
+    permutation = (order == _counted_from(0, A)[1]).to(A.dtype)
+    x = solve_triangular(factors, permutation, upper=False, unitriangular=True)
+    parity = _signs(pivots).prod(-1)[..., None, None].to(A.dtype)
+    return with_rule("cofactors", _for_each(size, step, x, parity, given=[factors])[0].mT, A, backward)
 
 
 def _reflect(k: Size, a: Tensor, normals: Tensor, factors: Tensor, restores: Tensor) -> list[Tensor]:

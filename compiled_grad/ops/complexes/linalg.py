@@ -20,6 +20,7 @@ from .blocks import (
     halved,
     hermitian_blocks,
     solve_triangular,
+    with_rule,
 )
 from .rules import as_they_are, rule
 
@@ -156,12 +157,16 @@ def _cond(A: Tensor, p: Any = None) -> Tensor:
 
 @on_complex(linalg.det)
 def _det(A: Tensor) -> Tensor:
-    return spectra.determinant(A, _inv)
+    product = factorizations.signed_pivots(A).prod(-1)
+    return with_rule(
+        "det", product, A, lambda g, x, out: g[..., None, None] * factorizations.cofactors(x, _inv).conj()
+    )
 
 
 @on_complex(linalg.slogdet)
 def _slogdet(A: Tensor) -> linalg.SignedLog:
-    logarithm = spectra.log_determinant(A, _inv)
+    logarithm = factorizations.signed_pivots(A).log().sum(-1)  # on any branch
+    logarithm = with_rule("slogdet", logarithm, A, lambda g, x, out: g[..., None, None] * _inv(x).mH)
     sign = joined(logarithm.imag.cos(), logarithm.imag.sin())
     return linalg.SignedLog(sign.masked_fill(logarithm.real.isneginf(), 0), logarithm.real.clone())
 

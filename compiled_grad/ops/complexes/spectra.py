@@ -1,4 +1,4 @@
-"""Determinants, eigenvectors and singular vectors, which the real blocks do not give."""
+"""Eigenvectors and singular vectors, which the real blocks do not give."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from ...ir.context import context
 from ...ir.eager.checks import require_none
 from ...ir.eager.value import Value, full
 from ...ir.errors import UnsupportedError
-from ...ir.primitives.elementwise import absolute, eq, rem, scale, sqrt, where
+from ...ir.primitives.elementwise import eq, scale, sqrt, where
 from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import amax, amin
 from ...ir.sizes import Size
@@ -18,8 +18,7 @@ from ...ir.types import Array, bool_, int64
 from .. import decompositions, linalg
 from ..creation import eye, tensor
 from ..exchange import array_of
-from ..factorizations import matrix_axes, row_numbers, with_lapack
-from ..floats import negated_where
+from ..factorizations import matrix_axes, with_lapack
 from ..gathering import pick
 from ..iteration import for_each
 from ..joining import cat
@@ -45,40 +44,6 @@ class Eig(NamedTuple):
 
 def _first_largest(sizes: Value, positions: Value, axis: int) -> Value:
     return amin(where(sizes < amax(sizes, axes=(axis,)), sizes.shape[axis], positions), axes=(axis,))
-
-
-def _eliminate(k: Size, a: Value, b: Value, is_free: Value, x: Value, y: Value) -> list[Value]:
-    """One step of Gauss's on `a + bi`, which swaps no rows. `x + yi` collects the signed pivots."""
-    (rows, columns), numbers = matrix_axes(a), row_numbers(a)
-    c, d = a.slice(columns, k, 1), b.slice(columns, k, 1)
-    row = _first_largest(where(is_free, absolute(c) + absolute(d), -1), numbers, rows)
-    p, q, top, top_imag = (pick(part, row, rows) for part in (c, d, a, b))
-    is_odd = eq(rem((is_free & (numbers < row)).cast(int64).sum([rows]), 2), 1)
-    x, y = (where(eq(numbers, k), negated_where(is_odd, new), old) for new, old in ((p, x), (q, y)))
-    unit = absolute(p) + absolute(q)
-    c, d, p, q = (where(eq(unit, 0), 0, part / unit) for part in (c, d, p, q))
-    size = where(eq(unit, 0), 1, p * p + q * q)
-    f, g = (c * p + d * q) / size, (d * p - c * q) / size
-    return [a - (f * top - g * top_imag), b - (f * top_imag + g * top), is_free & ~eq(numbers, row), x, y]
-
-
-def _pivots(A: Tensor) -> Tensor:
-    """Numbers whose product is the determinant."""
-    a, b = (matrices(part.detach(), "det") for part in (A.real, A.imag))
-    column = (*a.shape[:-1], 1)
-    start = a, b, full(True, bool_, column), *(full(0, a.dtype, column) for _ in range(2))
-    return joined(*map(wrap, for_each(a.shape[-1], _eliminate, *start)[-2:]))[..., 0]
-
-
-def determinant(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
-    product = _pivots(A).prod(-1)
-    return with_rule("det", product, A, lambda g, x, out: (g * out.conj())[..., None, None] * inv(x).mH)
-
-
-def log_determinant(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
-    """On any branch."""
-    total = _pivots(A).log().sum(-1)
-    return with_rule("slogdet", total, A, lambda g, x, out: g[..., None, None] * inv(x).mH)
 
 
 def _take_longest(k: Size, a: Value, b: Value, x: Value, y: Value, taken: Value) -> list[Value]:
