@@ -288,7 +288,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     a = a.expand(broadcast_shapes(a.shape[:-2], b.shape[:-2]) + a.shape[-2:])
     left, values, right = spectra.svd(a.with_step(None))
     is_kept = _is_significant(a, values, None, 0 if driver == "gels" else rcond)
-    x = matrix_product(spectra.pseudoinverse(a, left, values, right, is_kept), b)
+    x = spectra.least_squares(a, b, left, values, right, is_kept)
     has_residuals = driver != "gelsy" and A.shape[-2] > A.shape[-1]
     if driver == "gels" or (has_residuals and context.graph):  # there no shape can depend on the rank
         require_none(~is_kept, f"with driver={driver!r}, lstsq needs a matrix of full rank here")

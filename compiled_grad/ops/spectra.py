@@ -254,3 +254,11 @@ def pseudoinverse(a: Value, left: Value, values: Value, right: Value, is_kept: V
     left, values, right = (x.with_step(None) for x in (left, values, right))
     result = matrix_product(right * where(is_kept, 1 / values, 0), transposed(left))
     return with_derivative("pinv", result, [a], _pinv_backward)
+
+
+def least_squares(a: Value, b: Value, left: Value, values: Value, right: Value, is_kept: Value) -> Value:
+    """The factors are applied one by one. With their product, the residual would grow with the condition."""
+    along = matrix_product(transposed(left), b.with_step(None))
+    result = matrix_product(right, where(transposed(is_kept), along / transposed(values), 0))
+    same = matrix_product(pseudoinverse(a, left, values, right, is_kept), b)
+    return with_derivative("lstsq", result, [same], lambda g: g)

@@ -221,3 +221,10 @@ def test_complex_factors_of_degenerate_matrices(compile):
         np.testing.assert_allclose(product / unit, a / unit, atol=1e-14)
     for basis in (u, vh, q):
         np.testing.assert_allclose(basis @ basis.conj().mT - np.eye(basis.shape[-1]), 0, atol=1e-14)
+
+
+@pytest.mark.parametrize("unit", [1, 1 + 2j])
+def test_an_ill_conditioned_fit_has_a_small_residual(unit):
+    x = np.linspace(0, 1, 60)
+    a, b = cg.tensor(np.vander(x, 17) * unit), cg.tensor(np.exp(x) * unit)
+    assert (a @ cg.linalg.lstsq(a, b).solution - b).abs().max() < 1e-12
