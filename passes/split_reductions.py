@@ -5,7 +5,7 @@ import math
 from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node
 from compiled_grad.ir.layout import contiguous
-from compiled_grad.ir.sizes import estimate
+from compiled_grad.ir.sizes import Shape, Size, estimate, floor_divide
 from compiled_grad.ir.types import Type, broadcast_shapes
 
 from .declare import FUNCTIONAL, graph_pass
@@ -14,6 +14,7 @@ from .simplify import SIMPLIFIED
 from .target import Target
 
 _LONGEST_ROW = 1 << 17  # of a softmax or a norm that is one kernel on a GPU
+_DYNAMIC_PARTS, _FEW_RESULTS = 64, 1 << 10
 
 
 @graph_pass("split-reductions", needs=[FUNCTIONAL, SIMPLIFIED], leaves=[FUNCTIONAL, SIMPLIFIED])
@@ -29,15 +30,15 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         if node not in splits:
             return None
         (axis, parts), axes = splits[node], node.attrs["axes"]
-        size = max(int(arg.type.shape[axis]) for arg in args)
-        length, left = divmod(size, parts)
+        size = broadcast_shapes(*(arg.type.shape for arg in args))[axis]
+        left = size - parts * (length := floor_divide(size, parts))
         halves = (stretch(rewriter, arg, axis, 0, (parts, length)) for arg in args)
         partial = rewriter.add(
             node.op, *halves, **node.attrs | {"axes": tuple(a + (a >= axis) for a in axes)}
         )
         total = rewriter.add("sum" if node.op == "contract" else node.op, partial, axes=(axis,))
         total = rewriter.reshape(total, node.type.shape)
-        if not left:
+        if left == 0:
             return total
         ends = (stretch(rewriter, arg, axis, size - left, (left,)) for arg in args)
         rest = rewriter.add(node.op, *ends, **node.attrs)
@@ -46,7 +47,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
     return rewriter.run(graph, replace) if splits else graph
 
 
-def stretch(builder: Builder, node: Node, axis: int, start: int, shape: tuple[int, ...]) -> Node:
+def stretch(builder: Builder, node: Node, axis: int, start: Size, shape: Shape) -> Node:
     """Part of an axis, as axes of that shape. One that is broadcast stays so."""
     if node.type.shape[axis] == 1:
         start, shape = 0, (1,) * len(shape)
@@ -106,11 +107,16 @@ def _plan(node: Node, target: Target, is_spread: bool) -> tuple[int, int]:
     length, results = math.prod(sizes[a] for a in axes), estimate(node.type.size)
     along_rows = all(size == 1 for size in sizes[axes[-1] + 1 :])
     axis = max(axes, key=sizes.__getitem__) if target.is_gpu else axes[0]
+    if is_spread and math.prod(sizes[axes[0] :]) == length <= _LONGEST_ROW:
+        return axis, 1
+    if target.is_gpu and (dynamic := [a for a in axes if not isinstance(shape[a], int)]):
+        # It may be of any length, and too few results would leave most of the GPU idle.
+        few = _DYNAMIC_PARTS if along_rows or node.op == "contract" else _FEW_RESULTS
+        if isinstance(node.type.size, int) and results < few:
+            return dynamic[0], _DYNAMIC_PARTS
     if not isinstance(size := shape[axis], int):
         return axis, 1
     most = (_most_on_gpu if target.is_gpu else _most_on_cpu)(node, length, results, along_rows)
-    if is_spread and math.prod(sizes[axes[0] :]) == length <= _LONGEST_ROW:
-        return axis, 1
     most = max(min(most, size), 1)
     parts = max(n for n in range(1, most + 1) if size % n == 0)
     if target.is_gpu and parts <= most // 4:  # no divisor will do, so less than one part is left over

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from .pool import size_class
 _STAGING = int(iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE)
 _MAPPED = int(iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING)
 _MOST_CALLS = 8  # that the host may be ahead by: each holds its buffers until it has run
+_POLL = 1e-4  # seconds
 _LARGEST_KEPT = 32 << 20  # bytes of a staging buffer: the system cannot page those out
 _HOST_COPY: Any = vars(Storage)["data"]
 
@@ -57,6 +59,8 @@ class Queue:
     """Each piece of work waits for the one before. `last` holds the newest one's fence, and a mailbox.
 
     A module replaces that fence itself, so no Ctrl-C can come between its work and the record of it.
+    The host may wait only for that one. IREE's CUDA driver corrupts memory if the host and queued work wait
+    for the same fence, so the others are polled.
     """
 
     def __init__(self, device: Any, allocate: Callable[[int, int, int], Any], enter: Callable[[], object]):
@@ -95,8 +99,8 @@ class Queue:
     def note_call(self) -> None:
         """After each. It waits only if the host is too far ahead."""
         with self._entered():
-            if len(self._running) == _MOST_CALLS:
-                self._running[0].wait()
+            while len(self._running) == _MOST_CALLS and not self._running[0].wait(timeout=0):
+                time.sleep(_POLL)
             self._running.append(self._fence())
 
     def synchronize(self) -> None:

@@ -90,24 +90,23 @@ class Commands:
             waves.append([])
         waves[-1].append(dispatch)
 
-    def submit(self, paced: bool = False) -> bool:
-        """Run the dispatches so far, if any. If `paced`, as in a loop, a queue is left with only those."""
+    def submit(self, waits: bool = False) -> bool:
+        """Run the dispatches so far, if there are any. Only with a queue can the host go on meanwhile."""
         writer, waves, self._waves = self.writer, self._waves, []
         if not waves:
             return False
         used = {
             x.resource: self._type(x.resource) for wave in waves for d in wave for x in d.reads + d.writes
         }
-        awaited = self._last() if self._queued and paced else None
         with self._executing(used) as done:
             for wave in waves:
                 with writer.block("stream.cmd.concurrent") if len(wave) > 1 else contextlib.nullcontext():
                     for dispatch in wave:
                         writer.line(dispatch.text)
-        if awaited := awaited if self._queued else done:
+        if waits or not self._queued:
             # Waiting has no effect in MLIR's eyes unless something uses what it yields.
             resource, type = next(iter(used.items()))
-            ready = writer.effect(f"stream.timepoint.await {awaited} => {resource} : {type}")
+            ready = writer.effect(f"stream.timepoint.await {done} => {resource} : {type}")
             writer.effect(f"util.optimization_barrier {ready} : {RESOURCE}")
         return True
 
@@ -124,7 +123,7 @@ class Commands:
             if self._queued
             else f"stream.resource.alloc uninitialized : {staging}"
         )
-        with self._executing({buffer.resource: source, memory: staging}, copies=True) as done:
+        with self._executing({buffer.resource: source, memory: staging}, copies=True, is_last=False) as done:
             places = f"{buffer.resource}_[{start}], {memory}_[{place}], {eight}"
             writer.line(f"stream.cmd.copy {places} : {source} -> {staging}")
 
@@ -162,8 +161,11 @@ class Commands:
         copy(memory, back=True)
 
     @contextlib.contextmanager
-    def _executing(self, types: dict[str, str], copies: bool = False) -> Iterator[str]:
-        """Inside, each resource's name ends in an underscore. Yields the name of its timepoint."""
+    def _executing(self, types: dict[str, str], copies: bool = False, is_last: bool = True) -> Iterator[str]:
+        """Inside, each resource's name ends in an underscore. Yields the name of its timepoint.
+
+        If it `is_last`, later work follows it. The host must then wait for it at once or never: see `Queue`.
+        """
         done = self.writer.fresh()
         captures = ", ".join(f"{resource} as {resource}_: {type}" for resource, type in types.items())
         # IREE's Vulkan driver would replay a command buffer of only copies with the first call's buffers.
@@ -173,7 +175,7 @@ class Commands:
             f"{done} = stream.cmd.execute{once}{after} with({captures})", " => !stream.timepoint"
         ):
             yield done
-        if self._queued:
+        if self._queued and is_last:
             place = f"{QUEUE}[{self.writer.index(0)}]"
             self.writer.line(f"util.list.set {place}, {done} : !stream.timepoint -> !util.list<?>")
 

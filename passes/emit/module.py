@@ -221,8 +221,8 @@ class Dispatcher:
                 self._submit(repeats)
                 self._loop(node, repeats, status)
 
-    def _submit(self, repeats: int, paced: bool = False) -> None:
-        self.parallel_cycles -= self._commands.submit(paced) * repeats * _SUBMISSION
+    def _submit(self, repeats: int, waits: bool = False) -> None:
+        self.parallel_cycles -= self._commands.submit(waits) * repeats * _SUBMISSION
 
     def _loop(self, node: Node, repeats: int, status: Node | None) -> None:
         writer, body, times = self.writer, node.attrs["body"], node.attrs["times"]
@@ -243,7 +243,7 @@ class Dispatcher:
                 index = writer.index(start + (stop - 1 - number if reverse else number))
                 writer.symbols |= dict.fromkeys(symbols([node.attrs.get("index", 0)]), index)
                 self._run(body, repeats, status)
-            self._submit(repeats, paced=True)
+            self._submit(repeats, waits=True)  # or a long loop would fill the queue
 
         typical = min(estimate(times), _TYPICAL_LIMIT) if limited else estimate(times)
         if limited and not reverse and times != 1:

@@ -148,6 +148,17 @@ def test_dynamic_sizes(target):
         compare(program, random((m, k), (k, 9)), target, compiled)
 
 
+def test_a_dynamic_sum_is_right_at_any_length_and_runs_on_thousands_of_threads(stand_in):
+    def program(T, x):
+        return [x.sum(), (x - 9).amax(0), x[:, 0] @ x[:, 1]]
+
+    compiled = cg.compile(lambda x: program(cg, x), target="cuda", dynamic={"x": {0: "n"}})
+    with importlib.import_module("gpu.stand_in").recording() as record:
+        for length in (2, 64, 1001):
+            compare(program, random((length, 3)), "cuda", compiled)
+    assert max(launch.threads for launch in record) > 8000
+
+
 def test_a_softmax_and_a_norm_are_one_coalesced_launch_each(launches):
     found = launches(lambda x: x.softmax(1), (3, 1001))
     found += launches(lambda x: cg.nn.functional.layer_norm(x, (77,)), (9, 77))
