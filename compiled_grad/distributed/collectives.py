@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..autograd.modes import no_grad
-from ..core.tensor import Tensor, read, state_of
+from ..core.tensor import Tensor, any_state, read, state_of
 from ..ir.errors import ArgumentError, ArgumentTypeError
 from ..ir.layout import contiguous
-from ..ir.types import Array, DType, bool_, float32, int32
+from ..ir.types import Array, DType, Type, bool_, float32, int32
 from ..ops.exchange import array_of, from_numpy
+from ..ops.pairs import as_real
 from .group import get_world_size, meet, mpi
 
 BUCKET_BYTES = 25 << 20
@@ -33,8 +34,10 @@ def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
     """Replace the tensor's values with their reduction over all ranks. No gradient flows through this."""
     if not isinstance(op, ReduceOp):
         raise ArgumentTypeError(f"op must be a ReduceOp, not {op!r}")
-    type = state_of(tensor).type
-    if op is ReduceOp.AVG and not type.dtype.is_floating_point:
+    type = type_of(tensor)
+    if tensor.dtype.is_complex and op not in (ReduceOp.SUM, ReduceOp.AVG):
+        raise ArgumentTypeError(f"complex tensors can be summed or averaged, and not reduced by {op.name}")
+    if op is ReduceOp.AVG and not tensor.dtype.part.is_floating_point:
         raise ArgumentTypeError(f"only floating-point tensors can be averaged, and this is {type}")
     reduce_each(meet(f"takes the {op.name} of {type}"), [tensor], op)
 
@@ -43,7 +46,11 @@ def broadcast(tensor: Tensor, src: int) -> None:
     """Give the tensor the values that it has on the rank `src`."""
     if src not in range(get_world_size()):
         raise ArgumentError(f"there is no rank {src!r} among {get_world_size()}")
-    broadcast_each(meet(f"broadcasts {state_of(tensor).type} from rank {src}"), [tensor], src)
+    broadcast_each(meet(f"broadcasts {type_of(tensor)} from rank {src}"), [tensor], src)
+
+
+def type_of(tensor: Tensor) -> Type:
+    return Type(any_state(tensor).elements.shape, tensor.dtype)
 
 
 def reduce_each(world: Any, tensors: Sequence[Tensor], op: ReduceOp) -> None:
@@ -67,7 +74,7 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Tensors of one dtype, and just over `BUCKET_BYTES` of them while they last."""
     filling: dict[DType, list[Tensor]] = defaultdict(list)
     sizes: dict[DType, int] = defaultdict(int)
-    for tensor in tensors:
+    for tensor in (as_real(x.detach()) if x.dtype.is_complex else x for x in tensors):
         filling[tensor.dtype].append(tensor)
         sizes[tensor.dtype] += tensor.numel() * tensor.dtype.itemsize
         if sizes[tensor.dtype] >= BUCKET_BYTES:

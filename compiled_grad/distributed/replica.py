@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..autograd.engine import Finisher
-from ..core.tensor import Tensor, peek_grad, state_of
+from ..core.tensor import Tensor, any_state, peek_grad
 from ..ir.errors import ProgramError
-from .collectives import ReduceOp, broadcast_each, reduce_each
+from .collectives import ReduceOp, broadcast_each, reduce_each, type_of
 from .group import meet, mpi
 
 
@@ -23,8 +23,8 @@ class Replica(Finisher):
         broadcast_each(world, [tensor for _, tensor in named], 0)
         self.is_paused = False
         self._module, self._broadcast_buffers = module, broadcast_buffers
-        self._parameters = [x for x in module.parameters() if x.dtype.is_floating_point]
-        for state in map(state_of, self._parameters):
+        self._parameters = [x for x in module.parameters() if x.dtype.part.is_floating_point]
+        for state in map(any_state, self._parameters):
             leaf = state.ensure_leaf()
             leaf.hooks = leaf.hooks or []
             leaf.hooks.append(self)
@@ -44,12 +44,12 @@ class Replica(Finisher):
         world = meet(f"averages the gradients of {len(self._parameters)} parameters")
         reduce_each(world, self._gradients(world), ReduceOp.AVG)
         if self._broadcast_buffers and (buffers := list(self._module.buffers())):
-            types = (f"has a buffer of {state_of(buffer).type}" for buffer in buffers)
+            types = (f"has a buffer of {type_of(buffer)}" for buffer in buffers)
             broadcast_each(meet(*types, problem="the ranks have different buffers"), buffers, 0)
 
     def _gradients(self, world: Any) -> list[Tensor]:
         """Those that any rank has. Only peeked at, so that compiled calls go on reusing their memory."""
-        states = list(map(state_of, self._parameters))
+        states = list(map(any_state, self._parameters))
         reached = np.array([peek_grad(state) is not None for state in states], np.uint8)
         world.Allreduce(mpi().IN_PLACE, reached, mpi().MAX)
         for parameter, state, anywhere in zip(self._parameters, states, reached):
@@ -59,4 +59,4 @@ class Replica(Finisher):
 
 
 def _describe(name: str, tensor: Tensor) -> str:
-    return f"has `{name}` of {state_of(tensor).type}" + ", which requires grad" * tensor.requires_grad
+    return f"has `{name}` of {type_of(tensor)}" + ", which requires grad" * tensor.requires_grad

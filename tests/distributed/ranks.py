@@ -109,6 +109,19 @@ def reductions():
     assert flags.tolist() == [False, True] and number.item() == 2**60 + 1
 
 
+def complex_parameters():
+    for wrap in (lambda f: f, cg.compile):
+        cg.manual_seed(RANK)
+        model, x = DDP(nn.Linear(1, 1, dtype=cg.complex64)), cg.tensor([1 + 2j]) * (RANK + 1)
+        require_identical(list(map(cg.view_as_real, model.parameters())))
+        wrap(lambda x, model=model: model(x).real.sum().backward())(x)
+        assert model.module.weight.grad.item() == 1.5 - 3j
+    dist.all_reduce(x)
+    assert x.item() == 3 + 6j
+    with pytest.raises(TypeError, match="summed or averaged"):
+        dist.all_reduce(x, dist.ReduceOp.PRODUCT)
+
+
 def mistakes_are_errors_on_every_rank():
     sizes = (
         r"different models: rank 0 has `weight` of float32\[1, 2\].* rank 1 has `weight` of float32\[1, 3\]"
@@ -151,6 +164,7 @@ a_parameter_that_a_rank_does_not_use()
 buffers_follow_rank_0()
 several_buckets_and_dtypes()
 reductions()
+complex_parameters()
 mistakes_are_errors_on_every_rank()
 an_update_never_sees_gradients_that_are_not_averaged()
 print("passed")
