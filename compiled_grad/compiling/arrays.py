@@ -69,6 +69,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     **{name: _reduction(f"a{name}") for name in ("max", "min")},
     **{name: getattr(Tensor, name) for name in ("any", "all", "argmax", "argmin", "ravel", "swapaxes")},
     **{name: getattr(Tensor, name) for name in ("reshape", "squeeze", "diagonal", "item", "tolist")},
+    **dict.fromkeys(("conj", "conjugate"), Tensor.conj),
     "copy": lambda x: x.contiguous().clone(),
     "flatten": lambda x: x.flatten().clone(),
     "fill": lambda x, value: x.__setitem__(..., value),
@@ -137,7 +138,8 @@ def _operator(compute: Callable[..., Any], reflected: bool = False) -> Callable[
         operands = (*others, self) if reflected else (self, *others)
         with np.errstate(all="ignore"):
             example = compute(*map(_example, operands))
-        common = np.result_type(*map(_example, operands)) if example.dtype == bool else example.dtype
+        is_narrower = example.dtype == bool or compute is operator.abs
+        common = np.result_type(*map(_example, operands)) if is_narrower else example.dtype
         if example.dtype == bool and common.kind in "iu":
             common = np.dtype(np.int64)  # NumPy compares with an integer that the array cannot hold
 
@@ -209,6 +211,8 @@ class ArrayArgument:
         member = getattr(self.example, name)
         if name in ("dtype", "ndim", "itemsize"):
             return member
+        if name in ("real", "imag"):
+            return self._result(name, member, lambda: getattr(self.tensor, name))
         return partial(self._call, name) if callable(member) else self._result(name, member, _untranslated)
 
     def _call(self, name: str, *args: Any, **keywords: Any) -> Any:
@@ -220,6 +224,7 @@ class ArrayArgument:
 
         def translated() -> Any:
             x, wide = self.tensor, _dtype(example.dtype) if name in _WIDENING else None
+            wide = wide.to_complex() if wide and x.is_complex() and name in ("std", "var") else wide
             x = x.to(wide) if wide not in (None, x.dtype) else x
             return (_WIDENING | _OTHERS)[name](x, *_tensors(args), **_tensors(options))
 

@@ -286,7 +286,7 @@ DIFFERENCES = [
 # PyTorch takes complex numbers in these, and this library refuses them.
 WITHOUT_COMPLEX = """
 cholesky_inverse corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp logspace logsumexp lu_solve
-lu_unpack nonzero_static softmax svd linalg.cond linalg.householder_product linalg.lstsq linalg.lu
+lu_unpack nonzero_static softmax svd linalg.cond linalg.householder_product linalg.lu
 linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.qr linalg.svd linalg.tensorinv linalg.tensorsolve
 F.channel_shuffle F.feature_alpha_dropout F.pixel_shuffle F.pixel_unshuffle F.rms_norm F.silu F.softmin
 F.softsign F.tanhshrink F.triplet_margin_loss F.unfold cholesky geqrf lu ormqr qr triangular_solve

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from interpreted import interpreted
 
 import compiled_grad as cg
 
@@ -332,6 +333,14 @@ def test_what_has_no_answer_is_refused_at_its_line(call):
 def test_a_cast_to_real_warns():
     with pytest.warns(UserWarning, match="discards the imaginary part"):
         assert cg.tensor([1 + 2j]).float().tolist() == [1]
+
+
+def test_an_array_as_a_compiled_functions_argument():
+    def run(z):
+        return z.conj() * z.real + z.imag * abs(z) + z.std() + z.dot(z) * z.real.dot(z) + z.sum()
+
+    with interpreted():
+        assert_same(cg.compile(run)(numbers(3)), run(numbers(3)))
 
 
 def test_numpy_and_dlpack_share_memory():

@@ -156,6 +156,23 @@ def _matrix_rank(
     return _halved(_by_rank(decompositions.matrix_rank, A, tol, hermitian, atol, rtol))
 
 
+@on_complex(decompositions.lstsq)
+def _lstsq(
+    A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None
+) -> decompositions.LeastSquares:
+    same_dtype("lstsq", A, B)
+    blocks, is_vector = _blocks(A, "lstsq", False), B.ndim == 1 or B.shape == A.shape[:-1]
+    b = B[..., None] if is_vector else B
+    if b.ndim != A.ndim or b.shape[-2] != A.shape[-2]:
+        raise ProgramError(f"shapes {tuple(A.shape)} and {tuple(B.shape)} do not make a system AX = B")
+    rcond = finfo(A.dtype).eps * max(A.shape[-2:]) if rcond is None else rcond
+    x, residuals, rank, values = decompositions.lstsq(blocks, _columns(b), rcond, driver=driver)
+    x = _from_columns(x)
+    return decompositions.LeastSquares(
+        x[..., 0] if is_vector else x, residuals, _halved(rank), values[..., ::2]
+    )
+
+
 @on_complex(linalg.matrix_norm)
 def _matrix_norm(
     A: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
