@@ -236,6 +236,27 @@ DIFFERENCES = [
         "There is no `complex32`.",
         lambda case: case.dtype is torch.float16,
     ),
+    Difference(
+        Relaxed.VALUES,
+        "acos acosh asin asinh atan atanh exp exp2 float_power pow __rpow__ sigmoid sqrt tan tanh",
+        "At a pole, at `0 ** 0`, and for huge or infinite complex numbers, either library may give NaN.",
+        lambda case: case.dtype.is_complex and any(((x == 0) | ~(x.abs() < 80)).any() for x in case.tensors),
+    ),
+    Difference(
+        Relaxed.VALUES,
+        "signal.windows.kaiser",
+        "With a large `beta`, PyTorch overflows.",
+        lambda case: case.arguments[1].get("beta", 0) > 80,
+    ),
+    Difference(
+        Relaxed.GRADIENTS,
+        "polar",
+        "For a negative magnitude, PyTorch's has the wrong sign.",
+        lambda case: (case.tensors[0] <= 0).any(),
+    ),
+    Difference(
+        Relaxed.STRIDES, "angle", "The result lies as its operand does.", lambda case: case.dtype.is_complex
+    ),
     Difference(Relaxed.UNCOMPILED, "linalg.eig linalg.eigvals", "Only LAPACK computes these."),
     Difference(
         Relaxed.STRIDES,
@@ -246,7 +267,7 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.UNCOMPILED,
-        "allclose argwhere bincount equal item masked_select nonzero unique unique_consecutive",
+        "allclose argwhere bincount equal item masked_select nonzero to_sparse unique unique_consecutive",
         "The result is a Python value, or its shape depends on values. Constants and cheap conditions work.",
     ),
     Difference(
@@ -265,7 +286,7 @@ DIFFERENCES = [
 # PyTorch takes complex numbers in these, and this library refuses them.
 WITHOUT_COMPLEX = """
 cholesky_inverse corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp logspace logsumexp lu_solve
-lu_unpack nonzero_static softmax svd linalg.cond linalg.householder_product linalg.lstsq linalg.lu
+lu_unpack nonzero_static softmax svd linalg.cond linalg.householder_product linalg.lu
 linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.qr linalg.svd linalg.tensorinv linalg.tensorsolve
 F.channel_shuffle F.feature_alpha_dropout F.pixel_shuffle F.pixel_unshuffle F.rms_norm F.silu F.softmin
 F.softsign F.tanhshrink F.triplet_margin_loss F.unfold cholesky geqrf lu ormqr qr triangular_solve
