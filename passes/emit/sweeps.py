@@ -35,7 +35,7 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
     """The axis along which vectors cost the least, if they beat scalars, and their length."""
 
     def cost(axis: int) -> float:
-        size = estimate(nest.shape[axis])
+        size = max(estimate(nest.shape[axis]), 1)  # a remainder may seem empty
         strided = sum(
             row[axis] not in (0, 1) for view, row in nest.strides.items() if view.args[0].op != "iota"
         )
