@@ -216,6 +216,11 @@ def estimate(size: Size) -> int:
     return sum(factor * math.prod(nearest(name, 64) for name in names) for names, factor in size.terms)
 
 
+def is_always_one(size: Size) -> bool:
+    """For a choice between ways to one result. An op's `size == 1` would tie its trace to the answer."""
+    return isinstance(size, int) and size == 1
+
+
 def at_most(small: Size, large: Size) -> bool:
     """Whether `small <= large` is certain. A symbol counts as 1 or more: at 0 there are no elements."""
     gap = large - small

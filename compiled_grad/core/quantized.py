@@ -14,7 +14,7 @@ from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.memory import copy, gather, iota
 from ..ir.primitives.reductions import contract
-from ..ir.sizes import Size
+from ..ir.sizes import Size, is_always_one
 from ..ir.types import DType, Type, float32, float64, int8
 from ..passes.quantized import GROUP, HALF, is_packed
 from .state import State
@@ -42,7 +42,8 @@ def _quantized_product(x: Value, codes: Value, scales: Value, *, transposed: boo
     x = x.reshape((count, 1, groups, 2, HALF) if transposed else (count, rows, 1, 1, 1))
     axes = (2, 3, 4) if transposed else (1,)
     # A plain sum takes its terms as they are computed, where a contraction would store the weights.
-    total = (x * weights).sum(axes) if count == 1 and context.graph else contract(x, weights, axes=axes)
+    is_plain = is_always_one(count) and context.graph
+    total = (x * weights).sum(axes) if is_plain else contract(x, weights, axes=axes)
     return total.reshape((count, rows if transposed else groups * GROUP))
 
 

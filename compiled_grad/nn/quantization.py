@@ -84,7 +84,12 @@ def _encode(values: Array, bits: int, dtype: DType) -> tuple[Array, Array]:
     """A group's largest weight gets the lowest code, which has no opposite. The scale's sign sees to that."""
     groups, lowest = values.reshape(-1, GROUP), -(1 << bits - 1)
     largest = np.take_along_axis(groups, abs(groups).argmax(1, keepdims=True), 1)
-    scales = (largest / lowest).astype(dtype.numpy).astype(values.dtype)
+    exact = largest / lowest
+    stored = exact.astype(dtype.numpy)
+    # A subnormal scale has few digits, and one that was rounded down would clip the large weights.
+    is_short = abs(stored) < abs(exact)
+    stored[is_short] = np.nextafter(stored, np.copysign(np.inf, exact).astype(stored.dtype))[is_short]
+    scales = stored.astype(values.dtype)
     codes = np.rint(groups / np.where(scales == 0, 1, scales)).clip(lowest, ~lowest).astype(np.int8)
     return (codes if bits == 8 else codes[:, :HALF] & 15 | codes[:, HALF:] << 4), scales
 

@@ -12,7 +12,7 @@ from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
-from ..ir.sizes import product
+from ..ir.sizes import is_always_one, product
 from ..ir.types import broadcast_shapes, int64
 from .arguments import axes_of, integer
 from .creation import as_tensor
@@ -34,7 +34,7 @@ def matrix_product(x: Value, y: Value) -> Value:
     batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
     rank, (rows, depth), columns = len(batch), x.shape[-2:], y.shape[-1]
     x_batch, y_batch = ((1,) * (rank + 2 - len(z.shape)) + z.shape[:-2] for z in (x, y))
-    if y.layout.strides[-2] == 1 and y.layout.strides[-1] != 1:
+    if is_always_one(y.layout.strides[-2]) and not is_always_one(y.layout.strides[-1]):
         y = y.permute([*range(len(y.shape) - 2), len(y.shape) - 1, len(y.shape) - 2])
         x, y, axis = x.reshape((*x_batch, rows, 1, depth)), y.reshape((*y_batch, 1, columns, depth)), rank + 2
     else:

@@ -53,6 +53,15 @@ def test_a_weight_moves_by_at_most_a_step_of_its_group(bits):
     assert (errors > steps / 2).mean() < 0.05
 
 
+@pytest.mark.parametrize("size", [1e-4, 1e-5, 1e-6])
+def test_a_subnormal_scale_clips_no_weight(size):
+    layer = nn.Linear(64, 20).half()
+    layer.weight.data = (cg.rand(20, 64) * size).half()
+    before = array(layer.weight.double())
+    errors = abs(array(cg.quantize(layer).double().weight) - before)
+    assert errors.max() <= (size / 128 + 2**-24) / 2
+
+
 def both_ways(layer, x, g):
     y = layer(x)
     return y, cg.autograd.grad(y, x, g)[0]
@@ -88,6 +97,13 @@ def test_a_dynamic_number_of_rows():
     layer = cg.quantize(nn.Linear(96, 70), 4)
     run = cg.compile(lambda x, g: both_ways(layer, x, g), dynamic={"x": {0: "rows"}, "g": {0: "rows"}})
     assert_products(lambda cases: [run(*x) for x in cases], layer, cases_for(layer, (20,), (2,), (135,)))
+
+
+def test_an_exported_module_takes_one_dynamic_row(tmp_path):
+    layer, path = cg.quantize(nn.Linear(40, 9)), tmp_path / "layer.vmfb"
+    cg.export(path, {"run": (layer, (cg.randn(3, 40),))}, cpu="host", dynamic={"input": {0: "rows"}})
+    x = cg.randn(1, 40).numpy()
+    assert_near(cg.load_module(path).run(x), x @ array(layer.weight).T + array(layer.bias))
 
 
 def test_transforms_and_second_derivatives():

@@ -112,6 +112,20 @@ def test_dynamic_sizes():
         assert_like(both(*tensors(cg, arrays, cg.float32)), expected)
 
 
+def test_a_dynamic_head_size_needs_one_trace():
+    traces = []
+
+    @cg.compile(dynamic={name: {2: "depth"} for name in "qkvg"})
+    def run(q, k, v, g):
+        traces.append(q.shape)
+        return attend(cg, q, k, v, g)
+
+    for depth in (5, 1, 12):
+        arrays = heads((2,), 6, 7, depth)
+        assert_like(run(*tensors(cg, arrays, cg.float32)), pytorchs(arrays))
+    assert len(traces) == 1
+
+
 def test_infinities_and_nan_count_even_in_a_block_that_is_masked():
     """Each head has one special value. The last has a row that only the lowest number masks."""
     specials = [(operand, value) for operand in range(3) for value in (math.inf, -math.inf, math.nan)]

@@ -126,8 +126,9 @@ def _operands(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, mask: Tensor | None
 ) -> Operands[Value]:
     dtype = working(query.dtype)
-    factor = value_of(1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale, dtype)
-    x = Operands(read(query), read(key), read(value), factor)
+    if scale is None:
+        scale = 1 if query.shape[-1] == 0 else query.shape[-1] ** -0.5
+    x = Operands(read(query), read(key), read(value), value_of(scale, dtype))
     if mask is None:
         return x
     if mask.dtype is not bool_ and not mask.dtype.is_floating_point:
