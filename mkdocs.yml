@@ -11,25 +11,32 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - tutorial.md
-  - gradients.md
-  - from-pytorch.md
-  - importing.md
-  - compiling.md
-  - python-state.md
-  - loops.md
-  - complex.md
-  - simulation.md
-  - training.md
-  - quantization.md
-  - distributed.md
-  - transforms.md
-  - ops.md
-  - targets.md
-  - deployment.md
-  - libraries.md
-  - command-line.md
-  - text-form.md
-  - limits.md
-  - performance.md
-  - architecture.md
+  - Start:
+      - tutorial.md
+      - from-pytorch.md
+      - importing.md
+      - upgrading.md
+  - Write and compile:
+      - gradients.md
+      - compiling.md
+      - python-state.md
+      - loops.md
+      - transforms.md
+      - complex.md
+      - simulation.md
+  - Train:
+      - training.md
+      - quantization.md
+      - targets.md
+      - distributed.md
+  - Ship:
+      - deployment.md
+      - libraries.md
+      - command-line.md
+  - Look up:
+      - ops.md
+      - limits.md
+      - performance.md
+  - Work on the compiler:
+      - architecture.md
+      - text-form.md

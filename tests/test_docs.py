@@ -43,6 +43,7 @@ def test_the_code_runs_and_prints_what_the_page_shows(page, tmp_path, monkeypatc
                 if block["output"] is None:
                     raise
                 print(error)
+        assert block["output"] is None or printed.getvalue(), f"this has nothing to show:\n{code}"
         return (
             block[0]
             if block["output"] is None
