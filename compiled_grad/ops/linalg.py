@@ -15,7 +15,7 @@ from ..ir.eager.value import Value, apply, full, with_derivative, with_joint_der
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import absolute, eq, floor, log, ne, where
 from ..ir.primitives.reductions import amax, amin, prod
-from ..ir.sizes import Size
+from ..ir.sizes import Size, is_always_one
 from ..ir.types import DType, broadcast_shapes, float64, int32
 from . import blas, factorizations, reductions, spectra, views
 from .arguments import axes_of, integer
@@ -210,7 +210,7 @@ def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = Fa
     is_vector = left and (len(b.shape) == 1 or b.shape == a.shape[:-1])
     x, failed = _solve(*as_system(a, b.reshape((*b.shape, 1)) if is_vector else b, left), check_errors)
     own = (1,) * (len(failed.shape) - len(a.shape)) + a.shape[:-1] + (1,)  # before it was broadcast
-    info = first_failure(amax(failed, axes=tuple(i for i, n in enumerate(own[:-2]) if n == 1)))
+    info = first_failure(amax(failed, axes=tuple(i for i, n in enumerate(own[:-2]) if is_always_one(n))))
     result = wrap(x.reshape(x.shape[:-1])) if is_vector else by_columns(x) if left else wrap(transposed(x))
     return SolveEx(result, info.reshape(a.shape[:-2]))
 

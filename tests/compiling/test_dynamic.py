@@ -125,6 +125,14 @@ def test_a_write_beside_a_saved_slice_is_disjoint_at_every_size(counts, target):
     assert counts()[0] == 1
 
 
+def test_one_trace_solves_a_batch_of_any_size(counts):
+    compiled = cg.compile(lambda x: cg.linalg.solve(x, x.mT[0, 0]), dynamic=BATCH)
+    for size in (3, 1):
+        x = data(size, 2, 2)
+        assert_same(compiled(*ours([x])), torch.linalg.solve(x, x.mT[0, 0]))
+    assert counts()[0] == 1
+
+
 def test_a_convolution_slides_along_a_dynamic_length(counts):
     mine, theirs = twins(lambda library: library.nn.Conv1d(2, 3, 3, padding=1))
     compiled = cg.compile(lambda x: mine(x).sin().sum().backward(), dynamic={"x": {2: "length"}})
