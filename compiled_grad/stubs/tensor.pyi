@@ -242,7 +242,7 @@ class Methods(Casts):
     def data_ptr(self) -> int: 'The address of the first element.'
     def deg2rad(self) -> Tensor: 'Degrees as radians.'
     def deg2rad_(self) -> Tensor: 'Like `deg2rad`, but in place.'
-    def det(self) -> Tensor: 'The determinant. Its gradient needs the inverse, so at a singular matrix backward raises.'
+    def det(self) -> Tensor: 'The determinant of each square matrix.'
     def detach(self) -> Tensor: 'The same memory, with a new and empty history.'
     def detach_(self) -> Tensor: "Drop this tensor's history, and make it a leaf."
     @property
