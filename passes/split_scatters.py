@@ -66,7 +66,8 @@ def _plan(node: Node) -> tuple[int, int]:
         if step
     }
     sizes = {a: size for a, size in enumerate(outer) if isinstance(size, int) and a not in counted}
-    if not sizes or not isinstance(room, int) or not room or node.type.dtype is bool_:
+    # A sum into one element stays on one thread, which Vulkan's self-test relies on.
+    if not sizes or not isinstance(room, int) or room < 2 or node.type.dtype is bool_:
         return 0, 1
     axis = max(sizes, key=sizes.__getitem__)
     return axis, min(sizes[axis] // _SHORTEST_PART, _MOST_ELEMENTS // room)

@@ -13,6 +13,9 @@ from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.target import GPU
 
 on_gpus = pytest.mark.parametrize("target", ["vulkan", "cuda"], indirect=True)
+briefly_on_gpus = pytest.mark.parametrize(
+    "target", [pytest.param("vulkan", marks=pytest.mark.slow), "cuda"], indirect=True
+)
 
 
 def random(*shapes, dtype=np.float32):
@@ -86,7 +89,7 @@ def test_tf32_is_used_only_while_it_is_asked_for(stand_in, monkeypatch):
     assert product(x).tolist() == x.tolist()
 
 
-@on_gpus
+@briefly_on_gpus
 def test_scatters_give_what_one_thread_would(target):
     (values,), index = random((300, 3)), np.random.default_rng(0).integers(0, 41, 300)
 
@@ -104,7 +107,7 @@ def test_scatters_give_what_one_thread_would(target):
         np.testing.assert_array_equal(array(ours), expected)
 
 
-@on_gpus
+@briefly_on_gpus
 def test_many_values_are_added_to_few_places_in_parts(target):
     def program(T, x, start):
         index = (x.abs() * 300).long() % 7

@@ -17,8 +17,10 @@ from gpu import drivers
 import compiled_grad as cg
 from compiled_grad.ir.errors import CompilerError
 from compiled_grad.passes.emit import emit
+from compiled_grad.passes.emit.nest import Nest
 from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.target import AVX2, GPU, VULKAN
+from compiled_grad.runtime.self_test import long_loop
 
 on_vulkan = pytest.mark.parametrize("target", ["vulkan"], indirect=True)
 on_gpus = pytest.mark.parametrize("target", ["vulkan", "cuda"], indirect=True)
@@ -65,6 +67,12 @@ def test_a_sum_of_many_tensors_is_cut_to_the_targets_buffers(machine):
     assert 8 < max(len(node.args) for node in lower(graph, machine).nodes) < 16
     with pytest.raises(CompilerError, match="at most 15 buffers"):
         emit(lower(graph, AVX2), machine, "")
+
+
+def test_vulkans_self_test_stays_one_long_loop():
+    kernels = [node for node in lower(long_loop(), VULKAN).nodes if node.op == "kernel"]
+    nests = [Nest(kernel.attrs["body"]) for kernel in kernels]
+    assert ([70001], [0]) in [(nest.shape, nest.serial) for nest in nests if nest.indices]
 
 
 def test_a_kernel_with_too_many_constants_is_refused():

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 import threading
 
 import iree.runtime as iree
@@ -9,6 +10,9 @@ import numpy as np
 import pytest
 
 import compiled_grad as cg
+from compiled_grad.passes.emit import emit
+from compiled_grad.passes.pipeline import lower
+from compiled_grad.passes.target import GPU
 from compiled_grad.runtime.queue import Queue
 
 on_gpus = pytest.mark.parametrize("target", ["vulkan", "cuda"], indirect=True)
@@ -101,3 +105,17 @@ def test_a_slice_of_a_result_does_not_pass_through_the_host(target, monkeypatch)
         patch.delattr(Queue, "download")
         found = [double(row) for row in rows]
     assert [x.tolist() for x in found] == [[0, 4], [8, 12], [16, 20]]
+
+
+def test_the_host_never_waits_for_a_fence_that_queued_work_follows():
+    """That corrupts memory in IREE's CUDA driver, but too rarely for a test to show."""
+
+    def program(x, i):
+        return cg.fori_loop(0, 50, lambda _, y: y.roll(1) + 1, x[i]).softmax(0)
+
+    text = emit(lower(cg.trace(program, cg.ones(4), cg.tensor([0, 1])), GPU), GPU, "", queued=True).text
+    awaited = re.findall(r"timepoint\.await (%\w+)", text)
+    assert len(awaited) > 1
+    for fence in awaited:
+        meanwhile = re.search(rf"{fence} = stream\.cmd\.execute(.*)await {fence} ", text, re.S)[1]
+        assert "cmd.execute" not in meanwhile or f", {fence} : !stream.timepoint" not in meanwhile
