@@ -1,6 +1,7 @@
 """What LLVM takes a CPU to be. The compiler is given that in full, so the cache's keys hold it too."""
 
 import itertools
+import platform
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +47,8 @@ def find_cpu(name: str, architecture: str = "") -> Cpu:
     """By a name of LLVM's, or "host"."""
     flags = _flags(name, architecture)
     fingerprint = _fingerprint() if name == "host" else name
-    key = disk_cache.key(fingerprint, version(), *flags)
+    # An emulator shows its program the fingerprint of the real CPU.
+    key = disk_cache.key(fingerprint, platform.machine(), version(), *flags)
     if not (answer := fingerprint and disk_cache.load(key)):
         question = f"module {{ util.global public @device = {_DEVICE} : !hal.device }}"
         answer = run_compiler(question, (*flags, "--compile-to=executable-sources")).data
