@@ -30,12 +30,12 @@ class Module(Saveable):
     training = True
     _buffer_names: tuple[str, ...] = ()
     _unsaved_names: tuple[str, ...] = ()
-    _quantized: tuple[tuple[str, int], ...] = ()  # each matrix's name and columns: see `quantization`
+    _quantized: tuple[str, ...] = ()  # the names of the matrices that `quantize` has replaced
 
     def __getattr__(self, name: str) -> Any:
         if (parametrization := self._parametrization(name)) is not None:
             return parametrization._attribute()
-        if name in dict(self._quantized):
+        if name in self._quantized:
             return self._quantized_weights()[name]
         raise unknown_name(type(self).__name__, name, attributes(self), like="a module")
 
@@ -48,8 +48,9 @@ class Module(Saveable):
     def _quantized_weights(self) -> dict[str, Tensor]:
         """As they are now. One that has been assigned since is an ordinary attribute."""
         own, weights = vars(self), {}
-        for name, columns in (entry for entry in self._quantized if entry[0] not in own):
+        for name in (name for name in self._quantized if name not in own):
             codes, scales = read(own[f"{name}_codes"]), read(own[f"{name}_scales"]).with_step(None)
+            columns = own[f"{name}_columns"].shape[1]
             weights[name] = QuantizedWeight.of(Matrix(codes, scales, columns, scales.dtype))
         return weights
 
@@ -74,7 +75,9 @@ class Module(Saveable):
             )
         if name in self._buffer_names and not isinstance(value, Tensor | SparseTensor | Module | None):
             raise ArgumentTypeError(f"cannot assign a {type(value).__name__} to the buffer {name!r}")
-        if old is None and isinstance(value, Parameter | Module):
+        if name in self._quantized and isinstance(value, Parameter):
+            delattr(self, name)
+        elif old is None and isinstance(value, Parameter | Module):
             del vars(self)[name]  # it is listed from now, not from when its placeholder was set
         if isinstance(value, Buffer):
             self._mark(name, True, value.persistent)
@@ -85,6 +88,12 @@ class Module(Saveable):
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
+        if name in self._quantized:
+            self._quantized = tuple(other for other in self._quantized if other != name)
+            for part in ("codes", "scales", "columns"):
+                delattr(self, f"{name}_{part}")
+            vars(self).pop(name, None)
+            return
         super().__delattr__(name)
         if name in self._buffer_names:
             self._mark(name, False)

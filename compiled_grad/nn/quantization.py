@@ -46,9 +46,12 @@ def quantize(model: M, bits: int = 8) -> M:
     encoded = {key: _encoded(path, weight, bits) for key, (path, weight) in weights.items()}
     for _, module, name, weight in places:
         delattr(module, name)
-        module.register_buffer(f"{name}_codes", encoded[id(weight)][0])
-        module.register_buffer(f"{name}_scales", encoded[id(weight)][1])
-        module._quantized = (*module._quantized, (name, weight.shape[1]))
+        codes, scales = encoded[id(weight)]
+        module.register_buffer(f"{name}_codes", codes)
+        module.register_buffer(f"{name}_scales", scales)
+        # The codes are padded to whole groups, so only this shape tells a checkpoint of 60 columns from 40.
+        module.register_buffer(f"{name}_columns", codes.new_empty(0, weight.shape[1]))
+        module._quantized = (*module._quantized, name)
     return model
 
 
@@ -103,10 +106,8 @@ def dequantized(model: Module) -> Iterator[None]:
             own = vars(module)
             undo.callback(_restore, module, dict(own))
             for name, weight in module._quantized_weights().items():
-                own[name] = parameters.setdefault(id(own[f"{name}_codes"]), Parameter(weight.clone(), False))
-            for name, _ in own.pop("_quantized"):
-                delattr(module, f"{name}_codes")
-                delattr(module, f"{name}_scales")
+                parameter = parameters.setdefault(id(own[f"{name}_codes"]), Parameter(weight.clone(), False))
+                setattr(module, name, parameter)
         yield
 
 

@@ -63,7 +63,7 @@ class TorchModule(Module):
 
     def __getattr__(self, name: str) -> Any:
         theirs = vars(self).get(CLASS)
-        if theirs is None or name.startswith("__") or name in dict(self._quantized):
+        if theirs is None or name.startswith("__") or name in self._quantized:
             return super().__getattr__(name)
         member = inspect.getattr_static(theirs, name, None)
         if (

@@ -122,9 +122,8 @@ def write_back(twin: Any, module: Module, convert: Convert) -> None:
     after |= {name: x for name, x in names.items() if set(x) != set(getattr(module, name))}
     for name in before.keys() - after.keys() - set(_OURS):
         vars(module).pop(name, None)
-    quantized = dict(module._quantized)
     for name, value in after.items():
-        if name in quantized and type(value) is QuantizedWeight:
+        if name in module._quantized and type(value) is QuantizedWeight:
             continue
         if not is_same(
             before.get(name, module.training if name == "training" and before else MISSING), value

@@ -39,7 +39,7 @@ def test_codes_and_scales_by_hand():
     assert layer.weight_scales.tolist() == [[-0.5, 0.0625]]
     assert layer.weight_codes[0, :2].tolist() == [-5 * 16 + 8, 7 * 16 + 2]
     assert layer.weight.tolist() == [[4, -1, *[0] * 14, 2.5, -3.5, *[0] * 14, -0.5, 0.1875]]
-    assert list(layer.state_dict()) == ["weight_codes", "weight_scales"]
+    assert list(layer.state_dict()) == ["weight_codes", "weight_scales", "weight_columns"]
 
 
 @both_widths
@@ -257,3 +257,17 @@ def test_a_refusal_leaves_the_model_as_it_was():
         cg.quantize(cg.quantize(model[0]))
     with pytest.raises(TypeError, match="from_torch"):
         cg.quantize(torch.nn.Linear(4, 4))
+
+
+def test_a_checkpoint_of_another_width_is_refused_though_its_groups_fit():
+    wide, narrow = (cg.quantize(nn.Linear(columns, 2)) for columns in (60, 40))
+    with pytest.raises(RuntimeError, match="weight_columns"):
+        narrow.load_state_dict(wide.state_dict())
+
+
+def test_a_quantized_weight_can_be_replaced_or_deleted():
+    replaced, deleted = (cg.quantize(nn.Linear(2, 1, bias=False)) for _ in range(2))
+    replaced.weight = nn.Parameter(cg.tensor([[2.0, 3.0]]))
+    del deleted.weight
+    assert list(replaced.state_dict()) == ["weight"] and replaced(cg.ones(2)).item() == 5
+    assert not deleted.state_dict() and not hasattr(deleted, "weight")

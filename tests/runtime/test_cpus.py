@@ -44,6 +44,12 @@ def test_machines_that_share_a_cache_get_code_of_their_own(find_host, monkeypatc
     ]
 
 
+def test_an_emulated_cpu_is_not_taken_for_the_real_one(find_host, monkeypatch):
+    find_host("AuthenticAMD", "znver3", "")
+    monkeypatch.setattr(cpus.platform, "machine", lambda: "emulated")
+    assert find_host("AuthenticAMD", "generic", "").name == "generic"
+
+
 def test_a_machine_without_a_fingerprint_always_asks(find_host):
     assert [find_host("", name, "").name for name in ("znver3", "skylake")] == ["znver3", "skylake"]
 
