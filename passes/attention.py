@@ -4,7 +4,7 @@
     attention_backward(g, delta, peak, factor, *operands) -> dq, dk, dv, and with `of_scores` the scores' too
 
 Each tensor has the whole batch's shape before its last two axes: what heads share is a view with stride 0.
-q, k, v, y and g have one dtype. The other floats have that of `scale`, which is float32 for half types.
+q, k, v, y and g have one dtype. The other floats have that of the 0-d `scale`: float32 for half types.
 
 A weight is `exp(score - peak) * factor`. One log-sum-exp would not do: beside a mask of -1e30 it would lose
 the factor. `peak` is at least the lowest finite number, and a query that sees no key has a `factor` of 0.

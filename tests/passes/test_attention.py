@@ -167,6 +167,17 @@ def test_dropout_draws_the_same_compiled_or_not_and_in_both_directions():
         assert_like(found, expected)
 
 
+@pytest.mark.parametrize("key_heads, shape", [(4, (4, 1, 1)), (2, (2, 1, 1, 1))])
+def test_a_scale_may_differ_between_heads_or_examples(key_heads, shape):
+    arrays, scale = heads((2, 4), 8, 260, 4, shared=(2, key_heads)), draw(shape)  # long enough for kernels
+    q, k, v, g = tensors(torch, arrays, torch.float64)
+    y = torch.nn.functional.scaled_dot_product_attention(
+        q * torch.tensor(scale), k, v, scale=1, enable_gqa=True
+    )
+    step = cg.compile(partial(attend, cg, scale=cg.tensor(scale).float(), enable_gqa=True))
+    assert_like(step(*tensors(cg, arrays, cg.float32)), (y, *torch.autograd.grad(y, (q, k, v), g)))
+
+
 def test_dropping_everything_leaves_zeros():
     for x in attend(cg, *tensors(cg, heads((), 6, 6, 4), cg.float32), dropout_p=1):
         assert not x.any()

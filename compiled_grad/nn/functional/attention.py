@@ -55,12 +55,15 @@ def _dropped(x: Operands[Value], *tensors: Value) -> tuple[Value, ...]:
     return tuple(tensor * gain for tensor in tensors)
 
 
-@composite("attention")
-def _attention(*operands: Value, is_causal: bool) -> tuple[Value, Value, Value]:
-    x = operands_of(operands)
+def _step_by_step(x: Operands[Value], is_causal: bool) -> tuple[Value, Value, Value]:
     weights, peak, factor = _weights(_scores(x, is_causal))
     (kept,) = _dropped(x, weights)
     return matrix_product(kept, x.v.cast(kept.dtype)).cast(x.q.dtype), peak, factor
+
+
+@composite("attention")
+def _attention(*operands: Value, is_causal: bool) -> tuple[Value, Value, Value]:
+    return _step_by_step(operands_of(operands), is_causal)
 
 
 @composite("attention_backward")
@@ -112,8 +115,8 @@ def _attention_rule(
 
 
 def _attended(x: Operands[Value], is_causal: bool) -> Value:
-    if x.scale.step:  # the rule knows nothing of it
-        return _attention(*_spread(x), is_causal=is_causal)[0]
+    if x.scale.step or x.scale.shape:  # the calls take one number, and give it no gradient
+        return _step_by_step(x, is_causal)[0]
     result, peak, factor = _attention(*(y.with_step(None) for y in _spread(x)), is_causal=is_causal)
     learned = [x.mask] if x.mask and x.mask.step else []
     named = {"peak": peak, "factor": factor, "is_causal": is_causal, "of_scores": bool(learned)}
@@ -161,7 +164,8 @@ def _in_groups(x: Operands[Value]) -> Operands[Value]:
         return tensor.reshape((*outer, groups, count * repeats // groups, *inner))
 
     k, v = split(x.k, groups // of_k), split(x.v, groups // of_v)
-    return x._replace(q=split(x.q), k=k, v=v, mask=x.mask and split(x.mask))
+    scale = split(x.scale) if x.scale.shape else x.scale
+    return x._replace(q=split(x.q), k=k, v=v, scale=scale, mask=x.mask and split(x.mask))
 
 
 @autocasting(HALF)
