@@ -108,6 +108,8 @@ class _Dequantized(Storage):
             raise AttributeError(name)
         with setting(graph=self.graph):
             self.data = copy(self.matrix.values()).data
+        if self.graph is None:
+            self.data.flags.writeable = False  # or a write through `numpy()` would be lost
         return self.data
 
     def require_writable(self) -> None:

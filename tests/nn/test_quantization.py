@@ -245,6 +245,14 @@ def test_a_change_to_a_quantized_weight_is_refused(change):
         change(cg.quantize(nn.Linear(4, 4)).weight)
 
 
+def test_an_array_of_a_quantized_weight_is_read_only():
+    weight = cg.quantize(nn.Linear(4, 4)).weight
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 0
+    np.testing.assert_array_equal(np.from_dlpack(weight), weight.clone().numpy())
+    np.testing.assert_array_equal(torch.from_dlpack(weight), weight.clone().numpy())
+
+
 def test_a_refusal_leaves_the_model_as_it_was():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     with pytest.raises(ValueError, match="bits must be one of 8, 4"):
