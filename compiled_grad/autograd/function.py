@@ -147,7 +147,8 @@ class Function:
     `outputs_like` asks for that too: it takes the arguments of `apply`, and returns tensors like its results.
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
         if hasattr(cls, "outputs_like"):
             move_to_python(cls, METHODS)
 

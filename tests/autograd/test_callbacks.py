@@ -310,3 +310,16 @@ def test_a_model_with_a_callback_is_freed():
     del solver
     gc.collect()
     assert reference() is None
+
+
+def test_a_functions_other_bases_hear_of_its_subclasses():
+    names = []
+
+    class Registered:
+        def __init_subclass__(cls, name):
+            names.append(name)
+
+    class Square(Function, Registered, name="square"):
+        pass
+
+    assert names == ["square"]
