@@ -188,14 +188,14 @@ class _Attention:
             spot = _Spot(top + skipped, count - skipped, start, keys, skipped)
             mask = x.mask and columns_of(rows_of(x.mask, spot.top, spot.queries), start, keys)
             is_hidden, is_open = self._survey(mask)
-            with writer.block(f"scf.if {((is_hidden & may_skip) ^ True).name}"):
+            with writer.when((is_hidden & may_skip) ^ True):
                 loaded = self.blocks.load(self.keys, rows_of(x.k, start, keys))
                 scores = self.blocks.multiply(self.scores, loaded, self.part(self.queries, spot))
                 if self.is_causal:
-                    with writer.block(f"scf.if {writer.is_below(spot.top + 1, start + keys).name}"):
+                    with writer.when(writer.is_below(spot.top + 1, start + keys)):
                         self.blocks.update(scores, partial(self._if_past, spot))
                 if mask:
-                    with writer.block(f"scf.if {(is_open ^ True).name}"):
+                    with writer.when(is_open ^ True):
                         self._apply(mask, scores)
                 body(spot)
 
@@ -301,7 +301,7 @@ def _forward(
         fading = exp_of_negative(old - peak)
         blocks.put(peaks, 0, at, peak)
         blocks.put(totals, 0, at, blocks.get(totals, 0, at).multiply_add(fading, total))
-        with writer.block(f"scf.if {_reduced('or', peak > old).name}"):
+        with writer.when(_reduced("or", peak > old)):
             blocks.update(columns_of(sums, at, plan.width), lambda row, column, x: x * fading)
 
     def task(batch: list[Size], stripe: Size) -> None:

@@ -92,7 +92,7 @@ class Blocks:
         if columns != rest:
             writer.repeat(0, columns - rest, vectors.lanes, lambda column: body(column, None))
         if rest != 0:
-            with writer.block(f"scf.if {writer.is_below(0, rest).name}"):
+            with writer.when(writer.is_below(0, rest)):
                 count = cast(writer.integer(rest), dtype=int32).broadcast(vectors.lanes)
                 body(columns - rest, vectors.lane_numbers(int32, 1) < count)
 

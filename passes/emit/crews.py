@@ -105,7 +105,7 @@ class Crews:
         """A row's own results may replace what its crew has read."""
         writer = self.frame.writer
         barrier(writer)
-        with writer.block(f"scf.if {writer.is_below(first, 1).name}"):
+        with writer.when(writer.is_below(first, 1)):
             yield
 
 

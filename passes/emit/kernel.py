@@ -152,7 +152,7 @@ def unless_halted(writer: Writer, binding: str) -> contextlib.AbstractContextMan
     failed = Register(
         writer, writer.effect(f"memref.load {status.name}[{writer.index(0)}] : {status.type}"), int64, 1
     )
-    return writer.block(f"scf.if {failed.equals(0).name}")
+    return writer.when(failed.equals(0))
 
 
 def _cycles(frame: Frame, native: int) -> int:

@@ -66,7 +66,7 @@ def _share_on_gpu(writer: Writer, loops: Sequence[Loop], body: Callable[[Index],
 
     def task(number: Size) -> None:
         point = number * threads + thread(writer)
-        with writer.block(f"scf.if {writer.is_below(point, product(counts)).name}"):
+        with writer.when(writer.is_below(point, product(counts))):
             body(unravel(writer, point, loops, counts))
 
     return for_each_task(writer, writer.ceil_div(product(counts), threads), task)
@@ -95,7 +95,7 @@ def side_by_side(writer: Writer, parts: Sequence[Callable[[], tuple[int, int]]])
     cycles = 0
     for part in parts:
         count, place = writer.effect("arith.constant"), len(writer.lines) - 1  # known only once it is written
-        with writer.block(f"scf.if {writer.is_below(_workgroup(writer), symbol(count)).name}"):
+        with writer.when(writer.is_below(_workgroup(writer), symbol(count))):
             groups, more = part()
         writer.lines[place] += f" {groups} : index"
         writer.first_workgroup, cycles = writer.first_workgroup + groups, cycles + more

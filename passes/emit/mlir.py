@@ -73,8 +73,11 @@ class Writer:
         self._scopes.pop()
         self.line("}" + footer)
 
+    def when(self, condition: Register) -> contextlib.AbstractContextManager[None]:
+        return self.block(f"scf.if {condition.name}")
+
     def branch(self, condition: Register, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
-        with self.block(f"scf.if {condition.name}"):
+        with self.when(condition):
             then()
         with self.block("else"):
             otherwise()

@@ -133,7 +133,7 @@ class Product:
             writer.branch(frame.integer(rows.skipped).differs(0), partial(tiles, spared), partial(tiles, 0))
         else:
             tiles(0)
-        with writer.block(f"scf.if {slab.is_last.name}"):
+        with writer.when(slab.is_last):
             stop: Size = plan.block_columns
             if self.sticks_out:
                 stop = writer.index_op("minsi", self.width - slab.start[self.axis], stop)
@@ -232,13 +232,13 @@ class Product:
             slab.start | unravel(writer, slab.top + offset + number + down, axes, [x.size for x in axes])
             for down in (0, plan.tile_rows)
         )
-        with writer.block(f"scf.if {frame.integer(column).equals(0).name}"):
+        with writer.when(frame.integer(column).equals(0)):
             if plan.fetches_vectors:
                 panel = depths | {self.axis: plan.block_columns}
                 prefetch_box(frame, self.vectors, slab.following, panel, offset + number, plan.block_rows)
             if plan.fetches_scalars:
                 prefetch_box(frame, self.scalars, below, depths)
-        with writer.block(f"scf.if {slab.is_last.name}"):
+        with writer.when(slab.is_last):
             corner = row | {self.axis: row[self.axis] + column}
             for view in frame.regions():
                 if view not in self.node.args and any(

@@ -42,7 +42,7 @@ class Scatter:
             for position, size in zip(point.positions(self.view), self.sizes):
                 number = number * size + position
             stranger: Size = writer.index_op("remui", number, self.owners) - owner
-            with writer.block(f"scf.if {writer.is_below(stranger, 1).name}"):
+            with writer.when(writer.is_below(stranger, 1)):
                 point.write(self.frame.nest.writes)
             return ()
 

@@ -155,16 +155,14 @@ class _Attention:
         def point(start: Size, slot: Size) -> None:
             row, column = writer.quotient_and_rest(slot, self.width)
             index = task.top + start + row, task.left + column
-            with writer.block(
-                f"scf.if {(writer.is_below(index[0], rows) & writer.is_below(index[1], columns)).name}"
-            ):
+            with writer.when(writer.is_below(index[0], rows) & writer.is_below(index[1], columns)):
                 value = cast(self.scalars.load(self.slabs, slot, float32), dtype=x.dtype)
                 self.scalars.store(x.memory, x.address(*task.batch, *index), value)
 
         def half(start: Size) -> None:
             barrier(writer)
             for (row, column), total in zip(self.mixing.cells(), totals):
-                with writer.block(f"scf.if {writer.is_below(row - start, height).name}"):
+                with writer.when(writer.is_below(row - start, height)):
                     self.scalars.store(self.slabs, (row - start) * self.width + column, total)
             barrier(writer)
             writer.repeat(thread(writer), height * self.width, self.mixing.threads, partial(point, start))
@@ -197,7 +195,7 @@ def _forward(
         thread(writer),
         a.mixing.zeros()[0],
     )
-    for_rows = partial(writer.block, f"scf.if {writer.is_below(row, _OWN).name}")
+    for_rows = partial(writer.when, writer.is_below(row, _OWN))
 
     def along_row(start: Register, combine: Callable[[Register, Register], Register]) -> Register:
         return writer.loop(0, a.others, 1, [start], lambda i, x: [combine(x[0], load(tile, a.slot(row, i)))])[
@@ -236,7 +234,7 @@ def _forward(
             total = load(sums, row)
             store(sums, row, factor := select(total.equals(0), 0, divide(total.like(1), total)))
             is_first = writer.is_below(task.top + row, a.queries) & writer.is_below(task.left, 1)
-            with writer.block(f"scf.if {is_first.name}"):
+            with writer.when(is_first):
                 for x, value in zip(statistics, (load(peaks, row), factor)):
                     if x:
                         store(x.memory, x.address(*task.batch, task.top + row, 0), value)
@@ -270,7 +268,7 @@ def _backward(
             store(slopes, slot, slope)
             if d_scores and not task.owns_keys:
                 inside = writer.is_below(query, a.queries) & writer.is_below(key, a.keys)
-                with writer.block(f"scf.if {(inside & writer.is_below(task.left, 1)).name}"):
+                with writer.when(inside & writer.is_below(task.left, 1)):
                     store(d_scores.memory, d_scores.address(*task.batch, query, key), slope)
 
         def weight(tile: Memory, own: Size, other: Size) -> Register:

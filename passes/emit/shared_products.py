@@ -92,7 +92,7 @@ class SharedProduct:
         def point(slot: Size) -> None:
             row, column = (x + y for x, y in zip(corner, writer.quotient_and_rest(slot, width)))
             inside = writer.is_below(row, rows.size) & writer.is_below(column, columns.size)
-            with writer.block(f"scf.if {inside.name}"):
+            with writer.when(inside):
                 index = batch | rows.at(writer, row) | columns.at(writer, column)
                 total = frame.load(self.shared, slot, self.node.type.dtype)
                 Point(frame, index, {self.node: total}).write(frame.nest.writes)

@@ -186,7 +186,7 @@ class _Group:
             ):
                 scalars.store(block.memory, place, element)
 
-        with writer.block(f"scf.if {writer.is_below(k, row).name}"):
+        with writer.when(writer.is_below(k, row)):
             for block in blocks:
                 self.each(0, block.layout.shape[1], partial(swap, block))
 
