@@ -51,7 +51,7 @@ class _Form(NamedTuple):
     side: int
     axis: int
     # "dots": the result has its vectors there, but the operands along the depth.
-    # "sum": both operands have them there, and there is no register tile.
+    # "sum": both operands have them there.
     kind: str = "tiles"
 
 
@@ -88,6 +88,8 @@ class _Chooser(Rewriter):
             return self.add("call", *(self._pack(x) if _has_gaps(x) else x for x in args), **node.attrs)
         if node.op == "update":
             return self._update(node, *args)
+        if node.op == "gather":
+            return self._gather(node, *args)
         if node.is_elementwise or node.is_reduction:
             return self._in_order(_common_order(args), node.op, args, node.attrs)
         return None
@@ -96,7 +98,8 @@ class _Chooser(Rewriter):
         """A view that strides cannot express needs a copy. That should keep the innermost axis innermost."""
         result = super().view(node, layout)
         if result.op == "view" and (inner := result.args[0]).op == "view":
-            shape, innermost = inner.type.shape, inner.attrs["layout"].order[-1]
+            shape, layout = inner.type.shape, inner.attrs["layout"]
+            innermost = max(reversed(layout.order), key=lambda a: layout.strides[a] != 0)
             order = (*(a for a in range(len(shape)) if a != innermost), innermost)
             composed = compose(result.attrs["layout"], dense(shape, order))
             if composed and innermost != len(shape) - 1:
@@ -111,12 +114,25 @@ class _Chooser(Rewriter):
         result = self.add(op, *(self.permute(arg, order) for arg in args), **attrs)
         return self.permute(result, inverse_order(order))
 
+    def _gather(self, node: Node, table: Node, *indices: Node) -> Node:
+        """The axes that no index chooses from keep their order in memory."""
+        order = _rest_in_order(layout_of(table), len(indices), len(indices))
+        result = self.add("gather", self.permute(table, order), *indices, **node.attrs)
+        outer = len(node.type.shape) - len(order) + len(indices)
+        return self.permute(result, inverse_order(_rest_in_order(layout_of(table), len(indices), outer)))
+
     def _update(self, node: Node, base: Node, value: Node, *indices: Node) -> Node | None:
         """Update a transposed buffer in its own order. A new buffer takes the order of the value written."""
         layout = node.attrs["layout"]
-        if base.op in ("full", "empty") and not indices:
+        outer = len(value.type.shape) - len(layout.shape) + len(indices)
+        if base.op in ("full", "empty") and (
+            not indices or 1 in layout_of(value).canonical().strides[outer:]
+        ):
             main = self.main_regions.get(node, layout)
-            like = _common_order([value]) if main[:2] == layout[:2] else main.order
+            like = (
+                _rest_in_order(layout_of(value), outer, len(indices)) if indices else _common_order([value])
+            )
+            like = like if main[:2] == layout[:2] else main.order
             order = _order_for(main, like, base.type.shape)
             type = Type(tuple(base.type.shape[a] for a in order), base.type.dtype)
             stored, placing = self.add(base.op, **base.attrs | {"type": type}), dense(base.type.shape, order)
@@ -200,8 +216,12 @@ class _Chooser(Rewriter):
             axis,
         )
         args = [self.permute(arg, order) for arg in args]
-        product = self.add("mul", *(x if layout_of(x).strides[-1] == 1 else self._pack(x) for x in args))
-        total = self.add("sum", product, axes=tuple(sorted(map(order.index, axes))))
+        args = [x if layout_of(x).strides[-1] == 1 else self._pack(x) for x in args]
+        axes = tuple(sorted(map(order.index, axes)))
+        if any(overlaps_itself(layout_of(x).unexpand()) for x in args):  # windows are worth a register tile
+            total = self.add("contract", *args, axes=axes)
+        else:  # which fuses with what computes its operands
+            total = self.add("sum", self.add("mul", *args), axes=axes)
         return self.permute(total, inverse_order(order))
 
     def _pack(self, operand: Node) -> Node:
@@ -222,6 +242,11 @@ class _Chooser(Rewriter):
         return self.expand(
             self._in_order(order, "copy", [self.view(base, layout.unexpand())], {}), layout.shape
         )
+
+
+def _rest_in_order(layout: Layout, skipped: int, leading: int) -> tuple[int, ...]:
+    """An order of `leading` axes that stay in front, and then of the layout's after the `skipped` first."""
+    return (*range(leading), *(a - skipped + leading for a in layout.order if a >= skipped))
 
 
 def _has_gaps(node: Node) -> bool:

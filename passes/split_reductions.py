@@ -14,6 +14,7 @@ from .simplify import SIMPLIFIED
 from .target import Target
 
 _LONGEST_ROW = 1 << 17  # of a softmax or a norm that is one kernel on a GPU
+_CACHED = 1 << 11  # elements
 _DYNAMIC_PARTS, _FEW_RESULTS = 64, 1 << 10
 
 
@@ -23,7 +24,9 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
     graph = _with_partial_results(graph, target)
     rows = _spread(graph) if target.is_gpu else set()
     plans = ((node, _plan(node, target, node in rows)) for node in graph.nodes if node.is_reduction)
-    splits = {node: (axis, parts) for node, (axis, parts) in plans if parts > 1}
+    splits = {
+        node: (axis, parts) for node, (axis, parts) in plans if parts > 1 or _whole_parts(node, axis, target)
+    }
     rewriter = Rewriter()
 
     def replace(node: Node, args: list[Node]) -> Node | None:
@@ -33,10 +36,10 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         size = broadcast_shapes(*(arg.type.shape for arg in args))[axis]
         left = size - parts * (length := floor_divide(size, parts))
         halves = (stretch(rewriter, arg, axis, 0, (parts, length)) for arg in args)
-        partial = rewriter.add(
-            node.op, *halves, **node.attrs | {"axes": tuple(a + (a >= axis) for a in axes)}
-        )
-        total = rewriter.add("sum" if node.op == "contract" else node.op, partial, axes=(axis,))
+        outer = _whole_parts(node, axis, target)
+        inner = tuple(a + (a >= axis) for a in axes if a not in outer)
+        partial = rewriter.add(node.op, *halves, **node.attrs | {"axes": inner})
+        total = rewriter.add("sum" if node.op == "contract" else node.op, partial, axes=(*outer, axis))
         total = rewriter.reshape(total, node.type.shape)
         if left == 0:
             return total
@@ -45,6 +48,11 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         return rewriter.add(node.monoid.op, total, rest)
 
     return rewriter.run(graph, replace) if splits else graph
+
+
+def _whole_parts(node: Node, cut: int, target: Target) -> list[int]:
+    """On a CPU a part is one run of memory, so each place on the axes before the cut starts one too."""
+    return [a for a in node.attrs["axes"] if a < cut and not target.is_gpu]
 
 
 def stretch(builder: Builder, node: Node, axis: int, start: Size, shape: Shape) -> Node:
@@ -114,9 +122,15 @@ def _plan(node: Node, target: Target, is_spread: bool) -> tuple[int, int]:
         few = _DYNAMIC_PARTS if along_rows or node.op == "contract" else _FEW_RESULTS
         if isinstance(node.type.size, int) and results < few:
             return dynamic[0], _DYNAMIC_PARTS
+    if target.is_gpu:
+        most = _most_on_gpu(node, length, results, along_rows)
+    else:
+        most = _most_on_cpu(node, length, results, math.prod(sizes[axes[-1] + 1 :]))
+        for following in axes[1:]:
+            if not along_rows and isinstance(shape[axis], int) and most >= 2 * sizes[axis]:
+                axis, most = following, most // sizes[axis]
     if not isinstance(size := shape[axis], int):
         return axis, 1
-    most = (_most_on_gpu if target.is_gpu else _most_on_cpu)(node, length, results, along_rows)
     most = max(min(most, size), 1)
     parts = max(n for n in range(1, most + 1) if size % n == 0)
     if target.is_gpu and parts <= most // 4:  # no divisor will do, so less than one part is left over
@@ -132,9 +146,10 @@ def _most_on_gpu(node: Node, length: int, results: int, along_rows: bool) -> int
     return min(length // 128, (1 << 14) // results) if length >= 1024 else 1
 
 
-def _most_on_cpu(node: Node, length: int, results: int, along_rows: bool) -> int:
+def _most_on_cpu(node: Node, length: int, results: int, columns: int) -> int:
     if node.op == "contract":
         return min(length // 512, (1 << 17) // results) if length >= 2048 else 1
-    if along_rows:
+    if columns == 1:
         return min(length // 8192, 64 // results)
-    return min(length // 32, 32) if length >= 128 and length * results >= 1 << 14 else 1
+    wanted = max(32, length * columns // _CACHED)  # each vector of columns is a pass over the part
+    return min(length // 32, wanted) if length >= 128 and length * results >= 1 << 14 else 1

@@ -50,6 +50,11 @@ class Target(NamedTuple):
     def is_gpu(self) -> bool:
         return self.vector_bytes == 0
 
+    @property
+    def has_cheap_masks(self) -> bool:
+        """Without AVX-512, a masked store costs ten plain ones, and narrow types are loaded lane by lane."""
+        return self.vector_bytes == 64
+
     def kernel_for(self, call: Node) -> CustomKernel | None:
         """The first that accepts it. None ever sees an operand without elements."""
         if any(arg.type.size == 0 for arg in call.args):

@@ -16,6 +16,7 @@ from ..kernels.launches import parts_of
 from ..target import Target
 from .crews import Crews
 from .custom import call_in, emit_call
+from .depthwise import Depthwise, choose_depthwise
 from .dots import Dots, choose_dots
 from .loops import Loop, share, side_by_side
 from .mlir import Register, Writer, located
@@ -128,11 +129,15 @@ def parallel_loops(frame: Frame) -> list[Loop]:
     return [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes]
 
 
-def _choose_tiling(frame: Frame, target: Target) -> Dots | Product | Transpose | None:
+def _choose_tiling(frame: Frame, target: Target) -> Depthwise | Dots | Product | Transpose | None:
     product = next((node for node in frame.nest.reductions if node.op == "contract"), None)
     if product is None:
         return choose_transpose(frame)
-    return choose_dots(frame, product, target) or choose_product(frame, product, target)
+    return (
+        choose_dots(frame, product, target)
+        or choose_product(frame, product, target)
+        or choose_depthwise(frame, product, target)
+    )
 
 
 def bind(writer: Writer, binding: str, size: Size, dtype: DType) -> Memory:

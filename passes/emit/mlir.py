@@ -79,6 +79,22 @@ class Writer:
         with self.block("else"):
             otherwise()
 
+    def either(
+        self,
+        condition: Register,
+        like: Sequence[Register],
+        then: Callable[[], Sequence[Register]],
+        otherwise: Callable[[], Sequence[Register]],
+    ) -> list[Register]:
+        """A branch whose arms give values of the same types as `like`."""
+        result, types = self.fresh(), ", ".join(x.type for x in like)
+        header = f"{result}:{len(like)} = " * bool(like) + f"scf.if {condition.name} -> ({types})"
+        for start, arm in (header, then), ("else", otherwise):
+            with self.block(start):
+                if yielded := arm():
+                    self.line(f"scf.yield {', '.join(x.name for x in yielded)} : {types}")
+        return [x.named(f"{result}#{i}") for i, x in enumerate(like)]
+
     def index(self, size: Size) -> str:
         if isinstance(size, int):
             return self.pure(f"arith.constant {size} : index")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from compiled_grad.ir.graph import Node
@@ -16,6 +16,7 @@ from .nest import Nest
 from .vectors import Memory, Vectors
 
 Index = dict[int, Size]  # by axis; an axis that is left out is at 0
+_WORTH_PEELING = 1 << 15  # points
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Frame(Vectors):
     memories: Mapping[Node, Memory]
     offsets: Mapping[Node, Size]
     axis: int | None  # along which vectors lie
+    is_whole: bool | None = None  # within `peeled`: whether the vector ends inside its axis
 
     def address(self, view: Node, index: Index) -> Size:
         strides = self.nest.strides[view]
@@ -49,6 +51,26 @@ class Frame(Vectors):
         left = cast(self.integer(self.nest.shape[self.axis] - position), dtype=int32)
         return self.lane_numbers(int32, 1) < left.broadcast(self.lanes)
 
+    def may_stick_out(self, index: Index) -> bool:
+        if self.is_whole or self.axis not in index:
+            return False
+        return self.lanes > 1 and divide(self.nest.shape[self.axis], self.lanes)[1] != 0
+
+    def fits(self, index: Index) -> Register:
+        """Whether the vector at a point ends inside its axis."""
+        assert self.axis is not None
+        return self.integer(self.nest.shape[self.axis] - index[self.axis]) >= self.lanes
+
+    def peeled(
+        self, index: Index, body: Callable[[Frame], Sequence[Register] | None], like: Sequence[Register] = ()
+    ) -> Sequence[Register]:
+        """In a large kernel the body is written twice, so that only an axis's last vector pays for masks."""
+        is_large = self.nest.points >= _WORTH_PEELING and not self.writer.target.has_cheap_masks
+        if not (is_large and self.is_whole is None and self.may_stick_out(index)):
+            return body(self) or ()
+        whole, last = (replace(self, is_whole=is_whole) for is_whole in (True, False))
+        return self.writer.either(self.fits(index), like, lambda: body(whole) or (), lambda: body(last) or ())
+
 
 class Point:
     """The values of a kernel's nodes at one index, each computed when it is first asked for."""
@@ -56,12 +78,8 @@ class Point:
     def __init__(self, frame: Frame, index: Index, known: Mapping[Node, Register] = {}) -> None:
         self.frame, self.index, self.values = frame, index, dict(known)
         self.mask: Register | None = None  # the lanes inside the axis, if the last vector sticks out
-        self._is_whole: Register | None = None
-        if frame.axis in index and frame.lanes > 1:
-            size = frame.nest.shape[frame.axis]
-            if divide(size, frame.lanes)[1] != 0:
-                self.mask = frame.inside(index[frame.axis])
-                self._is_whole = frame.integer(size - index[frame.axis]) >= frame.lanes
+        if frame.axis is not None and frame.may_stick_out(index):
+            self.mask = frame.inside(index[frame.axis])
 
     def __getitem__(self, node: Node) -> Register:
         stack = [node]
@@ -87,10 +105,12 @@ class Point:
             for operands in stores:
                 self.frame.store(*operands, mask)
 
-        if self._is_whole and stores:  # without AVX-512, a masked store costs as much as ten plain ones
-            self.frame.writer.branch(self._is_whole, lambda: store(None), lambda: store(self.mask))
+        if self.mask and stores and self.frame.is_whole is None:  # a masked store costs the most
+            self.frame.writer.branch(
+                self.frame.fits(self.index), lambda: store(None), lambda: store(self.mask)
+            )
         else:
-            store(None)
+            store(self.mask)
 
     def _stride(self, view: Node) -> Size:
         return 0 if self.frame.axis is None else self.frame.nest.strides[view][self.frame.axis]

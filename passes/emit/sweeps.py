@@ -16,7 +16,7 @@ from .loops import Carried, accumulate
 from .mlir import Register, select
 from .nest import Nest
 from .point import Frame, Index, Point
-from .prefetch import prefetch_pages
+from .prefetch import LINE_BYTES, prefetch, prefetch_pages
 from .vectors import Memory
 
 LONGEST_SUM = 64
@@ -99,6 +99,10 @@ def kept_rows(frame: Frame) -> dict[Node, Memory]:
 
 def sweep(frame: Frame, kept: dict[Node, Memory], index: Index, reducer: Reducer | None = None) -> None:
     """The code for one point of the parallel axes."""
+    frame.peeled(index, lambda frame: _sweep(frame, kept, index, reducer))
+
+
+def _sweep(frame: Frame, kept: dict[Node, Memory], index: Index, reducer: Reducer | None) -> None:
     nest, rounds = frame.nest, _rounds(frame.nest)
     spanning = [write for write in nest.writes if nest.spans_serial_axes(write)]
     # Stores wait for the last sweep, so that each sweep reads what the first did.
@@ -139,18 +143,20 @@ def _visit(
     totals: Carried,
 ) -> Carried:
     position = index.get(frame.axis, 0) if frame.axis is not None else 0
-    point = Point(
-        frame,
-        index,
-        known | {node: frame.load(row, position, node.type.dtype) for node, row in filled.items()},
-    )
+    known = known | {node: frame.load(row, position, node.type.dtype) for node, row in filled.items()}
     if stream := _lone_stream(frame):
         prefetch_pages(frame, stream, index)
-    for node, row in to_fill.items():
-        frame.store(row, position, point[node])
-    totals = [_with_term(point, node, total) for node, total in zip(reductions, totals)]
-    point.write(writes)
-    return totals
+    _prefetch_next_part(frame, index)
+
+    def visit(frame: Frame) -> Carried:
+        point = Point(frame, index, known)
+        for node, row in to_fill.items():
+            frame.store(row, position, point[node])
+        updated = [_with_term(point, node, total) for node, total in zip(reductions, totals)]
+        point.write(writes)
+        return updated
+
+    return frame.peeled(index, visit, totals)
 
 
 def _with_term(point: Point, node: Node, total: Register) -> Register:
@@ -174,6 +180,24 @@ def _lone_stream(frame: Frame) -> Node | None:
         view for view, x in moving.items() if estimate(x.size) * view.type.dtype.itemsize >= _UNCACHED_BYTES
     ]
     return large[0] if len(large) == 1 and moving[large[0]].is_contiguous else None
+
+
+def _prefetch_next_part(frame: Frame, index: Index) -> None:
+    """Sums down columns go through each part of a large view in strides, which a core is slow to follow."""
+    nest = frame.nest
+    if frame.axis not in nest.parallel or len(nest.parallel) < 2 or not nest.serial or nest.indices:
+        return
+    part = max(a for a in nest.parallel if a != frame.axis)
+    for view in frame.regions():
+        strides, itemsize = nest.strides[view], view.type.dtype.itemsize
+        is_large = nest.points_of(view) * itemsize >= _UNCACHED_BYTES
+        if (
+            is_large
+            and strides[frame.axis] == 1
+            and estimate(strides[part]) > estimate(strides[nest.serial[0]])
+        ):
+            for lane in range(0, frame.lanes, LINE_BYTES // itemsize):
+                prefetch(frame, view, index, strides[part] + lane)
 
 
 def _across_lanes(reduction: Node, x: Register) -> Register:

@@ -69,7 +69,8 @@ def finish(
     def vector(number: Size, row: Index, column: Size) -> None:
         address = place + number * pitch + column
         known = {node: frame.load(tile, address, node.type.dtype) for node, tile in tiles.items()}
-        Point(frame, row | {axis: corner[axis] + column}, known).write(frame.nest.writes)
+        index = row | {axis: corner[axis] + column}
+        frame.peeled(index, lambda frame: Point(frame, index, known).write(frame.nest.writes))
 
     def row(number: Size) -> None:
         frame.writer.repeat(first, stop, frame.lanes, partial(vector, number, rows.at(corner, number)))

@@ -96,17 +96,57 @@ def test_a_convolution_with_few_outputs(outputs):
     )
 
 
-@pytest.mark.parametrize("stride, dilation", [(1, 1), (2, 1), (1, 2)])
-def test_a_depthwise_convolution_keeps_its_channels_in_vectors(stride, dilation):
-    def program(T, x, w):
-        y = T.nn.functional.conv2d(x.permute(0, 3, 1, 2), w, None, stride, 1, dilation, groups=43).tanh()
-        return y, *T.autograd.grad((y * y).sum(), (x, w))
+def test_depthwise_convolutions_and_their_gradients(machine):
+    def program(T, x, w, v):
+        x, conv = x.permute(0, 3, 1, 2), T.nn.functional.conv2d
+        y = conv(x, w, None, 1, 1, groups=43).relu()
+        y = conv(y, v, None, 2, 1, (1, 2), groups=43)
+        return y, *T.autograd.grad((y * y).sum(), (x, w, v))
 
     draw = np.random.default_rng(0).standard_normal
-    arrays = draw((3, 9, 11, 43)), draw((43, 1, 3, 3)) / 3
+    assert_compiled_like_pytorch(
+        program, draw((2, 17, 11, 43)), draw((43, 1, 3, 3)) / 3, draw((43, 1, 5, 2)) / 3
+    )
+
+
+def test_a_depthwise_convolution_of_dynamic_size_added_in_place(machine):
+    def program(T, total, x, w):
+        total += T.nn.functional.conv1d(x.mT, w, padding=2, groups=19).mT
+
+    sizes = {0: "batch", 1: "length"}
+    compiled = cg.compile(lambda total, x, w: program(cg, total, x, w), dynamic={"total": sizes, "x": sizes})
+    for shape in (6, 23, 19), (2, 3, 19):
+        arrays = [
+            np.random.default_rng(n).standard_normal(s) for n, s in enumerate([shape, shape, (19, 1, 5)])
+        ]
+        ours, theirs = [cg.tensor(a, cg.float32) for a in arrays], list(map(torch.tensor, arrays))
+        compiled(*ours)
+        program(torch, *theirs)
+        assert_close(ours[0], theirs[0], 1e-5)
+
+
+def test_large_kernels_whose_last_vector_sticks_out(machine):
+    def program(T, x, w):
+        y = (x @ w).relu()
+        return y, y.log_softmax(-1), y.where(y.bfloat16() > 0.5, -1).sum((0, 1)), (-1 - y).amax(-1)
+
+    draw = np.random.default_rng(0).integers
+    assert_compiled_like_pytorch(program, draw(-4, 5, (3, 331, 9)) / 4, draw(-4, 5, (9, 301)) / 4)
+
+
+def test_channels_stay_last_through_group_norm_pooling_and_resizing():
+    def program(T, x, w):
+        F = T.nn.functional
+        y = F.avg_pool2d(F.group_norm(F.conv2d(x.permute(0, 3, 1, 2), w), 6).tanh(), 2)
+        y = F.conv2d(F.interpolate(F.interpolate(y, scale_factor=2), (19, 23), mode="bilinear"), w)
+        return (y * y).mean(), *T.autograd.grad((y * y).sum(), (x, w))
+
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((3, 12, 14, 24)), draw((24, 24, 1, 1)) / 5
     assert_compiled_like_pytorch(program, *arrays)
     graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
-    assert "contract" not in [node.op for node in dict(stages(graph, machines.AVX2))["layouts"].nodes]
+    buffers = [node.type for node in lower(graph, machines.AVX2).nodes if node.op == "empty"]
+    assert {[n for n in x.shape if n > 1][-1] for x in buffers if x.size > 2000} == {24}
 
 
 def test_only_the_part_of_a_product_that_is_read_is_computed():

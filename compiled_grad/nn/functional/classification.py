@@ -10,7 +10,8 @@ from ...ir.eager.value import Value, full
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
 from ...ir.primitives.memory import gather
-from ...ir.types import int64
+from ...ir.sizes import at_most
+from ...ir.types import int32, int64
 from ...ops.convert import to
 from ...ops.promotion import value_of, working
 from ...ops.reductions import log_softmax_of, positions_along
@@ -57,7 +58,9 @@ def _negative_log_likelihood(
     weights = _class_weights(weight, scores, axis)
     each = where(counted, gather(weights.reshape((classes,)), labels), 0)
     # A select and a sum fuse with the softmax in both directions, as a gather and its scatter would not.
-    losses = -where(eq(labels, positions_along(scores, axis)), scores, 0).sum([axis]) * each
+    index = int32 if at_most(classes, 2**31) else int64  # as wide as the scores, in a vector
+    is_target = eq(labels.cast(index), positions_along(scores, axis).cast(index))
+    losses = -where(is_target, scores, 0).sum([axis]) * each
     if smoothing:
         spread = -(scores * weights).sum([axis]) / classes
         losses = losses + (spread - losses) * value_of(smoothing, scores.dtype)

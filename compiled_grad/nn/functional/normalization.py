@@ -13,6 +13,7 @@ from ...ir.eager.composite import composite
 from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import scale
+from ...ir.sizes import floor_divide
 from ...ir.types import DType
 from ...ops.arguments import integers
 from ...ops.arithmetic import div
@@ -24,9 +25,18 @@ from ...ops.reductions import Axes, mean_of
 from .padding import pad
 
 
-def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
+def _mean(x: Value, axes: Axes, groups: int) -> Value:
+    """With groups, each channel gets its group's. So the channels stay one axis, long enough for vectors."""
     mean = mean_of(x, axes)
-    return mean, mean_of(_squared_distance(x, mean), axes)
+    if not groups:
+        return mean
+    grouped = mean.reshape((x.shape[0], groups, floor_divide(x.shape[1], groups)))
+    return mean_of(grouped, (2,)).expand(grouped.shape).reshape(mean.shape)
+
+
+def _moments(x: Value, axes: Axes, groups: int) -> tuple[Value, Value]:
+    mean = _mean(x, axes, groups)
+    return mean, _mean(_squared_distance(x, mean), axes, groups)
 
 
 @blockwise
@@ -46,30 +56,34 @@ def _projected(g: Value, mean: Value, unit: Value, along: Value, factor: Value) 
 
 
 @composite("standardize")
-def _standardize(x: Value, eps: Value, *, axes: Axes) -> tuple[Value, Value, Value, Value]:
-    mean, variance = _moments(x, axes)
+def _standardize(x: Value, eps: Value, *, axes: Axes, groups: int) -> tuple[Value, Value, Value, Value]:
+    mean, variance = _moments(x, axes, groups)
     factor = rsqrt(variance + eps)
     return _standardized(x, mean, factor), mean, variance, factor
 
 
 @composite("standardize_backward")
-def _standardize_backward(g: Value, x: Value, mean: Value, factor: Value, *, axes: Axes) -> Value:
+def _standardize_backward(
+    g: Value, x: Value, mean: Value, factor: Value, *, axes: Axes, groups: int
+) -> Value:
     unit = _standardized(x, mean, factor)
-    return _projected(g, mean_of(g, axes), unit, mean_of(g * unit, axes), factor)
+    return _projected(g, _mean(g, axes, groups), unit, _mean(g * unit, axes, groups), factor)
 
 
-def _standardize_rule(g: Value, x: Value, mean: Value, factor: Value, eps: Value, axes: Axes) -> Value:
+def _standardize_rule(
+    g: Value, x: Value, mean: Value, factor: Value, eps: Value, axes: Axes, groups: int
+) -> Value:
     if context.recording:  # for a second derivative, the statistics too must depend on x
-        mean, variance = _moments(x, axes)
+        mean, variance = _moments(x, axes, groups)
         factor = rsqrt(variance + eps)
-    return _standardize_backward(g, x, mean, factor, axes=axes)
+    return _standardize_backward(g, x, mean, factor, axes=axes, groups=groups)
 
 
-def standardize(x: Value, axes: Axes, eps: Any) -> tuple[Value, Value, Value]:
+def standardize(x: Value, axes: Axes, eps: Any, groups: int = 0) -> tuple[Value, Value, Value]:
     """x with mean 0 and variance 1 over the axes; then, without history, its old mean and variance."""
     eps = value_of(eps, x.dtype)
-    unit, mean, variance, factor = _standardize(x.with_step(None), eps, axes=axes)
-    named = {"mean": mean, "factor": factor, "eps": eps, "axes": axes}
+    unit, mean, variance, factor = _standardize(x.with_step(None), eps, axes=axes, groups=groups)
+    named = {"mean": mean, "factor": factor, "eps": eps, "axes": axes, "groups": groups}
     return with_derivative("norm", unit, [x], _standardize_rule, **named), mean, variance
 
 
@@ -166,9 +180,8 @@ def group_norm(
     x, shape = _working_value(input), _channel_shape(input)
     if num_groups < 1 or shape[0] % num_groups:
         raise ProgramError(f"the channels of shape {x.shape} do not divide into {num_groups} groups")
-    groups = x.reshape((x.shape[0], num_groups, shape[0] // num_groups, *x.shape[2:]))
-    unit = standardize(groups, tuple(range(2, input.ndim + 1)), eps)[0]
-    return wrap(affine(unit.reshape(x.shape), weight, bias, shape, input.dtype), image_order(input))
+    unit = standardize(x, tuple(range(2, input.ndim)), eps, num_groups)[0]
+    return wrap(affine(unit, weight, bias, shape, input.dtype), image_order(input))
 
 
 def _channel_norm(
