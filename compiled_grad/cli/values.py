@@ -52,7 +52,8 @@ def read_inputs(specs: Sequence[str], names: Sequence[str]) -> list[Any]:
 def _read_file(path: str, key: str | None) -> dict[str, Array]:
     try:
         if path.endswith(".safetensors"):
-            stored, tied = safetensors.read_with_ties(path)
+            stored, ties = safetensors.read_with_ties(path)
+            tied = {name: stored[home] for name, home in ties.items()}
             tensors = {name: value.copy() for name, value in (stored | tied).items()}
         elif isinstance(loaded := np.load(path), np.ndarray):
             tensors = {"": loaded}

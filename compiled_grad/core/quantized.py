@@ -42,7 +42,8 @@ def _quantized_product(x: Value, codes: Value, scales: Value, *, transposed: boo
     x = x.reshape((count, 1, groups, 2, HALF) if transposed else (count, rows, 1, 1, 1))
     axes = (2, 3, 4) if transposed else (1,)
     # A plain sum takes its terms as they are computed, where a contraction would store the weights.
-    total = (x * weights).sum(axes) if count == 1 and context.graph else contract(x, weights, axes=axes)
+    is_one_row = isinstance(count, int) and count == 1  # to ask a dynamic size would rule 1 out
+    total = (x * weights).sum(axes) if is_one_row and context.graph else contract(x, weights, axes=axes)
     return total.reshape((count, rows if transposed else groups * GROUP))
 
 

@@ -61,12 +61,13 @@ def write_module(
 ) -> None:
     require_room(path, bundle, weights)
     chosen = variants(targets, cpu, bundle.keeps_denormals)
-    for target, function in itertools.product(dict.fromkeys(targets), bundle.functions):
+    for target, function in itertools.product(dict.fromkeys(targets), bundle.bodies):
         if denormals.may_flush(target, bundle.keeps_denormals):
             denormals.warn(denormals.denormal_constants(function.graph), target)
     pieces = {
-        function: [compile_piece(function.graph, v.backend, function.name, n) for n, v in enumerate(chosen)]
+        body: [compile_piece(body.graph, v.backend, f"{body.name}.{case}", n) for n, v in enumerate(chosen)]
         for function in bundle.functions
+        for case, body in enumerate(function.bodies)
     }
     self_tests = {}
     for number, variant in enumerate(chosen):
@@ -75,7 +76,7 @@ def write_module(
             pieces[test] = [compile_piece(test.graph, variant.backend, test.name, number)]
     host = Host(bundle, chosen, pieces, self_tests, embed=weights is None)
     code = run_compiler(host.text, ["--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"]).data
-    stacks = {function: max(piece.stack_bytes for piece in each) for function, each in pieces.items()}
+    stacks = {x: max(piece.stack_bytes for body in x.bodies for piece in pieces[body]) for x in pieces}
     cycles = max((each[0].emitted.parallel_cycles for each in pieces.values()), default=0)
     code, source = with_source(code, bundle, embed=weights is None)
     description = manifest.Manifest(

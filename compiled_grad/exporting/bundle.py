@@ -77,6 +77,8 @@ class ModuleFunction:
     spoilers: dict[str, str] = field(default_factory=dict)  # the functions that trip those, with the message
     complex_arguments: Sequence[int] = ()  # the graph has their pairs
     complex_results: Sequence[int] = ()
+    cases: list[ModuleFunction] = field(default_factory=list)  # the first that fits a call runs instead
+    fixed: dict[str, int] = field(default_factory=dict)  # the sizes that a case is for
 
     @classmethod
     def of(
@@ -96,6 +98,10 @@ class ModuleFunction:
             raise needs_python(node, "an exported module")
         graph = replace(graph, nodes=[x for x in graph.nodes if not is_warning(x)]).without_dead_nodes()
         return cls(name, graph, inputs, takes, returns, written, list(map(_check, checks(graph))))
+
+    @property
+    def bodies(self) -> list[ModuleFunction]:
+        return [self, *self.cases]
 
     def advice(self) -> str:
         """For a backward that cannot run."""
@@ -117,6 +123,11 @@ class Bundle(NamedTuple):
     functions: list[ModuleFunction]
     slots: list[Slot]
     keeps_denormals: bool = False  # on the CPU
+
+    @property
+    def bodies(self) -> list[ModuleFunction]:
+        """All that has a graph: the functions, and their cases."""
+        return [body for function in self.functions for body in function.bodies]
 
     @property
     def state(self) -> dict[str, Array]:
@@ -155,15 +166,16 @@ def pair(
 
 def find_spoilers(functions: Sequence[ModuleFunction]) -> None:
     """Tell each backward which calls overwrite what it borrows."""
-    for function in functions:
+    for function in (body for each in functions for body in each.bodies):
         feeds = dict(zip(function.graph.inputs, function.inputs))
         writes = [(feeds[write.storage], write) for write in updates(function.graph)]
         for backward in functions:
             hits = (
                 (slot, guard, write)
-                for guard in backward.guards
+                for body in backward.bodies
+                for guard in body.guards
                 for slot, write in writes
-                if slot is backward.inputs[guard.input] and may_overlap(guard.layout, write.layout)
+                if slot is body.inputs[guard.input] and may_overlap(guard.layout, write.layout)
             )
             if hit := next(hits, None):
                 slot, guard, write = hit

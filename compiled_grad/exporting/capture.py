@@ -1,9 +1,10 @@
 """`export`: from Python functions to a module."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..compiling.dynamic import Axes, parameters_of
+from ..core.dimensions import Sizes
 from ..files.atomic import PathLike
 from ..ir.context import context, here, setting
 from ..ir.errors import ArgumentError, ArgumentTypeError, ProgramError
@@ -14,13 +15,14 @@ from ..runtime import denormals
 from . import nesting
 from .build import require_names
 from .bundle import Bundle, ModuleFunction, Slot, find_spoilers, pair
-from .joint import trace_joint
+from .cases import SpecialSizes, add_case, choices, require_special_sizes, require_used, resized
+from .joint import Joint, trace_joint
 from .naming import Labels
 from .output import Emit, Output
 from .refusals import require_repeatable
 from .sizes import limits, named_sizes
 from .slots import Slots
-from .traces import TracedFunction, name_arguments, trace
+from .traces import NamedSizes, TracedFunction, name_arguments, trace
 
 Entries = Mapping[str, tuple[Callable[..., Any], Sequence[Any]]]
 
@@ -34,6 +36,7 @@ def export(
     weights: PathLike | None = None,
     grad: Collection[str] = (),
     dynamic: Axes | None = None,
+    special_sizes: SpecialSizes | None = None,
     emit: Emit = "vmfb",
     system: str | None = None,
     name: str | None = None,
@@ -44,7 +47,8 @@ def export(
     safetensors file to write it to. `cpu` is "portable", "host" or the name of a CPU. The targets "hip" and
     "metal" are compiled only: their code has never run. Each function named in `grad` also
     gets a `NAME_backward`. `dynamic` is as for `compile`, and applies to each function that has such an
-    argument. No function is run, and no tensor changes.
+    argument. `special_sizes`, such as `{"batch": [0, 1]}`, lists values of those sizes that get a trace of
+    their own, as they would under `compile`. No function is run, and no tensor changes.
 
     With `emit="c"` or `"wasm"`, `path` is a folder, which gets a library that needs no runtime. That is named
     `name`, or else after the folder. A C library is for the operating `system`, or else for this one.
@@ -53,41 +57,87 @@ def export(
         raise ArgumentTypeError("`targets` and `grad` are lists of names, not single names")
     output = Output(path, emit, targets, cpu, weights, system, name).checked()
     with setting(is_exporting=True):
-        bundle = capture(functions, grad, dynamic)
+        bundle = capture(functions, grad, dynamic, special_sizes)
     output.write(bundle)
 
 
-def capture(entries: Entries, grad: Collection[str] = (), dynamic: Axes | None = None) -> Bundle:
+class _Traced(NamedTuple):
+    """A function or one of its cases, with its backward if it is to have one."""
+
+    trace: TracedFunction
+    joint: Joint | None
+    fixed: Sizes
+
+
+def capture(
+    entries: Entries,
+    grad: Collection[str] = (),
+    dynamic: Axes | None = None,
+    special: SpecialSizes | None = None,
+) -> Bundle:
     _require_entries(entries, grad)
+    require_special_sizes(special := {} if special is None else special)
     dynamic = _require_axes(entries, dynamic or {})
     labels = Labels(function for function, _ in entries.values())
-    traces, joints = [], {}
-    for name, (function, args) in entries.items():
-        examples = name_arguments(function, args)
-        named = named_sizes(name, function, examples, dynamic)
-        if name in grad:
-            joints[name] = trace_joint(name, function, examples, labels, named)
-        traces.append(joints[name].trace if name in grad else trace(name, function, examples, named))
+    traced = [list(_traces(x, *entry, x in grad, dynamic, special, labels)) for x, entry in entries.items()]
+    traces = [x.trace for each in traced for x in each]
+    require_used(special, [type for x in traces for type in x.types])
     require_repeatable(traces, labels)
     slots, functions = Slots(traces, labels), []
-    for traced in traces:
-        graph, inputs = module_graph(traced, slots)
-        if joint := joints.get(traced.name):
-            forward, count = joint.forward, len(inputs) - len(joint.cotangents)
-            names = joint.cotangents, joint.gradients
-            made = pair(traced.name, graph, inputs[:count], forward.takes, forward.returns, *names)
-        else:
-            made = [ModuleFunction.of(traced.name, graph, inputs, traced.takes, traced.returns)]
-        arguments, results = traced.are_complex
-        for each in made:  # the forward's come first
-            each.complex_arguments = [n for n in range(len(each.arguments)) if arguments.pop(0)]
-            each.complex_results = [n for n in range(len(each.results)) if results.pop(0)]
-        made[0].limits = list(limits(traced))  # a backward has the sizes of its forward
-        functions += made
+    for general, *cases in traced:
+        functions += (made := _functions(general, slots))
+        for case in cases:
+            for function, body in zip(made, _functions(case, slots)):
+                add_case(function, body, case.fixed)
     if rates := [slot for slot in slots.all if slot.role == "learning rate"]:
         functions.append(_set_learning_rate(rates))
     find_spoilers(functions)
     return Bundle(functions, slots.all, denormals.kept.value)
+
+
+def _traces(
+    name: str,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    has_backward: bool,
+    dynamic: Axes,
+    special: SpecialSizes,
+    labels: Labels,
+) -> Iterator[_Traced]:
+    """For any sizes, and then for each case."""
+
+    def traced(examples: dict[str, Any], named: NamedSizes | None, fixed: Sizes) -> _Traced:
+        joint = trace_joint(name, function, examples, labels, named) if has_backward else None
+        return _Traced(joint.trace if joint else trace(name, function, examples, named), joint, fixed)
+
+    examples = name_arguments(function, args)
+    named = named_sizes(name, function, examples, dynamic)
+    yield (general := traced(examples, named, {}))
+    if named:
+        for fixed in choices(special, types := general.trace.types):
+            try:
+                yield traced(*resized(name, examples, named, types, fixed), fixed)
+            except Exception as error:
+                error.add_note(f"`{name}` was being traced at the special sizes {fixed}")
+                raise
+
+
+def _functions(source: _Traced, slots: Slots) -> list[ModuleFunction]:
+    """The function, and its backward if it has one."""
+    traced, joint, _ = source
+    graph, inputs = module_graph(traced, slots)
+    if joint:
+        forward, count = joint.forward, len(inputs) - len(joint.cotangents)
+        names = joint.cotangents, joint.gradients
+        made = pair(traced.name, graph, inputs[:count], forward.takes, forward.returns, *names)
+    else:
+        made = [ModuleFunction.of(traced.name, graph, inputs, traced.takes, traced.returns)]
+    arguments, results = traced.are_complex
+    for each in made:  # the forward's come first
+        each.complex_arguments = [n for n in range(len(each.arguments)) if arguments.pop(0)]
+        each.complex_results = [n for n in range(len(each.results)) if results.pop(0)]
+    made[0].limits = list(limits(traced))  # a backward has the sizes of its forward
+    return made
 
 
 def _require_entries(entries: Entries, grad: Collection[str]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from ..files import safetensors
+from ..ir.sizes import symbols
 from ..ir.types import Type, bool_, int64, uint8
 from ..passes.emit.mlir import Register, quoted
 from ..runtime import vulkan
@@ -263,20 +264,61 @@ class Host:
             writer.store(_guard(guard), first, "i32")
 
     def _function(self, function: ModuleFunction) -> None:
-        writer, rules = self._writer, self._rules.of[function]
+        if function.cases:
+            return self._function_with_cases(function)
         with self._public(function.name, *ports(function)) as arguments:
-            if function.forward:
-                verdict = writer.load(_guard(function.forward), "i32")
-                for number in rules.verdicts:
-                    self._fail_if(writer.equals(verdict, number), number)
-            outputs = self._run(function, arguments)
-            self._trip(rules.trips)
-            count = len(function.results)
-            for number in range(function.saves):
-                writer.store(_saved(Saved(function.name, number)), outputs.pop(count), VIEW)
-            if rules.clears:
-                writer.store(_guard(function.name), writer.number(0), "i32")
-            writer.finish(outputs)
+            self._writer.finish(self._follow_rules(function, arguments))
+
+    def _function_with_cases(self, function: ModuleFunction) -> None:
+        """Its bodies are numbered from 0. A backward takes the number that its forward left."""
+        writer, (arguments, results) = self._writer, ports(function)
+        names = [reference(f"_case.{function.name}.{n}") for n in range(len(function.bodies))]
+        last, returns = reference(f"_last_case.{function.forward or function.name}"), [VIEW] * len(results)
+        for number, (name, body) in enumerate(zip(names, function.bodies)):
+            views = [writer.fresh() for _ in arguments]
+            signature = f"({', '.join(f'{x}: {VIEW}' for x in views)}) -> ({', '.join(returns)})"
+            with writer.function(f"util.func private {name}{signature} {_OPAQUE}"):
+                outputs = self._follow_rules(body, views)
+                writer.store(last, writer.number(number), "i32")
+                writer.finish(outputs)
+        with self._public(function.name, arguments, results) as views:
+            chosen = writer.load(last, "i32") if function.forward else self._choose_case(function, views)
+            operands = [(view, VIEW) for view in views]
+            for number, name in enumerate(names[1:], 1):
+                writer.line(f"cf.cond_br {writer.equals(chosen, number)}, ^case{number}, ^next{number}")
+                writer.line(f"^case{number}:")
+                writer.finish(writer.call(name, operands, returns))
+                writer.line(f"^next{number}:")
+            writer.finish(writer.call(names[0], operands, returns))
+
+    def _choose_case(self, function: ModuleFunction, views: Sequence[str]) -> str:
+        writer = self._writer
+        for view, (_, type) in zip(views, ports(function)[0]):
+            writer.read_symbols(view, type, symbols(type.shape))
+        sizes, chosen = {str(name): size for name, size in writer.symbols.items()}, writer.number(0)
+        for number, case in reversed(list(enumerate(function.cases, 1))):
+            fitting = writer.number(number)
+            for name, size in case.fixed.items():
+                fits = writer.equals(sizes[name], size, "index")
+                fitting = writer.effect(f"arith.select {fits}, {fitting}, {chosen} : i32")
+            chosen = fitting
+        return chosen
+
+    def _follow_rules(self, function: ModuleFunction, arguments: Sequence[str]) -> list[str]:
+        """Returns what the caller gets."""
+        writer, rules = self._writer, self._rules.of[function]
+        if function.forward:
+            verdict = writer.load(_guard(function.forward), "i32")
+            for number in rules.verdicts:
+                self._fail_if(writer.equals(verdict, number), number)
+        outputs = self._run(function, arguments)
+        self._trip(rules.trips)
+        count = len(function.results)
+        for number in range(function.saves):
+            writer.store(_saved(Saved(function.name, number)), outputs.pop(count), VIEW)
+        if rules.clears:
+            writer.store(_guard(function.name), writer.number(0), "i32")
+        return outputs
 
     def _with_state(self, function: ModuleFunction) -> None:
         """For tools that make one call and exit: the state comes in first, and goes out first."""

@@ -135,8 +135,10 @@ class ExportedModule:
         if isinstance(source, Mapping):
             new = self._require_state(source, "the dict", strict)
         else:
-            given, tied = safetensors.read_with_ties(source)
-            given |= {name: value for name, value in tied.items() if name in self._tensors}
+            stored, ties = safetensors.read_with_ties(source)
+            ties = {name: home for name, home in ties.items() if name in self._tensors}
+            given = {x: stored[x] for x in stored if x in self._tensors or x not in ties.values()}
+            given |= {name: stored[home] for name, home in ties.items()}
             for (
                 name,
                 spec,

@@ -36,7 +36,7 @@ class Rules:
         self.on_new_state = {
             guard: self._refusal(x, f"the state was replaced, and `{x.name}` needs the old one")
             for guard, x in backwards.items()
-            if any(isinstance(feed, Slot) and feed.role for feed in x.inputs)
+            if any(isinstance(feed, Slot) and feed.role for body in x.bodies for feed in body.inputs)
         }
         trips = {
             function: {
@@ -44,7 +44,7 @@ class Rules:
                 for guard, x in backwards.items()
                 if function.name in x.spoilers
             }
-            for function in bundle.functions
+            for function in bundle.bodies
         }
         causes = [self.at_start, self.on_new_state, *trips.values()]
         self.of: dict[ModuleFunction, CallRules] = {
@@ -55,7 +55,7 @@ class Rules:
                 trips[function],
                 function.name in backwards,
             )
-            for function in bundle.functions
+            for function in bundle.bodies
         }
 
     @property

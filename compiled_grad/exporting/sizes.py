@@ -6,11 +6,14 @@ from typing import Any
 from ..compiling.arguments import Arguments
 from ..compiling.compiled import dynamic_axes
 from ..compiling.dynamic import Axes, DynamicAxes, parameters_of
-from ..ir.errors import ArgumentError
+from ..ir.errors import ArgumentError, render
+from ..ir.sizes import terms
 from ..passes.emit.module import MAX_ELEMENTS
 from .bundle import Limit
 from .refusals import refuse
 from .traces import NamedSizes, TracedFunction, placeholders
+
+_HELP = "if the function works at this size, list it in `special_sizes` when exporting"
 
 
 def named_sizes(
@@ -41,7 +44,8 @@ def limits(traced: TracedFunction) -> Iterator[Limit]:
     for dimension in dimensions.all:
         if (size := dimensions.given[str(dimension)]) != dimension.size:
             continue  # an equation has removed it, and the arguments' shapes say how
-        yield Limit(size - dimension.least, "slt", f"{needs} `{size}` to be at least {dimension.least}")
+        message = render(f"{needs} `{size}` to be at least {dimension.least}", [], _HELP)
+        yield Limit(size - dimension.least, "slt", message)
         if dimension.most:
             yield Limit(dimension.most - size, "slt", f"{needs} `{size}` to be at most {dimension.most}")
     for size in dimensions.facts:
@@ -50,7 +54,8 @@ def limits(traced: TracedFunction) -> Iterator[Limit]:
         if size != dimensions.given[name]:
             yield Limit(size - dimensions.given[name], "slt", f"{needs} `{name}` to equal `{size}`")
     for size in dimensions.nonzero:
-        yield Limit(size, "eq", f"{needs} `{size}` not to be 0")
+        value = -dict(terms(size)).get((), 0)
+        yield Limit(size, "eq", render(f"{needs} `{size + value}` not to be {value}", [], _HELP))
     for size in dict.fromkeys(type.size for type in traced.program.types):
         if not isinstance(size, int):
             yield Limit(MAX_ELEMENTS - size, "slt", f"{needs} at most {MAX_ELEMENTS:,} elements in a tensor")

@@ -24,7 +24,7 @@ from .bundle import Bundle, Limit, ModuleFunction, Saved, Slot
 from .manifest import Span, unseal
 
 _PLAIN = ("name", "takes", "returns", "written", "checks", "saves", "forward", "spoilers")
-_PLAIN_SINCE_2 = ("complex_arguments", "complex_results")
+_PLAIN_SINCE_2 = ("complex_arguments", "complex_results", "fixed")
 
 
 def with_source(code: bytes, bundle: Bundle, embed: bool) -> tuple[bytes, Span]:
@@ -79,6 +79,7 @@ class _Writer:
                 x: [x.example, *map(_terms, x.facts)] for x in names if isinstance(x, Bounded) and x.facts
             },
             "limits": [[_terms(size), *rest] for size, *rest in function.limits],
+            "cases": list(map(self.function, function.cases)),
         }
 
 
@@ -143,6 +144,7 @@ def _function(entry: dict[str, Any], slots: list[Slot], file: memoryview) -> Mod
             for x in entry["inputs"]
         ],
         limits=[Limit(_size(terms, names), *rest) for terms, *rest in entry["limits"]],
+        cases=[_function(case, slots, file) for case in entry.get("cases", ())],
         **{key: entry[key] for key in _PLAIN},
         **{key: entry[key] for key in _PLAIN_SINCE_2 if key in entry},
     )

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -108,23 +108,29 @@ def read(path: PathLike) -> dict[str, Array]:
     return read_with_ties(path)[0]
 
 
-def read_with_ties(path: PathLike) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The stored tensors, and by their further names those that `save` met again and stored only once.
-
-    They are mapped, so looking at their types reads none of their elements.
-    """
+def read_with_ties(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
+    """The stored tensors, and their `ties`. They are mapped, so looking at their types reads no elements."""
     try:
         tensors, metadata = decode_with_metadata(np.asarray(np.memmap(path, np.uint8, "r")))
-        tied, seen = {}, set()
-        for place, name in _references(json.loads(metadata.get(STRUCTURE, "null")), ""):
-            if name in seen and place not in tensors:
-                tied[place] = tensors[name]
-            seen.add(name)
+        return tensors, ties(tensors, metadata)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, UnsupportedError):
         raise ArgumentError(
             f"{os.fspath(path)} is not a whole safetensors file of supported dtypes"
         ) from None
-    return tensors, tied
+
+
+def ties(stored: Collection[str], metadata: Mapping[str, str]) -> dict[str, str]:
+    """For each further name of a tensor, the one that it is stored under.
+
+    The format's own library lists them in the metadata, as `save` does. The first release's `save` had them
+    only in its structure.
+    """
+    found, seen = {key: name for key, name in metadata.items() if name in stored}, set()
+    for place, name in _references(json.loads(metadata.get(STRUCTURE, "null")), ""):
+        if name in seen:
+            found[place] = name
+        seen.add(name)
+    return {key: name for key, name in found.items() if key not in stored and name in stored}
 
 
 def join(path: str, key: Any) -> str:

@@ -47,6 +47,18 @@ def compile_object(name: str, executable: str, code: str, backend: Backend) -> O
     return Output(data, stack_bytes)
 
 
+def trimmed(data: bytes, symbol: str) -> bytes:
+    """Without the tables and builtins of IREE's that the symbol does not need. Only ELF can be trimmed."""
+    if not data.startswith(b"\x7fELF"):
+        return data
+    with tempfile.TemporaryDirectory() as folder:
+        whole, part = Path(folder, "whole.o"), Path(folder, "part.o")
+        whole.write_bytes(data)
+        options = "--relocatable", "--gc-sections", "--discard-all", f"--undefined={symbol}"
+        run_tool("iree-lld", "-flavor", "gnu", *options, str(whole), "-o", str(part))
+        return part.read_bytes()
+
+
 def _translate(executable: str, backend: Backend, flags: tuple[str, ...]) -> tuple[str, str]:
     """The global that describes the device, and the kernels."""
     mlir = "module attributes {stream.affinity.default = #hal.device.affinity<@device>} {\n"

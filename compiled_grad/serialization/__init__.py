@@ -34,6 +34,7 @@ def save(obj: Any, f: File) -> None:
     encoder = Encoder()
     # PyTorch's libraries ask for "format" before they read a file's tensors.
     metadata = {"format": "pt", _VERSION_KEY: _VERSION, STRUCTURE: json.dumps(encoder.encode(obj, ""))}
+    metadata = safetensors.ties(encoder.arrays, metadata) | metadata  # for readers that skip the structure
     with replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
         safetensors.write(file, encoder.arrays, metadata)
 

@@ -155,7 +155,7 @@ class Dispatcher:
         self.writer = HostWriter()
         self.scratch = Scratch(self.writer)
         self.kernels: dict[Hashable, tuple[int, Code]] = {}
-        self.parallel_cycles = 0
+        self.cycles = self.parallel_cycles = 0
         self.buffers: set[Size] = set()
         self.callbacks: list[Site] = []
         self._steps = itertools.count()
@@ -335,5 +335,6 @@ class Dispatcher:
             code = emit_kernel(f"k{number}", node, self._symbols_of(body), gated, self.target)
             self.kernels[key] = number, code
         number, code = self.kernels[key]
+        self.cycles += code.cycles * repeats
         self.parallel_cycles += code.cycles * repeats * (code.workgroups > 1)
         return f"@e{number // self.batch}::@k{number}"

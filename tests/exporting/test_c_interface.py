@@ -102,7 +102,9 @@ def test_instances_memory_and_bad_pointers(tmp_path):
 @on_x86
 def test_the_best_code_that_fits_runs_and_a_new_library_leaves_no_old_object(tmp_path):
     require("qemu-x86_64")
-    cg.export(tmp_path / "net", product(), emit="c")
+    rows = {"longer": (lambda rows: rows + 1, (cg.ones(2),))}  # with no bound on its work
+    cg.export(tmp_path / "net", product() | rows, emit="c", dynamic={"rows": {0: "n"}})
+    assert "x86-64-v4" in (tmp_path / "net/net.h").read_text()
     build(tmp_path, PRELUDE + PRODUCT)
     for cpu, code in (("Nehalem", "v2"), ("Haswell", "v3"), ("Haswell,-xsave", "v2")):
         expected = f"x86_64:x86-64-{code} {WEIGHT[:, 159].sum():g}\n"
@@ -110,6 +112,18 @@ def test_the_best_code_that_fits_runs_and_a_new_library_leaves_no_old_object(tmp
     assert "cannot run the model's code" in run(tmp_path, "qemu-x86_64", "-cpu", "core2duo", "./main")
     cg.export(tmp_path / "net", product(), emit="c", cpu="x86-64-v4")
     assert sorted(path.name for path in tmp_path.glob("net/*.o")) == ["net.code0.o", "net.data.o"]
+
+
+@on_x86
+def test_a_small_model_carries_two_kinds_of_code_and_any_names_compile(tmp_path):
+    def add(NET_STACK_BYTES, EINVAL, int):
+        return NET_STACK_BYTES + EINVAL + int
+
+    cg.export(tmp_path / "net", {"add": (add, (cg.ones(2),) * 3)}, emit="c")
+    assert "on x86_64:x86-64-v3, x86_64:x86-64-v2." in (tmp_path / "net/net.h").read_text()
+    call = "!net_add(net_create(), x[0], x[1], x[2], y[0]) && y[0][1] == 3"
+    build(tmp_path, f"#include <errno.h>\n{PRELUDE}int main(void) {{ fill(); assert({call}); }}", *STRICT)
+    run(tmp_path, "./main")
 
 
 def test_the_runtime_knows_each_feature_that_code_may_need():
@@ -162,6 +176,7 @@ def test_objects_for_other_systems(system, cpu, magic, probe, tmp_path):
         (["é", "u00e9"], {}, "`net_u00e9` in C, and `é` has that name"),
         (["cast"], {"name": "static"}, "C has another use"),
         (["local"], {"name": "thread"}, "`thread_local` in C, and C has that name"),
+        (["t"], {"name": "key"}, "`key_t` in C, and C has that name"),
         (["f"], {"name": "main"}, "C has another use"),
         (["f"], {"name": "cg_slots"}, "begin with `cg`"),
         (["f"], {"name": "../up"}, "does not begin with a letter"),

@@ -92,7 +92,7 @@ def recorded(tmp_path_factory):
     train(3, 40, 1)
     call("step", (2,), np.array([1, -(2**63)]), np.array([0, 0]), fails=True)
     call("step", (0,), np.arange(0), np.arange(0), fails=True)
-    calls.append(Call("step", (-3,), (np.arange(1), np.arange(1)), "`batch` to be at least 1", 1))
+    calls.append(Call("step", (-3,), (np.arange(1), np.arange(1)), "`batch` not to be negative", 1))
     for size in (2**31 - 1, 2**40):
         calls.append(Call("step", (size,), (np.arange(1), np.arange(1)), "at most 2,147,483,647", 1))
     call("set_learning_rate", (), np.array([0.3]), results=0)
@@ -125,6 +125,11 @@ def recorded(tmp_path_factory):
     for number, (data, message) in enumerate(spoilt_files()):
         (folder / f"bad{number}").write_bytes(data)
         on_file("load_partial", folder / f"bad{number}", message)
+    cg.save(
+        dict.fromkeys(["other", "optimizer.2.bias.momentum_buffer", "2.bias"], cg.randn(5)), folder / "tied"
+    )
+    module.load_state(folder / "tied", strict=False)
+    on_file("load_partial", folder / "tied")
     call("predict", (3,), x[:3])
     module.load_state(folder / "weights.safetensors")  # without the cache, which becomes zeros
     on_file("load_state", folder / "weights.safetensors")
@@ -141,6 +146,8 @@ def spoilt_files():
     yield from ((data, broken) for data in (b"", b"\xff" * 64, file(bias, 19), file(bias, 21)))
     yield from ((file(bias[:end]), broken) for end in range(0, len(bias), 3))
     yield file(bias.replace("0,20", "999999999999,1000000000019")), broken
+    tie = bias[:-1] + ',"__metadata__":{"2.weight":"2.bias"}}'
+    yield file(tie), "must be F32[5,129], and is F32[5]"
     yield file(bias.replace("F32", "I32")), "must be F32[5], and is I32[5]"
     yield file(bias.replace("[5]", "[5,1]")), "must be F32[5], and is F32[5,1]"
     yield file(bias.replace("2.bias", r"\u00e9\ud83d\ude00\/")), "has `é\U0001f600/`, which the module's"

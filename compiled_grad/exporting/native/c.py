@@ -7,6 +7,7 @@ from string import Template
 from ...files.atomic import PathLike
 from ...ir.types import DType
 from ...runtime import denormals
+from ...runtime.objects import trimmed
 from ..bundle import Bundle
 from ..variants import Variant
 from .c_names import c_library_name, function_names, literal, parameter_names
@@ -24,11 +25,13 @@ def write_library(
     name, system = c_library_name(name), this_system() if system is None else system
     chosen, functions = variants_for(system, cpu), signatures(bundle)
     names = function_names(name, (function.name for function in functions))
-    for function in bundle.functions if not bundle.keeps_denormals else ():
+    for function in bundle.bodies if not bundle.keeps_denormals else ():
         denormals.warn(denormals.denormal_constants(function.graph), "cpu")
     library = Library(folder, name, bundle, weights, [variant.backend for variant in chosen])
+    chosen = chosen[-len(library.tables) :]
     parts = [*(f"code{number}" for number in range(len(chosen))), "data"]
-    objects = {f"{name}.{part}.o": data for part, data in zip(parts, library.objects)}
+    contents = map(trimmed, library.objects, [*library.tables, library.data])
+    objects = {f"{name}.{part}.o": data for part, data in zip(parts, contents)}
     fields = {
         "name": name,
         "NAME": name.upper(),

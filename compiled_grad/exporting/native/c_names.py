@@ -45,6 +45,7 @@ def parameter_names(names: Sequence[str]) -> list[str]:
     found: list[str] = []
     for name in map(spell, names):
         name = name if name[:1].isalpha() else f"x{name}"
+        name += "_" * bool(re.fullmatch(r"[A-Z][A-Z\d_]+", name))  # it could be a macro
         while _is_keyword(name) or name in found:
             name += "_"
         found.append(name)
@@ -52,7 +53,7 @@ def parameter_names(names: Sequence[str]) -> list[str]:
 
 
 def _is_keyword(name: str) -> bool:
-    return name in _KEYWORDS or bool(re.fullmatch(r"(u?int\w*|size|ptrdiff|wchar)_t|U?INT\d\w*[A-Z]", name))
+    return name in _KEYWORDS or bool(re.fullmatch(r"u?int\w*_t|U?INT\d\w*[A-Z]", name))
 
 
 def literal(text: str) -> str:

@@ -10,7 +10,9 @@ The table begins with two entries that only trip guards: at the start, and when 
 """
 
 import contextlib
+import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from pathlib import Path
 from string import Template
@@ -22,7 +24,6 @@ from ...passes.emit.mlir import Register, select
 from ...passes.emit.module import MAX_ELEMENTS, Dispatcher, constants, executable
 from ...passes.emit.scratch import Scratch
 from ...passes.pipeline import lower
-from ...passes.target import Target
 from ...runtime.compiler import Backend, Output
 from ...runtime.objects import DISPATCH_STATE, compile_object, lower_functions
 from ..bundle import Bundle, ModuleFunction, Saved, Slot
@@ -39,20 +40,6 @@ _LAUNCH = Template((Path(__file__).parent / "runtime/launch.mlir").read_text()).
 )
 
 
-def compile_entries(name: str, bundle: Bundle, rules: Rules, memory: Memory, backend: Backend) -> Output:
-    """An object file in which the table is the symbol `name`."""
-    entries = _Entries(backend.machine, bundle, rules, memory)
-    kernels = entries.kernels.values()
-    stand_ins = [f"llvm.mlir.global external @k{number}.record() : i8" for number, _ in kernels]
-    stand_ins += [f"llvm.func @launch(%0: {POINTER}, %1: {POINTER}, %2: {POINTER}) {{ llvm.return }}"]
-    code = [_LAUNCH, lower_functions("\n".join(stand_ins), "\n".join(entries.writer.lines))]
-    for number, kernel in kernels:
-        count = f"llvm.mlir.constant({kernel.workgroups} : i32) : i32"
-        code.append(_record(f"k{number}.record", [(_address(f"k{number}"), POINTER), (count, "i32")]))
-    code += [_record("table", [(_address(entry), POINTER) for entry in entries.names]), alias(name, "table")]
-    return compile_object(name, "\n".join(executable(f"public @{name}", kernels)), "\n".join(code), backend)
-
-
 def _address(name: str) -> str:
     return f"llvm.mlir.addressof @{name} : {POINTER}"
 
@@ -66,27 +53,50 @@ def _record(name: str, fields: list[tuple[str, str]]) -> str:
     return "\n".join([*lines, f"llvm.return %{len(fields)} : {struct}", "}"])
 
 
-class _Entries(Dispatcher):
+class Entries(Dispatcher):
     """Writes them all, so that they share their kernels. Loops and dispatches are those of `compile`."""
 
     _commands: Calls
 
-    def __init__(self, target: Target, bundle: Bundle, rules: Rules, memory: Memory) -> None:
-        super().__init__(target, [], queued=False)
+    def __init__(self, backend: Backend, bundle: Bundle, rules: Rules, memory: Memory) -> None:
+        super().__init__(backend.machine, [], queued=False)
+        self._backend = backend
+        self.is_bounded = True  # whether `cycles` counts all the work: no loop or dynamic size adds to it
         self.unrolls, self._commands = False, Calls(self.writer)
         self._rules, self._memory, self._labels = rules, memory, itertools.count()
-        self.names: list[str] = []
-        for trips in (rules.at_start, rules.on_new_state):
-            with self._entry():
+        self._table = ["at_start", "on_new_state"]
+        for name, trips in zip(self._table, (rules.at_start, rules.on_new_state)):
+            with self._entry(name):
                 self._trip(trips)
-        for function in bundle.functions:
-            with self._entry():
-                self._function(function, size_names(function, bundle))
+        for number, function in enumerate(bundle.functions):
+            self._table.append(name := f"entry{number}")
+            names = size_names(function, bundle)
+            cases = {f"{name}.case{n}": case for n, case in enumerate(function.cases)}
+            for case_name, case in cases.items():
+                with self._entry(case_name):
+                    self._function(case, self._sizes(names))
+            with self._entry(name):
+                sizes = self._sizes(names)
+                for case_name, case in cases.items():
+                    self._hand_over(case_name, [sizes[x].equals(size) for x, size in case.fixed.items()])
+                self._function(function, sizes)
+
+    def compile(self, name: str) -> Output:
+        """An object file in which the table is the symbol `name`."""
+        kernels = self.kernels.values()
+        stand_ins = [f"llvm.mlir.global external @k{number}.record() : i8" for number, _ in kernels]
+        stand_ins += [f"llvm.func @launch(%0: {POINTER}, %1: {POINTER}, %2: {POINTER}) {{ llvm.return }}"]
+        code = [_LAUNCH, lower_functions("\n".join(stand_ins), "\n".join(self.writer.lines))]
+        for number, kernel in kernels:
+            count = f"llvm.mlir.constant({kernel.workgroups} : i32) : i32"
+            code.append(_record(f"k{number}.record", [(_address(f"k{number}"), POINTER), (count, "i32")]))
+        code += [_record("table", [(_address(x), POINTER) for x in self._table]), alias(name, "table")]
+        kernels_text = "\n".join(executable(f"public @{name}", kernels))
+        return compile_object(name, kernels_text, "\n".join(code), self._backend)
 
     @contextlib.contextmanager
-    def _entry(self) -> Iterator[None]:
+    def _entry(self, name: str) -> Iterator[None]:
         writer = self.writer
-        self.names.append(name := f"entry{len(self.names)}")
         parameters = f"%frame: {POINTER}, %sizes: {POINTER}, %report: {POINTER}, %runs: i32"
         with writer.block(f"llvm.func internal @{name}({parameters}) -> i32"):
             writer.line(f"%job = llvm.alloca {self._number(1)} x {JOB} : (i32) -> {POINTER}")
@@ -105,15 +115,28 @@ class _Entries(Dispatcher):
         self.writer.line(f"cf.cond_br {condition}, ^return({self._number(failure)} : i32), {label}")
         self.writer.line(f"{label}:")
 
+    def _hand_over(self, entry: str, conditions: list[Register]) -> None:
+        """Leave the call to another entry, if they all hold."""
+        writer, label = self.writer, f"^next{next(self._labels)}"
+        writer.line(f"cf.cond_br {functools.reduce(operator.and_, conditions).name}, ^{entry}, {label}")
+        writer.line(f"^{entry}:")
+        type = f"({POINTER}, {POINTER}, {POINTER}, i32) -> i32"
+        failure = writer.effect(f"llvm.call @{entry}(%frame, %sizes, %report, %runs) : {type}")
+        writer.line(f"cf.br ^return({failure} : i32)")
+        writer.line(f"{label}:")
+
+    def _sizes(self, names: list[str]) -> dict[str, Register]:
+        return {name: self._commands.load("%sizes", position) for position, name in enumerate(names)}
+
     def _trip(self, trips: Trips) -> None:
         for guard, failure in trips.items():
             old = self._commands.load("%words", word := self._memory.word(guard))
             self._commands.store("%words", word, select(old.equals(0), failure, old))
 
-    def _function(self, function: ModuleFunction, names: list[str]) -> None:
+    def _function(self, function: ModuleFunction, sizes: dict[str, Register]) -> None:
         writer, calls, rules = self.writer, self._commands, self._rules.of[function]
         graph = lower(function.graph, self.target)
-        sizes = {name: calls.load("%sizes", position) for position, name in enumerate(names)}
+        self.is_bounded &= not sizes and all(node.op != "loop" for node in graph.nodes)
         self.symbols = symbols(size for node in graph.inputs for size in node.type.shape)
         writer.symbols = {x: writer.index(writer.position(sizes[str(x)])) for x in self.symbols}
         self._admit(function, graph, sizes)
@@ -147,7 +170,7 @@ class _Entries(Dispatcher):
                 last = self._commands.load("%words", self._memory.word(forward, name))
                 refuse(size.differs(last), f"the `{name}` of the last call of `{forward}`")
         for name, size in sizes.items():
-            refuse(size < 1, f"`{name}` to be at least 1")
+            refuse(size < 0, f"`{name}` not to be negative")
             refuse(size > MAX_ELEMENTS, f"`{name}` to be at most {MAX_ELEMENTS:,}")
         more = [(*x[:2], self._rules.failure("value", x.message)) for x in safe_limits(function, graph)]
         for limit, predicate, failure in rules.limits + more:

@@ -15,11 +15,12 @@ from ..build import require_room
 from ..bundle import Bundle, ModuleFunction
 from ..host import Ports, ports
 from ..rules import Rules
-from .entries import compile_entries
+from .entries import Entries
 from .memory import Memory
 from .sizes import size_names
 
 MARK = "Written by compiled_grad."  # in the first line of each file of text
+_LITTLE_WORK = 1_000_000  # cycles, for a call of each function
 
 
 class Signature(NamedTuple):
@@ -83,12 +84,15 @@ def describe(function: Signature, parameters: Sequence[str]) -> list[str]:
         parameters[len(sizes) :], roles, [*function.arguments, *function.results]
     ):
         shape = re.sub(r"[^\W\d]\w*", lambda x: sizes[x[0]], ", ".join(map(str, type.shape)))
-        lines.append(f"{name} ({role}): {type.dtype.name}[{shape}]")
+        lines.append(f"{name} ({role}): {type.dtype.name}[{shape.replace('+ -', '- ')}]")
     return lines
 
 
 class Library:
-    """A bundle, compiled for some kinds of machine. `objects` has the code for each, and last the data."""
+    """A bundle, compiled for some kinds of machine. `objects` has the code for each, and last the data.
+
+    The `backends` come best first. For little work only the last two are worth their bytes.
+    """
 
     def __init__(
         self, folder: Path, name: str, bundle: Bundle, weights: PathLike | None, backends: Sequence[Backend]
@@ -98,9 +102,13 @@ class Library:
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), os.fspath(folder))
         self._folder, self._bundle, self._weights = folder, bundle, weights
         rules, self.memory = Rules(bundle), Memory(bundle, embed=weights is None)
+        plainest = Entries(backends[-1], bundle, rules, self.memory)
+        if plainest.is_bounded and plainest.cycles < _LITTLE_WORK:
+            backends = backends[-2:]
+        entries = [*(Entries(x, bundle, rules, self.memory) for x in backends[:-1]), plainest]
         self.tables = [f"cg_code{number}_{name}" for number in range(len(backends))]
         self.data = f"cg_data_{name}"
-        code = [compile_entries(x, bundle, rules, self.memory, y) for x, y in zip(self.tables, backends)]
+        code = [x.compile(table) for x, table in zip(entries, self.tables)]
         self.objects = [*(x.data for x in code), self.memory.compile_data(self.data, backends[-1])]
         self.stack_bytes = max(x.stack_bytes for x in code)  # of the largest frame
         self.failures = rules.failures

@@ -56,7 +56,7 @@ class Memory:
         self.numbers = {slot: number for number, slot in enumerate(slots)}
         written = {
             feed
-            for function in bundle.functions
+            for function in bundle.bodies
             for feed, node in zip(function.inputs, function.graph.inputs)
             if node in function.graph.updates
         }

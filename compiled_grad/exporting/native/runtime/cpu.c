@@ -2,7 +2,7 @@
 
 // A feature is there if one bit is set in the words that `cg_ask_cpu` fills.
 struct cg_feature {
-  const char *name;
+  char name[16];
   int word, bit;
 };
 

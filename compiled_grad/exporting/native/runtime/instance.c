@@ -21,6 +21,7 @@ struct cg_instance {
   // A forward writes its spare, so that after a failure the backward still has the values of the call before.
   struct cg_block saved[CG_FUNCTION_COUNT], spare[CG_FUNCTION_COUNT];
   const unsigned char *found[CG_SLOT_COUNT + 1];  // in a file that is being read
+  const unsigned char *ties[CG_SLOT_COUNT + 1];   // see `cg_read_metadata`
   int64_t words[CG_WORD_COUNT + 1], report[CG_REPORT_COUNT];
   char message[CG_MESSAGE_BYTES + 3 * CG_LONGEST_FAILURE];  // a detail may be that much longer than its place
 };

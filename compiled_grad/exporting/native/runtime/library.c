@@ -11,6 +11,11 @@
 #define _CRT_SECURE_NO_WARNINGS 1
 #endif
 
+// The work is done in the objects, so this file had better be small than fast.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("Os")
+#endif
+
 #include "$name.h"
 
 $records

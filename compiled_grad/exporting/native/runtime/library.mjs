@@ -227,12 +227,14 @@ function overlap(a, b) {
 // The bytes of each slot that a safetensors file has.
 function findTensors(file) {
   const broken = (cause) => new Error("the file is not a whole safetensors file", { cause });
-  let body, entries;
+  let body, entries, ties;
   try {
     const end = 8 + Number(new DataView(file.buffer, file.byteOffset, file.length).getBigUint64(0, true));
     const { __metadata__, ...header } = JSON.parse(new TextDecoder().decode(file.subarray(8, end)));
     if (end > file.length || file[8] !== "{".charCodeAt()) throw broken();
     body = file.subarray(end);
+    // The metadata may tie further names to the one that a tensor is stored under.
+    ties = Object.entries(__metadata__ ?? {}).filter(([name]) => !Object.hasOwn(header, name));
     entries = Object.entries(header).map(([name, { dtype, shape, data_offsets: [start, stop] }]) => (
       { name, type: dtype + JSON.stringify(shape), start, stop }
     ));
@@ -243,13 +245,17 @@ function findTensors(file) {
   const found = new Map();
   let at = 0;
   for (const { name, type, start, stop } of entries.sort((a, b) => a.start - b.start || a.stop - b.stop)) {
-    if (!slots.has(name)) throw new Error(`the file has \`${name}\`, which the module's state has not`);
-    const slot = MODULE.slots[slots.get(name)];
-    if (type !== slot.type && type !== slot.saved_type) {
-      throw new Error(`\`${name}\` of the file must be ${slot.saved_type}, and is ${type}`);
+    const names = [name, ...ties.filter(([, home]) => home === name).map(([x]) => x)].filter((x) => slots.has(x));
+    if (!names.length) throw new Error(`the file has \`${name}\`, which the module's state has not`);
+    for (const known of names) {
+      const slot = MODULE.slots[slots.get(known)];
+      if (type !== slot.type && type !== slot.saved_type) {
+        throw new Error(`\`${known}\` of the file must be ${slot.saved_type}, and is ${type}`);
+      }
+      if (start !== at || stop !== at + slot.nbytes) throw broken();
+      found.set(slots.get(known), body.subarray(start, stop));
     }
-    if (start !== at || stop !== (at += slot.nbytes)) throw broken();
-    found.set(slots.get(name), body.subarray(start, stop));
+    at = stop;
   }
   if (at !== body.length) throw broken();
   return found;

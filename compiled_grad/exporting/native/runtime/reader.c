@@ -136,25 +136,56 @@ static void cg_read_tensor(struct cg_reader *reader, struct cg_stored *tensor) {
   cg_require(reader, seen == 7);
 }
 
-static void cg_skip_metadata(struct cg_reader *reader) {
-  char nowhere[1];
+static int cg_compare_name(const void *name, const void *slot) {
+  return strcmp(name, ((const struct cg_slot *)slot)->name);
+}
+
+enum { CG_NAME_BYTES = CG_LONGEST_NAME + 256 };
+
+// An entry of the metadata may tie a slot's name to the one that its tensor is stored under. `ties` gets where
+// each such value begins.
+static void cg_read_metadata(struct cg_reader *reader, const unsigned char **ties) {
+  char key[CG_NAME_BYTES];
   if (cg_accept(reader, "null")) return;
   for (int64_t count = 0; cg_has_item(reader, count, "{}"); count++) {
-    cg_read_key(reader, nowhere, 1);
-    cg_read_string(reader, &(struct cg_text){nowhere, 0, 1});
+    cg_read_key(reader, key, sizeof key);
+    size_t state_count = (size_t)cg_layouts[CG_STATE].count;
+    const struct cg_slot *slot = bsearch(key, cg_slots, state_count, sizeof *slot, cg_compare_name);
+    if (slot) ties[slot - cg_slots] = reader->at;
+    cg_read_string(reader, &(struct cg_text){key, 0, 1});
   }
 }
 
-static int cg_compare_name(const void *name, const void *slot) {
-  return strcmp(name, ((const struct cg_slot *)slot)->name);
+// Whether a slot's tensor is the one that is stored under `name`.
+static bool cg_is_stored_as(const struct cg_instance *self, int slot, const char *name, const unsigned char *end) {
+  if (strcmp(name, cg_slots[slot].name) == 0) return true;
+  if (!self->ties[slot]) return false;
+  char home[CG_NAME_BYTES] = "";
+  cg_read_string(&(struct cg_reader){self->ties[slot], end, false}, &(struct cg_text){home, 0, sizeof home});
+  return strcmp(name, home) == 0;
 }
 
 static bool cg_tensors_overlap(const struct cg_instance *self) {
   for (int a = 0; a < CG_SLOT_COUNT; a++) {
     for (int b = 0; b < a && self->found[a]; b++) {
       const unsigned char *first = self->found[a], *second = self->found[b];
+      if (first == second && (self->ties[a] || self->ties[b])) continue;
       if (second && first < second + cg_slots[b].bytes && second < first + cg_slots[a].bytes) return true;
     }
+  }
+  return false;
+}
+
+// Reads the header up to the end of its next tensor, if there is one. `count` is of the items so far.
+static bool cg_next_tensor(struct cg_instance *self, struct cg_reader *reader, int64_t *count, char *name,
+                           struct cg_stored *tensor) {
+  while (cg_has_item(reader, (*count)++, "{}")) {
+    cg_read_key(reader, name, CG_NAME_BYTES);
+    if (strcmp(name, "__metadata__")) {
+      cg_read_tensor(reader, tensor);
+      return !reader->is_broken;
+    }
+    cg_read_metadata(reader, self->ties);
   }
   return false;
 }
@@ -165,29 +196,29 @@ static int cg_find_tensors(struct cg_instance *self, const char *path, struct cg
   uint64_t length = 0, used = 0;
   if (file.bytes >= 8) memcpy(&length, file.at, 8);
   if (file.bytes < 8 || length > file.bytes - 8) return cg_fail(self, CG_FILE_ERROR, broken, path);
-  struct cg_reader reader = {file.at + 8, file.at + 8 + length, false};
+  struct cg_reader reader = {file.at + 8, file.at + 8 + length, false}, ahead = reader;
   uint64_t body = file.bytes - 8 - length;
+  struct cg_stored tensor;
+  char name[CG_NAME_BYTES], type[sizeof tensor];
   memset(self->found, 0, sizeof self->found);
-  for (int64_t count = 0; cg_has_item(&reader, count, "{}"); count++) {
-    struct cg_stored tensor;
-    char name[CG_LONGEST_NAME + 256], type[sizeof tensor];
-    cg_read_key(&reader, name, sizeof name);
-    if (strcmp(name, "__metadata__") == 0) {
-      cg_skip_metadata(&reader);
-      continue;
-    }
-    cg_read_tensor(&reader, &tensor);
-    if (reader.is_broken) break;
-    size_t state_count = (size_t)cg_layouts[CG_STATE].count;
-    const struct cg_slot *slot = bsearch(name, cg_slots, state_count, sizeof *slot, cg_compare_name);
-    if (!slot) return cg_fail(self, CG_FILE_ERROR, "%s has `%s`, which the module's state has not", path, name);
-    snprintf(type, sizeof type, "%s[%s]", tensor.dtype, tensor.shape);
-    if (strcmp(type, slot->type) && strcmp(type, slot->saved_type)) {
-      return cg_fail(self, CG_FILE_ERROR, "`%s` of %s must be %s, and is %s", name, path, slot->saved_type, type);
-    }
+  memset(self->ties, 0, sizeof self->ties);
+  for (int64_t count = 0; cg_next_tensor(self, &ahead, &count, name, &tensor);) continue;  // for the ties
+  for (int64_t count = 0; cg_next_tensor(self, &reader, &count, name, &tensor);) {
     uint64_t start = tensor.offsets[0], stop = tensor.offsets[1];
-    cg_require(&reader, start + (uint64_t)slot->bytes == stop && stop <= body && !self->found[slot - cg_slots]);
-    if (!reader.is_broken) self->found[slot - cg_slots] = reader.end + start;
+    bool is_known = false;
+    snprintf(type, sizeof type, "%s[%s]", tensor.dtype, tensor.shape);
+    for (int i = 0; i < cg_layouts[CG_STATE].count; i++) {
+      const struct cg_slot *slot = &cg_slots[i];
+      if (!cg_is_stored_as(self, i, name, reader.end)) continue;
+      if (strcmp(type, slot->type) && strcmp(type, slot->saved_type)) {
+        const char *format = "`%s` of %s must be %s, and is %s";
+        return cg_fail(self, CG_FILE_ERROR, format, slot->name, path, slot->saved_type, type);
+      }
+      cg_require(&reader, start + (uint64_t)slot->bytes == stop && stop <= body && !self->found[i]);
+      if (!reader.is_broken) self->found[i] = reader.end + start;
+      is_known = true;
+    }
+    if (!is_known) return cg_fail(self, CG_FILE_ERROR, "%s has `%s`, which the module's state has not", path, name);
     used += stop - start;
   }
   cg_skip_space(&reader);
