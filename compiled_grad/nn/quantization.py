@@ -46,9 +46,12 @@ def quantize(model: M, bits: int = 8) -> M:
     encoded = {key: _encoded(path, weight, bits) for key, (path, weight) in weights.items()}
     for _, module, name, weight in places:
         delattr(module, name)
-        module.register_buffer(f"{name}_codes", encoded[id(weight)][0])
-        module.register_buffer(f"{name}_scales", encoded[id(weight)][1])
-        module._quantized = (*module._quantized, (name, weight.shape[1]))
+        codes, scales = encoded[id(weight)]
+        module.register_buffer(f"{name}_codes", codes)
+        module.register_buffer(f"{name}_scales", scales)
+        # The codes are padded to whole groups, so only this shape tells a checkpoint of 60 columns from 40.
+        module.register_buffer(f"{name}_columns", codes.new_empty(0, weight.shape[1]))
+        module._quantized = (*module._quantized, name)
     return model
 
 
@@ -84,7 +87,12 @@ def _encode(values: Array, bits: int, dtype: DType) -> tuple[Array, Array]:
     """A group's largest weight gets the lowest code, which has no opposite. The scale's sign sees to that."""
     groups, lowest = values.reshape(-1, GROUP), -(1 << bits - 1)
     largest = np.take_along_axis(groups, abs(groups).argmax(1, keepdims=True), 1)
-    scales = (largest / lowest).astype(dtype.numpy).astype(values.dtype)
+    exact = largest / lowest
+    stored = exact.astype(dtype.numpy)
+    # A subnormal scale has few digits, and one that was rounded down would clip the large weights.
+    is_short = abs(stored) < abs(exact)
+    stored[is_short] = np.nextafter(stored, np.copysign(np.inf, exact).astype(stored.dtype))[is_short]
+    scales = stored.astype(values.dtype)
     codes = np.rint(groups / np.where(scales == 0, 1, scales)).clip(lowest, ~lowest).astype(np.int8)
     return (codes if bits == 8 else codes[:, :HALF] & 15 | codes[:, HALF:] << 4), scales
 
@@ -98,10 +106,8 @@ def dequantized(model: Module) -> Iterator[None]:
             own = vars(module)
             undo.callback(_restore, module, dict(own))
             for name, weight in module._quantized_weights().items():
-                own[name] = parameters.setdefault(id(own[f"{name}_codes"]), Parameter(weight.clone(), False))
-            for name, _ in own.pop("_quantized"):
-                delattr(module, f"{name}_codes")
-                delattr(module, f"{name}_scales")
+                parameter = parameters.setdefault(id(own[f"{name}_codes"]), Parameter(weight.clone(), False))
+                setattr(module, name, parameter)
         yield
 
 

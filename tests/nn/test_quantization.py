@@ -39,7 +39,7 @@ def test_codes_and_scales_by_hand():
     assert layer.weight_scales.tolist() == [[-0.5, 0.0625]]
     assert layer.weight_codes[0, :2].tolist() == [-5 * 16 + 8, 7 * 16 + 2]
     assert layer.weight.tolist() == [[4, -1, *[0] * 14, 2.5, -3.5, *[0] * 14, -0.5, 0.1875]]
-    assert list(layer.state_dict()) == ["weight_codes", "weight_scales"]
+    assert list(layer.state_dict()) == ["weight_codes", "weight_scales", "weight_columns"]
 
 
 @both_widths
@@ -51,6 +51,15 @@ def test_a_weight_moves_by_at_most_a_step_of_its_group(bits):
     steps = abs(before).max(1, keepdims=True) / 2 ** (bits - 1)
     assert (errors <= steps * 1.001).all()
     assert (errors > steps / 2).mean() < 0.05
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e-5, 1e-6])
+def test_a_subnormal_scale_clips_no_weight(size):
+    layer = nn.Linear(64, 20).half()
+    layer.weight.data = (cg.rand(20, 64) * size).half()
+    before = array(layer.weight.double())
+    errors = abs(array(cg.quantize(layer).double().weight) - before)
+    assert errors.max() <= (size / 128 + 2**-24) / 2
 
 
 def both_ways(layer, x, g):
@@ -88,6 +97,13 @@ def test_a_dynamic_number_of_rows():
     layer = cg.quantize(nn.Linear(96, 70), 4)
     run = cg.compile(lambda x, g: both_ways(layer, x, g), dynamic={"x": {0: "rows"}, "g": {0: "rows"}})
     assert_products(lambda cases: [run(*x) for x in cases], layer, cases_for(layer, (20,), (2,), (135,)))
+
+
+def test_an_exported_module_takes_one_dynamic_row(tmp_path):
+    layer, path = cg.quantize(nn.Linear(40, 9)), tmp_path / "layer.vmfb"
+    cg.export(path, {"run": (layer, (cg.randn(3, 40),))}, cpu="host", dynamic={"input": {0: "rows"}})
+    x = cg.randn(1, 40).numpy()
+    assert_near(cg.load_module(path).run(x), x @ array(layer.weight).T + array(layer.bias))
 
 
 def test_transforms_and_second_derivatives():
@@ -241,3 +257,17 @@ def test_a_refusal_leaves_the_model_as_it_was():
         cg.quantize(cg.quantize(model[0]))
     with pytest.raises(TypeError, match="from_torch"):
         cg.quantize(torch.nn.Linear(4, 4))
+
+
+def test_a_checkpoint_of_another_width_is_refused_though_its_groups_fit():
+    wide, narrow = (cg.quantize(nn.Linear(columns, 2)) for columns in (60, 40))
+    with pytest.raises(RuntimeError, match="weight_columns"):
+        narrow.load_state_dict(wide.state_dict())
+
+
+def test_a_quantized_weight_can_be_replaced_or_deleted():
+    replaced, deleted = (cg.quantize(nn.Linear(2, 1, bias=False)) for _ in range(2))
+    replaced.weight = nn.Parameter(cg.tensor([[2.0, 3.0]]))
+    del deleted.weight
+    assert list(replaced.state_dict()) == ["weight"] and replaced(cg.ones(2)).item() == 5
+    assert not deleted.state_dict() and not hasattr(deleted, "weight")
