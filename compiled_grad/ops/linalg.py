@@ -14,6 +14,7 @@ from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, apply, full, with_derivative, with_joint_derivative
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import absolute, eq, floor, log, ne, where
+from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, amin, prod
 from ..ir.sizes import Size, is_always_one
 from ..ir.types import DType, broadcast_shapes, float64, int32
@@ -34,7 +35,8 @@ from .factorizations import (
     with_lapack,
     with_unit_diagonal,
 )
-from .floats import negated_where, sign
+from .floats import finfo, negated_where, sign
+from .gate import gated
 from .gathering import pick
 from .iteration import anywhere, for_each
 from .joining import cat, concatenate
@@ -255,11 +257,44 @@ def _pivots(a: Value) -> Value:
     return negated_where(ne(pivots, row_numbers(pivots)), diagonal_of(factors))
 
 
+def require_regular(terms: Value) -> None:
+    """Given the size of each element times its like in the transposed inverse, which no scaling changes."""
+    condition = terms.with_step(None).sum(matrix_axes(terms))
+    require_none(
+        condition * finfo(terms.dtype).eps > 0.01,
+        "the matrix is too near a singular one for a second derivative of det",
+    )
+
+
+def _cofactors_backward(g: Value, x: Value, out: Value) -> Value:
+    inverse = transposed(_inverse(x)[0])
+    require_regular(absolute(x * inverse))
+    return (g * out).sum(matrix_axes(g)) * inverse - matrix_product(
+        out, matrix_product(transposed(g), inverse)
+    )
+
+
+@differentiated(_cofactors_backward)
+def _cofactors(a: Value) -> Value:
+    """By a back substitution that never divides. Near a singular matrix, `det * inv` has no correct digit."""
+    (factors, pivots, order), size, rows = factorizations.lu(a), int(a.shape[-1]), matrix_axes(a)[0]
+
+    def step(number: Size, x: Value, product: Value, factors: Value) -> list[Value]:
+        k, numbers = size - 1 - number, row_numbers(x)
+        row, pivot = transposed(rows_of(factors, k)), columns_of(rows_of(factors, k), k)
+        solved = product * rows_of(x, k) - where(numbers > k, row * x, 0).sum([rows])
+        return [where(numbers > k, x * pivot, where(eq(numbers, k), solved, x)), product * pivot]
+
+    x = solve_lower(with_unit_diagonal(factors), eq(order, iota(size=size)).cast(a.dtype))
+    parity = prod(negated_where(ne(pivots, row_numbers(pivots)), full(1, a.dtype)), axes=(rows,))
+    return transposed(for_each(size, step, x, parity, given=[factors], unrolled=4)[0])
+
+
 def det(A: Tensor) -> Tensor:
-    """The determinant. Its gradient needs the inverse, so at a singular matrix backward raises."""
+    """The determinant of each square matrix."""
     a = matrices(A, "det")
     result = prod(_pivots(a), axes=(len(a.shape) - 2,))
-    result = with_derivative("det", result, [a], lambda g, x, out: g * out * transposed(_inverse(x)[0]))
+    result = with_derivative("det", result, [a], lambda g, x: g * _cofactors(x))
     return wrap(result.reshape(a.shape[:-2]))
 
 
@@ -310,13 +345,17 @@ def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     return cholesky_solve(wrap(identity(input.shape[-1], input.shape[-1], input.dtype)), input, upper)
 
 
+def width_of_q(A: Tensor, mode: str) -> int:
+    if mode not in ("reduced", "complete", "r"):
+        raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
+    return A.shape[-2] if mode == "complete" else min(A.shape[-2:])
+
+
 @autocasting(SINGLE_ON_CPU)
 def qr(A: Tensor, mode: str = "reduced") -> QR:
     """Q with orthonormal columns and an upper triangular R, whose product is the matrix."""
-    if mode not in ("reduced", "complete", "r"):
-        raise ProgramError(f'the mode must be "reduced", "complete" or "r", not {mode!r}')
     a = matrices(A, "qr", square=False)
-    q, r = factorizations.householder(a, width=A.shape[-2] if mode == "complete" else min(A.shape[-2:]))
+    q, r = factorizations.householder(a, width=width_of_q(A, mode))
     return QR(A.new_empty(0) if mode == "r" else by_columns(q, a.storage.device), by_columns(r))
 
 
@@ -394,7 +433,7 @@ def tensorinv(A: Tensor, ind: int = 2) -> Tensor:
     """The inverse under `tensordot` over `ind` dimensions."""
     if ind < 1 or (size := math.prod(A.shape[:ind])) != math.prod(A.shape[ind:]):
         raise ProgramError(f"tensorinv cannot part shape {tuple(A.shape)} at {ind} into a square matrix")
-    return inv(A.reshape(size, size)).reshape(A.shape[ind:] + A.shape[:ind])
+    return A.reshape(size, size).inverse().reshape(A.shape[ind:] + A.shape[:ind])
 
 
 @autocasting(SINGLE_ON_CPU)
@@ -403,7 +442,7 @@ def tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tens
     A = views.movedim(A, tuple(dims), tuple(range(-len(dims), 0))) if dims else A
     if (size := math.prod(A.shape[B.ndim :])) != B.numel() or A.numel() != size * size:
         raise ProgramError(f"shapes {tuple(A.shape)} and {tuple(B.shape)} do not make a square system")
-    return solve(A.reshape(size, size), B.reshape(size)).reshape(A.shape[B.ndim :])
+    return gated(solve)(A.reshape(size, size), B.reshape(size)).reshape(A.shape[B.ndim :])
 
 
 def vander(x: Tensor, *, N: int | None = None) -> Tensor:
