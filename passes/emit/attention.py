@@ -153,7 +153,7 @@ class _Attention:
         blocks.put(self.total_size, 0, 0, abs(self.scale))
         for x in matrices if self.is_causal or self.all.mask else ():
             blocks.along(x.layout.shape[1], partial(add, x))
-        return _reduced("and", blocks.get(self.total_size, 0, 0) < _TAME)
+        return (blocks.get(self.total_size, 0, 0) < _TAME).reduced("and")
 
     def for_each_queries(
         self, x: Operands[Strided], stripe: Size, stripes: int, body: Callable[[Size, Size], None]
@@ -188,14 +188,14 @@ class _Attention:
             spot = _Spot(top + skipped, count - skipped, start, keys, skipped)
             mask = x.mask and columns_of(rows_of(x.mask, spot.top, spot.queries), start, keys)
             is_hidden, is_open = self._survey(mask)
-            with writer.when((is_hidden & may_skip) ^ True):
+            with writer.when(~(is_hidden & may_skip)):
                 loaded = self.blocks.load(self.keys, rows_of(x.k, start, keys))
                 scores = self.blocks.multiply(self.scores, loaded, self.part(self.queries, spot))
                 if self.is_causal:
                     with writer.when(writer.is_below(spot.top + 1, start + keys)):
                         self.blocks.update(scores, partial(self._if_past, spot))
                 if mask:
-                    with writer.when(is_open ^ True):
+                    with writer.when(~is_open):
                         self._apply(mask, scores)
                 body(spot)
 
@@ -207,12 +207,9 @@ class _Attention:
         """Of a block with a column for each query."""
         return columns_of(block, spot.skipped, spot.queries)
 
-    def _integers(self, size: Size) -> Register:
-        return cast(self.writer.integer(size), dtype=int32).broadcast(self.plan.width)
-
     def _if_past(self, spot: _Spot, row: Size, column: Size, score: Register) -> Register:
-        first_to_see = self._integers(spot.start + row - spot.top - column)
-        return select(self.blocks.wide.lane_numbers(int32, 1) < first_to_see, -math.inf, score)
+        is_too_early = self.blocks.wide.first_lanes(spot.start + row - spot.top - column)
+        return select(is_too_early, -math.inf, score)
 
     def _survey(self, mask: Strided | None) -> tuple[Register, Register]:
         """Whether it is sure to hide every key, and whether to leave every score as it is."""
@@ -223,15 +220,15 @@ class _Attention:
 
         def step(query: Size, known: Carried) -> Carried:
             x = row.load(mask.memory, mask.address(query, 0), mask.dtype, stride)
-            is_hidden, is_open = (x ^ True, x) if x.dtype is bool_ else (x.equals(-math.inf), x.equals(0))
+            is_hidden, is_open = (~x, x) if x.dtype is bool_ else (x.equals(-math.inf), x.equals(0))
             return [known[0] & is_hidden, known[1] & is_open]
 
         is_whole = writer.index_op("divui", keys, row.lanes)  # the last few keys are not worth a look
         known = writer.loop(0, is_whole, 1, [writer.is_below(0, is_whole).broadcast(row.lanes)] * 2, step)
         if pitch != 0:  # the first row of a bias shows that the others need no look
-            may_be_plain = _reduced("and", known[0]) | _reduced("and", known[1])
+            may_be_plain = known[0].reduced("and") | known[1].reduced("and")
             known = writer.loop(1, queries * writer.position(cast(may_be_plain, dtype=int64)), 1, known, step)
-        return _reduced("and", known[0]), _reduced("and", known[1])
+        return known[0].reduced("and"), known[1].reduced("and")
 
     def _apply(self, mask: Strided, scores: Strided) -> None:
         def masked(row: Size, column: Size, score: Register) -> Register:
@@ -258,16 +255,10 @@ class _Attention:
         cutoff, gain = rate * DRAWS, 1 / (1 - rate)
 
         def dropped(row: Size, x: Register) -> Register:
-            drawn = cast(draw(seeds, self._integers(spot.start + row)), dtype=self.dtype)
+            drawn = cast(draw(seeds, self.blocks.wide.repeated(spot.start + row)), dtype=self.dtype)
             return x * select(drawn < cutoff, 0, gain)
 
         return dropped
-
-
-def _reduced(op: str, x: Register) -> Register:
-    return Register(
-        x.writer, x.writer.pure(f"vector.reduction <{op}>, {x.name} : {x.type} into i1"), bool_, 1
-    )
 
 
 def _forward(
@@ -301,7 +292,7 @@ def _forward(
         fading = exp_of_negative(old - peak)
         blocks.put(peaks, 0, at, peak)
         blocks.put(totals, 0, at, blocks.get(totals, 0, at).multiply_add(fading, total))
-        with writer.when(_reduced("or", peak > old)):
+        with writer.when((peak > old).reduced("or")):
             blocks.update(columns_of(sums, at, plan.width), lambda row, column, x: x * fading)
 
     def task(batch: list[Size], stripe: Size) -> None:

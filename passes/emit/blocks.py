@@ -8,7 +8,7 @@ from functools import partial
 
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size
-from compiled_grad.ir.types import DType, int32
+from compiled_grad.ir.types import DType
 
 from ..target import Target
 from .custom import Strided
@@ -93,8 +93,7 @@ class Blocks:
             writer.repeat(0, columns - rest, vectors.lanes, lambda column: body(column, None))
         if rest != 0:
             with writer.when(writer.is_below(0, rest)):
-                count = cast(writer.integer(rest), dtype=int32).broadcast(vectors.lanes)
-                body(columns - rest, vectors.lane_numbers(int32, 1) < count)
+                body(columns - rest, vectors.first_lanes(rest))
 
     def each(self, x: Strided, body: Callable[[Size, Size, Register | None], None]) -> None:
         rows, columns = x.layout.shape

@@ -13,12 +13,11 @@ import numpy as np
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.roots import primes_of, roots_of_unity
 from compiled_grad.ir.sizes import Size, at_most, estimate, product
-from compiled_grad.ir.types import DType, int32, pairs_of
+from compiled_grad.ir.types import DType, pairs_of
 
 from ..target import CustomKernel, Target
 from .butterflies import Pair, butterfly
 from .custom import Strided
-from .elementwise import cast
 from .loops import Loop, share
 from .mlir import Register
 from .point import Index
@@ -302,7 +301,4 @@ class _Transform:
         return [rows.start + number * rows.pitch for number in numbers]
 
     def _mask(self, rows: _Rows) -> Register | None:
-        if at_most(self.lanes, rows.size):
-            return None
-        left = cast(self.writer.integer(rows.size - rows.first), dtype=int32).broadcast(self.lanes)
-        return self.vectors.lane_numbers(int32, 1) < left
+        return None if at_most(self.lanes, rows.size) else self.vectors.first_lanes(rows.size - rows.first)

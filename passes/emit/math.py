@@ -30,10 +30,7 @@ def _bits(x: Register) -> Register:
 
 def _largest(x: Register) -> Size:
     """Of the lanes of an int32, as the count of a loop."""
-    name = (
-        x.name if x.lanes == 1 else x.writer.pure(f"vector.reduction <maxsi>, {x.name} : {x.type} into i32")
-    )
-    return symbol(x.writer.pure(f"arith.index_cast {name} : i32 to index"))
+    return symbol(x.writer.pure(f"arith.index_cast {x.reduced('maxsi').name} : i32 to index"))
 
 
 def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:

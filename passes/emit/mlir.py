@@ -266,6 +266,21 @@ class Register:
         operands = f"{self.name}, {other.name} {lanes} : {self.type}, {other.type}"
         return Register(self.writer, self.writer.pure(f"vector.shuffle {operands}"), self.dtype, len(lanes))
 
+    def reduced(self, kind: str) -> Register:
+        """The lanes of integers or booleans as one, by a kind of `vector.reduction`."""
+        if self.lanes == 1:
+            return self
+        result = Register(self.writer, "", self.dtype, 1)
+        text = f"vector.reduction <{kind}>, {self.name} : {self.type} into {result.type}"
+        return result.named(self.writer.pure(text))
+
+    def across_lanes(self, combine: Callable[[Register, Register], Register]) -> Register:
+        """Combine the lanes as a tree, and leave the result in all of them."""
+        x = self
+        for distance in (x.lanes >> shift for shift in range(1, x.lanes.bit_length())):
+            x = combine(x, x.shuffle(x, [lane ^ distance for lane in range(x.lanes)]))
+        return x
+
     def multiply_add(self, factor: Operand, addend: Operand) -> Register:
         """Rounded once where the machine has such an instruction. Nothing else is ever fused."""
         if self.dtype.is_floating_point and self.writer.target.has_fma:
@@ -284,6 +299,9 @@ class Register:
 
     def __neg__(self) -> Register:
         return self.call("arith.negf") if self.dtype.is_floating_point else 0 - self
+
+    def __invert__(self) -> Register:
+        return self ^ (True if self.dtype is bool_ else -1)
 
     def __abs__(self) -> Register:
         return self.call("math.absf") if self.dtype.is_floating_point else select(self < 0, -self, self)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, Symbolic, divide
-from compiled_grad.ir.types import DType, int32, int64
+from compiled_grad.ir.types import DType, int64
 
 from .elementwise import ELEMENTWISE, cast
 from .math import maximum, minimum
@@ -48,8 +48,7 @@ class Frame(Vectors):
     def inside(self, position: Size) -> Register:
         """Which lanes of the vector at a position lie before the end of the axis."""
         assert self.axis is not None
-        left = cast(self.integer(self.nest.shape[self.axis] - position), dtype=int32)
-        return self.lane_numbers(int32, 1) < left.broadcast(self.lanes)
+        return self.first_lanes(self.nest.shape[self.axis] - position)
 
     def may_stick_out(self, index: Index) -> bool:
         if self.is_whole or self.axis not in index:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import add
 from typing import Any
 
 from compiled_grad.ir.graph import Node
@@ -98,7 +99,7 @@ class _Product:
 
             zeros = [writer.constant(0, float32, vectors.lanes)] * _TOGETHER
             for row, total in zip(rows, writer.loop(0, groups, 1, zeros, step)):
-                vectors.store(result.memory, result.address(number, row), _across_lanes(total), stride=0)
+                vectors.store(result.memory, result.address(number, row), total.across_lanes(add), stride=0)
 
         def tiles(start: Size) -> None:
             writer.repeat(0, x.layout.shape[0], 1, partial(tile, start))
@@ -174,13 +175,6 @@ def _dot(xs: Sequence[Register], ys: Sequence[Register]) -> Register:
     for x, y in zip(xs[1:], ys[1:]):
         total = x.multiply_add(y, total)
     return total
-
-
-def _across_lanes(x: Register) -> Register:
-    """Their sum, in the first."""
-    while x.lanes > 2:
-        x = x.shuffle(x, list(range(x.lanes // 2))) + x.shuffle(x, list(range(x.lanes // 2, x.lanes)))
-    return x + x.shuffle(x, [1, 0])
 
 
 def _accepts(call: Node) -> bool:

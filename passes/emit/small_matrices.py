@@ -66,7 +66,7 @@ class _Group:
         self.vectors.store(block.memory, block.address(row, column), value)
 
     def number(self, size: Size) -> Register:
-        return cast(self.writer.integer(size), dtype=self.dtype).broadcast(self.vectors.lanes)
+        return self.vectors.repeated(size, self.dtype)
 
     def each(self, start: Size, stop: Size, body: Callable[[Size], None]) -> None:
         self.writer.repeat(start, stop, 1, body)

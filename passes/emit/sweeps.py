@@ -121,7 +121,9 @@ def _sweep(frame: Frame, kept: dict[Node, Memory], index: Index, reducer: Reduce
         else:
             totals = accumulate(frame, index, start, visit, partial(combine, reductions), LONGEST_SUM)
         for node, total in zip(reductions, totals):
-            known[node] = _across_lanes(node, total) if frame.axis in nest.serial else total
+            known[node] = (
+                total.across_lanes(ELEMENTWISE[node.monoid.op]) if frame.axis in nest.serial else total
+            )
     with reducer.as_leader() if reducer else nullcontext():
         Point(frame, index, known).write([write for write in nest.writes if write not in spanning])
 
@@ -198,10 +200,3 @@ def _prefetch_next_part(frame: Frame, index: Index) -> None:
         ):
             for lane in range(0, frame.lanes, LINE_BYTES // itemsize):
                 prefetch(frame, view, index, strides[part] + lane)
-
-
-def _across_lanes(reduction: Node, x: Register) -> Register:
-    """Combine a vector's lanes, and leave the result in all of them."""
-    for distance in (x.lanes >> shift for shift in range(1, x.lanes.bit_length())):
-        x = ELEMENTWISE[reduction.monoid.op](x, x.shuffle(x, [lane ^ distance for lane in range(x.lanes)]))
-    return x

@@ -26,7 +26,6 @@ from .blocks import (
     transpose_of,
 )
 from .custom import Strided
-from .elementwise import cast
 from .loops import Carried, Loop, share
 from .math import square_root
 from .mlir import Register, select
@@ -133,8 +132,7 @@ class _Panel:
         self.writer.repeat(top + 1, self.rows, 1, reduce)
 
     def _offsets_from(self, column: Size) -> Register:
-        own = cast(self.writer.integer(column), dtype=int32).broadcast(self.width)
-        return self.blocks.wide.lane_numbers(int32, 1) - own
+        return self.blocks.wide.lane_numbers(int32, 1) - self.blocks.wide.repeated(column)
 
     def finish_diagonal(self, left: Size, column: Size) -> None:
         """One row of the square at the foot of a panel of Cholesky's upper factor."""

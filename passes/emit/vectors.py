@@ -44,12 +44,17 @@ class Vectors:
     def lane_numbers(self, dtype: DType, stride: Size) -> Register:
         numbers = Register(self.writer, "", dtype, self.lanes)
         name = self.writer.pure(f"arith.constant dense<{list(range(self.lanes))}> : {numbers.type}")
-        step = (
-            cast(self.integer(stride), dtype=dtype).broadcast(self.lanes)
-            if isinstance(stride, Symbolic)
-            else stride
+        return numbers.named(name) * (
+            self.repeated(stride, dtype) if isinstance(stride, Symbolic) else stride
         )
-        return numbers.named(name) * step
+
+    def repeated(self, size: Size, dtype: DType = int32) -> Register:
+        """In every lane."""
+        return cast(self.integer(size), dtype=dtype).broadcast(self.lanes)
+
+    def first_lanes(self, count: Size) -> Register:
+        """A mask."""
+        return self.lane_numbers(int32, 1) < self.repeated(count)
 
     def load(
         self, memory: Memory, address: Size, dtype: DType, stride: Size = 1, mask: Register | None = None
