@@ -4,7 +4,7 @@ So a factorization is the textbook's loops, with a vector for each element. Only
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,14 +19,13 @@ from .custom import Strided
 from .elementwise import cast
 from .loops import Carried, Loop, share, unravel
 from .math import square_root
-from .mlir import Register, select
+from .mlir import Register, Writer, select
 from .tiles import turned
 from .vectors import Vectors
 
 
 def _flipped(x: Layout, axis: int) -> Layout:
-    strides = tuple(-stride if a == axis else stride for a, stride in enumerate(x.strides))
-    return Layout(x.shape, strides, x.offset + (x.shape[axis] - 1) * x.strides[axis])
+    return x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def _runs(matrix: Layout, block: Layout) -> tuple[Layout, Layout]:
@@ -40,10 +39,15 @@ def _runs(matrix: Layout, block: Layout) -> tuple[Layout, Layout]:
     return (one, other) if one and other else (matrix, block)
 
 
-def better(best: Carried, candidate: Carried) -> Carried:
-    """Of two pivots, each a magnitude and a row: the first NaN, or else the first that is largest."""
-    stays = (candidate[0] <= best[0]) | best[0].differs(best[0])
-    return [select(stays, old, new) for old, new in zip(best, candidate)]
+def find_pivot(writer: Writer, top: Size, rows: Size, candidate: Callable[[Size], Carried]) -> Register:
+    """The row of the first NaN, or else of the first largest. `candidate` gives a magnitude and its row."""
+
+    def compare(row: Size, best: Carried) -> Carried:
+        rival = candidate(row)
+        stays = (rival[0] <= best[0]) | best[0].differs(best[0])
+        return [select(stays, old, new) for old, new in zip(best, rival)]
+
+    return writer.loop(top + 1, rows, 1, candidate(top), compare)[1]
 
 
 class _Group:
@@ -89,31 +93,35 @@ class _Group:
             indices = [unravel(writer, number, axes, self._batch) for number in numbers]
             matrices = [[index[axis] for axis in sorted(index)] for index in indices]
             for x, block in operands:
-                self._exchange(x, matrices, block, self._load)
+                self._exchange(x, matrices, block, inward=True)
             compute()
             for result, block in results:
                 if result:
-                    self._exchange(result, matrices, block, self._store)
+                    self._exchange(result, matrices, block, inward=False)
 
         elements = sum(int(block.layout.size) for _, block in operands)
-        cycles = (
-            math.ceil(estimate(count) / lanes) * elements * (8 + int(operands[0][1].layout.shape[0]) // 2)
-        )
+        rows = int(operands[0][1].layout.shape[0])
+        cycles = math.ceil(estimate(count) / lanes) * elements * (8 + rows // 2)
         return share(writer, [Loop(0, count, lanes)], cycles, lambda index: group(index[0])), cycles
 
-    def _exchange(
-        self, x: Strided, matrices: list[list[Size]], block: Strided, move: Callable[..., None]
-    ) -> None:
+    def _exchange(self, x: Strided, matrices: list[list[Size]], block: Strided, inward: bool) -> None:
         """Transpose between the two, in squares: some elements of a row, of each lane's matrix."""
         own, placed = _runs(Layout(x.layout.shape[-2:], x.layout.strides[-2:]), block.layout)
-        lanes, (rows, length) = self.vectors.lanes, map(int, own.shape)
-        starts = [x.address(*matrix, 0, 0) for matrix in matrices]
+        vectors, lanes, (rows, length) = self.vectors, self.vectors.lanes, map(int, own.shape)
+        starts, stride = [x.address(*matrix, 0, 0) for matrix in matrices], own.strides[1]
 
         def square(row: Size, count: int, column: Size) -> None:
-            mask = self.vectors.lane_numbers(int32, 1) < count if count < lanes else None
-            outside = (start + x._replace(layout=own).address(row, column) for start in starts)
-            inside = (block._replace(layout=placed).address(row, column + i) for i in range(count))
-            move(x, outside, own.strides[1], mask, block, inside)
+            mask = vectors.lane_numbers(int32, 1) < count if count < lanes else None
+            outside = [start + x._replace(layout=own).address(row, column) for start in starts]
+            inside = [block._replace(layout=placed).address(row, column + i) for i in range(count)]
+            if inward:
+                loaded = [vectors.load(x.memory, place, x.dtype, stride, mask) for place in outside]
+                for place, vector in zip(inside, turned(loaded)):
+                    vectors.store(block.memory, place, vector)
+            else:
+                loaded = [vectors.load(block.memory, place, self.dtype) for place in inside]
+                for place, vector in zip(outside, turned(loaded + loaded[:1] * (lanes - count))):
+                    vectors.store(x.memory, place, cast(vector, dtype=x.dtype), stride or 1, mask)
 
         def squares(row: Size) -> None:
             self.writer.repeat(0, length - length % lanes, lanes, partial(square, row, lanes))
@@ -121,32 +129,6 @@ class _Group:
                 square(row, length % lanes, length - length % lanes)
 
         self.each(0, rows, squares)
-
-    def _load(
-        self,
-        x: Strided,
-        outside: Iterator[Size],
-        stride: Size,
-        mask: Any,
-        block: Strided,
-        inside: Iterator[Size],
-    ) -> None:
-        loaded = [self.vectors.load(x.memory, place, x.dtype, stride, mask) for place in outside]
-        for place, vector in zip(inside, turned(loaded)):
-            self.vectors.store(block.memory, place, vector)
-
-    def _store(
-        self,
-        x: Strided,
-        outside: Iterator[Size],
-        stride: Size,
-        mask: Any,
-        block: Strided,
-        inside: Iterator[Size],
-    ) -> None:
-        loaded = [self.vectors.load(block.memory, place, self.dtype) for place in inside]
-        for place, vector in zip(outside, turned(loaded + loaded[:1] * (self.vectors.lanes - len(loaded)))):
-            self.vectors.store(x.memory, place, cast(vector, dtype=x.dtype), stride or 1, mask)
 
     def eliminate(self, a: Strided, pivots: Strided, other: Strided) -> None:
         """LU with partial pivoting. The other block's rows are swapped too."""
@@ -169,21 +151,17 @@ class _Group:
         def candidate(row: Size) -> Carried:
             return abs(self.get(a, row, k)), self.number(row)
 
-        return self.writer.loop(
-            k + 1, a.layout.shape[0], 1, candidate(k), lambda i, x: better(x, candidate(i))
-        )[1]
+        return find_pivot(self.writer, k, a.layout.shape[0], candidate)
 
     def _swap(self, pivots: Strided, k: Size, blocks: Sequence[Strided], lane: Size) -> None:
         writer, scalars = self.writer, self.scalars
-        row = writer.position(
-            cast(scalars.load(pivots.memory, pivots.address(k, 0) + lane, self.dtype), dtype=int64)
-        )
+        pivot = scalars.load(pivots.memory, pivots.address(k, 0) + lane, self.dtype)
+        row = writer.position(cast(pivot, dtype=int64))
 
         def swap(block: Strided, column: Size) -> None:
             places = [block.address(i, column) + lane for i in (k, row)]
-            for place, element in zip(
-                places[::-1], [scalars.load(block.memory, x, self.dtype) for x in places]
-            ):
+            elements = [scalars.load(block.memory, place, self.dtype) for place in places]
+            for place, element in zip(reversed(places), elements):
                 scalars.store(block.memory, place, element)
 
         with writer.when(writer.is_below(k, row)):
@@ -246,15 +224,15 @@ def _solve(
     (_, a), (_, b) = loaded
     column = group.allocate(size := a.layout.shape[0], 1)  # the pivots' rows, and then whether each is 0
 
+    def note_zero(k: Size) -> None:
+        group.put(column, k, 0, cast(group.get(a, k, k).equals(0), dtype=a.dtype))
+
     def compute() -> None:
         group.eliminate(a, column, b)
         group.substitute(a, b, is_unit=True)
-        group.substitute(
-            a._replace(layout=_flipped(_flipped(a.layout, 0), 1)), b._replace(layout=_flipped(b.layout, 0))
-        )
-        group.each(
-            0, size, lambda k: group.put(column, k, 0, cast(group.get(a, k, k).equals(0), dtype=a.dtype))
-        )
+        turned_over = a._replace(layout=_flipped(_flipped(a.layout, 0), 1))  # so that U is a lower triangle
+        group.substitute(turned_over, b._replace(layout=_flipped(b.layout, 0)))
+        group.each(0, size, note_zero)
 
     return group.run(loaded, compute, list(zip(results, (b, column))))
 

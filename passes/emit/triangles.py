@@ -30,7 +30,7 @@ from .loops import Carried, Loop, share
 from .math import square_root
 from .mlir import Register, select
 from .point import Index
-from .small_matrices import better
+from .small_matrices import find_pivot
 from .vectors import Vectors
 
 _FUSED = 8  # up to this size, a few matrices are better left to ordinary kernels, which fuse
@@ -46,7 +46,7 @@ def _width(target: Target, rows: Size, columns: Size, dtype: DType) -> int | Non
 
 
 class _Panel:
-    """Writes the code for one."""
+    """Writes the code for one panel, which lies on the stack."""
 
     def __init__(self, scalars: Vectors, x: Strided) -> None:
         self.writer, (*self.batch, self.rows, columns) = scalars.writer, x.layout.shape
@@ -104,17 +104,14 @@ class _Panel:
             element = self.scalars.load(self.block.memory, self.block.address(row, column), self.block.dtype)
             return abs(element), self.writer.integer(row)
 
-        return self.writer.loop(top + 1, self.rows, 1, candidate(top), lambda i, x: better(x, candidate(i)))[
-            1
-        ]
+        return find_pivot(self.writer, top, self.rows, candidate)
 
     def swap(self, x: Strided, first: Size, second: Size) -> None:
         """Two rows of whole vectors."""
 
         def vector(column: Size) -> None:
-            for row, value in [
-                (i, self.blocks.get(x, j, column)) for i, j in ((first, second), (second, first))
-            ]:
+            values = [self.blocks.get(x, row, column) for row in (second, first)]
+            for row, value in zip((first, second), values):
                 self.blocks.put(x, row, column, value)
 
         self.writer.repeat(0, x.layout.shape[1], self.width, vector)
