@@ -82,12 +82,9 @@ class _Arguments:
         self._converters = [convert for _, convert in operands]
 
     def island(self, name: str, function: Callable[[Any], Sequence[Tensor | None]]) -> Island:
-        structure, leaves, converters, start = (
-            self._structure,
-            self._leaves,
-            self._converters,
-            len(self.captured),
-        )
+        """It does not hold `self`, whose values belong to the trace."""
+        structure, leaves, converters = self._structure, self._leaves, self._converters
+        start = len(self.captured)
 
         def run(operands: Sequence[Tensor]) -> Sequence[Tensor | None]:
             live = [convert(x) for convert, x in zip(converters, operands[start:])]

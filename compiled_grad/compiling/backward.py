@@ -233,15 +233,8 @@ class History:
         code, keeps_history = step.code, context.recording
         # Only a backward that keeps history can run a Function's forward again.
         reached = code and [code.objects, Forward.run if keeps_history else None]
-        call = Call(
-            ((context.autocast, context.anomalies, allows_tf32()), key, *kinds),
-            given,
-            reached,
-            [],
-            list,
-            [run],
-            sizes,
-        )
+        modes = context.autocast, context.anomalies, allows_tf32()
+        call = Call((modes, key, *kinds), given, reached, [], list, [run], sizes)
         if symbols:
             call = call._replace(symbols=lambda _: symbols)
         else:

@@ -30,9 +30,8 @@ def _weights(codes: Value, scales: Value, dtype: DType) -> Value:
     if is_packed(codes.shape, scales.shape):
         shifts = (4 - 4 * iota(size=2)).cast(int8).reshape((2, 1))
         codes = (codes.reshape((*scales.shape, 1, HALF)) << shifts) >> 4
-    return codes.reshape((*scales.shape, 2, HALF)).cast(dtype) * scales.reshape((*scales.shape, 1, 1)).cast(
-        dtype
-    )
+    groups = codes.reshape((*scales.shape, 2, HALF)).cast(dtype)
+    return groups * scales.reshape((*scales.shape, 1, 1)).cast(dtype)
 
 
 @composite("quantized_product")

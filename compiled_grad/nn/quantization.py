@@ -60,9 +60,8 @@ def _places(model: Module) -> Iterator[tuple[str, Module, str, Parameter]]:
     linears = (module for module in model.modules() if isinstance(module, Linear))
     has_frozen = any(not getattr(vars(x).get("weight"), "requires_grad", True) for x in linears)
     for path, module in model.named_modules():
-        if (
-            isinstance(module, LayerNorm | RMSNorm) or vars(module).get("max_norm") is not None
-        ):  # which writes
+        writes_its_weight = vars(module).get("max_norm") is not None
+        if isinstance(module, LayerNorm | RMSNorm) or writes_its_weight:
             continue
         for name, weight in module._own_parameters().items():
             is_matrix = name in _NAMES and not is_lazy(weight) and weight.ndim == 2 and weight.numel() > 0

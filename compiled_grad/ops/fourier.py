@@ -124,10 +124,8 @@ def _in_two_steps(x: Value, how: Transform, first: int) -> Value:
     """Cooley and Tukey's: as a matrix, down its columns, turned, and then along its rows."""
     last, second = how.axis, how.length // first
     rows, wanted = -(-int(x.shape[last]) // second), -(-how.count // first)
-    x = padded(x, [*[(0, 0)] * last, (0, rows * second - x.shape[last])]).reshape(
-        (*x.shape[:last], rows, second)
-    )
-    x = Transform(last, first, first, 2, how.sign)(x)
+    x = padded(x, [*[(0, 0)] * last, (0, rows * second - x.shape[last])])
+    x = Transform(last, first, first, 2, how.sign)(x.reshape((*x.shape[:last], rows, second)))
     x = _times(x, roots_of_unity(how.sign * np.outer(range(first), range(second)), how.length))
     x = how._replace(length=second, count=wanted)(x.permute([*range(last), last + 1, last]))
     return x.reshape((*x.shape[:last], wanted * first)).slice(last, 0, how.count)

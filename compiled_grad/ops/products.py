@@ -51,9 +51,8 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
         raise ProgramError(f"shapes {x.shape} and {y.shape} cannot be multiplied as matrices")
     columns = y.shape[-1:] if len(y.shape) > 1 else ()
     if matrix := quantized(y):
-        return wrap(
-            matrix.applied_to(x.reshape((product(x.shape[:-1]), x.shape[-1]))).reshape(x.shape[:-1] + columns)
-        )
+        result = matrix.applied_to(x.reshape((product(x.shape[:-1]), x.shape[-1])))
+        return wrap(result.reshape(x.shape[:-1] + columns))
     y = y if columns else y.reshape((*y.shape, 1))
     if len(y.shape) == 2 and (rows := x.layout.reshape((product(x.shape[:-1]), x.shape[-1]))):
         return wrap(matrix_product(x.reshape(rows.shape), y).reshape(x.shape[:-1] + columns))

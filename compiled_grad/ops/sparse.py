@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.names import unknown_name
+from ..core.names import attributes, unknown_name
 from ..core.tensor import Size, Sparse, Tensor, read
 from ..ir.eager.checks import checked, require_none
 from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
@@ -111,12 +111,9 @@ class SparseTensor(Sparse):
         return self
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> SparseTensor:
-        entries = change(self.entries)
-        return (
-            self
-            if entries is self.entries
-            else replace(self, places=self.places.to(entries.device), entries=entries)
-        )
+        if (entries := change(self.entries)) is self.entries:
+            return self
+        return replace(self, places=self.places.to(entries.device), entries=entries)
 
     def coalesce(self) -> SparseTensor:
         if self.is_ordered or not self._nnz():
@@ -126,15 +123,12 @@ class SparseTensor(Sparse):
             flat = flat * size + row
         kept, target = flat.unique(return_inverse=True)
         places = self.places.new_empty(self.sparse_dim(), len(kept)).index_copy(1, target, self.places)
-        entries = self.entries.new_zeros(len(kept), *self.entries.shape[1:]).index_add(
-            0, target, self.entries
-        )
-        return replace(self, places=places, entries=entries, is_ordered=True)
+        zeros = self.entries.new_zeros(len(kept), *self.entries.shape[1:])
+        return replace(self, places=places, entries=zeros.index_add(0, target, self.entries), is_ordered=True)
 
     def to_dense(self) -> Tensor:
-        return self.entries.new_zeros(self.shape).index_put_(
-            tuple(self.places), self.entries, accumulate=True
-        )
+        zeros = self.entries.new_zeros(self.shape)
+        return zeros.index_put_(tuple(self.places), self.entries, accumulate=True)
 
     def to_sparse(self, *, layout: Layout | None = None) -> SparseTensor:
         if layout not in (None, Layout.sparse_coo, Layout.sparse_csr):
@@ -215,7 +209,7 @@ class SparseTensor(Sparse):
         return f"tensor({parts}, size={tuple(self.shape)}, layout={self.layout})"
 
     def __getattr__(self, name: str) -> Any:
-        raise unknown_name("a sparse tensor", name, dir(type(self)), like="a tensor")
+        raise unknown_name("a sparse tensor", name, attributes(type(self)), like="a tensor")
 
 
 def _of_entries(name: str) -> Callable[..., SparseTensor]:

@@ -20,4 +20,4 @@ def put(switch: str, precision: str) -> None:
 
 def allows_tf32() -> bool:
     """Both must agree, since a convolution is a product like any other."""
-    return _switches["matmul"] != "highest" != _switches["cudnn"]
+    return "highest" not in _switches.values()

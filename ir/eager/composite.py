@@ -48,10 +48,8 @@ def input_like(body: Graph, operand: Value) -> Value:
 def add_call(operands: Sequence[Value], attrs: dict[str, Any], op: str = "call") -> tuple[Value, ...]:
     """Add a `call` or a `callback` to the trace, and return its results."""
     call = run(op, [x.data for x in operands], attrs, NOTHING)
-    device, trail = (
-        common_device(x.storage.device for x in operands),
-        trail_of(attrs.get("name", op), operands, None),
-    )
+    device = common_device(x.storage.device for x in operands)
+    trail = trail_of(attrs.get("name", op), operands, None)
     nodes = (run("result", [call], {"position": i}, type) for i, type in enumerate(call.type.results))
     return tuple(
         Value(Storage(x, x.type, context.graph, device), contiguous(x.type.shape), None, trail) for x in nodes

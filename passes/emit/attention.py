@@ -64,9 +64,8 @@ def _plan(q: Shape, v: Shape, dtype: DType, target: Target, is_backward: bool) -
 
     def fits(plan: _Plan) -> bool:
         of_q, of_v = (rounded_up(n, plan.width) for n in (depth, size))
-        for_query = (
-            (3 * of_q + 2 * of_v if is_backward else of_q + of_v) + 2 * rounded_up(plan.keys, lanes) + 4
-        )
+        features = 3 * of_q + 2 * of_v if is_backward else of_q + of_v
+        for_query = features + 2 * rounded_up(plan.keys, lanes) + 4  # with its scores and statistics
         return (plan.queries * for_query + plan.keys * 2 * max(of_q, of_v)) * dtype.itemsize <= STACK_BYTES
 
     plans = (
@@ -101,12 +100,7 @@ class _Attention:
         self, scalars: Vectors, operands: Sequence[Strided], is_causal: bool, is_backward: bool
     ) -> None:
         self.all = x = operands_of(operands)
-        self.scalars, self.writer, self.is_causal, self.dtype = (
-            scalars,
-            scalars.writer,
-            is_causal,
-            x.scale.dtype,
-        )
+        self.writer, self.is_causal, self.dtype = scalars.writer, is_causal, x.scale.dtype
         plan = _plan(x.q.layout.shape, x.v.layout.shape, self.dtype, self.writer.target, is_backward)
         assert plan
         self.plan, self.blocks = plan, Blocks(self.writer, self.dtype, plan.width)
@@ -181,9 +175,8 @@ class _Attention:
         skips = writer.position(cast(may_skip, dtype=int64)) if self.is_causal else 0
 
         def block(start: Size) -> None:
-            skipped = (
-                writer.index_op("divui", writer.index_op("maxsi", start - top, 0), width) * width * skips
-            )
+            too_early = writer.index_op("maxsi", start - top, 0)  # queries, to see any of these keys
+            skipped = writer.index_op("divui", too_early, width) * width * skips
             keys = writer.index_op("minsi", total - start, self.plan.keys)
             spot = _Spot(top + skipped, count - skipped, start, keys, skipped)
             mask = x.mask and columns_of(rows_of(x.mask, spot.top, spot.queries), start, keys)
@@ -199,9 +192,8 @@ class _Attention:
                         self._apply(mask, scores)
                 body(spot)
 
-        writer.repeat(
-            0, total - skips * writer.index_op("maxsi", total - top - count, 0), self.plan.keys, block
-        )
+        too_late = writer.index_op("maxsi", total - top - count, 0)  # keys, for any of these queries
+        writer.repeat(0, total - skips * too_late, self.plan.keys, block)
 
     def part(self, block: Strided, spot: _Spot) -> Strided:
         """Of a block with a column for each query."""
@@ -241,10 +233,8 @@ class _Attention:
     def prefetch(self, mask: Strided | None, spot: _Spot, row: Size, column: Size) -> None:
         """A vector's share of a bias's next block, whose rows lie too far apart for a core to follow."""
         if mask and mask.dtype is not bool_ and mask.layout.strides[0] != 0:
-            key, query = (self.writer.index_op(op, row, self.plan.width) for op in ("divui", "remui"))
-            place = mask.address(
-                spot.top + column + query, spot.start + self.plan.keys + key * self.plan.width
-            )
+            key, query = self.writer.quotient_and_rest(row, width := self.plan.width)
+            place = mask.address(spot.top + column + query, spot.start + self.plan.keys + key * width)
             prefetch_line(self.writer, mask.memory, place)
 
     def dropout(self, spot: _Spot, column: Size) -> Callable[[Size, Register], Register]:
@@ -267,10 +257,8 @@ def _forward(
     """The sums so far are scaled down whenever a block raises a query's peak."""
     common = _Attention(scalars, operands, attrs["is_causal"], is_backward=False)
     blocks, writer, plan = common.blocks, common.writer, common.plan
-    sums, peaks, totals = (
-        common.for_queries(common.size),
-        *(blocks.allocate(1, plan.queries) for _ in range(2)),
-    )
+    sums = common.for_queries(common.size)
+    peaks, totals = (blocks.allocate(1, plan.queries) for _ in range(2))
     stripes = _stripes(common.all.q.layout.shape, plan, _TASKS)
 
     def exponentiate(mask: Strided | None, spot: _Spot, column: Size) -> None:

@@ -161,12 +161,8 @@ class Blocks:
                 return [factor.multiply_add(vector, total) for factor, total in zip(factors, totals)]
 
             for number, total in enumerate(writer.loop(0, depth, 1, [self.constant(0)] * count, step)):
-                self.put(
-                    block,
-                    top + number,
-                    column,
-                    total + self.get(block, top + number, column) if adds else total,
-                )
+                row = top + number
+                self.put(block, row, column, total + self.get(block, row, column) if adds else total)
 
         def tiles(column: Size) -> None:
             writer.repeat(0, rows - rest, height, partial(tile, height, column))

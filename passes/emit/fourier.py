@@ -4,6 +4,7 @@ A task copies its sequences to the stack, takes them through Stockham's stages t
 The real numbers of a sequence of even length go through as half as many complex ones.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -94,6 +95,16 @@ class _Rows(NamedTuple):
     pitch: Size  # between sequences
 
 
+class _Run(NamedTuple):
+    """Evenly spaced floats of a sequence: where they lie in a tensor, and which vectors on the stack."""
+
+    start: Size
+    step: Size
+    length: int
+    slot: int
+    skip: int
+
+
 class _Transform:
     """One call. On the stack, the real and the imaginary vector of each position lie side by side."""
 
@@ -105,12 +116,8 @@ class _Transform:
         attrs: Mapping[str, Any],
     ) -> None:
         (self.x,), (self.y,), self.attrs, self.writer = operands, results, attrs, scalars.writer
-        self.axis, self.length, self.sign, self.dtype = (
-            attrs["axis"],
-            attrs["length"],
-            attrs["sign"],
-            self.x.dtype,
-        )
+        self.axis, self.length, self.sign = attrs["axis"], attrs["length"], attrs["sign"]
+        self.dtype = self.x.dtype
         self.lanes = _lanes(self.writer.target, self.dtype)
         self.vectors = Vectors(self.writer, self.lanes, 0)
         self.is_packed = _is_packed(self.x.layout.shape, attrs)
@@ -123,7 +130,7 @@ class _Transform:
         across = max(range(len(batches)), key=lambda a: self._merit(batches[a]))
         order = sorted(range(len(batches)), key=lambda a: a == across)
         loops = [Loop(a, batches[a].size, self.lanes if a == across else 1) for a in order]
-        cycles = int(np.prod([loop.trips for loop in loops])) * self.size * (2 * self.size.bit_length() + 6)
+        cycles = math.prod(loop.trips for loop in loops) * self.size * (2 * self.size.bit_length() + 6)
 
         def task(index: Index) -> None:
             size, first = batches[across].size, index[across]
@@ -132,13 +139,8 @@ class _Transform:
 
             def rows(side: Strided, number: int) -> _Rows:
                 others = (index[a] * batch.strides[number] for a, batch in enumerate(batches) if a != across)
-                return _Rows(
-                    side.memory,
-                    side.layout.offset + sum(others),
-                    first,
-                    size,
-                    batches[across].strides[number],
-                )
+                start = side.layout.offset + sum(others)
+                return _Rows(side.memory, start, first, size, batches[across].strides[number])
 
             self._run(rows(self.x, 0), rows(self.y, 1))
 
@@ -227,72 +229,64 @@ class _Transform:
 
         self.writer.repeat(0, self.size // 2 + 1, 1, mix)
 
-    def _runs(self, side: Strided) -> list[tuple[Size, Size, int, int, int]]:
-        """Each run of floats in a sequence: its start, step and length, then its stack start and step."""
+    def _runs(self, side: Strided) -> list[_Run]:
         parts, count = int(side.layout.shape[0]), int(side.layout.shape[self.axis])
         apart, step = side.layout.strides[0], side.layout.strides[self.axis]
         if parts == 2 and (apart, step) == (1, 2):
-            return [(0, 1, 2 * count, 0, 1)]
-        return [
-            (part * apart, step, count, part, 1 if parts == 1 and self.is_packed else 2)
-            for part in range(parts)
-        ]
+            return [_Run(0, 1, 2 * count, 0, 1)]
+        skip = 1 if parts == 1 and self.is_packed else 2
+        return [_Run(part * apart, step, count, part, skip) for part in range(parts)]
 
     def _copy_in(self, buffer: Memory, rows: _Rows) -> None:
         runs, zero = self._runs(self.x), self.writer.constant(0, self.dtype, self.lanes)
         needed = 2 * (self.size + (self.is_packed and self.x.layout.shape[0] == 2))
-        if sum(run[2] for run in runs) < needed:
+        if sum(run.length for run in runs) < needed:
             self.writer.repeat(0, needed, 1, lambda slot: self.vectors.store(buffer, slot * self.lanes, zero))
-        for start, step, count, slot, skip in runs:
-
-            def put(j: Size, x: Register, slot: int = slot, skip: int = skip) -> None:
-                self.vectors.store(buffer, (slot + j * skip) * self.lanes, x)
-
-            self._load(rows._replace(start=rows.start + start), step, count, put)
+        for run in runs:
+            self._load(buffer, rows._replace(start=rows.start + run.start), run)
 
     def _copy_out(self, buffer: Memory, rows: _Rows, scale: float) -> None:
-        for start, step, count, slot, skip in self._runs(self.y):
+        for run in self._runs(self.y):
+            self._store(buffer, rows._replace(start=rows.start + run.start), run, scale)
 
-            def get(j: Size, slot: int = slot, skip: int = skip) -> Register:
-                x = self.vectors.load(buffer, (slot + j * skip) * self.lanes, self.dtype)
-                return x if scale == 1 else x * scale
+    def _load(self, buffer: Memory, rows: _Rows, run: _Run) -> None:
+        def put(j: Size, x: Register) -> None:
+            self.vectors.store(buffer, (run.slot + j * run.skip) * self.lanes, x)
 
-            self._store(rows._replace(start=rows.start + start), step, count, get)
-
-    def _load(self, rows: _Rows, step: Size, count: int, put: Callable[[Size, Register], None]) -> None:
         def square(j: Size) -> None:
             lines = [self.vectors.load(rows.memory, start + j, self.dtype) for start in self._starts(rows)]
             for lane, x in enumerate(turned(lines)):
                 put(j + lane, x)
 
         def one(j: Size) -> None:
-            address = rows.start + rows.first * rows.pitch + j * step
+            address = rows.start + rows.first * rows.pitch + j * run.step
             put(j, self.vectors.load(rows.memory, address, self.dtype, rows.pitch, self._mask(rows)))
 
-        self._for_each(step, count, square, one)
+        self._for_each(run, square, one)
 
-    def _store(self, rows: _Rows, step: Size, count: int, get: Callable[[Size], Register]) -> None:
+    def _store(self, buffer: Memory, rows: _Rows, run: _Run, scale: float) -> None:
+        def get(j: Size) -> Register:
+            x = self.vectors.load(buffer, (run.slot + j * run.skip) * self.lanes, self.dtype)
+            return x if scale == 1 else x * scale
+
         def square(j: Size) -> None:
             lines = zip(self._starts(rows), turned([get(j + lane) for lane in range(self.lanes)]))
             for start, x in reversed(list(lines)):  # the lanes past the last sequence go first
                 self.vectors.store(rows.memory, start + j, x)
 
         def one(j: Size) -> None:
-            address = rows.start + rows.first * rows.pitch + j * step
+            address = rows.start + rows.first * rows.pitch + j * run.step
             self.vectors.store(rows.memory, address, get(j), rows.pitch, self._mask(rows))
 
-        self._for_each(step, count, square, one)
+        self._for_each(run, square, one)
 
-    def _for_each(
-        self, step: Size, count: int, square: Callable[[Size], None], one: Callable[[Size], None]
-    ) -> None:
+    def _for_each(self, run: _Run, square: Callable[[Size], None], one: Callable[[Size], None]) -> None:
         """Floats that are neighbours are transposed in squares, the last of which overlaps."""
-        if step == 1 and count >= self.lanes:
-            self.writer.repeat(
-                0, count, self.lanes, lambda j: square(self.writer.index_op("minsi", j, count - self.lanes))
-            )
+        writer, last = self.writer, run.length - self.lanes
+        if run.step == 1 and last >= 0:
+            writer.repeat(0, run.length, self.lanes, lambda j: square(writer.index_op("minsi", j, last)))
         else:
-            self.writer.repeat(0, count, 1, one)
+            writer.repeat(0, run.length, 1, one)
 
     def _starts(self, rows: _Rows) -> list[Size]:
         numbers = [rows.first + lane for lane in range(self.lanes)]

@@ -189,18 +189,15 @@ def _forward(
     like = y or q._replace(layout=q.layout._replace(shape=(*q.layout.shape[:-1], 1)))
     a = _Attention(scalars, operands, attrs["is_causal"], [like])
     tile, (peaks, sums, fades) = a.new_tile(), (allocate_shared(writer, _OWN, float32) for _ in range(3))
-    load, store, row, zero = (
-        partial(scalars.load, dtype=float32),
-        scalars.store,
-        thread(writer),
-        a.mixing.zeros()[0],
-    )
+    load, store = partial(scalars.load, dtype=float32), scalars.store
+    row, zero = thread(writer), a.mixing.zeros()[0]
     for_rows = partial(writer.when, writer.is_below(row, _OWN))
 
     def along_row(start: Register, combine: Callable[[Register, Register], Register]) -> Register:
-        return writer.loop(0, a.others, 1, [start], lambda i, x: [combine(x[0], load(tile, a.slot(row, i)))])[
-            0
-        ]
+        def step(other: Size, totals: Carried) -> Carried:
+            return [combine(totals[0], load(tile, a.slot(row, other)))]
+
+        return writer.loop(0, a.others, 1, [start], step)[0]
 
     def block(task: _Task, first: Size, totals: Carried) -> Carried:
         def mask(slot: Size, query: Size, key: Size) -> None:
@@ -261,9 +258,8 @@ def _backward(
         def point(slot: Size, query: Size, key: Size) -> None:
             score = a.masked(task, load(weights, slot), query, key)
             weight = exp(score - a.element(task, peak, query)) * a.element(task, factor, query)
-            slope = _scaled(
-                weight, a.dropped(task, load(slopes, slot), query, key) - a.element(task, delta, query)
-            )
+            excess = a.dropped(task, load(slopes, slot), query, key) - a.element(task, delta, query)
+            slope = _scaled(weight, excess)
             store(weights, slot, a.dropped(task, weight, query, key))
             store(slopes, slot, slope)
             if d_scores and not task.owns_keys:
@@ -290,9 +286,9 @@ def _backward(
         for result, tile, _ in wanted:
             if result:
                 sums = [next(totals) for _ in zeros]
-                a.store(
-                    task, result, [_scaled(x, a.number(a.x.scale)) for x in sums] if tile is slopes else sums
-                )
+                if tile is slopes:
+                    sums = [_scaled(x, a.number(a.x.scale)) for x in sums]
+                a.store(task, result, sums)
 
     def for_queries(number: Size) -> None:
         if dq or d_scores:

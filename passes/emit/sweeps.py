@@ -121,9 +121,8 @@ def _sweep(frame: Frame, kept: dict[Node, Memory], index: Index, reducer: Reduce
         else:
             totals = accumulate(frame, index, start, visit, partial(combine, reductions), LONGEST_SUM)
         for node, total in zip(reductions, totals):
-            known[node] = (
-                total.across_lanes(ELEMENTWISE[node.monoid.op]) if frame.axis in nest.serial else total
-            )
+            join = ELEMENTWISE[node.monoid.op]
+            known[node] = total.across_lanes(join) if frame.axis in nest.serial else total
     with reducer.as_leader() if reducer else nullcontext():
         Point(frame, index, known).write([write for write in nest.writes if write not in spanning])
 

@@ -117,9 +117,8 @@ class Transpose:
         rows = Rows.starting_at(frame, [self.across], lanes, index[self.across])
         sticks_out = divide(frame.nest.shape[self.axis], lanes)[1] != 0
         for view, tile in self.tiles.items():
-            for number, x in enumerate(
-                transposed(frame, view, rows.at(index, 0), sticks_out, view.type.dtype)
-            ):
+            square = transposed(frame, view, rows.at(index, 0), sticks_out, view.type.dtype)
+            for number, x in enumerate(square):
                 frame.store(tile, number * lanes, x)
         if frame.nest.points > _CACHED:
             frame.writer.repeat(0, lanes, 1, partial(self._prefetch, rows.at(index, 0)))

@@ -35,17 +35,15 @@ def add_loop(graph: Graph, operands: list[Node], body: Graph, like: Node) -> Nod
 
 def noted(builder: Builder, notes: Sequence[Node], number: int, holds: Node, detail: Node) -> list[Node]:
     """The number of the first check that has failed, or 0, and its detail, after one more check."""
-    is_first, found = (
-        builder.add("eq", notes[0], builder.full(0, NUMBER)),
-        (builder.full(number, NUMBER), detail),
-    )
+    is_first = builder.add("eq", notes[0], builder.full(0, NUMBER))
+    found = builder.full(number, NUMBER), detail
     return [
         builder.add("where", holds, x, builder.add("where", is_first, y, x)) for x, y in zip(notes, found)
     ]
 
 
 def _note_failures(body: Graph, checks: list[Node], ends_loop: bool) -> None:
-    """In two more inputs."""
+    """Give the body two more inputs, which carry the notes of `noted`."""
     notes = now = [body.input(NUMBER, checks[0].location) for _ in range(2)]
     inner = Builder(body, checks[0].location)
     for number, check in enumerate(checks, 1):

@@ -208,9 +208,8 @@ class _Pickler(pickle.Pickler):
                 (item.grad_fn.location, "computed here"),
                 help="detach() it, or pass num_workers=0",
             )
-        if int(any_state(item).layout.size) < int(
-            any_state(item).variable.storage.type.size
-        ):  # a row must not bring its table
+        state = any_state(item)
+        if int(state.layout.size) < int(state.variable.storage.type.size):  # a row must not bring its table
             return item.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
 
