@@ -11,7 +11,7 @@ from ..autograd.modes import no_grad
 from ..core.tensor import Tensor, any_state, read, state_of
 from ..ir.errors import ArgumentError, ArgumentTypeError
 from ..ir.layout import contiguous
-from ..ir.types import Array, DType, Type, bool_, float32, int32
+from ..ir.types import Array, DType, bool_, float32, int32
 from ..ops.exchange import array_of, from_numpy
 from ..ops.pairs import as_real
 from .group import get_world_size, meet, mpi
@@ -34,7 +34,7 @@ def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
     """Replace the tensor's values with their reduction over all ranks. No gradient flows through this."""
     if not isinstance(op, ReduceOp):
         raise ArgumentTypeError(f"op must be a ReduceOp, not {op!r}")
-    type = type_of(tensor)
+    type = any_state(tensor).tensor_type
     if tensor.dtype.is_complex and op not in (ReduceOp.SUM, ReduceOp.AVG):
         raise ArgumentTypeError(f"complex tensors can be summed or averaged, and not reduced by {op.name}")
     if op is ReduceOp.AVG and not tensor.dtype.part.is_floating_point:
@@ -46,11 +46,7 @@ def broadcast(tensor: Tensor, src: int) -> None:
     """Give the tensor the values that it has on the rank `src`."""
     if src not in range(get_world_size()):
         raise ArgumentError(f"there is no rank {src!r} among {get_world_size()}")
-    broadcast_each(meet(f"broadcasts {type_of(tensor)} from rank {src}"), [tensor], src)
-
-
-def type_of(tensor: Tensor) -> Type:
-    return Type(any_state(tensor).elements.shape, tensor.dtype)
+    broadcast_each(meet(f"broadcasts {any_state(tensor).tensor_type} from rank {src}"), [tensor], src)
 
 
 def reduce_each(world: Any, tensors: Sequence[Tensor], op: ReduceOp) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from ..autograd.engine import Finisher
 from ..core.tensor import Tensor, any_state, peek_grad
 from ..ir.errors import ProgramError
-from .collectives import ReduceOp, broadcast_each, reduce_each, type_of
+from .collectives import ReduceOp, broadcast_each, reduce_each
 from .group import meet, mpi
 
 
@@ -44,7 +44,7 @@ class Replica(Finisher):
         world = meet(f"averages the gradients of {len(self._parameters)} parameters")
         reduce_each(world, self._gradients(world), ReduceOp.AVG)
         if self._broadcast_buffers and (buffers := list(self._module.buffers())):
-            types = (f"has a buffer of {type_of(buffer)}" for buffer in buffers)
+            types = (f"has a buffer of {any_state(buffer).tensor_type}" for buffer in buffers)
             broadcast_each(meet(*types, problem="the ranks have different buffers"), buffers, 0)
 
     def _gradients(self, world: Any) -> list[Tensor]:
@@ -59,4 +59,4 @@ class Replica(Finisher):
 
 
 def _describe(name: str, tensor: Tensor) -> str:
-    return f"has `{name}` of {type_of(tensor)}" + ", which requires grad" * tensor.requires_grad
+    return f"has `{name}` of {any_state(tensor).tensor_type}" + ", which requires grad" * tensor.requires_grad
