@@ -1,4 +1,4 @@
-"""Files that the first release wrote. Every later one must open them. `data/write_formats.py` made them."""
+"""Files that each release wrote, with its `data/write_formats.py`. Every later one must open them."""
 
 import importlib.metadata
 import shutil
@@ -14,7 +14,8 @@ from compiled_grad import ir
 from compiled_grad.cli import app
 from compiled_grad.exporting import manifest
 
-FOLDER = Path(__file__).parent / "data" / "format1"
+DATA = Path(__file__).parent / "data"
+FOLDER = DATA / "format1"
 MODULE = FOLDER / "module.vmfb"
 X = np.float32([[1, 2], [3, 4], [5, 6]])
 
@@ -23,10 +24,15 @@ def rebuild(source, output, *options):
     return CliRunner().invoke(app, ["compile", str(source), "-o", str(output), "--cpu", "host", *options])
 
 
-def test_the_graph():
-    assert (FOLDER / "graph.cg").read_text(encoding="utf-8").startswith("version 1\n")
-    graph, x = ir.parse_file(FOLDER / "graph.cg"), X[:2].copy()
-    assert ir.interpret(graph, x, np.array(-1))[0] == 15 and x.tolist() == [[1, 2], [3, 12]]
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_graph(version):
+    path = DATA / f"format{version}" / "graph.cg"
+    assert path.read_text(encoding="utf-8").startswith(f"version {version}\n")
+    graph, x = ir.parse_file(path), X[:2].copy()
+    picked, *others = ir.interpret(graph, x, np.array(-1))
+    assert picked == 15 and x.tolist() == [[1, 2], [3, 12]]
+    if version == 2:  # a `call` of softmax
+        np.testing.assert_allclose(others[0], 1 / (1 + np.exp([[1, -1], [9, -9]])), 1e-5)
     with pytest.raises(IndexError, match="index 2 is out of bounds"):
         ir.interpret(graph, x, np.array(2))
 
@@ -68,19 +74,21 @@ def require_the_sample(module):
         module.predict_backward([1, 1, 1])
 
 
-def test_the_module():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_module(version):
     """It carries code for every x86-64 since 2009, and for aarch64."""
-    description = manifest.unseal(MODULE)[1]
-    assert description["format"] == 1
+    path = DATA / f"format{version}" / "module.vmfb"
+    assert manifest.unseal(path)[1]["format"] == version
     if importlib.metadata.version("iree-base-runtime").startswith("3.14."):
-        require_the_sample(cg.load_module(MODULE))
+        require_the_sample(cg.load_module(path))
     else:
         with pytest.raises(cg.Error, match="rebuild the module"):
-            cg.load_module(MODULE)
+            cg.load_module(path)
 
 
-def test_a_module_of_another_iree_is_rebuilt_from_the_file_alone(tmp_path):
-    code, description = manifest.unseal(MODULE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_module_of_another_iree_is_rebuilt_from_the_file_alone(tmp_path, version):
+    code, description = manifest.unseal(DATA / f"format{version}" / "module.vmfb")
     unrunnable = bytes(64) + code[64:]
     (old := tmp_path / "old.vmfb").write_bytes(manifest.seal(unrunnable, description | {"iree": "2.9.1"}))
     with pytest.raises(cg.Error, match=r"(?s)compiled by IREE 2\.9\.1.*compiled-grad compile .*old\.vmfb"):

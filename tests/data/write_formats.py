@@ -1,4 +1,4 @@
-"""Write this release's sample of each format: `python tests/data/write_formats.py`.
+"""Write a sample of each format that is new in this release: `python tests/data/write_formats.py`.
 
 Released files stay as they are, so a new version of a format needs a new folder.
 """
@@ -9,7 +9,7 @@ import numpy as np
 
 import compiled_grad as cg
 
-FOLDER = Path(__file__).with_name("format1")
+FOLDER = Path(__file__).with_name("format2")
 
 model = cg.nn.Linear(2, 1)
 model.load_state_dict({"weight": np.float32([[1, 2]]), "bias": np.float32([3])})
@@ -36,22 +36,12 @@ def pick(x, i):
 
 x, i = cg.ones(2, 2), cg.tensor(0)
 FOLDER.mkdir(exist_ok=True)
-(FOLDER / "graph.cg").write_text(str(cg.trace(pick, x, i)), encoding="utf-8")
+graph = cg.trace(lambda x, i: (pick(x, i), x.softmax(1)), x, i)
+(FOLDER / "graph.cg").write_text(str(graph), encoding="utf-8")
 functions = {
     "predict": (predict, (x.clone().requires_grad_(),)),
     "train_step": (train_step, (x,)),
     "pick": (pick, (x, i)),
 }
-cg.export(FOLDER / "module.vmfb", functions, grad=["predict"], dynamic={"x": {0: "batch"}})
-
-train_step(x)
-others = [None, True, 2**70, 0.1, "größe", (1, 2), {3}, b"\0", cg.Size([2]), cg.bfloat16, cg.device("cpu")]
-checkpoint = {
-    "model": model.state_dict(),
-    "optimizer": optimizer.state_dict(),
-    "tied": model.weight,
-    "array": np.int16([1, -2]),
-    "half": cg.tensor([1.5], dtype=cg.bfloat16),
-    "others": others,
-}
-cg.save(checkpoint, FOLDER / "checkpoint.safetensors")
+dynamic = {"x": {0: "batch"}}
+cg.export(FOLDER / "module.vmfb", functions, grad=["predict"], dynamic=dynamic, special_sizes={"batch": [1]})
