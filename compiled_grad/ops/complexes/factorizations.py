@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ...core.tensor import Tensor, any_state, paired, read, wrap
-from ...ir.eager.value import Value
-from ...ir.primitives.elementwise import absolute, eq, where
+from ...ir.eager.value import Value, full
+from ...ir.primitives.elementwise import absolute, eq, ne, sqrt, where
 from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import amax
 from ...ir.sizes import Size
-from ..creation import eye
+from ...ir.types import Array, bool_, complex_of, pairs_of
+from ..creation import identity
 from ..extremes import first_equal
-from ..factorizations import columns_of, matrix_axes, row_numbers, rows_of, swapping
+from ..factorizations import columns_of, matrix_axes, row_numbers, rows_of, swapping, transposed, with_lapack
+from ..floats import negated_where
 from ..gathering import pick
 from ..iteration import for_each
 from ..joining import cat
@@ -19,53 +23,28 @@ from ..pairs import joined
 from .blocks import solve_triangular, with_rule
 
 
-def _for_each(
-    times: Size, body: Callable[..., Sequence[Tensor]], *carried: Tensor, given: Sequence[Tensor] = ()
-) -> list[Tensor]:
-    """`for_each` on tensors, which may be complex."""
-    are_complex = [x.is_complex() for x in (*carried, *given)]
-
-    def values(tensors: Sequence[Tensor]) -> list[Value]:
-        return [any_state(x).read() for x in tensors]
-
-    def tensors(values: Sequence[Value]) -> list[Tensor]:
-        return [paired(wrap(x)) if is_pairs else wrap(x) for x, is_pairs in zip(values, are_complex)]
-
-    def step(k: Size, *operands: Value) -> list[Value]:
-        return values(body(k, *tensors(operands)))
-
-    return tensors(for_each(times, step, *values(carried), given=values(given)))
+def _times(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, Value]:
+    """The parts of `(a + bi) * (c + di)`. The loops here keep their parts apart."""
+    return a * c - b * d, a * d + b * c
 
 
-def _moved(x: Tensor, move: Callable[[Value], Value]) -> Tensor:
-    return joined(wrap(move(read(x.real))), wrap(move(read(x.imag))))
+def _parts(x: Tensor) -> tuple[Value, Value]:
+    return read(x.real), read(x.imag)
 
 
-def _row(x: Tensor, k: Size) -> Tensor:
-    return _moved(x, lambda part: rows_of(part, k))
-
-
-def _column(x: Tensor, k: Size) -> Tensor:
-    return _moved(x, lambda part: columns_of(part, k))
-
-
-def _counted_from(k: Size, a: Tensor) -> tuple[Tensor, Tensor]:
-    """The numbers of the rows and of the columns."""
-    rows, columns = (wrap(iota(size=size) - k, None, a.device.type) for size in a.shape[-2:])
-    return rows[:, None], columns
-
-
-def _eliminate(k: Size, a: Tensor, pivots: Tensor, order: Tensor) -> list[Tensor]:
-    (rows, columns), column = _counted_from(k, a), _column(a, k)
-    sizes = where(read(rows) >= 0, absolute(read(column.real)) + absolute(read(column.imag)), -1)
-    axis = matrix_axes(sizes)[0]
-    best = first_equal(sizes, amax(sizes, axes=(axis,)), axis)
-    swap = swapping(row_numbers(sizes), k, best)
-    a = _moved(a, lambda part: pick(part, swap, axis))
-    pivot = _column(top := _row(a, k), k)
-    factors = _column(a, k) / pivot.masked_fill(pivot == 0, 1)
-    a = (a - factors * top).where(columns > 0, factors).where((rows > 0) & (columns >= 0), a)
-    return [a, wrap(where(eq(read(rows), 0), best, read(pivots))), wrap(pick(read(order), swap, axis))]
+def _eliminate(k: Size, a: Value, b: Value, pivots: Value, order: Value) -> list[Value]:
+    axis, rows, columns = matrix_axes(a)[0], row_numbers(a), iota(size=a.shape[-1])
+    sizes = where(rows >= k, absolute(columns_of(a, k)) + absolute(columns_of(b, k)), -1)
+    best = first_equal(sizes, unit := amax(sizes, axes=(axis,)), axis)
+    a, b, order = (pick(x, swapping(rows, k, best), axis) for x in (a, b, order))
+    c, d = (where(eq(unit, 0), 0, columns_of(x, k) / unit) for x in (a, b))
+    p, q = rows_of(c, k), rows_of(d, k)
+    f, g = (x / where(eq(unit, 0), 1, p * p + q * q) for x in _times(c, d, p, -q))
+    a, b = (
+        where((rows > k) & (columns >= k), where(columns > k, x - multiple, factors), x)
+        for x, multiple, factors in zip((a, b), _times(f, g, rows_of(a, k), rows_of(b, k)), (f, g))
+    )
+    return [a, b, where(eq(rows, k), best, pivots), order]
 
 
 def _lu_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
@@ -92,11 +71,12 @@ def _lu_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
 
 def lu(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """With partial pivoting: L below the diagonal and U above, each step's pivot row, and the rows' order."""
-    size, numbers = min(A.shape[-2:]), _counted_from(0, A)[0].expand(*A.shape[:-1], 1)
-    if not size:
-        return A.clone(), numbers[..., :0, 0], numbers
-    factors, pivots, order = _for_each(size, _eliminate, A.detach(), numbers, numbers)
-    return with_rule("lu", factors, A.take_along_dim(order, -2), _lu_backward), pivots[..., :size, 0], order
+    size, (a, b) = min(A.shape[-2:]), _parts(A.detach())
+    numbers = row_numbers(a).expand((*a.shape[:-1], 1))
+    results = for_each(size, _eliminate, a, b, numbers, numbers)
+    real, imag, pivots, order = (wrap(x, None, A.device.type) for x in results)
+    factors = with_rule("lu", joined(real, imag), A.take_along_dim(order, -2), _lu_backward)
+    return factors, pivots[..., :size, 0], order
 
 
 def _signs(pivots: Tensor) -> Tensor:
@@ -115,57 +95,95 @@ def cofactors(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
     """By a back substitution that never divides, and so holds for a singular matrix too."""
     (factors, pivots, order), size = lu(A.detach()), A.shape[-1]
 
-    def step(number: Size, x: Tensor, product: Tensor, factors: Tensor) -> list[Tensor]:
-        k = size - 1 - number
-        rows, row = _counted_from(k, x)[0], _row(factors, k)
-        solved = product * _row(x, k) - (row.mT * x).where(rows > 0, 0).sum(-2, keepdim=True)
-        return [(x * _column(row, k)).where(rows > 0, solved.where(rows == 0, x)), product * _column(row, k)]
+    def step(number: Size, x: Value, y: Value, p: Value, q: Value, *factors: Value) -> list[Value]:
+        k, rows = size - 1 - number, row_numbers(x)
+        a, b = (transposed(rows_of(part, k)) for part in factors)
+        pivot, own = (rows_of(a, k), rows_of(b, k)), _times(p, q, rows_of(x, k), rows_of(y, k))
+        known = (where(rows > k, part, 0).sum(matrix_axes(x)[:1]) for part in _times(a, b, x, y))
+        x, y = (
+            where(rows > k, scaled, where(eq(rows, k), first - second, old))
+            for old, scaled, first, second in zip((x, y), _times(x, y, *pivot), own, known)
+        )
+        return [x, y, *_times(p, q, *pivot)]
 
     def backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
         inverse, out = inv(a).mH, out.conj()
         require_regular(read((a * inverse).abs()))
         return (g * out).sum((-2, -1), keepdim=True) * inverse - out @ g.mT @ inverse
 
-    permutation = (order == _counted_from(0, A)[1]).to(A.dtype)
+    permutation = (order == wrap(iota(size=size))).to(A.dtype)
     x = solve_triangular(factors, permutation, upper=False, unitriangular=True)
     parity = _signs(pivots).prod(-1)[..., None, None].to(A.dtype)
-    return with_rule("cofactors", _for_each(size, step, x, parity, given=[factors])[0].mT, A, backward)
+    results = for_each(size, step, *_parts(x), *_parts(parity), given=_parts(factors))
+    return with_rule("cofactors", joined(*map(wrap, results[:2])).mT, A, backward)
 
 
-def _reflect(k: Size, a: Tensor, normals: Tensor, factors: Tensor, restores: Tensor) -> list[Tensor]:
-    """LAPACK's reflection, which makes the diagonal real."""
-    rows, columns = _counted_from(k, a)
-    column = _column(a, k).masked_fill(rows < 0, 0)
-    largest = column.detach().abs().amax(-2, keepdim=True)
-    column = (column / largest.masked_fill(largest == 0, 1)).masked_fill((largest == 0) & (rows == 0), 1)
-    length, first = (column.conj() * column).real.sum(-2, keepdim=True).sqrt(), _row(column, k)
-    length = (-length).where(first.real < 0, length)
-    normal, factor = (first + length).where(rows == 0, column), 1 / (length * (first + length))
+def _reflected(a: Value, b: Value, x: Value, y: Value, f: Value, g: Value) -> tuple[Value, Value]:
+    """`a + bi`, less `f + gi` times its projection on the column `x + yi`."""
+    along = (part.sum(matrix_axes(a)[:1]) for part in _times(x, -y, a, b))
+    real, imag = _times(x, y, *_times(f, g, *along))
+    return a - real, b - imag
+
+
+def _reduce(k: Size, a: Value, b: Value, restores: Value, *reflections: Value) -> list[Value]:
+    """LAPACK's reflection, which makes the diagonal real. Its normal and factor go in column `k`."""
+    axes, rows = matrix_axes(a)[:1], row_numbers(a)
+    x, y = (where(rows >= k, columns_of(part, k), 0) for part in (a, b))
+    unit = amax(absolute(x) + absolute(y), axes=axes).with_step(None)
+    x, y = where(eq(unit, 0), eq(rows, k).cast(x.dtype), x / unit), where(eq(unit, 0), 0, y / unit)
+    length = negated_where(rows_of(x, k) < 0, sqrt((x * x + y * y).sum(axes)))
+    p, q = rows_of(x, k) + length, rows_of(y, k)
+    divisor = length * (p * p + q * q)
+    reflection = where(eq(rows, k), p, x), y, p / divisor, -q / divisor
     # LAPACK skips a column that is already reduced. Undoing a reflection's sign keeps the gradient.
-    restore = (rows == 0) & (first.imag == 0) & ~((rows > 0) & (column != 0)).any(-2, keepdim=True)
-    a = a - normal * (factor * (normal.conj() * a).sum(-2, keepdim=True))
-    is_due = columns[: normals.shape[-1]] == 0
+    restore = eq(rows, k) & ~amax((rows > k) & ne(x, 0) | ne(y, 0), axes=axes)
     return [
-        (-a).where(restore, a),
-        normal.where(is_due, normals),
-        factor.where(is_due, factors),
+        *(negated_where(restore, part) for part in _reflected(a, b, *reflection)),
         restores | restore,
+        *(where(eq(iota(size=old.shape[-1]), k), new, old) for new, old in zip(reflection, reflections)),
     ]
+
+
+def _householder(A: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    (*batch, rows, _), count, (a, b) = A.shape, min(A.shape[-2:]), _parts(A)
+
+    def build(number: Size, a: Value, b: Value, restores: Value, *reflections: Value) -> Sequence[Value]:
+        k = count - 1 - number
+        a, b = (negated_where(restores & eq(row_numbers(a), k), part) for part in (a, b))
+        x, y, f, g = (columns_of(part, k) for part in reflections)
+        return _reflected(a, b, x, y, f, -g)
+
+    kept = (full(0, a.dtype, (*batch, height, count)) for height in (rows, rows, 1, 1))
+    a, b, *reflections = for_each(count, _reduce, a, b, full(False, bool_, (*batch, rows, 1)), *kept)
+    start = identity(rows, width, a.dtype).expand((*batch, rows, width))
+    q = for_each(count, build, start, full(0, a.dtype, start.shape), given=reflections)
+    real, imag = (wrap(rows_of(part, 0, width)) for part in (a, b))
+    return joined(*(wrap(part, None, A.device.type) for part in q)), joined(real.triu(), imag.triu(1))
+
+
+def _lapack_qr(pairs: Array) -> Array:
+    return pairs_of(np.concatenate(np.linalg.qr(complex_of(pairs)), -2))
+
+
+@with_lapack(_lapack_qr)
+def _reduced_qr(pairs: Value) -> Value:
+    """Q above R, of a matrix that is not wide."""
+    return any_state(cat(_householder(paired(wrap(pairs)), int(pairs.shape[-2])), -2)).read()
+
+
+def _qr_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
+    """Roberts and Roberts, "QR and LQ decomposition matrix backpropagation algorithms" (2020)."""
+    (q, r), (g_q, g_r) = (x.split(list(a.shape[-2:]), -2) for x in (out, g))
+    inner = r @ g_r.mH - g_q.mH @ q
+    inner = inner.tril(-1) + inner.tril(-1).mH + inner.real.tril().triu()
+    return solve_triangular(r.mH, g_q + q @ inner, upper=False, left=False)
 
 
 def qr(A: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The first `width` columns of Q and rows of R, with the phases that LAPACK gives them."""
-    count = min(A.shape[-2:])
-
-    def build(number: Size, q: Tensor, normals: Tensor, factors: Tensor, restores: Tensor) -> list[Tensor]:
-        k = count - 1 - number
-        normal, q = _column(normals, k), (-q).where(restores & (_counted_from(k, q)[0] == 0), q)
-        return [q - normal * (_column(factors, k).conj() * (normal.conj() * q).sum(-2, keepdim=True))]
-
-    q = eye(A.shape[-2], width, dtype=A.dtype, device=A.device).expand(*A.shape[:-1], width)
-    if not count:
-        return q.clone(), A[..., :width, :].clone()
-    normals, factors = A.new_zeros(*A.shape[:-1], count), A.new_zeros(*A.shape[:-2], 1, count)
-    r, *reflections = _for_each(count, _reflect, A, normals, factors, normals[..., :1].bool())
-    r = r[..., :width, :]
-    return _for_each(count, build, q, given=reflections)[0], joined(r.real.triu(), r.imag.triu(1))
+    if width > A.shape[-1]:  # only the steps define the extra columns, and so their gradient
+        return _householder(A, width)
+    first, rows = A[..., :width], A.shape[-2]
+    both = paired(wrap(_reduced_qr(any_state(first.detach()).read())))
+    q, r = with_rule("qr", both, first, _qr_backward).split([rows, width], -2)
+    return q.clone(), cat([r.triu(), q.mH @ A[..., width:]], -1)

@@ -14,7 +14,7 @@ from ...ir.primitives.elementwise import eq, scale, sqrt, where
 from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import amax, amin
 from ...ir.sizes import Size
-from ...ir.types import Array, bool_, int64
+from ...ir.types import Array, bool_, complex_of, int64, pairs_of
 from .. import decompositions, linalg
 from ..creation import eye, tensor
 from ..exchange import array_of
@@ -100,9 +100,8 @@ def eigh(A: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _lapack_svd(pairs: Array) -> Array:
-    left, values, right = np.linalg.svd(pairs[..., 0] + 1j * pairs[..., 1], full_matrices=False)
-    packed = np.concatenate([left, values[..., None, :], right.mT.conj()], -2)
-    return np.stack([packed.real, packed.imag], -1)
+    left, values, right = np.linalg.svd(complex_of(pairs), full_matrices=False)
+    return pairs_of(np.concatenate([left, values[..., None, :], right.mT.conj()], -2))
 
 
 @with_lapack(_lapack_svd)
