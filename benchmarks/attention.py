@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from compare import seconds
 
 import compiled_grad as cg
 
@@ -38,12 +39,6 @@ def prepare(T: Any, case: str, heads: int, length: int, size: int) -> Callable[[
     return cg.compile(step) if T is cg else step
 
 
-def seconds(run: Callable[[], Any]) -> float:
-    start = time.process_time()
-    run()
-    return time.process_time() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("length", 4096), ("heads", 4), ("size", 64)):
@@ -54,7 +49,7 @@ def main() -> None:
         T.set_num_threads(1)
     for case in args.cases:
         runs = [prepare(T, case, args.heads, args.length, args.size) for T in (cg, torch)]
-        ours, theirs = np.min([[seconds(run) for run in runs] for _ in range(3)], axis=0)
+        ours, theirs = np.min([[seconds(run, time.process_time) for run in runs] for _ in range(3)], axis=0)
         print(
             f"{case:9} {theirs / ours:5.2f}x  ours {ours * 1e3:7.2f} ms  torch {theirs * 1e3:7.2f} ms",
             flush=True,

@@ -7,7 +7,6 @@ Both run in this process, in turns. With one thread a time is CPU time, and othe
 
 import argparse
 import ctypes
-import statistics
 import subprocess
 import tempfile
 import time
@@ -15,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from compare import median_seconds
 from workloads import WORKLOADS
 
 import compiled_grad as cg
@@ -54,15 +54,6 @@ def steps(name: str, folder: Path, threads: int) -> tuple[Callable[[], float], C
     return lambda: compiled(*batch).item(), in_c
 
 
-def median_seconds(step: Callable[[], float], clock: Callable[[], float]) -> float:
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < SECONDS:
-        start = clock()
-        step()
-        times.append(clock() - start)
-    return statistics.median(times)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
@@ -76,7 +67,7 @@ def main() -> None:
             pair = steps(name, Path(folder), options.threads)
             for _ in range(3):
                 np.testing.assert_allclose(pair[1](), pair[0](), rtol=1e-5)
-            rounds = [[median_seconds(step, clock) for step in pair] for _ in range(ROUNDS)]
+            rounds = [[median_seconds(step, SECONDS, clock) for step in pair] for _ in range(ROUNDS)]
         compiled, in_c = np.min(rounds, axis=0)
         print(f"| {name} | {compiled * 1e3:.3g} | {in_c * 1e3:.3g} | {in_c / compiled:.2f} |", flush=True)
 
