@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.devices import check_device, does_nothing, is_present
 from ..core.names import unknown_name
+from ..ir.errors import ArgumentError
 from ..ops.random import default_generator
 from . import amp
 
@@ -12,6 +13,8 @@ __all__ = [
     "current_device",
     "device_count",
     "empty_cache",
+    "get_device_capability",
+    "get_device_name",
     "get_rng_state_all",
     "is_available",
     "is_bf16_supported",
@@ -77,6 +80,25 @@ def current_device() -> int:
 def set_device(device: Any) -> None:
     """Choose the GPU. Refuses any but the first."""
     check_device(device)
+
+
+def _driver(device: Any) -> Any:
+    if check_device("cuda" if device is None else device) != "cuda":
+        raise ArgumentError(f"{device} is not a CUDA device")
+    from ..runtime import cuda
+
+    return cuda
+
+
+def get_device_name(device: Any = None) -> str:
+    """As NVIDIA's driver gives it."""
+    return str(_driver(device).gpu_name())
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    """The GPU's compute capability: its major and its minor number."""
+    major, minor = _driver(device).capability()
+    return major, minor
 
 
 def memory_allocated(device: Any = None) -> int:

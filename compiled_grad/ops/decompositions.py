@@ -30,7 +30,7 @@ from .factorizations import (
 from .floats import finfo
 from .gathering import pick
 from .linalg import as_system, by_columns, first_failure, inv_ex, matrices, matrix_norm, solve_factored
-from .products import matrix_product, same_dtype
+from .products import exact_product, same_dtype
 from .registry import function, op
 
 
@@ -293,7 +293,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     if driver == "gels" or (has_residuals and context.graph):  # there no shape can depend on the rank
         require_none(~is_kept, f"with driver={driver!r}, lstsq needs a matrix of full rank here")
     has_residuals = has_residuals and bool(context.graph or is_kept.data.all())
-    misses = matrix_product(a, x) - b
+    misses = exact_product(a, x) - b
     return LeastSquares(
         _vectors(x, a) if is_vector else by_columns(x),
         _vectors((misses * misses).sum([len(a.shape) - 2]), a) if has_residuals else A.new_empty(0),

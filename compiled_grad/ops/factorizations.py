@@ -31,7 +31,7 @@ from .gathering import pick
 from .iteration import for_each
 from .joining import concatenate
 from .pointwise import differentiated
-from .products import matrix_product
+from .products import exact_product
 
 F = TypeVar("F", bound=Callable[..., Value | tuple[Value, ...]])
 _BLOCK = 32
@@ -162,7 +162,7 @@ def _eliminate(a: Value) -> tuple[Value, Value, Value]:
         a, is_right = _placed(pick(a, moved, axis), panel, 0, start), iota(size=a.shape[-1]) >= start + width
         strip = _substitute(with_unit_diagonal(rows_of(panel, start, width)), rows_of(a, start, width))
         a = _placed(a, where(is_right, strip, rows_of(a, start, width)), start, 0)
-        a = where(is_right & (row_numbers(a) >= start + width), a - matrix_product(panel, strip), a)
+        a = where(is_right & (row_numbers(a) >= start + width), a - exact_product(panel, strip), a)
         return [a, pivots, pick(order, moved, axis)]
 
     a, pivots, order = (
@@ -186,12 +186,12 @@ def _lu_backward(g: Value, out: Value) -> Value:
     lower_t, upper = transposed(with_unit_diagonal(lower_part(square))), upper_part(square)
     if columns != size:
         rest = [solve_upper(lower_t, columns_of(g, size, columns - size))]
-        inner -= lower_part(matrix_product(rest[0], transposed(columns_of(out, size, columns - size))), -1)
+        inner -= lower_part(exact_product(rest[0], transposed(columns_of(out, size, columns - size))), -1)
     elif rows != size:
         rest = [transposed(solve_upper(upper, transposed(rows_of(g, size, rows - size))))]
-        inner -= upper_part(matrix_product(transposed(rows_of(out, size, rows - size)), rest[0]))
-    middle = lower_part(matrix_product(lower_t, lower_part(inner, -1)), -1)
-    middle += upper_part(matrix_product(upper_part(inner), transposed(upper)))
+        inner -= upper_part(exact_product(transposed(rows_of(out, size, rows - size)), rest[0]))
+    middle = lower_part(exact_product(lower_t, lower_part(inner, -1)), -1)
+    middle += upper_part(exact_product(upper_part(inner), transposed(upper)))
     first = transposed(solve_upper(upper, transposed(solve_upper(lower_t, middle))))
     return concatenate([first, *rest], matrix_axes(out)[columns != size])
 
@@ -215,7 +215,7 @@ def _substitute(lower: Value, b: Value) -> Value:
 
 
 @differentiated(
-    lambda g, x, out: lower_part(-matrix_product(solve_upper(transposed(x), g), transposed(out))),
+    lambda g, x, out: lower_part(-exact_product(solve_upper(transposed(x), g), transposed(out))),
     lambda g, x: solve_upper(transposed(x), g),
 )
 # In an upper triangle LAPACK's general solver finds nothing to eliminate, and only substitutes.
@@ -229,7 +229,7 @@ def solve_lower(lower: Value, b: Value) -> Value:
 
     def step(block: Size, x: Value, lower: Value, b: Value) -> list[Value]:
         strip, start = rows_of(lower, block * width, width), block * width
-        rest = rows_of(b, start, width) - matrix_product(strip, x)
+        rest = rows_of(b, start, width) - exact_product(strip, x)
         return [_placed(x, _substitute(columns_of(strip, start, width), rest), start, 0)]
 
     given = [_with_identity(lower_part(lower), count * width), b := enlarged(b, count * width, b.shape[-1])]
@@ -245,7 +245,7 @@ def solve_upper(upper: Value, b: Value) -> Value:
 @composite("cholesky_backward")
 def _cholesky_backward(g: Value, out: Value) -> Value:
     """Murray, "Differentiation of the Cholesky decomposition" (2016), for a symmetric operand."""
-    inner, above = matrix_product(transposed(out), g), diagonal_numbers(out)
+    inner, above = exact_product(transposed(out), g), diagonal_numbers(out)
     symmetric = where(above <= 0, inner, transposed(inner)) * 0.5
     return solve_upper(transposed(out), transposed(solve_upper(transposed(out), symmetric)))
 
@@ -274,7 +274,7 @@ def cholesky(a: Value) -> Value:
 
     def step(block: Size, lower: Value, a: Value) -> list[Value]:
         start = block * width
-        panel = columns_of(a, start, width) - matrix_product(lower, transposed(rows_of(lower, start, width)))
+        panel = columns_of(a, start, width) - exact_product(lower, transposed(rows_of(lower, start, width)))
         return [_placed(lower, _factor_columns(panel, start), 0, start)]
 
     a = _with_identity(a, count * width)
@@ -283,7 +283,7 @@ def cholesky(a: Value) -> Value:
 
 def _reflect(x: Value, normal: Value) -> Value:
     """The normal is a column of length √2."""
-    return x - normal * matrix_product(transposed(normal), x)
+    return x - normal * exact_product(transposed(normal), x)
 
 
 def _reflections(a: Value) -> Sequence[Value]:

@@ -41,7 +41,7 @@ from .gathering import pick
 from .iteration import anywhere, for_each
 from .joining import cat, concatenate
 from .pointwise import differentiated
-from .products import matmul, matrix_product, same_dtype
+from .products import exact_product, matmul, same_dtype
 from .promotion import working
 from .registry import op, with_common_keywords
 from .writes import copy_
@@ -188,7 +188,7 @@ def _eliminated(a: Value, b: Value) -> tuple[Value, Value]:
 
 def _solve_backward(g: Value, x: Value, out: Value) -> tuple[Value, Value]:
     solved = _solve(transposed(x), g, False)[0]
-    return -matrix_product(solved, transposed(out)), solved
+    return -exact_product(solved, transposed(out)), solved
 
 
 def _solve(a: Value, b: Value, is_checked: bool) -> tuple[Value, Value]:
@@ -235,7 +235,7 @@ def _inverse(a: Value, is_checked: bool = True) -> tuple[Value, Value]:
 
 
 def _inverse_backward(g: Value, out: Value) -> Value:
-    return -matrix_product(transposed(out), matrix_product(g, transposed(out)))
+    return -exact_product(transposed(out), exact_product(g, transposed(out)))
 
 
 @autocasting(SINGLE_ON_CPU)
@@ -269,9 +269,7 @@ def require_regular(terms: Value) -> None:
 def _cofactors_backward(g: Value, x: Value, out: Value) -> Value:
     inverse = transposed(_inverse(x)[0])
     require_regular(absolute(x * inverse))
-    return (g * out).sum(matrix_axes(g)) * inverse - matrix_product(
-        out, matrix_product(transposed(g), inverse)
-    )
+    return (g * out).sum(matrix_axes(g)) * inverse - exact_product(out, exact_product(transposed(g), inverse))
 
 
 @differentiated(_cofactors_backward)
@@ -379,15 +377,15 @@ def _matrix_exp(a: Value) -> Value:
     halvings = where((norm > reach) & (norm < math.inf), floor(log(norm / reach) / math.log(2)) + 1, 0)
     powers = [identity(int(a.shape[-1]), int(a.shape[-1]), a.dtype), a * apply("pow", 0.5, halvings)]
     for _ in range(3):
-        powers.append(matrix_product(powers[-1], powers[1]))
+        powers.append(exact_product(powers[-1], powers[1]))
     parts = (
         sum((powers[k] / math.factorial(4 * j + k) for k in range(4)), full(0, a.dtype))
         for j in range(4, -1, -1)
     )
-    series = reduce(lambda total, part: matrix_product(total, powers[4]) + part, parts)
+    series = reduce(lambda total, part: exact_product(total, powers[4]) + part, parts)
 
     def square(_: Size, x: Value, left: Value) -> list[Value]:
-        return [where(left > 0, matrix_product(x, x), x), left - 1]
+        return [where(left > 0, exact_product(x, x), x), left - 1]
 
     return for_each(_MOST_HALVINGS, square, series, halvings, holds=lambda _, left: anywhere(left > 0))[0]
 
@@ -421,7 +419,7 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
 
     def reflect(number: Size, q: Value, normals: Value, tau: Value) -> list[Value]:
         normal, factor = (columns_of(x, count - 1 - number) for x in (normals, tau))
-        return [q - factor * normal * matrix_product(transposed(normal), q)]
+        return [q - factor * normal * exact_product(transposed(normal), q)]
 
     given = [with_unit_diagonal(lower_part(a)), read(tau).reshape((*a.shape[:-2], 1, count))]
     first = identity(A.shape[-2], A.shape[-1], a.dtype).expand(a.shape)

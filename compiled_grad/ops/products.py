@@ -8,12 +8,14 @@ from typing import Any
 from ..core.autocast import HALF, WIDEST_ON_GPU, Autocast, halved, to_half, to_widest, untouched
 from ..core.quantized import quantized
 from ..core.tensor import Tensor, any_state, read, wrap
+from ..ir.eager.composite import composite
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
 from ..ir.sizes import is_always_one, product
 from ..ir.types import broadcast_shapes, int64
+from ..runtime.precision import allows_tf32
 from .arguments import axes_of, integer
 from .creation import as_tensor
 from .pointwise import install_operator
@@ -40,6 +42,14 @@ def matrix_product(x: Value, y: Value) -> Value:
     else:
         x, y, axis = x.reshape((*x_batch, rows, depth, 1)), y.reshape((*y_batch, 1, depth, columns)), rank + 1
     return contract(x, y, axes=(axis,)).reshape((*batch, rows, columns))
+
+
+def exact_product(x: Value, y: Value) -> Value:
+    """For linear algebra, which TF32 would spoil. `with_precision` rounds no graph with such a call."""
+    if not allows_tf32():
+        return matrix_product(x, y)
+    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    return composite("exact_product")(matrix_product)(*(z.expand(batch + z.shape[-2:]) for z in (x, y)))
 
 
 @op(autocast=HALF, yields=True)

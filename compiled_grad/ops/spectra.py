@@ -37,7 +37,7 @@ from .gathering import pick
 from .iteration import anywhere, for_each
 from .joining import concatenate
 from .pointwise import differentiated
-from .products import matrix_product
+from .products import exact_product
 
 _SWEEPS = 60  # about ten are usual
 _LARGE = math.e - 2  # no simple vector has elements in this ratio, so rounding does not decide what is large
@@ -142,10 +142,10 @@ def _off_diagonal(g: Value, numerator: Value | int, denominator: Value) -> Value
 def _eigh_backward(g: Value, out: Value) -> Value:
     size = out.shape[-1]
     values, vectors = rows_of(out, size), rows_of(out, 0, size)
-    turn = matrix_product(transposed(vectors), rows_of(g, 0, size))
+    turn = exact_product(transposed(vectors), rows_of(g, 0, size))
     inner = _off_diagonal((turn - transposed(turn)) * 0.5, 1, values - transposed(values))
     inner = where(eq(diagonal_numbers(inner), 0), rows_of(g, size), inner)
-    return matrix_product(vectors, matrix_product(inner, transposed(vectors)))
+    return exact_product(vectors, exact_product(inner, transposed(vectors)))
 
 
 @differentiated(_eigh_backward)
@@ -198,16 +198,16 @@ def _unpacked(x: Value) -> tuple[Value, Value, Value]:
 def _svd_backward(g: Value, out: Value) -> Value:
     """Townsend, "Differentiating the singular value decomposition" (2016)."""
     (left, values, right), (g_left, g_values, g_right) = _unpacked(out), _unpacked(g)
-    turns = matrix_product(transposed(left), g_left), matrix_product(transposed(right), g_right)
+    turns = exact_product(transposed(left), g_left), exact_product(transposed(right), g_right)
     others = transposed(values)
     first, second = (
         _off_diagonal(turn - transposed(turn), weight, (values - others) * (values + others))
         for turn, weight in zip(turns, (values, others))
     )
-    result = matrix_product(left, where(eq(diagonal_numbers(first), 0), g_values, first + second))
+    result = exact_product(left, where(eq(diagonal_numbers(first), 0), g_values, first + second))
     if left.shape != right.shape:
-        result += scale(g_left - matrix_product(left, turns[0]), 1 / values)
-    return matrix_product(result, transposed(right))
+        result += scale(g_left - exact_product(left, turns[0]), 1 / values)
+    return exact_product(result, transposed(right))
 
 
 @differentiated(_svd_backward)
@@ -234,31 +234,31 @@ def completed(basis: Value) -> Value:
         return basis
     rest = columns_of(householder(basis.with_step(None), width=rows)[0], size, rows - size)
     if basis.step:
-        rest = transposed(rest - matrix_product(basis, matrix_product(transposed(basis), rest)))
-        rest = transposed(solve_lower(cholesky(matrix_product(rest, transposed(rest))), rest))
+        rest = transposed(rest - exact_product(basis, exact_product(transposed(basis), rest)))
+        rest = transposed(solve_lower(cholesky(exact_product(rest, transposed(rest))), rest))
     return concatenate([basis, rest], matrix_axes(basis)[1])
 
 
 def _pinv_backward(g: Value, x: Value, out: Value) -> Value:
     """Golub and Pereyra (1973), for a constant rank. Unlike the vectors' own, it allows equal values."""
     out_t, g_t = transposed(out), transposed(g)
-    beyond_columns, beyond_rows = matrix_product(g_t, matrix_product(out, out_t)), matrix_product(out, g_t)
-    beyond_rows = matrix_product(out_t, beyond_rows)
-    beyond_columns -= matrix_product(x, matrix_product(out, beyond_columns))
-    beyond_rows -= matrix_product(matrix_product(beyond_rows, out), x)
-    return beyond_columns + beyond_rows - matrix_product(matrix_product(out_t, g), out_t)
+    beyond_columns, beyond_rows = exact_product(g_t, exact_product(out, out_t)), exact_product(out, g_t)
+    beyond_rows = exact_product(out_t, beyond_rows)
+    beyond_columns -= exact_product(x, exact_product(out, beyond_columns))
+    beyond_rows -= exact_product(exact_product(beyond_rows, out), x)
+    return beyond_columns + beyond_rows - exact_product(exact_product(out_t, g), out_t)
 
 
 def pseudoinverse(a: Value, left: Value, values: Value, right: Value, is_kept: Value) -> Value:
     """Given its factors, and which of the values count."""
     left, values, right = (x.with_step(None) for x in (left, values, right))
-    result = matrix_product(right * where(is_kept, 1 / values, 0), transposed(left))
+    result = exact_product(right * where(is_kept, 1 / values, 0), transposed(left))
     return with_derivative("pinv", result, [a], _pinv_backward)
 
 
 def least_squares(a: Value, b: Value, left: Value, values: Value, right: Value, is_kept: Value) -> Value:
     """The factors are applied one by one. With their product, the residual would grow with the condition."""
-    along = matrix_product(transposed(left), b.with_step(None))
-    result = matrix_product(right, where(transposed(is_kept), along / transposed(values), 0))
-    same = matrix_product(pseudoinverse(a, left, values, right, is_kept), b)
+    along = exact_product(transposed(left), b.with_step(None))
+    result = exact_product(right, where(transposed(is_kept), along / transposed(values), 0))
+    same = exact_product(pseudoinverse(a, left, values, right, is_kept), b)
     return with_derivative("lstsq", result, [same], lambda g: g)

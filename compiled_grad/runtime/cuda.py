@@ -12,25 +12,37 @@ OLDEST = 8, 0  # the compute capability that our PTX is for
 _API_VERSION = 12000
 _CAPABILITY = 75, 76  # the attributes that hold its two numbers
 _RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", "PMI_RANK")
-_context = ctypes.c_void_p()
+_context, _gpu = ctypes.c_void_p(), ctypes.c_int()
 
 
 def choose_gpu() -> int:
     """The number of this process's GPU. The ranks on a machine take its visible ones in turn."""
     _call("cuInit", 0)
-    count, gpu, major, minor = (ctypes.c_int() for _ in range(4))
+    count = ctypes.c_int()
     _call("cuDeviceGetCount", ctypes.byref(count))
     number = next((int(os.environ[name]) for name in _RANKS if name in os.environ), 0) % max(count.value, 1)
-    _call("cuDeviceGet", ctypes.byref(gpu), number)
-    for part, attribute in zip((major, minor), _CAPABILITY):
-        _call("cuDeviceGetAttribute", ctypes.byref(part), attribute, gpu)
-    if (major.value, minor.value) < OLDEST:
+    _call("cuDeviceGet", ctypes.byref(_gpu), number)
+    if (found := capability()) < OLDEST:
         raise RuntimeError(
-            f"this GPU has compute capability {major.value}.{minor.value}, and the code needs "
+            f"this GPU has compute capability {found[0]}.{found[1]}, and the code needs "
             f"{OLDEST[0]}.{OLDEST[1]} or later"
         )
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(_context), gpu)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(_context), _gpu)
     return number
+
+
+def capability() -> tuple[int, int]:
+    """Of the chosen GPU."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    for part, attribute in zip((major, minor), _CAPABILITY):
+        _call("cuDeviceGetAttribute", ctypes.byref(part), attribute, _gpu)
+    return major.value, minor.value
+
+
+def gpu_name() -> str:
+    text = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", text, len(text), _gpu)
+    return text.value.decode()
 
 
 def bind_thread() -> None:

@@ -182,10 +182,11 @@ class Memory:
 
     def scratch(self, count: int) -> Any:
         """Memory for temporaries, which all of a thread's calls share. It is replaced when it must grow."""
-        if getattr(self._scratch, "count", -1) < count:
-            self._scratch.buffer, self._scratch.count = None, -1
-            self._scratch.buffer, self._scratch.count = self.allocate_bytes(padded_size(count)), count
-        return self._scratch.buffer
+        mine = self._scratch  # which a GPU's `empty_cache` replaces
+        if getattr(mine, "count", -1) < count:
+            mine.buffer, mine.count = None, -1
+            mine.buffer, mine.count = self.allocate_bytes(padded_size(count)), count
+        return mine.buffer
 
 
 class GpuMemory(Memory):
@@ -212,6 +213,7 @@ class GpuMemory(Memory):
         self.queue.synchronize()
         self.queue.drop_staging()
         self._pool.clear()
+        self._scratch = threading.local()
 
     def allocate_bytes(self, count: int) -> Any:
         return self._allocate(*_ON_DEVICE, count)

@@ -68,7 +68,7 @@ def export_backend(name: str) -> Backend:
 
 
 def with_precision(config: Backend, graph: Graph) -> Backend:
-    """TF32 if the user asks for it. The products inside a factorization must stay exact, as PyTorch's do."""
+    """TF32 if the user asks for it. The products of linear algebra and FFTs stay exact, as in PyTorch."""
     if not config.machine.tensor_cores or not precision.allows_tf32():
         return config
     calls = (x for x in graph.all_nodes() if x.op == "call" and not x.attrs["name"].startswith("attention"))

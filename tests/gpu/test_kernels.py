@@ -11,6 +11,7 @@ import compiled_grad as cg
 from compiled_grad.passes.emit import emit, shared_products, slabs, workgroups
 from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.target import GPU
+from compiled_grad.runtime.targets import backend, with_precision
 
 on_gpus = pytest.mark.parametrize("target", ["vulkan", "cuda"], indirect=True)
 briefly_on_gpus = pytest.mark.parametrize(
@@ -87,6 +88,20 @@ def test_tf32_is_used_only_while_it_is_asked_for(stand_in, monkeypatch):
         cg.compile(cg.set_float32_matmul_precision)("highest")
     monkeypatch.setattr(cg.backends.cudnn, "allow_tf32", False)
     assert product(x).tolist() == x.tolist()
+
+
+def test_tf32_leaves_the_exponential_exact(stand_in):
+    (x,) = random((2, 5, 5))
+    cg.set_float32_matmul_precision("high")
+    found = cg.compile(cg.vmap(cg.matrix_exp), target="cuda")(cg.tensor(x))
+    np.testing.assert_allclose(array(found), torch.tensor(x).double().matrix_exp(), atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["inv", "eigvalsh", "cholesky", "pinv"])
+def test_tf32_leaves_gradients_of_linear_algebra_exact(name):
+    cg.set_float32_matmul_precision("high")
+    graph = cg.trace(cg.func.grad(lambda x: getattr(cg.linalg, name)(x).sum()), cg.eye(5))
+    assert cg.float32 not in with_precision(backend("cuda"), graph).machine.tensor_cores
 
 
 @briefly_on_gpus

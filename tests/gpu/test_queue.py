@@ -13,6 +13,7 @@ import compiled_grad as cg
 from compiled_grad.passes.emit import emit
 from compiled_grad.passes.pipeline import lower
 from compiled_grad.passes.target import GPU
+from compiled_grad.runtime.device import memory
 from compiled_grad.runtime.queue import Queue
 
 on_gpus = pytest.mark.parametrize("target", ["vulkan", "cuda"], indirect=True)
@@ -105,6 +106,22 @@ def test_a_slice_of_a_result_does_not_pass_through_the_host(target, monkeypatch)
         patch.delattr(Queue, "download")
         found = [double(row) for row in rows]
     assert [x.tolist() for x in found] == [[0, 4], [8, 12], [16, 20]]
+
+
+def test_empty_cache_frees_the_temporaries_too(stand_in):
+    x, square = cg.ones(5, 5, device="cuda"), cg.compile(lambda x: x @ x @ x)
+    square(x)
+    before = memory("cuda").scratch(0)
+    cg.cuda.empty_cache()
+    assert square(x).tolist() == [[25] * 5] * 5
+    assert memory("cuda").scratch(0) is not before
+
+
+def test_the_gpu_is_described(stand_in):
+    assert cg.cuda.get_device_name(0) == "an interpreter of PTX"
+    assert cg.cuda.get_device_capability() == (8, 0)
+    with pytest.raises(cg.Error, match="not a CUDA device"):
+        cg.cuda.get_device_name("cpu")
 
 
 def test_the_host_never_waits_for_a_fence_that_queued_work_follows():
