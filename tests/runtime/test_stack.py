@@ -1,12 +1,15 @@
 """Kernels keep tiles on the stack. Each test has a process of its own, since an overflow would end it."""
 
 import os
+import platform
 import subprocess
 import sys
 
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stacks are sized differently elsewhere")
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="stacks cannot be so small elsewhere"
+)
 
 START = """
 import sys, threading
