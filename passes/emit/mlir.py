@@ -76,22 +76,17 @@ class Writer:
     def when(self, condition: Register) -> contextlib.AbstractContextManager[None]:
         return self.block(f"scf.if {condition.name}")
 
-    def branch(self, condition: Register, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
-        with self.when(condition):
-            then()
-        with self.block("else"):
-            otherwise()
-
-    def either(
+    def branch(
         self,
         condition: Register,
-        like: Sequence[Register],
-        then: Callable[[], Sequence[Register]],
-        otherwise: Callable[[], Sequence[Register]],
+        then: Callable[[], Sequence[Register] | None],
+        otherwise: Callable[[], Sequence[Register] | None],
+        like: Sequence[Register] = (),
     ) -> list[Register]:
-        """A branch whose arms give values of the same types as `like`."""
-        result, types = self.fresh(), ", ".join(x.type for x in like)
-        header = f"{result}:{len(like)} = " * bool(like) + f"scf.if {condition.name} -> ({types})"
+        """If its arms give values, `like` has their types."""
+        header, result, types = f"scf.if {condition.name}", self.fresh(), ", ".join(x.type for x in like)
+        if like:
+            header = f"{result}:{len(like)} = {header} -> ({types})"
         for start, arm in (header, then), ("else", otherwise):
             with self.block(start):
                 if yielded := arm():

@@ -68,7 +68,7 @@ class Frame(Vectors):
         if not (is_large and self.is_whole is None and self.may_stick_out(index)):
             return body(self) or ()
         whole, last = (replace(self, is_whole=is_whole) for is_whole in (True, False))
-        return self.writer.either(self.fits(index), like, lambda: body(whole) or (), lambda: body(last) or ())
+        return self.writer.branch(self.fits(index), lambda: body(whole), lambda: body(last), like)
 
 
 class Point:

@@ -44,9 +44,8 @@ class Vectors:
     def lane_numbers(self, dtype: DType, stride: Size) -> Register:
         numbers = Register(self.writer, "", dtype, self.lanes)
         name = self.writer.pure(f"arith.constant dense<{list(range(self.lanes))}> : {numbers.type}")
-        return numbers.named(name) * (
-            self.repeated(stride, dtype) if isinstance(stride, Symbolic) else stride
-        )
+        step = self.repeated(stride, dtype) if isinstance(stride, Symbolic) else stride
+        return numbers.named(name) * step
 
     def repeated(self, size: Size, dtype: DType = int32) -> Register:
         """In every lane."""
