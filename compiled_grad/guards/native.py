@@ -154,7 +154,9 @@ def hidden_state(item: Any) -> Hidden | None:
     if (array := elements(item)) is not None:
         return Hidden((array.shape, array.dtype), array.tobytes())
     if kind is types.GeneratorType:
-        return Hidden(item.gi_frame and item.gi_frame.f_lasti)
+        # Its frame lies within it. From Python 3.15, a loop over a list keeps only a bare index there.
+        place = item.gi_frame and item.gi_frame.f_lasti
+        return Hidden(place, ctypes.string_at(id(item), item.__sizeof__())[kind.__basicsize__ :])
     if kind is queue.SimpleQueue:
         return Hidden(item.qsize())
     if hasattr(kind, "__next__"):  # few of them tell where they are, so we look

@@ -345,6 +345,12 @@ def forever(items):
         yield from items
 
 
+def ones(items):
+    """From its second item on, nothing in it changes but the place in its list."""
+    for one in [1 for _ in items]:  # noqa: UP028
+        yield one
+
+
 class Countdown:
     def __init__(self):
         self.left = 9
@@ -360,7 +366,7 @@ class Countdown:
 @pytest.mark.parametrize(
     "make",
     [
-        *(itertools.cycle, itertools.chain, forever, enumerate, reversed, zip),
+        *(itertools.cycle, itertools.chain, forever, ones, enumerate, reversed, zip),
         *(lambda x: itertools.islice(x, 9), lambda x: map(abs, x), lambda x: itertools.tee(x)[0]),
         lambda x: open(__file__),  # noqa: SIM115
     ],
