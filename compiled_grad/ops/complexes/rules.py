@@ -9,6 +9,7 @@ from .. import (  # noqa: F401 - they register the ops that are named here
     blas,
     comparison,
     counting,
+    lapack,
     legacy,
     linalg,
     math,
