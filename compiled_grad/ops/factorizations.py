@@ -103,10 +103,10 @@ def enlarged(x: Value, rows: Size, columns: Size) -> Value:
     """With zeros below it and to its right."""
     if (rows, columns) == x.shape[-2:]:
         return x
-    return _placed(full(0, x.dtype, (*x.shape[:-2], rows, columns)), x, 0, 0)
+    return placed(full(0, x.dtype, (*x.shape[:-2], rows, columns)), x, 0, 0)
 
 
-def _placed(x: Value, block: Value, row: Size, column: Size) -> Value:
+def placed(x: Value, block: Value, row: Size, column: Size) -> Value:
     result, (rows, columns) = Variable.holding(copy(x)), matrix_axes(x)
     result.write(
         result.whole.slice(rows, row, block.shape[-2]).slice(columns, column, block.shape[-1]), block
@@ -159,9 +159,9 @@ def _eliminate(a: Value) -> tuple[Value, Value, Value]:
     def step(block: Size, a: Value, pivots: Value, order: Value) -> list[Value]:
         start = block * width
         panel, pivots, moved = _eliminate_columns(columns_of(a, start, width), pivots, start, width)
-        a, is_right = _placed(pick(a, moved, axis), panel, 0, start), iota(size=a.shape[-1]) >= start + width
+        a, is_right = placed(pick(a, moved, axis), panel, 0, start), iota(size=a.shape[-1]) >= start + width
         strip = _substitute(with_unit_diagonal(rows_of(panel, start, width)), rows_of(a, start, width))
-        a = _placed(a, where(is_right, strip, rows_of(a, start, width)), start, 0)
+        a = placed(a, where(is_right, strip, rows_of(a, start, width)), start, 0)
         a = where(is_right & (row_numbers(a) >= start + width), a - matrix_product(panel, strip), a)
         return [a, pivots, pick(order, moved, axis)]
 
@@ -230,7 +230,7 @@ def solve_lower(lower: Value, b: Value) -> Value:
     def step(block: Size, x: Value, lower: Value, b: Value) -> list[Value]:
         strip, start = rows_of(lower, block * width, width), block * width
         rest = rows_of(b, start, width) - matrix_product(strip, x)
-        return [_placed(x, _substitute(columns_of(strip, start, width), rest), start, 0)]
+        return [placed(x, _substitute(columns_of(strip, start, width), rest), start, 0)]
 
     given = [_with_identity(lower_part(lower), count * width), b := enlarged(b, count * width, b.shape[-1])]
     return rows_of(for_each(count, step, full(0, b.dtype, b.shape), given=given)[0], 0, size)
@@ -275,7 +275,7 @@ def cholesky(a: Value) -> Value:
     def step(block: Size, lower: Value, a: Value) -> list[Value]:
         start = block * width
         panel = columns_of(a, start, width) - matrix_product(lower, transposed(rows_of(lower, start, width)))
-        return [_placed(lower, _factor_columns(panel, start), 0, start)]
+        return [placed(lower, _factor_columns(panel, start), 0, start)]
 
     a = _with_identity(a, count * width)
     return corner(for_each(count, step, full(0, a.dtype, a.shape), given=[a])[0], size, size)
@@ -302,7 +302,7 @@ def _reflections(a: Value) -> Sequence[Value]:
         restore = eq(numbers, k) & ~amax((numbers > k) & ne(column, 0), axes=(rows,))
         return [
             negated_where(restore, _reflect(a, normal)),
-            _placed(normals, normal, 0, k),
+            placed(normals, normal, 0, k),
             restores | restore,
         ]
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..core.conjugates import is_unresolved, stand_in_for_view
 from ..core.tensor import Tensor, any_state, paired, read, tensor_of, wrap
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
@@ -126,21 +127,35 @@ def polar(abs: Tensor, angle: Tensor) -> Tensor:
 
 
 @takes_complex
-@op("conj_physical", inplace=True)
-def conj(input: Tensor) -> Tensor:
+@op(inplace=True)
+def conj_physical(input: Tensor) -> Tensor:
     """The conjugates, as a copy. Of a real tensor, that is itself."""
     if isinstance(input, Masked):
-        return input.like(conj(input.whole))
+        return input.like(conj_physical(input.whole))
     return joined(input.real, -input.imag) if input.dtype.is_complex else input
 
 
-del Tensor.conj_  # type: ignore[attr-defined]  # PyTorch has only `conj_physical_`
+@takes_complex
+@op()
+def conj(input: Tensor) -> Tensor:
+    """The conjugates. Where a write would show that they are no view, the program is refused."""
+    result = conj_physical(input)
+    if result is not input and not isinstance(input, Masked):
+        stand_in_for_view(any_state(result), any_state(input))
+    return result
 
 
 @takes_complex
-@op("resolve_neg")
+@op()
 def resolve_conj(input: Tensor) -> Tensor:
-    """The tensor itself: no conjugate or negation is ever left for later."""
+    """A copy of what `conj` gave, which may be written. Any other tensor is returned as it is."""
+    return input.clone() if not isinstance(input, Masked) and is_unresolved(any_state(input)) else input
+
+
+@takes_complex
+@op()
+def resolve_neg(input: Tensor) -> Tensor:
+    """The tensor itself: no negation is ever left for later."""
     return input
 
 

@@ -100,6 +100,8 @@ def _evict(scope: LoopScope) -> None:
                 "a loop's backward cannot write to a tensor that its forward used", (location, "written here")
             )
         outer[node].evict(region, location)
+    for storage in scope.storages:
+        storage.require_usable()  # a conjugate of what the loop writes is not
 
 
 class LoopStep(Step):

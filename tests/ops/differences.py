@@ -259,7 +259,6 @@ DIFFERENCES = [
     Difference(
         Relaxed.STRIDES, "angle", "The result lies as its operand does.", lambda case: case.dtype.is_complex
     ),
-    Difference(Relaxed.UNCOMPILED, "linalg.eig linalg.eigvals", "Only LAPACK computes these."),
     Difference(
         Relaxed.STRIDES,
         " ".join(

@@ -55,6 +55,9 @@ class Parts:
         """Unlike a sum, it keeps the sign of a zero, which says on which side of a cut a number lies."""
         return Parts(self.real + term, self.imag)
 
+    def conj(self) -> Parts:
+        return Parts(self.real, -self.imag)
+
     def times_i(self) -> Parts:
         return Parts(-self.imag, self.real)
 

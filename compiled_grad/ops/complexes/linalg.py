@@ -185,7 +185,7 @@ def _slogdet(A: Tensor) -> linalg.SignedLog:
 
 @takes_complex
 def eig(A: Tensor) -> spectra.Eig:
-    """The complex eigenvalues and eigenvectors of any square matrix. It cannot be compiled."""
+    """The complex eigenvalues and eigenvectors of any square matrix."""
     linalg.matrices(A.real, "eig")
     return spectra.eig(A, _solve)
 

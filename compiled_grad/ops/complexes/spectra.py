@@ -6,18 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.tensor import Tensor, any_state, paired, read, wrap
-from ...ir.context import context
 from ...ir.eager.checks import require_none
 from ...ir.eager.value import Value, full
-from ...ir.errors import UnsupportedError
 from ...ir.primitives.elementwise import absolute, eq, rem, scale, sqrt, where
 from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import amax, amin
 from ...ir.sizes import Size
 from ...ir.types import Array, bool_, int64
 from .. import decompositions, linalg
-from ..creation import eye, tensor
-from ..exchange import array_of
+from ..creation import eye
 from ..factorizations import matrix_axes, row_numbers, with_lapack
 from ..floats import negated_where
 from ..gathering import pick
@@ -25,6 +22,7 @@ from ..iteration import for_each
 from ..joining import cat
 from ..linalg import matrices
 from ..pairs import joined
+from . import schur
 from .blocks import (
     as_blocks,
     from_blocks,
@@ -35,9 +33,11 @@ from .blocks import (
 )
 from .factorizations import qr
 
+_SLANT = 0.0137  # of the order of eigenvalues, so that rounding does not decide between equal real parts
+
 
 class Eig(NamedTuple):
-    """Eigenvalues in no order, and a column for each."""
+    """Eigenvalues, and a column for each."""
 
     eigenvalues: Tensor
     eigenvectors: Tensor
@@ -200,6 +200,31 @@ def completed(basis: Tensor) -> Tensor:
     return cat([basis, rest], -1)
 
 
+def _lapack_eig(real: Array, imag: Array) -> tuple[Array, Array]:
+    values, vectors = np.linalg.eig(real + 1j * imag if imag.any() else real)
+    packed = np.concatenate([vectors, values[..., None, :]], -2)
+    return packed.real, packed.imag
+
+
+def _in_pairs(values: Tensor) -> Tensor:
+    """The row of a real matrix's eigenvalues, with each exactly real, or the conjugate of another."""
+    nearest = (values.mT - values.conj()).abs().argmin(-2, keepdim=True)
+    is_mutual = nearest.gather(-1, nearest) == wrap(iota(size=values.shape[-1]))
+    return (values * 0.5 + values.gather(-1, nearest).conj() * 0.5).where(is_mutual, values)
+
+
+def _eigenpairs(A: Tensor) -> Tensor:
+    """Unit vectors above a row of their values, in an order that is the same on every target."""
+    real = matrices(A.real, "eig")
+    imag = read(A.imag) if A.is_complex() else full(0, real.dtype, real.shape)
+    packed = joined(*map(wrap, with_lapack(_lapack_eig)(schur.eigenpairs)(real, imag)))
+    vectors, values = packed[..., :-1, :], packed[..., -1:, :]
+    vectors = vectors / vectors.abs().amax(-2, keepdim=True)
+    values = values if A.is_complex() else _in_pairs(values)
+    order = (values.real - values.imag * _SLANT).argsort(-1)
+    return cat([vectors / vectors.norm(dim=-2, keepdim=True), values], -2).take_along_dim(order, -1)
+
+
 def eig(A: Tensor, solve: Callable[[Tensor, Tensor], Tensor]) -> Eig:
     def backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
         vectors, values = out[..., :-1, :], out[..., -1:, :]
@@ -207,16 +232,9 @@ def eig(A: Tensor, solve: Callable[[Tensor, Tensor], Tensor]) -> Eig:
         turns = turns - vectors.mH @ (vectors * turns.diagonal(0, -2, -1).real[..., None, :])
         return solve(vectors.mH, _over_gaps(turns, values, g[..., -1:, :]) @ vectors.mH)
 
-    if context.graph:
-        raise UnsupportedError("eig cannot be compiled or traced", help="use eigh, or call it outside")
+    a = A.to(A.dtype.to_complex())
+    if not A.numel():
+        return Eig(a.sum(-1), a.clone())
     require_none(read(~A.isfinite()), "eig needs a matrix of finite numbers")
-    found, dtype = np.linalg.eig(array_of(A)), A.dtype.to_complex()
-    both = tensor(
-        np.concatenate([found.eigenvectors, found.eigenvalues[..., None, :]], -2), dtype, device=A.device
-    )
-    both = with_rule("eig", both, A.to(dtype), backward)
-    values, vectors = both[..., -1, :].clone(), both[..., :-1, :]
-    if not A.shape[-1]:
-        return Eig(values, vectors.clone())
-    peaks = vectors.take_along_dim(vectors.abs().argmax(-2, keepdim=True), -2)
-    return Eig(values, vectors * (peaks.sgn().conj() * peaks.detach().sgn()))  # LAPACK keeps these real
+    both = with_rule("eig", _eigenpairs(A.detach()), a, backward)
+    return Eig(both[..., -1, :].clone(), both[..., :-1, :] * _phases(both[..., :-1, :]))
