@@ -52,7 +52,7 @@ _CONJUGATES: weakref.WeakKeyDictionary[Storage, _Conjugate] = weakref.WeakKeyDic
 
 
 def stand_in_for_view(copy: State, base: State) -> None:
-    """From now on a write to the base spoils the copy, and one to the copy is refused while the base lives."""
+    """A write to the base will spoil the copy, and one to the copy is refused while the base lives."""
     storage, parent = copy.variable.storage, _CONJUGATES.get(base.variable.storage)
     regions = [(x.storage, x.layout) for x in (parent.bases if parent else ()) if x.storage]
     spoil = partial(_spoil, weakref.ref(storage))

@@ -1,6 +1,7 @@
 """Bunch and Kaufman's LDL factorization of symmetric matrices, in LAPACK's compact form."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from ..core.autocast import SINGLE_ON_CPU, autocasting
@@ -8,27 +9,26 @@ from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.value import Value, full
 from ..ir.errors import ProgramError
-from ..ir.primitives.elementwise import absolute, eq, maximum, minimum, ne, where
+from ..ir.primitives.elementwise import absolute, eq, maximum, ne, where
 from ..ir.primitives.reductions import amax, cumsum
 from ..ir.sizes import Size
-from ..ir.types import int32, int64
+from ..ir.types import int64
 from .diagonals import diagonal_numbers, diagonal_of
 from .extremes import first_equal
 from .factorizations import (
     columns_of,
-    corner,
     enlarged,
-    lower_part,
     matrix_axes,
     row_numbers,
     rows_of,
     swapping,
     transposed,
 )
+from .gate import takes_complex
 from .gathering import pick
-from .iteration import for_each
-from .linalg import as_system, by_columns, first_failure, matrices
+from .linalg import as_system, first_failure, in_columns, matrices
 from .products import same_dtype
+from .stepwise import column_at, in_steps, moved, picked, row_at
 
 _ALPHA = (1 + math.sqrt(17)) / 8  # which bounds the growth of the elements best
 
@@ -60,48 +60,62 @@ def _choose(k: Size, a: Value) -> tuple[Value, Value]:
     return where(moves, rival, full(k, int64)), moves & (pick(line, rival, rows) < _ALPHA * others)
 
 
-def _solve_pair(first: Value, off: Value, second: Value, x: Value, y: Value) -> Value:
-    """The first unknown of `[[first, off], [off, second]]`, scaled so that nothing overflows."""
-    return (second / off * (x / off) - y / off) / (first / off * (second / off) - 1)
+def _solve_pair(first: Tensor, right: Tensor, left: Tensor, second: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The first unknown of `[[first, right], [left, second]]`, scaled so that nothing overflows."""
+    return (second / left * (x / right) - y / left) / (first / right * (second / left) - 1)
 
 
-def _step(k: Size, a: Value, pivots: Value) -> list[Value]:
+def _mirrored(x: Tensor, hermitian: bool) -> Tensor:
+    return x.mH if hermitian else x.mT
+
+
+def _whole(a: Tensor, hermitian: bool) -> Tensor:
+    """The matrix that its lower triangle stands for."""
+    above = wrap(diagonal_numbers(read(a.real)))
+    return a.where(above < 0, _mirrored(a, hermitian).where(above > 0, a.real if hermitian else a))
+
+
+def _step(hermitian: bool, k: Size, a: Tensor, pivots: Tensor) -> list[Tensor]:
     """The matrix is kept whole from row and column `k` on."""
-    (rows, columns), i, j = matrix_axes(a), row_numbers(a), transposed(row_numbers(a))
-    is_done, (pivot, is_pair) = ne(rows_of(pivots, k), 0), _choose(k, a)
-    last = is_pair.cast(int64) + k
+    sizes = read(a.real.abs() + a.imag.abs() if a.is_complex() else a)
+    i, j, (pivot, is_pair) = row_numbers(sizes), transposed(row_numbers(sizes)), _choose(k, sizes)
+    last, has_two = is_pair.cast(int64) + k, wrap(is_pair)
     order = swapping(i, last, pivot)
-    b = where((i >= k) & (j >= k), pick(pick(a, order, rows), transposed(order), columns), a)
-    x, y = columns_of(b, k), columns_of(b, k + 1)
-    first, off, second = rows_of(x, k), rows_of(x, k + 1), rows_of(y, k + 1)
-    u = where(is_pair, _solve_pair(first, off, second, x, y), x / where(eq(first, 0), 1, first))
-    v = _solve_pair(second, off, first, y, x)
-    rest = b - u * transposed(x) - where(is_pair, v * transposed(y), 0)
-    b = where((i > last) & (j >= k), where(j > last, rest, where(eq(j, k), u, v)), b)
-    noted = where((i >= k) & (i <= last), where(is_pair, -1 - pivot, pivot + 1), pivots)
-    return [where(is_done, a, b), where(is_done, pivots, noted)]
+    b = picked(picked(a, order, -2), transposed(order), -1).where(wrap((i >= k) & (j >= k)), a)
+    x, y = column_at(b, k), column_at(b, k + 1)
+    first, below, beside, second = row_at(x, k), row_at(x, k + 1), row_at(y, k), row_at(y, k + 1)
+    u = _solve_pair(first, below, beside, second, x, y).where(has_two, x / first.masked_fill(first == 0, 1))
+    v = _solve_pair(second, beside, below, first, y, x)
+    rest = _whole(
+        b - u * _mirrored(x, hermitian) - (v * _mirrored(y, hermitian)).where(has_two, 0), hermitian
+    )
+    b = rest.where(wrap(j > last), u.where(wrap(eq(j, k)), v)).where(wrap((i > last) & (j >= k)), b)
+    noted = wrap(where(is_pair, -1 - pivot, pivot + 1)).where(wrap((i >= k) & (i <= last)), pivots)
+    is_done = row_at(pivots, k) != 0
+    return [a.where(is_done, b), pivots.where(is_done, noted)]
 
 
+@takes_complex
 @autocasting(SINGLE_ON_CPU)
 def ldl_factor_ex(A: Tensor, *, hermitian: bool = False, check_errors: bool = False) -> LDLEx:
     """Like `ldl_factor`, but a singular matrix is reported and no error."""
-    a = matrices(A, "ldl_factor").with_step(None)
-    size = a.shape[-1]
-    a = enlarged(where(diagonal_numbers(a) <= 0, a, transposed(a)), size + 1, size + 1)
-    a, pivots = for_each(size, _step, a, full(0, int64, (*a.shape[:-1], 1)))
-    factors, pivots = lower_part(corner(a, size, size)), rows_of(pivots, 0, size)
-    is_zero = eq(diagonal_of(factors), 0) & (pivots > 0)
+    size = matrices(A.real, "ldl_factor").shape[-1]
+    a = moved(_whole(A.detach(), hermitian), lambda part: enlarged(part, size + 1, size + 1))
+    a, pivots = in_steps(size, partial(_step, hermitian), a, a.new_zeros(*a.shape[:-1], 1, dtype=int64))
+    factors, pivots = a[..., :-1, :-1].tril(), pivots[..., :-1, 0]
+    is_zero = read(((factors.diagonal(0, -2, -1) == 0) & (pivots > 0))[..., None])
     if check_errors:
         require_none(is_zero, "the matrix is singular, so solving with its factors would divide by zero")
-    vectors = wrap(pivots.cast(int32).reshape(pivots.shape[:-1]), None, a.storage.device)
-    return LDLEx(by_columns(factors), vectors, first_failure(is_zero))
+    return LDLEx(in_columns(factors), pivots.int(), first_failure(is_zero))
 
 
+@takes_complex
 def ldl_factor(A: Tensor, *, hermitian: bool = False) -> LDL:
-    """The factors of a symmetric matrix, for `ldl_solve`. Only its lower triangle is read."""
-    return LDL(*ldl_factor_ex(A, check_errors=True)[:2])
+    """The factors of a symmetric or Hermitian matrix, for `ldl_solve`. Only its lower triangle is read."""
+    return LDL(*ldl_factor_ex(A, hermitian=hermitian, check_errors=True)[:2])
 
 
+@takes_complex
 @autocasting(SINGLE_ON_CPU)
 def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False) -> Tensor:
     """Like `solve`, given the results of `ldl_factor`."""
@@ -110,8 +124,9 @@ def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False)
         raise ProgramError(
             f"factors of shape {tuple(LD.shape)} do not go with pivots that are {read(pivots).type}"
         )
-    factors, b = as_system(matrices(LD, "ldl_solve"), read(B), left=True)
-    (rows, columns), i, size = matrix_axes(b), row_numbers(b), b.shape[-2]
+    square, sides = as_system(matrices(LD.real, "ldl_solve"), read(B.real), left=True)
+    factors, b = LD.expand(square.shape), B.expand(sides.shape)
+    rows, i, size = b.ndim - 2, row_numbers(sides), b.shape[-2]
     steps = read(pivots).cast(int64).reshape((*pivots.shape, 1)).expand((*b.shape[:-1], 1))
     require_none(
         eq(steps, 0) | (absolute(steps) > size),
@@ -120,20 +135,23 @@ def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False)
     is_paired = (steps < 0).cast(int64)
     partner = i + is_paired * (2 * (cumsum(is_paired, axis=rows) & 1) - 1)
     last = maximum(i, partner)
-    lower, swapped = where(i > transposed(last), factors, 0), where(partner < i, last, absolute(steps) - 1)
+    swapped = where(partner < i, last, absolute(steps) - 1)
+    lower, swaps = factors.where(wrap(i > transposed(last)), 0), [wrap(last), wrap(swapped)]
 
-    def swap(k: Size, b: Value, last: Value, swapped: Value) -> Value:
-        return pick(b, swapping(row_numbers(b), rows_of(last, k), rows_of(swapped, k)), rows)
+    def swap(k: Size, b: Tensor, *swaps: Tensor) -> Tensor:
+        return picked(b, swapping(row_numbers(read(b.real)), *(rows_of(read(x), k) for x in swaps)), -2)
 
-    def down(k: Size, b: Value, lower: Value, *swaps: Value) -> list[Value]:
+    def down(k: Size, b: Tensor, lower: Tensor, *swaps: Tensor) -> list[Tensor]:
         b = swap(k, b, *swaps)
-        return [b - columns_of(lower, k) * rows_of(b, k)]
+        return [b - column_at(lower, k) * row_at(b, k)]
 
-    def up(number: Size, b: Value, lower: Value, *swaps: Value) -> list[Value]:
+    def up(number: Size, b: Tensor, upper: Tensor, *swaps: Tensor) -> list[Tensor]:
         k = size - 1 - number
-        return [swap(k, where(eq(row_numbers(b), k), b - (columns_of(lower, k) * b).sum([rows]), b), *swaps)]
+        return [swap(k, (b - row_at(upper, k) @ b).where(wrap(eq(row_numbers(read(b.real)), k)), b), *swaps)]
 
-    (b,) = for_each(size, down, b, given=[lower, last, swapped])
-    own, off = diagonal_of(factors), pick(pick(factors, last, rows), minimum(i, partner), columns)
-    b = where(steps < 0, _solve_pair(own, off, pick(own, partner, rows), b, pick(b, partner, rows)), b / own)
-    return by_columns(for_each(size, up, b, given=[lower, last, swapped])[0], b.storage.device)
+    (b,) = in_steps(size, down, b, given=[lower, *swaps])
+    whole = _whole(factors, hermitian)
+    own, off = moved(whole, diagonal_of), picked(whole, partner, -1)
+    other_off, other, other_b = (picked(x, partner, -2) for x in (off, own, b))
+    b = _solve_pair(own, off, other_off, other, b, other_b).where(wrap(steps < 0), b / own)
+    return in_columns(in_steps(size, up, b, given=[_mirrored(lower, hermitian), *swaps])[0])

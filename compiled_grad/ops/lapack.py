@@ -6,8 +6,9 @@ from ..core.autocast import SINGLE_ON_CPU
 from ..core.tensor import Tensor, wrap
 from ..ir.errors import ProgramError
 from . import decompositions, factorizations, linalg
-from .linalg import QR, by_columns, matrices
+from .linalg import QR, by_columns, in_columns, matrices
 from .registry import op
+from .stepwise import moved
 
 
 class Reflections(NamedTuple):
@@ -70,12 +71,14 @@ def orgqr(input: Tensor, tau: Tensor) -> Tensor:
 
 @op(autocast=SINGLE_ON_CPU)
 def ormqr(input: Tensor, tau: Tensor, other: Tensor, left: bool = True, transpose: bool = False) -> Tensor:
-    """The product of a matrix with the Q of `geqrf`, or with its transpose, on the left or the right."""
-    a = matrices(input, "ormqr", square=False)
+    """The product of a matrix with the Q of `geqrf`, or with its adjoint, on the left or the right."""
+    a = matrices(input.real, "ormqr", square=False)
     size = a.shape[-2]
     if other.ndim != input.ndim or other.shape[:-2] != a.shape[:-2] or tau.shape[-1:] > input.shape[-1:]:
         raise ProgramError(f"shapes {a.shape}, {tuple(tau.shape)} and {tuple(other.shape)} do not fit ormqr")
-    square = factorizations.enlarged(factorizations.columns_of(a, 0, min(input.shape[-2:])), size, size)
-    q = linalg.householder_product(wrap(square), tau)
-    q = q.mT if transpose else q
-    return by_columns(matrices(q @ other if left else other @ q, "ormqr", square=False))
+    square = moved(
+        input[..., : min(input.shape[-2:])], lambda part: factorizations.enlarged(part, size, size)
+    )
+    q = linalg.householder_product(square, tau)
+    q = q.mH if transpose else q
+    return in_columns(q @ other if left else other @ q)

@@ -24,7 +24,6 @@ from .creation import identity
 from .diagonals import diagonal_of
 from .factorizations import (
     columns_of,
-    lower_part,
     matrix_axes,
     row_numbers,
     rows_of,
@@ -39,10 +38,12 @@ from .gate import gated
 from .gathering import pick
 from .iteration import anywhere, for_each
 from .joining import cat, concatenate
+from .pairs import joined
 from .pointwise import differentiated
 from .products import matmul, matrix_product, same_dtype
 from .promotion import working
 from .registry import op, with_common_keywords
+from .stepwise import column_at, in_steps
 from .writes import copy_
 
 _MOST_HALVINGS = 1024
@@ -154,6 +155,11 @@ def by_columns(x: Value, device: str | None = None) -> Tensor:
     """PyTorch's factorizations return their matrices in column-major order."""
     rank = len(x.shape)
     return wrap(x, [*range(rank - 2), rank - 1, rank - 2], device)
+
+
+def in_columns(x: Tensor) -> Tensor:
+    """`by_columns`, of a tensor that may be complex."""
+    return joined(in_columns(x.real), in_columns(x.imag)) if x.is_complex() else by_columns(read(x))
 
 
 def as_system(a: Value, b: Value, left: bool) -> tuple[Value, Value]:
@@ -376,7 +382,7 @@ def matrix_exp(A: Tensor) -> Tensor:
 def householder_product(A: Tensor, tau: Tensor) -> Tensor:
     """The first columns of a product of reflections, whose normals lie below the diagonal of `A`."""
     same_dtype("householder_product", A, tau)
-    a = matrices(A, "householder_product", square=False)
+    a = matrices(A.real, "householder_product", square=False)
     if (
         tau.ndim != A.ndim - 1
         or tau.shape[:-1] != a.shape[:-2]
@@ -385,13 +391,12 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
         raise ProgramError(f"shapes {a.shape} and {tuple(tau.shape)} do not describe reflections")
     count = tau.shape[-1]
 
-    def reflect(number: Size, q: Value, normals: Value, tau: Value) -> list[Value]:
-        normal, factor = (columns_of(x, count - 1 - number) for x in (normals, tau))
-        return [q - factor * normal * matrix_product(transposed(normal), q)]
+    def reflect(number: Size, q: Tensor, normals: Tensor, tau: Tensor) -> list[Tensor]:
+        normal, factor = (column_at(x, count - 1 - number) for x in (normals, tau))
+        return [q - factor * normal * (normal.mH @ q)]
 
-    given = [with_unit_diagonal(lower_part(a)), read(tau).reshape((*a.shape[:-2], 1, count))]
-    first = identity(A.shape[-2], A.shape[-1], a.dtype).expand(a.shape)
-    return by_columns(for_each(count, reflect, first, given=given)[0], a.storage.device)
+    first = wrap(identity(A.shape[-2], A.shape[-1], a.dtype)).to(A.device, A.dtype).expand(A.shape)
+    return in_columns(in_steps(count, reflect, first, given=[A.tril(-1) + first, tau[..., None, :]])[0])
 
 
 @autocasting(SINGLE_ON_CPU)

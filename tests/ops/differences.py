@@ -286,10 +286,7 @@ DIFFERENCES = [
 
 # PyTorch takes complex numbers in these, and this library refuses them.
 WITHOUT_COMPLEX = """
-corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp logspace logsumexp nonzero_static softmax
-F.channel_shuffle F.feature_alpha_dropout F.pixel_shuffle F.pixel_unshuffle F.rms_norm F.silu F.softmin
-F.softsign F.tanhshrink F.triplet_margin_loss F.unfold geqrf ormqr linalg.householder_product
-linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
+log_softmax logcumsumexp softmax F.feature_alpha_dropout F.rms_norm F.softmin F.triplet_margin_loss
 """
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...core.tensor import Tensor
 from ...ops.complexes.products import expanded
-from ...ops.complexes.rules import parts
+from ...ops.complexes.rules import on_each_part, parts
 from ...ops.gate import on_complex, on_reals, takes_complex
 from ...ops.pairs import joined
 from ...ops.products import same_dtype
@@ -17,6 +17,13 @@ def add_rules(functions: dict[str, Any]) -> None:
         takes_complex(functions[name])
     for name in ("tanh", "sigmoid"):
         on_complex(functions[name])(FUNCTIONS[name])
+    for name in ("unfold", "fold", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"):
+        on_complex(functions[name])(on_each_part(on_reals(functions[name]), ("input",), writes=False))
+    on_complex(functions["softsign"])(lambda input: input / (1 + input.abs()))
+    on_complex(functions["tanhshrink"])(lambda input: input - input.tanh())
+    on_complex(functions["silu"])(
+        lambda input, inplace=False: input.mul_(input.sigmoid()) if inplace else input * input.sigmoid()
+    )
     for rank in (1, 2, 3):
         for name in (f"conv{rank}d", f"conv_transpose{rank}d"):
             on_complex(functions[name])(_convolving(on_reals(functions[name])))

@@ -86,6 +86,8 @@ def _equal(x: Parts, y: Parts) -> Tensor:
 
 
 _binary("mul", operator.mul)
+_binary("logaddexp", formulas.logaddexp)
+rule("ldexp")(lambda input, other: input * 2.0**other)
 _binary("eq", _equal)
 _binary("ne", lambda x, y: ~_equal(x, y))
 _binary("logical_and", lambda x, y: ~(x.is_zero() | y.is_zero()))

@@ -125,6 +125,11 @@ def log1p(z: Parts) -> Parts:
     return Parts(where(x.abs() + y.abs() < 0.5, 0.5 * (x * (2 + x) + y * y).log1p(), whole.real), whole.imag)
 
 
+def logaddexp(x: Parts, y: Parts) -> Parts:
+    small, large = choose(x.real < y.real, x, y), choose(x.real < y.real, y, x)
+    return choose(small.real == -math.inf, large, large + log1p(exp(small - large)))
+
+
 def power(z: Parts, exponent: Parts) -> Parts:
     result = exp(exponent * log(z))
     result = choose(z.is_zero() & (exponent.real > 0), z.constant(0), result)

@@ -30,11 +30,12 @@ for _function in (
     "diagonal",
     "multi_dot",
     "vander",
+    "householder_product",
     "tensorinv",
     "tensorsolve",
 ):
     takes_complex(getattr(linalg, _function))
-as_they_are("renorm")
+as_they_are("renorm orgqr ormqr")
 
 
 @on_complex(linalg.solve_ex)

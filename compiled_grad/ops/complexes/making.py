@@ -7,7 +7,7 @@ from typing import Any
 from ...core.tensor import Tensor, paired
 from ...ir.eager.value import Value
 from ...ir.layout import contiguous
-from ...ir.types import DType
+from ...ir.types import DType, complex128
 from .. import promotion
 from ..arguments import shape_of
 from ..creation import linspace, new
@@ -58,6 +58,16 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: DType | None = None, *
         return on_reals(linspace)(start, end, steps, dtype=dtype)  # type: ignore[no-any-return]
     lines = (linspace(*ends, steps, dtype=dtype.part) for ends in zip(parts(start), parts(end)))
     return _new(pair_up(*(stored_value(x, dtype.part) for x in lines)), **options)
+
+
+@rule("logspace")
+def _logspace(
+    start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: DType | None = None, **options: Any
+) -> Tensor:
+    dtype = dtype or promotion.default.dtype.to_complex()
+    if not dtype.is_complex:
+        return on_reals(named("logspace"))(start, end, steps, base, dtype=dtype)  # type: ignore[no-any-return]
+    return _new(stored_value(base ** _linspace(start, end, steps, dtype=complex128), dtype), **options)
 
 
 def _sampler(name: str, draw: Callable[..., Value]) -> None:

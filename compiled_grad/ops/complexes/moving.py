@@ -116,6 +116,9 @@ def _nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return (input != 0).nonzero(as_tuple=as_tuple)
 
 
+rule("nonzero_static")(lambda input, **options: named("nonzero_static")(input != 0, **options))
+
+
 @rule("where")
 def _where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     if input is None and other is None:

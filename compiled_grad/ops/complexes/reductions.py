@@ -8,11 +8,11 @@ from ...ir.types import DType
 from .. import reductions
 from ..arguments import axis_of, shape_of
 from ..joining import cat
-from ..pairs import view_as_complex, view_as_real
+from ..pairs import joined, view_as_complex, view_as_real
 from .rules import as_they_are, partwise, rule
 
 partwise("sum mean cumsum", "input")
-as_they_are("trace count_nonzero var_mean std_mean dist trapezoid cumulative_trapezoid")
+as_they_are("trace count_nonzero var_mean std_mean dist trapezoid cumulative_trapezoid gradient")
 partwise("diff", "input", "prepend", "append")
 
 
@@ -72,3 +72,28 @@ def _cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     while run < len(x):
         x, run = cat([x[:run], x[run:] * x[:-run]]), 2 * run
     return x.movedim(0, dim).reshape(input.shape).clone().contiguous()
+
+
+@rule("logsumexp")
+def _logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    sizes = input.real.detach()
+    peak = sizes.logsumexp(dim, True).nan_to_num(0, 0, 0)
+    total = (input - peak).exp().sum(dim, keepdim)
+    return total.log() + peak.reshape(total.shape)
+
+
+@rule("cov")
+def _cov(input: Tensor, **options: Any) -> Tensor:
+    """Of the covariances between the real and the imaginary parts."""
+    x = input[(None,) * (2 - input.ndim)]
+    both, size = cat([x.real, x.imag]).cov(**options), len(x)
+    return joined(both[:size, :size] + both[size:, size:], both[size:, :size] - both[:size, size:]).squeeze()
+
+
+@rule("corrcoef")
+def _corrcoef(input: Tensor) -> Tensor:
+    covariance = _cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviations = covariance.real.diagonal().sqrt()
+    return view_as_complex(view_as_real(covariance / deviations[:, None] / deviations).clamp(-1, 1))

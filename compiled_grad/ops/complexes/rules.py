@@ -9,6 +9,7 @@ from .. import (  # noqa: F401 - they register the ops that are named here
     blas,
     comparison,
     counting,
+    differences,
     lapack,
     legacy,
     linalg,
@@ -54,10 +55,10 @@ def parts(operand: Any) -> tuple[Any, Any]:
 def partwise(names: str, *operands: str) -> None:
     """For ops that only move, choose or add the elements of these operands: each part goes by itself."""
     for name in names.split():
-        rule(name)(_on_each_part(on_reals(named(name)), operands, name.endswith("_")))
+        rule(name)(on_each_part(on_reals(named(name)), operands, name.endswith("_")))
 
 
-def _on_each_part(compute: Op, operands: tuple[str, ...], writes: bool) -> Op:
+def on_each_part(compute: Op, operands: tuple[str, ...], writes: bool) -> Op:
     signature = inspect.signature(compute)
 
     def apply(*args: Any, **keywords: Any) -> Any:

@@ -1,7 +1,7 @@
 """Eigenvalues of any square matrix, by shifted QR steps in complex arithmetic.
 
-Golub and Van Loan, "Matrix computations", sections 7.4 to 7.6. One plane rotation does all the work, and touches
-only two rows and two columns. A matrix is carried as its two parts, above the product of the rotations.
+Golub and Van Loan, "Matrix computations", sections 7.4 to 7.6. One plane rotation does all the work, and
+touches only two rows and two columns. A matrix is carried as its two parts, above the product of the rotations.
 """
 
 import math
@@ -118,7 +118,7 @@ def _shifts(planes: Planes, is_linked: Value, is_stuck: Value) -> Planes:
 
 
 def _chase(k: Size, real: Value, imag: Value, is_linked: Value, *shifts: Value) -> Planes:
-    """A block's first rotation brings in its shift. The others push the bulge that this makes down and out."""
+    """A block's first rotation brings in its shift. The others push the resulting bulge down and out."""
     planes, goes_on = (real, imag), rows_of(is_linked, k)
     column, axis = where(goes_on, full(k - 1, int64), k), matrix_axes(real)[1]
     x = _taken(planes, lambda part: pick(rows_of(part, k), column, axis))
@@ -140,9 +140,7 @@ def _triangular(planes: Planes) -> Planes:
         swept = for_each(size - 1, _chase, *planes, given=[is_linked, *shifts])
         return [_is_linked(*swept), *swept]
 
-    is_linked, *planes = for_each(
-        _SWEEPS * size, sweep, _is_linked(*planes), *planes, holds=anywhere
-    )
+    is_linked, *planes = for_each(_SWEEPS * size, sweep, _is_linked(*planes), *planes, holds=anywhere)
     require_none(is_linked, "the iteration for eigenvalues did not converge")
     return planes
 
