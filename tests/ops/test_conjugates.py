@@ -67,10 +67,12 @@ def writes_to_copies(z):
     return sum(copies) + z
 
 
-MODES = pytest.mark.parametrize("mode", [lambda f: f, interpreted], ids=["uncompiled", "traced"])
+@pytest.fixture(params=[lambda f: f, cg.compile], ids=["uncompiled", "compiled"])
+def mode(request):
+    with interpreted(passes=False):
+        yield request.param
 
 
-@MODES
 @pytest.mark.parametrize(
     "program",
     [
@@ -88,7 +90,6 @@ def test_what_would_differ_is_refused(program, mode):
     assert lines[caught.value.places[0][0].line - first].endswith("# refused\n")
 
 
-@MODES
 @pytest.mark.parametrize(
     "program", [reads_in_the_write, writes_elsewhere, writes_when_the_base_is_gone, writes_to_copies]
 )
@@ -109,6 +110,7 @@ def test_backward_keeps_what_it_read_before_the_write():
         h.sum()
 
 
+@interpreted(passes=False)
 def test_compiled_calls_and_loops_see_it_too():
     z = cg.tensor(NUMBERS)
     double, total = cg.compile(lambda x: x.mul_(2)), cg.compile(lambda: h.sum())
