@@ -153,7 +153,7 @@ def cumsum(input: Tensor, dim: int, *, out: Any = None, dtype: DType | None = No
 def cumsum(input: Tensor, *, axis: int, out: Any = None, dtype: DType | None = None) -> Tensor: 'The running sum along `dim`.'
 def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, out: Any = None, dx: Any = None, dim: int = -1, axis: int = -1) -> Tensor: 'The running integral along `dim`, by the trapezoid rule.'
 def deg2rad(input: Tensor, *, out: Any = None) -> Tensor: 'Degrees as radians.'
-def det(A: Tensor, *, out: Any = None) -> Tensor: 'The determinant. Its gradient needs the inverse, so at a singular matrix backward raises.'
+def det(A: Tensor, *, out: Any = None) -> Tensor: 'The determinant of each square matrix.'
 def detach(input: Tensor, *, out: Any = None) -> Tensor: 'The same memory, with a new and empty history.'
 def detach_(input: Tensor, *, out: Any = None) -> Tensor: "Drop this tensor's history, and make it a leaf."
 def diag(input: Tensor, diagonal: int = 0, *, out: Any = None) -> Tensor: "A vector as the diagonal of a matrix, or a matrix's diagonal as a vector."

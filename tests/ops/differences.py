@@ -214,7 +214,7 @@ DIFFERENCES = [
     Difference(
         Relaxed.ALIASING,
         "conj H mH",
-        "The conjugate of a complex tensor is a copy, as in NumPy.",
+        "The conjugate of a complex tensor is a copy, and a write that would show it is refused.",
         lambda case: case.dtype.is_complex,
     ),
     Difference(
@@ -240,7 +240,8 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.VALUES,
-        "acos acosh asin asinh atan atanh exp exp2 float_power pow __rpow__ sigmoid sqrt tan tanh",
+        "acos acosh asin asinh atan atanh exp exp2 float_power ldexp logaddexp pow __rpow__ sigmoid sqrt tan "
+        "tanh F.silu F.tanhshrink",
         "At a pole, at `0 ** 0`, and for huge or infinite complex numbers, either library may give NaN.",
         lambda case: case.dtype.is_complex and any(((x == 0) | ~(x.abs() < 80)).any() for x in case.tensors),
     ),

@@ -133,6 +133,14 @@ def test_compiled_calls_and_loops_see_it_too():
     np.testing.assert_array_equal(z.numpy(), 2 * NUMBERS)
 
 
+def test_the_results_of_factorizations_may_be_written():
+    z = cg.tensor(NUMBERS, requires_grad=True)
+    solution = cg.linalg.lu_solve(*cg.linalg.lu_factor(z), z, left=False)
+    upper = cg.linalg.cholesky(z @ z.mH, upper=True)
+    for result in (*cg.linalg.svd(z[:1]), *cg.svd(z), solution, upper):
+        assert not result.mul_(0).any()
+
+
 def test_no_memory_is_held():
     z = cg.tensor(NUMBERS)
     h = z.conj()

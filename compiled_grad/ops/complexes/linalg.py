@@ -7,7 +7,7 @@ from ...core.tensor import Tensor
 from ...ir.errors import ProgramError
 from .. import decompositions, linalg
 from ..gate import on_complex, takes_complex
-from ..lapack import TriangularSolution
+from ..lapack import Reflections, TriangularSolution
 from ..pairs import joined
 from ..products import same_dtype
 from . import factorizations, spectra
@@ -20,6 +20,7 @@ from .blocks import (
     halved,
     hermitian_blocks,
     solve_triangular,
+    with_rule,
 )
 from .rules import as_they_are, rule
 
@@ -108,6 +109,13 @@ def _qr(A: Tensor, mode: str = "reduced") -> linalg.QR:
     return linalg.QR(A.new_empty(0) if mode == "r" else q, r)
 
 
+@rule("geqrf")
+def _geqrf(input: Tensor) -> Reflections:
+    linalg.matrices(input.real, "geqrf", square=False)
+    packed, factors = factorizations.packed_reflections(input)
+    return Reflections(linalg.in_columns(packed), factors)
+
+
 @on_complex(linalg.matrix_exp)
 def _matrix_exp(A: Tensor) -> Tensor:
     return from_blocks(linalg.matrix_exp(as_blocks(A, "matrix_exp")))
@@ -116,23 +124,6 @@ def _matrix_exp(A: Tensor) -> Tensor:
 @on_complex(linalg.matrix_power)
 def _matrix_power(A: Tensor, n: int) -> Tensor:
     return from_blocks(linalg.matrix_power(as_blocks(A, "matrix_power"), n))
-
-
-@on_complex(decompositions.lstsq)
-def _lstsq(
-    A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None
-) -> decompositions.LeastSquares:
-    same_dtype("lstsq", A, B)
-    blocks, is_vector = _blocks(A, "lstsq", False), B.ndim == 1 or B.shape == A.shape[:-1]
-    b = B[..., None] if is_vector else B
-    if b.ndim != A.ndim or b.shape[-2] != A.shape[-2]:
-        raise ProgramError(f"shapes {tuple(A.shape)} and {tuple(B.shape)} do not make a system AX = B")
-    rcond = finfo(A.dtype).eps * max(A.shape[-2:]) if rcond is None else rcond
-    x, residuals, rank, values = decompositions.lstsq(blocks, _columns(b), rcond, driver=driver)
-    x = _from_columns(x)
-    return decompositions.LeastSquares(
-        x[..., 0] if is_vector else x, residuals, _halved(rank), values[..., ::2]
-    )
 
 
 @on_complex(linalg.matrix_norm)
@@ -174,12 +165,16 @@ def _cond(A: Tensor, p: Any = None) -> Tensor:
 
 @on_complex(linalg.det)
 def _det(A: Tensor) -> Tensor:
-    return spectra.determinant(A, _inv)
+    product = factorizations.signed_pivots(A).prod(-1)
+    return with_rule(
+        "det", product, A, lambda g, x, out: g[..., None, None] * factorizations.cofactors(x, _inv).conj()
+    )
 
 
 @on_complex(linalg.slogdet)
 def _slogdet(A: Tensor) -> linalg.SignedLog:
-    logarithm = spectra.log_determinant(A, _inv)
+    logarithm = factorizations.signed_pivots(A).log().sum(-1)  # on any branch
+    logarithm = with_rule("slogdet", logarithm, A, lambda g, x, out: g[..., None, None] * _inv(x).mH)
     sign = joined(logarithm.imag.cos(), logarithm.imag.sin())
     return linalg.SignedLog(sign.masked_fill(logarithm.real.isneginf(), 0), logarithm.real.clone())
 

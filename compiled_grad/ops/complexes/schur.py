@@ -1,7 +1,7 @@
 """Eigenvalues of any square matrix, by shifted QR steps in complex arithmetic.
 
-Golub and Van Loan, "Matrix computations", sections 7.4 to 7.6. One plane rotation does all the work, and
-touches only two rows and two columns. A matrix is carried as its two parts, above the product of the rotations.
+Golub and Van Loan, "Matrix computations", sections 7.4 to 7.6. One kind of plane rotation does all the work,
+and touches only two rows and two columns. The matrix is carried above the product of the rotations so far.
 """
 
 import math
