@@ -43,6 +43,8 @@ class _Watch(Borrow):
 
 
 class _Conjugate(NamedTuple):
+    """The watches last as long as the copy does."""
+
     own: _Watch
     bases: list[_Watch]  # several, for the conjugate of a conjugate
     is_flipped: bool

@@ -241,7 +241,7 @@ DIFFERENCES = [
     Difference(
         Relaxed.VALUES,
         "acos acosh asin asinh atan atanh exp exp2 float_power ldexp logaddexp pow __rpow__ sigmoid sqrt tan "
-        "tanh F.silu F.tanhshrink",
+        "tanh F.tanhshrink",
         "At a pole, at `0 ** 0`, and for huge or infinite complex numbers, either library may give NaN.",
         lambda case: case.dtype.is_complex and any(((x == 0) | ~(x.abs() < 80)).any() for x in case.tensors),
     ),
@@ -287,7 +287,7 @@ DIFFERENCES = [
 
 # PyTorch takes complex numbers in these, and this library refuses them.
 WITHOUT_COMPLEX = """
-log_softmax logcumsumexp softmax F.feature_alpha_dropout F.rms_norm F.softmin F.triplet_margin_loss
+log_softmax logcumsumexp softmax F.feature_alpha_dropout F.rms_norm F.silu F.softmin F.triplet_margin_loss
 """
 
 

@@ -1,5 +1,7 @@
 """`linalg.eig`, whose compiled form is its own iteration, against PyTorch's in double precision."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -90,6 +92,15 @@ def test_on_each_target(target):
 def test_other_sizes(size):
     a = np.random.default_rng(size).standard_normal((size, size), np.float32)
     assert_decomposes(a, *(x.numpy() for x in cg.compile(lambda a: cg.linalg.eig(a))(cg.tensor(a))))
+
+
+@pytest.mark.slow
+def test_the_vectors_of_a_defective_matrix_fit_its_values():
+    turns = np.linalg.qr(np.random.default_rng(0).standard_normal((4, 3, 3)))[0]
+    a = turns @ np.eye(3, k=1) @ turns.mT
+    with mock.patch("numpy.linalg.eig", side_effect=np.linalg.LinAlgError):  # so the iteration runs
+        values, vectors = (x.numpy() for x in cg.linalg.eig(cg.tensor(a)))
+    np.testing.assert_allclose(a @ vectors, vectors * values[:, None], atol=1e-13)
 
 
 def test_the_graph_does_not_grow_with_the_matrix():

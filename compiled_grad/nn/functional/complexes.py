@@ -21,9 +21,6 @@ def add_rules(functions: dict[str, Any]) -> None:
         on_complex(functions[name])(on_each_part(on_reals(functions[name]), ("input",), writes=False))
     on_complex(functions["softsign"])(lambda input: input / (1 + input.abs()))
     on_complex(functions["tanhshrink"])(lambda input: input - input.tanh())
-    on_complex(functions["silu"])(
-        lambda input, inplace=False: input.mul_(input.sigmoid()) if inplace else input * input.sigmoid()
-    )
     for rank in (1, 2, 3):
         for name in (f"conv{rank}d", f"conv_transpose{rank}d"):
             on_complex(functions[name])(_convolving(on_reals(functions[name])))

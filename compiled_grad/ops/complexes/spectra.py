@@ -16,6 +16,7 @@ from ...ir.types import Array, bool_, int64
 from .. import decompositions, linalg
 from ..creation import eye
 from ..factorizations import matrix_axes, with_lapack
+from ..floats import finfo
 from ..gathering import pick
 from ..iteration import for_each
 from ..joining import cat
@@ -171,11 +172,15 @@ def _lapack_eig(real: Array, imag: Array) -> tuple[Array, Array]:
     return packed.real, packed.imag
 
 
-def _in_pairs(values: Tensor) -> Tensor:
-    """The row of a real matrix's eigenvalues, with each exactly real, or the conjugate of another."""
-    nearest = (values.mT - values.conj()).abs().argmin(-2, keepdim=True)
-    is_mutual = nearest.gather(-1, nearest) == wrap(iota(size=values.shape[-1]))
-    return (values * 0.5 + values.gather(-1, nearest).conj() * 0.5).where(is_mutual, values)
+def _in_pairs(values: Tensor, A: Tensor) -> Tensor:
+    """The row of a real matrix's eigenvalues, with each exactly real, or the conjugate of another.
+
+    One that is ill conditioned stays, since it would move too far from its vector.
+    """
+    misses, nearest = (values.mT - values.conj()).abs().min(-2, keepdim=True)
+    rounding = (A.abs() * (256 * finfo(A.dtype).eps)).sum(-1, keepdim=True).amax(-2, keepdim=True)
+    is_pair = (nearest.gather(-1, nearest) == wrap(iota(size=values.shape[-1]))) & (misses <= rounding)
+    return (values * 0.5 + values.gather(-1, nearest).conj() * 0.5).where(is_pair, values)
 
 
 def _eigenpairs(A: Tensor) -> Tensor:
@@ -185,7 +190,7 @@ def _eigenpairs(A: Tensor) -> Tensor:
     packed = joined(*map(wrap, with_lapack(_lapack_eig)(schur.eigenpairs)(real, imag)))
     vectors, values = packed[..., :-1, :], packed[..., -1:, :]
     vectors = vectors / vectors.abs().amax(-2, keepdim=True)
-    values = values if A.is_complex() else _in_pairs(values)
+    values = values if A.is_complex() else _in_pairs(values, A)
     order = (values.real - values.imag * _SLANT).argsort(-1)
     return cat([vectors / vectors.norm(dim=-2, keepdim=True), values], -2).take_along_dim(order, -1)
 
