@@ -8,7 +8,7 @@ from functools import partial
 
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.sizes import Size
-from compiled_grad.ir.types import DType, int32
+from compiled_grad.ir.types import DType
 
 from ..target import Target
 from .custom import Strided
@@ -92,9 +92,8 @@ class Blocks:
         if columns != rest:
             writer.repeat(0, columns - rest, vectors.lanes, lambda column: body(column, None))
         if rest != 0:
-            with writer.block(f"scf.if {writer.is_below(0, rest).name}"):
-                count = cast(writer.integer(rest), dtype=int32).broadcast(vectors.lanes)
-                body(columns - rest, vectors.lane_numbers(int32, 1) < count)
+            with writer.when(writer.is_below(0, rest)):
+                body(columns - rest, vectors.first_lanes(rest))
 
     def each(self, x: Strided, body: Callable[[Size, Size, Register | None], None]) -> None:
         rows, columns = x.layout.shape
@@ -162,12 +161,8 @@ class Blocks:
                 return [factor.multiply_add(vector, total) for factor, total in zip(factors, totals)]
 
             for number, total in enumerate(writer.loop(0, depth, 1, [self.constant(0)] * count, step)):
-                self.put(
-                    block,
-                    top + number,
-                    column,
-                    total + self.get(block, top + number, column) if adds else total,
-                )
+                row = top + number
+                self.put(block, row, column, total + self.get(block, row, column) if adds else total)
 
         def tiles(column: Size) -> None:
             writer.repeat(0, rows - rest, height, partial(tile, height, column))

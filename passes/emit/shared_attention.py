@@ -155,16 +155,14 @@ class _Attention:
         def point(start: Size, slot: Size) -> None:
             row, column = writer.quotient_and_rest(slot, self.width)
             index = task.top + start + row, task.left + column
-            with writer.block(
-                f"scf.if {(writer.is_below(index[0], rows) & writer.is_below(index[1], columns)).name}"
-            ):
+            with writer.when(writer.is_below(index[0], rows) & writer.is_below(index[1], columns)):
                 value = cast(self.scalars.load(self.slabs, slot, float32), dtype=x.dtype)
                 self.scalars.store(x.memory, x.address(*task.batch, *index), value)
 
         def half(start: Size) -> None:
             barrier(writer)
             for (row, column), total in zip(self.mixing.cells(), totals):
-                with writer.block(f"scf.if {writer.is_below(row - start, height).name}"):
+                with writer.when(writer.is_below(row - start, height)):
                     self.scalars.store(self.slabs, (row - start) * self.width + column, total)
             barrier(writer)
             writer.repeat(thread(writer), height * self.width, self.mixing.threads, partial(point, start))
@@ -191,18 +189,15 @@ def _forward(
     like = y or q._replace(layout=q.layout._replace(shape=(*q.layout.shape[:-1], 1)))
     a = _Attention(scalars, operands, attrs["is_causal"], [like])
     tile, (peaks, sums, fades) = a.new_tile(), (allocate_shared(writer, _OWN, float32) for _ in range(3))
-    load, store, row, zero = (
-        partial(scalars.load, dtype=float32),
-        scalars.store,
-        thread(writer),
-        a.mixing.zeros()[0],
-    )
-    for_rows = partial(writer.block, f"scf.if {writer.is_below(row, _OWN).name}")
+    load, store = partial(scalars.load, dtype=float32), scalars.store
+    row, zero = thread(writer), a.mixing.zeros()[0]
+    for_rows = partial(writer.when, writer.is_below(row, _OWN))
 
     def along_row(start: Register, combine: Callable[[Register, Register], Register]) -> Register:
-        return writer.loop(0, a.others, 1, [start], lambda i, x: [combine(x[0], load(tile, a.slot(row, i)))])[
-            0
-        ]
+        def step(other: Size, totals: Carried) -> Carried:
+            return [combine(totals[0], load(tile, a.slot(row, other)))]
+
+        return writer.loop(0, a.others, 1, [start], step)[0]
 
     def block(task: _Task, first: Size, totals: Carried) -> Carried:
         def mask(slot: Size, query: Size, key: Size) -> None:
@@ -236,7 +231,7 @@ def _forward(
             total = load(sums, row)
             store(sums, row, factor := select(total.equals(0), 0, divide(total.like(1), total)))
             is_first = writer.is_below(task.top + row, a.queries) & writer.is_below(task.left, 1)
-            with writer.block(f"scf.if {is_first.name}"):
+            with writer.when(is_first):
                 for x, value in zip(statistics, (load(peaks, row), factor)):
                     if x:
                         store(x.memory, x.address(*task.batch, task.top + row, 0), value)
@@ -263,14 +258,13 @@ def _backward(
         def point(slot: Size, query: Size, key: Size) -> None:
             score = a.masked(task, load(weights, slot), query, key)
             weight = exp(score - a.element(task, peak, query)) * a.element(task, factor, query)
-            slope = _scaled(
-                weight, a.dropped(task, load(slopes, slot), query, key) - a.element(task, delta, query)
-            )
+            excess = a.dropped(task, load(slopes, slot), query, key) - a.element(task, delta, query)
+            slope = _scaled(weight, excess)
             store(weights, slot, a.dropped(task, weight, query, key))
             store(slopes, slot, slope)
             if d_scores and not task.owns_keys:
                 inside = writer.is_below(query, a.queries) & writer.is_below(key, a.keys)
-                with writer.block(f"scf.if {(inside & writer.is_below(task.left, 1)).name}"):
+                with writer.when(inside & writer.is_below(task.left, 1)):
                     store(d_scores.memory, d_scores.address(*task.batch, query, key), slope)
 
         def weight(tile: Memory, own: Size, other: Size) -> Register:
@@ -292,9 +286,9 @@ def _backward(
         for result, tile, _ in wanted:
             if result:
                 sums = [next(totals) for _ in zeros]
-                a.store(
-                    task, result, [_scaled(x, a.number(a.x.scale)) for x in sums] if tile is slopes else sums
-                )
+                if tile is slopes:
+                    sums = [_scaled(x, a.number(a.x.scale)) for x in sums]
+                a.store(task, result, sums)
 
     def for_queries(number: Size) -> None:
         if dq or d_scores:
