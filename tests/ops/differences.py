@@ -214,7 +214,7 @@ DIFFERENCES = [
     Difference(
         Relaxed.ALIASING,
         "conj H mH",
-        "The conjugate of a complex tensor is a copy, as in NumPy.",
+        "The conjugate of a complex tensor is a copy, and a write that would show it is refused.",
         lambda case: case.dtype.is_complex,
     ),
     Difference(
@@ -240,7 +240,8 @@ DIFFERENCES = [
     ),
     Difference(
         Relaxed.VALUES,
-        "acos acosh asin asinh atan atanh exp exp2 float_power pow __rpow__ sigmoid sqrt tan tanh",
+        "acos acosh asin asinh atan atanh exp exp2 float_power ldexp logaddexp pow __rpow__ sigmoid sqrt tan "
+        "tanh F.tanhshrink",
         "At a pole, at `0 ** 0`, and for huge or infinite complex numbers, either library may give NaN.",
         lambda case: case.dtype.is_complex and any(((x == 0) | ~(x.abs() < 80)).any() for x in case.tensors),
     ),
@@ -259,7 +260,6 @@ DIFFERENCES = [
     Difference(
         Relaxed.STRIDES, "angle", "The result lies as its operand does.", lambda case: case.dtype.is_complex
     ),
-    Difference(Relaxed.UNCOMPILED, "linalg.eig linalg.eigvals", "Only LAPACK computes these."),
     Difference(
         Relaxed.STRIDES,
         " ".join(
@@ -287,10 +287,7 @@ DIFFERENCES = [
 
 # PyTorch takes complex numbers in these, and this library refuses them.
 WITHOUT_COMPLEX = """
-corrcoef cov gradient ldexp log_softmax logaddexp logcumsumexp logspace logsumexp nonzero_static softmax
-F.channel_shuffle F.feature_alpha_dropout F.pixel_shuffle F.pixel_unshuffle F.rms_norm F.silu F.softmin
-F.softsign F.tanhshrink F.triplet_margin_loss F.unfold geqrf ormqr linalg.householder_product
-linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
+log_softmax logcumsumexp softmax F.feature_alpha_dropout F.rms_norm F.silu F.softmin F.triplet_margin_loss
 """
 
 

@@ -217,6 +217,35 @@ def test_second_derivatives_of_linear_algebra(name):
     assert cg.autograd.gradcheck(decompose, z) and cg.autograd.gradgradcheck(decompose, z)
 
 
+@pytest.mark.parametrize("hermitian", [False, True])
+def test_ldl_with_blocks_of_two(hermitian):
+    def solve(T):
+        a = numbers(3, 6, 6) * np.float32(1 - 0.99 * np.eye(6))
+        factors = T.linalg.ldl_factor(T.tensor(a), hermitian=hermitian)
+        assert (factors.pivots < 0).any()
+        return *factors, T.linalg.ldl_solve(*factors, T.tensor(numbers(3, 6, 2)), hermitian=hermitian)
+
+    with interpreted(passes=False):
+        assert_same([solve(cg), cg.compile(lambda: solve(cg))()], [solve(torch)] * 2, 1e-4)
+
+
+def test_reflections_of_a_matrix_with_reduced_columns():
+    a = numbers(5, 4)
+    a[1:, 0], a[0, 0], a[2:, 1], a[:, 2] = 0, 2, 0, 0
+    ours, theirs = ((*(f := T.geqrf(T.tensor(a))), T.orgqr(*f)) for T in (cg, torch))
+    assert_same(ours, theirs)
+
+
+def test_functions_that_the_database_compares_only_in_part():
+    def run(T):
+        z, w, x = given = leaves(T)
+        F, far = T.nn.functional, (z + 200).logaddexp(w + 200) - 200
+        results = [F.tanhshrink(z), z.ldexp(w), z.ldexp(x.detach()), far, F.fold(z[:2], (2, 4), (2, 1))]
+        return backward(results), [x.grad for x in given]
+
+    assert_same(run(cg), run(torch), 1e-4)
+
+
 def test_a_function_that_runs_in_python():
     class Solve(cg.autograd.Function):
         @staticmethod

@@ -7,7 +7,7 @@ from ...core.tensor import Tensor
 from ...ir.errors import ProgramError
 from .. import decompositions, linalg
 from ..gate import on_complex, takes_complex
-from ..lapack import TriangularSolution
+from ..lapack import Reflections, TriangularSolution
 from ..pairs import joined
 from ..products import same_dtype
 from . import factorizations, spectra
@@ -31,11 +31,12 @@ for _function in (
     "diagonal",
     "multi_dot",
     "vander",
+    "householder_product",
     "tensorinv",
     "tensorsolve",
 ):
     takes_complex(getattr(linalg, _function))
-as_they_are("renorm")
+as_they_are("renorm orgqr ormqr")
 
 
 @on_complex(linalg.solve_ex)
@@ -108,6 +109,13 @@ def _qr(A: Tensor, mode: str = "reduced") -> linalg.QR:
     return linalg.QR(A.new_empty(0) if mode == "r" else q, r)
 
 
+@rule("geqrf")
+def _geqrf(input: Tensor) -> Reflections:
+    linalg.matrices(input.real, "geqrf", square=False)
+    packed, factors = factorizations.packed_reflections(input)
+    return Reflections(linalg.in_columns(packed), factors)
+
+
 @on_complex(linalg.matrix_exp)
 def _matrix_exp(A: Tensor) -> Tensor:
     return from_blocks(linalg.matrix_exp(as_blocks(A, "matrix_exp")))
@@ -173,7 +181,7 @@ def _slogdet(A: Tensor) -> linalg.SignedLog:
 
 @takes_complex
 def eig(A: Tensor) -> spectra.Eig:
-    """The complex eigenvalues and eigenvectors of any square matrix. It cannot be compiled."""
+    """The complex eigenvalues and eigenvectors of any square matrix."""
     linalg.matrices(A.real, "eig")
     return spectra.eig(A, _solve)
 
