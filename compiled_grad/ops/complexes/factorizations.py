@@ -144,8 +144,23 @@ def _reduce(k: Size, a: Value, b: Value, restores: Value, *reflections: Value) -
     ]
 
 
-def _householder(A: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def _reflections(A: Tensor) -> Sequence[Value]:
     (*batch, rows, _), count, (a, b) = A.shape, min(A.shape[-2:]), _parts(A)
+    kept = (full(0, a.dtype, (*batch, height, count)) for height in (rows, rows, 1, 1))
+    return for_each(count, _reduce, a, b, full(False, bool_, (*batch, rows, 1)), *kept)
+
+
+def packed_reflections(A: Tensor) -> tuple[Tensor, Tensor]:
+    """As LAPACK has them: below R the normals, scaled to begin with 1, and the factors."""
+    count, (a, b, restores, x, y, f, g) = min(A.shape[-2:]), map(wrap, _reflections(A))
+    normals, factors = joined(x, y), joined(f, -g)[..., 0, :].masked_fill(restores[..., :count, 0], 0)
+    firsts = normals.diagonal(0, -2, -1)
+    below = cat([(normals / firsts[..., None, :]).tril(-1), A.new_zeros(A[..., count:].shape)], -1)
+    return joined(a.triu(), b.triu(1)) + below, factors * firsts.abs() ** 2
+
+
+def _householder(A: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    (*batch, rows, _), count = A.shape, min(A.shape[-2:])
 
     def build(number: Size, a: Value, b: Value, restores: Value, *reflections: Value) -> Sequence[Value]:
         k = count - 1 - number
@@ -153,8 +168,7 @@ def _householder(A: Tensor, width: int) -> tuple[Tensor, Tensor]:
         x, y, f, g = (columns_of(part, k) for part in reflections)
         return _reflected(a, b, x, y, f, -g)
 
-    kept = (full(0, a.dtype, (*batch, height, count)) for height in (rows, rows, 1, 1))
-    a, b, *reflections = for_each(count, _reduce, a, b, full(False, bool_, (*batch, rows, 1)), *kept)
+    a, b, *reflections = _reflections(A)
     start = identity(rows, width, a.dtype).expand((*batch, rows, width))
     q = for_each(count, build, start, full(0, a.dtype, start.shape), given=reflections)
     real, imag = (wrap(rows_of(part, 0, width)) for part in (a, b))
