@@ -80,6 +80,8 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     # Transposed scalars take a line for each step, beside the panel's.
     is_transposed = bool(row_axes) and scalars[row_axes[-1]] == 1 != scalars[nest.serial[-1]]
     step_bytes = max(row_bytes, _BLOCK_BYTES * is_transposed)
+    if is_transposed and not streams and block_columns > 2 * columns:  # the lines must last for several tiles
+        step_bytes *= 2
     slab = _slab(nest, min(max(_PANEL_BYTES // step_bytes, _STREAMS), _DEEPEST_SLAB))
     is_panel = (
         width == block_columns == vectors[nest.serial[-1]]
