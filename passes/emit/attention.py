@@ -64,9 +64,8 @@ def _plan(q: Shape, v: Shape, dtype: DType, target: Target, is_backward: bool) -
 
     def fits(plan: _Plan) -> bool:
         of_q, of_v = (rounded_up(n, plan.width) for n in (depth, size))
-        for_query = (
-            (3 * of_q + 2 * of_v if is_backward else of_q + of_v) + 2 * rounded_up(plan.keys, lanes) + 4
-        )
+        features = 3 * of_q + 2 * of_v if is_backward else of_q + of_v
+        for_query = features + 2 * rounded_up(plan.keys, lanes) + 4  # with its scores and statistics
         return (plan.queries * for_query + plan.keys * 2 * max(of_q, of_v)) * dtype.itemsize <= STACK_BYTES
 
     plans = (
@@ -101,12 +100,7 @@ class _Attention:
         self, scalars: Vectors, operands: Sequence[Strided], is_causal: bool, is_backward: bool
     ) -> None:
         self.all = x = operands_of(operands)
-        self.scalars, self.writer, self.is_causal, self.dtype = (
-            scalars,
-            scalars.writer,
-            is_causal,
-            x.scale.dtype,
-        )
+        self.writer, self.is_causal, self.dtype = scalars.writer, is_causal, x.scale.dtype
         plan = _plan(x.q.layout.shape, x.v.layout.shape, self.dtype, self.writer.target, is_backward)
         assert plan
         self.plan, self.blocks = plan, Blocks(self.writer, self.dtype, plan.width)
@@ -153,7 +147,7 @@ class _Attention:
         blocks.put(self.total_size, 0, 0, abs(self.scale))
         for x in matrices if self.is_causal or self.all.mask else ():
             blocks.along(x.layout.shape[1], partial(add, x))
-        return _reduced("and", blocks.get(self.total_size, 0, 0) < _TAME)
+        return (blocks.get(self.total_size, 0, 0) < _TAME).reduced("and")
 
     def for_each_queries(
         self, x: Operands[Strided], stripe: Size, stripes: int, body: Callable[[Size, Size], None]
@@ -181,38 +175,33 @@ class _Attention:
         skips = writer.position(cast(may_skip, dtype=int64)) if self.is_causal else 0
 
         def block(start: Size) -> None:
-            skipped = (
-                writer.index_op("divui", writer.index_op("maxsi", start - top, 0), width) * width * skips
-            )
+            too_early = writer.index_op("maxsi", start - top, 0)  # queries, to see any of these keys
+            skipped = writer.index_op("divui", too_early, width) * width * skips
             keys = writer.index_op("minsi", total - start, self.plan.keys)
             spot = _Spot(top + skipped, count - skipped, start, keys, skipped)
             mask = x.mask and columns_of(rows_of(x.mask, spot.top, spot.queries), start, keys)
             is_hidden, is_open = self._survey(mask)
-            with writer.block(f"scf.if {((is_hidden & may_skip) ^ True).name}"):
+            with writer.when(~(is_hidden & may_skip)):
                 loaded = self.blocks.load(self.keys, rows_of(x.k, start, keys))
                 scores = self.blocks.multiply(self.scores, loaded, self.part(self.queries, spot))
                 if self.is_causal:
-                    with writer.block(f"scf.if {writer.is_below(spot.top + 1, start + keys).name}"):
+                    with writer.when(writer.is_below(spot.top + 1, start + keys)):
                         self.blocks.update(scores, partial(self._if_past, spot))
                 if mask:
-                    with writer.block(f"scf.if {(is_open ^ True).name}"):
+                    with writer.when(~is_open):
                         self._apply(mask, scores)
                 body(spot)
 
-        writer.repeat(
-            0, total - skips * writer.index_op("maxsi", total - top - count, 0), self.plan.keys, block
-        )
+        too_late = writer.index_op("maxsi", total - top - count, 0)  # keys, for any of these queries
+        writer.repeat(0, total - skips * too_late, self.plan.keys, block)
 
     def part(self, block: Strided, spot: _Spot) -> Strided:
         """Of a block with a column for each query."""
         return columns_of(block, spot.skipped, spot.queries)
 
-    def _integers(self, size: Size) -> Register:
-        return cast(self.writer.integer(size), dtype=int32).broadcast(self.plan.width)
-
     def _if_past(self, spot: _Spot, row: Size, column: Size, score: Register) -> Register:
-        first_to_see = self._integers(spot.start + row - spot.top - column)
-        return select(self.blocks.wide.lane_numbers(int32, 1) < first_to_see, -math.inf, score)
+        is_too_early = self.blocks.wide.first_lanes(spot.start + row - spot.top - column)
+        return select(is_too_early, -math.inf, score)
 
     def _survey(self, mask: Strided | None) -> tuple[Register, Register]:
         """Whether it is sure to hide every key, and whether to leave every score as it is."""
@@ -223,15 +212,15 @@ class _Attention:
 
         def step(query: Size, known: Carried) -> Carried:
             x = row.load(mask.memory, mask.address(query, 0), mask.dtype, stride)
-            is_hidden, is_open = (x ^ True, x) if x.dtype is bool_ else (x.equals(-math.inf), x.equals(0))
+            is_hidden, is_open = (~x, x) if x.dtype is bool_ else (x.equals(-math.inf), x.equals(0))
             return [known[0] & is_hidden, known[1] & is_open]
 
         is_whole = writer.index_op("divui", keys, row.lanes)  # the last few keys are not worth a look
         known = writer.loop(0, is_whole, 1, [writer.is_below(0, is_whole).broadcast(row.lanes)] * 2, step)
         if pitch != 0:  # the first row of a bias shows that the others need no look
-            may_be_plain = _reduced("and", known[0]) | _reduced("and", known[1])
+            may_be_plain = known[0].reduced("and") | known[1].reduced("and")
             known = writer.loop(1, queries * writer.position(cast(may_be_plain, dtype=int64)), 1, known, step)
-        return _reduced("and", known[0]), _reduced("and", known[1])
+        return known[0].reduced("and"), known[1].reduced("and")
 
     def _apply(self, mask: Strided, scores: Strided) -> None:
         def masked(row: Size, column: Size, score: Register) -> Register:
@@ -244,10 +233,8 @@ class _Attention:
     def prefetch(self, mask: Strided | None, spot: _Spot, row: Size, column: Size) -> None:
         """A vector's share of a bias's next block, whose rows lie too far apart for a core to follow."""
         if mask and mask.dtype is not bool_ and mask.layout.strides[0] != 0:
-            key, query = (self.writer.index_op(op, row, self.plan.width) for op in ("divui", "remui"))
-            place = mask.address(
-                spot.top + column + query, spot.start + self.plan.keys + key * self.plan.width
-            )
+            key, query = self.writer.quotient_and_rest(row, width := self.plan.width)
+            place = mask.address(spot.top + column + query, spot.start + self.plan.keys + key * width)
             prefetch_line(self.writer, mask.memory, place)
 
     def dropout(self, spot: _Spot, column: Size) -> Callable[[Size, Register], Register]:
@@ -258,16 +245,10 @@ class _Attention:
         cutoff, gain = rate * DRAWS, 1 / (1 - rate)
 
         def dropped(row: Size, x: Register) -> Register:
-            drawn = cast(draw(seeds, self._integers(spot.start + row)), dtype=self.dtype)
+            drawn = cast(draw(seeds, self.blocks.wide.repeated(spot.start + row)), dtype=self.dtype)
             return x * select(drawn < cutoff, 0, gain)
 
         return dropped
-
-
-def _reduced(op: str, x: Register) -> Register:
-    return Register(
-        x.writer, x.writer.pure(f"vector.reduction <{op}>, {x.name} : {x.type} into i1"), bool_, 1
-    )
 
 
 def _forward(
@@ -276,10 +257,8 @@ def _forward(
     """The sums so far are scaled down whenever a block raises a query's peak."""
     common = _Attention(scalars, operands, attrs["is_causal"], is_backward=False)
     blocks, writer, plan = common.blocks, common.writer, common.plan
-    sums, peaks, totals = (
-        common.for_queries(common.size),
-        *(blocks.allocate(1, plan.queries) for _ in range(2)),
-    )
+    sums = common.for_queries(common.size)
+    peaks, totals = (blocks.allocate(1, plan.queries) for _ in range(2))
     stripes = _stripes(common.all.q.layout.shape, plan, _TASKS)
 
     def exponentiate(mask: Strided | None, spot: _Spot, column: Size) -> None:
@@ -301,7 +280,7 @@ def _forward(
         fading = exp_of_negative(old - peak)
         blocks.put(peaks, 0, at, peak)
         blocks.put(totals, 0, at, blocks.get(totals, 0, at).multiply_add(fading, total))
-        with writer.block(f"scf.if {_reduced('or', peak > old).name}"):
+        with writer.when((peak > old).reduced("or")):
             blocks.update(columns_of(sums, at, plan.width), lambda row, column, x: x * fading)
 
     def task(batch: list[Size], stripe: Size) -> None:

@@ -55,6 +55,9 @@ class Parts:
         """Unlike a sum, it keeps the sign of a zero, which says on which side of a cut a number lies."""
         return Parts(self.real + term, self.imag)
 
+    def conj(self) -> Parts:
+        return Parts(self.real, -self.imag)
+
     def times_i(self) -> Parts:
         return Parts(-self.imag, self.real)
 
@@ -120,6 +123,11 @@ def log(z: Parts) -> Parts:
 def log1p(z: Parts) -> Parts:
     x, y, whole = z.real, z.imag, log(z.shifted(1))
     return Parts(where(x.abs() + y.abs() < 0.5, 0.5 * (x * (2 + x) + y * y).log1p(), whole.real), whole.imag)
+
+
+def logaddexp(x: Parts, y: Parts) -> Parts:
+    small, large = choose(x.real < y.real, x, y), choose(x.real < y.real, y, x)
+    return choose(small.real == -math.inf, large, large + log1p(exp(small - large)))
 
 
 def power(z: Parts, exponent: Parts) -> Parts:
