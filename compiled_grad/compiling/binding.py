@@ -181,7 +181,7 @@ class Binding:
             home, shift = self.program.buffers[position].locate(states)
             for region, writer in regions.items() if home.borrows else ():
                 home.evict(region.shift(shift), writer)
-        for state in states:
+        for state in filter(None, states):
             if state.variable.storage.damage:  # a conjugate of what this call writes
                 state.variable.storage.require_usable()
 
