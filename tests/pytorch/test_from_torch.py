@@ -229,12 +229,12 @@ def test_an_exported_model_needs_no_pytorch(tmp_path):
 
 def test_the_ops_that_we_lack_are_listed_at_once():
     def compute(self, x):
-        y = torch.special.airy_ai(x)
+        y = torch._standard_gamma_grad(x, x)
         self.mean.add_(y[0] + 1)
-        return torch.geqrf(y)[0]
+        return torch._dirichlet_grad(y, y, y)
 
     model = cg.from_torch(Net(compute))
-    with pytest.raises(NotImplementedError, match=r"(?s)airy_ai, aten.geqrf.*y = torch.special"):
+    with pytest.raises(NotImplementedError, match=r"(?s)gamma_grad, aten._dirichlet_grad.*y = torch._standard"):
         model(cg.ones(2, 3))
     assert model.mean.tolist() == [0, 0, 0]
 
