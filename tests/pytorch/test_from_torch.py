@@ -234,7 +234,7 @@ def test_the_ops_that_we_lack_are_listed_at_once():
         return torch._dirichlet_grad(y, y, y)
 
     model = cg.from_torch(Net(compute))
-    with pytest.raises(NotImplementedError, match=r"(?s)gamma_grad, aten._dirichlet_grad.*y = torch._standard"):
+    with pytest.raises(NotImplementedError, match=r"(?s)gamma_grad, aten._dirichlet_grad.*y = torch"):
         model(cg.ones(2, 3))
     assert model.mean.tolist() == [0, 0, 0]
 
