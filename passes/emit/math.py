@@ -11,12 +11,13 @@ from functools import cache
 import numpy as np
 
 from compiled_grad.ir.sizes import Size, symbol
-from compiled_grad.ir.types import float32, float64, int32, int64
+from compiled_grad.ir.types import DType, float32, float64, int32, int64
 
 from .mlir import Operand, Register, select
 
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06  # the first has only 15 bits
 _HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21  # 33 bits each, and the rest
+_SINGLE_HALF_PI = 1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15
 _NEAR_ANGLE = 1e6  # its quarter turns fit in the other 20 bits
 
 
@@ -333,11 +334,23 @@ def _quarter_turns(x: Register) -> tuple[Register, Register]:
     return turns.convert("fptosi", int64), sum(columns[1:], columns[0] - turns)
 
 
-def _less_turns(x: Register, turns: Register, like: Register) -> Register:
-    """x - turns * pi / 2, in float64. The first pieces are so short that their products are exact."""
-    for piece in _HALF_PI[: _pick(like, 2, 3)]:
-        x = turns.multiply_add(-piece, x)
-    return x
+def _reduced_near(x: Register) -> list[Register]:
+    """The products with the pieces of pi / 2 are exact: they are fused, or else short and in float64."""
+    target, rest, large = x.writer.target, abs(x), 1.5 * 2.0**23
+    if x.dtype is float32 and target.has_fma and not target.fast_math:
+        shifted = rest.multiply_add(2 / math.pi, large)  # which leaves the turns in the low bits
+        turns, whole, pieces = _bits(shifted), shifted - large, list(_SINGLE_HALF_PI)
+    else:
+        rest = _as(select(rest <= _NEAR_ANGLE, rest, 0), float64)
+        whole = floor(rest.multiply_add(2 / math.pi, 0.5))
+        turns, pieces = whole.convert("fptosi", int32), list(_HALF_PI[: _pick(x, 2, 3)])
+    for piece in pieces:
+        rest = whole.multiply_add(-piece, rest)
+    return [turns, _as(rest, x.dtype)]
+
+
+def _as(x: Register, dtype: DType) -> Register:
+    return x if x.dtype is dtype else x.convert("extf" if dtype is float64 else "truncf", dtype)
 
 
 def _reduced_by_integers(x: Register) -> list[Register]:
@@ -363,41 +376,53 @@ def _reduced_by_integers(x: Register) -> list[Register]:
 def _reduced(x: Register) -> list[Register]:
     """abs(x) as quarter turns and a small angle. The long reduction runs only if some lane needs it."""
     is_far = (abs(x) > _NEAR_ANGLE) & (abs(x) < math.inf)
-    near = select(abs(x) <= _NEAR_ANGLE, abs(x), 0)
-    wide = near if x.dtype is float64 else near.convert("extf", float64)
-    whole = floor(wide.multiply_add(2 / math.pi, 0.5))
 
     def reduce_far(_: object, known: list[Register]) -> list[Register]:
         turns, rest = _quarter_turns(select(is_far, abs(x), 0))
-        far = turns.convert("trunci", int32), rest * (math.pi / 2)
+        far = turns.convert("trunci", int32), _as(rest * (math.pi / 2), x.dtype)
         return [select(is_far, new, old) for new, old in zip(far, known)]
 
-    reduced = [whole.convert("fptosi", int32), _less_turns(wide, whole, x)]
+    reduced = _reduced_near(x)
     stop = _largest(select(is_far, reduced[0].like(2), 0))  # 1 would become a cast that SPIR-V lacks
     return x.writer.loop(0, stop, 2, reduced, reduce_far)
 
 
-def _sine(x: Register, quarter_turns: int) -> Register:
-    """Of abs(x)."""
-    turns, angle = _reduced(x) if x.writer.target.has_64_bits else _reduced_by_integers(x)
-    turns, angle = (
-        turns + quarter_turns,
-        angle if x.dtype is angle.dtype else angle.convert("truncf", float32),
-    )
-    square, terms = angle * angle, range(1, _pick(x, 6, 9))
-    sine = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
-    cosine = _polynomial(square, [1, *((-1) ** k / math.factorial(2 * k) for k in terms)])
-    result = select((turns & 1).equals(0), (square * angle).multiply_add(sine, angle), cosine)
-    return select(abs(x) < math.inf, select((turns & 2).equals(0), result, -result), math.nan)
+def _taylor(angle: Register, first: int) -> list[float]:
+    """The coefficients of a sine or a cosine after that of the power `first`."""
+    return [(-1) ** k / math.factorial(2 * k + first) for k in range(1, _pick(angle, 6 - first, 9))]
+
+
+def _small_sin(x: Register) -> Register:
+    return (x * x * x).multiply_add(_polynomial(x * x, _taylor(x, 1)), x)
+
+
+def _small_cos(x: Register) -> Register:
+    return _polynomial(x * x, [1, *_taylor(x, 0)])
+
+
+def _sine(x: Register, quarter_turns: Operand, if_small: Callable[[Register], Register]) -> Register:
+    """Of abs(x), and so many quarter turns more. For a small x, `if_small` gives the same bits."""
+    writer = x.writer
+
+    def anywhere() -> list[Register]:
+        turns, angle = _reduced(x) if writer.target.has_64_bits else _reduced_by_integers(x)
+        turns += quarter_turns
+        result = select((turns & 1).equals(0), _small_sin(angle), _small_cos(angle))
+        return [select(abs(x) < math.inf, select((turns & 2).equals(0), result, -result), math.nan)]
+
+    if writer.target.is_gpu or x.lanes >= writer.target.lanes(x.dtype):
+        return anywhere()[0]
+    # A few lanes are mostly a loop's state, whose next step waits for them.
+    return writer.branch((abs(x) < 0.78).reduced("and"), lambda: [if_small(x)], anywhere, [x])[0]
 
 
 def sin(x: Register) -> Register:
-    result = _sine(x, 0)
-    return select(abs(x) < 1e-9, x, select(x < 0, -result, result))
+    half_turn = select(x < 0, x.writer.constant(2, int32, x.lanes), 0)
+    return select(abs(x) < 1e-9, x, _sine(x, half_turn, _small_sin))
 
 
 def cos(x: Register) -> Register:
-    return _sine(x, 1)
+    return _sine(x, 1, _small_cos)
 
 
 def atan(x: Register) -> Register:

@@ -94,6 +94,19 @@ def test_float32_math_without_64_bit_types(target, monkeypatch):
     test_math_functions_over_their_whole_range(np.float32, target)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_sine_has_the_same_bits_in_a_short_vector(dtype):
+    """Only there does a small angle skip the reduction."""
+    x = np.concatenate([np.linspace(-1, 1, 20_001), [0.0, -0.0, 1e-20, 7, np.inf, np.nan]]).astype(dtype)
+    rows = np.repeat(x[:, None], 18, 1)
+
+    def functions(rows):
+        return [apply(op, rows.slice(1, 0, 17)) for op in ("sin", "cos")]  # the last column is by itself
+
+    for result in Executable(build_pure(functions, rows), "cpu")(rows):
+        np.testing.assert_array_equal(result[:, -1], result[:, 0])
+
+
 def test_long_sums_are_as_accurate_as_pytorchs(target):
     """Adding these one by one in float32 is off by a percent or so. A prime length cannot be split evenly."""
     prime = 1_048_573
