@@ -199,8 +199,8 @@ def _channel_norm(
     if axes is None:
         if len(known) < 2:
             raise ProgramError("running_mean and running_var are needed when not training")
-        unit = (x - known[0]) * rsqrt(known[1] + value_of(eps, x.dtype))
-        return affine(unit, weight, bias, shape, input.dtype)
+        factor = affine(rsqrt(known[1] + value_of(eps, x.dtype)), weight, None, shape, x.dtype)
+        return affine((x - known[0]) * factor, None, bias, shape, input.dtype)
     count = math.prod(input.shape[axis] for axis in axes)
     if count == 1:
         raise ArgumentError(
