@@ -80,6 +80,7 @@ class _Chooser(Rewriter):
     def __init__(self, target: Target, main_regions: dict[Node, Layout], fixed: set[Node]) -> None:
         super().__init__()
         self.target, self.main_regions, self.fixed = target, main_regions, fixed
+        self.spread: set[Node] = set()  # values made of broadcasts alone, whose order is an accident
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.op == "contract":
@@ -91,8 +92,17 @@ class _Chooser(Rewriter):
         if node.op == "gather":
             return self._gather(node, *args)
         if node.is_elementwise or node.is_reduction:
-            return self._in_order(_common_order(args), node.op, args, node.attrs)
+            return self._following(node, args)
         return None
+
+    def _following(self, node: Node, args: list[Node]) -> Node:
+        """In the order of its operands."""
+        voters = [x for x in args if x.as_view()[0] not in self.spread]
+        is_spread = all(layout_of(x).unexpand().size != x.type.size for x in voters)
+        result = self._in_order(_common_order(args if is_spread else voters), node.op, args, node.attrs)
+        if is_spread and node.is_elementwise:
+            self.spread.add(result.as_view()[0])
+        return result
 
     def view(self, node: Node, layout: Layout) -> Node:
         """A view that strides cannot express needs a copy. That should keep the innermost axis innermost."""
@@ -347,12 +357,8 @@ def _elected(*shapes_and_strides: tuple[Shape, Shape]) -> tuple[int, ...]:
         order = layout.order
         # A few repeats of each element are too short for a vector: the axis that moves goes inside them.
         last = max((i for i, a in enumerate(order) if layout.strides[a] != 0), default=len(order) - 1)
-        if (
-            1
-            < math.prod(estimate(shape[a]) for a in order[last + 1 :])
-            < _SHORT
-            <= estimate(shape[order[last]])
-        ):
+        repeats = [estimate(shape[a]) for a in order[last + 1 :]]
+        if 1 < math.prod(repeats) < _SHORT and estimate(shape[order[last]]) >= min(_SHORT, 3 * max(repeats)):
             order = (*order[:last], *order[last + 1 :], order[last])
         votes[order] += estimate(layout.unexpand().size)
     return votes.most_common(1)[0][0]
