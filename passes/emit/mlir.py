@@ -261,6 +261,14 @@ class Register:
         operands = f"{self.name}, {other.name} {lanes} : {self.type}, {other.type}"
         return Register(self.writer, self.writer.pure(f"vector.shuffle {operands}"), self.dtype, len(lanes))
 
+    def first(self, lanes: int) -> Register:
+        if lanes == self.lanes:
+            return self
+        if lanes > 1:
+            return self.shuffle(self, list(range(lanes)))
+        text = f"vector.extract {self.name}[0] : {self.writer.element_type(self.dtype)} from {self.type}"
+        return Register(self.writer, self.writer.pure(text), self.dtype, 1)
+
     def reduced(self, kind: str) -> Register:
         """The lanes of integers or booleans as one, by a kind of `vector.reduction`."""
         if self.lanes == 1:

@@ -48,7 +48,15 @@ class Frame(Vectors):
     def inside(self, position: Size) -> Register:
         """Which lanes of the vector at a position lie before the end of the axis."""
         assert self.axis is not None
-        return self.first_lanes(self.nest.shape[self.axis] - position)
+        known = self.is_whole is False and self.rest
+        return self.first_lanes(known or self.nest.shape[self.axis] - position)
+
+    @property
+    def rest(self) -> int | None:
+        """The lanes that count in an axis's last vector, if that is known and masks are worth avoiding."""
+        assert self.axis is not None
+        size = self.nest.shape[self.axis]
+        return size % self.lanes if isinstance(size, int) and not self.writer.target.has_cheap_masks else None
 
     def may_stick_out(self, index: Index) -> bool:
         if self.is_whole or self.axis not in index:
@@ -63,11 +71,14 @@ class Frame(Vectors):
     def peeled(
         self, index: Index, body: Callable[[Frame], Sequence[Register] | None], like: Sequence[Register] = ()
     ) -> Sequence[Register]:
-        """In a large kernel the body is written twice, so that only an axis's last vector pays for masks."""
+        """In a large kernel the body is written twice: an axis's last vector is shorter, or has a mask."""
         is_large = self.nest.points >= _WORTH_PEELING and not self.writer.target.has_cheap_masks
         if not (is_large and self.is_whole is None and self.may_stick_out(index)):
             return body(self) or ()
         whole, last = (replace(self, is_whole=is_whole) for is_whole in (True, False))
+        if self.axis in self.nest.parallel and (rest := self.rest):
+            lanes = 1 << (rest - 1).bit_length()  # LLVM takes other lengths through a loop lane by lane
+            last = replace(self, lanes=lanes, is_whole=lanes == rest)
         return self.writer.branch(self.fits(index), lambda: body(whole), lambda: body(last), like)
 
 
@@ -93,21 +104,22 @@ class Point:
 
     def write(self, writes: Sequence[Node]) -> None:
         """All values first: a store may change what another's loads would read."""
-        values = [self[write.args[1]] for write in writes]
+        frame, values = self.frame, [self[write.args[1]] for write in writes]
         stores = []
         for write, value in zip(writes, values):
             view = write.args[0]
             value = value + self[view] if write.attrs.get("accumulate") else value
-            stores.append((self.frame.memories[view.args[0]], self._address(view), value, self._stride(view)))
+            stores.append((frame.memories[view.args[0]], self._address(view), value, self._stride(view)))
 
         def store(mask: Register | None) -> None:
-            for operands in stores:
-                self.frame.store(*operands, mask)
+            for memory, address, value, stride in stores:
+                if mask and (rest := frame.rest):
+                    replace(frame, lanes=rest).store(memory, address, value.first(rest), stride)
+                else:
+                    frame.store(memory, address, value, stride, mask)
 
-        if self.mask and stores and self.frame.is_whole is None:  # a masked store costs the most
-            self.frame.writer.branch(
-                self.frame.fits(self.index), lambda: store(None), lambda: store(self.mask)
-            )
+        if self.mask and stores and frame.is_whole is None:  # a masked store costs the most
+            frame.writer.branch(frame.fits(self.index), lambda: store(None), lambda: store(self.mask))
         else:
             store(self.mask)
 

@@ -48,16 +48,17 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
     if axis is None or lanes == 1 or cost(axis) >= nest.ops:
         return None, 1
     size = estimate(nest.shape[axis])
+
+    def fills(k: int) -> bool:
+        if axis in nest.serial:  # its lanes are added up at the end
+            return size >= 8 * k * lanes
+        return size > 2 * k * lanes or -size % (k * lanes) < lanes
+
     if nest.serial:  # several accumulators hide the latency of each addition
-        fits = (
-            k for k in (4, 2) if size >= 8 * k * lanes or (size % (k * lanes) == 0 and axis in nest.parallel)
-        )
-        lanes *= next((k for k in fits if nest.ops * k <= 128), 1)
-    elif any(map(_is_costly, nest.body.nodes)) and size % (2 * lanes) == 0 and nest.ops <= 128:
-        lanes *= (
-            2 if all(row[axis] in (0, 1) for row in nest.strides.values()) else 1
-        )  # two long chains overlap
-    return axis, lanes
+        return axis, lanes * next((k for k in (4, 2) if fills(k) and nest.ops * k <= 128), 1)
+    is_plain = all(row[axis] in (0, 1) for row in nest.strides.values())
+    is_long = any(map(_is_costly, nest.body.nodes)) and nest.ops <= 128  # and two long chains overlap
+    return axis, lanes * (2 if is_plain and is_long and fills(2) else 1)
 
 
 def _is_costly(node: Node) -> bool:

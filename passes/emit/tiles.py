@@ -67,10 +67,13 @@ def finish(
     assert axis is not None
 
     def vector(number: Size, row: Index, column: Size) -> None:
-        address = place + number * pitch + column
-        known = {node: frame.load(tile, address, node.type.dtype) for node, tile in tiles.items()}
-        index = row | {axis: corner[axis] + column}
-        frame.peeled(index, lambda frame: Point(frame, index, known).write(frame.nest.writes))
+        address, index = place + number * pitch + column, row | {axis: corner[axis] + column}
+
+        def write(frame: Frame) -> None:
+            known = {node: frame.load(tile, address, node.type.dtype) for node, tile in tiles.items()}
+            Point(frame, index, known).write(frame.nest.writes)
+
+        frame.peeled(index, write)
 
     def row(number: Size) -> None:
         frame.writer.repeat(first, stop, frame.lanes, partial(vector, number, rows.at(corner, number)))

@@ -134,6 +134,22 @@ def test_large_kernels_whose_last_vector_sticks_out(machine):
     assert_compiled_like_pytorch(program, draw(-4, 5, (3, 331, 9)) / 4, draw(-4, 5, (9, 301)) / 4)
 
 
+def test_a_last_vector_of_any_length_stores_nothing_beyond_its_row():
+    def program(T, *arrays):
+        for x, total in zip(arrays[::2], arrays[1::2]):
+            x[:, 1:-1] = x[:, 1:-1].sigmoid()
+            total[1:-1] += x[:, 1:-1].square().sum(0)
+            x[:3, 1:-1] -= x[:3, 1:-1].amax(1, keepdim=True)
+
+    shapes = [shape for n in (17, 28, 34, 69, 87) for shape in ((2003, n + 2), n + 2)]
+    arrays = list(map(np.random.default_rng(0).standard_normal, shapes))
+    ours, theirs = [cg.tensor(a, cg.float32) for a in arrays], list(map(torch.tensor, arrays))
+    cg.compile(program)(cg, *ours)
+    program(torch, *theirs)
+    for found, expected in zip(ours, theirs):
+        assert_close(found, expected, 1e-5)
+
+
 def test_channels_stay_last_through_group_norm_pooling_and_resizing():
     def program(T, x, w):
         F = T.nn.functional
@@ -147,6 +163,21 @@ def test_channels_stay_last_through_group_norm_pooling_and_resizing():
     graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
     buffers = [node.type for node in lower(graph, machines.AVX2).nodes if node.op == "empty"]
     assert {[n for n in x.shape if n > 1][-1] for x in buffers if x.size > 2000} == {24}
+
+
+@pytest.mark.parametrize("channels", [6, 21])
+def test_channels_stay_last_through_the_gradients_of_maxima(channels):
+    def program(T, x, w):
+        y = T.nn.functional.conv2d(x.permute(0, 3, 1, 2), w)
+        pooled, largest = T.nn.functional.max_pool2d(y.relu(), 2), y.tanh().flatten(2).max(2)[0]
+        return T.autograd.grad((pooled * pooled).sum() + (largest * largest).sum(), w)
+
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((3, 25, 26, 4)), draw((channels, 4, 3, 3)) / 20
+    assert_compiled_like_pytorch(program, *arrays)
+    graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
+    buffers = [node.type for node in lower(graph, machines.AVX2).nodes if node.op == "empty"]
+    assert {[n for n in x.shape if n > 1][-1] for x in buffers if x.size > 2000} == {channels}
 
 
 def test_only_the_part_of_a_product_that_is_read_is_computed():
