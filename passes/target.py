@@ -43,7 +43,8 @@ class Target(NamedTuple):
     has_64_bits: bool = True  # if not, an int64 is a pair of int32, and the host computes what is float64
     limits: Limits = Limits()
     shares_launches: bool = False  # whether its driver runs even independent kernels one after another
-    tensor_cores: tuple[DType, ...] = ()  # the operands whose products NVIDIA's take; float32 as TF32
+    # The operands whose products NVIDIA's take, or a CPU's AMX. Float32 is rounded, to TF32 or to bfloat16.
+    tensor_cores: tuple[DType, ...] = ()
     kernels: tuple[CustomKernel, ...] = ()
 
     @property

@@ -41,7 +41,7 @@ from ..passes.autodiff.backward import (
     upstream,
 )
 from ..passes.autodiff.saved import SavedValues
-from ..runtime.precision import allows_tf32
+from ..runtime.precision import roundings
 from .callbacks import Callbacks, CallCode
 from .calls import Call, global_holders
 from .forms import Form, Symbols
@@ -233,7 +233,7 @@ class History:
         code, keeps_history = step.code, context.recording
         # Only a backward that keeps history can run a Function's forward again.
         reached = code and [code.objects, Forward.run if keeps_history else None]
-        modes = context.autocast, context.anomalies, allows_tf32()
+        modes = context.autocast, context.anomalies, roundings()
         call = Call((modes, key, *kinds), given, reached, [], list, [run], sizes)
         if symbols:
             call = call._replace(symbols=lambda _: symbols)

@@ -22,7 +22,7 @@ from ..ir.graph import Graph
 from ..nn.module import Module
 from ..nn.parameter import is_lazy
 from ..ops.promotion import default
-from ..runtime.precision import allows_tf32
+from ..runtime.precision import roundings
 from ..runtime.targets import backend
 from .arguments import Arguments
 from .arrays import ArrayRefusal
@@ -145,7 +145,7 @@ class Compiled:
         return context.strict if self._strict is None else self._strict
 
     def _modes(self) -> Hashable:
-        modes = context.autocast, context.forward_mode, context.anomalies, allows_tf32()
+        modes = context.autocast, context.forward_mode, context.anomalies, roundings()
         return context.recording, self._is_strict(), default.dtype, modes
 
     def _call(self, arguments: Arguments, dynamic: DynamicCall | None) -> Call:

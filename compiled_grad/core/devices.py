@@ -111,7 +111,10 @@ def set_flush_denormal(mode: bool) -> bool:
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """With "high" or "medium", compiled float32 products on CUDA may round their operands to TF32."""
+    """With "high" or "medium", compiled float32 products on CUDA may round their operands to TF32.
+
+    With "medium", those on a CPU with AMX may round them to bfloat16.
+    """
     if precision not in ("highest", "high", "medium"):
         raise ArgumentError(f'the precision is "highest", "high" or "medium", not {precision!r}')
     switches.put("matmul", precision)

@@ -15,7 +15,7 @@ from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
 from ..ir.sizes import is_always_one, product
 from ..ir.types import broadcast_shapes, int64
-from ..runtime.precision import allows_tf32
+from ..runtime.precision import roundings
 from .arguments import axes_of, integer
 from .creation import as_tensor
 from .pointwise import install_operator
@@ -45,8 +45,8 @@ def matrix_product(x: Value, y: Value) -> Value:
 
 
 def exact_product(x: Value, y: Value) -> Value:
-    """For linear algebra, which TF32 would spoil. `with_precision` rounds no graph with such a call."""
-    if not allows_tf32():
+    """For linear algebra, which rounding would spoil. `with_precision` rounds no graph with such a call."""
+    if not any(roundings()):
         return matrix_product(x, y)
     batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
     return composite("exact_product")(matrix_product)(*(z.expand(batch + z.shape[-2:]) for z in (x, y)))

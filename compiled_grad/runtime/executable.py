@@ -1,6 +1,7 @@
 """A graph, compiled and loaded."""
 
 import threading
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,12 +19,14 @@ from ..ir.types import Array, Type, dtype_of
 from ..passes.functionalize import functionalize
 from ..passes.hoist_checks import checks
 from . import denormals, team, vulkan
+from .amx import ask_for_amx, has_use_for_amx, with_amx
 from .building import build
 from .call_lock import CallLock
 from .callbacks import Callbacks, Raised
+from .compiler import Backend
 from .device import device, has_feature, instance, memory, usable_driver
 from .queue import Queue, Resident, drop_host_copy
-from .self_test import long_loop
+from .self_test import long_loop, multiplies_exactly, narrow_products
 from .stack import require_stack
 from .targets import backend, with_precision, without_64_bits
 
@@ -44,7 +47,12 @@ class Executable:
     _warnings: Sequence[tuple[dict[str, Any], Location]] = ()
 
     def __init__(
-        self, graph: Graph, target: str, fresh: Collection[int] = (), stepwise: bool = False
+        self,
+        graph: Graph,
+        target: str,
+        fresh: Collection[int] = (),
+        stepwise: bool = False,
+        config: Backend | None = None,
     ) -> None:
         if target == "vulkan" and graph is not long_loop():
             _require_long_loops()
@@ -62,7 +70,7 @@ class Executable:
         self._target, self._fresh = target, frozenset(fresh)
         self._denormals = denormals.denormal_constants(graph)  # that no warning has named yet
         self._written = [position for position, node in enumerate(graph.inputs) if node in graph.updates]
-        config = with_precision(backend(target), graph)
+        config = config or _backend_for(graph, target)
         if target == "vulkan" and _lacking({"f64", "i64"}):
             config = without_64_bits(config, graph)
         built = build(graph, config, self._fresh, stepwise)
@@ -184,6 +192,11 @@ class Executable:
         return [storage.data for storage in outputs]
 
 
+def _backend_for(graph: Graph, target: str) -> Backend:
+    uses_amx = target == "cpu" and has_use_for_amx(graph) and _amx_works()
+    return with_precision(with_amx(backend(target)) if uses_amx else backend(target), graph)
+
+
 def _lacking(types: Collection[str]) -> str | None:
     """Why the Vulkan device cannot run kernels of these types, if it cannot."""
     needs = vulkan.needs(types).items()
@@ -208,3 +221,14 @@ def _require_long_loops() -> None:
         test()
     except ProgramError as error:
         raise UnsupportedError(error.message, help='use Mesa 26 or later, or target="cpu"') from None
+
+
+@cache
+def _amx_works() -> bool:
+    if not ask_for_amx():
+        return False
+    config = with_amx(backend("cpu"))._replace(denormals="flushed")  # or the units would stay idle
+    if multiplies_exactly(Executable(narrow_products(), "cpu", config=config)):
+        return True
+    warnings.warn("compiled_grad does not use this CPU's AMX, since a test of it failed", stacklevel=1)
+    return False

@@ -1,4 +1,4 @@
-"""Whether the user lets a GPU round the operands of float32 products to TF32, by PyTorch's switches."""
+"""Whether the user lets matrix units round the operands of float32 products, by PyTorch's switches."""
 
 from ..ir.context import context
 from ..ir.errors import UnsupportedError
@@ -11,7 +11,7 @@ def get(switch: str) -> str:
 
 
 def put(switch: str, precision: str) -> None:
-    if context.graph is not None and (precision == "highest") != (_switches[switch] == "highest"):
+    if context.graph is not None and precision != _switches[switch]:
         raise UnsupportedError(
             "a compiled function has one precision for all its products", help="set it before the call"
         )
@@ -21,3 +21,13 @@ def put(switch: str, precision: str) -> None:
 def allows_tf32() -> bool:
     """Both must agree, since a convolution is a product like any other."""
     return "highest" not in _switches.values()
+
+
+def allows_bfloat16() -> bool:
+    """On a CPU. There PyTorch's "high" asks for TF32 too, which AMX lacks."""
+    return _switches["matmul"] == "medium"
+
+
+def roundings() -> tuple[bool, bool]:
+    """All that a trace depends on."""
+    return allows_tf32(), allows_bfloat16()

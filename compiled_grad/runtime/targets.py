@@ -68,8 +68,9 @@ def export_backend(name: str) -> Backend:
 
 
 def with_precision(config: Backend, graph: Graph) -> Backend:
-    """TF32 if the user asks for it. The products of linear algebra and FFTs stay exact, as in PyTorch."""
-    if not config.machine.tensor_cores or not precision.allows_tf32():
+    """Round float32 operands if the user asks. Those of linear algebra and FFTs stay exact, as in PyTorch."""
+    is_allowed = precision.allows_tf32() if config.machine.is_gpu else precision.allows_bfloat16()
+    if not config.machine.tensor_cores or not is_allowed:
         return config
     calls = (x for x in graph.all_nodes() if x.op == "call" and not x.attrs["name"].startswith("attention"))
     if any(node.op == "contract" for call in calls for node in call.attrs["body"].all_nodes()):

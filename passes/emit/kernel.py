@@ -14,6 +14,7 @@ from compiled_grad.ir.types import DType, float32, float64, int64
 
 from ..kernels.launches import parts_of
 from ..target import Target
+from .amx_products import AmxProduct, choose_amx_product
 from .crews import Crews
 from .custom import call_in, emit_call
 from .depthwise import Depthwise, choose_depthwise
@@ -129,12 +130,15 @@ def parallel_loops(frame: Frame) -> list[Loop]:
     return [Loop(a, nest.shape[a], frame.lanes if a == frame.axis else 1) for a in axes]
 
 
-def _choose_tiling(frame: Frame, target: Target) -> Depthwise | Dots | Product | Transpose | None:
+def _choose_tiling(
+    frame: Frame, target: Target
+) -> AmxProduct | Depthwise | Dots | Product | Transpose | None:
     product = next((node for node in frame.nest.reductions if node.op == "contract"), None)
     if product is None:
         return choose_transpose(frame)
     return (
-        choose_dots(frame, product, target)
+        choose_amx_product(frame, product, target)
+        or choose_dots(frame, product, target)
         or choose_product(frame, product, target)
         or choose_depthwise(frame, product, target)
     )

@@ -1,0 +1,217 @@
+"""Products on a CPU's matrix units. A CPU without them runs the same instructions in the emulator `amx.c`."""
+
+import ctypes
+import functools
+import itertools
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import compiled_grad as cg
+from compiled_grad.exporting.variants import variants
+from compiled_grad.passes.emit import amx_products, kernel
+from compiled_grad.passes.emit.cpu import with_kernels
+from compiled_grad.passes.target import AVX512
+from compiled_grad.runtime import amx, executable
+from compiled_grad.runtime.cpus import find_cpu
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="AMX is used only on Linux"
+)
+
+
+class Emulator:
+    """Reads and writes the variables of `amx.c`."""
+
+    def __init__(self, folder):
+        source, path = Path(__file__).with_name("amx.c"), folder / "amx.so"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", path], check=True)
+        self.library = ctypes.CDLL(path)
+        self.fault = ctypes.c_char_p.in_dll(self.library, "fault")
+        for name in ("products", "configured_threads"):
+            setattr(self, name, ctypes.c_int.in_dll(self.library, name))
+        for name in ("is_permitted", "is_broken"):
+            setattr(self, name, ctypes.c_bool.in_dll(self.library, name))
+
+    def permit(self):
+        self.is_permitted.value = True
+        return True
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    """None on a CPU that has AMX."""
+    host = find_cpu("host")
+    if host.has("amx-tile") and not amx.ask_for_amx():
+        pytest.skip("Linux does not let this process use AMX")
+    if host.has("amx-tile"):
+        yield None
+        return
+    emulator = Emulator(tmp_path_factory.mktemp("amx"))
+    config = host._replace(features=host.features | {"amx-tile": True, "amx-bf16": True}).backend
+    config = config._replace(machine=with_kernels(AVX512._replace(has_fma=config.machine.has_fma)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executable, "backend", lambda name: config._replace(denormals="as set"))
+        patch.setattr(executable, "ask_for_amx", emulator.permit)
+        patch.setattr(executable, "_amx_works", functools.cache(executable._amx_works.__wrapped__))
+        emulator.library.install()
+        yield emulator
+        emulator.library.uninstall()
+
+
+@pytest.fixture
+def on_amx(emulator, monkeypatch):
+    """For each product that is compiled, whether it uses the units."""
+    assert executable._amx_works()
+    chosen = []
+
+    def choose(*arguments):
+        chosen.append(bool(product := amx_products.choose_amx_product(*arguments)))
+        return product
+
+    monkeypatch.setattr(kernel, "choose_amx_product", choose)
+    before = emulator and emulator.products.value
+    yield chosen
+    cg.set_flush_denormal(True)
+    if emulator:
+        assert (emulator.fault.value, emulator.configured_threads.value) == (None, 0)
+        assert (emulator.products.value > before) == any(chosen)
+
+
+def whole_numbers(*shape, order="C", dtype=cg.bfloat16):
+    """So small that every sum of their products is exact in float32. NaN lies all around them."""
+    array = np.random.default_rng(sum(shape)).integers(-60, 60, shape)
+    stored = array.swapaxes(-1, -2) if order == "F" else array
+    padded = np.pad(
+        stored.astype(np.float32), [(0, 0)] * (len(shape) - 2) + [(1, 1)] * 2, constant_values=np.nan
+    )
+    tensor = cg.tensor(padded).to(dtype)[..., 1:-1, 1:-1]
+    return array.astype(np.float64), tensor.mT if order == "F" else tensor
+
+
+def check_products(cases):
+    pairs = [
+        (whole_numbers(*batch, rows, depth, order=a), whole_numbers(*batch, depth, columns, order=b))
+        for (*batch, rows, depth, columns), (a, b) in cases
+    ]
+    totals = [cg.ones(*a.shape[:-1], b.shape[-1]) for (a, _), (b, _) in pairs]
+    add = cg.compile(lambda operands: [total.add_(a.float() @ b.float()) for total, (a, b) in operands])
+    add([(total, (a[1], b[1])) for total, (a, b) in zip(totals, pairs)])
+    for total, ((a, _), (b, _)) in zip(totals, pairs):
+        np.testing.assert_array_equal(total.numpy(), 1 + a @ b)
+
+
+SHAPES = [
+    (64, 96, 128),
+    (301, 77, 290),
+    (3, 45, 1101, 50),
+    (9, 130, 601),
+    (161, 1056, 288),
+    (2, 2, 70, 17, 99),
+]
+ORDERS = ["CC", "CF", "FC", "FF"]
+
+
+def test_products_of_any_size_and_order_added_in_place(on_amx):
+    check_products(zip(SHAPES, itertools.cycle(ORDERS[::-1])))
+    assert on_amx == [True] * len(SHAPES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_random_products(on_amx, seed):
+    draw = np.random.default_rng(seed).integers
+    shapes = [
+        (*draw(1, 4, seed % 2).tolist(), *(draw(8, 90, 3) * draw(1, [7, 24, 7])).tolist()) for _ in range(12)
+    ]
+    check_products(zip(shapes, itertools.cycle(ORDERS)))
+    assert sum(on_amx) > 8
+
+
+def test_dynamic_sizes_end_anywhere(on_amx):
+    sizes = {"a": {0: "rows", 1: "depth"}, "b": {0: "depth", 1: "columns"}}
+    multiply = cg.compile(lambda a, b: (a.float() @ b.float(), b.float().T @ b.float()), dynamic=sizes)
+    for rows, depth, columns in [(75, 601, 131), (4, 5, 3), (300, 32, 64)]:
+        (a, x), (b, y) = whole_numbers(rows, depth), whole_numbers(depth, columns)
+        for found, wanted in zip(multiply(x.contiguous(), y.contiguous()), (a @ b, b.T @ b)):
+            np.testing.assert_array_equal(found.numpy(), wanted)
+    assert on_amx == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [
+        ("linear", [(3, 50, 90), (70, 90)]),
+        pytest.param("conv2d", [(2, 40, 19, 21), (48, 40, 3, 3)], marks=pytest.mark.slow),
+    ],
+)
+def test_a_layer_and_its_gradients_are_rounded_once(on_amx, layer, shapes):
+    def program(T, x, w):
+        y = getattr(T.nn.functional, layer)(x, w)
+        return y, *T.autograd.grad(y, (x, w), y.detach().sign())
+
+    arrays, tensors = zip(*(whole_numbers(*shape) for shape in shapes))
+    expected = program(torch, *(torch.tensor(a, requires_grad=True) for a in arrays))
+    results = cg.compile(program)(cg, *(x.contiguous().requires_grad_() for x in tensors))
+    for found, wanted in zip(results, expected):
+        np.testing.assert_array_equal(found.detach().float().numpy(), wanted.detach().bfloat16().float())
+    assert on_amx == [True] * 3
+
+
+def test_infinities_and_denormals_stay_in_their_own_sums(on_amx):
+    (a, _), (b, _) = whole_numbers(40, 1101), whole_numbers(1101, 50)
+    a[0, -1], b[-1, -1], a[2, 0], a[3] = np.inf, -np.inf, np.nan, a[3] * 2.0**-133
+    x, y = (cg.tensor(z).bfloat16() for z in (a, b))
+    multiply = cg.compile(lambda x, y: x.float() @ y.float())
+    with np.errstate(invalid="ignore"):
+        for flushes in (False, True):
+            cg.set_flush_denormal(flushes)
+            a[3] *= not flushes
+            np.testing.assert_array_equal(multiply(x, y).numpy(), (a[..., None] * b).sum(1))
+    assert on_amx == [True]
+
+
+def test_float32_is_rounded_only_at_medium_precision(on_amx):
+    x, multiply = torch.randn(50, 70, generator=torch.manual_seed(0)), cg.compile(lambda x: x @ x.T)
+    for precision, operand in [("high", x), ("medium", x.bfloat16()), ("highest", x)]:
+        cg.set_float32_matmul_precision(precision)
+        expected = operand.double() @ operand.double().T
+        np.testing.assert_allclose(multiply(cg.tensor(x.numpy())).numpy(), expected, atol=1e-4)
+    assert on_amx.count(True) == 1
+
+
+def test_medium_precision_spares_linear_algebra_and_convolutions(on_amx):
+    cg.set_float32_matmul_precision("medium")
+    cg.compile(cg.linalg.matrix_exp)(cg.eye(48))
+    cg.compile(cg.nn.functional.conv2d)(cg.ones(2, 32, 9, 9), cg.ones(32, 32, 3, 3))
+    assert on_amx and not any(on_amx)
+
+
+def test_bytes_go_with_bfloat16_but_float16_and_small_products_stay_in_vectors(on_amx):
+    def products(a, codes):
+        return a.float() @ codes.float(), a[:2].float() @ codes.float(), a.half().float() @ codes.float()
+
+    (a, x), b = whole_numbers(40, 70), whole_numbers(70, 50)[0]
+    for found in cg.compile(products)(x, cg.tensor(b).to(cg.int8)):
+        np.testing.assert_array_equal(found.numpy(), (a @ b)[: len(found)])
+    assert sorted(on_amx) == [False, False, True]
+
+
+def test_units_that_fail_their_test_are_not_used(emulator):
+    if not emulator:
+        pytest.skip("only the emulator can be broken")
+    emulator.is_broken.value = True
+    with pytest.warns(UserWarning, match="does not use this CPU's AMX"):
+        works = executable._amx_works.__wrapped__()
+    emulator.is_broken.value = False
+    assert not works
+
+
+def test_an_export_has_no_tiles():
+    (variant,) = variants(["cpu"], "x86_64:sapphirerapids", False)
+    assert variant.backend.machine.tensor_cores == ()
