@@ -154,8 +154,9 @@ class _Chooser(Rewriter):
             and widens(base.args[0].type.dtype, base.type.dtype)
         ):
             source = self.view(base.args[0], layout)
-            if source.as_view()[0].op != "view":  # which would be copied
-                return self._narrow(source)
+            if source.as_view()[0].op == "view":  # no strides lead there, so it needs a copy in either dtype
+                source = self.view(self.add("copy", base.args[0]), layout)
+            return self._narrow(source)
         return operand
 
     def _contraction(self, wide: list[Node], axes: tuple[int, ...]) -> Node:

@@ -30,7 +30,7 @@ _SLAB, _ONLY_SLAB = 16, 32  # squares. A depth that is one slab needs no memory 
 _ROW_BANDS, _COLUMN_BANDS = range(4, 33), range(4, 9)  # of a block
 _STACK_BYTES = 600 << 10  # which is well within the second-level cache too
 _PACKING = 2  # the time to pack a square, against the time to multiply two
-_CORES = 2, 8  # that a product is cut up for
+_CORES = 2, 8, 32  # that a product is cut up for
 _DYNAMIC_SIZE = 1024
 
 

@@ -16,8 +16,10 @@ import compiled_grad as cg
 from compiled_grad.exporting.variants import variants
 from compiled_grad.passes.emit import amx_products, kernel
 from compiled_grad.passes.emit.cpu import with_kernels
+from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.target import AVX512
 from compiled_grad.runtime import amx, executable
+from compiled_grad.runtime.building import build
 from compiled_grad.runtime.cpus import find_cpu
 
 pytestmark = pytest.mark.skipif(
@@ -54,7 +56,7 @@ def emulator(tmp_path_factory):
         return
     emulator = Emulator(tmp_path_factory.mktemp("amx"))
     config = host._replace(features=host.features | {"amx-tile": True, "amx-bf16": True}).backend
-    config = config._replace(machine=with_kernels(AVX512._replace(has_fma=config.machine.has_fma)))
+    config = config._replace(machine=with_kernels(AVX512))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executable, "backend", lambda name: config._replace(denormals="as set"))
         patch.setattr(executable, "ask_for_amx", emulator.permit)
@@ -210,6 +212,21 @@ def test_units_that_fail_their_test_are_not_used(emulator):
         works = executable._amx_works.__wrapped__()
     emulator.is_broken.value = False
     assert not works
+
+
+def test_units_that_linux_refuses_are_not_used(emulator, monkeypatch):
+    if not emulator:
+        pytest.skip("Linux grants them here")
+    monkeypatch.setattr(amx, "find_cpu", lambda name: find_cpu("sapphirerapids", "x86_64"))
+    monkeypatch.setattr(executable, "ask_for_amx", amx.ask_for_amx)
+    assert not executable._amx_works.__wrapped__()
+
+
+def test_the_largest_blocks_take_the_stack_that_the_manual_says():
+    a, b = (cg.empty(2048, depth, dtype=cg.bfloat16) for depth in (1024, 4096))
+    graph = functionalize(cg.trace(lambda a, b: (a @ a.T, b @ b.T), a, b))
+    config = amx.with_amx(find_cpu("sapphirerapids", "x86_64").backend)
+    assert 500 << 10 < build(graph, config, (), False).stack_bytes < 620 << 10
 
 
 def test_an_export_has_no_tiles():

@@ -69,6 +69,17 @@ def test_no_float32_copy_of_a_weight_is_stored(dtype, rows, machine):
     )
 
 
+def test_an_operand_that_must_be_copied_stays_narrow():
+    (a, heads), (b, w) = whole_numbers("bfloat16", (3, 40, 8)), whole_numbers("bfloat16", (24, 50))
+
+    def merged(heads, w):
+        return heads.transpose(0, 1).reshape(40, 24).float() @ w.float()
+
+    np.testing.assert_array_equal(cg.compile(merged)(heads, w).numpy(), np.hstack(a) @ b)
+    nodes = lower(cg.trace(merged, heads, w), AVX2).all_nodes()
+    assert {x.type.dtype for node in nodes if node.op == "contract" for x in node.args} == {cg.bfloat16}
+
+
 def test_a_contraction_does_not_narrow_its_operands():
     with pytest.raises(ProgramError, match="holds exactly"):
         parse("version 2\ngraph(%0: int32[4]) {\n%1 = contract %0, %0, axes=[0], dtype=float32\nreturn %1\n}")
