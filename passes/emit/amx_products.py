@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
 from compiled_grad.ir.graph import Node
-from compiled_grad.ir.sizes import Size, estimate, product
+from compiled_grad.ir.sizes import Size, divide, estimate, product
 from compiled_grad.ir.types import bfloat16, float32, int8, int32, uint8
 
 from ..target import Target
@@ -25,13 +25,13 @@ from .prefetch import prefetch_box
 from .tiles import ROWS, Rows, finish, turned
 from .vectors import Memory
 
-_FEWEST_ROWS, _FEWEST_POINTS = 8, 1 << 16  # or packing takes longer than multiplying in vectors
 _SLAB, _ONLY_SLAB = 16, 32  # squares. A depth that is one slab needs no memory for a whole block's sums.
 _ROW_BANDS, _COLUMN_BANDS = range(4, 33), range(4, 9)  # of a block
 _STACK_BYTES = 600 << 10  # which is well within the second-level cache too
-_PACKING = 2  # the time to pack a square, against the time to multiply two
+# Estimated times, where the units take 1 to multiply two squares.
+_PACKING, _SETUP, _IN_VECTORS = 2, 12, 12
 _CORES = 2, 8, 32  # that a product is cut up for
-_DYNAMIC_SIZE = 1024
+_DYNAMIC_SIZE = 1024  # is taken for any that is not known
 
 
 class _Operand(NamedTuple):
@@ -39,15 +39,15 @@ class _Operand(NamedTuple):
 
     view: Node
     axes: list[int]
-    contiguous: int  # an axis: the last of the depth's, or the only one of `axes`
+    contiguous: int  # an axis: the last of the depth's, or of `axes`
 
 
 class _Slab(NamedTuple):
     """Where a task is."""
 
     corner: Index  # without the rows
-    first: Size  # in squares, along the depth
-    count: Size
+    first: Size  # of its squares
+    depth: Size  # in squares
     is_first: Register
     is_last: Register
 
@@ -102,7 +102,7 @@ class AmxProduct:
 
         def multiply(band: Size) -> None:
             hint = partial(self._prefetch, slab, rows, band)
-            unit.multiply(band * self.slab, slab.count, place + band * SIDE, slab.is_first, hint)
+            unit.multiply(band * self.slab, slab.depth, place + band * SIDE, slab.is_first, hint)
 
         self._pack(slab, self.left, rows.first, 1, unit.strip)
         frame.writer.repeat(0, self._bands(slab), 1, multiply)
@@ -133,9 +133,9 @@ class AmxProduct:
                 writer.repeat(place, place + SQUARE, TILE, turn)
 
         if is_along:
-            writer.repeat(0, bands, 1, lambda band: writer.repeat(0, slab.count, 1, partial(square, band)))
+            writer.repeat(0, bands, 1, lambda band: writer.repeat(0, slab.depth, 1, partial(square, band)))
         else:
-            writer.repeat(0, slab.count, 1, lambda n: writer.repeat(0, bands, 1, lambda x: square(x, n)))
+            writer.repeat(0, slab.depth, 1, lambda n: writer.repeat(0, bands, 1, lambda x: square(x, n)))
 
     def _copy_lines(
         self, operand: _Operand, lines: Rows, start: Index, memory: Memory, place: Size, is_cut: bool
@@ -230,6 +230,11 @@ def _guess(size: Size) -> int:
     return size if isinstance(size, int) else _DYNAMIC_SIZE
 
 
+def _time(rows: int, columns: int) -> int:
+    """Of so many bands, for one square of the depth."""
+    return rows * columns + _PACKING * (rows + columns)
+
+
 def _best_block(height: int, width: int, batches: int, slab: int, is_deep: bool) -> tuple[int, int]:
     """In bands. A larger block packs less, and leaves fewer tasks to share."""
     sizes = math.ceil(height / SIDE), math.ceil(width / SIDE)
@@ -239,7 +244,7 @@ def _best_block(height: int, width: int, batches: int, slab: int, is_deep: bool)
         if 4 * (SQUARE * slab * (1 + columns) + SIDE**2 * columns * (rows if is_deep else 1)) > _STACK_BYTES:
             return math.inf
         tasks = batches * math.ceil(sizes[0] / rows) * math.ceil(sizes[1] / columns)
-        return (rows * columns + _PACKING * (rows + columns)) * sum(math.ceil(tasks / n) for n in _CORES)
+        return _time(rows, columns) * sum(math.ceil(tasks / n) for n in _CORES)
 
     choices = ([min(n, size) for n in bands] for size, bands in zip(sizes, (_ROW_BANDS, _COLUMN_BANDS)))
     rows, columns = min(itertools.product(*choices), key=time)
@@ -254,22 +259,26 @@ def _takes(node: Node, target: Target) -> bool:
     return node.type.dtype is float32 and bool(dtypes) and dtypes <= set(target.tensor_cores)
 
 
+def _pays(height: int, width: int, depth: list[int]) -> bool:
+    """Whether the squares, padded and packed, take less time than vectors would."""
+    squares, steps = math.prod(depth[:-1]) * math.ceil(depth[-1] / SIDE), math.prod(depth)
+    in_squares = _SETUP + squares * _time(math.ceil(height / SIDE), math.ceil(width / SIDE))
+    return in_squares < _IN_VECTORS * height * width * steps / SIDE**3
+
+
 def choose_amx_product(frame: Frame, node: Node, target: Target) -> AmxProduct | None:
     nest, axis = frame.nest, len(frame.nest.shape) - 1
     scalars, vectors = (nest.strides[arg] for arg in node.args)
-    if not (_takes(node, target) and nest.serial and axis in nest.parallel and scalars[axis] == 0):
+    rows = [a for a in nest.parallel[:-1] if vectors[a] == 0]
+    if not (_takes(node, target) and rows and nest.serial and axis in nest.parallel and scalars[axis] == 0):
         return None
-    down = nest.serial[-1]
-    rows = sorted(
-        (a for a in nest.parallel[:-1] if vectors[a] == 0), key=lambda a: -abs(estimate(scalars[a]))
-    )
-    if not rows or 1 not in (scalars[down], scalars[rows[-1]]) or 1 not in (vectors[down], vectors[axis]):
+    rows.sort(key=lambda a: -abs(estimate(scalars[a])))
+    down, sizes = nest.serial[-1], list(map(_guess, nest.shape))
+    if 1 not in (scalars[down], scalars[rows[-1]]) or 1 not in (vectors[down], vectors[axis]):
         return None
-    left = _Operand(node.args[0], *((rows, down) if scalars[down] == 1 else (rows[-1:], rows[-1])))
+    if scalars[down] != 1 and divide(nest.shape[rows[-1]], SIDE)[1] != 0:  # a band is loaded as one vector
+        rows = rows[-1:]
+    left = _Operand(node.args[0], rows, down if scalars[down] == 1 else rows[-1])
     right = _Operand(node.args[1], [axis], axis if vectors[axis] == 1 else down)
-    height, width, depth = (
-        math.prod(_guess(nest.shape[a]) for a in x) for x in (left.axes, [axis], nest.serial)
-    )
-    is_full = height >= _FEWEST_ROWS and min(width, _guess(nest.shape[down])) >= WORDS
-    is_large = height * width * depth >= _FEWEST_POINTS
-    return AmxProduct(frame, node, left, right) if is_full and is_large else None
+    pays = _pays(math.prod(sizes[a] for a in rows), sizes[axis], [sizes[a] for a in nest.serial])
+    return AmxProduct(frame, node, left, right) if pays else None

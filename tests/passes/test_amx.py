@@ -112,7 +112,7 @@ SHAPES = [
     (64, 96, 128),
     (301, 77, 290),
     (3, 45, 1101, 50),
-    (9, 130, 601),
+    (13, 130, 601),
     (161, 1056, 288),
     (2, 2, 70, 17, 99),
 ]
@@ -148,8 +148,9 @@ def test_dynamic_sizes_end_anywhere(on_amx):
 @pytest.mark.parametrize(
     ("layer", "shapes"),
     [
-        ("linear", [(3, 50, 90), (70, 90)]),
-        pytest.param("conv2d", [(2, 40, 19, 21), (48, 40, 3, 3)], marks=pytest.mark.slow),
+        ("linear", [(150, 90), (70, 90)]),
+        pytest.param("conv2d", [(2, 64, 19, 31), (96, 64, 3, 3)], marks=pytest.mark.slow),
+        pytest.param("conv2d", [(2, 90, 9, 30), (61, 90, 3, 2)], marks=pytest.mark.slow),
     ],
 )
 def test_a_layer_and_its_gradients_are_rounded_once(on_amx, layer, shapes):
@@ -159,7 +160,8 @@ def test_a_layer_and_its_gradients_are_rounded_once(on_amx, layer, shapes):
 
     arrays, tensors = zip(*(whole_numbers(*shape) for shape in shapes))
     expected = program(torch, *(torch.tensor(a, requires_grad=True) for a in arrays))
-    results = cg.compile(program)(cg, *(x.contiguous().requires_grad_() for x in tensors))
+    channels_last = (x.movedim(1, -1).contiguous().movedim(-1, 1) for x in tensors)
+    results = cg.compile(program)(cg, *(x.requires_grad_() for x in channels_last))
     for found, wanted in zip(results, expected):
         np.testing.assert_array_equal(found.detach().float().numpy(), wanted.detach().bfloat16().float())
     assert on_amx == [True] * 3
@@ -189,8 +191,8 @@ def test_float32_is_rounded_only_at_medium_precision(on_amx):
 
 def test_medium_precision_spares_linear_algebra_and_convolutions(on_amx):
     cg.set_float32_matmul_precision("medium")
-    cg.compile(cg.linalg.matrix_exp)(cg.eye(48))
-    cg.compile(cg.nn.functional.conv2d)(cg.ones(2, 32, 9, 9), cg.ones(32, 32, 3, 3))
+    cg.compile(cg.linalg.matrix_exp)(cg.eye(64))
+    cg.compile(cg.nn.functional.conv2d)(cg.ones(2, 64, 9, 9), cg.ones(64, 64, 3, 3))
     assert on_amx and not any(on_amx)
 
 
