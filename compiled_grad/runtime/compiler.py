@@ -26,9 +26,9 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-llvmcpu-stack-allocation-limit=131072",  # a product keeps up to 90 KiB there
+    "--verify=false",  # after each pass, which takes up to half of a run. Each still verifies what it parses.
 )
-# Each run verifies what it parses. To do so after each of the first one's passes too would double its time.
-FIRST_RUN = "--compile-from=stream", "--compile-to=executable-targets", "--verify=false"
+FIRST_RUN = "--compile-from=stream", "--compile-to=executable-targets"
 _FRAMES = "--pass-remarks-analysis=prolog"  # LLVM then reports the stack that each function takes
 _PATIENCE = 5  # seconds, after which a person watching is told that a compile is under way
 _SOURCE_LINE = re.compile(r' loc\("[^"]*":\d+:0\)$', re.MULTILINE)
