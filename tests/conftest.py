@@ -15,12 +15,6 @@ from compiled_grad.runtime.device import _device, device
 
 _M_PERTURB, _POISON = -6, 165
 HAS_GPU = is_present("cuda")
-# These take long on a GPU's stand-ins, and run only with COMPILED_GRAD_FULL=1.
-_SLOW = re.compile(
-    r"(test_(accuracy|calls|commands|dynamic_ops|long_sorts|random_loops|roll_loops)\.py.*\[.*cuda"
-    r"|odd_(tiny_mlp|mlp|convlstm)-|odd_(gpt|chain)-vulkan|host_has_each_float64|adamw_step_loads\[vulkan"
-    r"|rolled_workloads\[vulkan-chain)"
-)
 
 
 def pytest_configure():
@@ -37,10 +31,13 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def temporary_cache():
-    """Every run compiles afresh, and leaves the user's cache alone."""
+def surroundings(tmp_path_factory):
+    """Every run compiles afresh, and leaves the user's cache and temporary folder alone."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("COMPILED_GRAD_CACHE", folder)
+        patch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("tmp")))  # for a failed compile's MLIR
+        for name, value in drivers.quiet_vulkan(tmp_path_factory.mktemp("vulkan")).items():
+            patch.setenv(name, value)
         yield
 
 
@@ -105,10 +102,16 @@ def pytest_runtest_makereport(call):
     return report
 
 
+def _is_slow(item):
+    """`slow("cuda")` marks only the cases whose ids have that pattern. A real GPU is quick."""
+    case = item.name.partition("[")[2]
+    patterns = ("".join(marker.args) for marker in item.iter_markers("slow"))
+    return any(re.search(pattern, case) for pattern in patterns) and not (HAS_GPU and "cuda" in case)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Vulkan's tests come last: once a software device is open, it keeps a core busy for good."""
+    """Vulkan's tests come last: once its device is open, the process has the driver's threads for good."""
     if os.environ.get("COMPILED_GRAD_FULL") != "1":
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
-        items[:] = [item for item in items if HAS_GPU or not _SLOW.search(item.nodeid)]
+        items[:] = [item for item in items if not _is_slow(item)]
     items.sort(key=lambda item: "vulkan" in item.name)

@@ -26,6 +26,7 @@ def test_gradients_are_within_a_thousandth_of_pytorch(name, torch_in_float64):
     compare_gradients(WORKLOADS[name](), np.float64 if name == "convnet" else np.float32, "cpu")
 
 
+@pytest.mark.slow("mlp|convlstm|(gpt|chain)-vulkan")
 @pytest.mark.parametrize("target", ["vulkan", "cuda"], indirect=True)
 @pytest.mark.parametrize("name", ODD_WORKLOADS)
 def test_so_they_are_on_a_gpu_at_odd_sizes(name, target, torch_in_float64):
@@ -49,6 +50,7 @@ def compare_gradients(work, dtype, target):
         assert np.abs(array(ours.grad) - theirs.grad.numpy()).max() <= 1e-3 * theirs.grad.abs().max().item()
 
 
+@pytest.mark.slow("chain")
 @pytest.mark.parametrize("name", ["tiny_mlp", "chain"])
 @pytest.mark.parametrize("compiled", ["nothing", "model", "step"])
 def test_training_gives_pytorchs_losses_however_it_is_compiled(name, compiled):

@@ -82,9 +82,11 @@ def test_ten_thousand_steps_leave_memory_flat():
     assert counts[1] - counts[0] < 1000
 
 
-def test_a_chain_of_100000_ops_needs_no_recursion():
+@pytest.mark.slow("100000")
+@pytest.mark.parametrize("length", [10_000, 100_000])
+def test_a_long_chain_of_ops_needs_no_recursion(length):
     y = x = cg.zeros((), dtype=cg.float64, requires_grad=True)
-    for _ in range(100_000):
+    for _ in range(length):
         y = -y
     y.backward()
     assert x.grad.item() == 1

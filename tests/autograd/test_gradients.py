@@ -153,6 +153,7 @@ def test_a_hook_on_a_compiled_result_sees_its_whole_gradient():
         loss.backward()
 
 
+@pytest.mark.slow("model")
 @pytest.mark.parametrize("mode", ["uncompiled", "step", "model"])
 def test_third_derivatives_of_a_model_and_their_gradient(mode):
     def loss_of(T, model, x):

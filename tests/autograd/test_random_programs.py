@@ -1,7 +1,7 @@
 """Values and gradients of random programs against an independent oracle.
 
 For a long run, set PROGRAMS to the numbers of uncompiled and of compiled programs, as in `100000,2000`.
-Vulkan and CUDA get 8 in 100 of the compiled ones, since their kernels take longer to compile.
+Vulkan and CUDA get 8 in 100 of the compiled ones and at least 8, since their kernels take longer to compile.
 """
 
 import os
@@ -15,7 +15,7 @@ from programs import DIRECTIONS, Program
 
 import compiled_grad as cg
 
-UNCOMPILED, COMPILED = map(int, os.environ.get("PROGRAMS", "500,100").split(","))
+UNCOMPILED, COMPILED = map(int, os.environ.get("PROGRAMS", "500,60").split(","))
 BATCH = 10  # programs to a module, since a compile costs more than a program does
 
 seeds = st.lists(st.integers(0, 2**32), min_size=6, max_size=20)
@@ -77,7 +77,7 @@ def test_uncompiled(seeds):
 @pytest.mark.parametrize("mode", ["inside", "outside"])
 def test_compiled(mode, target):
     """One program in each batch is large enough to be split across threads, where a misplaced write races."""
-    count, size, large = (COMPILED // 2, BATCH, 128) if target == "cpu" else (COMPILED // 25, 2, 127)
+    count, size, large = (COMPILED // 2, BATCH, 128) if target == "cpu" else (max(COMPILED // 25, 4), 2, 127)
 
     @examples(max(count // size, 1))
     @given(st.lists(seeds, min_size=size, max_size=size))

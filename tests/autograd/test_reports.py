@@ -99,6 +99,7 @@ def test_a_stale_list_entry_is_traced_to_its_zeros(mode):
         assert word in labels[first + next(i for i, line in enumerate(lines) if line.endswith(f"# {word}\n"))]
 
 
+@pytest.mark.slow("outside")
 @every_mode
 def test_the_correct_forecaster_reaches_every_parameter(mode):
     model, video = convlstm.Forecaster(channels=1, hidden=2, size=6), cg.rand(2, 1, 6, 6, 2)

@@ -121,6 +121,7 @@ def test_each_stage_of_opt_computes_the_same():
     assert "vulkan-spirv" in cli("opt", "g.cg", "--mlir", "--target", "vulkan")
 
 
+@pytest.mark.slow("cuda")
 def test_compile_inspect_and_run_a_pair(target):
     cli("compile", "g.cg", "-o", "g.vmfb", "--grad", "--cpu", "host", "--target", f"{target},cpu")
     assert "main(x: float32[n, 4], w: float32[2]) -> (result: float32[]), writes x" in cli(
@@ -164,6 +165,7 @@ def test_run_a_python_function_with_state():
     assert safetensors.numpy.load_file("s.safetensors")["weight"].tolist() == [1, 1]
 
 
+@pytest.mark.slow("cuda")
 def test_devices(target):
     done = subprocess.run([sys.executable, "-m", "compiled_grad", "devices"], capture_output=True, text=True)
     assert f"{target}: runs" in done.stdout.splitlines()

@@ -131,6 +131,7 @@ def mixed(T, x):
     ]
 
 
+@pytest.mark.slow("cuda")
 def test_strides_scans_and_sorts_compile(target):
     assert count_traces(mixed, LENGTH, [[(2, 2, n)] for n in (9, 1, 200)], target) == 1
 

@@ -336,6 +336,7 @@ def test_profile_times_a_loop_that_has_a_check():
     assert "kernels take" in report
 
 
+@pytest.mark.slow("python")
 @pytest.mark.parametrize("loop", ["python", "scan"])
 def test_checkpoints_cut_the_memory_of_a_thousand_steps_to_a_tenth(loop):
     def repeat(times, step, h):

@@ -139,6 +139,7 @@ def test_uncompiled():
         check_uncompiled(seed)
 
 
+@pytest.mark.slow("outside-dynamic|inside-static")
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("way", WAYS)
 @interpreted()
@@ -167,6 +168,7 @@ def test_rolled_python_loops():
     assert loops.call_count >= 9
 
 
+@pytest.mark.slow("cuda")
 def test_machine_code_with_dynamic_sizes(target):
     for seed in short_ones():
         check_compiled(seed, WAYS[seed // 2 % 2], True, target=target)

@@ -47,9 +47,11 @@ def test_generation_traces_once_for_all_positions(pretrained, reference):
     assert len(traces) == 1
 
 
-def test_the_first_ten_losses_of_fine_tuning(pretrained, reference):
+@pytest.mark.slow("10")
+@pytest.mark.parametrize("steps", [2, 10])
+def test_the_first_losses_of_fine_tuning(pretrained, reference, steps):
     (model, tokens), reference = copy.deepcopy((pretrained, reference))
-    batches = tokens.unfold(0, 9, 3)[:10, None]
+    batches = tokens.unfold(0, 9, 3)[:steps, None]
     optimizer, expected = torch.optim.AdamW(reference.parameters(), lr=5e-5, fused=True), []
     for windows in batches:
         optimizer.zero_grad()
@@ -58,5 +60,5 @@ def test_the_first_ten_losses_of_fine_tuning(pretrained, reference):
         optimizer.step()
         expected.append(loss.detach())
     losses = list(gpt2.fine_tune(model, batches))
-    assert len(losses) == 10
+    assert len(losses) == steps
     assert_same(torch.tensor(losses), torch.stack(expected), 2e-4)

@@ -29,6 +29,7 @@ def test_it_sees_what_the_admiral_wears(weights, tmp_path, capsys):
     assert Image.open(tmp_path / "map.png").getextrema()[1] == 255
 
 
+@pytest.mark.slow
 def test_logits_gradients_and_running_statistics(weights):
     def train(library, model, wrap):
         @wrap

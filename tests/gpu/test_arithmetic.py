@@ -56,6 +56,7 @@ def test_int64_as_pairs(target, only_32_bits):
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.slow
 @on_vulkan
 def test_the_host_has_each_float64_primitive(target, only_32_bits):
     ops = [op for op in TABLE if PRIMITIVES[op].kind in ("elementwise", "reduction") or op == "gather"]

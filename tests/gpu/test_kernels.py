@@ -14,9 +14,6 @@ from compiled_grad.passes.target import GPU
 from compiled_grad.runtime.targets import backend, with_precision
 
 on_gpus = pytest.mark.parametrize("target", ["vulkan", "cuda"], indirect=True)
-briefly_on_gpus = pytest.mark.parametrize(
-    "target", [pytest.param("vulkan", marks=pytest.mark.slow), "cuda"], indirect=True
-)
 
 
 def random(*shapes, dtype=np.float32):
@@ -104,7 +101,8 @@ def test_tf32_leaves_gradients_of_linear_algebra_exact(name):
     assert cg.float32 not in with_precision(backend("cuda"), graph).machine.tensor_cores
 
 
-@briefly_on_gpus
+@pytest.mark.slow("vulkan")
+@on_gpus
 def test_scatters_give_what_one_thread_would(target):
     (values,), index = random((300, 3)), np.random.default_rng(0).integers(0, 41, 300)
 
@@ -122,7 +120,8 @@ def test_scatters_give_what_one_thread_would(target):
         np.testing.assert_array_equal(array(ours), expected)
 
 
-@briefly_on_gpus
+@pytest.mark.slow("vulkan")
+@on_gpus
 def test_many_values_are_added_to_few_places_in_parts(target):
     def program(T, x, start):
         index = (x.abs() * 300).long() % 7

@@ -54,6 +54,7 @@ def pytorchs_losses():
     return [step(tokens).item() for _ in range(3)]
 
 
+@pytest.mark.slow("vulkan")
 @on_gpus
 def test_an_adamw_step_loads(target):
     step, tokens = training(cg, target)

@@ -46,6 +46,7 @@ def assert_round_trip(graph):
     assert structure(parse(str(graph))) == structure(graph)
 
 
+@pytest.mark.slow("^[2-7]-")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(8))
 def test_every_stage_of_a_random_graph(kind, seed):

@@ -54,6 +54,7 @@ def cases(name, training):
         yield mine, theirs, (sample.forward_input.args, sample.forward_input.kwargs)
 
 
+@pytest.mark.slow("^Transformer(Encoder)?]")
 @pytest.mark.parametrize("name", ENTRIES)
 def test_uncompiled(name):
     for training in (True, False) if "Norm" in name else (True,):

@@ -35,6 +35,7 @@ def test_topk_is_the_start_of_a_stable_sort(compiled, dtype, size, k):
     np.testing.assert_array_equal(largest.values.numpy(), np.sort(x)[:, ::-1][:, :k])
 
 
+@pytest.mark.slow("cuda")
 @pytest.mark.parametrize("dtype, size", [(np.float32, 515), (np.int8, 257)])
 def test_a_compiled_sort_of_runs_that_need_padding(dtype, size, target):
     x = rows(dtype, size)

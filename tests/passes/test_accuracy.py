@@ -63,6 +63,7 @@ def worst_ulps(actual, exact):
     return errors[finite & ~((abs(exact) < 2 * info.tiny) & (abs(actual) < 2 * info.tiny))].max()
 
 
+@pytest.mark.slow("cuda")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_math_functions_over_their_whole_range(dtype, target):
     if np.finfo(np.longdouble).nmant <= np.finfo(dtype).nmant:
@@ -94,6 +95,7 @@ def test_float32_math_without_64_bit_types(target, monkeypatch):
     test_math_functions_over_their_whole_range(np.float32, target)
 
 
+@pytest.mark.slow("cuda")
 def test_long_sums_are_as_accurate_as_pytorchs(target):
     """Adding these one by one in float32 is off by a percent or so. A prime length cannot be split evenly."""
     prime = 1_048_573

@@ -211,6 +211,7 @@ def checked(T, x):
     return norm(T, x[x[:, 0].long().abs()]).detach()
 
 
+@pytest.mark.slow("cuda")
 @pytest.mark.parametrize(
     ("program", "dynamic"),
     [(training, {"x": {0: "rows"}}), (unrolled, None), (scanned, None), (checked, None)],

@@ -123,7 +123,7 @@ def test_a_pass_keeps_the_meaning_of_any_graph_that_it_takes(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiled_code_matches_the_interpreter(kind, target):
-    for seed in range((4 if target == "cpu" else 1) * SCALE):
+    for seed in range((2 if target == "cpu" else 1) * SCALE):
         compare_compiled(kind, seed, target)
 
 

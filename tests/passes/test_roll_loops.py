@@ -52,6 +52,7 @@ def nested(T, x, w, iterations):
     return total
 
 
+@pytest.mark.slow("cell|leapfrog")
 @pytest.mark.parametrize("program", [cell, leapfrog, ring, lookups, nested])
 def test_a_long_loop_has_few_kernels_and_the_same_gradients(program):
     rng = np.random.default_rng(0)
@@ -67,6 +68,7 @@ def test_a_long_loop_has_few_kernels_and_the_same_gradients(program):
         np.testing.assert_allclose(got, expected, 1e-7, 1e-12)
 
 
+@pytest.mark.slow("cuda|vulkan-chain")
 @pytest.mark.parametrize("work", [chain(203, 8), wave(150, 9)], ids=["chain", "wave"])
 def test_rolled_workloads(work, target):
     def gradient(T, *batch):

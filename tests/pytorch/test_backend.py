@@ -49,6 +49,7 @@ def test_training_matches_and_copies_no_weight(monkeypatch):
     assert max(copied, default=0) <= 2
 
 
+@pytest.mark.slow("Bert")
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "LlamaForCausalLM"])
 def test_a_published_architecture_at_two_lengths(name):
     theirs = build(name)

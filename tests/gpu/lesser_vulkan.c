@@ -1,7 +1,6 @@
 // Wraps the Vulkan loader, and hides what the GPUs of phones lack.
 #include <dlfcn.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 
 // Words into VkPhysicalDeviceFeatures2 and VkPhysicalDeviceProperties2.
@@ -19,7 +18,7 @@ static void properties(void *device, uint32_t *out) {
 }
 
 void *vkGetInstanceProcAddr(void *instance, const char *name) {
-  void *(*real)(void *, const char *) = dlsym(dlopen(getenv("REAL_LOADER"), RTLD_NOW), "vkGetInstanceProcAddr");
+  void *(*real)(void *, const char *) = dlsym(dlopen(REAL_LOADER, RTLD_NOW), "vkGetInstanceProcAddr");
   void *found = real(instance, name);
   if (found && !strcmp(name, "vkGetPhysicalDeviceFeatures2")) return get_features = found, features;
   if (found && !strcmp(name, "vkGetPhysicalDeviceProperties2")) return get_properties = found, properties;
