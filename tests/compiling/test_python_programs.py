@@ -14,7 +14,7 @@ from python_programs import UNREPEATABLE, program
 
 import compiled_grad as cg
 
-COUNTS = dict(zip(MODES, map(int, os.environ.get("PYTHON_PROGRAMS", "100,8,2").split(","))))
+COUNTS = dict(zip(MODES, map(int, os.environ.get("PYTHON_PROGRAMS", "50,15,2").split(","))))
 
 
 @pytest.mark.parametrize("mode", MODES)
