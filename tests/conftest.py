@@ -1,8 +1,10 @@
 import ctypes
 import gc
+import importlib.util
 import os
 import platform
 import re
+import sys
 import tempfile
 
 import pytest
@@ -15,6 +17,7 @@ from compiled_grad.runtime.device import _device, device
 
 _M_PERTURB, _POISON = -6, 165
 HAS_GPU = is_present("cuda")
+pytest_plugins = [] if importlib.util.find_spec("torch") else ["without_pytorch"]
 
 
 def pytest_configure():
@@ -64,6 +67,8 @@ def stand_in(request, monkeypatch):
     """For this test, "cuda" is IREE's own driver over an interpreter of PTX. Other tests see no GPU."""
     if HAS_GPU:
         pytest.skip("NVIDIA's own driver is loaded")
+    if sys.platform != "linux":
+        pytest.skip("the stand-in for CUDA's driver needs Linux")
     for name, value in request.getfixturevalue("cuda_environment").items():
         monkeypatch.setenv(name, value)
     yield

@@ -46,12 +46,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _show(text: str, path: Path | None = None) -> None:
+    data = (text.rstrip("\n") + "\n").encode()  # as a graph must be, though a pipe on Windows is not UTF-8
     if path is None:
-        typer.echo(text.rstrip("\n"))
+        typer.echo(data, nl=False)
     else:
         from ..files.atomic import write_whole
 
-        write_whole(path, (text.rstrip("\n") + "\n").encode())
+        write_whole(path, data)
 
 
 @app.command(epilog="Example: compiled-grad check model.py:loss -i 8x4xf32 -i 8xi64")
@@ -154,6 +155,13 @@ def compile(
         typer.Option(help="What a C library is for. [default: this system]"),
     ] = None,
     name: Annotated[str | None, typer.Option(help="A library's name. [default: that of SOURCE]")] = None,
+    special_sizes: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Values of a dynamic size that get a trace of their own. Repeat for each size.",
+            metavar="NAME=0,1",
+        ),
+    ] = None,
 ) -> None:
     """Compile a program into a module for IREE's runtime, or into a library that needs no runtime.
 
@@ -168,11 +176,15 @@ def compile(
         raise typer.BadParameter("it needs --grad", param_hint="--wrt")
     if (is_module := source.endswith(".vmfb")) and (grad or inputs):
         raise typer.BadParameter("a module takes neither --grad nor --input", param_hint="SOURCE")
+    if is_module and special_sizes:
+        raise typer.BadParameter("a module keeps those that it was made with", param_hint="--special-sizes")
     from ..exporting.manifest import unseal
     from ..exporting.output import Output
     from ..exporting.source import read_source
     from .sources import load, name_of
+    from .values import read_sizes
 
+    special = read_sizes(special_sizes or [])
     if emit != "vmfb":
         name = name_of(source) if name is None else name
         if is_module and not weights and (beside := unseal(source)[1]["weights"]):
@@ -181,7 +193,7 @@ def compile(
     if is_module:
         wanted.write(read_source(source))
     else:
-        wanted.write(load(source, inputs or [], (wrt or []) if grad else None).bundle())
+        wanted.write(load(source, inputs or [], (wrt or []) if grad else None).bundle(special))
 
 
 @app.command(epilog="Example: compiled-grad run model.vmfb --function predict -i x.npy -o y.npy")

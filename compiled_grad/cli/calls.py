@@ -31,7 +31,7 @@ class Invocation:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "program.vmfb") if program else Path(source)
             if program:
-                write_module(path, program.bundle(), [target or "cpu"], "host")
+                write_module(path, program.bundle({}), [target or "cpu"], "host")
             manifest = unseal(path)[1]
             self.name = _choose(manifest, function)
             self.module = load_module(path, target=target, weights=state)

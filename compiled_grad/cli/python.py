@@ -24,6 +24,7 @@ from ..exporting import nesting
 from ..exporting.build import is_free_name
 from ..exporting.bundle import Bundle
 from ..exporting.capture import capture, module_graph
+from ..exporting.cases import SpecialSizes
 from ..exporting.joint import trace_joint
 from ..exporting.naming import Labels
 from ..exporting.refusals import require_repeatable
@@ -110,10 +111,11 @@ class PythonProgram:
     def values(self) -> list[Any]:
         return [value for value in self._values if not isinstance(value, int)]  # those are compiled in
 
-    def bundle(self) -> Bundle:
+    def bundle(self, special: SpecialSizes) -> Bundle:
         name = self._name if is_free_name(self._name) else "main"
         with self._user_code():
-            return capture({name: (self._function, self._args)}, [] if self._wrt is None else [name])
+            grad = [] if self._wrt is None else [name]
+            return capture({name: (self._function, self._args)}, grad, special=special)
 
     def pair(self) -> NamedPair:
         with self._user_code():

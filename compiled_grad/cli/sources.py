@@ -13,6 +13,7 @@ import typer
 from ..compiling.findings import Findings
 from ..exporting import nesting
 from ..exporting.bundle import Bundle, ModuleFunction, pair
+from ..exporting.cases import SpecialSizes
 from ..ir import parse, parse_file
 from ..ir.context import setting
 from ..ir.errors import ArgumentError, ProgramError
@@ -41,7 +42,7 @@ class ProgramSource(Protocol):
     def values(self) -> list[Any]:
         """The inputs that the compiled function takes."""
 
-    def bundle(self) -> Bundle: ...
+    def bundle(self, special: SpecialSizes) -> Bundle: ...
 
     def pair(self) -> NamedPair: ...
 
@@ -123,7 +124,9 @@ class TextProgram:
         joint.inputs[len(inputs) :] = [joint.inputs[len(inputs) + number] for number in seeded]
         return joint, [f"grad_{self._results[n]}" for n in seeded], [self._names[p] for p in positions]
 
-    def bundle(self) -> Bundle:
+    def bundle(self, special: SpecialSizes) -> Bundle:
+        if special:
+            raise typer.BadParameter("a graph is not traced, so it has none", param_hint="--special-sizes")
         takes = dict.fromkeys(self._names, nesting.TENSOR)
         if self._wrt is None:
             return Bundle([ModuleFunction.of("main", self.graph, self._names, takes, self._returns)], [])

@@ -49,6 +49,16 @@ def read_inputs(specs: Sequence[str], names: Sequence[str]) -> list[Any]:
     return values + others
 
 
+def read_sizes(specs: Sequence[str]) -> dict[str, list[int]]:
+    """Each is spelled as in `batch=0,1`."""
+    sizes: dict[str, list[int]] = {}
+    for spec in specs:
+        if not (found := re.fullmatch(r"(\w+)=(\d{1,18}(?:,\d{1,18})*)", spec)):
+            raise typer.BadParameter(f"{spec!r} is not spelled as in batch=0,1", param_hint="--special-sizes")
+        sizes.setdefault(found[1], []).extend(map(int, found[2].split(",")))
+    return sizes
+
+
 def _read_file(path: str, key: str | None) -> dict[str, Array]:
     try:
         if path.endswith(".safetensors"):

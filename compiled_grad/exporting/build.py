@@ -92,7 +92,7 @@ def write_module(
             for x in bundle.slots
             if x.role
         ],
-        weights=None if weights is None else Path(os.path.relpath(weights, Path(path).parent)).as_posix(),
+        weights=None if weights is None else _path_from(Path(path).parent, weights),
         caches=[slot.name for slot in bundle.slots if slot.is_empty_cache],
         failures=host.failures,
         source=source,
@@ -100,6 +100,13 @@ def write_module(
     if weights is not None:
         write_whole(weights, safetensors.encode(bundle.weights))
     write_whole(path, manifest.seal(code, description))
+
+
+def _path_from(folder: Path, file: PathLike) -> str:
+    try:
+        return Path(os.path.relpath(file, folder)).as_posix()
+    except ValueError:  # it is on another of Windows' drives
+        return Path(file).absolute().as_posix()
 
 
 def _tensor(name: str, type: Type, is_complex: bool) -> manifest.TensorInfo:

@@ -56,9 +56,7 @@ def export(
     if isinstance(targets, str) or isinstance(grad, str):
         raise ArgumentTypeError("`targets` and `grad` are lists of names, not single names")
     output = Output(path, emit, targets, cpu, weights, system, name).checked()
-    with setting(is_exporting=True):
-        bundle = capture(functions, grad, dynamic, special_sizes)
-    output.write(bundle)
+    output.write(capture(functions, grad, dynamic, special_sizes))
 
 
 class _Traced(NamedTuple):
@@ -79,7 +77,8 @@ def capture(
     require_special_sizes(special := {} if special is None else special)
     dynamic = _require_axes(entries, dynamic or {})
     labels = Labels(function for function, _ in entries.values())
-    traced = [list(_traces(x, *entry, x in grad, dynamic, special, labels)) for x, entry in entries.items()]
+    with setting(is_exporting=True):
+        traced = [list(_traces(x, *entries[x], x in grad, dynamic, special, labels)) for x in entries]
     traces = [x.trace for each in traced for x in each]
     require_used(special, [type for x in traces for type in x.types])
     require_repeatable(traces, labels)

@@ -70,12 +70,15 @@ class ExportedModule:
         cpu_driver = "local-task" if needs_pool else "local-sync"
         self._driver = usable_driver(cpu_driver if target == "cpu" else target)
         self._transfer = Transfer(device(self._driver), target == "cpu")
-        self._caches, given = manifest.get("caches", []), {}
+        self._caches = manifest.get("caches", [])
         modules = [iree.create_hal_module(instance(), device(self._driver))]
+        given, derived = self._read_state(weights, whole=True) if weights else ({}, [])
         if weights:
-            given = self._require_state(safetensors.read(weights), os.fspath(weights), whole=True)
             index = iree.ParameterIndex()
-            index.load(os.fspath(weights), format="safetensors", mmap=False)
+            for name in derived:  # zeros, until they are filled below. IREE takes a name's first entry.
+                index.add_splat(name, np.uint8([0]), given[name].nbytes)
+            contents = Path(weights).read_bytes()  # on Windows, IREE opens no path that is not ASCII
+            index.load_from_file_handle(iree.FileHandle.wrap_memory(contents), "safetensors")
             modules.append(iree.create_io_parameters_module(instance(), index.create_provider(scope="model")))
         try:
             self._code = iree.VmModule.copy_buffer(instance(), code)
@@ -87,7 +90,7 @@ class ExportedModule:
         if target == "vulkan" and (setter := self._code.lookup_function("_set_buffer_range")):
             (limit := iree.VmVariantList(1)).push_int(vulkan.buffer_range())
             self._context.invoke(setter, limit, iree.VmVariantList(0))
-        if filled := {name: given[name] for name in self._caches if name in given}:
+        if filled := {name: given[name] for name in (*self._caches, *derived) if name in given}:
             self.load_state(filled, strict=False)
 
     def __dir__(self) -> list[str]:
@@ -135,24 +138,25 @@ class ExportedModule:
         if isinstance(source, Mapping):
             new = self._require_state(source, "the dict", strict)
         else:
-            stored, ties = safetensors.read_with_ties(source)
-            ties = {name: home for name, home in ties.items() if name in self._tensors}
-            given = {x: stored[x] for x in stored if x in self._tensors or x not in ties.values()}
-            given |= {name: stored[home] for name, home in ties.items()}
-            for (
-                name,
-                spec,
-            ) in self._tensors.items():  # the first release counted an optimizer's steps in int64
-                is_count = spec["role"] == "optimizer" and name.endswith(".steps") and name in given
-                if is_count and given[name].dtype == np.int64:
-                    given[name] = given[name].astype(spec["dtype"])
-            new = self._require_state(given, os.fspath(source), strict)
+            new = self._read_state(source, strict)[0]
         for name in self._caches if strict else ():
             spec = self._tensors[name]
             new.setdefault(name, np.zeros([int(size) for size in spec["shape"]], DTYPES[spec["dtype"]].numpy))
         with self._calls.lock:
             whole = new if len(new) == len(self._tensors) else self._stored_state() | new
             self._invoke("set_state", [np.frombuffer(safetensors.encode(whole), np.uint8)])
+
+    def _read_state(self, path: PathLike, whole: bool) -> tuple[dict[str, Array], list[str]]:
+        """Also the names whose bytes the file does not hold as they are."""
+        stored, ties = safetensors.read_with_ties(path)
+        derived = {name: stored[home] for name, home in ties.items() if name in self._tensors}
+        homes = {ties[name] for name in derived}
+        given = {x: stored[x] for x in stored if x in self._tensors or x not in homes} | derived
+        for name, spec in self._tensors.items():  # the first release counted an optimizer's steps in int64
+            is_count = spec["role"] == "optimizer" and name.endswith(".steps") and name in given
+            if is_count and given[name].dtype == np.int64:
+                given[name] = derived[name] = given[name].astype(spec["dtype"])
+        return self._require_state(given, os.fspath(path), whole), list(derived)
 
     def _require_state(self, given: Mapping[str, Any], source: str, whole: bool) -> dict[str, Array]:
         if unknown := [name for name in given if name not in self._tensors]:

@@ -104,7 +104,8 @@ def read_source(path: PathLike) -> Bundle:
     file, manifest = unseal(path)
     source = json.loads(zlib.decompress(file[slice(*manifest["source"])]))
     beside = manifest["weights"] and Path(path).parent / manifest["weights"]
-    weights = safetensors.read(beside) if beside else {}
+    # A rebuild may replace that file, which Windows refuses while it is mapped.
+    weights = {name: x.copy() for name, x in safetensors.read(beside).items()} if beside else {}
     slots = []
     for entry in source["slots"]:
         value = _array(entry, file) if entry["span"] else weights.get(entry["name"])

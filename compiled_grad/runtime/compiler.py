@@ -131,8 +131,8 @@ def _say_working(call: Location) -> None:
 
 
 def _failure(mlir: str, status: int, log: str) -> CompilerError:
-    with tempfile.NamedTemporaryFile("w", prefix="compiled-grad-", suffix=".mlir", delete=False) as saved:
-        saved.write(mlir)
+    with tempfile.NamedTemporaryFile(prefix="compiled-grad-", suffix=".mlir", delete=False) as saved:
+        saved.write(mlir.encode())
     reported = re.search(r"^(.+):(\d+):\d+: error: (.*)", log, re.MULTILINE)
     ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     reason = reported[3] if reported else next(iter(log.splitlines()), str(ending))

@@ -43,6 +43,10 @@ def step(x):
 
 def broken(x):
     return missing
+
+@cg.compile(dynamic={"x": {0: "n"}})
+def total(x):
+    return x.sum() + cg.compiler.is_exporting()
 """
 X, W = np.arange(12, dtype=np.float32).reshape(3, 4) / 10, np.float32([0.5, -1])
 
@@ -105,6 +109,12 @@ def test_explain():
     assert "first copies all of the exp of line 5, 8*n bytes" in cli("explain", "g.cg")
 
 
+def test_output_is_utf8_whatever_the_locale():
+    shutil.copy("g.cg", "日本.cg")
+    done = CliRunner(charset="cp1252").invoke(app, ["explain", "日本.cg"], catch_exceptions=False)
+    assert "日本.cg".encode() in done.stdout_bytes
+
+
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 def test_a_file_name_stays_text_in_a_picture():
     shutil.copy("g.cg", name := 'a"]\\N&lt;.cg')
@@ -163,6 +173,11 @@ def test_run_a_python_function_with_state():
     cli("run", "m.py:step", "-i", "2xf32=1 2", "--save-state", "s.safetensors")
     cli("run", "m.py:step", "-i", "2xf32=1 2", "--state", "s.safetensors", "--save-state", "s.safetensors")
     assert safetensors.numpy.load_file("s.safetensors")["weight"].tolist() == [1, 1]
+
+
+def test_special_sizes_of_a_function_that_knows_it_is_exported():
+    cli("compile", "m.py:total", "-i", "3xf32", "--special-sizes", "n=0", "--cpu", "host", "-o", "m.vmfb")
+    assert [cg.load_module("m.vmfb").total(np.ones(n, np.float32)) for n in (0, 5)] == [1, 6]
 
 
 @pytest.mark.slow("cuda")
@@ -254,6 +269,10 @@ def test_weights_of_other_dtypes_or_sizes_are_refused():
         ("opt g.cg -p faster", 2, "is not one of functionalize"),
         ("opt g.cg -o no/such/folder", 1, "no/such/folder: No such file"),
         ("compile g.cg -o g.vmfb --target tpu", 2, "'tpu' is not one of"),
+        ("compile g.cg -o g.vmfb --special-sizes n=0", 2, "a graph is not traced"),
+        ("compile g.vmfb -o h.vmfb --special-sizes n=0", 2, "a module keeps those"),
+        ("compile m.py:total -i 3xf32 -o m.vmfb --special-sizes n=-1", 2, "as in batch=0,1"),
+        ("compile m.py:total -i 3xf32 -o m.vmfb --special-sizes m=0", 1, "dynamic sizes are ['n']"),
         ("inspect g.cg", 1, "is not a whole module"),
     ],
 )

@@ -158,3 +158,25 @@ def test_a_checkpoint_restores_each_of_its_tied_tensors(export, tmp_path):
     cg.save(dict.fromkeys(["first", "second"], cg.ones(1)), tmp_path / "tied")
     module.load_state(tmp_path / "tied", strict=False)
     assert module.total() == 2
+
+
+@pytest.mark.parametrize("is_beside", [False, True])
+def test_weights_may_be_tied_and_may_count_steps_as_the_first_release_did(export, tmp_path, is_beside):
+    first, second = cg.zeros(2, requires_grad=True), cg.zeros(2)
+    optimizer = cg.optim.Adam([first])
+
+    def step():
+        optimizer.zero_grad()
+        (total := (first * second).sum()).backward()
+        optimizer.step()
+        return total
+
+    path = export({"step": (step, ())}, weights=tmp_path / "w.safetensors" if is_beside else None)
+    state = {name: cg.tensor(x) for name, x in cg.load_module(path).state().items()}
+    (count,) = (name for name in state if name.endswith(".steps"))
+    state |= dict.fromkeys(["first", "second"], cg.tensor([2.0, 3.0])) | {count: state[count].long() + 7}
+    cg.save(state, tmp_path / "tied")
+    module = cg.load_module(path, weights=tmp_path / "tied")
+    assert module.step() == 13
+    assert module.state()[count] == 8
+    assert module.state()["second"].tolist() == [2, 3] != module.state()["first"].tolist()

@@ -157,8 +157,8 @@ def test_a_module_for_another_team_runs_on_irees_pool(tmp_path, monkeypatch):
 
 
 def test_a_module_from_windows_probes_its_stack_and_runs_here(tmp_path, monkeypatch):
-    if backend("cpu").architecture != "x86_64":
-        pytest.skip("needs x86-64")
+    if backend("cpu").architecture != "x86_64" or team._ON_WINDOWS:
+        pytest.skip("needs x86-64, and another system")
     monkeypatch.setattr(team, "_ON_WINDOWS", True)
     x = np.ones((256, 520), np.float32)
     cg.export(tmp_path / "m.vmfb", {"f": (lambda x, y: x @ y.T, (x, x))}, cpu="host")

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import sys
 import threading
 
 import numpy as np
@@ -13,6 +14,7 @@ import compiled_grad as cg
 from compiled_grad.utils.data import DataLoader, TensorDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+forks = pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker can be given a lambda")
 
 
 class Calls:
@@ -37,6 +39,7 @@ def shards(library):
     return Shards()
 
 
+@forks
 @pytest.mark.parametrize("options", [{"batch_size": None}, {"batch_size": 2, "drop_last": True}])
 def test_uneven_streams_take_turns(options):
     def batches(library, dataset):
@@ -47,6 +50,7 @@ def test_uneven_streams_take_turns(options):
     assert batches(cg, shards(cg)) == batches(cg, shards(torch)) == batches(torch, shards(torch))
 
 
+@forks
 @pytest.mark.parametrize("persistent", [False, True])
 def test_each_worker_prepares_and_keeps_its_own_copy(persistent):
     def batches(library):
@@ -62,6 +66,7 @@ def test_each_worker_prepares_and_keeps_its_own_copy(persistent):
     assert batches(cg) == batches(torch)
 
 
+@forks
 def test_draws_differ_by_worker_and_by_pass_and_follow_the_seed():
     def draws():
         cg.manual_seed(3)
@@ -75,6 +80,7 @@ def test_draws_differ_by_worker_and_by_pass_and_follow_the_seed():
     assert len(set(first)) == 16 and draws() == first
 
 
+@forks
 def test_loading_begins_before_a_batch_is_asked_for():
     reached = multiprocessing.Event()
     batches = iter(
@@ -83,6 +89,7 @@ def test_loading_begins_before_a_batch_is_asked_for():
     assert reached.wait(60) and list(batches) == [0, 1, None, 3]
 
 
+@forks
 def test_an_error_takes_the_place_of_its_batch():
     batches = iter(DataLoader(Calls(lambda i: 6 // (i - 1)), None, num_workers=2))
     assert next(batches) == -6
@@ -98,6 +105,7 @@ def raise_a_local_error(index):
     raise Local("the cause")
 
 
+@forks
 @pytest.mark.parametrize(
     "function, options, error, message",
     [
@@ -114,6 +122,7 @@ def test_failures(function, options, error, message):
         list(DataLoader(Calls(function), None, num_workers=1, **options))
 
 
+@forks
 def test_workers_end_with_their_pass():
     others = set(multiprocessing.active_children())
     batches = iter(DataLoader(Calls(lambda _: np.zeros(1 << 18), 99), num_workers=2))

@@ -68,6 +68,8 @@ class Workers(Iterator[Any]):
         self._owing = deque[int]()  # the worker of each unanswered task
         self._pass = 0
         self.close = weakref.finalize(self, _close, self._pipes, self._processes, os.getpid())
+        if method is None and sys.platform == "linux":  # Python 3.14's own choice could not send a lambda
+            method = multiprocessing.get_start_method(allow_none=True) or "fork"
         context: Any = method if hasattr(method, "Process") else multiprocessing.get_context(method)
         for number in range(count):
             ours, theirs = context.Pipe()
