@@ -16,6 +16,8 @@ from .nest import Nest
 
 _BLOCK_BYTES = 256  # of a block's row
 _PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
+_CUT_PANEL_BYTES = 24 << 10  # leaves the scalars and sums some room in a first-level cache of 32 KiB
+_STRIP_ELEMENTS = 2 << 10
 _CACHED_BYTES = 128 << 10
 _SMALL_BYTES = 640 << 10  # of a whole product, which is then likely to lie in the cores' caches
 _WORTH_HINTS = 32  # steps of a tile's loop
@@ -82,7 +84,9 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     step_bytes = max(row_bytes, _BLOCK_BYTES * is_transposed)
     if is_transposed and not streams and block_columns > 2 * columns:  # the lines must last for several tiles
         step_bytes *= 2
-    slab = _slab(nest, min(max(_PANEL_BYTES // step_bytes, _STREAMS), _DEEPEST_SLAB))
+    is_cut = depth * step_bytes > _PANEL_BYTES and block_columns > columns and not (is_transposed or streams)
+    panel_bytes = _CUT_PANEL_BYTES if is_cut else _PANEL_BYTES
+    slab = _slab(nest, min(max(panel_bytes // step_bytes, _STREAMS), _DEEPEST_SLAB))
     is_panel = (
         width == block_columns == vectors[nest.serial[-1]]
         and product.args[1].type.dtype is product.type.dtype
@@ -115,6 +119,12 @@ def is_one_run(nest: Nest, row_axes: list[int]) -> bool:
     return len(row_axes) == 1 and isinstance(nest.shape[row_axes[0]], int)
 
 
+def strip_rows(plan: Blocking, height: int, lanes: int) -> int:
+    """Transposed scalars are copied for several tiles at once, so that few cache lines are read twice."""
+    most = min(math.lcm(plan.tile_rows, lanes), height, _STRIP_ELEMENTS // plan.slab_depth)
+    return plan.tile_rows * max(most // plan.tile_rows, 1)
+
+
 def _block_columns(width: Size, tile: int, most: int, fewest_blocks: int) -> int:
     """Whole tiles, and no more than there are columns unless one tile is."""
     if not isinstance(width, int):
@@ -130,6 +140,8 @@ def _slab(nest: Nest, most: int) -> list[Loop]:
     for axis in reversed(nest.serial):
         size = nest.shape[axis]
         step = math.ceil(size / math.ceil(size / most)) if isinstance(size, int) else most
+        if isinstance(size, int) and _WORTH_HINTS < step < size:
+            step += step % 2  # a tile takes two steps at a time
         slab.insert(0, Loop(axis, size, step))
         most = most // step if step == size else 1
     return slab

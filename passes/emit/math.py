@@ -45,7 +45,9 @@ def _fitted(
 ) -> Register:
     """A Chebyshev interpolant of `function`, for x between `low` and `high`."""
     centred = x.multiply_add(2 / (high - low), -(high + low) / (high - low))
-    return _polynomial(centred, _interpolant(function, low, high, degree))
+    coefficients = _interpolant(function, low, high, degree)
+    even, odd = (_polynomial(centred * centred, coefficients[start::2]) for start in (0, 1))
+    return odd.multiply_add(centred, even)  # two short chains run side by side
 
 
 @cache

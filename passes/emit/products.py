@@ -15,7 +15,7 @@ from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, estimate, product
 
 from ..target import Target
-from .blocking import choose_blocking, is_one_run
+from .blocking import choose_blocking, is_one_run, strip_rows
 from .loops import Carried, Loop, unravel
 from .mlir import Register
 from .point import Frame, Index
@@ -38,6 +38,7 @@ class _Slab(NamedTuple):
     panel_start: Index
     is_first: Register
     is_last: Register
+    in_strip: Size = 0  # the rows that lie there before the tile's
 
 
 class Product:
@@ -55,7 +56,8 @@ class Product:
         self.panel = frame.allocate(plan.slab_depth * plan.block_columns, self.dtype) if plan.packs else None
         # In the strip, a step's scalars lie side by side if they do so in memory. Or else each row's do.
         self.strip_by_steps = plan.is_transposed and is_one_run(nest, plan.row_axes)
-        strip = (plan.slab_depth + lanes) * plan.tile_rows
+        self.strip_rows = strip_rows(plan, int(self.height), lanes) if self.strip_by_steps else plan.tile_rows
+        strip = (plan.slab_depth + lanes) * self.strip_rows
         self.strip = frame.allocate(strip, self.dtype) if plan.packs_scalars else None
         kept_rows = plan.block_rows if plan.is_deep else plan.tile_rows
         self.sums = frame.allocate(kept_rows * plan.block_columns + self.epilogue.lanes, self.dtype)
@@ -102,7 +104,11 @@ class Product:
         place = offset * plan.block_columns if plan.is_deep else 0
 
         if self.strip and self.strip_by_steps:
-            self._pack_steps(slab.start, rows.at(slab.start, 0), self.strip)
+            within = writer.index_op("remui", offset, self.strip_rows)
+            top = writer.index_op("minsi", slab.top + offset - within, self.height - self.strip_rows)
+            with writer.when(frame.integer(within).equals(0)):
+                self._pack_steps(slab.start, top, self.strip)
+            slab = slab._replace(in_strip=rows.first - top)
         elif self.strip:
             writer.repeat(0, plan.tile_rows, 1, partial(self._pack_row, slab.start, rows, self.strip))
 
@@ -153,26 +159,27 @@ class Product:
         self, slab: _Slab, rows: Sequence[Index], column: Size, hints: Callable[[Size], None]
     ) -> Carried:
         frame, plan = self.frame, self.plan
-        columns = [column + lane for lane in range(0, plan.tile_columns, frame.lanes)]
+        lanes = range(0, plan.tile_columns, frame.lanes)
 
         def step(depth: Index, totals: Carried) -> Carried:
             vectors = [
-                frame.load(self.panel, self._in_panel(depth, slab.panel_start) + column, self.dtype)
+                frame.load(self.panel, self._in_panel(depth, slab.panel_start, column, lane), self.dtype)
                 if self.panel
-                else self._read(slab.start | depth, column)
-                for column in columns
+                else self._read(slab.start | depth, column + lane)
+                for lane in lanes
             ]
             old, scalars = iter(totals), self._scalars(slab, rows, depth)
             return [scalar.multiply_add(vector, next(old)) for scalar in scalars for vector in vectors]
 
-        zeros = [frame.writer.constant(0, self.dtype, frame.lanes)] * (len(rows) * len(columns))
+        zeros = [frame.writer.constant(0, self.dtype, frame.lanes)] * (len(rows) * len(lanes))
         return self._descend(slab.start, zeros, step, hints if plan.is_hinted and not plan.streams else None)
 
     def _scalars(self, slab: _Slab, rows: Sequence[Index], depth: Index) -> Iterator[Register]:
         """For one step of a tile's last rows. Each is loaded just before its use, to spare registers."""
         frame, plan = self.frame, self.plan
         if self.strip:
-            places = (self._in_strip(n, depth, slab.start) for n in range(plan.tile_rows)[-len(rows) :])
+            numbers = range(plan.tile_rows)[-len(rows) :]
+            places = (self._in_strip(slab.in_strip + n, depth, slab.start) for n in numbers)
             return (frame.load(self.strip, place, self.dtype, stride=0) for place in places)
         pitch = frame.nest.strides[self.scalars][plan.slab[-1].axis]
         is_far = estimate(pitch) * self.dtype.itemsize > 2 * LINE_BYTES
@@ -212,12 +219,17 @@ class Product:
                 return writer.loop(low, high, 1 if loops[1:] else stride, carried, inner)
             each = math.ceil(rows / extent)
             stretches = math.ceil(rows / each)
-            length = math.ceil(extent / stretches)
+            is_even = not loops[1:] and isinstance(size, int) and size % 2 == extent % 2 == 0
+            length = math.ceil(extent / stretches / (1 + is_even)) * (1 + is_even)
+
+            def pair(position: Size, carried: Carried) -> Carried:
+                return inner(position + 1, inner(position, carried))
 
             def stretch(number: Size, carried: Carried) -> Carried:
                 writer.repeat(number * each, (number + 1) * each, 1, hints)
-                stop = writer.index_op("minsi", low + (number + 1) * length, high)
-                return writer.loop(low + number * length, stop, 1, carried, inner)
+                first = low + number * length
+                stop = writer.index_op("minsi", first + length, high)
+                return writer.loop(first, stop, 1 + is_even, carried, pair if is_even else inner)
 
             return writer.loop(0, stretches, 1, carried, stretch)
 
@@ -261,7 +273,9 @@ class Product:
 
         def copy(depth: Index, _: Carried) -> Carried:
             for column in range(0, plan.block_columns, frame.lanes):
-                frame.store(panel, self._in_panel(depth, start) + column, self._read(start | depth, column))
+                lane = column % plan.tile_columns
+                place = self._in_panel(depth, start, column - lane, lane)
+                frame.store(panel, place, self._read(start | depth, column))
             return ()
 
         self._descend(start, (), copy)
@@ -274,20 +288,24 @@ class Product:
         def square(column: Size, depth: Size) -> None:
             depth = writer.index_op("minsi", depth, extent - frame.lanes)
             corner = start | {axis: start[axis] + depth, self.axis: start[self.axis] + column}
+            lane = writer.index_op("remui", column, self.plan.tile_columns)
+            place = self._in_panel(corner, start, column - lane, lane)
             for number, x in enumerate(transposed(frame, self.vectors, corner, self.sticks_out, self.dtype)):
-                frame.store(panel, (depth + number) * columns + column, x)
+                frame.store(panel, place + number * self.plan.tile_columns, x)
 
         writer.repeat(
             0, columns, frame.lanes, lambda at: writer.repeat(0, extent, frame.lanes, partial(square, at))
         )
 
-    def _pack_steps(self, start: Index, top: Index, strip: Memory) -> None:
-        frame = replace(self.frame, lanes=self.plan.tile_rows)
+    def _pack_steps(self, start: Index, top: Size, strip: Memory) -> None:
+        count, (axis,) = self.strip_rows, self.plan.row_axes
+        frame = replace(self.frame, lanes=count)
 
         def copy(depth: Index, _: Carried) -> Carried:
-            prefetch(frame, self.scalars, top | depth, _ROWS_AHEAD)
-            x = frame.read(self.scalars, top | depth, self.dtype)
-            frame.store(strip, self._in_strip(0, depth, start), x)
+            index = start | depth | {axis: top}
+            for ahead in range(0, count, LINE_BYTES // self.scalars.type.dtype.itemsize):
+                prefetch(frame, self.scalars, index, max(count, _ROWS_AHEAD) + ahead)
+            frame.store(strip, self._in_strip(0, depth, start), frame.read(self.scalars, index, self.dtype))
             return ()
 
         self._descend(start, (), copy)
@@ -311,11 +329,12 @@ class Product:
     def _in_strip(self, row: Size, depth: Index, start: Index) -> Size:
         position, margin = self._in_slab(depth, start), self.frame.lanes
         if self.strip_by_steps:
-            return position * self.plan.tile_rows + row
+            return position * self.strip_rows + row
         return row * (margin + self.plan.slab_depth) + margin + position
 
-    def _in_panel(self, depth: Index, start: Index) -> Size:
-        return self._in_slab(depth, start) * self.plan.block_columns
+    def _in_panel(self, depth: Index, start: Index, column: Size, lane: Size) -> Size:
+        """Each tile's vectors lie together, so that it reads them in order. `column` is a tile's first."""
+        return column * self.plan.slab_depth + self._in_slab(depth, start) * self.plan.tile_columns + lane
 
     def _in_slab(self, depth: Index, start: Index) -> Size:
         position: Size = 0

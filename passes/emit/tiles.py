@@ -92,11 +92,17 @@ def transposed(frame: Frame, view: Node, corner: Index, sticks_out: bool, dtype:
 
 
 def turned(vectors: list[Register]) -> list[Register]:
-    """The transpose of a square, by one perfect shuffle for each bit of its size."""
-    count, half = len(vectors), len(vectors) // 2
-    picks = [[start + lane // 2 + lane % 2 * count for lane in range(count)] for start in (0, half)]
-    for _ in range(count.bit_length() - 1):
-        vectors = [vectors[i].shuffle(vectors[i + half], pick) for i in range(half) for pick in picks]
+    """The transpose of a square. Shuffles are cheap within a group of 16 bytes, so groups move whole."""
+    count, vectors = len(vectors), list(vectors)
+    group, lanes = min(count, 16 // vectors[0].dtype.itemsize), range(count)
+    for bit in (count >> shift for shift in range(1, (count // group).bit_length())):
+        picks = [[lane + (count - bit) * bool(lane & bit) + up for lane in lanes] for up in (0, bit)]
+        for i in (i for i in lanes if not i & bit):
+            vectors[i], vectors[i + bit] = [vectors[i].shuffle(vectors[i + bit], pick) for pick in picks]
+    half = group // 2
+    picks = [[n - n % group + n % group // 2 + n % 2 * count + up for n in lanes] for up in (0, half)]
+    for _ in range(group.bit_length() - 1):  # a perfect shuffle for each bit
+        vectors = [vectors[i].shuffle(vectors[i + half], x) for i in lanes if not i & half for x in picks]
     return vectors
 
 

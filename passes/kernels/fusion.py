@@ -44,7 +44,7 @@ def fuse(schedule: Schedule, target: Target) -> Schedule:
         position = next((i for i in candidates if _join(kernels[i], statement, target)), len(kernels))
         if position == len(kernels):
             kernels.append(statement)
-        if statement.kind == "host":
+        if statement.terms[-1].op == "halt":  # no write may come before the checks
             floor = len(kernels)
         for term in loads + stores:
             last_use[term.source] = max(position, last_use.get(term.source, -1))
@@ -75,6 +75,8 @@ def _join(kernel: Kernel, statement: Kernel, target: Target) -> bool:
         return False
     for shape, axes, layouts in _alignments(kernel, statement):
         if kernel.axes and not statement.axes and _scatters(statement, layouts):
+            continue
+        if statement.axes and not kernel.axes and not target.is_gpu and _scatters(kernel, layouts):
             continue
         if not _stay_apart(layouts):
             continue

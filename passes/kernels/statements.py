@@ -101,8 +101,9 @@ def _scalars_first(graph: Graph) -> list[Node]:
     ready = {*graph.inputs, *graph.nodes[:start]}
     early, late = graph.nodes[:start], []
     for node in graph.nodes[start:]:
-        small = node.op in ("view", "full", "constant") or (
-            node.is_elementwise and estimate(node.type.size) <= 1024
+        small = node.op in ("view", "full", "constant", "iota") or (
+            node.is_elementwise
+            and (estimate(node.type.size) <= 1024 or all(arg.op == "iota" for arg in node.args))
         )
         if small and ready.issuperset(node.args):
             ready.add(node)
