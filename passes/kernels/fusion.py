@@ -76,7 +76,7 @@ def _join(kernel: Kernel, statement: Kernel, target: Target) -> bool:
     for shape, axes, layouts in _alignments(kernel, statement):
         if kernel.axes and not statement.axes and _scatters(statement, layouts):
             continue
-        if statement.axes and not kernel.axes and not target.is_gpu and _scatters(kernel, layouts):
+        if statement.axes and not kernel.axes and not target.is_gpu and _transposes(kernel, layouts):
             continue
         if not _stay_apart(layouts):
             continue
@@ -100,6 +100,13 @@ def _scatters(statement: Kernel, layouts: Layouts) -> bool:
         for region in regions
         for _, stride in region.axes[-1:]
     )
+
+
+def _transposes(kernel: Kernel, layouts: Layouts) -> bool:
+    """Whether its large buffers are contiguous along different axes. A reduction would go lane by lane."""
+    regions = (layouts[term].canonical() for term in kernel.loads + kernel.stores)
+    large = (region for region in regions if estimate(region.unexpand().size) > _SMALL)
+    return len({region.strides.index(1) for region in large if 1 in region.strides}) > 1
 
 
 def _stay_apart(layouts: Layouts) -> bool:
