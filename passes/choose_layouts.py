@@ -17,6 +17,7 @@ from compiled_grad.ir.graph import PRIMITIVES, Graph, Node, ancestors
 from compiled_grad.ir.layout import (
     Layout,
     compose,
+    contiguous,
     coordinates,
     dense,
     inverse_order,
@@ -164,6 +165,16 @@ class _Chooser(Rewriter):
         widening = {"dtype": dtype} if args != wide else {}
         shape = broadcast_shapes(*(arg.type.shape for arg in args))
         layouts = tuple(layout_of(arg).expand(shape).canonical()._replace(offset=0) for arg in args)
+        core = tuple(
+            n if a in axes or any(x.strides[a] != 0 for x in layouts) else 1 for a, n in enumerate(shape)
+        )
+        if core != shape:  # as after a loss that is a plain sum: the results repeat
+            once = [
+                self.view(x, contiguous(x.type.shape).expand(shape)._replace(shape=core).unexpand())
+                for x in wide
+            ]
+            results = tuple(1 if a in axes else n for a, n in enumerate(shape))
+            return self.expand(self._contraction(once, axes), results)
         is_fixed = tuple(
             base in self.fixed and isinstance(x.offset, int) for base, x in map(Node.as_view, args)
         )

@@ -18,7 +18,8 @@ _BLOCK_BYTES = 256  # of a block's row
 _PANEL_BYTES, _SUMS_BYTES = 36 << 10, 50 << 10  # both lie on the stack, and IREE's threads have 128 KiB
 _CUT_PANEL_BYTES = 24 << 10  # leaves the scalars and sums some room in a first-level cache of 32 KiB
 _STRIP_ELEMENTS = 2 << 10
-_CACHED_BYTES = 128 << 10
+_CACHED_BYTES, _UNCACHED_BYTES = 128 << 10, 8 << 20
+_SHALLOW = 256  # a depth at which writing the results is a good part of the work
 _SMALL_BYTES = 640 << 10  # of a whole product, which is then likely to lie in the cores' caches
 _WORTH_HINTS = 32  # steps of a tile's loop
 _CROWDING = 512  # bytes: lines that lie a multiple of it apart share too few sets of a cache
@@ -63,6 +64,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     rows, columns = _best_tile(heights, estimate(width), target.lanes(product.type.dtype), target)
     batches = math.prod(estimate(nest.shape[a]) for a in nest.parallel[:-1] if a not in row_axes)
     depth = math.prod(estimate(nest.shape[a]) for a in nest.serial)
+    is_shallow = depth <= _SHALLOW
 
     widens_scalars = product.args[0].type.dtype is not product.type.dtype
     is_static = all(isinstance(nest.shape[a], int) for a in nest.serial)
@@ -77,13 +79,17 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
         # If the scalars stay cached, reading them twice as often is cheaper than a full-sized panel.
         is_narrow = height * depth * itemsize <= _CACHED_BYTES and depth * _BLOCK_BYTES > _PANEL_BYTES // 2
         is_narrow &= not widens_scalars
-        block_columns = _block_columns(width, columns, _BLOCK_BYTES // itemsize // (1 + is_narrow), 1)
+        # An epilogue that waits for memory is faster along longer rows.
+        written = len(nest.writes) * height * estimate(width) * itemsize
+        is_wide = is_shallow and len(nest.writes) > 1 and written > _UNCACHED_BYTES
+        most = 2 * _BLOCK_BYTES if is_wide else _BLOCK_BYTES // (1 + is_narrow)
+        block_columns = _block_columns(width, columns, most // itemsize, 1)
     row_bytes = block_columns * itemsize
     # Transposed scalars take a line for each step, beside the panel's.
     is_transposed = bool(row_axes) and scalars[row_axes[-1]] == 1 != scalars[nest.serial[-1]]
     step_bytes = max(row_bytes, _BLOCK_BYTES * is_transposed)
     if is_transposed and not streams and block_columns > 2 * columns:  # the lines must last for several tiles
-        step_bytes *= 2
+        step_bytes = max(step_bytes, 2 * _BLOCK_BYTES)
     is_cut = depth * step_bytes > _PANEL_BYTES and block_columns > columns and not (is_transposed or streams)
     panel_bytes = _CUT_PANEL_BYTES if is_cut else _PANEL_BYTES
     slab = _slab(nest, min(max(panel_bytes // step_bytes, _STREAMS), _DEEPEST_SLAB))
@@ -102,7 +108,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     packs_scalars |= widens_scalars
     choices = packs, streams, is_transposed, packs_scalars, is_hinted, fetches_vectors, fetches_scalars
     blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, *choices)
-    most_tiles = math.ceil(_OPEN_ROWS / len(nest.writes) / rows)
+    most_tiles = math.ceil(_OPEN_ROWS / (len(nest.writes) if is_shallow else 1) / rows)
     if blocking.is_deep:
         most_tiles = min(most_tiles, _SUMS_BYTES // row_bytes // rows)
     others = batches * math.ceil(estimate(width) / block_columns)

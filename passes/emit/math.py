@@ -18,6 +18,11 @@ from .mlir import Operand, Register, select
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06  # the first has only 15 bits
 _HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21  # 33 bits each, and the rest
 _NEAR_ANGLE = 1e6  # its quarter turns fit in the other 20 bits
+# Of u / x - 1 in `_single_erf`: the fit on [0, 4] with the least relative error in erf, which is 5e-9.
+_ERF_EXCESS = (
+    *(0.12837917, 0.47746423, -0.06183887, -0.07456991, 0.005091133, 0.0074229795),
+    *(-0.00048223787, -0.0007336573, 0.0002104064, -2.2086626e-05, 7.661042e-07),
+)
 
 
 def _pick(x: Register, single: float, double: float) -> int:
@@ -40,14 +45,18 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     return result
 
 
+def _split_polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+    """The even and the odd powers are two short chains, which run side by side."""
+    even, odd = (_polynomial(x * x, coefficients[start::2]) for start in (0, 1))
+    return odd.multiply_add(x, even)
+
+
 def _fitted(
     x: Register, function: Callable[[float], float], low: float, high: float, degree: int
 ) -> Register:
     """A Chebyshev interpolant of `function`, for x between `low` and `high`."""
     centred = x.multiply_add(2 / (high - low), -(high + low) / (high - low))
-    coefficients = _interpolant(function, low, high, degree)
-    even, odd = (_polynomial(centred * centred, coefficients[start::2]) for start in (0, 1))
-    return odd.multiply_add(centred, even)  # two short chains run side by side
+    return _split_polynomial(centred, _interpolant(function, low, high, degree))
 
 
 @cache
@@ -115,16 +124,19 @@ def _exponent(x: Register) -> Register:
 def _exp_parts(x: Register) -> tuple[Register, Register]:
     """n and q, such that exp(x) = 2**n * (1 + q). Adding a large number leaves n in the low bits."""
     large = 1.5 * 2.0 ** _pick(x, 23, 52)
-    whole = _bits(x.multiply_add(1 / math.log(2), large)) - _bits(x.like(large))
-    n = (whole if x.dtype is float32 else whole.convert("trunci", int32)).convert("sitofp", x.dtype)
+    shifted = x.multiply_add(1 / math.log(2), large)
+    whole, n = _bits(shifted) - _bits(x.like(large)), shifted - large
+    if x.writer.target.fast_math:  # which would cancel the large number
+        n = (whole if x.dtype is float32 else whole.convert("trunci", int32)).convert("sitofp", x.dtype)
     r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, _pick(x, 8, 14))])
+    series = _split_polynomial(r, [1 / math.factorial(k) for k in range(2, _pick(x, 8, 14))])
     return whole, (r * r).multiply_add(series, r)
 
 
 def exp(x: Register) -> Register:
     n, q = _exp_parts(_clamp(x, _pick(x, -105, -746), _pick(x, 89, 710)))
-    return _times_power_of_two(q + 1, n)
+    half = _power_of_two(n >> 1, x)  # in two steps, so that the result may overflow or be denormal
+    return half.multiply_add(q, half) * _power_of_two(n - (n >> 1), x)
 
 
 def exp_of_negative(x: Register) -> Register:
@@ -416,19 +428,13 @@ def _scaled_erfc(inverse: float) -> float:
     return math.erfc(1 / inverse) * math.exp(inverse**-2)
 
 
-def _erf_excess(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
-
-
-def _erfc_root(x: float) -> float:
-    return math.sqrt(math.sqrt(math.erfc(x)))
-
-
 def _single_erf(x: Register) -> Register:
-    """Polynomials alone. The tail's fourth root is smooth enough for one, and beyond 4 nothing is left."""
-    near = x.multiply_add(_fitted(x * x, _erf_excess, 0, 1, 6), x)
-    root = _fitted(select(abs(x) > 4, 4, abs(x)), _erfc_root, 1, 4, 11)
-    return select(abs(x) < 1, near, copysign(1 - (root * root) * (root * root), x))
+    """erfc is (1 - u / 4)**4 for a smooth u, and nothing beyond 4. Two squarings then cancel no digits."""
+    size = select(abs(x) > 4, 4, abs(x))
+    u = _split_polynomial(size, _ERF_EXCESS).multiply_add(size, size)
+    for factor in (-1 / 8, -1 / 4):
+        u = (u * factor).multiply_add(u, u)
+    return copysign(u, x)
 
 
 def erf(x: Register) -> Register:

@@ -53,10 +53,9 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
             k for k in (4, 2) if size >= 8 * k * lanes or (size % (k * lanes) == 0 and axis in nest.parallel)
         )
         lanes *= next((k for k in fits if nest.ops * k <= 128), 1)
-    elif any(map(_is_costly, nest.body.nodes)) and size % (2 * lanes) == 0 and nest.ops <= 128:
-        lanes *= (
-            2 if all(row[axis] in (0, 1) for row in nest.strides.values()) else 1
-        )  # two long chains overlap
+    elif any(map(_is_costly, nest.body.nodes)) and nest.ops <= 256:  # two long chains overlap
+        is_dense = all(row[axis] in (0, 1) for row in nest.strides.values())
+        lanes *= 2 if is_dense and (size >= 8 * lanes or size % (2 * lanes) == 0) else 1
     return axis, lanes
 
 
