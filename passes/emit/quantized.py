@@ -74,7 +74,7 @@ class _Product:
         loaded = (vectors.load(codes.memory, at, codes.dtype, codes.layout.strides[1]) for at in places)
         numbers = [cast(x, dtype=int32) for x in loaded]
         if size < GROUP:
-            numbers = [x << 28 >> 28 for x in numbers] + [x >> 4 for x in numbers]
+            numbers = [_low_half(x) for x in numbers] + [x >> 4 for x in numbers]
         scale = self.scalars.load(scales.memory, scales.address(row, group), scales.dtype)
         return [cast(x, dtype=float32) for x in numbers], cast(scale, dtype=float32).broadcast(vectors.lanes)
 
@@ -167,6 +167,11 @@ class _Product:
 
         writer.repeat(0, rows, 1, lambda row: writer.repeat(0, columns, GROUP, partial(group, row)))
         return block
+
+
+def _low_half(x: Register) -> Register:
+    """From 2**23 on, a float's last digit counts ones. Shifts would be slower: few ports can do them."""
+    return (x & 15 ^ 0x4B000008).convert("bitcast", float32) - (2.0**23 + 8)
 
 
 def _dot(xs: Sequence[Register], ys: Sequence[Register]) -> Register:
