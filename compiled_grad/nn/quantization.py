@@ -38,7 +38,7 @@ def quantize(model: M, bits: int = 8) -> M:
         )
     if context.trace:
         raise ProgramError("a model cannot be quantized inside a traced function", help="do that before")
-    places = list(_places(model))
+    places = _places(model)
     if not places:
         raise ArgumentError(f"this {type(model).__name__} has no matrix that is left to quantize")
     # All are encoded first, so that a refusal changes nothing. A tied matrix stays tied.
@@ -55,18 +55,26 @@ def quantize(model: M, bits: int = 8) -> M:
     return model
 
 
-def _places(model: Module) -> Iterator[tuple[str, Module, str, Parameter]]:
-    """Each matrix with its path, its module and its name there."""
+def _places(model: Module) -> list[tuple[str, Module, str, Parameter]]:
+    """Each matrix with its path, its module and its name there. It is taken under all its names, or none."""
     linears = (module for module in model.modules() if isinstance(module, Linear))
     has_frozen = any(not getattr(vars(x).get("weight"), "requires_grad", True) for x in linears)
-    for path, module in model.named_modules():
-        writes_its_weight = vars(module).get("max_norm") is not None
-        if isinstance(module, LayerNorm | RMSNorm) or writes_its_weight:
-            continue
-        for name, weight in module._own_parameters().items():
-            is_matrix = name in _NAMES and not is_lazy(weight) and weight.ndim == 2 and weight.numel() > 0
-            if is_matrix and weight.dtype.is_floating_point and not (has_frozen and weight.requires_grad):
-                yield f"{path}.{name}".lstrip("."), module, name, weight
+    places = [
+        (f"{path}.{name}".lstrip("."), module, name, weight)
+        for path, module in model.named_modules()
+        for name, weight in module._own_parameters().items()
+        if not is_lazy(weight) and weight.ndim == 2 and weight.numel() > 0
+        if weight.dtype.is_floating_point and not (has_frozen and weight.requires_grad)
+    ]
+    chosen = {id(weight) for _, _, name, weight in places if name in _NAMES}
+    chosen -= {id(weight) for _, module, name, weight in places if _needs_floats(module, name)}
+    return [place for place in places if id(place[-1]) in chosen]
+
+
+def _needs_floats(module: Module, name: str) -> bool:
+    writes_its_weight = vars(module).get("max_norm") is not None
+    is_an_item = name not in _NAMES and hasattr(type(module), "__getitem__")  # as of a `ParameterList`
+    return isinstance(module, LayerNorm | RMSNorm) or writes_its_weight or is_an_item
 
 
 def _encoded(path: str, weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -154,6 +154,27 @@ def test_no_matrix_is_stored_in_floats(bits):
     assert largest_temporary(model, tokens[:1], machine=GPU) < 1 << 15
 
 
+def test_a_matrix_stays_tied_under_any_name():
+    layer, other = nn.Linear(40, 8, bias=False), nn.Linear(40, 8)
+    model = nn.ModuleDict({"layer": layer, "other": other})
+    other.table = layer.weight
+    cg.quantize(model, 4)
+    assert other.table_codes is layer.weight_codes and [x.ndim for x in model.parameters()] == [1]
+    x = cg.randn(3, 40)
+    assert_near(cg.compile(lambda x: x @ other.table.T)(x), array(x) @ array(layer.weight).T)
+
+
+@pytest.mark.parametrize("imports", [False, True])
+def test_a_matrix_stays_in_floats_if_one_of_its_holders_needs_that(imports):
+    N = torch.nn if imports else nn
+    layers, clipped = [N.Linear(4, 4) for _ in range(3)], N.Embedding(4, 4, max_norm=1)
+    clipped.weight = layers[0].weight
+    model = N.ModuleList([*layers, clipped, N.ParameterList([layers[1].weight])])
+    model = cg.quantize(cg.from_torch(model) if imports else model)
+    assert model[0].weight is model[3].weight and model[1].weight is model[4][0]
+    assert [name for name in model.state_dict() if name.endswith("codes")] == ["2.weight_codes"]
+
+
 @pytest.mark.slow
 def test_any_view_or_op_sees_the_same_weights():
     model, tokens = Tied(40), cg.tensor([1, 2, 3])
