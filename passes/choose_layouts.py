@@ -176,16 +176,12 @@ class _Chooser(Rewriter):
         widening = {"dtype": dtype} if args != wide else {}
         shape = broadcast_shapes(*(arg.type.shape for arg in args))
         layouts = tuple(layout_of(arg).expand(shape).canonical()._replace(offset=0) for arg in args)
-        core = tuple(
-            n if a in axes or any(x.strides[a] != 0 for x in layouts) else 1 for a, n in enumerate(shape)
-        )
-        if core != shape:  # as after a loss that is a plain sum: the results repeat
-            once = [
-                self.view(x, contiguous(x.type.shape).expand(shape)._replace(shape=core).unexpand())
-                for x in wide
-            ]
-            results = tuple(1 if a in axes else n for a, n in enumerate(shape))
-            return self.expand(self._contraction(once, axes), results)
+        repeats = [a for a in range(len(shape)) if a not in axes and all(x.strides[a] == 0 for x in layouts)]
+        core = tuple(1 if a in repeats else n for a, n in enumerate(shape))
+        if core != shape and estimate(layouts[0].size) > _CACHED:  # as after a loss that is a plain sum
+            parts = (contiguous(x.type.shape).expand(shape)._replace(shape=core).unexpand() for x in wide)
+            once = self._contraction(list(map(self.view, wide, parts)), axes)
+            return self.expand(once, tuple(1 if a in axes else n for a, n in enumerate(shape)))
         is_fixed = tuple(
             base in self.fixed and isinstance(x.offset, int) for base, x in map(Node.as_view, args)
         )

@@ -51,6 +51,12 @@ def test_products_of_any_size_and_order_added_in_place(machine):
         np.testing.assert_allclose(total, wanted, atol=3e-4)
 
 
+def test_a_large_and_shallow_product_with_two_results():
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((77, 1024)), draw((77, 1031))
+    assert_compiled_like_pytorch(lambda T, a, b: (y := a.T @ b, y.relu()), *arrays)
+
+
 def test_products_whose_dynamic_sizes_end_inside_a_tile_or_a_slab(machine):
     sizes = {"a": {0: "batch", 1: "rows", 2: "depth"}, "b": {0: "depth", 1: "columns"}}
     multiply = cg.compile(lambda a, b: (a[:, 1:] @ b, a.flatten(0, 1).T @ a.flatten(0, 1)), dynamic=sizes)
@@ -148,6 +154,49 @@ def test_a_last_vector_of_any_length_stores_nothing_beyond_its_row():
     program(torch, *theirs)
     for found, expected in zip(ours, theirs):
         assert_close(found, expected, 1e-5)
+
+
+def kernel_ops(program, *shapes):
+    """The set of ops in each kernel outside loops, once the program has agreed with PyTorch."""
+    arrays = [np.random.default_rng(0).standard_normal(shape) / 4 for shape in shapes]
+    assert_compiled_like_pytorch(program, *arrays)
+    graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
+    kernels = (node for node in lower(graph, machines.AVX2).nodes if node.op == "kernel")
+    return [{node.op: node for node in kernel.attrs["body"].nodes} for kernel in kernels]
+
+
+def test_an_epilogue_joins_its_product_across_a_loop():
+    def program(T, x, w):
+        y = x @ w
+        if T is cg:
+            z = cg.fori_loop(0, 20, lambda _, z: z * 0.5 + y, x)
+        else:
+            z = x * 0.5**20 + y * (2 - 0.5**19)
+        return z, y.tanh()
+
+    assert any({"contract", "tanh"} <= set(ops) for ops in kernel_ops(program, (50, 40), (40, 40)))
+
+
+def test_a_norm_leaves_a_transpose_to_a_kernel_of_its_own():
+    def program(T, x, y):
+        return [T.nn.functional.layer_norm(x + y.T, (48,))]
+
+    assert ["sum" in ops for ops in kernel_ops(program, (40, 48), (48, 40))] == [False, True]
+
+
+def test_a_cross_entropy_of_many_classes_picks_its_targets_in_the_softmax():
+    def program(T, x):
+        return [T.nn.functional.cross_entropy(x, T.arange(9) * 7)]
+
+    assert any({"amax", "exp", "where"} <= set(ops) for ops in kernel_ops(program, (9, 2001)))
+
+
+def test_the_gradients_of_a_summed_product_are_computed_once_for_all_rows():
+    def program(T, x, w):
+        return T.autograd.grad((x @ w).sum(), (x, w))
+
+    sums = [ops["sum"] for ops in kernel_ops(program, (70, 40), (40, 30)) if "sum" in ops]
+    assert sorted(node.args[0].type.size for node in sums) == [40 * 30, 70 * 40]
 
 
 def test_channels_stay_last_through_group_norm_pooling_and_resizing():
