@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import combinations
 from typing import NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
@@ -15,7 +16,7 @@ from compiled_grad.ir.sizes import estimate
 from compiled_grad.ir.types import Type
 
 _PENDING_RATIO = 8  # slices wait until they hold this many times the elements of the whole
-_SMALL_WINDOW = 16
+SMALL_WINDOW = 16
 
 
 class Piece(NamedTuple):
@@ -99,10 +100,10 @@ def _add_into(total: Variable, piece: Piece) -> None:
         spread.write(spread.whole, value, indices, accumulate=True)
         return _add_into(total, Piece(spread.read(spread.whole), layout))
     # Windows overlap. Short ones are added an offset at a time; the rest by index, which is serial.
-    short = [
-        (n, axis) for axis, n in enumerate(layout.shape) if isinstance(n, int) and 1 < n <= _SMALL_WINDOW
-    ]
-    if short:
+    axes = range(len(layout.shape))
+    sliding = {a for pair in combinations(axes, 2) if overlaps_itself(layout.permute(pair)) for a in pair}
+    sizes = ((layout.shape[axis], axis) for axis in sliding or axes)
+    if short := [(n, axis) for n, axis in sizes if isinstance(n, int) and 1 < n <= SMALL_WINDOW]:
         size, axis = min(short)
         for start in range(size):
             _add_into(total, Piece(value.slice(axis, start, 1), layout.slice(axis, start, 1)))

@@ -10,13 +10,19 @@ from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.value import Value, full, with_derivative
 from ...ir.eager.variable import Variable
 from ...ir.errors import ProgramError
-from ...ir.primitives.memory import iota
+from ...ir.primitives.memory import copy, iota
 from ...ir.primitives.reductions import contract
-from ...ir.sizes import at_most, floor_divide, product
+from ...ir.sizes import at_most, estimate, floor_divide, product
+from ...ir.types import Type
 from ...ops.arguments import integers, repeated
 from ...ops.formats import image_order
 from ...ops.products import same_dtype
-from .windows import Window, channels_first, for_each_rank, is_batch, sliding, windows_of
+from ...ops.promotion import working
+from ...passes.autodiff.cotangent import SMALL_WINDOW, Cotangent, Piece
+from .windows import Window, channels_first, for_each_rank, is_batch, sliding, window_layout, windows_of
+
+_WORTH_PATCHES = 40  # multiplications that take as long as storing an element and adding it up
+_MOST_PIECES = 64  # each is a kernel
 
 
 def _patches(x: Value, windows: Sequence[Window], groups: int) -> Value:
@@ -29,6 +35,12 @@ def _patches(x: Value, windows: Sequence[Window], groups: int) -> Value:
 
 def _by_group(weight: Value, groups: int) -> Value:
     return weight.reshape((groups, floor_divide(weight.shape[0], groups), *weight.shape[1:]))
+
+
+def _by_position(y: Value, groups: Any, ones: int) -> Value:
+    """A convolution's result, as [batch, *positions, group, channel, *ones]."""
+    y = y.permute([0, *range(2, len(y.shape)), 1])
+    return y.reshape((*y.shape[:-1], groups, floor_divide(y.shape[-1], groups)) + (1,) * ones)
 
 
 def _correlate(x: Value, filters: Value, windows: Sequence[Window]) -> Value:
@@ -68,10 +80,43 @@ def _whole_strides(window: Window, length: Any, count: Any) -> Any:
     return -(-(window.span(count) + spare) // window.stride) * window.stride
 
 
+def _is_mostly_padding(windows: Sequence[Window], lengths: Sequence[Any], x: Value, depth: Any) -> bool:
+    """Whether correlating would mostly multiply zeros, as when a filter is about as wide as the input."""
+    waste, shifts = 1.0, [window.size for window in windows]
+    for axis, (window, length, count) in enumerate(zip(windows, lengths, x.shape[2:])):
+        if isinstance(length, int) and isinstance(count, int) and count > 0:
+            waste, shifts[axis] = waste * length / (count * window.stride), min(window.size, count)
+    has_few_pieces = max(shifts) <= SMALL_WINDOW and math.prod(shifts) <= _MOST_PIECES
+    return has_few_pieces and waste >= 1.5 and (waste - 1) * estimate(depth) >= _WORTH_PATCHES
+
+
+def _added_up(x: Value, filters: Value, windows: Sequence[Window], lengths: Sequence[Any]) -> Value:
+    """The adjoint by its definition: each element of x gives a patch, and those are added where they lie."""
+    rank, (groups, depth, channels, *sizes) = len(windows), filters.shape
+    # A copy with its channels last, so that a whole patch is one row of the product.
+    rows = copy(filters.permute([0, 1, *range(3, rank + 3), 2])).cast(working(x.dtype))
+    rows = rows.reshape((1,) * (rank + 1) + (groups, depth, product(sizes) * channels))
+    patches = contract(_by_position(x.cast(rows.dtype), groups, 1), rows, axes=(rank + 2,))
+    outer = patches.shape[: rank + 1]
+    patches = patches.reshape((*outer, groups, product(sizes), channels))
+    patches = patches.permute([*range(rank + 2), rank + 3, rank + 2]).reshape(
+        (*outer, groups * channels, *sizes)
+    )
+    room = (window.before + length + max(window.after, 0) for window, length in zip(windows, lengths))
+    total = Cotangent(Type((x.shape[0], groups * channels, *room), rows.dtype))
+    total.add_piece(Piece(patches, window_layout(total.type.shape, windows, x.shape[2:])))
+    result = total.total()
+    for axis, (window, length) in enumerate(zip(windows, lengths), 2):
+        result = result.slice(axis, window.before, length)
+    return copy(result).cast(x.dtype)
+
+
 def transposed(
     x: Value, weight: Value, windows: Sequence[Window], groups: int, lengths: Sequence[Any]
 ) -> Value:
     """The convolution's adjoint: for each phase of the strides, correlate x with its taps, mirrored."""
+    if _is_mostly_padding(windows, lengths, x, floor_divide(weight.shape[0], groups)):
+        return _added_up(x, _by_group(weight, groups), windows, lengths)
     filters = _by_group(weight, groups).permute([0, 2, 1, *range(3, len(windows) + 3)])
     room = list(map(_whole_strides, windows, lengths, x.shape[2:]))
     result = Variable.holding(full(0, x.dtype, (x.shape[0], groups * filters.shape[1], *room)))
@@ -92,10 +137,9 @@ def _input_rule(g: Value, y: Value, windows: Sequence[Window], groups: int, type
 
 
 def _weight_rule(g: Value, x: Value, windows: Sequence[Window], groups: int, types: Any) -> Value:
-    rank = len(windows)
-    g = g.permute([0, *range(2, rank + 2), 1])
-    g = g.reshape((*g.shape[:-1], groups, floor_divide(g.shape[-1], groups)) + (1,) * (rank + 1))
-    return contract(g, _patches(x, windows, groups), axes=tuple(range(rank + 1))).reshape(types[1].shape)
+    axes = tuple(range(len(windows) + 1))
+    g = _by_position(g, groups, len(axes))
+    return contract(g, _patches(x, windows, groups), axes=axes).reshape(types[1].shape)
 
 
 def _check_shapes(

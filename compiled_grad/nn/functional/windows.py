@@ -11,6 +11,7 @@ from ...ir.eager.value import Value
 from ...ir.errors import ProgramError
 from ...ir.layout import Layout, contiguous
 from ...ir.primitives.memory import constant
+from ...ir.sizes import Shape
 from ...ops.arguments import integers, repeated
 from ...ops.joining import padded
 
@@ -47,11 +48,15 @@ def windows_of(x: Value, windows: Sequence[Window], fill: Any = 0) -> Value:
             f"a window of size {sizes} does not fit an input of shape {x.shape} with its padding"
         )
     x = padded(x, [(0, 0), (0, 0), *((window.before, window.after) for window in windows)], fill)
-    batch, channel, *space = contiguous(x.shape).strides
-    shape = (x.shape[0], *counts, x.shape[1], *(window.size for window in windows))
+    return x.view(window_layout(x.shape, windows, counts))
+
+
+def window_layout(base: Shape, windows: Sequence[Window], counts: Sequence[Any]) -> Layout:
+    batch, channel, *space = contiguous(base).strides
+    shape = (base[0], *counts, base[1], *(window.size for window in windows))
     moves = [stride * window.stride for stride, window in zip(space, windows)]
     taps = [stride * window.dilation for stride, window in zip(space, windows)]
-    return x.view(Layout(shape, (batch, *moves, channel, *taps)))
+    return Layout(shape, (batch, *moves, channel, *taps))
 
 
 def table(x: Value) -> Value:
