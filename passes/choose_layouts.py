@@ -8,7 +8,7 @@ A contraction that has a kernel of its own also reads past the casts that widen 
 
 import math
 from collections import Counter, defaultdict
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ _HORIZONTAL_SUM = 8
 _UNTILED = 3  # times the multiplications, if each loads a vector of its own
 _BLOCK_ROWS = 192  # that share a panel which a product has transposed
 _SHORT, _CACHED = 16, 1 << 16  # elements
+_DEEPEST_SPREAD = 32
 
 _FEW_PACKED_BYTES, _MOST_PACKED_BYTES, _LAYER_WEIGHTS = 8 << 20, 48 << 20, 4
 
@@ -80,7 +81,9 @@ class _Chooser(Rewriter):
     def __init__(self, target: Target, main_regions: dict[Node, Layout], fixed: set[Node]) -> None:
         super().__init__()
         self.target, self.main_regions, self.fixed = target, main_regions, fixed
-        self.spread: set[Node] = set()  # values made of broadcasts alone, whose order is an accident
+        # Values made of broadcasts and positions alone, whose order is an accident, and their depth in ops.
+        self.spread: dict[Node, int] = {}
+        self.respread = cache(self._respread)
 
     def replace(self, node: Node, args: list[Node]) -> Node | None:
         if node.op == "contract":
@@ -97,12 +100,25 @@ class _Chooser(Rewriter):
 
     def _following(self, node: Node, args: list[Node]) -> Node:
         """In the order of its operands."""
-        voters = [x for x in args if x.as_view()[0] not in self.spread]
-        is_spread = all(layout_of(x).unexpand().size != x.type.size for x in voters)
-        result = self._in_order(_common_order(args if is_spread else voters), node.op, args, node.attrs)
-        if is_spread and node.is_elementwise:
-            self.spread.add(result.as_view()[0])
+        bases = [x.as_view()[0] for x in args]
+        voters = [x for x, base in zip(args, bases) if base not in self.spread and base.op != "iota"]
+        if any(layout_of(x).unexpand().size == x.type.size for x in voters):
+            order = _common_order(voters)
+            return self._in_order(order, node.op, [self.respread(x, order) for x in args], node.attrs)
+        result = self._in_order(_common_order(args), node.op, args, node.attrs)
+        if node.is_elementwise and (depth := max(self.spread.get(x, 0) for x in bases)) < _DEEPEST_SPREAD:
+            self.spread[result.as_view()[0]] = depth + 1
         return result
+
+    def _respread(self, value: Node, order: tuple[int, ...]) -> Node:
+        """Such a value, a dropout's mask say, is computed anew in the order of its reader."""
+        base, layout = value.as_view()
+        if base not in self.spread or not layout.is_dense or layout.permute(order).is_contiguous:
+            return value
+        if layout.size != base.type.size or not all(compose(layout, layout_of(x)) for x in base.args):
+            return value
+        args = [self.respread(self.view(x, layout), order) for x in base.args]
+        return self._in_order(order, base.op, args, base.attrs)
 
     def view(self, node: Node, layout: Layout) -> Node:
         """A view that strides cannot express needs a copy. That should keep the innermost axis innermost."""

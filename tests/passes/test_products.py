@@ -87,6 +87,34 @@ def test_a_strided_convolutions_gradients_at_odd_sizes(size, stride, padding, di
     )
 
 
+def test_a_filter_as_wide_as_its_input_multiplies_no_padding_backward():
+    def program(T, x, w):
+        F, results = T.nn.functional, []
+        for y in (
+            F.conv2d(x, w[:, :, :3]),
+            F.conv2d(x[:, :, :7], w[:, :2, :4, :11], None, (2, 3), (0, 1), (2, 1), groups=2),
+            F.conv_transpose2d(w[:, :, :2, :1].transpose(0, 1), w[:, :, :3], None, 2, 1, (1, 0)),
+        ):
+            results += [y, *T.autograd.grad((y * y).sum(), (x, w), materialize_grads=True)]
+        return results
+
+    draw = np.random.default_rng(0).standard_normal
+    x, w = draw((2, 4, 9, 13)), draw((46, 4, 4, 13)) / 10
+    assert_compiled_like_pytorch(program, x, w)
+    graph = cg.trace(program, cg, *(cg.tensor(a, requires_grad=True) for a in (x, w)))
+    products = (node.args for node in graph.nodes if node.op == "contract")
+    work = (np.prod(np.broadcast_shapes(a.type.shape, b.type.shape)) for a, b in products)
+    assert max(work) == 2 * 7 * w[:, :, :3].size  # that of the first convolution
+
+    def gradient(T, x, w):
+        return T.autograd.grad(T.nn.functional.conv2d(x, w, None, (2, 1), (1, 0)).square().sum(), x)[0]
+
+    compiled = cg.compile(lambda x, w: gradient(cg, x, w), dynamic={"x": {0: "batch", 2: "length"}})
+    for x in draw((2, 4, 9, 13)), draw((3, 4, 12, 13)):
+        ours, theirs = ([T.tensor(a, requires_grad=True) for a in (x, w)] for T in (cg, torch))
+        assert_close(compiled(*ours), gradient(torch, *theirs), 1e-9)
+
+
 @pytest.mark.parametrize("outputs", [3, 11, 21])
 def test_a_convolution_with_few_outputs(outputs):
     draw = np.random.default_rng(0).standard_normal
@@ -178,6 +206,24 @@ def test_channels_stay_last_through_the_gradients_of_maxima(channels):
     graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
     buffers = [node.type for node in lower(graph, machines.AVX2).nodes if node.op == "empty"]
     assert {[n for n in x.shape if n > 1][-1] for x in buffers if x.size > 2000} == {channels}
+
+
+def test_a_dropouts_mask_is_made_with_its_channels_last():
+    def gradient(x, w):
+        F = cg.nn.functional
+        y = F.conv2d(F.dropout(F.conv2d(x.permute(0, 3, 1, 2), w).tanh()), w)
+        return cg.autograd.grad((y * y).mean(), w)[0]
+
+    x, w = cg.randn(3, 12, 14, 24), cg.randn(24, 24, 1, 1, requires_grad=True)
+    results = []
+    for run in gradient, cg.compile(gradient):
+        cg.manual_seed(0)
+        results.append(run(x, w).numpy())
+    np.testing.assert_allclose(*results, atol=1e-3)
+    buffers = [
+        node.type for node in lower(cg.trace(gradient, x, w), machines.AVX2).nodes if node.op == "empty"
+    ]
+    assert {[n for n in x.shape if n > 1][-1] for x in buffers if x.size > 2000} == {24}
 
 
 def test_only_the_part_of_a_product_that_is_read_is_computed():
