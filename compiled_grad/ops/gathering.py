@@ -15,9 +15,12 @@ from .indexing import along, at_least_1d, leading
 from .registry import op
 
 
-def _positions(shape: Sequence[Any]) -> list[Value]:
-    """For each axis its positions, shaped to broadcast against the others'."""
-    return [memory.iota(size=n).reshape((n,) + (1,) * (len(shape) - a - 1)) for a, n in enumerate(shape)]
+def positions_with(index: Value, shape: Sequence[Any], axis: int) -> list[Value]:
+    """`index` for one axis, and for each other its positions, shaped to broadcast against the rest."""
+    return [
+        index if a == axis else memory.iota(size=n).reshape((n,) + (1,) * (len(shape) - a - 1))
+        for a, n in enumerate(shape)
+    ]
 
 
 def coordinates_along(index: Tensor, shape: Sequence[Any], dim: int, name: str) -> list[Value]:
@@ -27,9 +30,7 @@ def coordinates_along(index: Tensor, shape: Sequence[Any], dim: int, name: str) 
         raise ProgramError(
             f"{name}'s index of shape {own} does not fit a tensor of shape {shape} along {dim}"
         )
-    indices = _positions(own)
-    indices[axis] = at_least_1d(along(index, shape, axis))
-    return indices
+    return positions_with(at_least_1d(along(index, shape, axis)), own, axis)
 
 
 @op()
@@ -45,9 +46,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
 
 def pick(x: Value, index: Value, axis: int) -> Value:
     """The elements at `index`, which is not checked, along one axis. The other axes broadcast."""
-    indices = _positions(x.shape)
-    indices[axis] = index
-    return memory.gather(x, *indices)
+    return memory.gather(x, *positions_with(index, x.shape, axis))
 
 
 @op()

@@ -7,18 +7,19 @@ from ..core.state import Region
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.context import setting
 from ..ir.eager.checks import checked
+from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, full
 from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.layout import Layout
-from ..ir.primitives.elementwise import eq, maximum, minimum, where
+from ..ir.primitives.elementwise import eq, maximum, where
 from ..ir.primitives.memory import copy, gather
 from ..ir.sizes import at_most
-from ..ir.types import int64
+from ..ir.types import int64, limits_of
 from .arguments import axis_of
 from .arithmetic import floor_quotient, times
 from .formats import CONTIGUOUS, PRESERVE
-from .gathering import coordinates_along, pick, unravel, vector_index
+from .gathering import coordinates_along, pick, positions_with, unravel, vector_index
 from .indexing import at_least_1d, leading
 from .promotion import element_of, working
 from .sorting import sorting_order
@@ -118,18 +119,26 @@ def _written(base: Value, values: Value, indices: list[Value], accumulate: bool 
     return result.finish()
 
 
+@composite("scatter_maximum")
+def _scatter_maximum(base: Value, values: Value, index: Value, *, axis: int) -> Value:
+    """The last write to a place wins, so the values are written in order."""
+    order = sorting_order(values, axis)
+    indices = positions_with(pick(index, order, axis), values.shape, axis)
+    return maximum(_written(base, pick(values, order, axis), indices, accumulate=False), base)
+
+
 def _extremes(
     base: Value, values: Value, indices: list[Value], axis: int, largest: bool, include: bool
 ) -> Value:
-    """The last write to a place wins, so the values are written in order. Ties share the gradient."""
+    """Ties share the gradient."""
+
+    def key(x: Value) -> Value:
+        """Its own inverse. The least integer has no negative."""
+        return x if largest else -x if x.dtype.is_floating_point else ~x
+
     with setting(recording=False):
-        keys = values
-        if not largest:
-            keys = -values if values.dtype.is_floating_point else ~values  # the least integer has no negative
-        order = sorting_order(keys, axis)
-        in_order = [pick(index, order, axis) if a == axis else index for a, index in enumerate(indices)]
-        best = _written(base, pick(values, order, axis), in_order, accumulate=False)
-        best = (maximum if largest else minimum)(best, base) if include else best
+        start = key(base) if include else full(limits_of(base.dtype)[0], base.dtype, base.shape)
+        best = key(_scatter_maximum(start, key(values), indices[axis], axis=axis))
     if not base.dtype.is_floating_point:
         return best
     won, kept = eq(values, gather(best, *indices)), eq(base, best) & include

@@ -6,6 +6,7 @@ from ..target import Target
 from .attention import attention_kernels
 from .fourier import fourier_kernel
 from .quantized import QUANTIZED_PRODUCT
+from .scattered_maxima import SCATTER_MAXIMUM
 from .small_matrices import small_matrix_kernels
 from .triangles import triangle_kernels
 
@@ -19,5 +20,6 @@ def with_kernels(target: Target) -> Target:
             *triangle_kernels(target),
             fourier_kernel(target),
             QUANTIZED_PRODUCT,
+            SCATTER_MAXIMUM,
         )
     )
