@@ -4,7 +4,7 @@ Afterwards broadcasts are explicit views, taken as late as possible, and no kern
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from compiled_grad.ir.alias import RegionIndex, may_overlap
 from compiled_grad.ir.graph import Graph, Node, attribute_key
 from compiled_grad.ir.layout import Layout, contiguous, invert, merged_axes
 from compiled_grad.ir.primitives.memory import indexed_shape
-from compiled_grad.ir.sizes import Symbolic, at_most, product
+from compiled_grad.ir.sizes import Shape, Symbolic, at_most, product
 from compiled_grad.ir.types import Scalar, Type, broadcast_shapes
 from compiled_grad.ir.verifier import NormalForm
 
@@ -86,6 +86,8 @@ class _Simplifier(Rewriter):
             return self._update(node, *args)
         if node.op == "gather" and (args[0].op == "full" or args[0].type.size == 0):
             return self.full(args[0].attrs.get("value", 0), node.type)
+        if node.op == "gather":
+            return self.add("gather", args[0], *self._by_rows(args[0].type.shape, args[1:]), **node.attrs)
         return None
 
     def view(self, node: Node, layout: Layout) -> Node:
@@ -123,7 +125,8 @@ class _Simplifier(Rewriter):
             return self.reshape(self.view(value, invert(layout)), base.type.shape)
         if not indices and value is self.view(base, layout):
             return base
-        result = self.add("update", base, value, *indices, **node.attrs | {"layout": layout})
+        rows = self._by_rows(layout.shape, indices)
+        result = self.add("update", base, value, *rows, **node.attrs | {"layout": layout})
         if result not in self._chains:
             chain, position = self._chains.get(base, (None, 0))
             if chain is None or position != len(chain.versions) - 1:
@@ -132,6 +135,20 @@ class _Simplifier(Rewriter):
             self._chains[result] = chain, len(chain.versions)
             chain.versions.append(result)
         return result
+
+    def _by_rows(self, shape: Shape, indices: Sequence[Node]) -> Sequence[Node]:
+        """Leave out a last index that only counts along rows which the others choose, as vectors can move."""
+        outer = broadcast_shapes(*(index.type.shape for index in indices))
+        if len(indices) < 2 or outer[-1:] != (shape[len(indices) - 1],):
+            return indices
+        *others, last = (layout_of(index).expand(outer).canonical() for index in indices)
+        counts = indices[-1].as_view()[0].op == "iota" and last == contiguous(outer[-1:]).expand(outer)
+        if not counts or any(layout.strides[-1] != 0 for layout in others):
+            return indices
+        rows = [
+            self.view(x, contiguous(x.type.shape).expand(outer).select(len(outer) - 1, 0)) for x in indices
+        ]
+        return self._by_rows(shape, rows[:-1])
 
     def _elementwise(self, node: Node, args: list[Node]) -> Node:
         op, numbers = node.op, [_number(arg) for arg in args]

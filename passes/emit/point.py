@@ -114,7 +114,7 @@ class Point:
         def store(mask: Register | None) -> None:
             for memory, address, value, stride in stores:
                 if mask and (rest := frame.rest):
-                    replace(frame, lanes=rest).store(memory, address, value.first(rest), stride)
+                    frame.store_first(rest, memory, address, value, stride)
                 else:
                     frame.store(memory, address, value, stride, mask)
 

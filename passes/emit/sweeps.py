@@ -52,6 +52,8 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
     def fills(k: int) -> bool:
         if axis in nest.serial:  # its lanes are added up at the end
             return size >= 8 * k * lanes
+        if nest.serial and nest.indices:  # each vector of a scatter's row is a pass over its indices
+            return 2 * size > k * lanes
         return size > 2 * k * lanes or -size % (k * lanes) < lanes
 
     if nest.serial:  # several accumulators hide the latency of each addition

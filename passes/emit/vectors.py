@@ -90,6 +90,10 @@ class Vectors:
             op, place, types = self._masked("maskedstore", "scatter", memory, place, stride, mask)
             writer.line(f"{op} {place}, {x.name} : {types}, {x.type}")
 
+    def store_first(self, lanes: int, memory: Memory, address: Size, x: Register, stride: Size) -> None:
+        x = cast(x, dtype=uint8) if x.dtype is bool_ else x  # LLVM would shorten a mask lane by lane
+        Vectors(self.writer, lanes, self.hidden_zero).store(memory, address, x.first(lanes), stride)
+
     def _masked(
         self, contiguous: str, strided: str, memory: Memory, place: str, stride: Size, mask: Register | None
     ) -> tuple[str, str, str]:
