@@ -214,7 +214,8 @@ def test_a_norm_leaves_a_transpose_to_a_kernel_of_its_own():
 
 def test_a_cross_entropy_of_many_classes_picks_its_targets_in_the_softmax():
     def program(T, x):
-        return [T.nn.functional.cross_entropy(x, T.arange(9) * 7)]
+        loss = T.nn.functional.cross_entropy(x, T.arange(9) * 7)
+        return loss.detach(), *T.autograd.grad(loss, x)
 
     assert any({"amax", "exp", "where"} <= set(ops) for ops in kernel_ops(program, (9, 2001)))
 
