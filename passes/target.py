@@ -17,7 +17,7 @@ class CustomKernel(NamedTuple):
     parts: Callable[[Node], tuple[int, ...]] | None = None
     # For a backward: whether its body would be faster, if that could share values with the forward's.
     is_marginal: Callable[[Node], bool] | None = None
-    works_in_results: bool = False  # so that each needs memory, even if nobody reads it
+    works_in: tuple[int, ...] = ()  # the results that need memory even if nobody reads them
 
 
 class Limits(NamedTuple):
@@ -61,9 +61,9 @@ class Target(NamedTuple):
             return None
         return next((x for x in self.kernels if x.name == call.attrs["name"] and x.accepts(call)), None)
 
-    def needs_all_results(self, node: Node) -> bool:
+    def working_results(self, node: Node) -> tuple[int, ...]:
         kernel = self.kernel_for(node) if node.op == "call" else None
-        return bool(kernel and kernel.works_in_results)
+        return kernel.works_in if kernel else ()
 
     def lanes(self, dtype: DType) -> int:
         """Elements in a vector. Narrow types are computed at least 32 bits wide."""

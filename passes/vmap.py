@@ -20,7 +20,7 @@ from .loops.masks import masked
 from .rewrite import is_carried
 
 # These calls take any leading axes as a batch. Another's attributes are those for one example.
-_OF_BATCHES = ("lu", "solve", "solve_lower", "cholesky", "exact_product")
+_OF_BATCHES = ("lu", "solve", "solve_lower", "cholesky", "qr", "eigh", "svd", "exact_product")
 
 
 def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:
@@ -104,7 +104,8 @@ def _batch_call(batcher: Batcher, node: Node) -> Node:
     positions = [i for i, arg in enumerate(node.args) if arg in batcher.batched or not is_shared]
     operands = [batcher.spread(x) if i in positions else batcher.new[x] for i, x in enumerate(node.args)]
     body = vmap(node.attrs["body"], positions, batcher.size)
-    return batcher.add("call", *operands, name="vmap" if is_shared else node.attrs["name"], body=body)
+    name = "vmap" if is_shared else node.attrs["name"]
+    return batcher.add("call", *operands, **node.attrs | {"name": name, "body": body})
 
 
 def _batch_transform(batcher: Batcher, node: Node) -> Node:

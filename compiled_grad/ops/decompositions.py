@@ -144,7 +144,7 @@ def pivoted_rows(factors: Value, pivots: Tensor) -> Value:
         )
     steps = read(pivots).reshape((*pivots.shape, 1)) - 1
     require_none((steps < 0) | (steps >= rows), f"pivots must lie between 1 and {rows}")
-    return order_of(steps, rows)
+    return order_of(steps, rows=rows)
 
 
 @function()

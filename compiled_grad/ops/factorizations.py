@@ -4,25 +4,19 @@ A loop's values keep their shapes, so each step works under a mask. Large matric
 which leaves most of the work to products.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir.context import context
 from ..ir.eager.composite import composite
-from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value, full, with_derivative
 from ..ir.eager.variable import Variable
-from ..ir.layout import contiguous
-from ..ir.placement import common_device
 from ..ir.primitives.elementwise import absolute, eq, ne, sqrt, where
 from ..ir.primitives.memory import copy, iota
 from ..ir.primitives.reductions import amax, flip
 from ..ir.sizes import Size
-from ..ir.types import Array, Type, bool_, dtype_of, int64
+from ..ir.types import bool_, int64
+from . import uncompiled
 from .creation import identity
 from .diagonals import diagonal_numbers
 from .extremes import first_equal
@@ -32,33 +26,10 @@ from .iteration import for_each
 from .joining import concatenate
 from .pointwise import differentiated
 from .products import exact_product
+from .uncompiled import with_numpy
 
-F = TypeVar("F", bound=Callable[..., Value | tuple[Value, ...]])
 _BLOCK = 32
 _UNROLLED = 8  # so few columns are traced one by one, so that their steps can fuse
-
-
-def with_lapack(routine: Callable[..., Any]) -> Callable[[F], F]:
-    """Uncompiled, NumPy's routine stands in. Where it raises, the steps run, and show which matrix failed."""
-
-    def decorate(steps: F) -> F:
-        @functools.wraps(steps)
-        def apply(*operands: Value) -> Value | tuple[Value, ...]:
-            device = common_device(x.storage.device for x in operands)
-
-            def value(array: Array) -> Value:
-                array, type = np.array(array, order="C"), Type(array.shape, dtype_of(array.dtype))
-                return Value(Storage(array, type, None, device), contiguous(type.shape))
-
-            if not context.graph:
-                with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-                    results = routine(*(x.data for x in operands))
-                    return tuple(map(value, results)) if isinstance(results, tuple) else value(results)
-            return steps(*operands)
-
-        return cast(F, apply)
-
-    return decorate
 
 
 def matrix_axes(x: Value) -> tuple[int, int]:
@@ -149,6 +120,7 @@ def swapping(numbers: Value, first: Size | Value, second: Value) -> Value:
     return where(eq(numbers, first), second, where(eq(numbers, second), first, numbers))
 
 
+@with_numpy(uncompiled.lu)
 @composite("lu")
 def _eliminate(a: Value) -> tuple[Value, Value, Value]:
     (rows, columns), size = a.shape[-2:], min(map(int, a.shape[-2:]))
@@ -196,7 +168,8 @@ def _lu_backward(g: Value, out: Value) -> Value:
     return concatenate([first, *rest], matrix_axes(out)[columns != size])
 
 
-def order_of(pivots: Value, rows: Size) -> Value:
+@with_numpy(uncompiled.order_of)
+def order_of(pivots: Value, *, rows: Size) -> Value:
     """Of that many rows, after each step has swapped its own with its pivot's."""
 
     def step(k: Size, order: Value, pivots: Value) -> list[Value]:
@@ -219,7 +192,7 @@ def _substitute(lower: Value, b: Value) -> Value:
     lambda g, x: solve_upper(transposed(x), g),
 )
 # In an upper triangle LAPACK's general solver finds nothing to eliminate, and only substitutes.
-@with_lapack(lambda a, b: np.linalg.solve(np.tril(a)[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :])
+@with_numpy(lambda a, b: np.linalg.solve(np.tril(a)[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :])
 @composite("solve_lower")
 def solve_lower(lower: Value, b: Value) -> Value:
     """Forward substitution. The other triangle is not read."""
@@ -264,7 +237,7 @@ def _factor_columns(panel: Value, start: Size) -> Value:
 
 
 @differentiated(lambda g, out: _cholesky_backward(g, out))
-@with_lapack(np.linalg.cholesky)
+@with_numpy(np.linalg.cholesky)
 @composite("cholesky")
 def cholesky(a: Value) -> Value:
     """Of the lower triangle. Where that is not positive definite, neither is the result's diagonal."""
@@ -311,25 +284,57 @@ def _reflections(a: Value) -> Sequence[Value]:
 
 
 def packed_reflections(a: Value) -> tuple[Value, Value]:
-    """As LAPACK has them: below R the normals, scaled to begin with 1, and a row of the factors."""
-    (rows, columns), (r, normals, restores) = a.shape[-2:], _reflections(a)
-    normals = enlarged(normals, rows, columns)
+    """As LAPACK has them: below R the normals, scaled to begin with 1, and the factors."""
+    (*batch, rows, columns), (r, normals, restores) = a.shape, _reflections(a)
+    normals, size = enlarged(normals, rows, columns), min(int(rows), int(columns))
     firsts = where(eq(diagonal_numbers(a), 0) & ~restores, normals, 0).sum(matrix_axes(a)[:1])
     packed = where(diagonal_numbers(a) >= 0, r, normals / where(eq(firsts, 0), 1, firsts))
-    return packed, columns_of(firsts * firsts, 0, min(int(rows), int(columns)))
+    return packed, columns_of(firsts * firsts, 0, size).reshape((*batch, size))
 
 
 @composite("qr")
-def householder(a: Value, *, width: int) -> tuple[Value, Value]:
-    """The first `width` columns of Q and rows of R, with the signs that LAPACK gives them."""
-    a, *reflections = _reflections(a)
-    count = reflections[0].shape[-1]
+def _reflect_all(a: Value, *, width: int) -> tuple[Value, Value, Value]:
+    """The transposes of Q, of a matrix with R in its upper triangle, and of the normals."""
+    a, normals, restores = _reflections(a)
+    count = normals.shape[-1]
 
     def build(number: Size, q: Value, normals: Value, restores: Value) -> list[Value]:
         k = count - 1 - number
         return [_reflect(negated_where(restores & eq(row_numbers(q), k), q), columns_of(normals, k))]
 
     q = identity(int(a.shape[-2]), width, a.dtype).expand((*a.shape[:-1], width))
-    return for_each(count, build, q, given=reflections, unrolled=_UNROLLED)[0], rows_of(
-        upper_part(a), 0, width
-    )
+    (q,) = for_each(count, build, q, given=[normals, restores], unrolled=_UNROLLED)
+    return transposed(q), transposed(a), where(rows_of(restores, 0, count), 0, transposed(normals))
+
+
+def _householder(a: Value, *, width: int) -> tuple[Value, Value]:
+    q, r, _ = map(transposed, _reflect_all(a, width=width))
+    return q, upper_part(rows_of(r, 0, width))
+
+
+def _qr_backward(g: Value, out: Value, height: int) -> Value:
+    """Q turns by a skew matrix, whose lower triangle follows from the first columns of the operand."""
+    columns, size = out.shape[-2] - height, out.shape[-1]
+    (q, r_t), (g_q, g_r_t) = ((rows_of(x, 0, height), rows_of(x, height, columns)) for x in (out, g))
+    along = exact_product(transposed(q), g_q)
+    turn = along - exact_product(transposed(g_r_t), r_t)
+    turn, square = lower_part(turn - transposed(turn), -1), transposed(rows_of(r_t, 0, size))
+    if height == size:  # the last column of Q follows from the others, so R may end in a 0
+        square, change = where(row_numbers(square) < size - 1, square, 1), exact_product(q, turn)
+    else:
+        change = g_q + exact_product(q, turn - along)
+    solved = transposed(solve_upper(square, transposed(change)))
+    return exact_product(q, transposed(g_r_t)) + enlarged(solved, height, columns)
+
+
+def qr(a: Value, width: int) -> tuple[Value, Value]:
+    """The first `width` columns of Q and rows of R, with the signs that LAPACK gives them."""
+    rows, columns = map(int, a.shape[-2:])
+    if a.step and width > columns:  # only the steps define the extra columns, and so their gradient
+        return _householder(a, width=width)
+    q, r = with_numpy(uncompiled.qr)(_householder)(a.with_step(None), width=width)
+    if not a.step:
+        return q, r
+    both = concatenate([q, transposed(r)], matrix_axes(a)[0])
+    both = with_derivative("qr", both, [a], _qr_backward, height=rows)
+    return rows_of(both, 0, rows), upper_part(transposed(rows_of(both, rows, columns)))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ..core.autocast import SINGLE_ON_CPU
 from ..core.tensor import Tensor, wrap
 from ..ir.errors import ProgramError
-from . import decompositions, factorizations, linalg
+from . import decompositions, factorizations, linalg, uncompiled
 from .linalg import QR, by_columns, in_columns, matrices
 from .registry import op
 from .stepwise import moved
@@ -58,9 +58,9 @@ def triangular_solve(
 @op(autocast=SINGLE_ON_CPU)
 def geqrf(input: Tensor) -> Reflections:
     """The QR factorization in the form that `ormqr` and `linalg.householder_product` take."""
-    packed, factors = factorizations.packed_reflections(matrices(input, "geqrf", square=False))
-    shape = (*input.shape[:-2], factors.shape[-1])
-    return Reflections(by_columns(packed), wrap(factors.reshape(shape), None, input.device.type))
+    a, compute = matrices(input, "geqrf", square=False), factorizations.packed_reflections
+    packed, factors = (compute if a.step else uncompiled.with_numpy(uncompiled.reflections)(compute))(a)
+    return Reflections(by_columns(packed), wrap(factors, None, input.device.type))
 
 
 @op()

@@ -18,7 +18,7 @@ from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, amin, prod
 from ..ir.sizes import Size, is_always_one
 from ..ir.types import DType, broadcast_shapes, float64, int32
-from . import blas, factorizations, reductions, spectra, views
+from . import blas, factorizations, reductions, spectra, uncompiled, views
 from .arguments import axes_of, integer
 from .convert import clone
 from .creation import identity
@@ -31,7 +31,6 @@ from .factorizations import (
     solve_lower,
     solve_upper,
     transposed,
-    with_lapack,
     with_unit_diagonal,
 )
 from .floats import finfo, negated_where, sign
@@ -44,7 +43,7 @@ from .pointwise import differentiated
 from .products import exact_product, matmul, same_dtype
 from .promotion import working
 from .registry import op, with_common_keywords
-from .stepwise import column_at, in_steps
+from .uncompiled import with_numpy
 from .writes import copy_
 
 _MOST_HALVINGS = 1024
@@ -185,7 +184,7 @@ def solve_factored(factors: Value, order: Value, b: Value) -> Value:
     return solve_upper(factors, solve_lower(with_unit_diagonal(factors), pick(b, order, len(b.shape) - 2)))
 
 
-@with_lapack(lambda a, b: (np.linalg.solve(a, b), np.zeros((*a.shape[:-1], 1), bool)))
+@with_numpy(lambda a, b: (np.linalg.solve(a, b), np.zeros((*a.shape[:-1], 1), bool)))
 @composite("solve")
 def _eliminated(a: Value, b: Value) -> tuple[Value, Value]:
     factors, _, order = factorizations.lu(a)
@@ -278,20 +277,27 @@ def _cofactors_backward(g: Value, x: Value, out: Value) -> Value:
     return (g * out).sum(matrix_axes(g)) * inverse - exact_product(out, exact_product(transposed(g), inverse))
 
 
-@differentiated(_cofactors_backward)
-def _cofactors(a: Value) -> Value:
-    """By a back substitution that never divides. Near a singular matrix, `det * inv` has no correct digit."""
-    (factors, pivots, order), size, rows = factorizations.lu(a), int(a.shape[-1]), matrix_axes(a)[0]
+@with_numpy(uncompiled.times_adjugate)
+def _times_adjugate(upper: Value, b: Value, factor: Value) -> Value:
+    """Of a triangle, by a back substitution that never divides."""
+    size, rows = int(upper.shape[-1]), matrix_axes(upper)[0]
 
-    def step(number: Size, x: Value, product: Value, factors: Value) -> list[Value]:
+    def step(number: Size, x: Value, product: Value, upper: Value) -> list[Value]:
         k, numbers = size - 1 - number, row_numbers(x)
-        row, pivot = transposed(rows_of(factors, k)), columns_of(rows_of(factors, k), k)
+        row, pivot = transposed(rows_of(upper, k)), columns_of(rows_of(upper, k), k)
         solved = product * rows_of(x, k) - where(numbers > k, row * x, 0).sum([rows])
         return [where(numbers > k, x * pivot, where(eq(numbers, k), solved, x)), product * pivot]
 
-    x = solve_lower(with_unit_diagonal(factors), eq(order, iota(size=size)).cast(a.dtype))
-    parity = prod(negated_where(ne(pivots, row_numbers(pivots)), full(1, a.dtype)), axes=(rows,))
-    return transposed(for_each(size, step, x, parity, given=[factors], unrolled=4)[0])
+    return for_each(size, step, b, factor, given=[upper], unrolled=4)[0]
+
+
+@differentiated(_cofactors_backward)
+def _cofactors(a: Value) -> Value:
+    """Near a singular matrix, `det * inv` has no correct digit."""
+    factors, pivots, order = factorizations.lu(a)
+    x = solve_lower(with_unit_diagonal(factors), eq(order, iota(size=a.shape[-1])).cast(a.dtype))
+    signs = negated_where(ne(pivots, row_numbers(pivots)), full(1, a.dtype))
+    return transposed(_times_adjugate(factors, x, prod(signs, axes=matrix_axes(a)[:1])))
 
 
 def det(A: Tensor) -> Tensor:
@@ -302,7 +308,7 @@ def det(A: Tensor) -> Tensor:
     return wrap(result.reshape(a.shape[:-2]))
 
 
-@with_lapack(lambda a: tuple(np.asarray(x)[..., None, None] for x in np.linalg.slogdet(a)))
+@with_numpy(lambda a: tuple(np.asarray(x)[..., None, None] for x in np.linalg.slogdet(a)))
 def _signed_log(a: Value) -> tuple[Value, Value]:
     pivots, rows = _pivots(a), (len(a.shape) - 2,)
     return prod(sign(pivots), axes=rows), log(absolute(pivots)).sum(rows)
@@ -359,7 +365,7 @@ def width_of_q(A: Tensor, mode: str) -> int:
 def qr(A: Tensor, mode: str = "reduced") -> QR:
     """Q with orthonormal columns and an upper triangular R, whose product is the matrix."""
     a = matrices(A, "qr", square=False)
-    q, r = factorizations.householder(a, width=width_of_q(A, mode))
+    q, r = factorizations.qr(a, width_of_q(A, mode))
     return QR(A.new_empty(0) if mode == "r" else by_columns(q, a.storage.device), by_columns(r))
 
 
@@ -421,14 +427,14 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
         or not tau.shape[-1] <= A.shape[-1] <= A.shape[-2]
     ):
         raise ProgramError(f"shapes {a.shape} and {tuple(tau.shape)} do not describe reflections")
-    count = tau.shape[-1]
-
-    def reflect(number: Size, q: Tensor, normals: Tensor, tau: Tensor) -> list[Tensor]:
-        normal, factor = (column_at(x, count - 1 - number) for x in (normals, tau))
-        return [q - factor * normal * (normal.mH @ q)]
-
-    first = wrap(identity(A.shape[-2], A.shape[-1], a.dtype)).to(A.device, A.dtype).expand(A.shape)
-    return in_columns(in_steps(count, reflect, first, given=[A.tril(-1) + first, tau[..., None, :]])[0])
+    first = wrap(identity(A.shape[-2], A.shape[-1], a.dtype)).to(A.device, A.dtype)
+    normals = (A.tril(-1) + first)[..., : tau.shape[-1]]
+    # All at once: Joffrain and others, "Accumulating Householder transformations, revisited" (2006).
+    scaled = tau[..., None] * normals.mH
+    weights = gated(solve_triangular)(
+        scaled @ normals, scaled[..., : A.shape[-1]], upper=True, unitriangular=True
+    )
+    return in_columns(first - normals @ weights)
 
 
 @autocasting(SINGLE_ON_CPU)

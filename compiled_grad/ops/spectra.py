@@ -5,18 +5,18 @@ rows move on as in a round-robin tournament. After a sweep of rounds all pairs h
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..ir.eager.checks import require_none
+from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, full, with_derivative
 from ..ir.primitives.elementwise import absolute, eq, maximum, scale, sqrt, where
 from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, argsort
 from ..ir.sizes import Size
-from ..ir.types import Array, bool_
+from ..ir.types import bool_
+from . import uncompiled
 from .creation import identity
 from .diagonals import diagonal_numbers, diagonal_of
 from .extremes import first_equal
@@ -25,12 +25,11 @@ from .factorizations import (
     columns_of,
     corner,
     enlarged,
-    householder,
     matrix_axes,
+    qr,
     rows_of,
     solve_lower,
     transposed,
-    with_lapack,
 )
 from .floats import finfo, negated_where
 from .gathering import pick
@@ -38,8 +37,10 @@ from .iteration import anywhere, for_each
 from .joining import concatenate
 from .pointwise import differentiated
 from .products import exact_product
+from .uncompiled import with_numpy
 
 _SWEEPS = 60  # about ten are usual
+_STUCK = "the iteration for eigenvalues or singular values did not converge"
 _LARGE = math.e - 2  # no simple vector has elements in this ratio, so rounding does not decide what is large
 
 
@@ -68,8 +69,8 @@ def _rotation(first: Value, second: Value, between: Value, tolerance: Value) -> 
     return rotate
 
 
-def _converged(x: Value, pairs: Callable[[Value], list[Value]], is_two_sided: bool) -> tuple[Value, Value]:
-    """The rotated matrix, and the product of the rotations. `pairs` gives the operands of `_rotation`."""
+def _converged(x: Value, pairs: Callable[[Value], list[Value]], is_two_sided: bool) -> Sequence[Value]:
+    """The rotated matrix, the rotations' product, and whether that failed. `pairs` feeds `_rotation`."""
     size = int(x.shape[-2])
 
     def round(_: Size, x: Value, turned: Value, is_busy: Value) -> list[Value]:
@@ -86,8 +87,7 @@ def _converged(x: Value, pairs: Callable[[Value], list[Value]], is_two_sided: bo
     x, turned, is_busy = for_each(
         _SWEEPS, sweep, x, first, is_busy, holds=lambda *values: anywhere(values[2])
     )
-    require_none(is_busy, "the iteration for eigenvalues or singular values did not converge")
-    return x, turned
+    return x, turned, amax(is_busy, axes=matrix_axes(x)[:1])
 
 
 def _unit(a: Value) -> Value:
@@ -95,13 +95,16 @@ def _unit(a: Value) -> Value:
     return where(eq(largest, 0), 1, largest)
 
 
-def _lapack_eigh(a: Array) -> tuple[Array, Array]:
-    values, vectors = np.linalg.eigh(a)
-    return values[..., None, :], vectors
-
-
-@with_lapack(_lapack_eigh)
+@with_numpy(uncompiled.eigh)
 def _eigenpairs(a: Value) -> tuple[Value, Value]:
+    values, failed, _, vectors = _diagonalize(a / (unit := _unit(a)))
+    require_none(failed, _STUCK)
+    return transposed(values * unit), transposed(vectors)
+
+
+@composite("eigh")
+def _diagonalize(a: Value) -> tuple[Value, ...]:
+    """A column of the values, whether it failed, room for a kernel to work in, and the vectors as rows."""
     size, eps = int(a.shape[-1]), finfo(a.dtype).eps
 
     def pairs(x: Value) -> list[Value]:
@@ -110,11 +113,11 @@ def _eigenpairs(a: Value) -> tuple[Value, Value]:
         # Rounding leaves the matrix a little asymmetric, and no rotation removes that part.
         return [first, second, (_diagonal(x, even // 2) + _diagonal(x, -even // 2)) * 0.5, tolerance]
 
-    even, unit = size + size % 2, _unit(a)
-    x, turned = _converged(enlarged(a / unit, even, even), pairs, is_two_sided=True)
-    values, axis = diagonal_of(corner(x, size, size)) * unit, matrix_axes(a)[0]
-    order = argsort(values, axis=axis)
-    return transposed(pick(values, order, axis)), transposed(pick(corner(turned, size, size), order, axis))
+    even, axis = size + size % 2, matrix_axes(a)[0]
+    x, turned, failed = _converged(enlarged(a, even, even), pairs, is_two_sided=True)
+    order = argsort(values := diagonal_of(corner(x, size, size)), axis=axis)
+    room = full(0, a.dtype, a.shape)
+    return pick(values, order, axis), failed, room, pick(corner(turned, size, size), order, axis)
 
 
 def _diagonal(x: Value, offset: int) -> Value:
@@ -163,31 +166,40 @@ def eigh(a: Value) -> tuple[Value, Value]:
     return rows_of(both, size), rows_of(both, 0, size)
 
 
-def _lapack_svd(a: Array) -> tuple[Array, Array, Array]:
-    left, values, right = np.linalg.svd(a, full_matrices=False)
-    return left, values[..., None, :], right.mT
-
-
-@with_lapack(_lapack_svd)
+@with_numpy(uncompiled.svd)
 def _singular_triples(a: Value) -> tuple[Value, Value, Value]:
-    """Of a matrix that is not wide. Its columns are rotated until they are orthogonal."""
-    (rows, size), (axis, along), eps = map(int, a.shape[-2:]), matrix_axes(a), finfo(a.dtype).eps
+    """Of a matrix that is not wide. A tall one has the values of its R."""
+    unit, (rows, size) = _unit(a), map(int, a.shape[-2:])
+    basis, square = qr(a / unit, size) if rows > size else (None, a / unit)
+    values, failed, _, left, right = _orthogonalize(square)
+    require_none(failed, _STUCK)
+    left = transposed(negated_where(values < 0, left))
+    return (
+        exact_product(basis, left) if basis else left,
+        transposed(absolute(values) * unit),
+        transposed(right),
+    )
+
+
+@composite("svd")
+def _orthogonalize(a: Value) -> tuple[Value, ...]:
+    """Like `_diagonalize`, with the vectors of both sides. The values have signs, and fall in magnitude."""
+    size, (axis, along), eps = int(a.shape[-1]), matrix_axes(a), finfo(a.dtype).eps
 
     def pairs(x: Value) -> list[Value]:
         p, q = _halves(x)
         first, second, between = ((y * z).sum([along]) for y, z in ((p, p), (q, q), (p, q)))
         lengths = (maximum(sqrt(square), eps) for square in (first, second))  # a shorter one is only rounding
-        return [first, second, between, math.prod(lengths, start=full(eps * rows**0.25, a.dtype))]
+        return [first, second, between, math.prod(lengths, start=full(eps * size**0.25, a.dtype))]
 
-    unit = _unit(a)
-    x, turned = _converged(enlarged(transposed(a / unit), size + size % 2, rows), pairs, is_two_sided=False)
+    x, turned, failed = _converged(enlarged(transposed(a), size + size % 2, size), pairs, is_two_sided=False)
     values = sqrt(rows_of((x * x).sum([along]), 0, size))
     order = argsort(-values, axis=axis)
     # Dividing by their lengths would give no direction to the columns that are 0.
-    left, triangle = householder(transposed(pick(x, order, axis)), width=size)
-    left = negated_where(transposed(diagonal_of(triangle)) < 0, left)
-    right = transposed(pick(corner(turned, size, size), order, axis))
-    return left, transposed(pick(values, order, axis) * unit), right
+    left, triangle = qr(transposed(pick(x, order, axis)), size)
+    values = negated_where(diagonal_of(triangle) < 0, pick(values, order, axis))
+    room = full(0, a.dtype, (*a.shape[:-2], 2 * size, size))
+    return values, failed, room, transposed(left), pick(corner(turned, size, size), order, axis)
 
 
 def _unpacked(x: Value) -> tuple[Value, Value, Value]:
@@ -232,7 +244,7 @@ def completed(basis: Value) -> Value:
     rows, size = map(int, basis.shape[-2:])
     if rows == size:
         return basis
-    rest = columns_of(householder(basis.with_step(None), width=rows)[0], size, rows - size)
+    rest = columns_of(qr(basis.with_step(None), rows)[0], size, rows - size)
     if basis.step:
         rest = transposed(rest - exact_product(basis, exact_product(transposed(basis), rest)))
         rest = transposed(solve_lower(cholesky(exact_product(rest, transposed(rest))), rest))

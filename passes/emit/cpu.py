@@ -6,7 +6,9 @@ from ..target import Target
 from .attention import attention_kernels
 from .fourier import fourier_kernel
 from .quantized import QUANTIZED_PRODUCT
+from .reflections import QR
 from .small_matrices import small_matrix_kernels
+from .spectra import EIGH, SVD
 from .triangles import triangle_kernels
 
 
@@ -17,6 +19,7 @@ def with_kernels(target: Target) -> Target:
             *attention_kernels(target),
             *small_matrix_kernels(target),
             *triangle_kernels(target),
+            *(QR, EIGH, SVD),
             fourier_kernel(target),
             QUANTIZED_PRODUCT,
         )

@@ -257,6 +257,14 @@ class Register:
         result = Register(self.writer, "", self.dtype, lanes)
         return result.named(self.writer.pure(f"vector.broadcast {self.name} : {self.type} to {result.type}"))
 
+    def first_lane(self) -> Register:
+        if self.lanes == 1:
+            return self
+        result = Register(self.writer, "", self.dtype, 1)
+        return result.named(
+            self.writer.pure(f"vector.extract {self.name}[0] : {result.type} from {self.type}")
+        )
+
     def shuffle(self, other: Register, lanes: list[int]) -> Register:
         operands = f"{self.name}, {other.name} {lanes} : {self.type}, {other.type}"
         return Register(self.writer, self.writer.pure(f"vector.shuffle {operands}"), self.dtype, len(lanes))

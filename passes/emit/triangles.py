@@ -248,5 +248,5 @@ def triangle_kernels(target: Target) -> list[CustomKernel]:
     return [
         CustomKernel("solve_lower", accepts, _solve_lower),
         CustomKernel("cholesky", accepts, _cholesky),
-        CustomKernel("lu", accepts, _lu, works_in_results=True),
+        CustomKernel("lu", accepts, _lu, works_in=(0, 1, 2)),
     ]

@@ -83,12 +83,7 @@ class Vectors:
             x = cast(x, dtype=uint8)
         writer, place = self.writer, f"{memory.name}[{self.writer.index(address)}]"
         if x.lanes == 1 or stride == 0:
-            name = (
-                x.name
-                if x.lanes == 1
-                else writer.pure(f"vector.extract {x.name}[0] : {x.type.split('x')[1][:-1]} from {x.type}")
-            )
-            writer.line(f"memref.store {name}, {place} : {memory.type}")
+            writer.line(f"memref.store {x.first_lane().name}, {place} : {memory.type}")
         elif stride == 1 and mask is None:
             writer.line(f"vector.store {x.name}, {place} : {memory.type}, {x.type}")
         else:

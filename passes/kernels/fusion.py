@@ -57,7 +57,7 @@ def _without_unread_stores(kernels: list[Kernel], schedule: Schedule, target: Ta
     kept = []
     for kernel in reversed(kernels):
         is_whole = kernel.kind == "call" and any(
-            target.needs_all_results(x.origin) for x in kernel.terms if x.op == "call"
+            target.working_results(x.origin) for x in kernel.terms if x.op == "call"
         )
         if kernel.kind != "host" and not is_whole:
             kernel.terms = reachable([store for store in kernel.stores if store.source in read], kernel.terms)

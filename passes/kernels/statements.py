@@ -57,7 +57,7 @@ def _with_all_results(graph: Graph, target: Target) -> Graph:
         for position in range(len(node.type.results)):
             if position in taken[node]:
                 result.nodes.append(taken[node][position])
-            elif target.needs_all_results(node) or (
+            elif position in target.working_results(node) or (
                 node.op == "iterate" and node.attrs["body"].inputs[position] in node.attrs["body"].updates
             ):
                 result.add("result", [node], {"position": position}, node.location)

@@ -96,7 +96,7 @@ def spectra(a):
     return *cg.linalg.eigh(symmetric), *cg.linalg.svd(a, False), cg.linalg.solve(symmetric, a.mT)
 
 
-def test_machine_code_agrees_with_lapack_in_signs_too():
+def test_machine_code_agrees_with_numpy_in_signs_too():
     a = cg.tensor(np.random.default_rng(0).normal(size=(2, 12, 9)))
     assert_same(cg.compile(spectra)(a), spectra(a), 1e-11)
 

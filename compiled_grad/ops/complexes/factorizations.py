@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from ...core.tensor import Tensor, any_state, paired, read, wrap
+from ...core.tensor import Tensor, any_state, read, wrap
 from ...ir.eager.value import Value, full
 from ...ir.primitives.elementwise import absolute, eq, ne, sqrt, where
 from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import amax
 from ...ir.sizes import Size
-from ...ir.types import Array, bool_, complex_of, pairs_of
+from ...ir.types import bool_
+from .. import uncompiled
 from ..creation import identity
 from ..extremes import first_equal
-from ..factorizations import columns_of, matrix_axes, row_numbers, rows_of, swapping, transposed, with_lapack
+from ..factorizations import columns_of, matrix_axes, row_numbers, rows_of, swapping, transposed
 from ..floats import negated_where
 from ..gathering import pick
 from ..iteration import for_each
 from ..joining import cat
 from ..linalg import matrices, require_regular
 from ..pairs import joined
+from ..uncompiled import with_numpy
 from .blocks import solve_triangular, with_rule
 
 
@@ -69,14 +69,19 @@ def _lu_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
     return cat([by_upper(by_lower(middle)), rest], -1 if is_wide else -2)
 
 
-def lu(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """With partial pivoting: L below the diagonal and U above, each step's pivot row, and the rows' order."""
-    size, (a, b) = min(A.shape[-2:]), _parts(A.detach())
+@with_numpy(uncompiled.lu)
+def _eliminated(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    size, (a, b) = min(A.shape[-2:]), _parts(A)
     numbers = row_numbers(a).expand((*a.shape[:-1], 1))
     results = for_each(size, _eliminate, a, b, numbers, numbers)
     real, imag, pivots, order = (wrap(x, None, A.device.type) for x in results)
-    factors = with_rule("lu", joined(real, imag), A.take_along_dim(order, -2), _lu_backward)
-    return factors, pivots[..., :size, 0], order
+    return joined(real, imag), pivots[..., :size, :], order
+
+
+def lu(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With partial pivoting: L below the diagonal and U above, each step's pivot row, and the rows' order."""
+    factors, pivots, order = _eliminated(A.detach())
+    return with_rule("lu", factors, A.take_along_dim(order, -2), _lu_backward), pivots[..., 0], order
 
 
 def _signs(pivots: Tensor) -> Tensor:
@@ -91,9 +96,10 @@ def signed_pivots(A: Tensor) -> Tensor:
     return factors.diagonal(0, -2, -1) * _signs(pivots)
 
 
-def cofactors(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
-    """By a back substitution that never divides, and so holds for a singular matrix too."""
-    (factors, pivots, order), size = lu(A.detach()), A.shape[-1]
+@with_numpy(uncompiled.times_adjugate)
+def _times_adjugate(upper: Tensor, B: Tensor, factor: Tensor) -> Tensor:
+    """Of a triangle, by a back substitution that never divides."""
+    size = upper.shape[-1]
 
     def step(number: Size, x: Value, y: Value, p: Value, q: Value, *factors: Value) -> list[Value]:
         k, rows = size - 1 - number, row_numbers(x)
@@ -106,6 +112,13 @@ def cofactors(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
         )
         return [x, y, *_times(p, q, *pivot)]
 
+    return joined(*map(wrap, for_each(size, step, *_parts(B), *_parts(factor), given=_parts(upper))[:2]))
+
+
+def cofactors(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
+    """They hold for a singular matrix too."""
+    (factors, pivots, order), size = lu(A.detach()), A.shape[-1]
+
     def backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
         inverse, out = inv(a).mH, out.conj()
         require_regular(read((a * inverse).abs()))
@@ -114,8 +127,7 @@ def cofactors(A: Tensor, inv: Callable[[Tensor], Tensor]) -> Tensor:
     permutation = (order == wrap(iota(size=size))).to(A.dtype)
     x = solve_triangular(factors, permutation, upper=False, unitriangular=True)
     parity = _signs(pivots).prod(-1)[..., None, None].to(A.dtype)
-    results = for_each(size, step, *_parts(x), *_parts(parity), given=_parts(factors))
-    return with_rule("cofactors", joined(*map(wrap, results[:2])).mT, A, backward)
+    return with_rule("cofactors", _times_adjugate(factors, x, parity).mT, A, backward)
 
 
 def _reflected(a: Value, b: Value, x: Value, y: Value, f: Value, g: Value) -> tuple[Value, Value]:
@@ -159,7 +171,7 @@ def packed_reflections(A: Tensor) -> tuple[Tensor, Tensor]:
     return joined(a.triu(), b.triu(1)) + below, factors * firsts.abs() ** 2
 
 
-def _householder(A: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def _householder(A: Tensor, *, width: int) -> tuple[Tensor, Tensor]:
     (*batch, rows, _), count = A.shape, min(A.shape[-2:])
 
     def build(number: Size, a: Value, b: Value, restores: Value, *reflections: Value) -> Sequence[Value]:
@@ -175,16 +187,6 @@ def _householder(A: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return joined(*(wrap(part, None, A.device.type) for part in q)), joined(real.triu(), imag.triu(1))
 
 
-def _lapack_qr(pairs: Array) -> Array:
-    return pairs_of(np.concatenate(np.linalg.qr(complex_of(pairs)), -2))
-
-
-@with_lapack(_lapack_qr)
-def _reduced_qr(pairs: Value) -> Value:
-    """Q above R, of a matrix that is not wide."""
-    return any_state(cat(_householder(paired(wrap(pairs)), int(pairs.shape[-2])), -2)).read()
-
-
 def _qr_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
     """Roberts and Roberts, "QR and LQ decomposition matrix backpropagation algorithms" (2020)."""
     (q, r), (g_q, g_r) = (x.split(list(a.shape[-2:]), -2) for x in (out, g))
@@ -195,9 +197,10 @@ def _qr_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
 
 def qr(A: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The first `width` columns of Q and rows of R, with the phases that LAPACK gives them."""
+    compute = with_numpy(uncompiled.qr)(_householder)
     if width > A.shape[-1]:  # only the steps define the extra columns, and so their gradient
-        return _householder(A, width)
+        return (_householder if any_state(A).history() else compute)(A, width=width)
     first, rows = A[..., :width], A.shape[-2]
-    both = paired(wrap(_reduced_qr(any_state(first.detach()).read())))
+    both = cat(compute(first.detach(), width=width), -2)
     q, r = with_rule("qr", both, first, _qr_backward).split([rows, width], -2)
     return q.clone(), cat([r.triu(), q.mH @ A[..., width:]], -1)

@@ -5,11 +5,12 @@ from typing import Any
 
 from ...core.tensor import Tensor
 from ...ir.errors import ProgramError
-from .. import decompositions, linalg
+from .. import decompositions, linalg, uncompiled
 from ..gate import on_complex, takes_complex
 from ..lapack import Reflections, TriangularSolution
 from ..pairs import joined
 from ..products import same_dtype
+from ..uncompiled import with_numpy
 from . import factorizations, spectra
 from .blocks import (
     as_blocks,
@@ -112,7 +113,8 @@ def _qr(A: Tensor, mode: str = "reduced") -> linalg.QR:
 @rule("geqrf")
 def _geqrf(input: Tensor) -> Reflections:
     linalg.matrices(input.real, "geqrf", square=False)
-    packed, factors = factorizations.packed_reflections(input)
+    compute = factorizations.packed_reflections
+    packed, factors = (compute if input.requires_grad else with_numpy(uncompiled.reflections)(compute))(input)
     return Reflections(linalg.in_columns(packed), factors)
 
 
@@ -171,10 +173,18 @@ def _det(A: Tensor) -> Tensor:
     )
 
 
+@with_numpy(uncompiled.logdet)
+def _logdet(A: Tensor) -> Tensor:
+    """On any branch."""
+    return factorizations.signed_pivots(A).log().sum(-1)
+
+
 @on_complex(linalg.slogdet)
 def _slogdet(A: Tensor) -> linalg.SignedLog:
-    logarithm = factorizations.signed_pivots(A).log().sum(-1)  # on any branch
-    logarithm = with_rule("slogdet", logarithm, A, lambda g, x, out: g[..., None, None] * _inv(x).mH)
+    linalg.matrices(A.real, "slogdet")
+    logarithm = with_rule(
+        "slogdet", _logdet(A.detach()), A, lambda g, x, out: g[..., None, None] * _inv(x).mH
+    )
     sign = joined(logarithm.imag.cos(), logarithm.imag.sin())
     return linalg.SignedLog(sign.masked_fill(logarithm.real.isneginf(), 0), logarithm.real.clone())
 

@@ -5,23 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.tensor import Tensor, any_state, paired, read, wrap
+from ...core.tensor import Tensor, read, wrap
 from ...ir.eager.checks import require_none
 from ...ir.eager.value import Value, full
 from ...ir.primitives.elementwise import eq, scale, sqrt, where
 from ...ir.primitives.memory import iota
 from ...ir.primitives.reductions import amax, amin
 from ...ir.sizes import Size
-from ...ir.types import Array, bool_, complex_of, int64, pairs_of
-from .. import decompositions, linalg
+from ...ir.types import Array, bool_, int64
+from .. import decompositions, linalg, uncompiled
 from ..creation import eye
-from ..factorizations import matrix_axes, with_lapack
+from ..factorizations import matrix_axes
 from ..floats import finfo
 from ..gathering import pick
 from ..iteration import for_each
 from ..joining import cat
 from ..linalg import matrices
 from ..pairs import joined
+from ..uncompiled import with_numpy
 from . import schur
 from .blocks import (
     as_blocks,
@@ -89,32 +90,30 @@ def _independent(values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
     return values[..., None, :].take_along_dim(taken, -1), joined(x, y).take_along_dim(order, -1)
 
 
+@with_numpy(uncompiled.eigh)
+def _hermitian_pairs(A: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = decompositions.eigh(hermitian_blocks(A, "eigh"))
+    return _independent(values, from_columns(vectors))
+
+
 def eigh(A: Tensor) -> tuple[Tensor, Tensor]:
     """Of the lower triangle."""
-    blocks = hermitian_blocks(A.detach(), "eigh")
-    if not A.shape[-1]:
+    if not matrices(A.real, "eigh").shape[-1]:
         return A.real.sum(-1), A.clone()
-    values, vectors = decompositions.eigh(blocks)
-    values, vectors = _independent(values, from_columns(vectors))
+    values, vectors = _hermitian_pairs(A.detach())
     both = with_rule("eigh", cat([vectors, values], -2), A, _eigh_backward)
     return both[..., -1, :].real.clone(), both[..., :-1, :] * _phases(both[..., :-1, :])
 
 
-def _lapack_svd(pairs: Array) -> Array:
-    left, values, right = np.linalg.svd(complex_of(pairs), full_matrices=False)
-    return pairs_of(np.concatenate([left, values[..., None, :], right.mT.conj()], -2))
-
-
-@with_lapack(_lapack_svd)
-def _singular_triples(pairs: Value) -> Value:
-    """U, a row of the values, and V, one above another. The matrix is not wide."""
-    A = paired(wrap(pairs))
+@with_numpy(uncompiled.svd)
+def _singular_triples(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """U, a row of the values, and V. The matrix is not wide."""
     _, values, right = decompositions.svd(as_blocks(A, "svd", False), False)
     values, right = _independent(values, from_columns(right.mT))
     # Dividing by their lengths would give no direction to the columns that are 0.
     left, triangle = qr(A @ right, A.shape[-1])
     left = (-left).where(triangle.real.diagonal(0, -2, -1)[..., None, :] < 0, left)
-    return any_state(cat([left, values, right], -2)).read()
+    return left, values, right
 
 
 def _unpacked(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -146,7 +145,7 @@ def svd(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not columns:
         return A.clone(), A.real.sum(-2), A[..., :0, :].clone()
     require_none(read(~A.isfinite()), "singular values need a matrix whose elements are finite")
-    packed = paired(wrap(_singular_triples(any_state(A.detach()).read())))
+    packed = cat(_singular_triples(A.detach()), -2)
     left, values, right = _unpacked(with_rule("svd", packed, A, _svd_backward))
     phases = _phases(right)
     return left * phases, values[..., 0, :].clone(), right * phases
@@ -186,7 +185,7 @@ def _eigenpairs(A: Tensor) -> Tensor:
     """Unit vectors above a row of their values, in an order that is the same on every target."""
     real = matrices(A.real, "eig")
     imag = read(A.imag) if A.is_complex() else full(0, real.dtype, real.shape)
-    packed = joined(*map(wrap, with_lapack(_lapack_eig)(schur.eigenpairs)(real, imag)))
+    packed = joined(*map(wrap, with_numpy(_lapack_eig)(schur.eigenpairs)(real, imag)))
     vectors, values = packed[..., :-1, :], packed[..., -1:, :]
     vectors = vectors / vectors.abs().amax(-2, keepdim=True)
     values = values if A.is_complex() else _in_pairs(values, A)

@@ -1,0 +1,128 @@
+"""What stands in for a factorization's steps when nothing is traced: LAPACK, or else loops over NumPy."""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from ..core.tensor import Tensor, any_state, paired, wrap
+from ..ir.context import context
+from ..ir.eager.storage import Storage
+from ..ir.eager.value import Value
+from ..ir.layout import contiguous
+from ..ir.placement import common_device
+from ..ir.types import Array, Type, complex_of, dtype_of, pairs_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+_BLOCK = 64
+
+
+def with_numpy(routine: Callable[..., Any]) -> Callable[[F], F]:
+    """For a function of values, or of tensors that may be complex. The routine's results have no history.
+
+    Where it raises, the steps run, and show which matrix failed.
+    """
+
+    def decorate(steps: F) -> F:
+        @functools.wraps(steps)
+        def apply(*operands: Any, **keywords: Any) -> Any:
+            if not context.graph:
+                with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+                    return _called(functools.partial(routine, **keywords), *operands)
+            return steps(*operands, **keywords)
+
+        return cast(F, apply)
+
+    return decorate
+
+
+def _called(routine: Callable[..., Any], *operands: Value | Tensor) -> Any:
+    values = [x if isinstance(x, Value) else any_state(x).read() for x in operands]
+    device = common_device(x.storage.device for x in values)
+
+    def result(array: Array) -> Value | Tensor:
+        is_complex = array.dtype.kind == "c"
+        array = np.array(pairs_of(array) if is_complex else array, order="C")
+        value = Value(
+            Storage(array, Type(array.shape, dtype_of(array.dtype)), None, device), contiguous(array.shape)
+        )
+        return value if isinstance(operands[0], Value) else paired(wrap(value), is_complex)
+
+    results = routine(
+        *(complex_of(y.data) if x.dtype.is_complex else y.data for x, y in zip(operands, values))
+    )
+    return tuple(map(result, results)) if isinstance(results, tuple) else result(results)
+
+
+def _flat(x: Array) -> Array:
+    """A copy, with one axis for the batch."""
+    return np.array(x, order="C").reshape(np.prod(x.shape[:-2], dtype=int), *x.shape[-2:])
+
+
+def _swap(x: Array, row: int, others: Array) -> None:
+    """In each matrix of a flat batch, one row with another."""
+    each = np.arange(len(x))
+    x[each, others], x[:, row] = x[:, row].copy(), x[each, others]
+
+
+def order_of(pivots: Array, *, rows: int) -> Array:
+    order = _flat(np.broadcast_to(np.arange(rows)[:, None], (*pivots.shape[:-2], rows, 1)))
+    for k, others in enumerate(_flat(pivots)[..., 0].T):
+        _swap(order, k, others)
+    return order.reshape(*pivots.shape[:-2], rows, 1)
+
+
+def lu(matrices: Array) -> tuple[Array, Array, Array]:
+    """NumPy has none. Within a block of columns this is Crout's method, and a product updates the rest."""
+    a, (*batch, rows, columns) = _flat(matrices), matrices.shape
+    pivots = np.zeros((len(a), size := min(rows, columns)), np.int64)
+    for k in range(size):
+        block, after = slice(k - k % _BLOCK, k), k + 1
+        column = a[:, k:, k:after]
+        column -= a[:, k:, block] @ a[:, block, k:after]
+        sizes = abs(column.real) + abs(column.imag) if a.dtype.kind == "c" else abs(column)
+        pivots[:, k] = k + sizes[..., 0].argmax(1)
+        _swap(a, k, pivots[:, k])
+        column[:, 1:] /= np.where(column[:, :1] == 0, 1, column[:, :1])
+        a[:, k:after, after:] -= a[:, k:after, block] @ a[:, block, after:]
+        if after % _BLOCK == 0:
+            a[:, after:, after:] -= a[:, after:, block.start : after] @ a[:, block.start : after, after:]
+    pivots = pivots.reshape(*batch, size, 1)
+    return a.reshape(matrices.shape), pivots, order_of(pivots, rows=rows)
+
+
+def times_adjugate(upper: Array, b: Array, factor: Array) -> Array:
+    x = b.copy()
+    for k in reversed(range(x.shape[-2])):
+        row, below, pivot = x[..., k : k + 1, :], x[..., k + 1 :, :], upper[..., k : k + 1, k : k + 1]
+        row[...] = factor * row - upper[..., k : k + 1, k + 1 :] @ below
+        below *= pivot
+        factor = factor * pivot
+    return x
+
+
+def logdet(a: Array) -> Array:
+    """Of complex matrices."""
+    sign, size = np.linalg.slogdet(a)
+    return np.asarray(size + 1j * np.angle(sign), a.dtype)
+
+
+def qr(a: Array, *, width: int) -> tuple[Array, Array]:
+    return tuple(np.linalg.qr(a, "complete" if width > a.shape[-1] else "reduced"))  # type: ignore[return-value]
+
+
+def reflections(a: Array) -> tuple[Array, Array]:
+    packed, factors = np.linalg.qr(a, "raw")
+    return packed.mT, factors
+
+
+def eigh(a: Array) -> tuple[Array, Array]:
+    values, vectors = np.linalg.eigh(a)
+    return values[..., None, :], vectors
+
+
+def svd(a: Array) -> tuple[Array, Array, Array]:
+    left, values, right = np.linalg.svd(a, full_matrices=False)
+    return left, values[..., None, :], right.mT.conj()
