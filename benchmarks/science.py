@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import timeit
+from functools import partial
 
 import spectral
 
@@ -43,11 +44,13 @@ def forward_mode():
     return once(lambda x: cg.func.jvp(lambda speed: wave(speed, 4000), (x,), (x,)), cg.full((128, 128), 0.1))
 
 
-def against_pytorch(make):
+def against_pytorch(make, repeat=20):
     """`make(library)` gives a function without arguments."""
     import torch
 
-    ours, theirs = (min(timeit.repeat(f, number=1, repeat=20)) for f in (cg.compile(make(cg)), make(torch)))
+    ours, theirs = (
+        min(timeit.repeat(f, number=1, repeat=repeat)) for f in (cg.compile(make(cg)), make(torch))
+    )
     return f"{ours * 1e3:.2f} ms, {theirs / ours:.2f}x as fast as PyTorch"
 
 
@@ -98,6 +101,20 @@ def small_systems():
     return "; ".join(against_pytorch(lambda T, size=size: make(T, size)) for size in (4, 8, 16, 32))
 
 
+def factorizations():
+    """1,024 matrices of 8 rows, and one each of 64, 256 and 512. LU's are complex."""
+
+    def make(T, name, shape):
+        a = T.randn(shape, dtype=T.complex64 if name == "lu_factor" else T.float32)
+        return lambda: getattr(T.linalg, name)(a)
+
+    shapes = (1024, 8, 8), (64, 64), (256, 256), (512, 512)
+    return "".join(
+        f"\n  {name}: " + "; ".join(against_pytorch(partial(make, name=name, shape=x), 5) for x in shapes)
+        for name in ("qr", "eigh", "svd", "eig", "lu_factor")
+    )
+
+
 def against_both(make):
     """`make(library)` gives a function that returns a number. On one core, only the process's time counts."""
     import jax
@@ -123,7 +140,7 @@ def spectral_flow():
 
 if __name__ == "__main__":
     jobs = checkpoints, forward_mode, gaussian_process, small_systems, large_system, sparse_product
-    every = {f.__name__: f for f in (*jobs, fourier_operator, spectral_flow)}
+    every = {f.__name__: f for f in (*jobs, factorizations, fourier_operator, spectral_flow)}
     names = sys.argv[1:] or list(every)[1:]
     if len(names) == 1:
         print(every[names[0]].__doc__, every[names[0]]())

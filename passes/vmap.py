@@ -20,7 +20,18 @@ from .loops.masks import masked
 from .rewrite import is_carried
 
 # These calls take any leading axes as a batch. Another's attributes are those for one example.
-_OF_BATCHES = ("lu", "solve", "solve_lower", "cholesky", "qr", "eigh", "svd", "exact_product")
+_OF_BATCHES = (
+    "lu",
+    "solve",
+    "solve_lower",
+    "cholesky",
+    "qr",
+    "eigh",
+    "svd",
+    "complex_lu",
+    "schur",
+    "exact_product",
+)
 
 
 def vmap(graph: Graph, inputs: Collection[int], size: Size) -> Graph:

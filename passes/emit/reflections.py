@@ -20,7 +20,6 @@ from .math import maximum, square_root
 from .mlir import Register, select
 from .vectors import Vectors
 
-_FUSED = 4  # up to so many rows, a matrix is better left to ordinary kernels, which fuse
 _TILE = 4  # rows that share the loads of another
 _PANEL = 8  # normals that a tile meets while it is in the cache
 _LONGEST_RUN = 128  # vectors in one partial sum
@@ -59,7 +58,7 @@ class Rows:
     def spread(self, x: Register) -> Register:
         return cast(x, dtype=self.zero.dtype).broadcast(self.zero.lanes)
 
-    def _offsets(self, column: Size, start: Size) -> Register:
+    def offsets(self, column: Size, start: Size) -> Register:
         """Of the lanes of the vector at `column`."""
         return self.blocks.wide.lane_numbers(int32, 1) + self.blocks.wide.repeated(column - start)
 
@@ -106,7 +105,7 @@ class Rows:
         """The one that clears a row beyond `start`, with LAPACK's sign. Returns what is left at `start`."""
 
         def copy(column: Size, mask: Mask, largest: Carried) -> Carried:
-            x = select(self._offsets(column, start) > 0, self.get(row, 0, column, mask), 0)
+            x = select(self.offsets(column, start) > 0, self.get(row, 0, column, mask), 0)
             self.put(normal, 0, column, x, mask)
             return [maximum(abs(x), largest[0])]
 
@@ -115,7 +114,7 @@ class Rows:
             return [x.multiply_add(x, total[0])]
 
         def finish(column: Size, mask: Mask) -> None:
-            x = select(self._offsets(column, start).equals(0), head, self.get(normal, 0, column, mask) / unit)
+            x = select(self.offsets(column, start).equals(0), head, self.get(normal, 0, column, mask) / unit)
             self.put(normal, 0, column, select(largest.equals(0), 0, x / divisor), mask)
 
         first = self.spread(self.element(row, 0, start))
@@ -169,7 +168,7 @@ class Rows:
 
     def fill_identity(self, x: Strided) -> None:
         def vector(row: Size, column: Size, mask: Mask) -> None:
-            self.put(x, row, column, self.spread(self._offsets(column, row).equals(0)), mask)
+            self.put(x, row, column, self.spread(self.offsets(column, row).equals(0)), mask)
 
         self.blocks.each(x, vector)
 
@@ -217,9 +216,12 @@ def _qr(
     return rows.each_matrix([*operands, *results], int(count) * (200 + rows.length * int(count) // 4), factor)
 
 
-def is_worth_a_kernel(call: Node) -> bool:
-    rows, columns = call.args[0].type.shape[-2:]
-    return isinstance(rows, int) and isinstance(columns, int) and rows > _FUSED
+def is_worth_a_kernel(call: Node, fused_rows: int = 1) -> bool:
+    """Ordinary kernels are faster for one tiny matrix, since they fuse with their neighbours."""
+    *batch, rows, columns = call.args[0].type.shape
+    if not (isinstance(rows, int) and isinstance(columns, int)):
+        return False
+    return rows > fused_rows and estimate(product(batch)) * rows * columns > 16
 
 
-QR = CustomKernel("qr", is_worth_a_kernel, _qr, works_in=(1, 2))
+QR = CustomKernel("qr", partial(is_worth_a_kernel, fused_rows=8), _qr, works_in=(1, 2))

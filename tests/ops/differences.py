@@ -154,12 +154,6 @@ DIFFERENCES = [
         _holds(lambda x: ~(x > -100)),
     ),
     Difference(
-        Relaxed.GRADIENTS,
-        "linalg.householder_product",
-        "Without a reflection, the result has no history.",
-        lambda case: not case.tensors[1].numel(),
-    ),
-    Difference(
         Relaxed.REFUSED,
         " ".join(f"special.{name}" for name in dir(torch.special) if "polynomial" in name),
         "A degree above 2²⁰.",

@@ -31,6 +31,8 @@ def test_qr_has_lapacks_signs_for_columns_that_are_reduced_zero_or_extreme(matri
             a.cholesky_solve(a.tril() + 3 * t.eye(4)) + (a.triu() + 3 * t.eye(4)).cholesky_inverse(True)
         ),
         lambda t, a: t.linalg.qr(a).Q,
+        lambda t, a: t.cat(t.linalg.qr(a[:, :2])),
+        lambda t, a: t.cat(t.linalg.qr(a[:2]), 1),
         lambda t, a: t.linalg.eigh(a + a.T).eigenvectors.square(),
         lambda t, a: t.linalg.svd(a[:, :3], False).U.square(),
         lambda t, a: t.linalg.svdvals(a[:3]),
@@ -47,6 +49,17 @@ def test_second_derivatives(compute):
         return library.autograd.grad(slope.square().sum(), a)[0].numpy()
 
     np.testing.assert_allclose(curvature(cg), curvature(torch), rtol=1e-7, atol=1e-9)
+
+
+def test_qr_has_a_gradient_if_only_the_last_column_depends_on_the_others():
+    assert cg.autograd.gradcheck(cg.linalg.qr, cg.tensor(MATRIX * [1, 1, 1, 0], requires_grad=True))
+
+
+@pytest.mark.parametrize("unit", [1, 1 + 2j])
+@pytest.mark.parametrize("shape", [(2, 70, 67), (64, 130), (0, 3, 3), (2, 0)])
+def test_uncompiled_lu_in_blocks(shape, unit):
+    x, y = np.random.default_rng(0).normal(size=(2, *shape))
+    assert_same(*(T.linalg.lu(T.tensor(x + unit * y)) for T in (cg, torch)), 1e-11)
 
 
 def test_solve_pivots():
@@ -96,7 +109,7 @@ def spectra(a):
     return *cg.linalg.eigh(symmetric), *cg.linalg.svd(a, False), cg.linalg.solve(symmetric, a.mT)
 
 
-def test_machine_code_agrees_with_numpy_in_signs_too():
+def test_machine_code_agrees_with_lapack_in_signs_too():
     a = cg.tensor(np.random.default_rng(0).normal(size=(2, 12, 9)))
     assert_same(cg.compile(spectra)(a), spectra(a), 1e-11)
 

@@ -86,8 +86,9 @@ def test_an_op_and_its_derivative_are_calls_in_training(case):
 
 
 def test_an_op_without_a_rule_is_a_call_unless_it_leaves_history():
-    assert calls(cg.trace(cg.linalg.qr, cg.tensor(X))) == {"qr": 1}
-    assert not calls(cg.trace(cg.linalg.qr, cg.tensor(X, requires_grad=True)))
+    complete = partial(cg.linalg.qr, mode="complete")
+    assert calls(cg.trace(complete, cg.ones(3, 2))) == {"qr": 1}
+    assert not calls(cg.trace(complete, cg.ones(3, 2, requires_grad=True)))
 
 
 def test_a_layer_that_returns_no_weights_calls_attention():

@@ -7,7 +7,7 @@ from ...ir.eager.value import Value, with_derivative
 from .. import linalg
 from ..gate import on_complex
 from ..joining import stack
-from ..pairs import joined
+from ..pairs import joined, pair_up
 from ..products import same_dtype
 
 
@@ -33,6 +33,16 @@ def from_columns(x: Tensor) -> Tensor:
 
 def from_blocks(a: Tensor) -> Tensor:
     return from_columns(a[..., ::2])
+
+
+def side_by_side(real: Value, imag: Value) -> Value:
+    """A matrix whose rows hold the parts of each number as neighbours, as kernels take it."""
+    return pair_up(real, imag).reshape((*real.shape[:-1], 2 * real.shape[-1]))
+
+
+def planes_of(x: Value) -> list[Value]:
+    """The other way."""
+    return [x.slice(len(x.shape) - 1, part, int(x.shape[-1]) // 2, 2) for part in (0, 1)]
 
 
 def halved(info: Tensor) -> Tensor:

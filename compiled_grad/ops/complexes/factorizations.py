@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...core.tensor import Tensor, any_state, read, wrap
+from ...ir.eager.composite import composite
 from ...ir.eager.value import Value, full
 from ...ir.primitives.elementwise import absolute, eq, ne, sqrt, where
 from ...ir.primitives.memory import iota
@@ -20,7 +21,7 @@ from ..joining import cat
 from ..linalg import matrices, require_regular
 from ..pairs import joined
 from ..uncompiled import with_numpy
-from .blocks import solve_triangular, with_rule
+from .blocks import planes_of, side_by_side, solve_triangular, with_rule
 
 
 def _times(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, Value]:
@@ -69,13 +70,18 @@ def _lu_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
     return cat([by_upper(by_lower(middle)), rest], -1 if is_wide else -2)
 
 
+@composite("complex_lu")
+def _eliminate_all(x: Value) -> tuple[Value, Value, Value]:
+    a, b = planes_of(x)
+    size, numbers = min(map(int, a.shape[-2:])), row_numbers(a).expand((*a.shape[:-1], 1))
+    a, b, pivots, order = for_each(size, _eliminate, a, b, numbers, numbers)
+    return side_by_side(a, b), rows_of(pivots, 0, size), order
+
+
 @with_numpy(uncompiled.lu)
 def _eliminated(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    size, (a, b) = min(A.shape[-2:]), _parts(A)
-    numbers = row_numbers(a).expand((*a.shape[:-1], 1))
-    results = for_each(size, _eliminate, a, b, numbers, numbers)
-    real, imag, pivots, order = (wrap(x, None, A.device.type) for x in results)
-    return joined(real, imag), pivots[..., :size, :], order
+    factors, pivots, order = _eliminate_all(side_by_side(*_parts(A)))
+    return joined(*map(wrap, planes_of(factors))), wrap(pivots), wrap(order)
 
 
 def lu(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ...core.tensor import read, wrap
 from ...ir.eager.checks import require_none
+from ...ir.eager.composite import composite
 from ...ir.eager.value import Value, full
 from ...ir.primitives.elementwise import absolute, eq, maximum, ne, rem, where
 from ...ir.primitives.reductions import amax, amin, argsort
@@ -16,12 +17,23 @@ from ...ir.sizes import Size
 from ...ir.types import bool_, int64
 from ..creation import identity
 from ..diagonals import diagonal_numbers, diagonal_of
-from ..factorizations import columns_of, matrix_axes, placed, row_numbers, rows_of, transposed, upper_part
+from ..factorizations import (
+    columns_of,
+    corner,
+    enlarged,
+    matrix_axes,
+    placed,
+    row_numbers,
+    rows_of,
+    transposed,
+    upper_part,
+)
 from ..floats import finfo
 from ..gathering import pick
 from ..iteration import anywhere, for_each
 from ..joining import concatenate
 from ..products import exact_product
+from .blocks import planes_of, side_by_side
 from .formulas import Parts, choose, magnitude, sqrt
 
 Planes = Sequence[Value]  # the real parts of a matrix, and the imaginary ones
@@ -60,8 +72,8 @@ def _rotated(planes: Planes, k: Size, x: Parts, y: Parts, is_due: Value) -> Plan
         p = _taken(planes, lambda part: part.slice(axis, k, 1))
         q = _taken(planes, lambda part: part.slice(axis, k + 1, 1))
         pairs = zip(_planes(c * p + s * q), _planes(c.conj() * q - s.conj() * p))
-        corner = (k, 0) if axis == rows else (0, k)
-        return [placed(part, concatenate(pair, axis), *corner) for part, pair in zip(planes, pairs)]
+        start = (k, 0) if axis == rows else (0, k)
+        return [placed(part, concatenate(pair, axis), *start) for part, pair in zip(planes, pairs)]
 
     rows, columns = matrix_axes(planes[0])
     return turned(turned(planes, rows, cosine.conj(), sine.conj()), columns, cosine, sine)
@@ -127,9 +139,13 @@ def _chase(k: Size, real: Value, imag: Value, is_linked: Value, *shifts: Value) 
     return _rotated(planes, k, x - shift, y, rows_of(is_linked, k + 1))
 
 
-def _triangular(planes: Planes) -> Planes:
-    """Of a Hessenberg matrix."""
-    size, axis = int(planes[0].shape[-1]), matrix_axes(planes[0])[0]
+@composite("schur")
+def _schur(a: Value) -> tuple[Value, Value, Value]:
+    """The triangle, the unitary factor's transpose, and whether the iteration failed.
+
+    The triangle has spare columns, so that the elements of one column fall into different sets of a cache.
+    """
+    (real, imag), size, axis = planes_of(a), int(a.shape[-2]), matrix_axes(a)[0]
 
     def sweep(number: Size, is_linked: Value, *planes: Value) -> Planes:
         is_kept = concatenate([is_linked, full(True, bool_, is_linked.shape)], axis)
@@ -140,9 +156,18 @@ def _triangular(planes: Planes) -> Planes:
         swept = for_each(size - 1, _chase, *planes, given=[is_linked, *shifts])
         return [_is_linked(*swept), *swept]
 
-    is_linked, *planes = for_each(_SWEEPS * size, sweep, _is_linked(*planes), *planes, holds=anywhere)
-    require_none(is_linked, "the iteration for eigenvalues did not converge")
-    return planes
+    planes: Planes = [concatenate(pair, axis) for pair in zip((real, imag), _identity_like(real))]
+    is_linked = _is_linked(*(planes := _hessenberg(planes)))
+    if size > 1:
+        is_linked, *planes = for_each(_SWEEPS * size, sweep, is_linked, *planes, holds=anywhere)
+    triangle = side_by_side(*(rows_of(part, 0, size) for part in planes))
+    basis = side_by_side(*(transposed(rows_of(part, size, size)) for part in planes))
+    return enlarged(triangle, size, 2 * size + (16 - 2 * size) % 32), basis, amax(is_linked, axes=(axis,))
+
+
+def _identity_like(x: Value) -> Planes:
+    size = int(x.shape[-1])
+    return identity(size, size, x.dtype).expand(x.shape), full(0, x.dtype, x.shape)
 
 
 def _substitute(number: Size, x: Value, y: Value, *triangle: Value) -> Planes:
@@ -194,12 +219,13 @@ def eigenpairs(real: Value, imag: Value) -> tuple[Value, ...]:
         for part in (real, imag)
     ]
     unit = _power_of_two(amax(_sizes(planes), axes=(rows, columns)))
-    first = identity(size, size, real.dtype).expand(real.shape), full(0, real.dtype, real.shape)
-    planes = [concatenate([part / unit, below], rows) for part, below in zip(planes, first)]
-    planes = _triangular(_hessenberg(planes)) if size > 1 else planes
-    triangle = [upper_part(rows_of(part, 0, size)) for part in planes]
-    p, q = (rows_of(part, size, size) for part in planes)
-    x, y = for_each(size, _substitute, *first, given=triangle)
+    whole, basis, failed = _schur(side_by_side(*(part / unit for part in planes)))
+    require_none(failed, "the iteration for eigenvalues did not converge")
+    triangle, (p, q) = (
+        [upper_part(corner(x, size, size)) for x in planes_of(whole)],
+        map(transposed, planes_of(basis)),
+    )
+    x, y = for_each(size, _substitute, *_identity_like(real), given=triangle)
     vectors = exact_product(p, x) - exact_product(q, y), exact_product(p, y) + exact_product(q, x)
     restored = (pick(part, argsort(order, axis=rows), rows) * scales for part in vectors)
     values = (transposed(diagonal_of(part)) * unit for part in triangle)
