@@ -73,8 +73,9 @@ class FunctionStep(KeepingStep):
         function = self.callback.function
         if not context.graph:
             return function.backward(ctx, *given)
-        if not runs_in_python(function, "backward"):
-            with unless_values_are_needed(function, ["backward"]):
+        owner, method = (ctx.function, "jvp") if function is _Transposed else (function, "backward")
+        if not runs_in_python(owner, method):
+            with unless_values_are_needed(owner, [method]):
                 return function.backward(ctx, *given)
         types = {i: parent.type for i, parent in enumerate(self.parents) if parent and wanted[i]}
 
@@ -83,9 +84,9 @@ class FunctionStep(KeepingStep):
             found = self._gradients(function.backward(copy, *arguments[1]), wanted)
             return [wrap(x.sum_to(type.shape)) if (x := found[i]) else None for i, type in types.items()]
 
-        name, arguments = f"{self.name}.backward", (vars(ctx), given)
+        name, arguments = f"{owner.__name__}.{method}", (vars(ctx), given)
         results = map(
-            wrap, call_in_python(name, function.backward, backward, arguments, list(types.values()))
+            wrap, call_in_python(name, getattr(owner, method), backward, arguments, list(types.values()))
         )
         return [
             paired(next(results), type.dtype.is_complex) if type and i in types else None

@@ -23,6 +23,7 @@ from ..ir.effects import writes
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.graph import Node
 from ..ir.primitives.control import UNBOUNDED
+from ..ir.primitives.elementwise import rem
 from ..ir.primitives.memory import copy
 from ..ir.sizes import Size, at_most, substitute, symbols
 from ..ir.types import Array, Type, int64
@@ -34,6 +35,7 @@ from .overlap import Overlap
 from .printing import Rows, map_tensors
 
 _DETACH = "detach() what comes from there, or call backward() after the loop"
+_LAST_PRINTED = 1000  # iterations of a loop without a bound
 
 
 class LoopTrace(BodyTrace, LoopScope):
@@ -54,6 +56,7 @@ class LoopTrace(BodyTrace, LoopScope):
         self._consulted: dict[State, None] = {}
         self._has_backward = False
         self._hooks: list[tuple[Step, Hook]] = []
+        self._rings: list[Variable] = []
 
     def _new_proxy(self, outer: State) -> State:
         variable, is_carried = self.variable(outer.variable), outer.variable in self.carried
@@ -140,11 +143,20 @@ class LoopTrace(BodyTrace, LoopScope):
             if position is not None and self.storages[outer].data in self._written:
                 self._changing.add(outer)
                 self.is_stale = True
-        if self.prints and self.iterations.times == UNBOUNDED:
-            self.refuse("print, since it has no bound", "give while_loop its `max_steps`")
         printed: list[Value] = []
         map_tensors(lambda x: printed.append(any_state(x).read()), self.prints)
-        return printed
+        if self.iterations.times != UNBOUNDED:
+            return printed
+        self._rings = list(map(self._ring, printed))
+        return []
+
+    def _ring(self, printed: Value) -> Variable:
+        """Its rows hold the value in the last iterations."""
+        with self.outside():
+            ring = Variable.holding(full(0, printed.dtype, (_LAST_PRINTED, *printed.shape)))
+        ring.storage.device, inner = printed.storage.device, self.variable(ring)
+        inner.store(inner.whole, printed, [rem(full(self.iterations.index, int64), _LAST_PRINTED)])
+        return ring
 
     def _carry_grads(self) -> None:
         for proxy, outer in list(self.originals.items()):
@@ -211,7 +223,7 @@ class LoopTrace(BodyTrace, LoopScope):
         return [(step, replace(hook)) for _ in range(times) for step, hook in hooks]
 
     def finish(self, rows: Sequence[Value]) -> None:
-        lines, printed, iterations = [], iter(rows), self.iterations
+        lines, printed, iterations = [], iter(rows or [x.finish() for x in self._rings]), self.iterations
         if self.prints:
             length = wrap(full(iterations.times, int64))
             length = (
@@ -224,6 +236,7 @@ class LoopTrace(BodyTrace, LoopScope):
                     map_tensors(lambda x: paired(wrap(next(printed)), x._state.is_complex), self.prints),
                     length,
                     iterations.reverse,
+                    _LAST_PRINTED if iterations.times == UNBOUNDED else None,
                 )
             ]
         self.hand_over(map(self._summed, range(len(self.crossings))), self._hooks, lines)

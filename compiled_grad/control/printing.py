@@ -23,6 +23,7 @@ class Rows(NamedTuple):
     lines: Sequence[Any]
     length: Tensor
     reverse: bool
+    kept: int | None = None  # if there are only so many rows, which the iterations take in turns
 
 
 Line = Print | Rows
@@ -42,8 +43,13 @@ def emit(lines: Sequence[Line]) -> None:
         if isinstance(line, Print):
             builtins.print(*line.values, **line.keywords)
         else:
-            for index in range(int(line.length))[:: -1 if line.reverse else 1]:
-                emit(map_tensors(itemgetter(index), line.lines))
+            kept = line.kept or int(line.length)
+            if first := max(int(line.length) - kept, 0):
+                builtins.print(
+                    f"(the lines of {first:,} iterations are left out, since the loop has no bound)"
+                )
+            for index in range(first, int(line.length))[:: -1 if line.reverse else 1]:
+                emit(map_tensors(itemgetter(index % kept), line.lines))
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:

@@ -12,6 +12,7 @@ from ..ops.linalg import cholesky_ex
 
 __all__ = [
     "Constraint",
+    "MixtureSameFamilyConstraint",
     "boolean",
     "cat",
     "corr_cholesky",
@@ -192,6 +193,21 @@ class independent(Constraint):
             if self.reinterpreted_batch_ndims
             else holds
         )
+
+
+class MixtureSameFamilyConstraint(Constraint):
+    """What lies in the set of every component, along the last dimension of their batch."""
+
+    def __init__(self, base_constraint: Constraint) -> None:
+        self.base_constraint = base_constraint
+        self.is_discrete, self.event_dim = base_constraint.is_discrete, base_constraint.event_dim
+
+    def check(self, value: Tensor) -> Tensor:
+        if (batch := value.ndim - self.event_dim) < 0:
+            raise ArgumentError(
+                f"{self} needs {self.event_dim} dimensions, and the shape is {tuple(value.shape)}"
+            )
+        return self.base_constraint.check(value.unsqueeze(batch)).flatten(batch).all(-1)
 
 
 class cat(Constraint):

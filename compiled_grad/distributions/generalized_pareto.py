@@ -45,6 +45,16 @@ class GeneralizedPareto(ByQuantiles):
     def _cdf(self, value: Tensor) -> Tensor:
         return -(-self._hazard(value)).expm1()
 
+    def log_cdf(self, value: Tensor) -> Tensor:
+        """The logarithm of `cdf`."""
+        return (-self.log_survival_function(value).expm1()).log()
+
+    def log_survival_function(self, value: Tensor) -> Tensor:
+        """The logarithm of the probability of a draw above `value`."""
+        if self._validate_args:
+            self._validate_sample(value)
+        return -self._hazard(value)
+
     def icdf(self, value: Tensor) -> Tensor:
         c, wait = self.concentration, -(-value).log1p()
         return self.loc + self.scale * ((c * wait).expm1() / c).where(c != 0, wait + c * wait * wait / 2)

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from ..core.tensor import Tensor
 from ..ir.errors import ArgumentError
 from .categorical import Categorical
+from .constraints import MixtureSameFamilyConstraint
 from .distribution import Distribution, derived
 
 
@@ -27,6 +28,9 @@ class MixtureSameFamily(Distribution):
         self.mixture_distribution = mixture_distribution.expand(batch[:-1])
         self.component_distribution = component_distribution
 
+    support = derived(
+        lambda self: (own := self.component_distribution.support) and MixtureSameFamilyConstraint(own)
+    )
     mean = derived(lambda self: self._mixed(self.component_distribution.mean))
 
     @derived
@@ -50,6 +54,9 @@ class MixtureSameFamily(Distribution):
         return drawn.take_along_dim(chosen.reshape(*chosen.shape, *(1,) * (drawn.ndim - axis)), axis).squeeze(
             axis
         )
+
+    def _validate_sample(self, value: Tensor) -> None:
+        """The components check it."""
 
     def _log_prob(self, value: Tensor) -> Tensor:
         parts = self.component_distribution.log_prob(self._for_each(value))

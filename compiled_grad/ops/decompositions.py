@@ -291,7 +291,10 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     x = spectra.least_squares(a, b, left, values, right, is_kept)
     has_residuals = driver != "gelsy" and A.shape[-2] > A.shape[-1]
     if driver == "gels" or (has_residuals and context.graph):  # there no shape can depend on the rank
-        require_none(~is_kept, f"with driver={driver!r}, lstsq needs a matrix of full rank here")
+        message = (
+            f"with driver={driver!r}, lstsq needs a matrix of full rank here; the default driver takes any"
+        )
+        require_none(~is_kept, message)
     has_residuals = has_residuals and bool(context.graph or is_kept.data.all())
     misses = exact_product(a, x) - b
     return LeastSquares(

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.names import attributes, unknown_name
-from ..core.tensor import Size, Sparse, Tensor, read
+from ..core.tensor import Size, Sparse, Tensor, read, wrap
+from ..ir.context import context
 from ..ir.eager.checks import checked, require_none
+from ..ir.eager.value import Value, with_derivative
 from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
-from ..ir.types import DType, int64
-from . import blas, counting, products  # noqa: F401 - they register the ops that are used and wrapped below
+from ..ir.types import DType, float32, float64, int64
+from . import blas, counting, products, uncompiled  # noqa: F401 - some only register ops that are wrapped below
 from .arguments import axes_of, axis_of, shape_of
 from .creation import arange, as_tensor
 from .formats import layout as Layout
@@ -194,6 +196,8 @@ class SparseTensor(Sparse):
                 f"shapes {tuple(self.shape)} and {tuple(other.shape)} cannot be multiplied as matrices"
             )
         products.same_dtype("a sparse product", self.entries, other)
+        if not context.graph and other.ndim == 2 and other.dtype in (float32, float64):
+            return _by_rows(self, other)
         terms = other.movedim(axis, 0).index_select(0, self.places[1])
         terms = terms * self.entries.reshape(self._nnz(), *[1] * (other.ndim - 1))
         total = terms.new_zeros(rows, *terms.shape[1:]).index_add_(0, self.places[0], terms)
@@ -232,6 +236,26 @@ def _dense(operand: Any) -> Any:
     if isinstance(operand, SparseTensor):
         raise UnsupportedError("only one factor of a product can be sparse", help="call to_dense() on one")
     return operand
+
+
+def _by_rows(matrix: SparseTensor, dense: Tensor) -> Tensor:
+    """Uncompiled, a scatter of the terms would take several times as long."""
+
+    def of_entries(g: Value, y: Value, places: Value) -> Value:
+        rows, columns = wrap(places)
+        return read((wrap(g)[rows] * wrap(y)[columns]).sum(1))
+
+    def of_dense(g: Value, x: Value, places: Value, shape: Size) -> Value:
+        return read(SparseTensor(wrap(places), wrap(x), shape).t() @ wrap(g))
+
+    where = (
+        checked(read(x), n, "a sparse matrix", wrap_negative=False)
+        for x, n in zip(matrix.places, matrix.shape)
+    )
+    operands = read(matrix.entries), read(dense)
+    result = uncompiled.call(uncompiled.sparse_product, *where, *operands, height=matrix.shape[0])
+    named = {"places": read(matrix.places), "shape": matrix.shape}
+    return wrap(with_derivative("sparse_product", result, operands, of_entries, of_dense, **named))
 
 
 def _index(given: Any, device: Any) -> Tensor:

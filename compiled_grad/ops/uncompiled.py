@@ -1,4 +1,4 @@
-"""What stands in for a factorization's steps when nothing is traced: LAPACK, or else loops over NumPy."""
+"""What stands in for the steps of linear algebra when nothing is traced: LAPACK, or loops over NumPy."""
 
 import functools
 from collections.abc import Callable
@@ -29,8 +29,8 @@ def with_numpy(routine: Callable[..., Any]) -> Callable[[F], F]:
         @functools.wraps(steps)
         def apply(*operands: Any, **keywords: Any) -> Any:
             if not context.graph:
-                with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-                    return _called(functools.partial(routine, **keywords), *operands)
+                with suppress(np.linalg.LinAlgError):
+                    return call(routine, *operands, **keywords)
             return steps(*operands, **keywords)
 
         return cast(F, apply)
@@ -38,7 +38,8 @@ def with_numpy(routine: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
-def _called(routine: Callable[..., Any], *operands: Value | Tensor) -> Any:
+def call(routine: Callable[..., Any], *operands: Value | Tensor, **keywords: Any) -> Any:
+    """With arrays for the operands. Its results become what the first of those is."""
     values = [x if isinstance(x, Value) else any_state(x).read() for x in operands]
     device = common_device(x.storage.device for x in values)
 
@@ -50,9 +51,9 @@ def _called(routine: Callable[..., Any], *operands: Value | Tensor) -> Any:
         )
         return value if isinstance(operands[0], Value) else paired(wrap(value), is_complex)
 
-    results = routine(
-        *(complex_of(y.data) if x.dtype.is_complex else y.data for x, y in zip(operands, values))
-    )
+    arrays = (complex_of(y.data) if x.dtype.is_complex else y.data for x, y in zip(operands, values))
+    with np.errstate(all="ignore"):
+        results = routine(*arrays, **keywords)
     return tuple(map(result, results)) if isinstance(results, tuple) else result(results)
 
 
@@ -126,3 +127,14 @@ def eigh(a: Array) -> tuple[Array, Array]:
 def svd(a: Array) -> tuple[Array, Array, Array]:
     left, values, right = np.linalg.svd(a, full_matrices=False)
     return left, values[..., None, :], right.mT.conj()
+
+
+def sparse_product(rows: Array, columns: Array, entries: Array, dense: Array, *, height: int) -> Array:
+    """The rows that have equally many entries make one batch of products."""
+    order, counts = np.argsort(rows, kind="stable"), np.bincount(rows, minlength=height)
+    starts, total = np.cumsum(counts) - counts, np.zeros((height, dense.shape[1]), dense.dtype)
+    for count in np.unique(counts):
+        chosen = np.flatnonzero(counts == count)
+        own = order[starts[chosen, None] + np.arange(count)]
+        total[chosen] = (entries[own][:, None] @ dense.take(columns[own], 0))[:, 0]
+    return total

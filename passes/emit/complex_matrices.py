@@ -149,7 +149,7 @@ def _lu(
                 numbers.assign(order, row, 0, place)
             numbers.eliminate(x, k, other, known)
 
-        numbers.blocks.load(x, a)
+        numbers.copy(x, a)
         writer.repeat(0, height, 1, lambda row: numbers.assign(order, row, 0, writer.integer(row)))
         writer.repeat(0, pivots.layout.shape[0], 1, step)
 
@@ -194,7 +194,7 @@ def _schur(
             numbers.rotate(t, basis, first, pair, first, height(first))
             writer.repeat(first + 1, last, 1, lambda k: clear(k - 1, height(k), k))
 
-        numbers.blocks.load(t, a)
+        numbers.copy(t, a)
         numbers.blocks.fill(basis, 0)
         writer.repeat(0, size, 1, lambda k: numbers.assign(basis, k, 2 * k, writer.constant(1, dtype, 1)))
         writer.repeat(0, size - 2, 1, clear_column)

@@ -166,6 +166,12 @@ class Rows:
         self.tiles(x, start, add)
         self.tiles(x, start, lambda rows: self._subtract(x, rows, factors(rows), sums, start))
 
+    def copy(self, x: Strided, source: Strided) -> None:
+        """Unlike a block, x has no room beyond its rows."""
+        self.blocks.each(
+            source, lambda row, at, mask: self.put(x, row, at, self.get(source, row, at, mask), mask)
+        )
+
     def fill_identity(self, x: Strided) -> None:
         def vector(row: Size, column: Size, mask: Mask) -> None:
             self.put(x, row, column, self.spread(self.offsets(column, row).equals(0)), mask)
@@ -208,7 +214,7 @@ def _qr(
             writer.repeat(first, stop, 1, reduce)
             rows.tiles(x, stop, partial(reflect, first, stop))
 
-        rows.blocks.load(x, transpose_of(a))
+        rows.copy(x, transpose_of(a))
         writer.repeat(0, count, _PANEL, panel)
         if q:
             rows.multiply_out(q, normals, 0)

@@ -203,7 +203,7 @@ def _eigh(
     band = _Band(scalars, operands[0])
 
     def solve(a: Strided, values: Strided, failed: Strided, x: Strided, vectors: Strided | None) -> None:
-        band.blocks.load(x, a)
+        band.copy(x, a)
         band.tridiagonalize(x)
         if vectors:
             band.multiply_out(vectors, rows_of(x, 0, band.length - 1), 1)
@@ -221,7 +221,7 @@ def _svd(
     size = band.length
 
     def solve(a: Strided, values: Strided, failed: Strided, room: Strided, *sides: Strided | None) -> None:
-        band.blocks.load(x := rows_of(room, 0, size), transpose_of(a))
+        band.copy(x := rows_of(room, 0, size), transpose_of(a))
         band.bidiagonalize(x, rows_of(room, size, size))
         for offset, vectors in enumerate(sides):
             if vectors:

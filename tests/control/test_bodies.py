@@ -292,6 +292,15 @@ def test_bodies_print_in_order(capsys):
         assert capsys.readouterr().out.splitlines() == lines
 
 
+def test_a_loop_without_a_bound_prints_its_last_iterations(capsys):
+    count_down = cg.compile(lambda n: cg.while_loop(lambda n: n > 0, lambda n: (cg.print(n), n - 1)[1], n))
+    for count in (0, 2, 1003):
+        count_down(cg.tensor(count))
+        lines = capsys.readouterr().out.splitlines()
+        assert count < 1000 or "3 iterations are left out" in lines.pop(0)
+        assert lines == [f"tensor({n})" for n in range(min(count, 1000), 0, -1)]
+
+
 @pytest.mark.parametrize("kind", ["checkpoint", "vmap"])
 def test_a_loops_index_is_known_in_a_body_within(kind):
     def segment(s, u, k, x):

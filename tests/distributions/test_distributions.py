@@ -91,3 +91,38 @@ def test_a_multivariate_normal_refuses_what_it_would_misread():
         cg.distributions.MultivariateNormal(cg.zeros(2), cg.tensor([[1, 0.9], [0, 1]]))
     with pytest.raises(ValueError, match="event"):
         cg.distributions.MultivariateNormal(cg.zeros(2), cg.eye(2)).log_prob(cg.zeros(1))
+
+
+def test_the_support_of_a_mixture():
+    def inside(T):
+        D, low = T.distributions, T.tensor([0.0, 1])
+        mixture = D.MixtureSameFamily(D.Categorical(low + 1), D.Uniform(low, low + 2))
+        return mixture.support.check(T.tensor([0.5, 1.5, 2.5])).tolist()
+
+    assert inside(cg) == inside(torch) == [False, True, False]
+
+
+def test_the_families_and_methods_that_stand_behind_others():
+    def run(T):
+        D, x = T.distributions, T.tensor([0.3, 1.2, 2.0])
+        pareto, heat = D.GeneralizedPareto(0 * x, x, x / 4), T.tensor(0.7)
+        behind = D.relaxed_bernoulli.LogitRelaxedBernoulli, D.relaxed_categorical.ExpRelaxedCategorical
+        densities = [family(heat, logits=x).log_prob(-x) for family in behind]
+        return *densities, pareto.log_cdf(x), pareto.log_survival_function(x)
+
+    assert_same(run(cg), run(torch), 1e-5)
+
+
+def test_registries_of_transforms():
+    def run(T):
+        D, C, x = T.distributions, T.distributions.constraints, T.tensor([0.3, -1.2])
+        own = D.constraint_registry.ConstraintRegistry()
+        own.register(C.simplex)(lambda constraint: D.SoftmaxTransform())
+        own.register(C.less_than, lambda constraint: D.AffineTransform(constraint.upper_bound, -1))
+        with pytest.raises(NotImplementedError):
+            own(C.real)
+        parts = [C.positive, C.unit_interval]
+        found = own(C.simplex), own(C.less_than(3)), D.biject_to(C.cat(parts)), D.transform_to(C.stack(parts))
+        return [transform(x) for transform in found]
+
+    assert_same(run(cg), run(torch), 1e-6)

@@ -1,5 +1,6 @@
 """Each case is written once, for either library, and must give PyTorch's numbers, compiled or not."""
 
+import numpy as np
 import pytest
 import torch
 from mirror import assert_same, ours, twins
@@ -328,3 +329,20 @@ def test_forward_mode_uses_a_functions_own_jvp(compiled):
 
     got = cg.compile(lambda x: derivatives(cg, x), disable=not compiled)(cg.arange(3.0))
     assert_same(got, derivatives(torch, torch.arange(3.0)), 1e-5)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_jvp_that_uses_numpy(compiled):
+    class Sine(cg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_forward(x)
+            return x.sin()
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return cg.tensor(np.cos(ctx.saved_tensors[0].detach().numpy()) * tangent.numpy())
+
+    jacobian = cg.compile(cg.func.jacfwd(lambda x: Sine.apply(x * 2)), disable=not compiled)
+    for x in np.array([[0.0, 1], [2, 3]]):
+        assert_same(jacobian(cg.tensor(x)), np.diag(2 * np.cos(2 * x)))

@@ -281,7 +281,7 @@ DIFFERENCES = [
 
 # PyTorch takes complex numbers in these, and this library refuses them.
 WITHOUT_COMPLEX = """
-log_softmax logcumsumexp softmax F.feature_alpha_dropout F.rms_norm F.silu F.softmin F.triplet_margin_loss
+log_softmax logcumsumexp softmax F.feature_alpha_dropout F.softmin
 """
 
 

@@ -130,7 +130,7 @@ def _working_value(input: Tensor) -> Value:
     return value_of(input, working(input.dtype))
 
 
-def _last_axes(input: Tensor, normalized_shape: Any) -> tuple[tuple[int, ...], Axes]:
+def last_axes(input: Tensor, normalized_shape: Any) -> tuple[tuple[int, ...], Axes]:
     shape = integers([normalized_shape])
     if not shape or input.shape[-len(shape) :] != shape:
         raise ProgramError(
@@ -148,7 +148,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalize over the last dimensions to a mean of 0 and a variance of 1, then scale and shift."""
-    shape, axes = _last_axes(input, normalized_shape)
+    shape, axes = last_axes(input, normalized_shape)
     return wrap(affine(standardize(_working_value(input), axes, eps)[0], weight, bias, shape, input.dtype))
 
 
@@ -157,7 +157,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Divide by the root mean square over the last dimensions, then scale."""
-    x, (shape, axes) = _working_value(input), _last_axes(input, normalized_shape)
+    x, (shape, axes) = _working_value(input), last_axes(input, normalized_shape)
     least = value_of(finfo(x.dtype).eps if eps is None else eps, x.dtype)
     return wrap(affine(_rms_normalized(x, least, axes), weight, None, shape, input.dtype))
 
