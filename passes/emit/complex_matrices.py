@@ -102,7 +102,7 @@ class _Numbers(Rows):
         self.along(0, swap)
         unit = maximum(abs(pivot := self.number(x, k, k)), _swapped(abs(pivot)))
         pivot /= unit
-        with self.writer.when(unit.first_lane().differs(0)):
+        with self.writer.when(unit.first(1).differs(0)):
             self.tiles(x, k + 1, reduce)
 
     def rotate(self, t: Strided, basis: Strided, k: Size, pair: Carried, left: Size, height: Size) -> None:
@@ -126,7 +126,7 @@ class _Numbers(Rows):
         x, y = (cast(z, dtype=float64) for z in pair)
         length = square_root(_dot(x, x) + _dot(y, y))
         c, s = (cast(z / length, dtype=t.dtype) for z in (x, y))
-        with self.writer.when((_size(y) > 1e-150).first_lane()):  # or its square has lost digits
+        with self.writer.when((_size(y) > 1e-150).first(1)):  # or its square has lost digits
             self.along(2 * left, partial(turn_rows, t, _conj(c), _conj(s)))
             self.writer.repeat(0, height, 1, turn_columns)
             self.along(0, partial(turn_rows, basis, c, s))
@@ -141,7 +141,7 @@ def _lu(
     def factor(a: Strided, x: Strided, pivots: Strided, order: Strided) -> None:
         def step(k: Size) -> None:
             def candidate(row: Size) -> Carried:
-                return _size(numbers.number(x, row, k)).first_lane(), writer.integer(row)
+                return _size(numbers.number(x, row, k)).first(1), writer.integer(row)
 
             numbers.assign(pivots, k, 0, found := find_pivot(writer, k, height, candidate))
             other = writer.position(found)
@@ -176,9 +176,7 @@ def _schur(
 
         def is_linked(k: Size) -> Register:
             least = (_size(at(k, k)) + _size(at(k - 1, k - 1))) * float(limits.eps)
-            return (
-                _size(at(k, k - 1)) > maximum(least, max(math.sqrt(limits.tiny), NEGLIGIBLE))
-            ).first_lane()
+            return (_size(at(k, k - 1)) > maximum(least, max(math.sqrt(limits.tiny), NEGLIGIBLE))).first(1)
 
         def sweep(first: Size, last: Size, number: Size) -> None:
             def height(k: Size) -> Size:

@@ -124,7 +124,7 @@ class Rows:
         length = select(first < 0, -length, length)
         divisor = square_root(length * (head := first / unit + length))
         self.along(start, finish)
-        return select(largest.equals(0), first, -length * unit).first_lane()
+        return select(largest.equals(0), first, -length * unit).first(1)
 
     def _subtract(self, x: Strided, rows: list[Size], factors: Carried, other: Strided, start: Size) -> None:
         """From each row, its factor times another."""

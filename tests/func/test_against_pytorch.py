@@ -345,4 +345,4 @@ def test_a_jvp_that_uses_numpy(compiled):
 
     jacobian = cg.compile(cg.func.jacfwd(lambda x: Sine.apply(x * 2)), disable=not compiled)
     for x in np.array([[0.0, 1], [2, 3]]):
-        assert_same(jacobian(cg.tensor(x)), np.diag(2 * np.cos(2 * x)))
+        assert_same(jacobian(cg.tensor(x)), torch.tensor(np.diag(2 * np.cos(2 * x))))

@@ -241,3 +241,25 @@ def test_an_ill_conditioned_fit_has_a_small_residual(unit):
     x = np.linspace(0, 1, 60)
     a, b = cg.tensor(np.vander(x, 17) * unit), cg.tensor(np.exp(x) * unit)
     assert (a @ cg.linalg.lstsq(a, b).solution - b).abs().max() < 1e-12
+
+
+def of_every_kernel(a):
+    z = a + 1j * a.mT
+    factors = *cg.linalg.qr(a), *cg.linalg.eigh(a), *cg.linalg.svd(a[:, 1:], False)
+    return *factors, cg.view_as_real(cg.linalg.lu_factor(z).LU), cg.view_as_real(cg.linalg.eigvals(a))
+
+
+@pytest.mark.slow
+def test_on_each_target(target):
+    a = cg.tensor(np.random.default_rng(0).normal(size=(2, 10, 10)), dtype=cg.float32)
+    assert_same(cg.compile(of_every_kernel, target=target)(a), of_every_kernel(a), 1e-4)
+
+
+@pytest.mark.slow
+def test_in_an_exported_module_with_a_dynamic_batch(tmp_path):
+    a = cg.tensor(np.random.default_rng(0).normal(size=(5, 10, 10)))
+    cg.export(tmp_path / "m.vmfb", {"factors": (of_every_kernel, (a[:3],))}, dynamic={"a": {0: "n"}})
+    for ours, expected in zip(
+        cg.load_module(tmp_path / "m.vmfb").factors(a), of_every_kernel(a), strict=True
+    ):
+        np.testing.assert_allclose(ours, expected.numpy(), 0, 1e-11)
