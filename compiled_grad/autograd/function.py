@@ -73,7 +73,7 @@ class FunctionStep(KeepingStep):
         function = self.callback.function
         if not context.graph:
             return function.backward(ctx, *given)
-        owner, method = (ctx.function, "jvp") if function is _Transposed else (function, "backward")
+        owner, method = (vars(ctx)["function"], "jvp") if function is _Transposed else (function, "backward")
         if not runs_in_python(owner, method):
             with unless_values_are_needed(owner, [method]):
                 return function.backward(ctx, *given)

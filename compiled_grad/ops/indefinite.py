@@ -1,6 +1,5 @@
 """Bunch and Kaufman's LDL factorization of symmetric matrices, in LAPACK's compact form."""
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from ..ir.eager.checks import require_none
 from ..ir.eager.value import Value, full
 from ..ir.errors import ProgramError
 from ..ir.primitives.elementwise import absolute, eq, maximum, ne, where
-from ..ir.primitives.reductions import amax, cumsum
+from ..ir.primitives.reductions import amax, argsort, cumsum
 from ..ir.sizes import Size
 from ..ir.types import int64
 from .diagonals import diagonal_numbers, diagonal_of
@@ -19,18 +18,19 @@ from .factorizations import (
     columns_of,
     enlarged,
     matrix_axes,
+    placed,
     row_numbers,
     rows_of,
     swapping,
     transposed,
 )
-from .gate import takes_complex
+from .gate import gated, takes_complex
 from .gathering import pick
-from .linalg import as_system, first_failure, in_columns, matrices
+from .iteration import for_each
+from .linalg import as_system, first_failure, in_columns, matrices, solve_triangular
 from .products import same_dtype
 from .stepwise import column_at, in_steps, moved, picked, row_at
-
-_ALPHA = (1 + math.sqrt(17)) / 8  # which bounds the growth of the elements best
+from .uncompiled import ALPHA, ldl, solve_pair, with_numpy
 
 
 class LDL(NamedTuple):
@@ -56,13 +56,8 @@ def _choose(k: Size, a: Value) -> tuple[Value, Value]:
     rival = first_equal(below, largest, rows)
     line = absolute(pick(a, rival, columns))
     others = amax(where((numbers >= k) & ne(numbers, rival), line, 0), axes=(rows,))
-    moves = (own < _ALPHA * largest) & (own < _ALPHA * largest * (largest / others))
-    return where(moves, rival, full(k, int64)), moves & (pick(line, rival, rows) < _ALPHA * others)
-
-
-def _solve_pair(first: Tensor, right: Tensor, left: Tensor, second: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """The first unknown of `[[first, right], [left, second]]`, scaled so that nothing overflows."""
-    return (second / left * (x / right) - y / left) / (first / right * (second / left) - 1)
+    moves = (own < ALPHA * largest) & (own < ALPHA * largest * (largest / others))
+    return where(moves, rival, full(k, int64)), moves & (pick(line, rival, rows) < ALPHA * others)
 
 
 def _mirrored(x: Tensor, hermitian: bool) -> Tensor:
@@ -84,8 +79,8 @@ def _step(hermitian: bool, k: Size, a: Tensor, pivots: Tensor) -> list[Tensor]:
     b = picked(picked(a, order, -2), transposed(order), -1).where(wrap((i >= k) & (j >= k)), a)
     x, y = column_at(b, k), column_at(b, k + 1)
     first, below, beside, second = row_at(x, k), row_at(x, k + 1), row_at(y, k), row_at(y, k + 1)
-    u = _solve_pair(first, below, beside, second, x, y).where(has_two, x / first.masked_fill(first == 0, 1))
-    v = _solve_pair(second, beside, below, first, y, x)
+    u = solve_pair(first, below, beside, second, x, y).where(has_two, x / first.masked_fill(first == 0, 1))
+    v = solve_pair(second, beside, below, first, y, x)
     rest = _whole(
         b - u * _mirrored(x, hermitian) - (v * _mirrored(y, hermitian)).where(has_two, 0), hermitian
     )
@@ -95,13 +90,19 @@ def _step(hermitian: bool, k: Size, a: Tensor, pivots: Tensor) -> list[Tensor]:
     return [a.where(is_done, b), pivots.where(is_done, noted)]
 
 
+@with_numpy(ldl)
+def _factor(a: Tensor, *, hermitian: bool) -> list[Tensor]:
+    """The matrix has a spare row and column, for the last step to look at."""
+    return in_steps(a.shape[-1] - 1, partial(_step, hermitian), a, a.new_zeros(*a.shape[:-1], 1, dtype=int64))
+
+
 @takes_complex
 @autocasting(SINGLE_ON_CPU)
 def ldl_factor_ex(A: Tensor, *, hermitian: bool = False, check_errors: bool = False) -> LDLEx:
     """Like `ldl_factor`, but a singular matrix is reported and no error."""
     size = matrices(A.real, "ldl_factor").shape[-1]
     a = moved(_whole(A.detach(), hermitian), lambda part: enlarged(part, size + 1, size + 1))
-    a, pivots = in_steps(size, partial(_step, hermitian), a, a.new_zeros(*a.shape[:-1], 1, dtype=int64))
+    a, pivots = _factor(a, hermitian=hermitian)
     factors, pivots = a[..., :-1, :-1].tril(), pivots[..., :-1, 0]
     is_zero = read(((factors.diagonal(0, -2, -1) == 0) & (pivots > 0))[..., None])
     if check_errors:
@@ -136,22 +137,19 @@ def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, *, hermitian: bool = False)
     partner = i + is_paired * (2 * (cumsum(is_paired, axis=rows) & 1) - 1)
     last = maximum(i, partner)
     swapped = where(partner < i, last, absolute(steps) - 1)
-    lower, swaps = factors.where(wrap(i > transposed(last)), 0), [wrap(last), wrap(swapped)]
 
-    def swap(k: Size, b: Tensor, *swaps: Tensor) -> Tensor:
-        return picked(b, swapping(row_numbers(read(b.real)), *(rows_of(read(x), k) for x in swaps)), -2)
-
-    def down(k: Size, b: Tensor, lower: Tensor, *swaps: Tensor) -> list[Tensor]:
-        b = swap(k, b, *swaps)
-        return [b - column_at(lower, k) * row_at(b, k)]
-
-    def up(number: Size, b: Tensor, upper: Tensor, *swaps: Tensor) -> list[Tensor]:
+    def swap(number: Size, order: Value, orders: Value, *swaps: Value) -> list[Value]:
+        """Each column of L is to have its rows in the order that the later steps leave."""
         k = size - 1 - number
-        return [swap(k, (b - row_at(upper, k) @ b).where(wrap(eq(row_numbers(read(b.real)), k)), b), *swaps)]
+        return [swapping(order, *(rows_of(x, k) for x in swaps)), placed(orders, order, 0, k)]
 
-    (b,) = in_steps(size, down, b, given=[lower, *swaps])
+    order, orders = for_each(size, swap, i.expand(steps.shape), i.expand(square.shape), given=[last, swapped])
+    lower = picked(factors.where(wrap(i > transposed(last)), 0), orders, -2)
+    substitute = partial(gated(solve_triangular), unitriangular=True)
+    b = substitute(lower, picked(b, order, -2), upper=False)
     whole = _whole(factors, hermitian)
     own, off = moved(whole, diagonal_of), picked(whole, partner, -1)
     other_off, other, other_b = (picked(x, partner, -2) for x in (off, own, b))
-    b = _solve_pair(own, off, other_off, other, b, other_b).where(wrap(steps < 0), b / own)
-    return in_columns(in_steps(size, up, b, given=[_mirrored(lower, hermitian), *swaps])[0])
+    b = solve_pair(own, off, other_off, other, b, other_b).where(wrap(steps < 0), b / own)
+    x = substitute(_mirrored(lower, hermitian), b, upper=True)
+    return in_columns(picked(x, argsort(order, axis=rows), -2))

@@ -17,6 +17,7 @@ from ..ir.types import Array, Type, complex_of, dtype_of, pairs_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 _BLOCK = 64
+ALPHA = (1 + 17**0.5) / 8  # of Bunch and Kaufman's pivots. It bounds the growth of the elements best.
 
 
 def with_numpy(routine: Callable[..., Any]) -> Callable[[F], F]:
@@ -68,6 +69,11 @@ def _swap(x: Array, row: int, others: Array) -> None:
     x[each, others], x[:, row] = x[:, row].copy(), x[each, others]
 
 
+def _sizes(x: Array) -> Array:
+    """By which LAPACK chooses pivots."""
+    return abs(x.real) + abs(x.imag) if x.dtype.kind == "c" else abs(x)
+
+
 def order_of(pivots: Array, *, rows: int) -> Array:
     order = _flat(np.broadcast_to(np.arange(rows)[:, None], (*pivots.shape[:-2], rows, 1)))
     for k, others in enumerate(_flat(pivots)[..., 0].T):
@@ -83,8 +89,7 @@ def lu(matrices: Array) -> tuple[Array, Array, Array]:
         block, after = slice(k - k % _BLOCK, k), k + 1
         column = a[:, k:, k:after]
         column -= a[:, k:, block] @ a[:, block, k:after]
-        sizes = abs(column.real) + abs(column.imag) if a.dtype.kind == "c" else abs(column)
-        pivots[:, k] = k + sizes[..., 0].argmax(1)
+        pivots[:, k] = k + _sizes(column[..., 0]).argmax(1)
         _swap(a, k, pivots[:, k])
         column[:, 1:] /= np.where(column[:, :1] == 0, 1, column[:, :1])
         a[:, k:after, after:] -= a[:, k:after, block] @ a[:, block, after:]
@@ -92,6 +97,51 @@ def lu(matrices: Array) -> tuple[Array, Array, Array]:
             a[:, after:, after:] -= a[:, after:, block.start : after] @ a[:, block.start : after, after:]
     pivots = pivots.reshape(*batch, size, 1)
     return a.reshape(matrices.shape), pivots, order_of(pivots, rows=rows)
+
+
+def solve_pair(first: Any, right: Any, left: Any, second: Any, x: Any, y: Any) -> Any:
+    """The first unknown of `[[first, right], [left, second]]`, scaled so that nothing overflows."""
+    return (second / left * (x / right) - y / left) / (first / right * (second / left) - 1)
+
+
+def ldl(matrices: Array, *, hermitian: bool) -> tuple[Array, Array]:
+    """The steps of `indefinite.py`, on only what is left of each matrix."""
+    a, size = _flat(matrices), matrices.shape[-1]
+    each, pivots = np.arange(len(a)), np.zeros((len(a), size), np.int64)
+    for k in range(size - 1):
+        rest, is_due = a[:, k:, k:], pivots[:, k] == 0
+        own, below = np.split(_sizes(rest[:, :, 0]), [1], 1)
+        rival, largest = 1 + below.argmax(1), below.max(1)
+        line = _sizes(rest[each, :, rival])
+        others = np.where(np.arange(size - k) == rival[:, None], 0, line).max(1)
+        moves = is_due & (own[:, 0] < ALPHA * largest * np.minimum(largest / others, 1))
+        is_pair = moves & (line[each, rival] < ALPHA * others)
+        pivot, last = rival * moves, is_pair.astype(int)
+        for side in (rest, rest.mT):
+            side[each, last], side[each, pivot] = side[each, pivot], side[each, last]
+        pivots[is_due, k] = (k + 1 + pivot)[is_due]
+        pivots[is_pair, k : k + 2] = -pivots[is_pair, k, None]
+        for width, chosen in (1, is_due & ~is_pair), (2, is_pair):
+            if chosen.any():
+                part = rest if chosen.all() else rest[chosen]
+                _eliminate_block(part, width, hermitian)
+                rest[slice(None) if part is rest else chosen] = part
+    return a.reshape(matrices.shape), pivots.reshape(*matrices.shape[:-1], 1)
+
+
+def _eliminate_block(a: Array, width: int, hermitian: bool) -> None:
+    x, y = a[:, width:, :1], a[:, width:, 1:2]
+    first, beside, below, second = (a[:, i, j, None, None] for i in (0, 1) for j in (0, 1))
+    if width == 1:
+        factors = x / np.where(first == 0, 1, first)
+    else:
+        pair = solve_pair(first, below, beside, second, x, y), solve_pair(second, beside, below, first, y, x)
+        factors = np.concatenate(pair, 2)
+    columns = a[:, width:, :width]
+    a[:, width:, width:] -= factors @ (columns.conj() if hermitian else columns).mT
+    columns[...] = factors
+    if hermitian:
+        np.einsum("bii->bi", a)[...] = a.diagonal(0, 1, 2).real
 
 
 def times_adjugate(upper: Array, b: Array, factor: Array) -> Array:

@@ -161,7 +161,7 @@ def _schur(
 ) -> tuple[int, int]:
     """The steps of `ops/complexes/schur.py`, on only the rows and columns that they change."""
     numbers, dtype = _Numbers(scalars, operands[0]), operands[0].dtype
-    writer, size, limits = numbers.writer, numbers.length // 2, np.finfo(dtype.numpy)
+    writer, size, limits = numbers.writer, numbers.length // 2, np.finfo(dtype.name)
     zero = writer.constant(0, dtype, 2)
 
     def factor(a: Strided, t: Strided, basis: Strided, failed: Strided) -> None:

@@ -83,7 +83,7 @@ class _Band(Rows):
         self.d, self.e = (partial(self.element, self._band, row) for row in (0, 1))
         self.set_d, self.set_e = (partial(self.assign, self._band, row) for row in (0, 1))
         # A shift is rounded too, and cannot tell apart values that are any nearer.
-        self._eps = max(float(np.finfo(like.dtype.numpy).eps) / 2, 4 * np.finfo(float).eps)
+        self._eps = max(float(np.finfo(like.dtype.name).eps) / 2, 4 * np.finfo(float).eps)
         self._none = self.writer.constant(0, float64, 1)
 
     def tridiagonalize(self, x: Strided) -> None:
@@ -235,7 +235,7 @@ def _svd(
 
 def _accepts(call: Node) -> bool:
     *_, rows, columns = call.args[0].type.shape
-    return is_worth_a_kernel(call) and rows == columns and 3 * 8 * rows < STACK_BYTES
+    return is_worth_a_kernel(call) and rows == columns and 3 * 8 * int(rows) < STACK_BYTES
 
 
 EIGH = CustomKernel("eigh", _accepts, _eigh, works_in=(0, 1, 2))
