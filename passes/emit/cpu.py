@@ -8,6 +8,7 @@ from .complex_matrices import COMPLEX_LU, SCHUR
 from .fourier import fourier_kernel
 from .quantized import QUANTIZED_PRODUCT
 from .reflections import QR
+from .scattered_maxima import SCATTER_MAXIMUM
 from .small_matrices import small_matrix_kernels
 from .spectra import EIGH, SVD
 from .triangles import triangle_kernels
@@ -23,5 +24,6 @@ def with_kernels(target: Target) -> Target:
             *(QR, EIGH, SVD, COMPLEX_LU, SCHUR),
             fourier_kernel(target),
             QUANTIZED_PRODUCT,
+            SCATTER_MAXIMUM,
         )
     )
