@@ -43,6 +43,7 @@ from .pointwise import differentiated
 from .products import exact_product, matmul, same_dtype
 from .promotion import working
 from .registry import op, with_common_keywords
+from .stepwise import exact_matmul
 from .uncompiled import with_numpy
 from .writes import copy_
 
@@ -432,9 +433,9 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
     # All at once: Joffrain and others, "Accumulating Householder transformations, revisited" (2006).
     scaled = tau[..., None] * normals.mH
     weights = gated(solve_triangular)(
-        scaled @ normals, scaled[..., : A.shape[-1]], upper=True, unitriangular=True
+        exact_matmul(scaled, normals), scaled[..., : A.shape[-1]], upper=True, unitriangular=True
     )
-    return in_columns(first - normals @ weights)
+    return in_columns(first - exact_matmul(normals, weights))
 
 
 @autocasting(SINGLE_ON_CPU)

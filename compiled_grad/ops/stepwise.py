@@ -9,6 +9,7 @@ from .factorizations import columns_of, rows_of
 from .gathering import pick
 from .iteration import for_each
 from .pairs import joined
+from .products import exact_product
 
 
 def in_steps(
@@ -31,6 +32,14 @@ def in_steps(
 
 def moved(x: Tensor, move: Callable[[Value], Value]) -> Tensor:
     return joined(moved(x.real, move), moved(x.imag, move)) if x.is_complex() else wrap(move(read(x)))
+
+
+def exact_matmul(x: Tensor, y: Tensor) -> Tensor:
+    """`exact_product`."""
+    if not x.is_complex():
+        return wrap(exact_product(read(x), read(y)))
+    (a, b), (c, d), times = (x.real, x.imag), (y.real, y.imag), exact_matmul
+    return joined(times(a, c) - times(b, d), times(a, d) + times(b, c))
 
 
 def row_at(x: Tensor, k: Size) -> Tensor:

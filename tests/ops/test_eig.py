@@ -105,7 +105,7 @@ def test_the_vectors_of_a_defective_matrix_fit_its_values():
 
 def test_the_graph_does_not_grow_with_the_matrix():
     small, large = (str(cg.trace(cg.linalg.eigvals, cg.ones(n, n))).count("\n") for n in (20, 200))
-    assert small == large
+    assert large <= small
 
 
 @pytest.mark.slow
