@@ -1,6 +1,7 @@
 """Read the text form of a graph, which docs/text-form.md describes."""
 
 import os
+from typing import IO
 
 from .errors import Error
 from .graph import Graph
@@ -29,14 +30,18 @@ def parse_file(path: str | os.PathLike[str]) -> Graph:
     """Parse a UTF-8 file. One that cannot be read raises `OSError`."""
     name = os.fspath(path)
     with open(name, "rb") as file:
-        data = file.read(MAX_LENGTH + 1)
+        return parse(read_text(file, name), name)
+
+
+def read_text(file: IO[bytes], path: str) -> str:
+    """A graph's text, refused if it is too long or not UTF-8."""
+    data = file.read(MAX_LENGTH + 1)
     if len(data) > MAX_LENGTH:
-        raise _too_long(name, "bytes")
+        raise _too_long(path, "bytes")
     try:
-        text = data.decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise _not_utf8(name, error) from None
-    return parse(text, name)
+        raise _not_utf8(path, error) from None
 
 
 def _too_long(path: str, unit: str) -> Error:

@@ -1,6 +1,6 @@
 """The two kinds of program that a command takes: a graph's text, and a Python function."""
 
-import linecache
+import contextlib
 import re
 import sys
 from collections.abc import Sequence
@@ -13,12 +13,11 @@ import typer
 from ..compiling.findings import Findings
 from ..exporting import nesting
 from ..exporting.bundle import Bundle, ModuleFunction, pair
-from ..ir import parse, parse_file
 from ..ir.context import setting
-from ..ir.errors import ArgumentError, ProgramError
+from ..ir.errors import ProgramError
 from ..ir.graph import Graph
+from ..ir.parser import parse, read_text
 from ..ir.specialize import bind_symbols, specialize
-from ..ir.text.limits import MAX_LENGTH
 from ..ir.types import Type, dtype_of
 from ..passes.autodiff import differentiate
 from ..passes.autodiff.split import split
@@ -94,10 +93,12 @@ class TextProgram:
 
     def __init__(self, source: str, inputs: Sequence[str], wrt: Sequence[str] | None) -> None:
         path = "<stdin>" if source == "-" else source
-        self.graph = parse(_read_stdin(), path) if source == "-" else parse_file(path)
+        with contextlib.nullcontext(sys.stdin.buffer) if source == "-" else open(path, "rb") as file:
+            text = read_text(file, path)
+        self.graph = parse(text, path)
         # A graph keeps no names, but its inputs are the first that the text mentions.
-        text = "\n".join(line.partition("#")[0] for line in linecache.getlines(path))
-        self._names: list[str] = re.findall(r"%([\w.]+)", text)[: len(self.graph.inputs)]
+        code = re.sub(r"#[^\r\n]*", "", text)
+        self._names: list[str] = re.findall(r"%([\w.]+)", code)[: len(self.graph.inputs)]
         count = len(self.graph.outputs)
         self._returns = nesting.TENSOR if count == 1 else ["tuple", [nesting.TENSOR] * count]
         self._results = nesting.names(self._returns, "result")
@@ -146,10 +147,3 @@ class TextProgram:
         given = [Type(array.shape, dtype_of(array.dtype)) for array in arrays]
         sizes = bind_symbols([node.type for node in self.graph.inputs], given)
         return profile_graph(specialize(self.graph, sizes), target, arrays)
-
-
-def _read_stdin() -> str:
-    try:
-        return sys.stdin.buffer.read(4 * MAX_LENGTH + 1).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ArgumentError("standard input is not UTF-8 text") from None

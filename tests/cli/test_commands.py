@@ -75,6 +75,16 @@ def test_check():
     assert cli("check", "m.py:loss", "-i", "2xf32", "-i", "3") == "loss(x: float32[2]) -> (float32[])\n"
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_the_inputs_keep_their_names_on_a_long_line(line_end):
+    names = [f"argument_{number}" for number in range(12)]
+    inputs = ", ".join(f"%{name}: float32[2]" for name in names)
+    lines = ["\ufeffversion 2  # not %this", f"graph({inputs}) {{", "%y = neg %argument_11", "return %y", "}"]
+    Path("long.cg").write_bytes(data := line_end.join(lines).encode())
+    expected = f"main({inputs.replace('%', '')}) -> (float32[2])\n"
+    assert cli("check", "long.cg") == cli("check", "-", stdin=data) == expected
+
+
 def test_grad_prints_two_graphs_that_give_the_gradients():
     text = cli("grad", "g.cg")
     assert "# backward(saved0, x, w, grad_result) -> (grad_x, grad_w)" in text
