@@ -19,7 +19,7 @@ from ..ir.eager.variable import Variable
 from ..ir.errors import UnsupportedError
 from ..ir.layout import Layout
 from ..ir.sizes import Symbolic
-from ..ir.types import TENSOR_DTYPES, DType
+from ..ir.types import TENSOR_DTYPES, DType, bfloat16
 from ..nn.parameter import Parameter
 from ..ops.exchange import foreign_array, from_numpy
 from ..ops.formats import layout, memory_format
@@ -222,4 +222,6 @@ class _Constant:
 def real(tensor: Tensor) -> Any:
     """PyTorch's own tensor, with a copy of the values."""
     array = tensor.detach().clone().numpy(force=True)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_TO_TORCH[tensor.dtype])
+    if tensor.dtype is bfloat16:  # which PyTorch does not take from NumPy
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -48,6 +48,15 @@ def test_attributes_modes_and_dtypes_are_written_back():
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.complex64, torch.complex128])
+def test_buffers_of_any_dtype_are_written_back(dtype):
+    theirs = nn.Module()
+    theirs.register_buffer("values", torch.zeros(2, dtype=dtype))
+    model = cg.from_torch(theirs)
+    model.values[1] = 1
+    assert torch.equal(model.to_torch().values, torch.tensor([0, 1], dtype=dtype))
+
+
 @pytest.mark.parametrize("method", ["merge_adapter", "merge_and_unload"])
 def test_a_merged_adapter_counts_once(method):
     expected, model = (theirs := adapted())(input_ids=IDS).logits, cg.from_torch(theirs)
