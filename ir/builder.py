@@ -36,7 +36,7 @@ class Builder:
         """A view, taken of the base directly where the layouts compose."""
         while node.op == "view" and (composed := compose(layout, node.attrs["layout"])):
             node, layout = node.args[0], composed
-        if layout.shape == node.type.shape and layout.offset == 0 and layout.is_contiguous:
+        if layout.is_identity(node.type.shape):
             return node
         if node.op == "full":
             return self.full(node.attrs["value"], Type(layout.shape, node.type.dtype))

@@ -157,7 +157,7 @@ class Graph:
         return self.nodes[-1]
 
     def view(self, base: Node, layout: Layout, location: Location) -> Node:
-        if layout.shape == base.type.shape and layout.offset == 0 and layout.is_contiguous:
+        if layout.is_identity(base.type.shape):
             return base
         return self.add("view", [base], {"layout": layout.canonical()}, location)
 
@@ -171,6 +171,11 @@ class Graph:
     def has_loops(self) -> bool:
         """Of a functional graph."""
         return any(node.op == "iterate" for node in self.nodes)
+
+    @property
+    def live_out(self) -> list[Node]:
+        """The values that outlive the graph: its outputs, and the new contents of its inputs."""
+        return [*self.outputs, *self.updates.values()]
 
     def all_nodes(self) -> Iterator[Node]:
         """Those of its bodies too, each body right after the node that holds it."""
@@ -203,7 +208,7 @@ class Graph:
 
     def without_dead_nodes(self) -> Graph:
         effects = [node for node in self.nodes if node.is_effect]
-        live = ancestors([*self.outputs, *self.updates.values(), *effects])
+        live = ancestors([*self.live_out, *effects])
         nodes = [node for node in self.nodes if node in live]
         return Graph(list(self.inputs), nodes, list(self.outputs), dict(self.updates))
 

@@ -52,6 +52,10 @@ class Layout(NamedTuple):
         """Whether this reaches each element of a base of `size` exactly once."""
         return self.size == size and self.offset == 0 and self.is_dense
 
+    def is_identity(self, base: Shape) -> bool:
+        """Whether the view is just a base of that shape, with each element in its place."""
+        return self.shape == base and self.offset == 0 and self.is_contiguous
+
     def canonical(self) -> Layout:
         """The same view, spelled so that equal views compare equal."""
         return (

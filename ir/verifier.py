@@ -66,7 +66,7 @@ def verify(graph: Graph, after: str = "", forms: Iterable[NormalForm] = ()) -> N
         elif not (primitive.effect or node.type.results):
             defined.add(node)
         untaken.update((node, position) for position in range(len(node.type.results)))
-    for node in [*graph.outputs, *graph.updates.values()]:
+    for node in graph.live_out:
         if node not in defined:
             raise fault(node, "is a result but is not defined")
     for target, value in graph.updates.items():

@@ -40,7 +40,7 @@ def drop_dead_writes(graph: Graph) -> Graph:
                 successor[arg] = node
             elif arg.op == "update":
                 reads[arg].append(node.attrs["layout"] if node.op == "view" else contiguous(arg.type.shape))
-    for node in [*graph.outputs, *graph.updates.values()]:
+    for node in graph.live_out:
         reads[node].append(contiguous(node.type.shape))
 
     dead: set[Node] = set()

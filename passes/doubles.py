@@ -14,7 +14,7 @@ _MOST_NUMBERS = 1 << 12  # in one value: an optimizer has one for each parameter
 
 def has_double_tensors(graph: Graph) -> bool:
     """Whether its float64 values are more than numbers: there are many, or a result holds several."""
-    results = (node for node in (*graph.outputs, *graph.updates.values()) if node.type.dtype is float64)
+    results = (node for node in graph.live_out if node.type.dtype is float64)
     users = (node for node in graph.all_nodes() if node.kind != "region" and uses_doubles(node))
     return not all(_is_within(node.type.size, 1) for node in results) or not all(
         _is_within(x.type.size, _MOST_NUMBERS) for node in users for x in (node, *node.args)

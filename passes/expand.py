@@ -79,9 +79,8 @@ def _sort_by_counting(keys: Value) -> Value:
     rows, size = keys.shape
     j = iota(size=size).cast(int32)
     i = j.reshape((size, 1))
-    ranks = (
-        _precedes(keys.reshape((rows, size, 1)), keys.reshape((rows, 1, size)), i < j).cast(int32).sum([1])
-    )
+    is_before = _precedes(keys.reshape((rows, size, 1)), keys.reshape((rows, 1, size)), i < j)
+    ranks = is_before.cast(int32).sum([1])
     return where(eq(ranks.reshape((rows, size, 1)), j), i, 0).sum([1]).reshape((rows, size)).cast(int64)
 
 
@@ -97,13 +96,11 @@ def _sort_by_merging(keys: Value) -> Value:
     padded = Variable.holding(full(last, keys.dtype, (rows, size)))
     padded.store(padded.whole.slice(1, 0, count), keys)
     keys = padded.finish()
-    order = (
-        _sort_by_counting(keys.reshape((rows * runs, run))).reshape(keys.shape) + iota(size=size) / run * run
-    )
+    within_runs = _sort_by_counting(keys.reshape((rows * runs, run))).reshape(keys.shape)
+    order = within_runs + iota(size=size) / run * run
     start = _along_rows(keys, order), order
-    return for_powers_of_two(runs, lambda power, *both: _merge(power * run, *both), start)[1].slice(
-        1, 0, count
-    )
+    _, order = for_powers_of_two(runs, lambda power, *both: _merge(power * run, *both), start)
+    return order.slice(1, 0, count)
 
 
 def _merge(length: int | Value, keys: Value, order: Value) -> Sequence[Value]:

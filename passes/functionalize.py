@@ -9,7 +9,7 @@ from .loops.checks import add_loop
 
 @graph_pass("functionalize", needs=[], leaves=[FUNCTIONAL])
 def functionalize(graph: Graph) -> Graph:
-    if _is_functional(graph):  # and its views must stay where they are, or they would keep old values alive
+    if not _needs_rewriting(graph):  # its views must stay where they are, or they would keep old values alive
         return graph.without_dead_nodes()
     functionalizer = Functionalizer(graph)
     functionalizer.catch_up()
@@ -20,12 +20,13 @@ def functionalize(graph: Graph) -> Graph:
     return result.without_dead_nodes()
 
 
-def _is_functional(graph: Graph, *banned: str) -> bool:
-    if any(node.is_writer or node.op in ("copy", *banned) for node in graph.nodes):
-        return False
-    bodies = (node.attrs["body"] for node in graph.nodes if node.kind == "region")
-    return all(x is not y for x, y in graph.updates.items()) and all(
-        _is_functional(x, "check") for x in bodies
+def _needs_rewriting(graph: Graph, is_body: bool = False) -> bool:
+    """Whether it has a write, a copy, an input that is stored to itself, or a check inside a body."""
+    removed = ("copy", "check") if is_body else ("copy",)
+    return (
+        any(node.is_writer or node.op in removed for node in graph.nodes)
+        or any(start is final for start, final in graph.updates.items())
+        or any(_needs_rewriting(node.attrs["body"], True) for node in graph.nodes if node.kind == "region")
     )
 
 
@@ -79,15 +80,12 @@ class Functionalizer:
         attrs = write.attrs if write.op == "write" else {}
         while True:
             base, layout = target.as_composed_view()
-            operands = [
-                self.result.add(
-                    "update", [self.read(base), *operands], {"layout": layout} | attrs, write.location
-                )
-            ]
+            args = self.read(base), *operands
+            updated = self.result.add("update", args, {"layout": layout} | attrs, write.location)
             if base.op != "view":
-                self._current[base] = operands[0]
+                self._current[base] = updated
                 return
-            target, attrs = base, {}
+            target, operands, attrs = base, [updated], {}
 
     def _region(self, node: Node) -> None:
         if at_most(node.attrs.get("times", 1), 0):  # IREE refuses a module with a kernel that never runs

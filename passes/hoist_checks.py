@@ -28,9 +28,7 @@ def hoist_checks(graph: Graph) -> Graph:
         return graph
     numbers = {node: number for number, node in enumerate(checks(graph, warns=True), 1)}
     early = graph.with_results(ancestors(found))
-    nodes = [node for node in graph.nodes if node in early] + [
-        node for node in graph.nodes if node not in early
-    ]
+    nodes = sorted(graph.nodes, key=lambda node: node not in early)
     rewriter = Rewriter()
     operands: list[list[Node]] = []
     status: list[Node] = []

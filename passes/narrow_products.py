@@ -19,7 +19,7 @@ def narrow_products(graph: Graph) -> Graph:
     for node in graph.nodes:
         for arg in (arg for arg in node.args if arg.op == "contract"):
             reads[arg].append(node.attrs["layout"] if node.op == "view" else None)
-    results = {*graph.outputs, *graph.updates.values()}
+    results = set(graph.live_out)
     boxes = {n: box for n, views in reads.items() if n not in results and (box := _box(n.type.shape, views))}
     if not boxes:
         return graph

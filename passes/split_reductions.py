@@ -74,11 +74,7 @@ def _with_partial_results(graph: Graph, target: Target) -> Graph:
     def replace(node: Node, args: list[Node]) -> Node | None:
         if node in counts:
             return rewriter.add("call", *args, **node.attrs | {"body": _in_parts(node, counts[node])})
-        if (
-            node.op == "result"
-            and node.args[0] in counts
-            and counts[node.args[0]][node.attrs["position"]] > 1
-        ):
+        if node.op == "result" and (parts := counts.get(node.args[0])) and parts[node.attrs["position"]] > 1:
             total = rewriter.add("sum", rewriter.result(args[0], node.attrs["position"]), axes=(0,))
             return rewriter.reshape(total, node.type.shape)
         return None

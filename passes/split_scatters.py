@@ -57,14 +57,8 @@ def _plan(node: Node) -> tuple[int, int]:
     indices, room = node.args[2:], node.attrs["layout"].size
     outer = broadcast_shapes(*(index.type.shape for index in indices))
     # Along an axis that some index merely counts, the threads are apart already.
-    views = (index.as_view() for index in indices)
-    counted = {
-        a
-        for x, layout in views
-        if x.op == "iota"
-        for a, step in enumerate(layout.expand(outer).strides)
-        if step
-    }
+    counters = (layout.expand(outer) for x, layout in map(Node.as_view, indices) if x.op == "iota")
+    counted = {a for layout in counters for a, step in enumerate(layout.strides) if step}
     sizes = {a: size for a, size in enumerate(outer) if isinstance(size, int) and a not in counted}
     # A sum into one element stays on one thread, which Vulkan's self-test relies on.
     if not sizes or not isinstance(room, int) or room < 2 or node.type.dtype is bool_:

@@ -35,9 +35,7 @@ class Target(NamedTuple):
 
     vector_bytes: int  # 0 on a GPU, where a thread computes on scalars
     vector_registers: int = 16
-    fast_math: bool = (
-        False  # whether the driver rewrites floats by the algebra of real numbers, and divides roughly
-    )
+    fast_math: bool = False  # whether the driver treats floats as real numbers, and divides roughly
     has_fma: bool = True  # whether one instruction multiplies and adds
     converts_halves: bool = True  # whether one converts between float32 and float16
     has_64_bits: bool = True  # if not, an int64 is a pair of int32, and the host computes what is float64

@@ -41,9 +41,8 @@ class Tape:
             return viewed
         storage, layout = value.storage, value.layout
         core = layout.unexpand()
-        if estimate(core.size) >= estimate(storage.type.size) and not (
-            for_user or loop_indices([core.offset])
-        ):
+        is_whole = estimate(core.size) >= estimate(storage.type.size)
+        if is_whole and not for_user and not loop_indices([core.offset]):
             region = contiguous(storage.type.shape)  # which all views of it then share
         else:
             order = range(len(core.shape)) if for_user else core.order

@@ -68,7 +68,7 @@ class Repeats:
             for arg in node.args:
                 self._uses[arg].append(position)
         self.last_use = {node: positions[-1] for node, positions in self._uses.items()}
-        self.last_use |= dict.fromkeys([*graph.outputs, *graph.updates.values()], len(self.nodes))
+        self.last_use |= dict.fromkeys(graph.live_out, len(self.nodes))
         self.stretches: list[Stretch] = []  # in order
         self._periodic = sorted(_periodic(self.nodes))
         for stretch in self._periodic:
@@ -158,24 +158,16 @@ class Repeats:
                 return False
             for first, move in (self.sources(stretch, place, i) for i in range(len(node.args))):
                 is_recent = move == stretch.period and first >= stretch.start - _FARTHEST * move
-                earlier = self.stretch_at(first)
-                if move and not (
-                    _walks(earlier, first + move * (stretch.iterations - 1), move) if earlier else is_recent
-                ):
+                earlier, last = self.stretch_at(first), first + move * (stretch.iterations - 1)
+                if move and not (_walks(earlier, last, move) if earlier else is_recent):
                     return False
         return True
 
     def _sparse_reads(self, stretch: Stretch) -> Iterator[int]:
         """A loop keeps a value of every iteration, or of the last. Checkpoints call for longer iterations."""
         for place, node in enumerate(self.nodes[stretch.start : stretch.start + stretch.period]):
-            iterations = [
-                iteration
-                for iteration in self.read_later(stretch, place)
-                if iteration < stretch.iterations - 1
-            ]
-            read = sum(
-                self._size_read(self.nodes[stretch.column(place)[iteration]]) for iteration in iterations
-            )
+            iterations = [i for i in self.read_later(stretch, place) if i < stretch.iterations - 1]
+            read = sum(self._size_read(self.nodes[stretch.column(place)[i]]) for i in iterations)
             if iterations and stretch.iterations * estimate(node.type.size) > 4 * read + _WASTE:
                 yield iterations[1] - iterations[0] if iterations[1:] else 1
 

@@ -46,8 +46,7 @@ class _Roller:
             if stretch:
                 _Loop(self, stretch).add()
                 position = stretch.stop
-        results = [*self.source.outputs, *self.source.updates.values()]
-        return self.graph.finish(self.source, {node: self.find(node) for node in results})
+        return self.graph.finish(self.source, {node: self.find(node) for node in self.source.live_out})
 
     def find(self, node: Node) -> Node:
         if node not in self.new and is_literal(node):
@@ -88,18 +87,14 @@ class _Loop:
             self.made.append(self._rolled(place))
         tapes = {}
         for place, node in enumerate(self.made):
-            iterations = self.repeats.read_later(stretch, place)
-            if any(
-                (place, stretch.iterations - iteration) not in self.delayed
-                for iteration in iterations
-                if iteration < stretch.iterations - 1
-            ):
-                tape = tapes[place] = self._fresh(
-                    Type((stretch.iterations, *node.type.shape), node.type.dtype)
-                )
-                row = contiguous(tape.type.shape).select(0, self.index)
+            # A value that is read after the loop needs a tape, unless it is the last or is carried anyway.
+            ages = [stretch.iterations - iteration for iteration in self.repeats.read_later(stretch, place)]
+            if any(ago > 1 and (place, ago) not in self.delayed for ago in ages):
+                rows = Type((stretch.iterations, *node.type.shape), node.type.dtype)
+                tape = tapes[place] = self._fresh(rows)
+                row = contiguous(rows.shape).select(0, self.index)
                 body.updates[tape] = body.add("update", [tape, node], {"layout": row}, node.location)
-            elif iterations and (place, 1) not in self.delayed:
+            elif ages and (place, 1) not in self.delayed:
                 self.delayed[place, 1] = self._fresh(node.type)
         for (place, ago), input in self.delayed.items():
             body.updates[input] = self.made[place] if ago == 1 else self.delayed[place, ago - 1]

@@ -49,9 +49,8 @@ class _Loop:
         self.body = Graph(list(old.inputs), list(old.nodes), [], dict(old.updates))
         self.uses = Counter([*(arg for node in old.nodes for arg in node.args), *old.updates.values()])
         rows = (node.attrs["layout"] for node in old.nodes if "layout" in node.attrs and self._moves(node))
-        self.room = sum(
-            estimate(row.unexpand().size) for row in rows
-        )  # for new rows, in elements an iteration
+        # The memory that new rows may take, in elements for each iteration.
+        self.room = sum(estimate(row.unexpand().size) for row in rows)
         # For a value, the input that ends up with a row of it for each iteration.
         self.tapes: dict[Node, Node] = {}
         self.fills: dict[Node, Node] = {}  # for an addition to a row that is still as it was filled, the fill
@@ -128,9 +127,8 @@ class _Loop:
         made = [arg for arg in part.args if self._pitch(arg) is None]
         bases = [base for base in dict.fromkeys(arg.as_view()[0] for arg in made) if base not in self.tapes]
         cost = sum(estimate(base.type.size) for base in bases)
-        if cost > min(self.room, estimate(part.type.size)) or any(
-            x.op == "view" and self._moves(x) for x in made
-        ):
+        has_moving_view = any(x.op == "view" and self._moves(x) for x in made)
+        if has_moving_view or cost > min(self.room, estimate(part.type.size)):
             return False
         self.room -= cost
         for base in bases:

@@ -13,7 +13,7 @@ from ..rewrite import is_carried
 def trim_loops(graph: Graph) -> Graph:
     if not graph.has_loops:
         return graph
-    live = {*graph.outputs, *graph.updates.values(), *(node for node in graph.nodes if node.is_effect)}
+    live = {*graph.live_out, *(node for node in graph.nodes if node.is_effect)}
     read: dict[Node, set[int]] = defaultdict(set)  # the positions of each loop's results that are used
     trimmed: dict[Node, tuple[Graph, list[int]]] = {}
     for node in filter(live.__contains__, reversed(graph.nodes)):
@@ -56,7 +56,7 @@ def needed_part(body: Graph, needed: set[int]) -> tuple[Graph, list[int]]:
     while True:
         updates = {body.inputs[i]: body.updates[body.inputs[i]] for i in sorted(needed) if _changes(body, i)}
         part = trim_loops.run(Graph(body.inputs, body.nodes, body.outputs, updates).without_dead_nodes())
-        used = ancestors([*part.outputs, *part.updates.values()])
+        used = ancestors(part.live_out)
         found = needed | {i for i, start in enumerate(body.inputs) if start in used}
         if found == needed:
             part.inputs = [body.inputs[i] for i in sorted(needed)]
