@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -76,15 +76,25 @@ def compile_mlir(mlir: str, backend: Backend, shared: Collection[str] = (), unti
     """The kernels named in `shared` will run on the team of threads. `until` is one of IREE's phases."""
     # Source lines only label errors, so moving code around in a file costs no compile.
     key = disk_cache.key(_SOURCE_LINE.sub("", mlir), until, *sorted(shared), *settings(backend))
-    if entry := disk_cache.load(key):
-        return Output(entry[8:], int.from_bytes(entry[:8]))
+    return cached(key, lambda: _compile(mlir, backend, shared, until))
+
+
+def _compile(mlir: str, backend: Backend, shared: Collection[str], until: str) -> Output:
+    """IREE runs twice, and we edit its translated kernels in between."""
     flags = flags_for(backend)
     with _patience():
         mlir = _run(mlir, *flags, *FIRST_RUN).data.decode()
         mlir = probe_frames(round_each_op(mlir, backend.name), backend.architecture)
         mlir = keep_denormals(mlir, backend.architecture, backend.denormals)
         mlir = team.share_kernels(mlir, shared, backend.architecture)
-        output = _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")
+        return _run(mlir, *flags, "--compile-from=executable-targets", f"--compile-to={until}")
+
+
+def cached(key: str, compile: Callable[[], Output]) -> Output:
+    """The output that the disk has under this key, or else a new one, which is saved there."""
+    if entry := disk_cache.load(key):
+        return Output(entry[8:], int.from_bytes(entry[:8]))
+    output = compile()
     disk_cache.save(key, output.stack_bytes.to_bytes(8) + output.data)
     return output
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from . import disk_cache
-from .compiler import FIRST_RUN, Backend, Output, flags_for, run_compiler, run_tool, settings
+from .compiler import FIRST_RUN, Backend, Output, cached, flags_for, run_compiler, run_tool, settings
 from .editing import unexpected
 from .rounding import round_each_op
 
@@ -31,8 +31,10 @@ def compile_object(name: str, executable: str, code: str, backend: Backend) -> O
     IREE adds a symbol that begins with `name`.
     """
     key = disk_cache.key(name, executable, code, *_STATIC, *settings(backend))
-    if entry := disk_cache.load(key):
-        return Output(entry[8:], int.from_bytes(entry[:8]))
+    return cached(key, lambda: _compile_object(name, executable, code, backend))
+
+
+def _compile_object(name: str, executable: str, code: str, backend: Backend) -> Output:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "code.o")
         flags = *flags_for(backend), *_STATIC, f"--iree-llvmcpu-static-library-output-path={path}"
@@ -42,9 +44,7 @@ def compile_object(name: str, executable: str, code: str, backend: Backend) -> O
         mlir = f"{device}\nhal.executable public @{name} {{ {variant} {{ builtin.module {{\n"
         mlir += f"{kernels}\n{code}\n}} }} }}"
         _, stack_bytes = run_compiler(mlir, [*flags, "--compile-from=executable-targets", "--compile-to=hal"])
-        data = path.read_bytes()
-    disk_cache.save(key, stack_bytes.to_bytes(8) + data)
-    return Output(data, stack_bytes)
+        return Output(path.read_bytes(), stack_bytes)
 
 
 def trimmed(data: bytes, symbol: str) -> bytes:
