@@ -14,8 +14,8 @@ from ..runtime import denormals
 from ..runtime.compiler import run_compiler
 from ..runtime.self_test import long_loop
 from . import manifest
-from .bundle import Bundle, ModuleFunction
-from .host import Host, ports
+from .bundle import Bundle, ModuleFunction, ports
+from .host import Host
 from .loader import ExportedModule
 from .pieces import compile_piece
 from .source import with_source

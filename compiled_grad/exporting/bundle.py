@@ -16,7 +16,7 @@ from ..ir.errors import Place, render
 from ..ir.graph import Graph, Node
 from ..ir.primitives.control import failure, is_warning
 from ..ir.sizes import Size
-from ..ir.types import Array
+from ..ir.types import Array, Type
 from ..passes.autodiff.split import Borrowed, split
 from ..passes.emit.callbacks import needs_python
 from ..passes.functionalize import functionalize
@@ -115,6 +115,17 @@ class ModuleFunction:
     def results(self) -> list[str]:
         names = nesting.names(self.returns, "result")
         return [name.removeprefix("result.") for name in names] if self.returns[0] == "dict" else names
+
+
+Ports = Sequence[tuple[str, Type]]
+
+
+def ports(function: ModuleFunction) -> tuple[Ports, Ports]:
+    """The name and type of each argument, and of each value that a caller gets."""
+    graph, results = function.graph, function.results
+    arguments = [(feed, n.type) for feed, n in zip(function.inputs, graph.inputs) if isinstance(feed, str)]
+    outputs = [(name, node.type) for name, node in zip(results, graph.outputs)]
+    return arguments, outputs + [arguments[number] for number in function.written]
 
 
 class Bundle(NamedTuple):

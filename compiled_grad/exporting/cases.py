@@ -16,8 +16,7 @@ from ..ir.sizes import Size, substitute, symbol, symbols
 from ..ir.specialize import specialize
 from ..ir.types import Type
 from ..ops.creation import arange
-from .bundle import ModuleFunction
-from .host import ports
+from .bundle import ModuleFunction, ports
 from .traces import NamedSizes, placeholders
 
 SpecialSizes = Mapping[str, Collection[int]]

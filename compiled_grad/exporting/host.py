@@ -8,7 +8,7 @@ from ..ir.sizes import symbols
 from ..ir.types import Type, bool_, int64, uint8
 from ..passes.emit.mlir import Register, quoted
 from ..runtime import vulkan
-from .bundle import Bundle, ModuleFunction, Saved, Slot
+from .bundle import Bundle, ModuleFunction, Ports, Saved, Slot, ports
 from .hal import BUFFER, LIST, VIEW, HalWriter, reference, tensor_type
 from .manifest import FORMAT, with_detail
 from .pieces import Piece
@@ -20,16 +20,6 @@ _STATUS_BYTES = 16
 _SLOTS_IN_A_FUNCTION = 16  # IREE's register allocation takes more than the square of a function's length
 # IREE moves the stores to globals that it can see: past a failure, and out of an initializer's branches.
 _OPAQUE = "attributes {inlining_policy = #util.inline.never}"
-
-Ports = Sequence[tuple[str, Type]]
-
-
-def ports(function: ModuleFunction) -> tuple[Ports, Ports]:
-    """The name and type of each argument, and of each value that a caller gets."""
-    graph, results = function.graph, function.results
-    arguments = [(feed, n.type) for feed, n in zip(function.inputs, graph.inputs) if isinstance(feed, str)]
-    outputs = [(name, node.type) for name, node in zip(results, graph.outputs)]
-    return arguments, outputs + [arguments[number] for number in function.written]
 
 
 def _saved(value: Saved) -> str:

@@ -12,8 +12,7 @@ from ...files.atomic import PathLike, replacing, write_whole
 from ...ir.errors import ArgumentError, ArgumentTypeError
 from ...runtime.compiler import Backend
 from ..build import require_room
-from ..bundle import Bundle, ModuleFunction
-from ..host import Ports, ports
+from ..bundle import Bundle, ModuleFunction, Ports, ports
 from ..rules import Rules
 from .entries import Entries
 from .memory import Memory

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from ...ir.graph import Graph, Node
 from ...ir.sizes import Size, Symbolic, product, quotients, symbol, symbols, terms
 from ...passes.emit.module import MAX_ELEMENTS
-from ..bundle import Bundle, Limit, ModuleFunction
-from ..host import ports
+from ..bundle import Bundle, Limit, ModuleFunction, ports
 
 
 def size_names(function: ModuleFunction, bundle: Bundle) -> list[str]:
