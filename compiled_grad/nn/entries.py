@@ -30,7 +30,8 @@ class Entries(MutableMapping[Any, Any]):
         self._put(self._module, key, item)
 
     def __delitem__(self, key: Any) -> None:
-        self[key]
+        if key not in self:
+            raise KeyError(key)
         self._remove(self._module, key)
 
     def __iter__(self) -> Iterator[Any]:

@@ -172,10 +172,9 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     if tensor.ndim not in (3, 4, 5) or len(tensor) % groups:
         raise ArgumentError(f"shape {tuple(tensor.shape)} is not that of a convolution with {groups} groups")
     outputs, inputs, *window = tensor.shape
+    centre = (size // 2 for size in window)
     with no_grad():
-        zeros_(tensor)[..., *(size // 2 for size in window)] = creation.eye(outputs // groups, inputs).repeat(
-            groups, 1
-        )
+        zeros_(tensor)[..., *centre] = creation.eye(outputs // groups, inputs).repeat(groups, 1)
     return tensor
 
 

@@ -202,7 +202,10 @@ def _load(key: str, tensor: Tensor, item: Any, assign: Any) -> str:
     if source.shape != tensor.shape:
         return f"{tuple(source.shape)} is given, and {tuple(tensor.shape)} needed"
     with no_grad():
-        replace_data(tensor, source) if assign else tensor.copy_(source)
+        if assign:
+            replace_data(tensor, source)
+        else:
+            tensor.copy_(source)
     return ""
 
 

@@ -30,7 +30,7 @@ _NAMESPACES = torch, torch.Tensor, torch.fft, torch.linalg, torch.special
 _ALIASES = {"_unsafe_view": "view", "_local_scalar_dense": "item", "sym_numel": "numel", "sym_size": "size"}
 _ALIASES |= {"sym_stride": "stride", "sym_storage_offset": "storage_offset"}
 _ALIASES |= {"_conj": "conj", "_conj_physical": "conj_physical", "_neg_view": "neg"}
-_ALIASES |= {"sym_is_contiguous": "is_contiguous", "_unsafe_index_put": "index_put"}
+_ALIASES |= {"sym_is_contiguous": "is_contiguous"}
 
 
 def _op(*names: str) -> Callable[[Function], Function]:

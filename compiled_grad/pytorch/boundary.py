@@ -180,12 +180,9 @@ def _apply(cls: Any, *args: Any, **keywords: Any) -> Any:
 @functools.lru_cache(maxsize=1 << 8)
 def _function_like(theirs: Any) -> type[Function]:
     """Ours, whose methods call theirs."""
-    names = (name for name in ("forward", "setup_context", "backward", "vjp", "jvp"))
-    own = (name for name in names if getattr(theirs, name) is not getattr(torch.autograd.Function, name))
-    methods = {
-        "backward" if name == "vjp" else name: staticmethod(
-            functools.partial(call_torch, getattr(theirs, name))
-        )
-        for name in own
-    }
+    methods = {}
+    for name in ("forward", "setup_context", "backward", "vjp", "jvp"):
+        if (method := getattr(theirs, name)) is not getattr(torch.autograd.Function, name):
+            ours = "backward" if name == "vjp" else name
+            methods[ours] = staticmethod(functools.partial(call_torch, method))
     return type(theirs.__name__, (Function,), methods)

@@ -54,10 +54,8 @@ class TorchCall:
         key = tensor.untyped_storage().data_ptr(), tensor.dtype
         if key not in self._storages or not key[0]:
             self._storages[key] = _storage_over(tensor)
-        storage, layout = (
-            self._storages[key],
-            Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset()),
-        )
+        storage = self._storages[key]
+        layout = Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
         step = Step("argument", (), Type(layout.shape, storage.type.dtype)) if has_history else None
         return tensor_of(State.over(storage, layout, step).paired(is_complex))
 

@@ -125,8 +125,7 @@ def write_back(twin: Any, module: Module, convert: Convert) -> None:
     for name, value in after.items():
         if name in module._quantized and type(value) is QuantizedWeight:
             continue
-        if not is_same(
-            before.get(name, module.training if name == "training" and before else MISSING), value
-        ):
+        default = module.training if name == "training" and before else MISSING
+        if not is_same(before.get(name, default), value):
             vars(module)[name] = value
     vars(twin)[_SOURCE] = module, dict(vars(module))

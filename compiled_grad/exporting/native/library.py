@@ -62,13 +62,9 @@ def signatures(bundle: Bundle) -> list[Signature]:
 
     def signature(function: ModuleFunction) -> Signature:
         arguments, outputs = ports(function)
-        results, forward = (
-            outputs[: len(function.results)],
-            numbers.get(function.forward or function.name, -1),
-        )
-        return Signature(
-            function.name, size_names(function, bundle), arguments, results, function.written, forward
-        )
+        sizes, results = size_names(function, bundle), outputs[: len(function.results)]
+        forward = numbers.get(function.forward or function.name, -1)
+        return Signature(function.name, sizes, arguments, results, function.written, forward)
 
     return list(map(signature, bundle.functions))
 

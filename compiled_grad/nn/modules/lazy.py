@@ -114,9 +114,8 @@ class _LazyNorm(_Lazy, batchnorm._ChannelNorm):
 
     def _fit(self, input: Tensor) -> tuple[int, ...]:
         self._check_input_dim(input)
-        self.num_features = input.shape[
-            1 - self._ranks[-1] if isinstance(self, batchnorm._InstanceNorm) else 1
-        ]
+        axis = 1 - self._ranks[-1] if isinstance(self, batchnorm._InstanceNorm) else 1  # it may have no batch
+        self.num_features = input.shape[axis]
         return (self.num_features,)
 
 

@@ -91,9 +91,10 @@ class ParametrizationList(ModuleList):
 
 
 def _hold(module: Module, name: str, tensor: Tensor) -> None:
-    module.register_parameter(name, tensor) if isinstance(tensor, Parameter) else module.register_buffer(
-        name, tensor
-    )
+    if isinstance(tensor, Parameter):
+        module.register_parameter(name, tensor)
+    else:
+        module.register_buffer(name, tensor)
 
 
 def _require_like(result: Any, tensor: Tensor) -> None:
