@@ -19,13 +19,13 @@ class Batcher(Builder):
         self.new: dict[Node, Node] = {}
 
     def aligned(self, node: Node, rank: int) -> Node:
-        """Ready to broadcast against a batch of examples that have `rank` axes."""
+        """The new node, reshaped to broadcast against a batch of examples that have `rank` axes."""
         shape = node.type.shape
         examples = self.size if node in self.batched else 1
         return self.reshape(self.new[node], (examples, *(1,) * (rank - len(shape)), *shape))
 
     def spread(self, node: Node) -> Node:
-        """With the batch axis, whether or not the examples differ."""
+        """The new node with the batch axis in front, whether or not the examples differ."""
         return self.expand(self.new[node], (self.size, *node.type.shape))
 
 

@@ -22,7 +22,7 @@ class Builder:
         return self.graph.add(op, args, attrs, self.location)
 
     def result(self, node: Node, position: int) -> Node:
-        """One of several. A graph takes each only once."""
+        """One result of a node that has several. A graph takes each only once, so the node is reused."""
         if (node, position) not in self._results:
             self._results[node, position] = self.add("result", node, position=position)
         return self._results[node, position]

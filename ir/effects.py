@@ -72,5 +72,5 @@ def sweep(layout: Layout, index: Size) -> Layout | None:
 
 
 def rows(times: Size) -> Size:
-    """Room for something of each iteration. A symbolic size may not be 0, though a loop's count may."""
+    """How many rows a tensor needs to have one for each iteration. A count may be 0, and a size may not."""
     return times if at_most(1, times) else times + 1

@@ -103,7 +103,7 @@ class Node:
 
     @property
     def monoid(self) -> Monoid:
-        """Of a reduction."""
+        """How this node, which must be a reduction, combines its elements."""
         assert self.primitive.monoid
         return self.primitive.monoid
 
@@ -169,7 +169,7 @@ class Graph:
 
     @property
     def has_loops(self) -> bool:
-        """Of a functional graph."""
+        """Whether it has an `iterate`, which is what a loop is in a functional graph."""
         return any(node.op == "iterate" for node in self.nodes)
 
     @property
@@ -178,7 +178,7 @@ class Graph:
         return [*self.outputs, *self.updates.values()]
 
     def all_nodes(self) -> Iterator[Node]:
-        """Those of its bodies too, each body right after the node that holds it."""
+        """Its nodes and those of its bodies, each body right after the node that holds it."""
         for node in self.nodes:
             yield node
             if "body" in node.attrs:
@@ -193,7 +193,7 @@ class Graph:
         return found
 
     def with_results(self, nodes: set[Node]) -> set[Node]:
-        """Whoever computes a node with several results gets them all."""
+        """The nodes, and every `result` of those among them that have several."""
         return nodes | {node for node in self.nodes if node.op == "result" and node.args[0] in nodes}
 
     def outline(self, describe: Callable[[dict[str, Any]], Any]) -> tuple[Any, ...]:
@@ -219,7 +219,7 @@ class Graph:
 
 
 def attribute_key(attrs: dict[str, Any]) -> Hashable:
-    """Equal only for attributes that mean the same."""
+    """A hashable key, which is equal only for attributes that mean the same."""
     return *attrs, *map(_hashable, attrs.values())
 
 

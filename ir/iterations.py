@@ -44,7 +44,7 @@ def caller() -> int:
 
 
 def iterations() -> list[Iteration]:
-    """Innermost first. A `for` statement counts if its first variable is an integer."""
+    """The iterations under way, innermost first. A `for` counts if its first variable is an integer."""
     found = []
     for frame in _frames():
         if context.trace and id(frame) == context.trace.caller:
@@ -59,7 +59,7 @@ def iterations() -> list[Iteration]:
 
 @lru_cache(maxsize=1 << 10)
 def _for_loops(code: CodeType) -> list[tuple[str, range]]:
-    """The first variable of each in the user's code, and the offsets of its body."""
+    """For each `for` statement in the user's code, its first variable and the offsets of its body."""
     if code.co_filename.startswith(_STANDARD_LIBRARY) or "-packages" in code.co_filename:
         return []
     loops, span = [], None
@@ -77,7 +77,7 @@ def described(message: str, loops: Sequence[Iteration]) -> str:
 
 
 def warn(message: str, location: Location, loops: Sequence[Iteration]) -> None:
-    """Once for each run of a loop of ours, as if that were compiled."""
+    """Inside `scan` or its kin, a warning is given once for each run of the loop, as it is when compiled."""
     for reported in [loop.reported for loop in loops if loop.reported is not None][-1:]:
         if (message, location) in reported:
             return

@@ -26,7 +26,7 @@ def common_device(devices: Iterable[str]) -> str:
 
 
 def result_device(op: str, devices: Iterable[str]) -> str:
-    """For an op with an operand that is not on the host."""
+    """The device of the result of an op that has an operand elsewhere than on the host."""
     device = common_device(devices)
     if context.graph is None and op != "copy":  # a copy is how tensors change devices
         warn_of_host_copies(device)

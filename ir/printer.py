@@ -69,7 +69,7 @@ def _values(node: Node, results: dict[int, Node]) -> list[Node | None]:
 
 
 def _renamed(loop: dict[str, Any], name: str) -> dict[str, Any]:
-    """So that the text of a graph does not depend on how many loops were made before it."""
+    """A loop's attributes with its index renamed, so that the text does not depend on earlier loops."""
     renaming = dict.fromkeys(symbols([loop["index"]]), loop_index(loop["times"], name))
     return {key: specialize(value, renaming) for key, value in loop.items()}
 
@@ -107,7 +107,7 @@ def _literal(value: Any) -> str:
 
 
 def _elements(array: Array) -> list[Scalar]:
-    """In row-major order, and each with few digits where that reads back the same: 0.1, not 0.10000000149."""
+    """A row-major list, with few digits where that reads back the same: 0.1, not 0.10000000149."""
     flat = array.ravel()
     if dtype_of(array.dtype).is_floating_point and array.itemsize < 8:
         with np.errstate(all="ignore"):

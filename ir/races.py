@@ -51,7 +51,10 @@ def _is_pointwise(node: Node, position: int) -> bool:
 
 
 def _meet(write: _Access, other: _Access) -> bool:
-    """A row's result is stored after the whole row has been visited, so each of its points may read it."""
+    """Whether different iterations may make the two accesses to one element.
+
+    A row's result is stored after the whole row has been visited, so each of its points may read it.
+    """
     is_same = write.region in (other.region, other.region.unexpand().canonical())
     is_own = is_same and write.is_pointwise and other.is_pointwise
     return not is_own and may_overlap(write.region, other.region)

@@ -164,7 +164,7 @@ def _from_terms(parts: Iterable[tuple[Monomial, int]], kind: type[Symbolic] = Sy
 
 
 def _factors(sizes: Iterable[Size]) -> set[str]:
-    """Those inside quotients too."""
+    """The symbols and quotients that the sizes are made of, also those inside quotients."""
     names = {name for size in sizes for monomial, _ in terms(size) for name in monomial}
     return names.union(*(_factors([x.dividend, x.divisor]) for x in names if isinstance(x, Quotient)))
 
@@ -200,7 +200,7 @@ def _limits(name: str) -> tuple[int, int | None]:
 
 
 def nearest(name: str, value: int) -> int:
-    """Of the values that the symbol is known to take."""
+    """The value closest to this one that the symbol is known to be able to take."""
     if isinstance(name, Quotient):
         return estimate(name.dividend) // max(estimate(name.divisor), 1)
     if isinstance(name, Bounded) and name.facts:
@@ -217,12 +217,16 @@ def estimate(size: Size) -> int:
 
 
 def is_always_one(size: Size) -> bool:
-    """For a choice between ways to one result. An op's `size == 1` would tie its trace to the answer."""
+    """Use this to choose between equivalent ways: in an op, `size == 1` would tie the trace to the answer."""
     return isinstance(size, int) and size == 1
 
 
 def at_most(small: Size, large: Size) -> bool:
-    """Whether `small <= large` is certain. A symbol counts as 1 or more: at 0 there are no elements."""
+    """Whether `small <= large` is certain. A symbol counts as 1 or more: at 0 there are no elements.
+
+    The gap between them must not be negative. A loop's index is tried at the ends of its range. Then known
+    facts are subtracted from the gap, and what is left is split into cases until each one is evident.
+    """
     gap = large - small
     if isinstance(gap, int):
         return gap >= 0
@@ -335,7 +339,7 @@ def between(least: int, most: int | None) -> list[Size]:
 
 
 def floor_divide(size: Size, divisor: Size) -> Size:
-    """For a divisor of 1 or more. If that has symbols, the size must not be negative either."""
+    """`size // divisor`, for a divisor of 1 or more. If that has symbols, the size must not be negative."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor
     whole, rest = divide(size, divisor)
@@ -385,5 +389,5 @@ def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
 
 
 def _moves(monomial: Monomial) -> bool:
-    """A loop that counts down takes from the remainder, and borrows nothing from the quotient."""
+    """Whether it has a loop's index. One that counts down takes from the remainder, not from the quotient."""
     return any(isinstance(name, LoopIndex) for name in monomial)

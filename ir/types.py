@@ -86,7 +86,7 @@ def pairs_of(numbers: Array) -> Array:
 
 
 def complex_of(pairs: Array) -> Array:
-    """The other way. It copies only if the parts of a number are not neighbours."""
+    """The inverse of `pairs_of`. It copies only if the parts of a number are not neighbours."""
     pairs = pairs if pairs.strides[-1] == pairs.itemsize else pairs.copy()
     return pairs.view(dtype_of(pairs.dtype).to_complex().numpy)[..., 0]
 
@@ -127,7 +127,7 @@ class Type(NamedTuple):
 
     @property
     def paired(self) -> Type:
-        """The other way: that of the complex tensor whose pairs are of this type."""
+        """The inverse of `stored`: the type of the complex tensor whose pairs are of this type."""
         return Type(self.shape[:-1], self.dtype.to_complex())
 
     @property

@@ -20,7 +20,7 @@ SAVED = 4  # operands of the backward call that come before the forward's
 
 
 class Operands(NamedTuple, Generic[T]):
-    """A call has those that are not None, in this order."""
+    """The operands of `attention`. A call has those that are not None, in this order."""
 
     q: T
     k: T

@@ -39,7 +39,7 @@ class Pass:
         return self.run(graph, *args)
 
     def on(self, target: Target) -> Self:
-        """For a pass that takes a target."""
+        """This pass with its `target` argument given."""
         return replace(self, run=partial(self.run, target=target))
 
 

@@ -30,7 +30,7 @@ def uses_doubles(node: Node) -> bool:
 
 
 def doubles_border(graph: Graph) -> set[Node]:
-    """The other values that float64 ones are made from or into. Once stored, they part the two."""
+    """The values of other dtypes next to float64 ones. Storing them keeps float64 in kernels of its own."""
     users = (node for node in graph.nodes if node.kind != "region" and uses_doubles(node))
     return {x for node in users for x in (node, *node.args) if x.type.dtype is not float64 and x.args}
 

@@ -129,7 +129,7 @@ def _along_rows(x: Value, index: Value) -> Value:
 
 
 def _scatter(x: Value, *indices: Value) -> Value:
-    """By a permutation, so that all threads can write at once."""
+    """Move the elements to these indices. They are a permutation, so all threads can write at once."""
     return apply(
         "update", apply("empty", type=x.type), x, *indices, layout=contiguous(x.shape), distinct=True
     )

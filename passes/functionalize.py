@@ -60,12 +60,12 @@ class Functionalizer:
         self._done = len(self.source.nodes)
 
     def current(self, node: Node) -> Node:
-        """What `node` shows at the source's present end."""
+        """The value of `node` after all the nodes that the source has by now."""
         self.catch_up()
         return self.read(node)
 
     def read(self, node: Node) -> Node:
-        """What `node` shows now."""
+        """The value of `node` after the nodes that have been converted so far."""
         storage, views = node.view_chain()
         value = self._current[storage]
         for view in views:

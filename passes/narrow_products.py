@@ -39,7 +39,7 @@ def narrow_products(graph: Graph) -> Graph:
 
 
 def _box(shape: Shape, views: list[Layout | None]) -> Box | None:
-    """The least that holds all the views, if that is not everything."""
+    """The smallest box that holds all the views, if that is not the whole product."""
     is_static = all(view and all(isinstance(n, int) for n in (*shape, *view.bounds)) for view in views)
     indices = [coordinates(view, shape) for view in views if view and is_static]
     if not indices or not all(indices):
@@ -58,7 +58,7 @@ def _cut(operand: Shape, product: Node, box: Box) -> Layout:
 
 
 def _within(view: Layout, product: Node, box: Box) -> Layout:
-    """A view of the whole product, as one of its box."""
+    """Turn a view of the whole product into the same view of its box."""
     pitches = contiguous(tuple(map(len, box))).strides
     axes = list(zip(coordinates(view, product.type.shape) or (), box, pitches))
     strides = (sum(index.strides[a] * pitch for index, _, pitch in axes) for a in range(len(view.shape)))

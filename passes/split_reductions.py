@@ -51,12 +51,12 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
 
 
 def _whole_parts(node: Node, cut: int, target: Target) -> list[int]:
-    """On a CPU a part is one run of memory, so each place on the axes before the cut starts one too."""
+    """The reduced axes before the cut. On a CPU a part is one run of memory, so they make parts too."""
     return [a for a in node.attrs["axes"] if a < cut and not target.is_gpu]
 
 
 def stretch(builder: Builder, node: Node, axis: int, start: Size, shape: Shape) -> Node:
-    """Part of an axis, as axes of that shape. One that is broadcast stays so."""
+    """A view of an axis from `start` on, split into axes of that shape. A broadcast axis stays so."""
     if node.type.shape[axis] == 1:
         start, shape = 0, (1,) * len(shape)
     whole = contiguous(node.type.shape)

@@ -45,7 +45,7 @@ def require_names(names: Sequence[str]) -> None:
 
 
 def require_room(path: PathLike, bundle: Bundle, weights: PathLike | None) -> None:
-    """For the state, in the module or beside it."""
+    """Refuse state that fits neither in the module nor in a file of weights beside it."""
     if weights is not None and (Path(weights).suffix != ".safetensors" or Path(weights) == Path(path)):
         raise ArgumentError(f"the weights need a .safetensors file of their own, not {os.fspath(weights)}")
     embedded = (x for x in bundle.slots if (weights is None or not x.role) and not x.is_empty_cache)

@@ -36,7 +36,7 @@ class Slot:
 
     @cached_property
     def is_empty_cache(self) -> bool:
-        """Then no file holds it, and the module starts it as zeros. Statistics have just one axis."""
+        """Whether it is a buffer of zeros, which no file need hold. Statistics, with one axis, are saved."""
         is_blank = self.value.ndim > 1 and not self.value.reshape(-1).view(np.uint8).any()
         return self.role == "buffer" and is_blank
 
@@ -104,7 +104,7 @@ class ModuleFunction:
         return [self, *self.cases]
 
     def advice(self) -> str:
-        """For a backward that cannot run."""
+        """The help of the error that a backward gives when it cannot run."""
         return f"call `{self.forward}`, then `{self.name}`"
 
     @property

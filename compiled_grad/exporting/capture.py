@@ -104,7 +104,7 @@ def _traces(
     special: SpecialSizes,
     labels: Labels,
 ) -> Iterator[_Traced]:
-    """For any sizes, and then for each case."""
+    """The function's trace for any sizes, and then one for each case of special sizes."""
 
     def traced(examples: dict[str, Any], named: NamedSizes | None, fixed: Sizes) -> _Traced:
         joint = trace_joint(name, function, examples, labels, named) if has_backward else None

@@ -22,7 +22,7 @@ def tensor_type(type: Type) -> str:
 
 
 def reference(name: str) -> str:
-    """To a function or a global, whatever the letters of its name."""
+    """The symbol of a function or a global, whatever the letters of its name."""
     return f"@{quoted(name)}"
 
 
@@ -71,7 +71,7 @@ class HalWriter(Writer):
         return self.pure(f"hal.devices.get {self.index(0)} : !hal.device")
 
     def allocate(self, nbytes: Size, mapped: bool = False) -> str:
-        """With some bytes to spare, so that no buffer is empty."""
+        """A new buffer with some bytes to spare, so that none is empty."""
         memory, usage = ("HostLocal|DeviceVisible", "|Mapping") if mapped else ("DeviceLocal", "")
         type = self.pure(f'hal.memory_type<"{memory}"> : i32')
         usage = self.pure(f'hal.buffer_usage<"Transfer|DispatchStorage{usage}"> : i32')
@@ -118,7 +118,7 @@ class HalWriter(Writer):
             self._transfer("hal.device.queue.read", f"{source} {self._target(target, 0, len(data))}")
 
     def read_parameter(self, key: str, target: str, nbytes: int) -> None:
-        """From the file that the runtime was given for the scope `model`."""
+        """Fill a buffer from the file that the runtime was given for the scope `model`."""
         if nbytes:
             scope, name = (
                 self.pure(f"util.buffer.constant : !util.buffer = {quoted(x)}") for x in ("model", key)

@@ -62,7 +62,7 @@ class Host:
 
     @property
     def failures(self) -> list[tuple[str, str]]:
-        """Numbered from 1."""
+        """The kind and the text of each failure, numbered from 1."""
         return self._rules.failures
 
     @property
@@ -94,7 +94,7 @@ class Host:
             writer.finish(found, "i64")
 
     def _set_buffer_range(self) -> None:
-        """No query tells it, so the loader does. Until then it is 0, and nothing is checked."""
+        """No query gives Vulkan's largest buffer, so the loader sets it. Until then nothing is checked."""
         with self._writer.function("util.func public @_set_buffer_range(%bytes: i64)"):
             self._writer.store("@_buffer_range", "%bytes", "i64")
             self._writer.finish()
@@ -295,7 +295,7 @@ class Host:
         return chosen
 
     def _follow_rules(self, function: ModuleFunction, arguments: Sequence[str]) -> list[str]:
-        """Returns what the caller gets."""
+        """Write the function's steps, as its `CallRules` list them, and return what the caller gets."""
         writer, rules = self._writer, self._rules.of[function]
         if function.forward:
             verdict = writer.load(_guard(function.forward), "i32")

@@ -25,7 +25,7 @@ class Output(NamedTuple):
     name: str | None
 
     def checked(self) -> "Output":
-        """Refuses those that do not go together."""
+        """Refuse options that do not go together."""
         if self.emit not in get_args(Emit):
             raise ArgumentError(f"`emit` cannot be {self.emit!r}", help='use "vmfb", "c" or "wasm"')
         if self.emit != "c" and self.system is not None:

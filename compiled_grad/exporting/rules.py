@@ -24,7 +24,7 @@ class CallRules(NamedTuple):
 
 
 class Rules:
-    """Those of a whole bundle."""
+    """The `CallRules` of each function of a bundle, and the failures that they number."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._failures: dict[tuple[str, str], int] = {}

@@ -38,7 +38,7 @@ class Variant(NamedTuple):
 
 
 def variants(targets: Sequence[str], cpu: str, keeps_denormals: bool) -> list[Variant]:
-    """Best first."""
+    """The variants of code that a module needs for these targets, best first."""
     if not targets:
         raise ArgumentError("a module needs at least one target", help='use "cpu", "vulkan" or "cuda"')
     found: list[Variant] = []
@@ -74,6 +74,6 @@ def _cpu(name: str, keeps_denormals: bool) -> Variant:
 
 
 def _limited(cpu: Cpu, required: Sequence[str]) -> Cpu:
-    """To the features that any CPU with the `required` ones has."""
+    """The CPU, limited to the features that any CPU with the `required` ones has."""
     sure = " ".join([_BASELINE, *required, *(_COMPANIONS.get(feature, "") for feature in required)]).split()
     return cpu._replace(features={name: cpu.has(name) and name in sure for name in cpu.features})

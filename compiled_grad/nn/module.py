@@ -46,7 +46,7 @@ class Module(Saveable):
         return found if hasattr(type(found), "_attribute") else None
 
     def _quantized_weights(self) -> dict[str, Tensor]:
-        """As they are now. One that has been assigned since is an ordinary attribute."""
+        """The matrices that `quantize` has replaced. One that was assigned since is an ordinary attribute."""
         own, weights = vars(self), {}
         for name in (name for name in self._quantized if name not in own):
             codes, scales = read(own[f"{name}_codes"]), read(own[f"{name}_scales"]).with_step(None)

@@ -32,11 +32,11 @@ class Saveable(Hooked):
     _modules: Any
 
     def _saved_tensors(self) -> dict[str, Tensor]:
-        """Its own, by name."""
+        """The tensors that it saves, by name, without those of its submodules."""
         raise NotImplementedError
 
     def _sparse_buffers(self) -> dict[str, SparseTensor]:
-        """Its own, which loading replaces, since the pattern may differ."""
+        """Its own sparse buffers. Loading replaces them, since the pattern may differ."""
         raise NotImplementedError
 
     def get_extra_state(self) -> Any:
@@ -178,7 +178,7 @@ def _all_tensors(module: Saveable) -> list[Tensor]:
 
 
 def _apart(state_dict: Mapping[str, Any], own: list[Tensor]) -> dict[str, Any]:
-    """With copies of what may share memory with the tensors that are about to be written."""
+    """The dict, with copies of whatever may share memory with the tensors that are about to be written."""
     storages = {any_state(tensor).variable.storage for tensor in own}
     is_exposed = any(storage.shared for storage in storages)
 

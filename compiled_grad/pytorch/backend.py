@@ -104,7 +104,7 @@ class _Backend:
 
 @contextlib.contextmanager
 def _seeded_by_torch() -> Iterator[None]:
-    """So that `torch.manual_seed` counts. PyTorch's generator moves on only if the graph has drawn."""
+    """Seed our generator from PyTorch's, which moves on only if the graph has drawn."""
     state = array_of(default_state())
     before, state[:] = state.copy(), (zlib.crc32(torch.get_rng_state().numpy()), 0)
     try:

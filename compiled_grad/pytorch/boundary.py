@@ -84,7 +84,7 @@ def _advance(method: Callable[[Any], Any], given: Any) -> tuple[bool, Any]:
 
 
 def call_ours(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """From within `call_torch`."""
+    """The way back, from within `call_torch`: wrappers and twins are ours again until it returns."""
     assert _running.call
     interpreter, conversion = call = _running.call
     with interpreter.modes(), _without_function_modes(), _disable_current_modes():
@@ -179,7 +179,7 @@ def _apply(cls: Any, *args: Any, **keywords: Any) -> Any:
 
 @functools.lru_cache(maxsize=1 << 8)
 def _function_like(theirs: Any) -> type[Function]:
-    """Ours, whose methods call theirs."""
+    """A `Function` of ours, whose methods call those of PyTorch's."""
     methods = {}
     for name in ("forward", "setup_context", "backward", "vjp", "jvp"):
         if (method := getattr(theirs, name)) is not getattr(torch.autograd.Function, name):

@@ -82,7 +82,7 @@ class Conversion:
         return new
 
     def _recall(self, old: Any, new: Any) -> Any:
-        """So that a compiled function sees no change."""
+        """The object that `old` was copied from on entering, so that a compiled function sees no change."""
         return self._originals.get(id(old), (old, new))[1]
 
 
@@ -135,7 +135,7 @@ class _Pass:
 
 @functools.lru_cache(maxsize=1 << 10)
 def _fields(kind: Any) -> list[Any] | None:
-    """Those to look into, if objects of this class are changed in place."""
+    """The fields to convert, or None unless objects of this class are changed in place."""
     about = Kind(kind)
     is_ours = about.origin is Origin.LIBRARY and kind is not FunctionCtx
     special = Module | torch.nn.Module | torch.optim.Optimizer | FunctionType | type

@@ -86,7 +86,7 @@ def _end(tensor: Any) -> int:
 
 
 def _copies(tensors: list[Any]) -> Iterator[tuple[int, Tensor]]:
-    """By the id of each. Those that share memory go on sharing it."""
+    """Our copy of each tensor, with the original's id. Those that share memory go on sharing it."""
     if any(x.is_meta or torch.nn.parameter.is_lazy(x) for x in tensors):
         raise ProgramError("the module has a tensor without values", help="load its weights, or run it once")
     groups: list[list[Any]] = []
@@ -108,7 +108,7 @@ def _copies(tensors: list[Any]) -> Iterator[tuple[int, Tensor]]:
 
 
 def _like(tensor: Any, values: Tensor) -> Tensor:
-    """With the class, gradient, hooks and attributes of PyTorch's tensor."""
+    """The values, with the class, gradient, hooks and attributes of PyTorch's tensor."""
     result = values.detach()
     if isinstance(tensor, torch.nn.Parameter):
         result = Parameter(result, tensor.requires_grad)
@@ -175,7 +175,7 @@ def _shapes(module: Any) -> dict[str, tuple[int, ...]]:
 
 
 def _written_tensors(targets: dict[Module, Any]) -> dict[int, Any]:
-    """By the id of ours. PyTorch's tensor of the same name is kept, so that an optimizer still finds it."""
+    """PyTorch's tensors, by the ids of ours. An existing one is kept, so that an optimizer still finds it."""
     written, taken = dict[int, Any](), set[int]()
     for module, target in targets.items():
         for name, ours in _own_tensors(module).items():

@@ -96,7 +96,7 @@ class TorchModule(Module):
 
 
 def _forward(twin: Any, /, *args: Any, **keywords: Any) -> Any:
-    """With PyTorch's hooks. Ours have run."""
+    """Call the twin with PyTorch's hooks. Ours have run already."""
     vars(twin).pop("_compiled_call_impl", None)
     return twin(*args, **keywords)
 

@@ -52,7 +52,7 @@ def is_theirs(item: Any) -> bool:
 
 
 def attributes_of(module: Module, convert: Convert) -> dict[str, Any]:
-    """As PyTorch's class keeps them."""
+    """The module's attributes, converted, and arranged as PyTorch's class keeps them."""
     attributes: dict[str, Any] = BLANK | {name: make() for name, make in _EMPTY.items()}
     attributes["training"] = module.training
     for name, value in vars(module).items():
@@ -91,7 +91,7 @@ def _call(module: Module, /, *args: Any, **keywords: Any) -> Any:
 
 
 def module_of(twin: Any) -> Module:
-    """A new one for a module that is not a twin yet."""
+    """Our module for a twin. A module of PyTorch's that is no twin yet gets a new one."""
     from .module import TorchContainer, TorchModule
 
     if _SOURCE not in vars(twin):
@@ -102,7 +102,7 @@ def module_of(twin: Any) -> Module:
 
 
 def write_back(twin: Any, module: Module, convert: Convert) -> None:
-    """Only what the twin's code has changed, so that a twin which outlives its call does no harm."""
+    """Copy back only what the twin's code has changed, so that a twin which outlives its call is harmless."""
     from .copying import imported
 
     before, found = vars(twin)[_SOURCE][1], {}

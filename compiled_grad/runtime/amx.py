@@ -19,9 +19,9 @@ def has_use_for_amx(graph: Graph) -> bool:
 
 
 def ask_for_amx() -> bool:
-    """Without leave, the first tile ends the process. It holds for all threads, and after a fork.
+    """Ask Linux for permission, without which the first use of a tile ends the process.
 
-    Linux refuses it if any thread's stack for signals has no room for the tiles.
+    It holds for all threads, and after a fork. It is refused if any thread's stack for signals is too small.
     """
     if sys.platform != "linux" or not find_cpu("host").has("amx-tile", "amx-bf16", "avx512bw"):
         return False
@@ -30,6 +30,6 @@ def ask_for_amx() -> bool:
 
 
 def with_amx(config: Backend) -> Backend:
-    """Not for an export: its kernels take more stack than IREE's threads have, and nobody asks for leave."""
+    """Not for an export: the kernels need more stack than IREE's threads have, and Linux's permission."""
     flags = *config.flags, f"--iree-llvmcpu-stack-allocation-limit={1 << 20}"
     return config._replace(machine=config.machine._replace(tensor_cores=(bfloat16,)), flags=flags)

@@ -28,7 +28,7 @@ class CallLock:
         context.invoke(*arguments)
 
     def stall_at_exit(self) -> None:
-        """Before anything that lets go of the GIL in IREE. The caller holds `lock`."""
+        """Call this, holding `lock`, before anything in IREE that releases the GIL."""
         if _is_exiting and threading.current_thread().daemon:
             threading.Condition(self.lock).wait(_SHUTDOWN)
 

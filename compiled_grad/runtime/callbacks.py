@@ -23,7 +23,7 @@ class Raised(Error):
 
 
 class Callbacks:
-    """Those of one executable. After one has raised, the rest of the call's give zeros."""
+    """The callbacks of one executable. After one has raised, the rest give zeros until the call ends."""
 
     def __init__(self, sites: Sequence[Site]) -> None:
         self._sites = sites

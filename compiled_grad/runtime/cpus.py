@@ -44,7 +44,7 @@ class Cpu(NamedTuple):
 
 
 def find_cpu(name: str, architecture: str = "") -> Cpu:
-    """By a name of LLVM's, or "host"."""
+    """Look a CPU up by LLVM's name for it, or by "host"."""
     flags = _flags(name, architecture)
     fingerprint = _fingerprint() if name == "host" else name
     # An emulator shows its program the fingerprint of the real CPU.

@@ -32,7 +32,7 @@ def choose_gpu() -> int:
 
 
 def capability() -> tuple[int, int]:
-    """Of the chosen GPU."""
+    """The compute capability of the chosen GPU."""
     major, minor = ctypes.c_int(), ctypes.c_int()
     for part, attribute in zip((major, minor), _CAPABILITY):
         _call("cuDeviceGetAttribute", ctypes.byref(part), attribute, _gpu)

@@ -76,14 +76,14 @@ def may_flush(target: str, keeps_on_cpu: bool) -> bool:
 
 
 def link(code: bytes, architecture: str, mode: Mode) -> bytes:
-    """For code that has kernels."""
+    """Point compiled code, which must have kernels, at this process's setting."""
     if mode != "as set" or architecture not in _CONTROLS:
         return code
     return fill(code, _PLACEHOLDER.encode(), ctypes.addressof(kept))
 
 
 def denormal_constants(graph: Graph) -> dict[Location, str]:
-    """One for each line that has any."""
+    """For each line that has denormal constants, a description of the first."""
     found: dict[Location, str] = {}
     for node in graph.all_nodes():
         if node.op in ("full", "constant") and (value := _denormal(node)):
@@ -92,7 +92,7 @@ def denormal_constants(graph: Graph) -> dict[Location, str]:
 
 
 def _denormal(node: Node) -> float:
-    """The first, or 0."""
+    """The node's first denormal element, or 0."""
     value, dtype = node.attrs["value"], node.type.dtype
     if dtype not in _LEAST_NORMAL or not isinstance(value, float | np.ndarray):
         return 0

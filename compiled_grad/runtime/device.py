@@ -136,12 +136,12 @@ class Memory:
             raise _out_of_memory(count) from None
 
     def buffer_over(self, memory: Array) -> Any:
-        """For bytes of the host that start a cache line."""
+        """A buffer that shares these bytes of the host, which must start a cache line."""
         # DLPack hands the array over. With `import_host_allocation`, only Python would keep it alive.
         return self.device.from_dlpack_capsule(memory.__dlpack__()).get_buffer()
 
     def allocate(self, type: Type) -> Storage:
-        """Uninitialized."""
+        """A storage whose contents are undefined."""
         buffer = self.allocate_bytes(_padded_bytes(type))
         storage = Storage(np.ndarray(type.shape, type.dtype.numpy, buffer.map()), type)
         storage.buffer = self, buffer
@@ -153,7 +153,7 @@ class Memory:
         return storage
 
     def can_hold(self, storage: Storage) -> bool:
-        """If not, as when NumPy must go on seeing it where it is, each call works on a copy."""
+        """Whether the storage may move here. If NumPy must go on seeing it, each call works on a copy."""
         return not storage.shared or (storage.buffer is not None and storage.buffer[0] is self)
 
     def copy_part(self, source: Storage, start: int, target: Storage) -> bool:
@@ -262,5 +262,5 @@ def memory(target: str) -> Memory:
 
 
 def gpu_memories() -> list[GpuMemory]:
-    """Those that this process has used."""
+    """The memories of the GPUs that this process has used."""
     return [x for x in _memories.values() if isinstance(x, GpuMemory)]

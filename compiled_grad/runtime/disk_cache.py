@@ -22,7 +22,7 @@ def key(*parts: str) -> str:
 
 
 def digest_of_sources(*packages: str) -> str:
-    """Of some of our packages. Take it on import, since the files may change under a running process."""
+    """A hash of some of our packages. Take it on import, since files may change under a running process."""
     folders = (import_module(f"..{name}", __package__).__path__[0] for name in packages)
     paths = (path for folder in folders for path in Path(folder).rglob("*.*"))
     files = sorted(path for path in paths if path.suffix in (".py", ".mlir"))

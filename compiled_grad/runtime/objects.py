@@ -26,7 +26,7 @@ def lower_functions(declarations: str, functions: str) -> str:
 
 
 def compile_object(name: str, executable: str, code: str, backend: Backend) -> Output:
-    """Of a `stream.executable` and more `code` in the LLVM dialect. A linker sees only its aliases.
+    """Compile a `stream.executable` with more `code` in the LLVM dialect. A linker sees only its aliases.
 
     IREE adds a symbol that begins with `name`.
     """

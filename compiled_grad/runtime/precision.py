@@ -19,15 +19,15 @@ def put(switch: str, precision: str) -> None:
 
 
 def allows_tf32() -> bool:
-    """Both must agree, since a convolution is a product like any other."""
+    """Only if both switches allow it, since a convolution is a product like any other."""
     return "highest" not in _switches.values()
 
 
 def allows_bfloat16() -> bool:
-    """On a CPU. There PyTorch's "high" asks for TF32 too, which AMX lacks."""
+    """Whether a CPU may round to it. PyTorch's "high" would mean TF32, which AMX lacks."""
     return _switches["matmul"] == "medium"
 
 
 def roundings() -> tuple[bool, bool]:
-    """All that a trace depends on."""
+    """All that a trace depends on, of these switches."""
     return allows_tf32(), allows_bfloat16()

@@ -73,7 +73,7 @@ class Queue:
         atexit.register(self._finish)
 
     def upload(self, storage: Storage) -> None:
-        """Into its buffer. The array may change as soon as this returns."""
+        """Copy the storage's array into its buffer. The array may change as soon as this returns."""
         with self._entered(), self._staged(nbytes := int(storage.type.nbytes)) as staging:
             array = storage.data
             np.ndarray(array.shape, array.dtype, staging.map())[...] = array
@@ -97,7 +97,7 @@ class Queue:
             self._follow(done)
 
     def note_call(self) -> None:
-        """After each. It waits only if the host is too far ahead."""
+        """Record that a module was called. This waits only if the host is too far ahead."""
         with self._entered():
             while len(self._running) == _MOST_CALLS and not self._running[0].wait(timeout=0):
                 time.sleep(_POLL)

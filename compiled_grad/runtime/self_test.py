@@ -38,12 +38,12 @@ def long_loop() -> Graph:
 
 
 def narrow_products() -> Graph:
-    """For AMX, whose kernels were written under an emulator."""
+    """Products of bfloat16 that test the kernels for AMX, which have run only under an emulator."""
     return parse(_NARROW_PRODUCTS, "<self-test>")
 
 
 def multiplies_exactly(compiled: Callable[[Array], list[Array]]) -> bool:
-    """Takes `narrow_products`. No sum of such small whole numbers is rounded."""
+    """Whether the compiled `narrow_products` is right. No sum of such small whole numbers is rounded."""
     x = np.arange(70 * 1101).reshape(70, 1101) ** 2 % 199 - 99
     found, expected = compiled(x.astype(bfloat16.numpy)), (x @ x.T, x[:, :90].T @ x[:, :90])
     return all(np.array_equal(a.squeeze(), b) for a, b in zip(found, expected))

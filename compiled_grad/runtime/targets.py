@@ -44,7 +44,7 @@ def backend(name: str) -> Backend:
 
 
 def is_for_export(name: str) -> bool:
-    """Whether it is one of those whose code has been compiled, and never run."""
+    """Whether only `export` has this target. The code for these has been compiled, and never run."""
     return isinstance(name, str) and bool(re.fullmatch(r"metal|hip(:gfx[0-9a-f]{3,4})?", name))
 
 
@@ -81,7 +81,7 @@ def with_precision(config: Backend, graph: Graph) -> Backend:
 
 
 def without_64_bits(config: Backend, graph: Graph) -> Backend:
-    """For a device that may lack them. A graph with float64 tensors needs them all the same."""
+    """The backend for a device that may lack 64-bit types. A graph with float64 tensors keeps them."""
     if config.name == "metal" and has_double_tensors(graph):
         raise UnsupportedError("this program has float64 tensors, which Metal lacks", help="use float32")
     return config._replace(machine=config.machine._replace(has_64_bits=has_double_tensors(graph)))

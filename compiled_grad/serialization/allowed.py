@@ -19,7 +19,7 @@ def add_safe_globals(safe_globals: Iterable[Any]) -> None:
 
 
 def get_safe_globals() -> list[Any]:
-    """Those that were added."""
+    """The classes and functions that `add_safe_globals` has allowed."""
     return list(_added)
 
 

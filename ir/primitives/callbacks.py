@@ -24,7 +24,7 @@ class Callback(ABC):
 
     @abstractmethod
     def run(self, operands: Sequence[Array], results: Sequence[Type], keep: list[Any] | None) -> list[Array]:
-        """If anything reads the ticket there is a `keep`, which lives until the next call."""
+        """Compute the results. If the graph reads the ticket there is a `keep`, kept until its next call."""
 
     def __repr__(self) -> str:
         return f'"{printable(self.name)}"'

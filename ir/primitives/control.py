@@ -29,7 +29,7 @@ def failure(attrs: dict[str, Any], location: Location, detail: int) -> Error:
 
 
 def give_warning(attrs: dict[str, Any], location: Location, detail: int) -> None:
-    """Of a check that only warns. Its detail holds the indices of an `{inner}` and an `{outer}` loop."""
+    """Report a check that only warns. Its detail holds the indices of an `{inner}` and an `{outer}` loop."""
     outer, inner = divmod(detail + INDEX_SPAN // 2, INDEX_SPAN)
     message = attrs["message"].replace("{inner}", str(inner - INDEX_SPAN // 2)).replace("{outer}", str(outer))
     warn(message, location, iterations())
@@ -116,6 +116,7 @@ def _loop_type(
 def iteration_numbers(
     operands: tuple[Array, ...], times: int, limited: bool = False, reverse: bool = False
 ) -> Iterator[int]:
+    """The values of a loop's index. Going forwards, a plain limit is read again before each iteration."""
     if reverse or (limited and operands[0].shape):
         start, stop = [0, *operands[0].flat][-2:] if limited else (0, times)
         yield from range(max(start, 0), min(stop, times))[:: -1 if reverse else 1]

@@ -149,7 +149,7 @@ def _contract(x: Array, y: Array, *, axes: Axes, dtype: DType | None = None) -> 
 
 
 def contract_cotangent(g: Value, other: Value, shape: Shape) -> Value:
-    """That of the operand of this shape."""
+    """The cotangent of a contraction's operand of this shape, given the result's and the other operand."""
     axes = tuple(a for a, size in enumerate(shape) if size == 1 and (g.shape[a], other.shape[a]) != (1, 1))
     return contract(g, other, axes=axes).expand(shape)
 

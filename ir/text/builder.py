@@ -26,7 +26,7 @@ _OPS = PRIMITIVES.keys() - {"result", "callback"}
 
 
 def build(tree: Syntax, path: str, bounded: Iterable[Bounded] = ()) -> Graph:
-    """A text cannot state the range of a symbol, so those that are known come with it."""
+    """The tree's graph. A text cannot state a symbol's range, so symbols that have one are in `bounded`."""
     version, region = tree.children
     # As in `bind_symbols`, a symbol gets its value from an axis of an input.
     sizes = (size for type in region.children[0].find_data("type") for size in type.children[1:])
@@ -103,7 +103,7 @@ class _Builder:
         self._name(names, op, node, None if is_whole or node.kind != "region" else node.type.results)
 
     def _name(self, names: Syntax, op: Syntax, node: Node, results: Sequence[Type] | None = None) -> None:
-        """`results` are those of a node that has several."""
+        """Define the names before the `=`. `results` are the types of a node that has several."""
         given = names.children if names else []
         count = len(results) if results is not None else not node.is_effect
         if given and not count:

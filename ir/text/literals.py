@@ -36,7 +36,7 @@ class Literals:
         self._symbols = symbols
 
     def with_index(self, syntax: Syntax, times: Size) -> Literals:
-        """For the body of a loop that names its index."""
+        """The reader for a loop's body, in which the loop's index is a symbol too."""
         if rule(syntax) != "NAME" or syntax in WORDS or syntax in self._symbols:
             raise _expected("a name that no other symbol has", syntax)
         return Literals({**self._symbols, str(syntax): loop_index(times, str(syntax))})

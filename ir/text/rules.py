@@ -22,7 +22,7 @@ def check_node(node: Node) -> None:
 
 
 def check_tensors(*nodes: Node) -> None:
-    """Only version 1 has names for anything else."""
+    """Refuse a whole loop as an operand. Only version 1 can give one a name."""
     if any(node.kind == "region" for node in nodes):
         raise ProgramError("the result of `iterate` is not a tensor", help="take one from it with `carried`")
 
@@ -37,7 +37,7 @@ def _check_writable(target: Node) -> None:
 
 
 def _check_apart(region: Node, targets: list[Node]) -> None:
-    """A body takes its inputs for separate storages."""
+    """Refuse operands that share a written storage: a body assumes that its inputs do not alias."""
     storages = {operand: operand.view_chain()[0] for operand in region.args}
     uses = Counter(storages.values())
     if len(storages) < len(region.args) or any(uses[storages[target]] > 1 for target in targets):

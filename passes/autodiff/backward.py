@@ -42,7 +42,7 @@ class Anchor(Step):
 
 
 def unanchored(gradient: Value) -> Value:
-    """Without the history that `backpropagate` gives even to a gradient that depends on nothing."""
+    """The gradient without its `Anchor`, which `backpropagate` adds even if it depends on nothing."""
     return gradient.with_step(gradient.step and gradient.step.parents[0])
 
 
@@ -249,7 +249,7 @@ def second_backward(step: Step, released_at: Location, call: Location) -> Progra
 
 
 def _is_reached(step: Step, seeds: Seeds) -> bool:
-    """Not if it lies only behind other results of a compiled call."""
+    """Whether a gradient gets to the step. None does if it lies only behind other results of a call."""
     behind = (x for root, _ in seeds for x in influences(root))
     return any(x is step or (isinstance(x, OutputStep) and x.parents[0] is step) for x in behind)
 

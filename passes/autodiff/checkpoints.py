@@ -87,7 +87,7 @@ def _stride(length: Value, slots: Value) -> Value:
 
 
 def _stored(rows: Sequence[Value], values: Sequence[Value], start: Value, stop: Value) -> list[Value]:
-    """With the values in the slots from `start` to `stop`."""
+    """The rows, with the values written to their slots from `start` to `stop`."""
 
     def store(slot: Size, *operands: Value) -> list[Value]:
         pairs = zip(operands[: len(rows)], operands[len(rows) :])

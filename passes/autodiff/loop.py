@@ -38,7 +38,7 @@ _LIMIT = "limit"  # among a loop's saved values
 
 
 class _Operand(NamedTuple):
-    """Among those too: one that its replay takes, as it was before the loop."""
+    """The key, among a loop's saved values, of an operand that its replay takes, as it was at first."""
 
     position: int
 
@@ -75,7 +75,7 @@ def repeat(
 
 
 def _run_with_checkpoints(scope: LoopScope, schedule: Schedule) -> list[Value]:
-    """Returns the stack."""
+    """Add the loop in a form that leaves checkpoints, and return their stack: see `Schedule`."""
     operands = [Value(storage, contiguous(storage.type.shape)) for storage in scope.storages]
     finals, stack = schedule.run(operands, scope.iterations.count())
     for storage, node, final in zip(scope.storages, schedule.body.inputs, finals):
@@ -92,7 +92,7 @@ def _attributes(scope: LoopScope) -> dict[str, Any]:
 
 
 def _evict(scope: LoopScope) -> None:
-    """Whoever needs what the loop will overwrite takes a copy now."""
+    """Give a copy to each saved value whose memory the loop is about to overwrite."""
     outer = {storage.data: storage for storage in scope.storages}
     for node, region, location, _ in writes(Node("loop", tuple(outer), _attributes(scope), NOTHING, here())):
         if outer[node] in scope.lent:
@@ -190,7 +190,7 @@ class LoopStep(Step):
                     self.guards = (self.guards or {}) | {numbers[name]: outer}
 
     def finish(self, scope: LoopScope) -> None:
-        """Once the loop has run."""
+        """After the loop has been added, make this step the history of the variables that it carried."""
         carried = (outer for outer in scope.variables if outer in scope.carried)
         for outer, position in zip(carried, self.carried):
             has_history = self.roots[position] or (outer.head and not scope.iterations.is_certain)

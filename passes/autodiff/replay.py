@@ -32,7 +32,7 @@ class Replay:
         self.numbers, self._iterations = list(values), scope.iterations
 
     def forwards(self, operands: Sequence[Value]) -> Replayer:
-        """For a loop in the same direction, given the operands as they were at first."""
+        """The replayer for a loop in the same direction, given the operands as they were at first."""
         state = {i: Variable.holding(copy(operands[i])) for i in self.state}
 
         def replay(scope: LoopScope) -> Mapping[int, Value]:
@@ -45,7 +45,7 @@ class Replay:
         return replay
 
     def backwards(self, operands: Sequence[Value], stack: Sequence[Value]) -> Replayer:
-        """For one in the other direction, given also the stack that the forward left."""
+        """The replayer for a loop in the other direction, given also the forward's stack of checkpoints."""
         variables = [Variable.holding(copy(x)) for x in stack]
 
         def replay(scope: LoopScope) -> Mapping[int, Value]:
@@ -58,12 +58,12 @@ class Replay:
         return replay
 
     def schedule(self, whole: bool = False) -> Schedule:
-        """That of this part, or of the whole body."""
+        """The schedule of checkpoints for this part of the body, or for the whole body."""
         kept = [self.operands[i] for i in self.state] if whole else self.state
         return Schedule(self.whole if whole else self._body, kept, self._iterations)
 
     def _iteration(self, operands: Sequence[Value]) -> tuple[dict[int, Value], list[Value]]:
-        """The values, and the next state."""
+        """Run one iteration, and return the numbered values and the next state."""
         body = self._body
         finals = [body.updates[body.inputs[i]] for i in self.state]
         results = inline(Graph(body.inputs, body.nodes, [*body.outputs, *finals]), operands)

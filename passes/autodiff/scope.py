@@ -37,7 +37,7 @@ class Iterations:
         return self.limit is None and at_most(1, self.times)
 
     def count(self) -> Value:
-        """How many there are, if the body leaves the limit alone."""
+        """How many iterations run, if the body leaves the limit alone."""
         times = full(self.times, int64)
         return minimum(self.limit.read(self.limit.whole), times) if self.limit else times
 
@@ -121,14 +121,14 @@ class LoopScope(Scope):
         """Called outside, before the loop is added to the graph."""
 
     def finish(self, rows: Sequence[Value]) -> None:
-        """Called outside, after the loop, with those stacked."""
+        """Called outside, after the loop, with the values of `end_iteration` stacked."""
 
     def made_by_iteration(self, callbacks: list[Any]) -> list[Any]:
         """Of the Python objects that the user's callbacks can change, those that each iteration makes."""
         return []
 
     def calling(self, callbacks: list[Any], own: list[Any]) -> AbstractContextManager[None]:
-        """In the backward's body, around that code. `own` are those objects."""
+        """Surrounds the callbacks in the backward's body. `own` is what `made_by_iteration` returned."""
         return nullcontext()
 
     def captured_by(self, step: Step) -> dict[Hashable, Value]:
@@ -136,4 +136,4 @@ class LoopScope(Scope):
         return {}
 
     def provide(self, key: Any, value: Value) -> None:
-        """In the backward's body, what one of those now is."""
+        """In the backward's body, supply this iteration's value for a key of `captured_by`."""

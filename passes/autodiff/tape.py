@@ -53,7 +53,7 @@ class Tape:
         return Value(memory, layout.splice(0, 0, placing.shape[:1], placing.strides[:1]))
 
     def viewed(self, value: Value) -> Value | None:
-        """The same without a copy, if an operand will still hold every iteration's."""
+        """As `stack`, without a copy, if an operand of the loop will still hold every iteration's value."""
         swept = sweep(value.layout, self._index)
         is_held = value.storage in self._outer and swept and not self.overwrites(value)
         return Value(self._outer[value.storage], swept) if is_held and swept else None

@@ -56,7 +56,7 @@ def _worth_keeping(body: Graph, moving: set[Node]) -> set[Node]:
 
 
 def _source_bytes(body: Graph) -> dict[Node, int]:
-    """What a kernel reads for each node, if it does cheap elementwise ops on the way."""
+    """The bytes that a kernel would read for each node, if it redid the cheap elementwise ops before it."""
     sizes = {node: _bytes(node) for node in [*body.inputs, *body.nodes]}
     for node in body.nodes:
         if node.op == "view":

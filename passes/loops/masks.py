@@ -41,7 +41,7 @@ def masked(body: Graph, index: Size) -> Graph:
 
 
 def _chain(start: Node, final: Node) -> list[Node]:
-    """The updates that make the one from the other, if that is all it takes."""
+    """The updates that lead from `start` to `final`, or none if anything else lies between them."""
     chain = []
     while final.op == "update":
         chain.append(final)

@@ -164,7 +164,10 @@ class Repeats:
         return True
 
     def _sparse_reads(self, stretch: Stretch) -> Iterator[int]:
-        """A loop keeps a value of every iteration, or of the last. Checkpoints call for longer iterations."""
+        """For each value that is needed later from only a few iterations, the distance between those.
+
+        A loop keeps a value of every iteration or of the last, so such checkpoints call for a longer body.
+        """
         for place, node in enumerate(self.nodes[stretch.start : stretch.start + stretch.period]):
             iterations = [i for i in self.read_later(stretch, place) if i < stretch.iterations - 1]
             read = sum(self._size_read(self.nodes[stretch.column(place)[i]]) for i in iterations)
@@ -172,7 +175,7 @@ class Repeats:
                 yield iterations[1] - iterations[0] if iterations[1:] else 1
 
     def _size_read(self, node: Node) -> int:
-        """By its last use. A slice of a buffer does not call for all of the buffer in each iteration."""
+        """How many of its elements its last use reads. That may be just a slice of a buffer."""
         reader = self.nodes[min(self.last_use[node], len(self.nodes) - 1)]
         return estimate((reader if (node.op, reader.op) == ("update", "view") else node).type.size)
 

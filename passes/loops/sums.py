@@ -114,7 +114,7 @@ class _Loop:
         return term if is_private and is_sum and not self._moves(term) else None
 
     def _pitch(self, operand: Node) -> Size | None:
-        """Between iterations, if the operand is a view of something that the loop does not change."""
+        """How far the operand moves in each iteration, if it is a view of an input that stays the same."""
         base, layout = operand.as_view()
         return (
             slope(layout.offset, self.name)
@@ -123,7 +123,7 @@ class _Loop:
         )
 
     def _keep_operands(self, part: Node) -> bool:
-        """If that pays, see to it that they will be there after the loop."""
+        """Keep each iteration's operands of `part` until after the loop, or return False if too costly."""
         made = [arg for arg in part.args if self._pitch(arg) is None]
         bases = [base for base in dict.fromkeys(arg.as_view()[0] for arg in made) if base not in self.tapes]
         cost = sum(estimate(base.type.size) for base in bases)

@@ -19,7 +19,7 @@ class Calls(Commands):
         self._slots: dict[str, int] = {}
 
     def element(self, base: str, position: Size, type: str) -> str:
-        """Its address, in an array."""
+        """The address of an array's element."""
         offset = self.writer.integer(position).name
         return self.writer.pure(
             f"llvm.getelementptr {base}[{offset}] : ({POINTER}, i64) -> {POINTER}, {type}"
@@ -38,7 +38,7 @@ class Calls(Commands):
         self.writer.line(f"llvm.store {value.name}, {self.element(base, position, 'i64')} : i64, {POINTER}")
 
     def slot(self, number: int) -> str:
-        """Its address is loaded at each use: a model has too many to keep."""
+        """A resource whose address is loaded at each use: a model has too many to keep in registers."""
         self._slots[resource := f"slot {number}"] = number
         return resource
 

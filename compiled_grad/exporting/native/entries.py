@@ -54,7 +54,7 @@ def _record(name: str, fields: list[tuple[str, str]]) -> str:
 
 
 class Entries(Dispatcher):
-    """Writes them all, so that they share their kernels. Loops and dispatches are those of `compile`."""
+    """Writes all the entries, so that they share their kernels. Loops and dispatches are as in `compile`."""
 
     _commands: Calls
 
@@ -200,7 +200,7 @@ class Entries(Dispatcher):
             calls.store("%report", position, writer.integer(number))
 
     def _in_a_row(self, resource: str, nodes: list[Node]) -> Size:
-        """Returns where they end."""
+        """Place the nodes' buffers one after another in a resource, and return where they end."""
         end: Size = 0
         for node in nodes:
             self._ranges[node] = Range(resource, end, node.type.nbytes)

@@ -85,7 +85,7 @@ class Memory:
         return self._starts[data]
 
     def word(self, forward: str, *size: str) -> int:
-        """The one that holds a forward's guard, or one of the sizes of its last call."""
+        """The number of the word that holds a forward's guard, or one of the sizes of its last call."""
         return self.words.setdefault((forward, *size), len(self.words))
 
     def compile_data(self, name: str, backend: Backend) -> bytes:

@@ -134,7 +134,7 @@ class _Orthogonal(Module):
         self.register_buffer("base", None)
 
     def _tall(self, x: Any) -> Any:
-        """And back."""
+        """Transpose a wide matrix. Applied again, this restores the shape."""
         return x.mT if self.shape[-2] < self.shape[-1] else x
 
     def forward(self, x: Tensor) -> Any:
