@@ -103,7 +103,7 @@ class Node:
 
     @property
     def monoid(self) -> Monoid:
-        """Of a reduction."""
+        """How this node, which must be a reduction, combines its elements."""
         assert self.primitive.monoid
         return self.primitive.monoid
 
@@ -157,7 +157,7 @@ class Graph:
         return self.nodes[-1]
 
     def view(self, base: Node, layout: Layout, location: Location) -> Node:
-        if layout.shape == base.type.shape and layout.offset == 0 and layout.is_contiguous:
+        if layout.is_identity(base.type.shape):
             return base
         return self.add("view", [base], {"layout": layout.canonical()}, location)
 
@@ -169,11 +169,16 @@ class Graph:
 
     @property
     def has_loops(self) -> bool:
-        """Of a functional graph."""
+        """Whether it has an `iterate`, which is what a loop is in a functional graph."""
         return any(node.op == "iterate" for node in self.nodes)
 
+    @property
+    def live_out(self) -> list[Node]:
+        """The values that outlive the graph: its outputs, and the new contents of its inputs."""
+        return [*self.outputs, *self.updates.values()]
+
     def all_nodes(self) -> Iterator[Node]:
-        """Those of its bodies too, each body right after the node that holds it."""
+        """Its nodes and those of its bodies, each body right after the node that holds it."""
         for node in self.nodes:
             yield node
             if "body" in node.attrs:
@@ -188,7 +193,7 @@ class Graph:
         return found
 
     def with_results(self, nodes: set[Node]) -> set[Node]:
-        """Whoever computes a node with several results gets them all."""
+        """The nodes, and every `result` of those among them that have several."""
         return nodes | {node for node in self.nodes if node.op == "result" and node.args[0] in nodes}
 
     def outline(self, describe: Callable[[dict[str, Any]], Any]) -> tuple[Any, ...]:
@@ -203,7 +208,7 @@ class Graph:
 
     def without_dead_nodes(self) -> Graph:
         effects = [node for node in self.nodes if node.is_effect]
-        live = ancestors([*self.outputs, *self.updates.values(), *effects])
+        live = ancestors([*self.live_out, *effects])
         nodes = [node for node in self.nodes if node in live]
         return Graph(list(self.inputs), nodes, list(self.outputs), dict(self.updates))
 
@@ -214,7 +219,7 @@ class Graph:
 
 
 def attribute_key(attrs: dict[str, Any]) -> Hashable:
-    """Equal only for attributes that mean the same."""
+    """A hashable key, which is equal only for attributes that mean the same."""
     return *attrs, *map(_hashable, attrs.values())
 
 

@@ -44,7 +44,7 @@ def fuse(schedule: Schedule, target: Target) -> Schedule:
         position = next((i for i in candidates if _join(kernels[i], statement, target)), len(kernels))
         if position == len(kernels):
             kernels.append(statement)
-        if statement.kind == "host":
+        if statement.terms[-1].op == "halt":  # no write may come before the checks
             floor = len(kernels)
         for term in loads + stores:
             last_use[term.source] = max(position, last_use.get(term.source, -1))
@@ -76,6 +76,8 @@ def _join(kernel: Kernel, statement: Kernel, target: Target) -> bool:
     for shape, axes, layouts in _alignments(kernel, statement):
         if kernel.axes and not statement.axes and _scatters(statement, layouts):
             continue
+        if statement.axes and not kernel.axes and not target.is_gpu and _transposes(kernel, layouts):
+            continue
         if not _stay_apart(layouts):
             continue
         if (terms := _joined_terms(kernel, statement, shape, layouts, target.limits)) is not None:
@@ -98,6 +100,13 @@ def _scatters(statement: Kernel, layouts: Layouts) -> bool:
         for region in regions
         for _, stride in region.axes[-1:]
     )
+
+
+def _transposes(kernel: Kernel, layouts: Layouts) -> bool:
+    """Whether its large buffers are contiguous along different axes. A reduction would go lane by lane."""
+    regions = (layouts[term].canonical() for term in kernel.loads + kernel.stores)
+    large = (region for region in regions if estimate(region.unexpand().size) > _SMALL)
+    return len({region.strides.index(1) for region in large if 1 in region.strides}) > 1
 
 
 def _stay_apart(layouts: Layouts) -> bool:
