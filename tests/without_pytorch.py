@@ -20,7 +20,7 @@ class _AbsentTorch:
     """What `import torch` gives at the top of a file, since some of its tests may not need it."""
 
     def __getattr__(self, name):
-        if name.startswith("_"):
+        if name.startswith("__"):
             raise AttributeError(name)
         _skip("torch")
 

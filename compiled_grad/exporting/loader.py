@@ -76,7 +76,7 @@ class ExportedModule:
         if weights:
             index = iree.ParameterIndex()
             for name in derived:  # zeros, until they are filled below. IREE takes a name's first entry.
-                index.add_splat(name, np.uint8([0]), given[name].nbytes)
+                index.add_splat(name, np.zeros(1, np.uint8), given[name].nbytes)
             contents = Path(weights).read_bytes()  # on Windows, IREE opens no path that is not ASCII
             index.load_from_file_handle(iree.FileHandle.wrap_memory(contents), "safetensors")
             modules.append(iree.create_io_parameters_module(instance(), index.create_provider(scope="model")))

@@ -41,9 +41,8 @@ class Tape:
             return viewed
         storage, layout = value.storage, value.layout
         core = layout.unexpand()
-        if estimate(core.size) >= estimate(storage.type.size) and not (
-            for_user or loop_indices([core.offset])
-        ):
+        is_whole = estimate(core.size) >= estimate(storage.type.size)
+        if is_whole and not for_user and not loop_indices([core.offset]):
             region = contiguous(storage.type.shape)  # which all views of it then share
         else:
             order = range(len(core.shape)) if for_user else core.order
@@ -54,7 +53,7 @@ class Tape:
         return Value(memory, layout.splice(0, 0, placing.shape[:1], placing.strides[:1]))
 
     def viewed(self, value: Value) -> Value | None:
-        """The same without a copy, if an operand will still hold every iteration's."""
+        """As `stack`, without a copy, if an operand of the loop will still hold every iteration's value."""
         swept = sweep(value.layout, self._index)
         is_held = value.storage in self._outer and swept and not self.overwrites(value)
         return Value(self._outer[value.storage], swept) if is_held and swept else None

@@ -4,10 +4,13 @@ from functools import cache
 
 from ..target import Target
 from .attention import attention_kernels
+from .complex_matrices import COMPLEX_LU, SCHUR
 from .fourier import fourier_kernel
 from .quantized import QUANTIZED_PRODUCT
+from .reflections import QR
 from .scattered_maxima import SCATTER_MAXIMUM
 from .small_matrices import small_matrix_kernels
+from .spectra import EIGH, SVD
 from .triangles import triangle_kernels
 
 
@@ -18,6 +21,7 @@ def with_kernels(target: Target) -> Target:
             *attention_kernels(target),
             *small_matrix_kernels(target),
             *triangle_kernels(target),
+            *(QR, EIGH, SVD, COMPLEX_LU, SCHUR),
             fourier_kernel(target),
             QUANTIZED_PRODUCT,
             SCATTER_MAXIMUM,
