@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import os
 import sys
@@ -52,10 +53,14 @@ class Context(threading.local):
     forward_mode = False  # whether `jvp` is running its function, so that a loop keeps no tape
     anomalies = False  # whether ops warn when they make a NaN or an infinity
     op: Any = None  # then, inside one: its name, and the iterations that it runs in
+    in_backward = False
     transposing = False  # whether `jvp` will differentiate this backward with respect to its cotangents
 
 
 context = Context()
+# Where NumPy warns of nothing. To enter `np.errstate` takes longer than a small op.
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
 
 _OURS = (
     sys.modules["compiled_grad"].__path__[0] + os.sep,
@@ -103,12 +108,21 @@ def here() -> Location:
     return tuple.__new__(Location, (frame.f_code.co_filename, frame.f_lineno))
 
 
-def users_frame(frame: FrameType) -> FrameType:
-    while not _is_users(frame.f_code.co_filename) and (caller := frame.f_back):
-        frame = caller
-    return frame
+def users_frame(start: FrameType) -> FrameType:
+    frame: Any = start
+    try:
+        while _is_ours[frame.f_code.co_filename]:
+            frame = frame.f_back
+    except AttributeError:  # the whole stack is ours
+        return start
+    return frame  # type: ignore[no-any-return]
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _is_users(path: str) -> bool:
-    return not path.startswith(_NOT_THE_USERS)
+class _IsOurs(dict[str, bool]):
+    """By a file's path. Each op asks once for each frame."""
+
+    def __missing__(self, path: str) -> bool:
+        return self.setdefault(path, path.startswith(_NOT_THE_USERS))
+
+
+_is_ours = _IsOurs()

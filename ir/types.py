@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from .context import QUIET
 from .errors import ProgramError, UnsupportedError
 from .sizes import Shape, Size, product
 
@@ -101,8 +102,9 @@ def limits_of(dtype: DType) -> tuple[Scalar, Scalar]:
 
 def as_element(value: Scalar, dtype: DType) -> Scalar:
     """`value` as an element of this type would hold it. Like a cast, it reaches a half through float32."""
-    with np.errstate(all="ignore"):
-        element = np.asarray(value, np.float32 if dtype.is_half else None).astype(require_real(dtype).numpy)
+    quietly = QUIET.copy().run
+    number = quietly(np.asarray, value, np.float32 if dtype.is_half else None)
+    element = quietly(number.astype, require_real(dtype).numpy)
     return float(element) if dtype.is_floating_point else element.item()
 
 

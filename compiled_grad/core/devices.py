@@ -44,7 +44,7 @@ def check_device(given: Any) -> str | None:
     """The name of the device, which must be there. None stays None."""
     if given is None:
         return None
-    wanted = given if isinstance(given, device) else device(given)
+    wanted = given if isinstance(given, device) else DEVICES.get(str(given)) or device(given)
     if wanted.type == HOST:
         return HOST
     if wanted.type not in DEVICES or wanted.index:

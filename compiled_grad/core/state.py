@@ -20,6 +20,7 @@ from ..ir.errors import ProgramError
 from ..ir.layout import Layout, compose, contiguous, dense, invert
 from ..ir.primitives.elementwise import where
 from ..ir.primitives.memory import copy, iota
+from ..ir.sizes import product
 from ..ir.types import MAX_RANK, Type, too_many_axes
 from .interrupts import HeldInterrupts
 
@@ -81,10 +82,10 @@ class State:
         self.grad_stamp: object = None  # see `touch_grad`
         self.tensor: weakref.ref[Any] | None = None  # set once a compiled function has seen it
         self.watched = False  # by a compiled function
-        self.step: Step | None = None
+        self.step = step
         self.head: Step | None = variable.head  # the variable's history when `step` was made
         if step:
-            self._advance(step)
+            self._claim(step)
         if context.watch:
             context.watch.making(self)
         if context.trace:
@@ -93,23 +94,23 @@ class State:
     @classmethod
     def holding(cls, value: Value, order: Sequence[int] | None = None, device: str | None = None) -> State:
         """A new tensor's state. `order` lists its axes from outermost to innermost in memory."""
-        layout = contiguous(value.shape) if order is None else dense(value.shape, order)
-        storage = value.storage
-        fits = value.layout == layout or value.layout.canonical() == layout.canonical()
-        if (
-            storage.owned
-            or not fits
-            or (layout.shape != storage.type.shape and layout.size != storage.type.size)
-        ):
-            storage = copy(value.with_step(None).permute(order or range(len(value.shape)))).storage
+        storage, layout = value.storage, value.layout
+        if order is not None or layout is not storage.whole or storage.owned:
+            layout = contiguous(value.shape) if order is None else dense(value.shape, order)
+            whole = storage.type.shape
+            fits = value.layout == layout or value.layout.canonical() == layout.canonical()
+            if storage.owned or not fits or (value.shape != whole and layout.size != product(whole)):
+                storage = copy(value.with_step(None).permute(order or range(len(value.shape)))).storage
+            elif order is None and storage.graph is storage.buffer is None:
+                storage.take_shape(value.type)  # so that the tensor is no view of it
         storage.owned, storage.device = True, device or storage.device
         return cls.over(storage, layout, value.step, value.trail)
 
     @classmethod
     def over(cls, storage: Storage, layout: Layout, step: Step | None = None, trail: Trail = ()) -> State:
         """A tensor in existing memory, whose history is `step` alone."""
-        variable = Variable(storage, None, trail)
-        if step:
+        variable = Variable(storage, step if layout is storage.whole else None, trail)
+        if step and not variable.head:
             place(variable, layout, step)
         return cls(variable, layout, step)
 
@@ -155,7 +156,7 @@ class State:
         stamps.gradients.renew()
 
     def history(self) -> Step | None:
-        return None if self.cut else self.uncut_history()
+        return None if self.cut else self.step if self.head is self.variable.head else self.uncut_history()
 
     def uncut_history(self) -> Step | None:
         if self.head is not self.variable.head:
@@ -166,8 +167,14 @@ class State:
         if self.step and holder(self.step) is self and self.step is not self.leaf:
             receiver(self.step).owner = None
         self.step, self.head = step, self.variable.head
-        if step and holder(step) is None:
-            receiver(step).owner = weakref.ref(self)
+        if step:
+            self._claim(step)
+
+    def _claim(self, step: Step) -> None:
+        """The step's gradient will be this tensor's `.grad`, unless it is another's."""
+        step = receiver(step)
+        if step.owner is None or step.owner() is None:
+            step.owner = weakref.ref(self)
 
     def _derive(self) -> Step | None:
         """The history after a write. It passes through the base's, whose `.grad` must count this view."""
@@ -195,9 +202,10 @@ class State:
 
     def view(self, relayout: Relayout, layout: Layout | None = None) -> State:
         """`relayout` must work on any layout of this shape; `layout` is its result for our own, if known."""
-        step = self.history() if context.recording else None
+        step, plain = self.history() if context.recording else None, contiguous(self.layout.shape)
         if step:
-            step = ViewStep(step, relayout(contiguous(self.layout.shape)))
+            step = ViewStep(step, relayout(plain))
+            layout = layout or (step.layout if self.layout is plain else None)
         result = State(self.variable, layout or relayout(self.layout), step)
         result.base, result.cut = self.base or self, self.cut if self.cut else []
         result.is_complex = self.is_complex
@@ -356,7 +364,7 @@ def reader(step: Step) -> State | None:
 
 
 def is_read(step: Step) -> bool:
-    return reader(step) is not None
+    return step.owner is not None and step.owner() is not None and reader(step) is not None
 
 
 def place(variable: Variable, layout: Layout, step: Step) -> None:

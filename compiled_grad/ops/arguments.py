@@ -10,6 +10,8 @@ from ..ir.types import bool_
 
 
 def integer(number: Any) -> Any:
+    if type(number) is int:
+        return number
     if getattr(number, "dtype", None) is bool_:
         raise ArgumentTypeError("expected an integer, and got a boolean tensor")
     try:

@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, overload
 
 from ..core.autocast import SINGLE_ON_GPU, WIDEST_ON_GPU
 from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.checks import require_divisor, require_none
-from ..ir.eager.value import Literal, Value, full, with_derivative
+from ..ir.eager.value import Literal, Value, apply, full, with_derivative
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.types import DType, bool_, float64, int64
@@ -24,17 +25,22 @@ def times(alpha: Any, x: Value) -> Value:
 
 
 def _multiply(x: Value, y: Value) -> Value:
-    return x & y if x.dtype is bool_ else x * y
+    return apply("and" if x.dtype is bool_ else "mul", x, y)
 
 
 def plus(x: Value, y: Value) -> Value:
-    return x | y if x.dtype is bool_ else x + y
+    return apply("or" if x.dtype is bool_ else "add", x, y)
 
 
-def _weighted(alpha: Any, x: Value) -> Value:
-    if isinstance(alpha, float) and not x.dtype.is_floating_point:
-        raise ProgramError(f"for {x.dtype.name} operands alpha must be an integer, not {alpha}")
-    return times(alpha, x)
+def _weighted(combine: Compute, alpha: Any) -> Compute:
+    """With the second operand times `alpha`."""
+    return combine if type(alpha) is int and alpha == 1 else partial(_with_weight, combine, alpha)
+
+
+def _with_weight(combine: Compute, alpha: Any, x: Value, y: Value) -> Value:
+    if isinstance(alpha, float) and not y.dtype.is_floating_point:
+        raise ProgramError(f"for {y.dtype.name} operands alpha must be an integer, not {alpha}")
+    return combine(x, times(alpha, y))
 
 
 def _counting(*operands: Any) -> DType | None:
@@ -45,13 +51,13 @@ def _counting(*operands: Any) -> DType | None:
 @op(inplace=True)
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     """`input + alpha * other`."""
-    return pointwise(lambda x, y: plus(x, _weighted(alpha, y)), input, other, dtype=_counting(input, other))
+    return pointwise(_weighted(plus, alpha), input, other, dtype=_counting(input, other))
 
 
 @op("subtract", inplace=True)
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     """`input - alpha * other`."""
-    return pointwise(lambda x, y: x - _weighted(alpha, y), input, other, dtype=_counting(input, other))
+    return pointwise(_weighted(prim.sub, alpha), input, other, dtype=_counting(input, other))
 
 
 def _divisor(y: Value) -> Value:

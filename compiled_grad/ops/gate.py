@@ -31,11 +31,11 @@ def involves_complex(items: Iterable[Any]) -> bool:
 def _is_complex(item: Any) -> bool:
     if isinstance(item, Tensor):
         return (item.whole if type(item) is Masked else item)._state.is_complex
-    if isinstance(item, list | tuple):
+    if isinstance(item, (list, tuple)):
         return not _PLAIN.issuperset(map(type, item)) and involves_complex(item)
     if isinstance(item, DType):
         return item.is_complex
-    if isinstance(item, np.ndarray | np.generic):
+    if isinstance(item, (np.ndarray, np.generic)):
         return bool(item.dtype.kind == "c")
     return isinstance(item, complex) or item is complex
 

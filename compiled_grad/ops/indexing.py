@@ -14,7 +14,7 @@ from ..ir.eager.value import Value
 from ..ir.errors import ProgramError, RangeError
 from ..ir.layout import Layout, inverse_order
 from ..ir.primitives import memory
-from ..ir.types import bool_, broadcast_shapes
+from ..ir.types import bool_, broadcast_shapes, float32, float64
 from .creation import as_tensor
 from .creation import tensor as new_tensor
 from .exchange import values_of
@@ -24,7 +24,7 @@ from .pairs import as_real, view_as_complex, view_as_real
 from .promotion import value_of
 from .registry import method, op
 from .selected import keep_in_step
-from .subscripts import Index, parse
+from .subscripts import Index, parse, plain_slicing
 from .views import expand
 from .yielding import yielding
 
@@ -57,6 +57,8 @@ def _gathering(index: Index, shape: Sequence[Any]) -> tuple[list[int], list[Valu
 def __getitem__(self: Tensor, key: Any) -> Tensor:
     """Integers and slices give a view. Index tensors and masks give a copy."""
     state = any_state(self)
+    if not state.is_complex and (relayout := plain_slicing(key)):
+        return tensor_of(state.view(relayout))
     index = parse(key, state.elements.shape)
     if state.is_complex:
         return view_as_complex(_selection(state_of(view_as_real(self)), index))
@@ -79,6 +81,8 @@ def _selection(state: State, index: Index) -> Tensor:
 
 def assign(self: Tensor, key: Any, value: Any, accumulate: bool = False) -> None:
     state = any_state(self)
+    if not (state.is_complex or involves_complex([value])) and (relayout := plain_slicing(key)):
+        return _assign_slice(self, relayout(state.layout), value)
     index = parse(key, state.elements.shape)
     if index.mask and context.graph and accumulate:  # a mask names no element twice
         return assign(self, key, self[key] + value)
@@ -89,10 +93,7 @@ def assign(self: Tensor, key: Any, value: Any, accumulate: bool = False) -> None
     if index.mask and (context.graph or _is_scalar(value)) and not accumulate:
         return _assign_masked(self, layout, *index.mask, value)
     if not index.tensors:
-        source = state_of(value) if isinstance(value, Tensor) else None
-        if source and (source.variable, source.layout) == (state.variable, layout) and not source.cut:
-            return  # the last step of `x[i] += y`
-        return state.write(_fitted(value, self, layout.shape), Region(layout))
+        return _assign_slice(self, layout, value)
     order, indices, result_order = _gathering(index, layout.shape)
     layout = layout.permute(order)
     gathered = memory.indexed_shape(layout.shape, [part.shape for part in indices])
@@ -104,6 +105,13 @@ def assign(self: Tensor, key: Any, value: Any, accumulate: bool = False) -> None
 def __setitem__(self: Tensor, key: Any, value: Any) -> None:
     """Write `value`, broadcast, into the elements that `key` selects."""
     assign(self, key, value)
+
+
+def _assign_slice(self: Tensor, layout: Layout, value: Any) -> None:
+    state, source = state_of(self), state_of(value) if isinstance(value, Tensor) else None
+    if source and (source.variable, source.layout) == (state.variable, layout) and not source.cut:
+        return  # the last step of `x[i] += y`
+    state.write(_fitted(value, self, layout.shape), Region(layout))
 
 
 def _is_scalar(value: Any) -> bool:
@@ -119,7 +127,9 @@ def _assign_masked(self: Tensor, layout: Layout, axis: int, mask: Tensor, value:
 
 def _fitted(value: Any, target: Tensor, shape: tuple[Any, ...]) -> Value:
     """What is assigned, in the target's dtype and the region's shape."""
-    result = value_of(value if isinstance(value, Tensor) else as_tensor(value, target.dtype), target.dtype)
+    dtype = target.dtype
+    is_ready = isinstance(value, Tensor) or (type(value) in (int, float) and dtype in (float32, float64))
+    result = value_of(value if is_ready else as_tensor(value, dtype), dtype)
     extra = len(result.shape) - len(shape)
     if extra > 0 and all(size == 1 for size in result.shape[:extra]):
         result = result.reshape(result.shape[extra:])

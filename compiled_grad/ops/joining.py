@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from ..core.tensor import Tensor, read, state_of, wrap
-from ..ir.eager.value import Value, apply, trail_of
+from ..ir.eager.blocks import evaluated, runs_on_arrays
+from ..ir.eager.value import Value, apply, trail_of, with_joint_derivative
 from ..ir.eager.variable import Variable
 from ..ir.errors import ArgumentError, ProgramError
 from ..ir.layout import contiguous
@@ -22,6 +26,9 @@ Widths = Sequence[tuple[Any, Any]]
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     first = parts[0].shape
     shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
+    if all(runs_on_arrays(part.storage, [parts[0].dtype]) for part in parts):  # writes would cost far more
+        joined = evaluated(Type(shape, parts[0].dtype), np.concatenate, [part.data for part in parts], axis)
+        return with_joint_derivative("cat", joined, parts, _cut_up, axis=axis)
     result = Variable.holding(apply("empty", type=Type(shape, parts[0].dtype)))
     start: Size = 0
     for part in parts:
@@ -29,6 +36,11 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
         start += part.shape[axis]
     result.trail = trail_of("cat", parts, result.head)
     return result.finish()
+
+
+def _cut_up(g: Value, types: Sequence[Type], axis: int) -> list[Value]:
+    sizes = [type.shape[axis] for type in types]
+    return [g.slice(axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes)]
 
 
 def split_widths(widths: Widths) -> tuple[Widths, Widths]:
@@ -66,14 +78,14 @@ def _extended(x: Value, widths: Widths, fill: Any) -> Value:
 def _parts(tensors: Sequence[Tensor], name: str) -> list[Value]:
     if not isinstance(tensors, Sequence) or not tensors:
         raise ArgumentError(f"{name} needs a list or tuple of tensors that is not empty")
-    values = [read(x) for x in tensors]
-    dtype = reduce(promote_types, (x.dtype for x in values))
+    values = list(map(read, tensors))
+    dtype = reduce(promote_types, dict.fromkeys([x.dtype for x in values]))
     return [x.cast(dtype) for x in values]
 
 
 def _shared_order(tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
     """Channels stay last if they are last in every operand."""
-    format, *others = {format_of(state_of(x).layout) for x in tensors}
+    format, *others = set(map(format_of, {state_of(x).layout for x in tensors}))
     return None if others or format is CONTIGUOUS else order_for(format, state_of(tensors[0]).layout)
 
 

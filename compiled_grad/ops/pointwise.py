@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from ..core.number import Number
-from ..core.tensor import Tensor, state_of, wrap
+from ..core.state import State
+from ..core.tensor import Tensor, state_of, tensor_of, wrap
 from ..core.weak import Weak, is_weak
+from ..ir.context import context
 from ..ir.eager.history import Rule
-from ..ir.eager.value import Value, with_derivative
+from ..ir.eager.value import Value, literal, with_derivative
 from ..ir.sizes import Symbolic
-from ..ir.types import DType, float64
+from ..ir.types import DType, bool_, float64
 from .anomalies import watched
 from .creation import as_tensor
 from .formats import order_like
+from .gate import involves_complex, on_reals
 from .masked import Masked, through_masks
 from .promotion import floating, result_type, stays_weak, value_of, working
 from .registry import in_place
@@ -29,6 +32,8 @@ _IS_CONTIGUOUS = attrgetter("is_contiguous")
 
 def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: DType | None = None) -> Tensor:
     """Apply `compute` to the operands' values, all of one dtype. With `to_float`, integers become floats."""
+    if (tensor := _without_promotion(compute, operands, to_float, dtype)) is not None:
+        return tensor
     if Masked in map(type, operands):
         return through_masks(functools.partial(pointwise, compute, to_float=to_float, dtype=dtype), *operands)
     operands = tuple([as_tensor(x) if isinstance(x, np.ndarray) else x for x in operands])
@@ -41,6 +46,35 @@ def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: D
     if dtype.is_half and result.dtype.is_floating_point:
         result = result.cast(dtype)
     return wrap(result, result_order(result.shape, operands))
+
+
+def _without_promotion(
+    compute: Compute, operands: tuple[Any, ...], needs_float: bool, dtype: DType | None
+) -> Tensor | None:
+    """The usual case: tensors of one dtype that is computed as it is, and numbers that take it."""
+    values: list[Any] = []
+    has_numbers, are_whole = False, True
+    for x in operands:
+        if (kind := type(x)) is float or kind is int:
+            has_numbers, needs_float = True, needs_float or kind is float
+        elif kind is Tensor or (kind is not Weak and kind is not Masked and isinstance(x, Tensor)):
+            x = state_of(x)
+            storage = x.variable.storage
+            if (dtype := dtype or storage.type.dtype) is not storage.type.dtype:
+                return None
+            are_whole = are_whole and x.layout is storage.whole
+        else:
+            return None
+        values.append(x)
+    if not dtype or dtype.is_half or (needs_float and not dtype.is_floating_point):
+        return None
+    if not has_numbers:
+        result = compute(*map(State.read, values))
+    elif dtype is bool_:
+        return None
+    else:
+        result = compute(*[x.read() if type(x) is State else literal(x, dtype) for x in values])
+    return tensor_of(State.holding(result, None if are_whole else result_order(result.shape, operands)))
 
 
 def result_order(shape: tuple[Any, ...], operands: tuple[Any, ...]) -> tuple[int, ...] | None:
@@ -58,7 +92,7 @@ def differentiated(*rules: Rule) -> Callable[[Compute], Compute]:
         def apply(*operands: Value) -> Value:
             if isinstance(operands[0], np.ndarray | np.generic):  # inside a `blockwise` formula
                 return compute(*operands)
-            result = compute(*(x.with_step(None) for x in operands))
+            result = compute(*[x.with_step(None) for x in operands])
             return with_derivative(compute.__name__.lstrip("_"), result, operands, *rules)
 
         return apply
@@ -97,15 +131,19 @@ def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any],
 def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected: bool = True) -> None:
     """Operators leave operands of other kinds to Python: `x == None` is False."""
     known = (Tensor, int, float, complex, np.ndarray, np.generic, Number, Symbolic)
-    compute = watched(compute, name)
+    bare, compute = on_reals(compute), watched(compute, name)
 
     def left(self: Tensor, other: Any) -> Tensor:
         """The operator's op, with this tensor on the left."""
-        return compute(self, other) if isinstance(other, known) else NotImplemented
+        if not isinstance(other, known):
+            return NotImplemented  # type: ignore[no-any-return]
+        return (compute if context.anomalies or involves_complex((self, other)) else bare)(self, other)
 
     def right(self: Tensor, other: Any) -> Tensor:
         """The operator's op, with this tensor on the right."""
-        return compute(other, self) if isinstance(other, known) else NotImplemented
+        if not isinstance(other, known):
+            return NotImplemented  # type: ignore[no-any-return]
+        return (compute if context.anomalies or involves_complex((self, other)) else bare)(other, self)
 
     setattr(Tensor, f"__{name}__", left)
     if reflected:

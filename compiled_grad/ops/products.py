@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ..core.autocast import HALF, WIDEST_ON_GPU, Autocast, halved, to_half, to_widest, untouched
 from ..core.quantized import quantized
-from ..core.tensor import Tensor, any_state, read, wrap
+from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.blocks import evaluated, runs_on_arrays
 from ..ir.eager.composite import composite
-from ..ir.eager.value import Value
+from ..ir.eager.value import Value, with_derivative
 from ..ir.errors import ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
 from ..ir.sizes import is_always_one, product
-from ..ir.types import broadcast_shapes, int64
+from ..ir.types import Type, broadcast_shapes, int64
 from ..runtime.precision import allows_tf32
 from .arguments import axes_of, integer
 from .creation import as_tensor
@@ -22,26 +25,60 @@ from .pointwise import install_operator
 from .promotion import result_type
 from .registry import function, op
 
+_DTYPE = vars(Tensor)["dtype"].fget  # which refuses what is no tensor
+
 
 def same_dtype(name: str, *operands: Tensor | None) -> None:
-    dtypes = [any_state(x).tensor_type.dtype.name for x in operands if x is not None]
+    dtypes = [_DTYPE(x) for x in operands if x is not None]
     if len(set(dtypes)) > 1:
-        raise ProgramError(
-            f"{name} needs operands of one dtype, and got {' and '.join(dtypes)}", help="use .to()"
-        )
+        given = " and ".join(dtype.name for dtype in dtypes)
+        raise ProgramError(f"{name} needs operands of one dtype, and got {given}", help="use .to()")
 
 
 def matrix_product(x: Value, y: Value) -> Value:
     """Of operands with two or more axes. Each keeps the order that its axes have in memory."""
+    is_transposed = is_always_one(y.layout.strides[-2]) and not is_always_one(y.layout.strides[-1])
+    if multiplies_arrays(x, y):
+        return flipped_product(x, _flipped(y, is_transposed), (False, is_transposed))
     batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
     rank, (rows, depth), columns = len(batch), x.shape[-2:], y.shape[-1]
     x_batch, y_batch = ((1,) * (rank + 2 - len(z.shape)) + z.shape[:-2] for z in (x, y))
-    if is_always_one(y.layout.strides[-2]) and not is_always_one(y.layout.strides[-1]):
-        y = y.permute([*range(len(y.shape) - 2), len(y.shape) - 1, len(y.shape) - 2])
+    if is_transposed:
+        y = _flipped(y, True)
         x, y, axis = x.reshape((*x_batch, rows, 1, depth)), y.reshape((*y_batch, 1, columns, depth)), rank + 2
     else:
         x, y, axis = x.reshape((*x_batch, rows, depth, 1)), y.reshape((*y_batch, 1, depth, columns)), rank + 1
     return contract(x, y, axes=(axis,)).reshape((*batch, rows, columns))
+
+
+def _flipped(x: Value, flip: bool) -> Value:
+    return x.permute([*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2]) if flip else x
+
+
+def multiplies_arrays(x: Value, y: Value) -> bool:
+    fit = runs_on_arrays(x.storage) and runs_on_arrays(y.storage)
+    return fit and x.dtype is y.dtype and x.shape[:-2] == y.shape[:-2]
+
+
+def flipped_product(x: Value, y: Value, flips: tuple[bool, bool]) -> Value:
+    """With each operand transposed or not. Uncompiled, the views around a `contract` would take most time."""
+    if not multiplies_arrays(x, y):
+        return matrix_product(*map(_flipped, (x, y), flips))
+    left, right = x.data.mT if flips[0] else x.data, y.data.mT if flips[1] else y.data
+    result = evaluated(Type((*left.shape[:-1], right.shape[-1]), x.dtype), np.matmul, left, right)
+    return with_derivative("matmul", result, [x, y], _left_rule, _right_rule, flips=flips)
+
+
+def _left_rule(g: Value, y: Value, flips: tuple[bool, bool]) -> Value:
+    return (
+        flipped_product(y, g, (flips[1], True)) if flips[0] else flipped_product(g, y, (False, not flips[1]))
+    )
+
+
+def _right_rule(g: Value, x: Value, flips: tuple[bool, bool]) -> Value:
+    return (
+        flipped_product(g, x, (True, flips[0])) if flips[1] else flipped_product(x, g, (not flips[0], False))
+    )
 
 
 def exact_product(x: Value, y: Value) -> Value:
@@ -56,7 +93,8 @@ def exact_product(x: Value, y: Value) -> Value:
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """The product `@` of matrices or vectors. Leading dimensions broadcast."""
     x, y = read(input), read(other)
-    same_dtype("matmul", input, other)
+    if x.dtype is not y.dtype:
+        same_dtype("matmul", input, other)
     if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:
         raise ProgramError(f"shapes {x.shape} and {y.shape} cannot be multiplied as matrices")
     columns = y.shape[-1:] if len(y.shape) > 1 else ()
@@ -70,7 +108,11 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return wrap(result.reshape(result.shape[:-2] + x.shape[-2:-1] + columns))
 
 
-install_operator("matmul", lambda x, y: matmul(as_tensor(x), as_tensor(y)))
+def _operand(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else as_tensor(x)
+
+
+install_operator("matmul", lambda x, y: matmul(_operand(x), _operand(y)))
 del Tensor.__imatmul__  # type: ignore[attr-defined]  # as in PyTorch, `x @= y` binds a new tensor
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.number import Number
 from ..core.tensor import Tensor, read, state_of
 from ..core.weak import Weak, exact_value, is_weak, is_weak_float
-from ..ir.eager.value import Literal, Value
+from ..ir.eager.value import Value, literal
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.sizes import Symbolic
 from ..ir.types import (
@@ -130,7 +130,7 @@ def value_of(operand: Any, dtype: DType) -> Value:
     if isinstance(operand, Number):
         return read(operand.tensor).cast(dtype)
     number_dtype(operand)
-    return Literal(operand.item() if isinstance(operand, np.generic) else operand, dtype)
+    return literal(operand.item() if isinstance(operand, np.generic) else operand, dtype)
 
 
 def require_range(low: Any, high: Any, dtype: DType) -> None:
@@ -147,6 +147,6 @@ def require_range(low: Any, high: Any, dtype: DType) -> None:
 
 def element_of(operand: Any, dtype: DType) -> Value:
     """Like `value_of`, for a number that is stored as it is."""
-    if type(operand) in (int, float):
+    if type(operand) in (int, float) and operand not in (0, 1):
         require_range(operand, operand, dtype)
     return value_of(operand, dtype)

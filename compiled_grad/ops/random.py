@@ -6,13 +6,16 @@ the same code would uncompiled.
 
 import math
 import secrets
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..core.devices import check_device
+from ..core.state import Region
 from ..core.tensor import Tensor, read, state_of, wrap
 from ..ir.context import context, setting
+from ..ir.eager.blocks import blockwise
 from ..ir.eager.checks import require_none
 from ..ir.eager.value import Value, full
 from ..ir.errors import ArgumentTypeError, ProgramError
@@ -36,6 +39,7 @@ def _signed(bits: int) -> int:
 
 
 _GOLDEN = _signed(0x9E3779B97F4A7C15)
+_FIRST_FACTOR, _SECOND_FACTOR = _signed(0xBF58476D1CE4E5B9), _signed(0x94D049BB133111EB)
 
 
 def _shifted(x: Value, count: int) -> Value:
@@ -43,11 +47,25 @@ def _shifted(x: Value, count: int) -> Value:
     return (x >> count) & ((1 << (64 - count)) - 1)
 
 
+_on_integers = partial(blockwise, dtypes=[int64])
+
+
+@_on_integers
 def _mix(x: Value) -> Value:
     """The finalizer of SplitMix64."""
-    x = (x ^ _shifted(x, 30)) * _signed(0xBF58476D1CE4E5B9)
-    x = (x ^ _shifted(x, 27)) * _signed(0x94D049BB133111EB)
+    x = (x ^ _shifted(x, 30)) * _FIRST_FACTOR
+    x = (x ^ _shifted(x, 27)) * _SECOND_FACTOR
     return x ^ _shifted(x, 31)
+
+
+@_on_integers
+def _element(stream: Value, position: Value) -> Value:
+    return _mix(stream + position * _GOLDEN)
+
+
+@_on_integers
+def _stream(seed: Value, number: Value) -> Value:
+    return _element(_mix(seed), number)
 
 
 class Generator:
@@ -85,13 +103,15 @@ class Generator:
 
     def _bits(self, shape: Shape) -> Value:
         with setting(recording=False):
-            seed, counter = map(read, self._seed_and_counter)
-            stream = _mix(_mix(seed) + counter * _GOLDEN)
+            state = state_of(self._seed_and_counter)
+            seed, counter = (Value(state.variable.storage, state.layout.select(0, i)) for i in (0, 1))
+            stream, following = _stream(seed, counter), counter + 1
             for example in context.examples:
-                stream = _mix(_mix(stream) + example() * _GOLDEN)
-            self._seed_and_counter[1] += 1
+                stream = _stream(stream, example())
+            del counter  # or the write would keep a copy for it
+            state.write(following, Region(state.layout.select(0, 1)))
         stream.trail = ()
-        return _mix(stream + iota(size=product(shape)).reshape(shape) * _GOLDEN)
+        return _element(stream, iota(size=product(shape)).reshape(shape))
 
 
 default_generator, _seeds = Generator(), Generator()
@@ -138,7 +158,7 @@ def bits(shape: Shape, generator: Generator | None) -> Value:
 
 def rehashed(bits: Value, number: Size) -> Value:
     """Other bits for each number, which take no further draw."""
-    return _mix(bits + full(number + 1, int64) * _GOLDEN)
+    return _element(bits, full(number + 1, int64))
 
 
 def fraction_of(bits: Value, dtype: DType) -> Value:

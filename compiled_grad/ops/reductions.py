@@ -36,11 +36,14 @@ def reduce(
     dtype: DType | None = None,
 ) -> Tensor:
     """`compute` gets the value, in float32 if it is of a half type, and keeps the reduced axes."""
-    dtype = as_dtype(dtype) or input.dtype
-    axes = tuple(sorted(range(input.ndim) if dim is None or dim in ((), []) else axes_of(dim, input.ndim)))
-    result = compute(read(input).cast(dtype).cast(working(dtype)), axes)
+    x, dtype = read(input), as_dtype(dtype)
+    dtype, rank = dtype or x.dtype, len(x.shape)
+    axes = tuple(range(rank) if dim is None or dim in ((), []) else sorted(axes_of(dim, rank)))
+    result = compute(x.cast(dtype).cast(working(dtype)), axes)
     result = result.cast(dtype) if result.dtype.is_floating_point else result
-    return wrap(result if keepdim else result.reshape(n for a, n in enumerate(result.shape) if a not in axes))
+    return wrap(
+        result if keepdim else result.reshape([n for a, n in enumerate(result.shape) if a not in axes])
+    )
 
 
 def _over(primitive: Callable[..., Value]) -> Callable[[Value, Axes], Value]:
@@ -53,11 +56,11 @@ def _filled(input: Tensor, dim: Any, neutral: Any) -> Tensor:
 
 
 def accumulator(input: Tensor, dtype: DType | None) -> DType:
-    return dtype or (input.dtype if input.dtype.is_floating_point else int64)
+    return dtype or (own if (own := input.dtype).is_floating_point else int64)
 
 
 def _count(x: Value, axes: Axes) -> Any:
-    return product(x.shape[a] for a in axes)
+    return product(map(x.shape.__getitem__, axes))
 
 
 def require_float(dtype: DType, name: str) -> None:
@@ -90,7 +93,7 @@ def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType 
 
 
 def mean_of(x: Value, axes: Axes) -> Value:
-    return x.sum(axes) / product(x.shape[a] for a in axes)
+    return x.sum(axes) / _count(x, axes)
 
 
 @op(yields=True)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.state import Relayout
 from ..core.tensor import Tensor
 from ..ir.context import context
 from ..ir.errors import ArgumentError, RangeError
@@ -62,6 +64,7 @@ class Index(NamedTuple):
 
 
 _ALL = slice(None)
+_PLAIN = frozenset({int, NoneType, EllipsisType})
 # PyTorch keeps an old rule of NumPy's: a short list that holds one of these is read as a tuple.
 _LONG_LIST, _NOT_NUMBERS = 32, (list, tuple, range, slice, np.ndarray, Tensor, NoneType, EllipsisType)
 
@@ -75,7 +78,8 @@ def _items(key: Any) -> list[Any]:
     for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, list | tuple | range | np.ndarray):
             parts = item if isinstance(item, list) else [item]
-            if not any(isinstance(part, Tensor) or is_traced_array(part) for part in parts):
+            are_plain = _PLAIN.issuperset(map(type, parts))
+            if are_plain or not any(isinstance(part, Tensor) or is_traced_array(part) for part in parts):
                 array = np.asarray(item, None if np.size(item) else np.int64)
                 if array.dtype == bool and array.ndim:  # known while tracing, so its shape is too
                     items += [
@@ -124,6 +128,35 @@ def _resolved(item: slice | Tensor, size: Any) -> Any:
 
 def _keeps_axis(part: Any) -> bool:
     return part.length is not None if isinstance(part, Moving) else part is None or isinstance(part, slice)
+
+
+def plain_slicing(key: Any) -> Relayout | None:
+    """What a key of Python's integers, slices, None and `...` does, if no size can be symbolic."""
+    if context.graph is not None:
+        return None
+    if type(key) is int:
+        return partial(_row, key)
+    items = []
+    for item in key if type(key) is tuple else (key,):
+        if type(item) is slice:  # which has no hash
+            if not _PLAIN.issuperset(map(type, item := (item.start, item.stop, item.step))):
+                return None
+        elif type(item) not in _PLAIN:
+            return None
+        items.append(item)
+    return partial(_sliced, tuple(items))
+
+
+def _row(index: int, layout: Layout) -> Layout:
+    if not layout.shape:
+        return _sliced((index,), layout)
+    shape, strides, offset = layout
+    return Layout(shape[1:], strides[1:], offset + position(index, shape[0], 0) * strides[0])
+
+
+@lru_cache(maxsize=1 << 12)
+def _sliced(items: tuple[Any, ...], layout: Layout) -> Layout:
+    return parse(tuple([slice(*x) if type(x) is tuple else x for x in items]), layout.shape).slice(layout)
 
 
 def parse(key: Any, shape: Sequence[Any]) -> Index:

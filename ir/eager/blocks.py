@@ -4,8 +4,8 @@ A formula is written with arithmetic operators and elementwise primitives, which
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, wraps
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import numpy as np
@@ -13,32 +13,42 @@ import numpy as np
 from ..context import context
 from ..graph import type_of
 from ..placement import HOST
-from ..types import Array, Type, broadcast_shapes, float32, float64
-from .storage import QUIET, Storage, out_of_memory
+from ..types import Array, DType, Type, broadcast_shapes, float32, float64
+from .storage import Storage, compute
 from .value import Value, trail_of
 
 BLOCK = 1 << 15  # elements
 
 
-def runs_on_arrays(storage: Storage) -> bool:
-    """Only for these dtypes do NumPy's operators mean what the primitives do."""
-    return context.graph is None and storage.device == HOST and storage.type.dtype in (float32, float64)
+_FLOATS = (float32, float64)  # only for these do all of NumPy's operators mean what the primitives do
 
 
-def blockwise(formula: Callable[..., Value]) -> Callable[..., Value]:
+def runs_on_arrays(storage: Storage, dtypes: Collection[DType] = _FLOATS) -> bool:
+    return context.graph is None and storage.device == HOST and storage.type.dtype in dtypes
+
+
+def evaluated(type: Type, function: Callable[..., Any], *arrays: Any) -> Value:
+    """A value without history, from a function of NumPy's that returns new memory."""
+    storage = Storage(compute(type, function, arrays, {}), type)
+    return Value(storage, storage.whole)
+
+
+def blockwise(formula: Callable[..., Value], dtypes: Collection[DType] = _FLOATS) -> Callable[..., Value]:
     """For a formula of values of one dtype. It goes step by step if it is traced or must leave history."""
 
     @wraps(formula)
     def apply(*operands: Value) -> Value:
+        arrays = []
         for x in operands:
-            if not (isinstance(x, Value) and runs_on_arrays(x.storage)) or (x.step and context.recording):
+            fits = isinstance(x, Value) and runs_on_arrays(x.storage, dtypes)
+            if not fits or (x.step and context.recording):
                 return formula(*operands)
+            arrays.append(x.storage.view(x.layout))
         type = _result_type(*map(type_of, operands))
-        try:
-            storage = Storage(QUIET.copy().run(_result, formula, [x.data for x in operands], type), type)
-        except MemoryError:
-            raise out_of_memory(type) from None
-        return Value(storage, storage.whole, None, trail_of(formula.__name__, operands, None))
+        is_short = int(type.size) <= 2 * BLOCK
+        result = evaluated(type, formula if is_short else partial(_in_blocks, formula, type), *arrays)
+        result.trail = trail_of(formula.__name__, operands, None)
+        return result
 
     return apply
 
@@ -48,9 +58,7 @@ def _result_type(*operands: Type) -> Type:
     return Type(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)
 
 
-def _result(formula: Callable[..., Any], operands: Sequence[Array], type: Type) -> Array:
-    if int(type.size) <= 2 * BLOCK:
-        return np.asarray(formula(*operands), order="C")
+def _in_blocks(formula: Callable[..., Any], type: Type, *operands: Array) -> Array:
     result = np.empty(type.shape, type.dtype.numpy)
     evaluate_into([result], lambda *blocks: [formula(*blocks)], operands)
     return result

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from ..context import context
 from ..errors import RangeError
 from ..graph import Node
 from ..primitives.control import check
 from ..primitives.elementwise import eq, maximum, where
+from ..primitives.memory import copy
 from ..primitives.reductions import amax
 from ..types import bool_, int64
 from .value import Value, full
@@ -15,6 +17,8 @@ _LOWEST = -(2**63)
 
 def require_none(wrong: Value, message: str, kind: str = "runtime") -> None:
     """A run-time check that no element is true."""
+    if context.graph is None and not wrong.data.any():
+        return
     found = amax(wrong, axes=tuple(range(len(wrong.shape)))).reshape(())
     check(~found, full(0, int64), kind=kind, message=message)
 
@@ -28,6 +32,12 @@ def checked(index: Value, size: Any, what: str, wrap_negative: bool = True) -> V
     if index.dtype.is_floating_point or index.dtype is bool_:
         raise RangeError(f"indices must be integers, and these are {index.type}")
     index = index.cast(int64)
+    if (
+        context.graph is None
+        and (positions := index.data).size
+        and 0 <= positions.min() <= positions.max() < size
+    ):
+        return copy(index) if wrap_negative else index
     outside = (index < (-size if wrap_negative else 0)) | (index >= size)
     worst = where(outside, maximum(index, _LOWEST + 1), _LOWEST)
     worst = amax(worst, axes=tuple(range(len(index.shape)))).reshape(())

@@ -182,26 +182,14 @@ class RuleStep(Step):
 
     __slots__ = ("attrs", "rules")
     is_op = True
+    rules: Sequence[Rule | None]
+    attrs: dict[str, Any]  # what the rules name, other than saved values
 
-    def __init__(
-        self,
-        name: str,
-        parents: Sequence[Step | None],
-        rules: Sequence[Rule | None],
-        values: dict[str, Value],
-        attrs: dict[str, Any],
-    ) -> None:
-        Step.__init__(self, name, parents, values["out"].type)
-        self.rules, self.attrs = rules, attrs
-        for needed in self._named(parents):
-            if needed in values:
-                self.save(needed, values[needed].with_step(None) if needed == "out" else values[needed])
-
-    def _named(self, wanted: Sequence[object]) -> tuple[str, ...]:
+    def named(self, wanted: Sequence[object]) -> tuple[str, ...]:
         return sum(map(_parameters, filter(None, itertools.compress(self.rules, wanted))), ())
 
     def needs(self, wanted: Sequence[bool]) -> Iterable[str]:
-        return [name for name in self._named(wanted) if name in self.saved]
+        return [name for name in self.named(wanted) if name in self.saved]
 
     def _argument(self, name: str) -> Any:
         return self.recall(name) if name in self.saved else self.attrs[name]
@@ -221,8 +209,8 @@ class JointStep(RuleStep):
 
     __slots__ = ()
 
-    def _named(self, wanted: Sequence[object]) -> tuple[str, ...]:
-        return super()._named([any(wanted)])
+    def named(self, wanted: Sequence[object]) -> tuple[str, ...]:
+        return super().named([any(wanted)])
 
     def vjp(self, gradient: Value, wanted: Sequence[bool]) -> Sequence[Value | None]:
         rule: Any = self.rules[0]
@@ -243,7 +231,7 @@ class ViewStep(Step):
         location: Location | None = None,
     ) -> None:
         type = type or Type(layout.shape, parent.type.dtype)
-        super().__init__("index" if indices else "view", (parent,), type, location)
+        Step.__init__(self, "index" if indices else "view", (parent,), type, location)
         self.layout = layout
         for position, index in enumerate(indices):
             self.save(position, index)

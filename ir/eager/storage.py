@@ -5,15 +5,14 @@ The same code serves both modes: `data` is a NumPy array when ops are evaluated,
 
 from __future__ import annotations
 
-import contextvars
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..alias import RegionIndex, may_overlap
-from ..context import Location, context, here
+from ..context import QUIET, Location, context, here
 from ..errors import ProgramError
 from ..graph import PRIMITIVES, Graph
 from ..layout import Layout, contiguous
@@ -24,9 +23,6 @@ from ..types import Type
 MAX_NODES = 1_000_000  # ends the trace of an endless loop before memory does
 _FEW_BORROWS = 8
 _compacting = new_lock()
-# Where NumPy warns of nothing. To enter `np.errstate` takes longer than a small op.
-QUIET = contextvars.Context()
-QUIET.run(np.seterr, all="ignore")
 
 # glibc hands a large block back to the system, so the next op's result costs a fault for each page.
 # Once it has seen a block freed, it keeps those that are no larger, up to this size.
@@ -42,17 +38,16 @@ def run(op: str, operands: Sequence[Any], attrs: dict[str, Any], type: Type) -> 
                 help="write the loop that makes them with scan or fori_loop, or compile only its body",
             )
         return graph.add(op, operands, attrs, here())
+    return compute(type, PRIMITIVES[op].evaluate, operands, attrs)
+
+
+def compute(type: Type, function: Callable[..., Any], arrays: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    """The result of a function of NumPy's, as a storage holds it."""
     quietly = QUIET.copy().run
     try:
-        return quietly(
-            np.asarray, quietly(PRIMITIVES[op].evaluate, *operands, **attrs), type.dtype.numpy, "C"
-        )
+        return quietly(np.asarray, quietly(function, *arrays, **attrs), type.dtype.numpy, "C")
     except MemoryError:
-        raise out_of_memory(type) from None
-
-
-def out_of_memory(type: Type) -> ProgramError:
-    return ProgramError(f"out of memory: could not allocate a {type}, {type.nbytes:,} bytes")
+        raise ProgramError(f"out of memory: could not allocate a {type}, {type.nbytes:,} bytes") from None
 
 
 class Storage:
@@ -98,6 +93,10 @@ class Storage:
             return self.graph.view(self.data, layout, here())
         return PRIMITIVES["view"].evaluate(self.data, layout=layout)
 
+    def take_shape(self, type: Type) -> None:
+        """The same elements in the same order, so every layout keeps its meaning."""
+        self.data, self.type, self.whole = self.data.reshape(type.shape), type, contiguous(type.shape)
+
     def require_usable(self) -> None:
         if self.graph is context.graph and not self.damage:
             return
@@ -128,7 +127,7 @@ class Storage:
         """Those who need an element of `region`."""
         if len(self.borrows) <= _FEW_BORROWS or region.size == self.type.size:
             self.compact()
-            near = list(self.borrows)
+            near = self.borrows[:]
         else:
             self._index = self._index or RegionIndex(self.type.size)
             for ref in self.borrows[self._indexed :]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from ..context import context
@@ -12,14 +14,15 @@ from ..graph import PRIMITIVES, type_of
 from ..layout import Layout, compose, contiguous
 from ..placement import HOST, result_device
 from ..sizes import Shape, Size, Symbolic
-from ..types import NOTHING, Array, DType, Scalar, Type, as_element, bool_
+from ..types import NOTHING, DType, Scalar, Type, as_element, bool_
 from .history import JointStep, Rule, RuleStep, Step, ViewStep
-from .storage import Borrow, Storage, run
+from .storage import Borrow, Storage, compute, run
 from .trail import Kind, Trail, cuts, merge, note
 
 Operand: TypeAlias = "Value | Scalar | Symbolic"
 
 _type = lru_cache(maxsize=1 << 12)(Type)  # quicker to find than to make
+_STEP = attrgetter("step")
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -32,9 +35,13 @@ class Value(Borrow):
     __slots__ = ("dtype", "shape", "step", "trail", "type")
 
     def __init__(self, storage: Storage, layout: Layout, step: Step | None = None, trail: Trail = ()) -> None:
-        Borrow.__init__(self, storage, layout)
-        self.step, self.trail, self.shape, self.dtype = step, trail, layout.shape, storage.type.dtype
+        self.storage, self.layout = storage, layout  # as in `Borrow`, whose call would take as long again
+        self.step, self.trail = step, trail
+        self.shape, self.dtype = layout.shape, storage.type.dtype
         self.type = storage.type if layout is storage.whole else _type(self.shape, self.dtype)
+        storage.borrows.append(weakref.ref(self))
+        if len(storage.borrows) > storage.limit:
+            storage.compact()
         if storage.shared:
             self.leave({}, None, None)
 
@@ -73,15 +80,14 @@ class Value(Borrow):
 
     def sum(self, axes: Iterable[int]) -> Value:
         """Like every reduction here, this keeps the axes, with size 1."""
-        axes = tuple(a for a in axes if self.shape[a] != 1)
+        axes = tuple([a for a in axes if self.shape[a] != 1])
         return apply("sum", self, axes=axes) if axes else self
 
     def sum_to(self, shape: Shape) -> Value:
         """Undo a broadcast."""
         if shape == self.shape:
             return self
-        padded = (1,) * (len(self.shape) - len(shape)) + shape
-        return self.sum(a for a, size in enumerate(padded) if size == 1).reshape(shape).expand(shape)
+        return self.sum(_broadcast_axes(shape, len(self.shape))).reshape(shape).expand(shape)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -99,6 +105,10 @@ class Value(Borrow):
         return self ^ (True if self.dtype is bool_ else -1)
 
 
+def _broadcast_axes(shape: Shape, rank: int) -> list[int]:
+    return [a for a, size in enumerate((1,) * (rank - len(shape)) + shape) if size == 1]
+
+
 def full(value: Scalar | Symbolic, dtype: DType, shape: Shape = ()) -> Value:
     return apply(
         "full",
@@ -113,48 +123,63 @@ class Literal(Value):
     __slots__ = ("number",)
 
     def __init__(self, number: Scalar | Symbolic, dtype: DType) -> None:
-        if context.graph is None and isinstance(number, int | float):
-            type, element = _element(number, dtype, number == 0 and math.copysign(1, number))
-            storage = Storage(element.copy(), type)
-        else:
-            storage = full(number, dtype).storage
+        storage = full(number, dtype).storage
         Value.__init__(self, storage, storage.whole)
         self.number = number
 
 
+def literal(number: Scalar | Symbolic, dtype: DType) -> Literal:
+    if context.graph is None and isinstance(number, (int, float)):
+        return _shared_literal(number, dtype, number == 0 and math.copysign(1, number))
+    return Literal(number, dtype)
+
+
 @lru_cache(maxsize=1 << 8, typed=True)
-def _element(number: Scalar, dtype: DType, sign_of_zero: float) -> tuple[Type, Array]:
+def _shared_literal(number: Scalar, dtype: DType, sign_of_zero: float) -> Literal:
     """The sign is only a key: -0.0 equals 0.0."""
-    return Type((), dtype), full(number, dtype).data
+    result = Literal(number, dtype)
+    result.storage.owned, result.storage.data.flags.writeable = True, False  # so a tensor takes a copy
+    return result
 
 
-def apply(op: str, *operands: Operand, **attrs: Any) -> Value:
+def apply(op: str, *operands: Any, **attrs: Any) -> Value:
     """Apply a primitive, and record it if a gradient can pass. Numbers take the last value's dtype."""
-    primitive = PRIMITIVES[op]
-    values: Sequence[Any] = operands
+    primitive, graph = PRIMITIVES[op], context.graph
     for x in operands:
         if not isinstance(x, Value):
             if not (given := [x for x in operands if isinstance(x, Value)]):  # the arrays of `blockwise`
                 return primitive.evaluate(*operands, **attrs)  # type: ignore[no-any-return]
-            values = [x if isinstance(x, Value) else Literal(x, given[-1].dtype) for x in operands]
+            operands = _with_literals(operands, given[-1].dtype)
             break
-    type = primitive.infer(*map(type_of, values), **attrs)
+    type = primitive.infer(*map(type_of, operands), **attrs)
     device, inputs, has_past = HOST, [], False
-    for value in values:
-        if value.storage.device != HOST:
-            device = result_device(op, (device, value.storage.device))
-        inputs.append(value.storage.view(value.layout))
-        if value.step or value.trail:
+    for x in operands:
+        storage = x.storage
+        if storage.device != HOST:
+            device = result_device(op, (device, storage.device))
+        if x.layout is storage.whole and storage.graph is graph and not storage.damage:
+            inputs.append(storage.data)
+        else:
+            inputs.append(storage.view(x.layout))
+        if x.step or x.trail:
             has_past = True
-    storage = Storage(run(op, inputs, attrs, type), type, context.graph, device)
+    data = compute(type, primitive.evaluate, inputs, attrs) if graph is None else run(op, inputs, attrs, type)
+    storage = Storage(data, type, graph, device)
     result = Value(storage, storage.whole)
     if has_past and type is not NOTHING:
-        if op == "gather" and context.recording and values[0].step:
-            result.step = ViewStep(values[0].step, contiguous(values[0].shape), values[1:], type)
-        elif primitive.derivatives and context.recording and type.dtype.is_floating_point:
-            _record(op, result, values, primitive.derivatives, attrs)
-        result.trail = trail_of(op, values, result.step)
+        if context.recording:
+            if op == "gather" and operands[0].step:
+                result.step = ViewStep(operands[0].step, contiguous(operands[0].shape), operands[1:], type)
+            elif primitive.derivatives and type.dtype.is_floating_point:
+                _record(op, result, operands, primitive.derivatives, attrs)
+        elif context.in_backward:  # whose gradients get a trail of their own
+            return result
+        result.trail = trail_of(op, operands, result.step)
     return result
+
+
+def _with_literals(operands: Sequence[Operand], dtype: DType) -> tuple[Value, ...]:
+    return tuple([x if isinstance(x, Value) else literal(x, dtype) for x in operands])
 
 
 def _record(
@@ -165,14 +190,25 @@ def _record(
     named: dict[str, Any],
     kind: type[RuleStep] = RuleStep,
 ) -> None:
-    parents = [x.step if rule else None for x, rule in zip(operands, rules)]
+    parents = list(map(_STEP, operands))
+    if len(rules) != len(parents) or None in rules:
+        parents = [step if rule else None for step, rule in zip(parents, rules)]
     if any(parents):
-        known = dict(zip("xyz", operands), **named, out=result, types=list(map(type_of, operands)))
-        values: dict[str, Any] = {}
-        attrs: dict[str, Any] = {}
-        for key, x in known.items():
-            (values if type(x) is Value else attrs)[key] = x
-        result.step = kind(name, parents, rules, values, attrs)
+        step = kind(name, parents, result.type)
+        step.rules, step.attrs = rules, {}
+        for key in step.named(parents):
+            x: Any
+            if key == "out":
+                x = result.with_step(None)
+            elif key == "types":
+                x = list(map(type_of, operands))
+            else:
+                x = named[key] if key in named else operands["xyz".index(key)]
+            if type(x) is Value:
+                step.save(key, x)
+            else:
+                step.attrs[key] = x
+        result.step = step
 
 
 def with_derivative(name: str, result: Value, operands: Sequence[Value], *rules: Rule, **named: Any) -> Value:

@@ -6,13 +6,16 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any
 
-from compiled_grad.ir.context import Location, context, setting
+import numpy as np
+
+from compiled_grad.ir.context import QUIET, Location, context, setting
 from compiled_grad.ir.graph import PRIMITIVES, type_of
 from compiled_grad.ir.layout import Layout
 from compiled_grad.ir.placement import common_device
 from compiled_grad.ir.primitives.memory import copy
 from compiled_grad.ir.types import NOTHING, Type, bool_
 
+from .blocks import runs_on_arrays
 from .history import Step, ViewStep, WriteStep
 from .storage import Storage, run
 from .trail import Trail
@@ -62,6 +65,14 @@ class Variable:
         self.store(layout, value, indices, accumulate)
         if context.recording:
             self.record(layout, value.step, indices, accumulate)
+
+    def add(self, layout: Layout, value: Value) -> None:
+        """Add a value of the region's shape to it, where no two elements share a position."""
+        if context.recording or not (runs_on_arrays(self.storage) and runs_on_arrays(value.storage)):
+            return self.write(layout, self.read(layout) + value)
+        self.storage.evict(layout, None)
+        region = self.storage.view(layout)
+        QUIET.copy().run(np.add, region, value.data, region)
 
     def store(
         self,

@@ -96,7 +96,7 @@ def _gather_type(x: Type, *indices: Type) -> Type:
 
 
 def _clamped(x: Array, indices: Sequence[Array]) -> tuple[Array, ...]:
-    return tuple(np.clip(index, 0, size - 1) for index, size in zip(indices, x.shape))
+    return tuple([np.minimum(np.maximum(index, 0), size - 1) for index, size in zip(indices, x.shape)])
 
 
 def _gather(x: Array, *indices: Array) -> Array:

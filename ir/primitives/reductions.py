@@ -51,7 +51,8 @@ def _sum(x: Array, *, axes: Axes) -> Any:
             return _sum_rows(x.reshape(count, -1)).reshape(shape)
     # NumPy sums pairwise only along a contiguous last axis.
     pairwise = x.itemsize > 2 and axes == (x.ndim - 1,) and x.strides[-1] == x.itemsize
-    return x.sum(axes, np.float64 if x.dtype.kind in "fV" and not pairwise else x.dtype, keepdims=True)
+    dtype = np.float64 if x.dtype.kind in "fV" and not pairwise else x.dtype
+    return np.add.reduce(x, axes, dtype, keepdims=True)
 
 
 def _sum_rows(x: Array) -> Array:

@@ -122,7 +122,7 @@ def backpropagate(
     gradients: dict[Step, Value] = {}
     anchored: list[Step] = []
     monitor = Monitor(seed for _, seed in seeds) if context.anomalies and not context.transposing else None
-    with setting(recording=create_graph, location=None):
+    with setting(recording=create_graph, location=None, in_backward=True):
         for step, seed in seeds:
             cotangents[step].add(seed)
         for step, wanted in steps.items():
@@ -186,13 +186,14 @@ def _pass_on(
     step: Step, cotangent: Any, wanted: list[bool], cotangents: _Cotangents, monitor: Monitor | None
 ) -> None:
     parents: Sequence[Any] = step.parents
-    if isinstance(step, OutputStep):
+    if isinstance(step, ViewStep):
+        if step.saved:
+            cotangents[parents[0]].add_piece(Piece(cotangent.total(), step.layout, list(step.saved.values())))
+        else:
+            cotangent.pour_into(cotangents[parents[0]], step.layout)
+    elif isinstance(step, OutputStep):
         parts, part = cotangents.setdefault(parents[0], {}), cotangent.total()
         parts[step.position] = parts[step.position] + part if step.position in parts else part
-    elif isinstance(step, ViewStep) and step.saved:
-        cotangents[parents[0]].add_piece(Piece(cotangent.total(), step.layout, list(step.saved.values())))
-    elif isinstance(step, ViewStep):
-        cotangent.pour_into(cotangents[parents[0]], step.layout)
     elif isinstance(step, WriteStep):
         _undo_write(step, cotangent, wanted, cotangents)
     else:

@@ -58,6 +58,8 @@ class Cotangent:
 
     def pour_into(self, base: Cotangent, layout: Layout) -> None:
         """Add this, the cotangent of the view `layout`, to its base's."""
+        if self._dense is not None and not self._pieces:
+            return base.add_piece(Piece(self._dense, layout))
         composed = [compose(piece.layout, layout) for piece in self._pieces]
         if self._variable or not all(composed):
             return base.add_piece(Piece(self.total(), layout))
@@ -70,6 +72,7 @@ class Cotangent:
         if self._variable is None:
             start = full(0, self.type.dtype, self.type.shape) if self._dense is None else copy(self._dense)
             self._variable, self._dense = Variable.holding(start), None
+            del start  # or the first write would keep a copy for it
         for piece in self._pieces:
             _add_into(self._variable, piece)
         self._pieces, self._pending = [], 0
@@ -93,7 +96,7 @@ def _core_and_inverse(view: Layout, base: Type) -> tuple[Layout, Layout | None]:
 def _add_into(total: Variable, piece: Piece) -> None:
     value, layout, indices = piece
     if not overlaps_itself(layout):
-        return total.write(layout, value if indices else total.read(layout) + value, indices, bool(indices))
+        return total.write(layout, value, indices, accumulate=True) if indices else total.add(layout, value)
     if indices:
         spread = Variable.holding(full(0, value.dtype, layout.shape))
         spread.write(spread.whole, value, indices, accumulate=True)

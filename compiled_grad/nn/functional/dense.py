@@ -4,16 +4,18 @@ from ...autograd.modes import no_grad
 from ...core.autocast import HALF, WIDEST_ON_GPU, autocasting
 from ...core.options import refuse, require_one_of
 from ...core.quantized import quantized
-from ...core.tensor import Sparse, Tensor, read, wrap
+from ...core.tensor import Sparse, Tensor, read, state_of, wrap
+from ...ir.eager.blocks import runs_on_arrays
 from ...ir.eager.checks import checked, require_none
 from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import gather, iota
+from ...ir.sizes import product
 from ...ir.types import int64
 from ...ops.convert import clone
 from ...ops.creation import arange
-from ...ops.products import einsum, matmul, same_dtype
+from ...ops.products import einsum, flipped_product, matmul, same_dtype
 from ...ops.sorting import searchsorted
 from ...ops.views import position
 from ...ops.yielding import yielding
@@ -26,10 +28,17 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(input, Sparse) or isinstance(weight, Sparse):
         return input @ weight.t() if bias is None else input @ weight.t() + bias
     same_dtype("linear", input, weight, bias)
-    if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
-        raise ProgramError(
-            f"an input of shape {tuple(input.shape)} does not fit a weight of shape {tuple(weight.shape)}"
-        )
+    shape, matrix = state_of(input).layout.shape, state_of(weight).layout.shape
+    if not shape or len(matrix) not in (1, 2) or shape[-1] != matrix[-1]:
+        raise ProgramError(f"an input of shape {tuple(shape)} does not fit a weight of shape {tuple(matrix)}")
+    if (
+        len(matrix) == 2
+        and runs_on_arrays(state_of(weight).variable.storage)
+        and not quantized(w := read(weight))
+    ):
+        x = read(input).reshape((product(shape[:-1]), shape[-1]))
+        y = flipped_product(x, w, (False, True)).reshape((*shape[:-1], matrix[0]))
+        return wrap(y if bias is None else y + read(bias))
     result = matmul(input, weight.t())
     return result if bias is None else result + bias
 

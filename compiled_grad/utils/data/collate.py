@@ -21,6 +21,8 @@ def default_collate(batch: Sequence[Any]) -> Any:
         return tensor(list(batch) if isinstance(first, int) else np.array(batch))
     if isinstance(first, Mapping):
         return _like(first, {key: default_collate([sample[key] for sample in batch]) for key in first})
+    if set(map(type, batch)) == {np.ndarray} and len({(x.shape, x.dtype) for x in batch}) == 1:
+        return tensor(np.array(batch))
     if hasattr(first, "shape"):
         return stack([x if isinstance(x, Tensor) else tensor(x) for x in batch])
     if not isinstance(first, Sequence):
