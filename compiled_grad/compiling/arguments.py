@@ -35,7 +35,7 @@ def _positional(count: int) -> tree.Structure:
     return tree.flatten(((None,) * count, {}))[1]
 
 
-def _float_state(number: float) -> State:
+def float_state(number: float) -> State:
     storage = Storage(np.array(number, np.float64), _FLOAT)
     storage.shared = True  # so that it is copied to a buffer that is there already
     return State(Variable(storage), contiguous(()))
@@ -125,7 +125,7 @@ class Arguments:
     def _take(self, position: int, leaf: Any) -> Hashable:
         if not isinstance(leaf, Tensor):
             if type(leaf) is float or isinstance(leaf, np.floating):
-                self.states.append(_float_state(float(leaf)))
+                self.states.append(float_state(float(leaf)))
                 return "a float"
             if is_atom(leaf):
                 return repr(leaf)

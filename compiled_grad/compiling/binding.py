@@ -60,7 +60,8 @@ class Binding:
         )
         self._lasting: Steps | None = None
         self._replay: Replay | None = None
-        self.can_repeat = False
+        self.can_repeat = False  # whether `accepts` is all that a call like the last one needs
+        self.is_direct = False  # whether the last call copied no tensor
         for source, expected in program.sources:
             if isinstance(source, int) and expected:
                 states[source].touch_grad()  # this call reads it, and may hand it out
@@ -124,7 +125,10 @@ class Binding:
         for buffer in copied:
             self._copy(buffer, states, inward=True)
         outputs = self._prepare(states, fresh)
-        self.can_repeat = bool(self._replay) and not (copied or program.hazards or program.assumed)
+        self.can_repeat = bool(self._replay) and not (
+            program.hazards or program.assumed or program.needs_objects
+        )
+        self.is_direct = not copied
         if self._replay:  # all that changes does so in the native call, which Ctrl-C cannot enter
             self._invoke(fresh)
             return self._replay(states, outputs, objects)
@@ -146,7 +150,7 @@ class Binding:
         return result
 
     def repeat(self, states: list[Any], objects: Sequence[Any]) -> Any:
-        """A call after one that set `can_repeat`, with arguments that lie in memory as its did."""
+        """After a call that set `can_repeat` and `is_direct`, for arguments that lie in memory alike."""
         assert self._replay
         fresh = [states[index].variable.storage for index in self._arguments]
         outputs = self._prepare(states, fresh)

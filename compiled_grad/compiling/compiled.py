@@ -75,8 +75,8 @@ class Compiled:
             return self._inline(args, keywords)
         recent, modes = self._local.recent, self._modes()
         shortcut = recent.shortcut
-        if shortcut and not keywords and (states := shortcut.accepts(args, modes)) is not None:
-            return shortcut.binding.repeat(states, shortcut.objects)
+        if shortcut and not keywords and (accepted := shortcut.accepts(args, modes)):
+            return accepted[0](accepted[1], shortcut.objects)
         recent.shortcut = None
         if self._programs.is_exclusive:
             with self._programs.lock:
@@ -103,9 +103,9 @@ class Compiled:
         if binding.program.needs_objects:
             objects = [*objects, *global_holders(), *arguments.holders()]
         result = binding(states, objects)
-        is_plain = not (keywords or dynamic or arguments.objects)
+        is_plain = not (keywords or dynamic or arguments.objects) and Shortcut.takes(args, arguments.states)
         if is_plain and binding.can_repeat and not self._programs.is_exclusive:
-            recent.shortcut = Shortcut(args, modes, entry.reach, binding)
+            recent.shortcut = Shortcut(args, arguments.states, modes, entry.reach, binding)
         return result
 
     def _inline(self, args: Any, keywords: Any) -> Any:

@@ -21,6 +21,8 @@ from .callbacks import CallCode
 from .outcome import Outcome, given_leaf
 from .program import Program
 
+_USED = operator.attrgetter("layout", "step", "route", "is_complex", "cls")
+
 
 class Replay:
     """The part of a recipe that such a call needs, worked out once."""
@@ -36,7 +38,8 @@ class Replay:
         for position, (kind, number) in enumerate(leaves):
             if kind == "tensor":
                 spec, grad = recipe.tensors[number], last.tensors[number]._state.grad
-                self._tensors.append((position, spec, recipe.variables[spec.variable], grad))
+                memory, _, trail, _ = recipe.variables[spec.variable]
+                self._tensors.append((position, ~memory, trail, grad, *_USED(spec)))
 
     def __call__(
         self, states: Sequence[State], outputs: Mapping[int, Storage], objects: Sequence[Any]
@@ -53,11 +56,10 @@ class Replay:
                 parts = [given_leaf(*leaf, states, objects) for leaf in callbacks.leaves]
                 is_same = all(map(operator.is_, parts, self._code.leaves))
                 call.code = self._code if is_same else CallCode(callbacks, parts)
-        for position, spec, (memory, _, trail, _), grad in self._tensors:
-            step = spec.step and (made.get(spec.step) or self._steps[spec.step])
-            state = State.over(outputs[~memory], spec.layout, step, trail)
-            state.route, state.grad, state.is_complex = spec.route, grad, spec.is_complex
-            leaves[position] = tensor_of(state, spec.cls)
+        for position, n, trail, grad, layout, inner, route, is_complex, cls in self._tensors:
+            state = State.over(outputs[n], layout, inner and (made.get(inner) or self._steps[inner]), trail)
+            state.route, state.grad, state.is_complex = route, grad, is_complex
+            leaves[position] = tensor_of(state, cls)
         structure = program.result.structure
         return leaves[0] if structure is None else tree.unflatten(structure, leaves)
 

@@ -109,7 +109,7 @@ class State:
     @classmethod
     def over(cls, storage: Storage, layout: Layout, step: Step | None = None, trail: Trail = ()) -> State:
         """A tensor in existing memory, whose history is `step` alone."""
-        variable = Variable(storage, step if layout is storage.whole else None, trail)
+        variable = Variable(storage, step if layout == storage.whole else None, trail)
         if step and not variable.head:
             place(variable, layout, step)
         return cls(variable, layout, step)

@@ -6,6 +6,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -50,6 +51,10 @@ class Live:
             State.holding(Value(Storage(np.zeros((), x.numpy), Type((), x)), contiguous(()))) for x in dtypes
         ]
         self._value: Any = holders.MISSING
+        is_dict = type(holder) is dict
+        self._get = (
+            partial(holder.get, key, holders.MISSING) if is_dict else partial(holders.get, holder, key)
+        )
 
     @classmethod
     def at(cls, holder: Any, key: Any, as_floats: bool) -> Live | None:
@@ -61,7 +66,7 @@ class Live:
 
     def refresh(self) -> bool:
         """Copy the numbers into the tensors, unless the entry now holds something else."""
-        if (value := holders.get(self.holder, self.key)) is self._value:
+        if (value := self._get()) is self._value:
             return True
         if form_of(value, self.as_floats) != self.form:
             return False

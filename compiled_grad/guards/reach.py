@@ -122,8 +122,12 @@ class Reach:
         return (not self._carried or all(map(Carried.is_current, self._carried.values()))) and self._holds()
 
     def _holds(self) -> bool:
-        is_same = self._stamp is stamps.structure.now and self._watch.holds()
-        return is_same and (not self.live or all(map(Live.refresh, self.live.values())))
+        watch = self._watch
+        if self._stamp is not stamps.structure.now or not watch.has_same_objects():
+            return False
+        if watch.states and not watch.has_same_states():
+            return False
+        return not self.live or all(map(Live.refresh, self.live.values()))
 
     def catch_up(self) -> bool:
         """If only the carried tensors have been replaced, and by their like, take the new ones."""

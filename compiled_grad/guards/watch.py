@@ -36,7 +36,7 @@ class Watch:
         self._readers: list[Callable[[], Any]] = []  # each must return the same object
         self._tensors: list[Any] = []  # each must keep its class
         self._empty: list[dict[Any, Any]] = []  # the attributes of those
-        self._states: list[tuple[Any, Hashable]] = []
+        self.states: list[tuple[Any, Hashable]] = []
 
     def add(self, found: Found, live: Collection[Any], is_argument: bool) -> None:
         """The `live` entries are left out. An argument is not kept alive."""
@@ -59,8 +59,11 @@ class Watch:
                 self._shape(found, item)
         else:
             keys, get = [key for key in found.read if key not in live], reference(item)
-            for field in kind.fields.values():
-                self._readers += [lambda field=field: holders.read_field(field, get())] * (field in keys)
+            for field in filter(keys.__contains__, kind.fields.values()):
+                if is_argument or holders.read_field(field, item) is MISSING:
+                    self._readers.append(lambda field=field: holders.read_field(field, get()))  # type: ignore[misc]
+                else:
+                    self._readers.append(functools.partial(field.__get__, item))
             if kind.container:
                 self._entries(found, item, [key for key in keys if not holders.is_field(key)])
             elif kind.is_native and not issubclass(kind.type, native.TRANSPARENT):
@@ -92,7 +95,7 @@ class Watch:
         self._keys.append(key)
 
     def add_state(self, item: Any, state: Hashable) -> None:
-        self._states.append((item, state))
+        self.states.append((item, state))
 
     def start(self) -> None:
         self._objects = self._look()  # kept, so that no other object gets the address of one
@@ -110,11 +113,13 @@ class Watch:
     def has_same_objects(self) -> bool:
         if any(self._empty) or list(map(len, self._sized)) != self._sizes:
             return False
-        return native.addresses(self._look()) == self._addresses
+        try:
+            return native.addresses(self._look()) == self._addresses
+        except (AttributeError, ValueError):  # a field has been deleted
+            return False
 
-    def holds(self) -> bool:
-        is_same = self.has_same_objects()
-        return is_same and (not self._states or all(native.hidden_state(x) == old for x, old in self._states))
+    def has_same_states(self) -> bool:
+        return all(native.hidden_state(x) == old for x, old in self.states)
 
 
 def _is_public(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Values out to Python and NumPy, and arrays in."""
 
+import ctypes
 import math
 import sys
 import weakref
@@ -12,7 +13,7 @@ from ..core.branches import assertion_message, failing_answer, is_condition
 from ..core.state import State, tracking
 from ..core.tensor import Tensor, any_state, current_trace, paired, tensor_of, wrap
 from ..core.trace import NoValue, Sources, ValueNeeded
-from ..core.weak import ordinary, shadow_of
+from ..core.weak import Weak, ordinary, shadow_of
 from ..ir.context import context, setting
 from ..ir.eager import stamps
 from ..ir.eager.checks import require_none
@@ -20,6 +21,7 @@ from ..ir.eager.storage import Storage
 from ..ir.eager.trail import Kind, note
 from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout, contiguous
+from ..ir.placement import HOST
 from ..ir.primitives.memory import constant
 from ..ir.types import Array, DType, Type, bfloat16, bool_, complex_of, dtype_of, float64, int64, pairs_of
 from . import capsules
@@ -61,7 +63,11 @@ def values_of(
 
 
 def _key(array: Array, dtype: DType) -> tuple[int, int, DType]:
-    return array.__array_interface__["data"][0], array.nbytes, dtype
+    try:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # only a plain, writable block has a buffer; this way takes longer
+        address = array.__array_interface__["data"][0]
+    return address, array.nbytes, dtype
 
 
 def _allocation(array: Array) -> Array:
@@ -107,35 +113,36 @@ def from_numpy(ndarray: Array) -> Tensor:
         memory = np.asarray(root).ravel("K").view(dtype.numpy)
         storage = _shared[key] = Storage(memory, Type(memory.shape, dtype))
         storage.owned = storage.shared = True
-    strides = tuple(stride // dtype.itemsize for stride in ndarray.strides)
-    layout = contiguous(ndarray.shape) if ndarray.flags.c_contiguous else Layout(ndarray.shape, strides)
+    layout = contiguous(ndarray.shape)
+    if not ndarray.flags.c_contiguous:
+        layout = Layout(ndarray.shape, tuple(stride // dtype.itemsize for stride in ndarray.strides))
     return tensor_of(State.over(storage, layout.shift(start // dtype.itemsize), None, trail))
 
 
 @method()
 def numpy(self: Tensor, *, force: bool = False) -> Array:
     """An array in the tensor's own memory. Of a weak float, a float64 copy that cannot be written."""
-    array_of(self, "numpy()")
-    if not self.is_cpu:
+    array, state = array_of(self, "numpy()"), any_state(self)
+    storage = state.variable.storage
+    if storage.device != HOST:
         if force:
             return numpy(self.cpu(), force=True)
         raise ArgumentTypeError(f"a tensor on {self.device} cannot be a NumPy array", help="call cpu() first")
-    if self.requires_grad and tracking() and not force:
+    if state.history() and tracking() and not force:
         raise ProgramError(
             "an array cannot carry a gradient, and this tensor requires one", help="detach() it first"
         )
-    if shadow_of(self) is not None:
+    if type(self) is Weak and shadow_of(self) is not None:
         array = array_of(digits(self)).copy()
         array.flags.writeable = False
         return array
-    storage = any_state(self).variable.storage
     if not storage.shared:
-        storage.evict(contiguous(storage.type.shape), None)
+        storage.evict(storage.whole, None)
         storage.shared = True
         _shared[_key(storage.data, storage.type.dtype)] = storage
         if storage.buffer and storage.watched:
             stamps.structure.renew()
-    return array_of(self).view()
+    return array.view()
 
 
 @method()

@@ -31,6 +31,8 @@ def weakened(tensor: Tensor) -> Tensor:
 
 def digits(operand: Any) -> Any:
     """The other way: an ordinary tensor with all the digits of a weak one."""
+    if type(operand) is not Weak:
+        return operand
     if (shadow := shadow_of(operand)) is None:
         return ordinary(operand)
     value = exact_value(operand)

@@ -49,7 +49,7 @@ class Adam(Optimizer):
         (beta1, beta2), decay, (rate, correction) = group["betas"], group["weight_decay"], coefficients
         grad = descent_gradient(param, group, 0 if group["decoupled_weight_decay"] else decay)
         kept = 1 - group["lr"] * decay if decay and group["decoupled_weight_decay"] else 1
-        targets = [param, *(state[name] for name in self._initial_state(param, group))]
+        targets = [param, *map(state.__getitem__, self._initial_state(param, group))]
         numbers = 1 - beta1, beta2, 1 - beta2, kept, rate, correction, group["eps"]
         update(_stepped, targets, grad, *numbers)
 

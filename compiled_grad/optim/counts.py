@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.tensor import Tensor
-from ..ir.layout import Layout
 from ..ir.types import Type, float32
 from ..ops.creation import tensor, zeros
 from ..ops.joining import stack
@@ -27,7 +26,7 @@ def lies_in(count: Tensor, vector: Tensor) -> bool:
 
 def _is_packed(counts: Counts, vector: Tensor) -> bool:
     return vector._state.layout.shape == (len(counts),) and all(
-        count is None or (lies_in(count, vector) and count._state.layout == Layout((), (), position))
+        count is None or (lies_in(count, vector) and count._state.layout == ((), (), position))
         for position, count in enumerate(counts)
     )
 

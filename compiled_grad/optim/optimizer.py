@@ -148,16 +148,19 @@ class Optimizer(HookHolder):
         """Update each parameter that has a gradient. A `closure` is called first, for its loss."""
         with enable_grad():
             loss = closure and closure()
-        self._warn_of_missing_gradients()
+        graded = {param for param in self._params() if param.grad is not None}
+        self._warn_of_missing_gradients(graded)
         with no_grad():
             options = [options_of(group, self.defaults) for group in self.param_groups]
-            self._prepare(lambda param: param.grad is not None)
+            self._prepare(graded.__contains__)
             for number, group in enumerate(self.param_groups):
-                self._step_group(group["params"], options[number], self._vectors.get(number))
+                self._step_group(group["params"], graded, options[number], self._vectors.get(number))
         return loss
 
-    def _step_group(self, params: list[Tensor], options: ParamGroup, vector: Tensor | None) -> None:
-        counts = [None if param.grad is None else self._count(param) for param in params]
+    def _step_group(
+        self, params: list[Tensor], graded: set[Tensor], options: ParamGroup, vector: Tensor | None
+    ) -> None:
+        counts = [self._count(param) if param in graded else None for param in params]
         if any(reached := [count is not None for count in counts]):
             vectors = self._coefficients(options, advance(counts, vector))
             rows = zip(params, *(x if context.graph else x.tolist() for x in vectors))
@@ -336,15 +339,13 @@ class Optimizer(HookHolder):
             lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
         return "\n".join([*lines, ")"])
 
-    def _warn_of_missing_gradients(self) -> None:
+    def _warn_of_missing_gradients(self, graded: set[Tensor]) -> None:
         if self in _warned:
             return
-        params = [param for param in self._params() if param.requires_grad]
-        if missing := [any_state(param) for param in params if param.grad is None]:
+        if missing := [any_state(x) for x in self._params() if x not in graded and x.requires_grad]:
             _warned.add(self)
-            message = (
-                f"{len(missing)} of {len(params)} trainable parameters got no gradient, and are not updated"
-            )
+            count = sum(param.requires_grad for param in self._params())
+            message = f"{len(missing)} of {count} trainable parameters got no gradient, and are not updated"
             places = [
                 (state.ensure_leaf().location, f"this {state.tensor_type} has none") for state in missing[:3]
             ]

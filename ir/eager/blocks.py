@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..context import context
+from ..context import QUIET, context
 from ..graph import type_of
 from ..placement import HOST
 from ..types import Array, DType, Type, broadcast_shapes, float32, float64
@@ -60,24 +60,28 @@ def _result_type(*operands: Type) -> Type:
 
 def _in_blocks(formula: Callable[..., Any], type: Type, *operands: Array) -> Array:
     result = np.empty(type.shape, type.dtype.numpy)
-    evaluate_into([result], lambda *blocks: [formula(*blocks)], operands)
+    arrays = [x if x.shape in (type.shape, ()) else np.broadcast_to(x, type.shape) for x in operands]
+    evaluate_into([result], lambda *blocks: [formula(*blocks)], arrays)
     return result
 
 
-@np.errstate(all="ignore")
 def evaluate_into(targets: Sequence[Array], formula: Callable[..., Any], operands: Sequence[Any]) -> None:
-    """The formula has a result for each target. An operand may be a target, but not overlap one otherwise."""
-    shape, dtype = targets[0].shape, targets[0].dtype
-    arrays = [np.asarray(x, dtype) for x in operands]
-    arrays = [x if x.shape in (shape, ()) else np.broadcast_to(x, shape) for x in arrays]
-    for block in _blocks(shape):
-        for target, result in zip(targets, formula(*[x[block] if x.ndim else x for x in arrays])):
-            target[block] = result
+    """The formula has a result for each target.
+
+    An operand is a number or has their shape. It may be a target, but not overlap one otherwise.
+    """
+    quietly, parts = QUIET.copy().run, operands
+    for block in _blocks(targets[0].shape):
+        if block is not ...:
+            parts = [x[block] if isinstance(x, np.ndarray) and x.ndim else x for x in operands]
+        for target, result in zip(targets, quietly(formula, *parts)):
+            if result is not target:
+                target[block] = result
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+def _blocks(shape: tuple[int, ...]) -> Iterator[Any]:
     if math.prod(shape) <= BLOCK:
-        yield (...,)
+        yield ...
     elif (row := math.prod(shape[1:])) <= BLOCK:
         yield from ((slice(start, start + BLOCK // row),) for start in range(0, shape[0], BLOCK // row))
     else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,8 @@ def _sum(x: Array, *, axes: Axes) -> Any:
             return (np.einsum("ij->i", rows) if count <= _LONGEST_ROW else rows.sum(1)).reshape(shape)
         if axes[-1] == len(axes) - 1 and count < x.size:
             return _sum_rows(x.reshape(count, -1)).reshape(shape)
+    if x.dtype.char in "fd" and (total := _over_windows(np.add, x, axes)) is not None:
+        return total
     # NumPy sums pairwise only along a contiguous last axis.
     pairwise = x.itemsize > 2 and axes == (x.ndim - 1,) and x.strides[-1] == x.itemsize
     dtype = np.float64 if x.dtype.kind in "fV" and not pairwise else x.dtype
@@ -64,7 +66,18 @@ def _sum_rows(x: Array) -> Array:
     return np.asarray(x.sum(0))
 
 
+def _over_windows(ufunc: np.ufunc, x: Array, axes: Axes) -> Array | None:
+    """NumPy would take a call for each short run. Here it takes one for each place in the window."""
+    window = [x.shape[a] for a in axes] if x.size >= _FEW else []
+    if not 1 < math.prod(window) <= _BRANCHES:
+        return None
+    moved = np.moveaxis(x, axes, range(len(axes)))
+    return np.expand_dims(reduce(ufunc, (moved[place] for place in np.ndindex(*window))), axes)
+
+
 def _extreme(ufunc: np.ufunc, monoid: Monoid, x: Array, *, axes: Axes) -> Any:
+    if (extremes := _over_windows(ufunc, x, axes)) is not None:
+        return extremes
     return ufunc.reduce(x, axes, keepdims=True, initial=monoid.identity(dtype_of(x.dtype)))
 
 
@@ -111,10 +124,14 @@ class _Matrices(NamedTuple):
     shape: tuple[int, ...]
     order: tuple[int, ...]
     grouped: tuple[int, ...]
+    last: int | None = None  # the innermost axis that has more than one element
+
+
+_Both = tuple[_Matrices, _Matrices]  # for the matrices, and for their transposes
 
 
 @lru_cache(maxsize=1 << 10)
-def _as_matmul(x: tuple[int, ...], y: tuple[int, ...], axes: Axes) -> tuple[_Matrices, _Matrices, _Matrices]:
+def _as_matmul(x: tuple[int, ...], y: tuple[int, ...], axes: Axes) -> tuple[_Both, _Both, _Matrices]:
     """Sort the axes into batch, rows, depth and columns. Batch axes stay apart: joining them could copy."""
     shape = np.broadcast_shapes(x, y)
     free = [a for a in range(len(shape)) if a not in axes]
@@ -128,16 +145,24 @@ def _as_matmul(x: tuple[int, ...], y: tuple[int, ...], axes: Axes) -> tuple[_Mat
             tuple(n if a in axes else own[a] for a, n in enumerate(shape)),
             (*order, *(a for a in free if a not in order)),
             (*(shape[a] for a in batch), *(math.prod(shape[a] for a in group) for group in (first, second))),
+            next((a for a in reversed(second) if shape[a] != 1), None),
         )
 
     order = [*batch, *rows, *columns, *axes]
     result = _Matrices(tuple(1 if a in axes else shape[a] for a in order), inverse_order(order), ())
-    return operand(x, rows, axes), operand(y, axes, columns), result
+    left = operand(x, rows, axes), operand(x, axes, rows)
+    return left, (operand(y, axes, columns), operand(y, columns, axes)), result
 
 
-def _matrices(x: Array, form: _Matrices) -> Array:
+def _matrices(x: Array, forms: _Both) -> Array:
+    form, other = forms
     x = x if x.shape == form.shape else np.broadcast_to(x, form.shape)
-    x = x.transpose(form.order).reshape(form.grouped)
+    # A convolution's windows must be copied, and that is several times faster in long runs.
+    runs = [(abs(x.strides[a]), -x.shape[a]) for a in (form.last, other.last) if a is not None]
+    if x.size >= _FEW and runs != sorted(runs):
+        x = x.transpose(other.order).reshape(other.grouped).mT
+    else:
+        x = x.transpose(form.order).reshape(form.grouped)
     return x.astype(np.float32) if dtype_of(x.dtype).is_half else x
 
 

@@ -1,6 +1,7 @@
 """Many parameters, or their gradients, treated as one vector."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ...ops.joining import cat, stack
 from ...ops.promotion import working
 
 Tensors = Tensor | Iterable[Tensor]
+_ROW = 1 << 10
 
 
 def _listed(tensors: Tensors) -> list[Tensor]:
@@ -32,11 +34,23 @@ def _plain_states(tensors: list[Tensor]) -> list[State]:
     is_plain = set(map(type, tensors)) == {Tensor} and all(
         runs_on_arrays(x.variable.storage) and not (x.is_complex or x.variable.links) for x in states
     )
-    return states if is_plain and len({x.type.dtype for x in states}) == 1 and not context.anomalies else []
+    return (
+        states
+        if is_plain and len({x.variable.storage.type.dtype for x in states}) == 1 and not context.anomalies
+        else []
+    )
 
 
 def _array(state: State) -> Array:
     return state.variable.storage.view(state.layout)  # type: ignore[no-any-return]
+
+
+def _sum_of_squares(x: Array) -> Any:
+    """Short rows take one pass over memory, and are about as accurate as a pairwise sum."""
+    if x.size % _ROW:
+        return np.add.reduce(np.square(x), None)
+    rows = x.reshape(-1, _ROW)
+    return np.add.reduce(np.vecdot(rows, rows))
 
 
 def clip_grad_norm_(
@@ -47,9 +61,9 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """Scale the gradients down until their norm is at most `max_norm`, and return the norm that they had."""
-    parameters = _listed(parameters)
-    total = get_total_norm(_gradients(parameters), norm_type, error_if_nonfinite)
-    clip_grads_with_norm_(parameters, max_norm, total)
+    gradients = _gradients(parameters)
+    total = get_total_norm(gradients, norm_type, error_if_nonfinite)
+    _clip(gradients, max_norm, total)
     return total
 
 
@@ -60,7 +74,7 @@ def get_total_norm(
     tensors = _listed(tensors)
     with no_grad(), np.errstate(all="ignore"):
         if norm_type == 2 and (states := _plain_states(tensors)):
-            total = tensor(np.sqrt(np.sum([np.square(_array(x)).sum() for x in states])))
+            total = tensor(np.sqrt(np.sum([_sum_of_squares(_array(x)) for x in states])))
         else:
             norms = [x.norm(float(norm_type), dtype=working(x.dtype)) for x in tensors]
             total = stack(norms).norm(float(norm_type)) if norms else zeros(())
@@ -73,8 +87,12 @@ def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """`clip_grad_norm_`, given the norm that the gradients have."""
+    _clip(_gradients(parameters), max_norm, total_norm)
+
+
+def _clip(gradients: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
     with no_grad(), np.errstate(all="ignore"):
-        factor, gradients = (max_norm / (total_norm + 1e-6)).clamp(max=1), _gradients(parameters)
+        factor = (max_norm / (total_norm + 1e-6)).clamp(max=1)
         if factor.ndim == 0 and (states := _plain_states([factor, *gradients])):
             return _scale_arrays(states[1:], _array(states[0]))
         for gradient in gradients:
@@ -82,11 +100,12 @@ def clip_grads_with_norm_(
 
 
 def _scale_arrays(states: list[State], factor: Array) -> None:
-    writer = here()
+    writer, changes = here(), factor != 1
     for state in states:
         state.prepare_write()
         state.variable.storage.evict(state.layout, writer)
-        np.multiply(array := _array(state), factor, out=array)
+        if changes:
+            np.multiply(array := _array(state), factor, out=array)
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
