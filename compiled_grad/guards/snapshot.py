@@ -61,6 +61,7 @@ class Snapshot:
         self.counters: set[str] = set()  # names of numbers that it reads and changes, or how those begin
         self.carried: set[str] = set()  # names of tensors that it reads and replaces
         self.logged: list[tuple[Found, int]] = []  # lists that it only appended to, with their old lengths
+        self.identified: set[int] = set()  # the answers that `id` has given
         self.has_filled_caches = False
         shared = native.shared_generators() if walk.depth > Depth.NAMED else []
         unseen = [Found(x, Kind(type(x)), "") for x in shared if id(x) not in walk.index]

@@ -18,7 +18,7 @@ from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
 from ..ir.sizes import is_always_one, product
 from ..ir.types import Type, broadcast_shapes, int64
-from ..runtime.precision import allows_tf32
+from ..runtime.precision import roundings
 from .arguments import axes_of, integer
 from .creation import as_tensor
 from .pointwise import install_operator
@@ -70,20 +70,18 @@ def flipped_product(x: Value, y: Value, flips: tuple[bool, bool]) -> Value:
 
 
 def _left_rule(g: Value, y: Value, flips: tuple[bool, bool]) -> Value:
-    return (
-        flipped_product(y, g, (flips[1], True)) if flips[0] else flipped_product(g, y, (False, not flips[1]))
-    )
+    left, right = flips
+    return flipped_product(y, g, (right, True)) if left else flipped_product(g, y, (False, not right))
 
 
 def _right_rule(g: Value, x: Value, flips: tuple[bool, bool]) -> Value:
-    return (
-        flipped_product(g, x, (True, flips[0])) if flips[1] else flipped_product(x, g, (not flips[0], False))
-    )
+    left, right = flips
+    return flipped_product(g, x, (True, left)) if right else flipped_product(x, g, (not left, False))
 
 
 def exact_product(x: Value, y: Value) -> Value:
-    """For linear algebra, which TF32 would spoil. `with_precision` rounds no graph with such a call."""
-    if not allows_tf32():
+    """For linear algebra, which rounding would spoil. `with_precision` rounds no graph with such a call."""
+    if not any(roundings()):
         return matrix_product(x, y)
     batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
     return composite("exact_product")(matrix_product)(*(z.expand(batch + z.shape[-2:]) for z in (x, y)))

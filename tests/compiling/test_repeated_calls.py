@@ -1,5 +1,6 @@
 """Later calls take shorter ways than the first, and must not differ from it."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -169,6 +170,27 @@ def test_a_run_of_like_calls_notices_an_argument_that_is_not(change):
     found, expected = compiled(x, y), function(x, y)
     assert found.tolist() == expected.tolist()
     assert (found.dtype, found.requires_grad) == (expected.dtype, expected.requires_grad)
+
+
+def test_a_run_of_calls_with_arrays_floats_and_rows_reads_each_afresh():
+    w, table = cg.ones(2), np.arange(24, dtype=np.float32).reshape(12, 2)
+    rows = cg.tensor(table)
+
+    def function(array, rate, row):
+        w.add_(1)
+        return cg.as_tensor(array) * rate + row
+
+    compiled = cg.compile(function)
+    calls = [(table[n], n / 4, rows[n]) for n in range(8)]
+    assert [compiled(*call).tolist() for call in calls] == [(x * (r + 1)).tolist() for x, r, _ in calls]
+    assert compiled._local.recent.shortcut.accepts(calls[0], compiled._modes())
+    for unlike in (table[:2, 0], table[1].astype(np.float64), table[:2]):
+        for call in (*calls[:4], (unlike, 0.5, rows[0])):
+            found = compiled(*call).numpy()
+        assert found.dtype == unlike.dtype and found.tolist() == (unlike * 0.5 + table[0]).tolist()
+    for call in (*calls[:4], (w.numpy(), 1.0, rows[0])):
+        found = compiled(*call)
+    assert found.tolist() == (w + rows[0]).tolist()  # the array shows the write
 
 
 def test_a_run_of_like_calls_notices_modes_and_captured_values():
