@@ -104,7 +104,7 @@ def as_element(value: Scalar, dtype: DType) -> Scalar:
     """`value` as an element of this type would hold it. Like a cast, it reaches a half through float32."""
     quietly = QUIET.copy().run
     number = quietly(np.asarray, value, np.float32 if dtype.is_half else None)
-    element = quietly(number.astype, require_real(dtype).numpy)
+    element: Array = quietly(number.astype, require_real(dtype).numpy)
     return float(element) if dtype.is_floating_point else element.item()
 
 

@@ -34,7 +34,7 @@ class Replay:
         self._steps = {inner: outer for inner, outer in last.steps.items() if inner not in history.results}
         self._ends = history.joined_ends(self._steps)
         self._code = last.step and last.step.code
-        self._tensors = []
+        self._tensors: list[tuple[Any, ...]] = []
         for position, (kind, number) in enumerate(leaves):
             if kind == "tensor":
                 spec, grad = recipe.tensors[number], last.tensors[number]._state.grad

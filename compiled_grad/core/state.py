@@ -194,7 +194,8 @@ class State:
         if self.cut:
             trail = merge(trail, self.cut[0])
         elif step and not context.recording:
-            trail = merge(cuts(trail), note(Kind.CUT, "computed under no_grad", step.leaves))
+            cut = note(Kind.CUT, "computed under no_grad", step.leaves)
+            trail = merge(cuts(trail), cut) if trail else cut
             step = None
         elif not step and self.route:
             trail = merge(trail, self.route)

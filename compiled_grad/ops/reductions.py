@@ -93,7 +93,7 @@ def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: DType 
 
 
 def mean_of(x: Value, axes: Axes) -> Value:
-    return x.sum(axes) / _count(x, axes)
+    return x.sum(axes) / product(map(x.shape.__getitem__, axes))
 
 
 @op(yields=True)

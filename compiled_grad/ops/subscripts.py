@@ -139,7 +139,8 @@ def plain_slicing(key: Any) -> Relayout | None:
     items = []
     for item in key if type(key) is tuple else (key,):
         if type(item) is slice:  # which has no hash
-            if not _PLAIN.issuperset(map(type, item := (item.start, item.stop, item.step))):
+            item = item.start, item.stop, item.step
+            if not _PLAIN.issuperset(map(type, item)):
                 return None
         elif type(item) not in _PLAIN:
             return None

@@ -1,7 +1,7 @@
 """Weak operands in the ops that move, join, reduce or multiply elements. `pointwise` sees to its own."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from functools import reduce
 from typing import Any, TypeVar, cast
 
@@ -15,6 +15,7 @@ from .masked import Masked
 from .promotion import default, promote_types, value_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+_SUSPECTS = frozenset({Weak, list, tuple})
 
 
 def weak(value: Value) -> Tensor:
@@ -39,11 +40,10 @@ def digits(operand: Any) -> Any:
     return shadow if value.storage is state_of(shadow).variable.storage else wrap(value)
 
 
-def _has_weak(items: Iterable[Any]) -> bool:
-    for item in items:
-        if type(item) is Weak or (type(item) in (list, tuple) and Weak in map(type, item)):
-            return True
-    return False
+def _has_weak(items: Collection[Any]) -> bool:
+    if _SUSPECTS.isdisjoint(map(type, items)):
+        return False
+    return any(type(x) is Weak or (type(x) in (list, tuple) and Weak in map(type, x)) for x in items)
 
 
 def yielding(compute: F) -> F:

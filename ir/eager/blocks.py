@@ -60,7 +60,7 @@ def _result_type(*operands: Type) -> Type:
 
 def _in_blocks(formula: Callable[..., Any], type: Type, *operands: Array) -> Array:
     result = np.empty(type.shape, type.dtype.numpy)
-    arrays = [x if x.shape in (type.shape, ()) else np.broadcast_to(x, type.shape) for x in operands]
+    arrays = [x if x.shape in (result.shape, ()) else np.broadcast_to(x, result.shape) for x in operands]
     evaluate_into([result], lambda *blocks: [formula(*blocks)], arrays)
     return result
 

@@ -17,6 +17,9 @@ class Kind(enum.IntEnum):
     MOVED = 2  # through a slice or a write
 
 
+_CUT = Kind.CUT  # Python 3.11 is slow to look up an enum
+
+
 class Note(NamedTuple):
     """One line of a trail."""
 
@@ -30,7 +33,7 @@ Trail = tuple[Note, ...]
 
 
 def note(kind: Kind, label: str, leaves: int = 0) -> Trail:
-    return (Note(kind, here(), label, leaves),)
+    return (tuple.__new__(Note, (kind, here(), label, leaves)),)
 
 
 def merge(first: Trail, second: Trail) -> Trail:
@@ -60,4 +63,4 @@ def _merged(first: Trail, second: Trail) -> Trail:
 
 def cuts(trail: Trail) -> Trail:
     """The part that still matters once a value has history by another path."""
-    return tuple(entry for entry in trail if entry.kind == Kind.CUT) if trail else trail
+    return tuple([entry for entry in trail if entry.kind is _CUT]) if trail else trail

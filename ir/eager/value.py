@@ -238,8 +238,8 @@ def trail_of(op: str, operands: Iterable[Value], step: Step | None) -> Trail:
     """The trail of a result whose history, if it has any, ends in `step`."""
     trail: Trail = ()
     for x in operands:
-        if x.trail:
-            trail = merge(trail, cuts(x.trail) if step else x.trail)
+        if own := cuts(x.trail) if step and x.trail else x.trail:
+            trail = merge(trail, own) if trail else own
         if x.step is not None and step is None:
             label = f"`{op}` has no gradient" if context.recording else "computed under no_grad"
             trail = merge(trail, note(Kind.CUT, label, x.step.leaves))

@@ -142,6 +142,8 @@ def backpropagate(
                 _pass_on(step, cotangent, wanted, cotangents, monitor)
                 if not retain:
                     step.release(call)
+            elif isinstance(cotangent, Cotangent):
+                cotangent.finish()
         context.location = call
         for step in anchored:
             if step not in gradients and (step in targets if targets is not None else isinstance(step, Leaf)):

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from compiled_grad.ir.alias import overlaps_itself
+from compiled_grad.ir.context import context
 from compiled_grad.ir.eager.value import Value, full
 from compiled_grad.ir.eager.variable import Variable
 from compiled_grad.ir.layout import Layout, compose, contiguous, invert
@@ -82,6 +83,11 @@ class Cotangent:
         if self._dense is not None and not self._pieces:
             return self._dense
         return self.variable().read(contiguous(self.type.shape))
+
+    def finish(self) -> None:
+        """Nothing more will be done with it, so a `.grad` may take its memory."""
+        if self._variable and context.graph is None:
+            self._variable.finish()
 
 
 @lru_cache(maxsize=1 << 12)

@@ -233,9 +233,9 @@ def test_an_assertion_that_needs_only_one_of_its_parts_is_a_guard():
 
 def test_an_assertion_keeps_its_message():
     def loss(x, name="logits"):
-        assert not (x @ x).isnan(), f"NaN in {name}: {x.max()}"
+        assert not (x @ x).isnan(), f"NaN in {name}: {x.max()}, {{detail}}"
 
-    with pytest.raises(AssertionError, match=r"^NaN in logits: \{x.max\(\)\}\n"):
+    with pytest.raises(AssertionError, match=r"^NaN in logits: \{x.max\(\)\}, \{ detail \}\n"):
         cg.compile(loss)(cg.tensor([np.nan]))
 
 

@@ -325,12 +325,11 @@ def test_the_id_of_an_argument_is_guarded(compile):
 
 
 @alike
-@pytest.mark.parametrize("look_up", [dict.__getitem__, lambda gains, key: gains.get(key, 7)])
-def test_the_id_of_a_list_argument_is_guarded(compile, look_up):
+def test_the_id_of_a_list_argument_is_guarded(compile):
     lists = [[cg.ones(())] for _ in range(2)]
     gains = {id(x): gain for gain, x in enumerate(lists)}
-    scale = compile(lambda xs: xs[0] * look_up(gains, id(xs)))
-    return [scale(lists[which]).item() for which in (0, 0, 1, 0)]
+    scales = compile(lambda xs: xs[0] * gains[id(xs)]), compile(lambda xs: xs[0] * gains.get(id(xs), 7))
+    return [scale(lists[which]).item() for scale in scales for which in (0, 0, 1, 0)]
 
 
 @alike
