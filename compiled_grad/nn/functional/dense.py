@@ -4,7 +4,7 @@ from ...autograd.modes import no_grad
 from ...core.autocast import HALF, WIDEST_ON_GPU, autocasting
 from ...core.options import refuse, require_one_of
 from ...core.quantized import quantized
-from ...core.tensor import Sparse, Tensor, read, state_of, wrap
+from ...core.tensor import Sparse, Tensor, any_state, read, wrap
 from ...ir.eager.blocks import runs_on_arrays
 from ...ir.eager.checks import checked, require_none
 from ...ir.eager.value import Value, with_derivative
@@ -28,14 +28,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(input, Sparse) or isinstance(weight, Sparse):
         return input @ weight.t() if bias is None else input @ weight.t() + bias
     same_dtype("linear", input, weight, bias)
-    shape, matrix = state_of(input).layout.shape, state_of(weight).layout.shape
+    state = any_state(weight)
+    shape, matrix = any_state(input).elements.shape, state.elements.shape
     if not shape or len(matrix) not in (1, 2) or shape[-1] != matrix[-1]:
         raise ProgramError(f"an input of shape {tuple(shape)} does not fit a weight of shape {tuple(matrix)}")
-    if (
-        len(matrix) == 2
-        and runs_on_arrays(state_of(weight).variable.storage)
-        and not quantized(w := read(weight))
-    ):
+    is_plain = len(matrix) == 2 and runs_on_arrays(state.variable.storage) and not state.is_complex
+    if is_plain and not quantized(w := state.read()):  # the same, without the tensors in between
         x = read(input).reshape((product(shape[:-1]), shape[-1]))
         y = flipped_product(x, w, (False, True)).reshape((*shape[:-1], matrix[0]))
         return wrap(y if bias is None else y + read(bias))
