@@ -18,7 +18,17 @@ from ..errors import ProgramError
 from ..graph import Node
 from ..layout import Layout
 from ..sizes import Shape, Size, at_most
-from ..types import NOTHING, Array, Type, broadcast_shapes, dtype_of, int64, require_real
+from ..types import (
+    MAX_RANK,
+    NOTHING,
+    Array,
+    Type,
+    broadcast_shapes,
+    dtype_of,
+    int64,
+    require_real,
+    too_many_axes,
+)
 from .define import define, require
 
 
@@ -66,6 +76,8 @@ def _view(x: Array, *, layout: Any) -> Array:
 
 @lru_cache(maxsize=1 << 12)
 def _in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    if len(shape) > MAX_RANK:
+        raise too_many_axes(shape)
     if math.prod(shape) * itemsize > sys.maxsize:
         raise ProgramError(f"the shape {shape} has more elements than memory has addresses")
     return tuple(stride * itemsize for stride in strides)
