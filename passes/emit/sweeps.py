@@ -59,7 +59,7 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
     if nest.serial:  # several accumulators hide the latency of each addition
         return axis, lanes * next((k for k in (4, 2) if fills(k) and nest.ops * k <= 128), 1)
     is_plain = all(row[axis] in (0, 1) for row in nest.strides.values())
-    is_long = any(map(_is_costly, nest.body.nodes)) and nest.ops <= 128  # and two long chains overlap
+    is_long = any(map(_is_costly, nest.body.nodes)) and nest.ops <= 256  # and two long chains overlap
     return axis, lanes * (2 if is_plain and is_long and fills(2) else 1)
 
 

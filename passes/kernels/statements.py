@@ -57,7 +57,7 @@ def _with_all_results(graph: Graph, target: Target) -> Graph:
         for position in range(len(node.type.results)):
             if position in taken[node]:
                 result.nodes.append(taken[node][position])
-            elif target.needs_all_results(node) or (
+            elif position in target.working_results(node) or (
                 node.op == "iterate" and node.attrs["body"].inputs[position] in node.attrs["body"].updates
             ):
                 result.add("result", [node], {"position": position}, node.location)
@@ -101,8 +101,9 @@ def _scalars_first(graph: Graph) -> list[Node]:
     ready = {*graph.inputs, *graph.nodes[:start]}
     early, late = graph.nodes[:start], []
     for node in graph.nodes[start:]:
-        small = node.op in ("view", "full", "constant") or (
-            node.is_elementwise and estimate(node.type.size) <= 1024
+        small = node.op in ("view", "full", "constant", "iota") or (
+            node.is_elementwise
+            and (estimate(node.type.size) <= 1024 or all(arg.op == "iota" for arg in node.args))
         )
         if small and ready.issuperset(node.args):
             ready.add(node)
