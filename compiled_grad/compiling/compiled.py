@@ -75,8 +75,8 @@ class Compiled:
             return self._inline(args, keywords)
         recent, modes = self._local.recent, self._modes()
         shortcut = recent.shortcut
-        if shortcut and not keywords and (states := shortcut.accepts(args, modes)) is not None:
-            return shortcut.binding.repeat(states, shortcut.objects)
+        if shortcut and not keywords and (accepted := shortcut.accepts(args, modes)):
+            return accepted[0](accepted[1], shortcut.objects)
         recent.shortcut = None
         if self._programs.is_exclusive:
             with self._programs.lock:
@@ -90,23 +90,29 @@ class Compiled:
         if states is None or binding is None or not binding.program.holds(objects, states):
             try:
                 program, states, entry.reach = self._find(arguments, dynamic, entry.reach)
-            except Error:
-                if lazy := list(filter(is_lazy, objects)):
+            except Exception as error:
+                if self._shows_copies(arguments):
+                    return self._run(recent, modes, args, keywords)
+                if isinstance(error, Error) and (lazy := list(filter(is_lazy, objects))):
                     return self._initialize(lazy, args, keywords)
+                if not isinstance(error, Error) and self._programs.counts:
+                    self._inline(args, keywords)  # or it would raise at this count for ever
                 raise
-            except Exception:
-                if self._programs.counts:  # or it would raise at this count for ever
-                    self._inline(args, keywords)
-                raise
+            if self._shows_copies(arguments):
+                return self._run(recent, modes, args, keywords)
             binding, objects = Binding(program, states), entry.reach.objects(arguments.objects)
             entry.binding = None if self._programs.options.is_checked else binding
         if binding.program.needs_objects:
             objects = [*objects, *global_holders(), *arguments.holders()]
         result = binding(states, objects)
-        is_plain = not (keywords or dynamic or arguments.objects)
+        is_plain = not (keywords or dynamic or arguments.objects) and Shortcut.takes(args, arguments.states)
         if is_plain and binding.can_repeat and not self._programs.is_exclusive:
-            recent.shortcut = Shortcut(args, modes, entry.reach, binding)
+            recent.shortcut = Shortcut(args, arguments.states, modes, entry.reach, binding)
         return result
+
+    def _shows_copies(self, arguments: Arguments) -> bool:
+        """Whether `id` would tell the function that a trace has copied these lists and dicts."""
+        return self._programs.asks_for_ids and bool(arguments.containers)
 
     def _inline(self, args: Any, keywords: Any) -> Any:
         with setting(strict=self._is_strict()):
@@ -126,6 +132,8 @@ class Compiled:
         self, recent: Recent, arguments: Arguments, modes: Hashable
     ) -> tuple[Arguments, DynamicCall | None, Entry]:
         """A current entry for the call. A container that is reached in another way too is not copied."""
+        if self._shows_copies(arguments):
+            arguments = arguments.sharing(set(arguments.containers))
         dynamic = self._dynamic.read(arguments) if self._dynamic else None
         key = (modes, (dynamic or arguments).key, *map(id, arguments.objects))
         entry = recent.entries.get(key)
@@ -156,8 +164,11 @@ class Compiled:
             )
             for holder in holders:
                 snapshot.add(holder, "an argument")
-            with setting(strict=self._is_strict()):
-                result = self._function(*args, **keywords)
+            try:
+                with setting(strict=self._is_strict()):
+                    result = self._function(*args, **keywords)
+            finally:
+                self._programs.asks_for_ids |= not snapshot.identified.isdisjoint(map(id, holders))
             for refusal in refusals:
                 raise refusal
             return result
