@@ -70,9 +70,8 @@ def test_each_worker_prepares_and_keeps_its_own_copy(persistent):
 def test_draws_differ_by_worker_and_by_pass_and_follow_the_seed():
     def draws():
         cg.manual_seed(3)
-        noise = Calls(
-            lambda _: [cg.rand(()).item(), torch.rand(()).item(), np.random.rand(), random.random()], 2
-        )
+        generators = cg.rand, torch.rand, np.random.random
+        noise = Calls(lambda _: [*(draw(()).item() for draw in generators), random.random()], 2)
         loader = DataLoader(noise, None, num_workers=2)
         return [number for sample in (*loader, *loader) for number in sample]
 
