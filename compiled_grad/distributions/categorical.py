@@ -48,10 +48,11 @@ class Categorical(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of the density or the mass at `value`."""
         classes, shape = self.logits.shape[-1], broadcast_shapes(value.shape, self.batch_shape)
+        index, is_class = value.long(), (value >= 0) & (value < classes)
         self._require(
-            (value >= 0) & (value < classes) & (value == value.long()), f"classes from 0 to {classes - 1}"
+            is_class if index is value else is_class & (value == index), f"classes from 0 to {classes - 1}"
         )
-        return self.logits.expand(*shape, classes).gather(-1, value.long().expand(shape)[..., None])[..., 0]
+        return self.logits.expand(*shape, classes).gather(-1, index.expand(shape)[..., None])[..., 0]
 
     def entropy(self) -> Tensor:
         """The entropy of each distribution of the batch, in nats."""

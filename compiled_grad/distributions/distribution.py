@@ -51,7 +51,7 @@ class Distribution:
 
     def _require(self, holds: Tensor, what: str) -> None:
         if self._validate_args:
-            require_none(read(~holds), f"{type(self).__name__} needs {what}", "value")
+            require_none(~read(holds), f"{type(self).__name__} needs {what}", "value")
 
     def _validate_sample(self, value: Tensor) -> None:
         if not isinstance(value, Tensor):

@@ -29,7 +29,7 @@ from .convert import clone
 from .creation import as_tensor, new, tensor, with_like
 from .extremes import argmin
 from .floats import finfo
-from .promotion import default, require_range, working
+from .promotion import default, floating, require_range, value_of, working
 from .registry import function, op
 from .sorting import insertion_points
 
@@ -251,8 +251,9 @@ def multinomial(
     if input.ndim not in (1, 2) or num_samples < 1 or (not replacement and num_samples > input.shape[-1]):
         raise ProgramError(f"cannot draw {num_samples} samples from weights of shape {tuple(input.shape)}")
     weights = input.detach().to(working(input.dtype))
-    invalid = ~((weights >= 0) & (weights < math.inf)).all(-1) | (weights.sum(-1) <= 0)
-    require_none(read(invalid), "multinomial needs weights that are finite, not negative and not all zero")
+    x, row = value_of(weights, floating(weights.dtype)), (input.ndim - 1,)
+    invalid = reductions.amax(~((x >= 0) & (x < math.inf)), axes=row) | (x.sum(row) <= 0)
+    require_none(invalid, "multinomial needs weights that are finite, not negative and not all zero")
     if replacement and num_samples > 1:
         # Rounding can move a parallel running sum at a zero weight, so there it repeats the end before.
         ends = read(weights.cumsum(-1).masked_fill(weights == 0, 0).cummax(-1).values)
