@@ -98,6 +98,7 @@ def test_a_filter_as_wide_as_its_input_multiplies_no_padding_backward():
         F, results = T.nn.functional, []
         for y in (
             F.conv2d(x, w[:, :, :3]),
+            F.conv2d(x, w.reshape(23, 4, 8, 13)[:2, ..., :9], None, (8, 10), (4, 4)),
             F.conv2d(x[:, :, :7], w[:, :2, :4, :11], None, (2, 3), (0, 1), (2, 1), groups=2),
             F.conv_transpose2d(w[:, :, :2, :1].transpose(0, 1), w[:, :, :3], None, 2, 1, (1, 0)),
         ):

@@ -80,8 +80,10 @@ def _whole_strides(window: Window, length: Any, count: Any) -> Any:
     return -(-(window.span(count) + spare) // window.stride) * window.stride
 
 
-def _is_mostly_padding(windows: Sequence[Window], lengths: Sequence[Any], x: Value, depth: Any) -> bool:
-    """Whether correlating would mostly multiply zeros, as when a filter is about as wide as the input."""
+def _suits_patches(windows: Sequence[Window], lengths: Sequence[Any], x: Value, depth: Any) -> bool:
+    """Whether correlating would take a host of phases, or mostly multiply the padding around a small x."""
+    if all(window.reach <= window.stride for window in windows):
+        return math.prod(window.size for window in windows) >= _MOST_PIECES
     waste, shifts = 1.0, [window.size for window in windows]
     for axis, (window, length, count) in enumerate(zip(windows, lengths, x.shape[2:])):
         if isinstance(length, int) and isinstance(count, int) and count > 0:
@@ -115,7 +117,7 @@ def transposed(
     x: Value, weight: Value, windows: Sequence[Window], groups: int, lengths: Sequence[Any]
 ) -> Value:
     """The convolution's adjoint: for each phase of the strides, correlate x with its taps, mirrored."""
-    if _is_mostly_padding(windows, lengths, x, floor_divide(weight.shape[0], groups)):
+    if _suits_patches(windows, lengths, x, floor_divide(weight.shape[0], groups)):
         return _added_up(x, _by_group(weight, groups), windows, lengths)
     filters = _by_group(weight, groups).permute([0, 2, 1, *range(3, len(windows) + 3)])
     room = list(map(_whole_strides, windows, lengths, x.shape[2:]))
