@@ -8,7 +8,7 @@ from ..ir.sizes import symbols
 from ..ir.types import Type, bool_, int64, uint8
 from ..passes.emit.mlir import Register, quoted
 from ..runtime import vulkan
-from .bundle import Bundle, ModuleFunction, Saved, Slot
+from .bundle import Bundle, ModuleFunction, Ports, Saved, Slot, ports
 from .hal import BUFFER, LIST, VIEW, HalWriter, reference, tensor_type
 from .manifest import FORMAT, with_detail
 from .pieces import Piece
@@ -20,16 +20,6 @@ _STATUS_BYTES = 16
 _SLOTS_IN_A_FUNCTION = 16  # IREE's register allocation takes more than the square of a function's length
 # IREE moves the stores to globals that it can see: past a failure, and out of an initializer's branches.
 _OPAQUE = "attributes {inlining_policy = #util.inline.never}"
-
-Ports = Sequence[tuple[str, Type]]
-
-
-def ports(function: ModuleFunction) -> tuple[Ports, Ports]:
-    """The name and type of each argument, and of each value that a caller gets."""
-    graph, results = function.graph, function.results
-    arguments = [(feed, n.type) for feed, n in zip(function.inputs, graph.inputs) if isinstance(feed, str)]
-    outputs = [(name, node.type) for name, node in zip(results, graph.outputs)]
-    return arguments, outputs + [arguments[number] for number in function.written]
 
 
 def _saved(value: Saved) -> str:
@@ -72,7 +62,7 @@ class Host:
 
     @property
     def failures(self) -> list[tuple[str, str]]:
-        """Numbered from 1."""
+        """The kind and the text of each failure, numbered from 1."""
         return self._rules.failures
 
     @property
@@ -104,7 +94,7 @@ class Host:
             writer.finish(found, "i64")
 
     def _set_buffer_range(self) -> None:
-        """No query tells it, so the loader does. Until then it is 0, and nothing is checked."""
+        """No query gives Vulkan's largest buffer, so the loader sets it. Until then nothing is checked."""
         with self._writer.function("util.func public @_set_buffer_range(%bytes: i64)"):
             self._writer.store("@_buffer_range", "%bytes", "i64")
             self._writer.finish()
@@ -305,7 +295,7 @@ class Host:
         return chosen
 
     def _follow_rules(self, function: ModuleFunction, arguments: Sequence[str]) -> list[str]:
-        """Returns what the caller gets."""
+        """Write the function's steps, as its `CallRules` list them, and return what the caller gets."""
         writer, rules = self._writer, self._rules.of[function]
         if function.forward:
             verdict = writer.load(_guard(function.forward), "i32")

@@ -325,6 +325,14 @@ def test_the_id_of_an_argument_is_guarded(compile):
 
 
 @alike
+def test_the_id_of_a_list_argument_is_guarded(compile):
+    lists = [[cg.ones(())] for _ in range(2)]
+    gains = {id(x): gain for gain, x in enumerate(lists)}
+    scales = compile(lambda xs: xs[0] * gains[id(xs)]), compile(lambda xs: xs[0] * gains.get(id(xs), 7))
+    return [scale(lists[which]).item() for scale in scales for which in (0, 0, 1, 0)]
+
+
+@alike
 def test_arithmetic_with_a_float_argument_raises_as_pythons_does(compile):
     @compile
     def scale(divisor, base):
