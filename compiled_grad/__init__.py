@@ -6,10 +6,12 @@ from importlib import import_module as _import
 from importlib.util import find_spec as _find
 from typing import TYPE_CHECKING, Any
 
+from .companions import support_einops as _support_einops
 from .moved import Forwarder as _Forwarder
 from .moved import Unlinked as _Unlinked
 
 _sys.meta_path[:0] = _Forwarder(), _Unlinked()
+_support_einops()
 
 
 def _load(name: str) -> Any:

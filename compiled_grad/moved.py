@@ -1,4 +1,4 @@
-"""Modules that are not where their names say: those that old pickles mention, and `ir` and `passes`."""
+"""Modules that are not where their names say: those of old pickles or of PyTorch, and `ir` and `passes`."""
 
 import os
 import sys
@@ -12,6 +12,11 @@ MOVED = {
     "compiled_grad.tensors": "compiled_grad.core.tensor",
     "compiled_grad.tracing": "compiled_grad.compiling",
     "compiled_grad.tracing.compiled": "compiled_grad.compiling.compiled",
+    "compiled_grad.nn.utils.clip_grad": "compiled_grad.nn.utils.parameters",
+    "compiled_grad.optim.adamax": "compiled_grad.optim.adam_variants",
+    "compiled_grad.optim.adamw": "compiled_grad.optim.adam",
+    "compiled_grad.optim.nadam": "compiled_grad.optim.adam_variants",
+    "compiled_grad.optim.radam": "compiled_grad.optim.adam_variants",
 }
 
 

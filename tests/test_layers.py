@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 LAYERS = """
-    moved ir passes files runtime core ops guards autograd control distributed nn optim func
+    companions moved ir passes files runtime core ops guards autograd control distributed nn optim func
     compiling exporting
     amp backends cuda accelerator compiler jit linalg onnx random serialization sparse special fft signal
     distributions utils pytorch importing api cli __init__ __main__

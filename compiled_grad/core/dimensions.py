@@ -170,8 +170,12 @@ def dimensions_of(sizes: Iterable[Size]) -> Dimensions | None:
     return next((name.owner for name in symbols(sizes) if isinstance(name, Dimension)), None)
 
 
-def refuse(needed: str) -> NoReturn:
-    raise ProgramError(
+class _Unhashable(ProgramError, TypeError):
+    """Code that caches by shape, as einops does, catches Python's error for this and does without."""
+
+
+def refuse(needed: str, kind: type[ProgramError] = ProgramError) -> NoReturn:
+    raise kind(
         f"a dynamic size is known only at run time, and this line needs to know {needed}",
         help="use the size in shapes, slices, arithmetic and fori_loop, or leave that axis out of `dynamic`",
     )
@@ -311,7 +315,7 @@ class DynamicSize(Symbolic):
 
     def __hash__(self) -> int:
         """A lookup in a set or a dict is a comparison that would never reach `__eq__`."""
-        return hash(self.terms) if _asker() != "user" else refuse(f"{self} as a key")
+        return hash(self.terms) if _asker() != "user" else refuse(f"{self} as a key", _Unhashable)
 
     def __bool__(self) -> bool:
         return not _equals(self, 0, _asker())

@@ -1,4 +1,4 @@
-"""The error for a name that does not exist, which says so if PyTorch has it."""
+"""Errors for a name that does not exist, or an object of the wrong kind, say so if it is PyTorch's."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -58,3 +58,12 @@ def _instead(owner: str, name: str) -> list[str]:
 
 def _advice(nearest: list[str]) -> str:
     return f"the nearest that there is: {', '.join(nearest)}" if nearest else ""
+
+
+def kind_of(item: object) -> str:
+    """For a message. PyTorch's classes have the same names as ours, so theirs are marked."""
+    return f"{type(item).__name__}{' of PyTorch' * is_pytorchs(item)}"
+
+
+def is_pytorchs(item: object) -> bool:
+    return any(kind.__module__.partition(".")[0] == "torch" for kind in type(item).__mro__)

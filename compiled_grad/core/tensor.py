@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, cast, overload
 from ..ir.context import context
 from ..ir.eager.history import Step
 from ..ir.eager.value import Value
-from ..ir.errors import ArgumentTypeError, ProgramError
+from ..ir.errors import ArgumentTypeError, ProgramError, UnsupportedError
 from ..ir.sizes import product
 from ..ir.types import DType, no_complex
 from .names import attributes, unknown_name
@@ -59,6 +59,11 @@ class Tensor(Methods):
     __slots__ = ("__dict__", "__weakref__", "_state")
     __array_priority__ = 1000  # so that `array * tensor` comes to us
     _state: State
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        if "__torch_function__" in vars(cls):
+            raise UnsupportedError(f"{cls.__name__} defines __torch_function__, which no op would call")
+        super().__init_subclass__(**keywords)
 
     @property
     def shape(self) -> Size:

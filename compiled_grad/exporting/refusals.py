@@ -52,7 +52,9 @@ def _require_no_effects(trace: TracedFunction, traces: Sequence[TracedFunction],
     for index in recipe.moved:
         reason = f"gives {_name(trace, index, labels)} other memory or another shape"
         raise refuse(trace, reason, "write into it with copy_()")
-    for index, _ in recipe.flags:
+    # A function that asks for an argument's gradient, as for a PDE's residual, wants it for its own use.
+    asked = {index for index, required in recipe.flags if required and index < program.fresh}
+    for index in (index for index, _ in recipe.flags if index not in asked):
         raise refuse(
             trace, f"changes requires_grad of {_name(trace, index, labels)}", "set it before exporting"
         )
@@ -63,10 +65,12 @@ def _require_no_effects(trace: TracedFunction, traces: Sequence[TracedFunction],
                 trace, reason, "write a detach()ed value, or write under no_grad", (step.location, "")
             )
     for index, grad in _gradients_set(trace):
-        if index < program.fresh and not _is_none(grad) and grad.leaves[0] not in program.result.leaves:
-            raise refuse(
-                trace, f"sets the .grad of its argument {_name(trace, index, labels)}", "return that .grad"
+        is_lost = not _is_none(grad) and grad.leaves[0] not in program.result.leaves
+        if index < program.fresh and index not in asked and is_lost:
+            help = (
+                "return that .grad, or call requires_grad_() on the argument inside, and not on its example"
             )
+            raise refuse(trace, f"sets the .grad of its argument {_name(trace, index, labels)}", help)
 
 
 def _changes_nothing(edit: Edit) -> bool:
@@ -145,4 +149,5 @@ def _require_no_carried_grad(trace: TracedFunction, traces: Sequence[TracedFunct
                 reason = (
                     f"reads the .grad of `{labels[state].name}` that a call of `{setter.name}` leaves behind"
                 )
-                raise refuse(trace, reason, "call zero_grad() before backward(), or accumulate into a buffer")
+                help = "call zero_grad() before the first backward() that reaches it, or add into a buffer"
+                raise refuse(trace, reason, help)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, Self, TypeVar
 
-from ..core.names import attributes, unknown_name
+from ..core.names import attributes, is_pytorchs, kind_of, unknown_name
 from ..core.quantized import Matrix, QuantizedWeight
 from ..core.tensor import Tensor, read, tensor_of
 from ..ir import types
@@ -112,8 +112,10 @@ class Module(Saveable):
                 f"{name!r} cannot be the name of a {kind.__name__} in a {type(self).__name__}"
             )
         if member is not None and not isinstance(member, kind):
+            help = f"convert it with {'from_torch' if kind is Module else 'as_tensor'}()"
             raise ArgumentTypeError(
-                f"{name!r} must be a {kind.__name__} or None, not a {type(member).__name__}"
+                f"{name!r} must be a {kind.__name__} or None, not a {kind_of(member)}",
+                help=help if is_pytorchs(member) else "",
             )
         setattr(self, name, member)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeGuard
 
 from ..core.tensor import Tensor, any_state
-from ..ir.errors import Error, ProgramError, UnsupportedError
+from ..ir.errors import Error, ProgramError
 from ..ir.types import DType
 from ..ops.creation import zeros
 
@@ -29,10 +29,6 @@ class Parameter(Tensor):
         """A subclass that leaves `__new__` alone may pass its data here."""
         if (args or keywords) and type(self).__new__ is Parameter.__new__:
             self._hold(*args, **keywords)
-
-    def __init_subclass__(cls) -> None:
-        if "__torch_function__" in vars(cls):
-            raise UnsupportedError(f"{cls.__name__} defines __torch_function__, which no op would call")
 
     def _hold(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         self._state = any_state(zeros(0) if data is None else data).detached(

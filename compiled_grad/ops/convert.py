@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..core.devices import check_device
-from ..core.tensor import Tensor, any_state, state_of, wrap
+from ..core.tensor import Tensor, any_state, not_a_tensor, state_of, wrap
 from ..core.weak import is_weak, ordinary
 from ..ir import types
 from ..ir.placement import HOST
@@ -53,7 +53,9 @@ def to(
     for item in targets:
         if isinstance(item, Tensor):
             dtype, place = item.dtype, device_name(item)
-        elif isinstance(item, DType | type):
+        elif hasattr(item, "__dlpack__"):
+            raise not_a_tensor(item)
+        elif isinstance(item, type) or hasattr(item, "is_floating_point"):  # a dtype, of either library
             dtype = promotion.as_dtype(item)
         elif not isinstance(item, bool):
             place = check_device(item) or place

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.number import Number
-from ..core.tensor import Tensor, state_of, wrap
+from ..core.tensor import Tensor, not_a_tensor, state_of, wrap
 from ..core.weak import Weak, is_weak
 from ..ir.eager.history import Rule
 from ..ir.eager.value import Value, with_derivative
@@ -94,6 +94,13 @@ def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any],
     return assign
 
 
+def _declined(other: Any) -> Any:
+    """PyTorch would decline our tensor too, and Python would then answer `==` with False."""
+    if type(other).__module__.partition(".")[0] == "torch" and hasattr(other, "__dlpack__"):
+        raise not_a_tensor(other)
+    return NotImplemented
+
+
 def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected: bool = True) -> None:
     """Operators leave operands of other kinds to Python: `x == None` is False."""
     known = (Tensor, int, float, complex, np.ndarray, np.generic, Number, Symbolic)
@@ -101,11 +108,11 @@ def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected
 
     def left(self: Tensor, other: Any) -> Tensor:
         """The operator's op, with this tensor on the left."""
-        return compute(self, other) if isinstance(other, known) else NotImplemented
+        return compute(self, other) if isinstance(other, known) else _declined(other)
 
     def right(self: Tensor, other: Any) -> Tensor:
         """The operator's op, with this tensor on the right."""
-        return compute(other, self) if isinstance(other, known) else NotImplemented
+        return compute(other, self) if isinstance(other, known) else _declined(other)
 
     setattr(Tensor, f"__{name}__", left)
     if reflected:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.names import is_pytorchs
 from ..core.number import Number
-from ..core.tensor import Tensor, read, state_of
+from ..core.tensor import Tensor, not_a_tensor, read, state_of
 from ..core.weak import Weak, exact_value, is_weak, is_weak_float
 from ..ir.eager.value import Literal, Value
 from ..ir.errors import ArgumentTypeError, ProgramError
@@ -77,6 +78,8 @@ def number_dtype(number: Any) -> DType:
         return default.dtype
     if isinstance(number, complex | np.complexfloating):
         raise no_complex()
+    if is_pytorchs(number):
+        raise not_a_tensor(number)
     raise ArgumentTypeError(f"expected a tensor or a real number, and got {type(number).__name__}")
 
 

@@ -15,7 +15,7 @@ from ..ir.layout import Layout
 from ..ir.types import bool_, uint8
 from .arguments import extent, integer
 from .creation import as_tensor
-from .exchange import is_traced_array
+from .exchange import is_foreign, is_traced_array
 from .moving import Moving, moving
 from .views import position
 
@@ -69,7 +69,7 @@ _LONG_LIST, _NOT_NUMBERS = 32, (list, tuple, range, slice, np.ndarray, Tensor, N
 def _items(key: Any) -> list[Any]:
     """Each item as None, an ellipsis, a slice, an integer, a bool or a tensor."""
     is_short_list = isinstance(key, list) and len(key) < _LONG_LIST
-    if is_short_list and any(isinstance(item, _NOT_NUMBERS) for item in key):
+    if is_short_list and any(isinstance(item, _NOT_NUMBERS) or is_foreign(item) for item in key):
         key = tuple(key)
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
@@ -83,6 +83,8 @@ def _items(key: Any) -> list[Any]:
                     ]
                     continue
                 item = array
+            item = as_tensor(item)
+        elif is_foreign(item):  # with one element, it would pass for an integer
             item = as_tensor(item)
         if isinstance(item, Tensor):
             item = item.bool() if item.dtype is uint8 else item

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core.autocast import WIDEST_ON_GPU, Autocast
 from ..core.state import Region
-from ..core.tensor import Tensor, read, state_of, wrap
+from ..core.tensor import Tensor, any_state, read, state_of, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
@@ -83,7 +83,7 @@ def zero_(input: Tensor) -> Tensor:
 
 
 def _masked_region(self: Tensor, mask: Tensor, name: str) -> Region:
-    if mask.dtype is not bool_:
+    if any_state(mask).type.dtype is not bool_:
         raise ProgramError(f"{name} needs a boolean mask, and got {mask.dtype.name}")
     return Region(state_of(self).layout, (), read(mask).expand(self.shape))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.names import kind_of
 from ..core.options import refuse
 from ..core.tensor import Tensor
 from ..ir.context import here
@@ -64,7 +65,7 @@ def is_live(name: str, value: Any) -> bool:
 
 def _require_leaf(param: Any) -> None:
     if not isinstance(param, Tensor):
-        raise ArgumentTypeError(f"an optimizer can only optimize tensors, and got {type(param).__name__}")
+        raise ArgumentTypeError(f"an optimizer can only optimize tensors, and got a {kind_of(param)}")
     if param.grad_fn is not None:
         raise ArgumentError(
             "can't optimize a non-leaf tensor",

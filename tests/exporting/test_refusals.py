@@ -103,3 +103,22 @@ def test_what_a_module_cannot_repeat_is_refused(number, export, tmp_path):
 def test_bad_requests(functions, options, message, export):
     with pytest.raises(cg.Error, match=message):
         export(functions, **options)
+
+
+def test_a_function_may_differentiate_by_its_own_argument(export):
+    w = cg.nn.Parameter(cg.tensor([1.0, 2.0]))
+
+    def residual(x):
+        (slope,) = cg.autograd.grad((w * x.requires_grad_() ** 3).sum(), x, create_graph=True)
+        return slope.sum()  # of 3 w x²
+
+    def step(x):
+        w.grad = None
+        residual(x).backward()
+        return w.grad, x.grad * 2
+
+    x = cg.tensor([1.0, -2.0])
+    module = cg.load_module(export({"step": (step, (x,)), "residual": (residual, (x,))}, grad=["residual"]))
+    assert [each.tolist() for each in module.step(x.numpy())] == [[3, 12], [12, -48]]
+    assert module.residual(x.numpy()) == 27
+    assert {name: each.tolist() for name, each in module.residual_backward(1.0).items()} == {"w": [3, 12]}

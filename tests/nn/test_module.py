@@ -165,8 +165,9 @@ def test_subclasses_of_parameter():
     model = nn.ParameterList([ByNew(2, cg.ones(1)), ByInit(1, 3), Tagged(cg.ones(1)), Made(cg.ones(1))])
     found = [(type(x), x.requires_grad, (x * x.gain).item()) for x in copy.deepcopy(model).parameters()]
     assert found == [(ByNew, False, 2), (ByInit, True, 3), (Tagged, True, 4), (Made, True, 5)]
-    with pytest.raises(NotImplementedError, match="__torch_function__"):
-        type("Intercepting", (nn.Parameter,), {"__torch_function__": None})
+    for base in (nn.Parameter, cg.Tensor):
+        with pytest.raises(NotImplementedError, match="__torch_function__"):
+            type("Intercepting", (base,), {"__torch_function__": None})
 
 
 def test_a_module_compiled_in_place():

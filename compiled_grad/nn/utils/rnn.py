@@ -76,6 +76,10 @@ def pack_padded_sequence(
     input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
     """Leave out the padding, so that a recurrent layer stops at each sequence's end."""
+    if isinstance(lengths, Tensor):
+        lengths = values_of(
+            lengths, "packing", "pass the lengths as a list, or do not pack and mask the loss"
+        )
     x, lengths = input.transpose(0, int(batch_first)), np.array(lengths).astype(np.int64)
     if lengths.shape != x.shape[1:2] or not 0 < lengths.min() <= lengths.max() <= len(x):
         raise ProgramError(
