@@ -16,7 +16,7 @@ from ..ir.errors import Place, render
 from ..ir.graph import Graph, Node
 from ..ir.primitives.control import failure, is_warning
 from ..ir.sizes import Size
-from ..ir.types import Array
+from ..ir.types import Array, Type
 from ..passes.autodiff.split import Borrowed, split
 from ..passes.emit.callbacks import needs_python
 from ..passes.functionalize import functionalize
@@ -36,7 +36,7 @@ class Slot:
 
     @cached_property
     def is_empty_cache(self) -> bool:
-        """Then no file holds it, and the module starts it as zeros. Statistics have just one axis."""
+        """Whether it is a buffer of zeros, which no file need hold. Statistics, with one axis, are saved."""
         is_blank = self.value.ndim > 1 and not self.value.reshape(-1).view(np.uint8).any()
         return self.role == "buffer" and is_blank
 
@@ -104,7 +104,7 @@ class ModuleFunction:
         return [self, *self.cases]
 
     def advice(self) -> str:
-        """For a backward that cannot run."""
+        """The help of the error that a backward gives when it cannot run."""
         return f"call `{self.forward}`, then `{self.name}`"
 
     @property
@@ -115,6 +115,17 @@ class ModuleFunction:
     def results(self) -> list[str]:
         names = nesting.names(self.returns, "result")
         return [name.removeprefix("result.") for name in names] if self.returns[0] == "dict" else names
+
+
+Ports = Sequence[tuple[str, Type]]
+
+
+def ports(function: ModuleFunction) -> tuple[Ports, Ports]:
+    """The name and type of each argument, and of each value that a caller gets."""
+    graph, results = function.graph, function.results
+    arguments = [(feed, n.type) for feed, n in zip(function.inputs, graph.inputs) if isinstance(feed, str)]
+    outputs = [(name, node.type) for name, node in zip(results, graph.outputs)]
+    return arguments, outputs + [arguments[number] for number in function.written]
 
 
 class Bundle(NamedTuple):

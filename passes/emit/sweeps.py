@@ -52,12 +52,14 @@ def choose_vectors(nest: Nest, lanes: int) -> tuple[int | None, int]:
     def fills(k: int) -> bool:
         if axis in nest.serial:  # its lanes are added up at the end
             return size >= 8 * k * lanes
+        if nest.serial and nest.indices:  # each vector of a scatter's row is a pass over its indices
+            return 2 * size > k * lanes
         return size > 2 * k * lanes or -size % (k * lanes) < lanes
 
     if nest.serial:  # several accumulators hide the latency of each addition
         return axis, lanes * next((k for k in (4, 2) if fills(k) and nest.ops * k <= 128), 1)
     is_plain = all(row[axis] in (0, 1) for row in nest.strides.values())
-    is_long = any(map(_is_costly, nest.body.nodes)) and nest.ops <= 128  # and two long chains overlap
+    is_long = any(map(_is_costly, nest.body.nodes)) and nest.ops <= 256  # and two long chains overlap
     return axis, lanes * (2 if is_plain and is_long and fills(2) else 1)
 
 

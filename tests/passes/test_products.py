@@ -51,6 +51,12 @@ def test_products_of_any_size_and_order_added_in_place(machine):
         np.testing.assert_allclose(total, wanted, atol=3e-4)
 
 
+def test_a_large_and_shallow_product_with_two_results():
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((77, 1024)), draw((77, 1031))
+    assert_compiled_like_pytorch(lambda T, a, b: (y := a.T @ b, y.relu()), *arrays)
+
+
 def test_products_whose_dynamic_sizes_end_inside_a_tile_or_a_slab(machine):
     sizes = {"a": {0: "batch", 1: "rows", 2: "depth"}, "b": {0: "depth", 1: "columns"}}
     multiply = cg.compile(lambda a, b: (a[:, 1:] @ b, a.flatten(0, 1).T @ a.flatten(0, 1)), dynamic=sizes)
@@ -85,6 +91,34 @@ def test_a_strided_convolutions_gradients_at_odd_sizes(size, stride, padding, di
     assert_compiled_like_pytorch(
         program, draw((3, 37, 15, 13)), draw((67, 37, *np.broadcast_to(size, 2))) / 30
     )
+
+
+def test_a_filter_as_wide_as_its_input_multiplies_no_padding_backward():
+    def program(T, x, w):
+        F, results = T.nn.functional, []
+        for y in (
+            F.conv2d(x, w[:, :, :3]),
+            F.conv2d(x[:, :, :7], w[:, :2, :4, :11], None, (2, 3), (0, 1), (2, 1), groups=2),
+            F.conv_transpose2d(w[:, :, :2, :1].transpose(0, 1), w[:, :, :3], None, 2, 1, (1, 0)),
+        ):
+            results += [y, *T.autograd.grad((y * y).sum(), (x, w), materialize_grads=True)]
+        return results
+
+    draw = np.random.default_rng(0).standard_normal
+    x, w = draw((2, 4, 9, 13)), draw((46, 4, 4, 13)) / 10
+    assert_compiled_like_pytorch(program, x, w)
+    graph = cg.trace(program, cg, *(cg.tensor(a, requires_grad=True) for a in (x, w)))
+    products = (node.args for node in graph.nodes if node.op == "contract")
+    work = (np.prod(np.broadcast_shapes(a.type.shape, b.type.shape)) for a, b in products)
+    assert max(work) == 2 * 7 * w[:, :, :3].size  # that of the first convolution
+
+    def gradient(T, x, w):
+        return T.autograd.grad(T.nn.functional.conv2d(x, w, None, (2, 1), (1, 0)).square().sum(), x)[0]
+
+    compiled = cg.compile(lambda x, w: gradient(cg, x, w), dynamic={"x": {0: "batch", 2: "length"}})
+    for x in draw((2, 4, 9, 13)), draw((3, 4, 12, 13)):
+        ours, theirs = ([T.tensor(a, requires_grad=True) for a in (x, w)] for T in (cg, torch))
+        assert_close(compiled(*ours), gradient(torch, *theirs), 1e-9)
 
 
 @pytest.mark.parametrize("outputs", [3, 11, 21])
@@ -150,6 +184,50 @@ def test_a_last_vector_of_any_length_stores_nothing_beyond_its_row():
         assert_close(found, expected, 1e-5)
 
 
+def kernel_ops(program, *shapes):
+    """The set of ops in each kernel outside loops, once the program has agreed with PyTorch."""
+    arrays = [np.random.default_rng(0).standard_normal(shape) / 4 for shape in shapes]
+    assert_compiled_like_pytorch(program, *arrays)
+    graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
+    kernels = (node for node in lower(graph, machines.AVX2).nodes if node.op == "kernel")
+    return [{node.op: node for node in kernel.attrs["body"].nodes} for kernel in kernels]
+
+
+def test_an_epilogue_joins_its_product_across_a_loop():
+    def program(T, x, w):
+        y = x @ w
+        if T is cg:
+            z = cg.fori_loop(0, 20, lambda _, z: z * 0.5 + y, x)
+        else:
+            z = x * 0.5**20 + y * (2 - 0.5**19)
+        return z, y.tanh()
+
+    assert any({"contract", "tanh"} <= set(ops) for ops in kernel_ops(program, (50, 40), (40, 40)))
+
+
+def test_a_norm_leaves_a_transpose_to_a_kernel_of_its_own():
+    def program(T, x, y):
+        return [T.nn.functional.layer_norm(x + y.T, (48,))]
+
+    assert ["sum" in ops for ops in kernel_ops(program, (40, 48), (48, 40))] == [False, True]
+
+
+def test_a_cross_entropy_of_many_classes_picks_its_targets_in_the_softmax():
+    def program(T, x):
+        loss = T.nn.functional.cross_entropy(x, T.arange(9) * 7)
+        return loss.detach(), *T.autograd.grad(loss, x)
+
+    assert any({"amax", "exp", "where"} <= set(ops) for ops in kernel_ops(program, (9, 2001)))
+
+
+def test_the_gradients_of_a_summed_product_are_computed_once_for_all_rows():
+    def program(T, x, w):
+        return T.autograd.grad((x @ w).sum(), (x, w))
+
+    sums = [ops["sum"] for ops in kernel_ops(program, (70, 40), (40, 30)) if "sum" in ops]
+    assert sorted(node.args[0].type.size for node in sums) == [40 * 30, 70 * 40]
+
+
 def test_channels_stay_last_through_group_norm_pooling_and_resizing():
     def program(T, x, w):
         F = T.nn.functional
@@ -178,6 +256,24 @@ def test_channels_stay_last_through_the_gradients_of_maxima(channels):
     graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32, requires_grad=True) for a in arrays))
     buffers = [node.type for node in lower(graph, machines.AVX2).nodes if node.op == "empty"]
     assert {[n for n in x.shape if n > 1][-1] for x in buffers if x.size > 2000} == {channels}
+
+
+def test_a_dropouts_mask_is_made_with_its_channels_last():
+    def gradient(x, w):
+        F = cg.nn.functional
+        y = F.conv2d(F.dropout(F.conv2d(x.permute(0, 3, 1, 2), w).tanh()), w)
+        return cg.autograd.grad((y * y).mean(), w)[0]
+
+    x, w = cg.randn(3, 12, 14, 24), cg.randn(24, 24, 1, 1, requires_grad=True)
+    results = []
+    for run in gradient, cg.compile(gradient):
+        cg.manual_seed(0)
+        results.append(run(x, w).numpy())
+    np.testing.assert_allclose(*results, atol=1e-3)
+    buffers = [
+        node.type for node in lower(cg.trace(gradient, x, w), machines.AVX2).nodes if node.op == "empty"
+    ]
+    assert {[n for n in x.shape if n > 1][-1] for x in buffers if x.size > 2000} == {24}
 
 
 def test_only_the_part_of_a_product_that_is_read_is_computed():
