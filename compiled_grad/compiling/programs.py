@@ -67,6 +67,7 @@ class Programs:
         self._carried: set[str] = set()  # the tensors that it replaces
         self._names = Names()  # those that it computes
         self._guesses: dict[str, Any] = {}  # as they were in the last trace
+        self.asks_for_ids = False  # whether it calls `id` on a list or a dict among its arguments
         self._traces, self._last, self._has_lock = 0, list[Any](), False
 
     @property

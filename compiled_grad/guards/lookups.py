@@ -65,6 +65,8 @@ def _vars(*items: Any) -> Mapping[str, Any]:
 def _id(item: Any, /) -> int:
     if context.trace and isinstance(item, Tensor):
         current_trace().assume_identity(item._state)
+    elif context.snapshot:
+        context.snapshot.identified.add(id(item))
     return id(item)
 
 

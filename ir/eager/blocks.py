@@ -4,41 +4,51 @@ A formula is written with arithmetic operators and elementwise primitives, which
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, wraps
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import numpy as np
 
-from ..context import context
+from ..context import QUIET, context
 from ..graph import type_of
 from ..placement import HOST
-from ..types import Array, Type, broadcast_shapes, float32, float64
-from .storage import QUIET, Storage, out_of_memory
+from ..types import Array, DType, Type, broadcast_shapes, float32, float64
+from .storage import Storage, compute
 from .value import Value, trail_of
 
 BLOCK = 1 << 15  # elements
 
 
-def runs_on_arrays(storage: Storage) -> bool:
-    """Only for these dtypes do NumPy's operators mean what the primitives do."""
-    return context.graph is None and storage.device == HOST and storage.type.dtype in (float32, float64)
+_FLOATS = (float32, float64)  # only for these do all of NumPy's operators mean what the primitives do
 
 
-def blockwise(formula: Callable[..., Value]) -> Callable[..., Value]:
+def runs_on_arrays(storage: Storage, dtypes: Collection[DType] = _FLOATS) -> bool:
+    return context.graph is None and storage.device == HOST and storage.type.dtype in dtypes
+
+
+def evaluated(type: Type, function: Callable[..., Any], *arrays: Any) -> Value:
+    """A value without history, from a function of NumPy's that returns new memory."""
+    storage = Storage(compute(type, function, arrays, {}), type)
+    return Value(storage, storage.whole)
+
+
+def blockwise(formula: Callable[..., Value], dtypes: Collection[DType] = _FLOATS) -> Callable[..., Value]:
     """For a formula of values of one dtype. It goes step by step if it is traced or must leave history."""
 
     @wraps(formula)
     def apply(*operands: Value) -> Value:
+        arrays = []
         for x in operands:
-            if not (isinstance(x, Value) and runs_on_arrays(x.storage)) or (x.step and context.recording):
+            fits = isinstance(x, Value) and runs_on_arrays(x.storage, dtypes)
+            if not fits or (x.step and context.recording):
                 return formula(*operands)
+            arrays.append(x.storage.view(x.layout))
         type = _result_type(*map(type_of, operands))
-        try:
-            storage = Storage(QUIET.copy().run(_result, formula, [x.data for x in operands], type), type)
-        except MemoryError:
-            raise out_of_memory(type) from None
-        return Value(storage, storage.whole, None, trail_of(formula.__name__, operands, None))
+        is_short = int(type.size) <= 2 * BLOCK
+        result = evaluated(type, formula if is_short else partial(_in_blocks, formula, type), *arrays)
+        result.trail = trail_of(formula.__name__, operands, None)
+        return result
 
     return apply
 
@@ -48,28 +58,30 @@ def _result_type(*operands: Type) -> Type:
     return Type(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)
 
 
-def _result(formula: Callable[..., Any], operands: Sequence[Array], type: Type) -> Array:
-    if int(type.size) <= 2 * BLOCK:
-        return np.asarray(formula(*operands), order="C")
+def _in_blocks(formula: Callable[..., Any], type: Type, *operands: Array) -> Array:
     result = np.empty(type.shape, type.dtype.numpy)
-    evaluate_into([result], lambda *blocks: [formula(*blocks)], operands)
+    arrays = [x if x.shape in (result.shape, ()) else np.broadcast_to(x, result.shape) for x in operands]
+    evaluate_into([result], lambda *blocks: [formula(*blocks)], arrays)
     return result
 
 
-@np.errstate(all="ignore")
 def evaluate_into(targets: Sequence[Array], formula: Callable[..., Any], operands: Sequence[Any]) -> None:
-    """The formula has a result for each target. An operand may be a target, but not overlap one otherwise."""
-    shape, dtype = targets[0].shape, targets[0].dtype
-    arrays = [np.asarray(x, dtype) for x in operands]
-    arrays = [x if x.shape in (shape, ()) else np.broadcast_to(x, shape) for x in arrays]
-    for block in _blocks(shape):
-        for target, result in zip(targets, formula(*[x[block] if x.ndim else x for x in arrays])):
-            target[block] = result
+    """The formula has a result for each target.
+
+    An operand is a number or has their shape. It may be a target, but not overlap one otherwise.
+    """
+    quietly, parts = QUIET.copy().run, operands
+    for block in _blocks(targets[0].shape):
+        if block is not ...:
+            parts = [x[block] if isinstance(x, np.ndarray) and x.ndim else x for x in operands]
+        for target, result in zip(targets, quietly(formula, *parts)):
+            if result is not target:
+                target[block] = result
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+def _blocks(shape: tuple[int, ...]) -> Iterator[Any]:
     if math.prod(shape) <= BLOCK:
-        yield (...,)
+        yield ...
     elif (row := math.prod(shape[1:])) <= BLOCK:
         yield from ((slice(start, start + BLOCK // row),) for start in range(0, shape[0], BLOCK // row))
     else:

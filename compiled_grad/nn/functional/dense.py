@@ -4,16 +4,18 @@ from ...autograd.modes import no_grad
 from ...core.autocast import HALF, WIDEST_ON_GPU, autocasting
 from ...core.options import refuse, require_one_of
 from ...core.quantized import quantized
-from ...core.tensor import Sparse, Tensor, read, wrap
+from ...core.tensor import Sparse, Tensor, any_state, read, wrap
+from ...ir.eager.blocks import runs_on_arrays
 from ...ir.eager.checks import checked, require_none
 from ...ir.eager.value import Value, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, where
 from ...ir.primitives.memory import gather, iota
+from ...ir.sizes import product
 from ...ir.types import int64
 from ...ops.convert import clone
 from ...ops.creation import arange
-from ...ops.products import einsum, matmul, same_dtype
+from ...ops.products import einsum, flipped_product, matmul, same_dtype
 from ...ops.sorting import searchsorted
 from ...ops.views import position
 from ...ops.yielding import yielding
@@ -26,10 +28,15 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(input, Sparse) or isinstance(weight, Sparse):
         return input @ weight.t() if bias is None else input @ weight.t() + bias
     same_dtype("linear", input, weight, bias)
-    if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
-        raise ProgramError(
-            f"an input of shape {tuple(input.shape)} does not fit a weight of shape {tuple(weight.shape)}"
-        )
+    state = any_state(weight)
+    shape, matrix = any_state(input).elements.shape, state.elements.shape
+    if not shape or len(matrix) not in (1, 2) or shape[-1] != matrix[-1]:
+        raise ProgramError(f"an input of shape {tuple(shape)} does not fit a weight of shape {tuple(matrix)}")
+    is_plain = len(matrix) == 2 and runs_on_arrays(state.variable.storage) and not state.is_complex
+    if is_plain and not quantized(w := state.read()):  # the same, without the tensors in between
+        x = read(input).reshape((product(shape[:-1]), shape[-1]))
+        y = flipped_product(x, w, (False, True)).reshape((*shape[:-1], matrix[0]))
+        return wrap(y if bias is None else y + read(bias))
     result = matmul(input, weight.t())
     return result if bias is None else result + bias
 
