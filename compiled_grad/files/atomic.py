@@ -39,7 +39,8 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it is gone, or could not be made
+            partial.unlink()
 
 
 def _copy_permissions(source: Path, target: Path) -> None:

@@ -97,6 +97,11 @@ def _copies(tensors: list[Any]) -> Iterator[tuple[int, Tensor]]:
     for first, *others in groups:
         if any(x.dtype != first.dtype for x in others):
             raise UnsupportedError("the module has tensors of different dtypes in the same memory")
+        if any((x.is_conj(), x.is_neg()) != (first.is_conj(), first.is_neg()) for x in others):
+            raise UnsupportedError(
+                "the module holds a tensor and a conjugate view of it",
+                help="give that view memory of its own with clone()",
+            )
         if not others:
             yield id(first), _like(first, shared(first).clone())
             continue

@@ -66,7 +66,7 @@ class Encoder:
         if isinstance(item, SparseTensor):
             return {"sparse": self.encode(vars(item), path)}
         if is_foreign(item):
-            place = item.data_ptr(), item.dtype, item.shape, item.stride()
+            place = item.data_ptr(), item.dtype, item.shape, item.stride(), item.is_conj(), item.is_neg()
             return {"tensor": self._store(foreign_array(item), place, path)}
         if isinstance(item, type | FunctionType):
             if self._depth and "<" not in (name := name_of(item)):  # no lambda, and nothing local

@@ -83,6 +83,17 @@ def test_weights_that_share_memory_go_on_sharing_it():
     assert_same(dict(imported.state_dict()), dict(theirs.state_dict()), 1e-6)
 
 
+@pytest.mark.parametrize("part", [lambda z: z, torch.imag])
+def test_a_conjugate_view_is_not_taken_for_its_base(part):
+    theirs, z = nn.Module(), torch.tensor([1 + 2j, 3j])
+    theirs.register_buffer("plain", part(z))
+    theirs.register_buffer("conjugate", part(z.conj()))
+    with pytest.raises(cg.Error, match="conjugate view"):
+        cg.from_torch(theirs)
+    theirs.conjugate = theirs.conjugate.clone()
+    assert cg.from_torch(theirs).conjugate.tolist() == theirs.conjugate.tolist()
+
+
 def test_layers_can_be_replaced():
     model = cg.from_torch(nn.Sequential(nn.ReLU(), nn.ReLU(), nn.ReLU()))
     del model[0]

@@ -73,6 +73,20 @@ def test_tied_tensors_are_stored_once_and_stay_tied(path):
     assert isinstance(weight, nn.Parameter) and weight.requires_grad and not state["0.weight"].requires_grad
 
 
+@pytest.mark.parametrize("lib", [cg, torch])
+def test_a_conjugate_is_not_tied_to_its_base(lib):
+    z = lib.tensor([1 + 2j])
+    loaded = round_trip([z, z.conj(), z.imag, z.conj().imag])
+    assert [x.item() for x in loaded] == [1 + 2j, 1 - 2j, 2, -2]
+
+
+def test_a_path_through_a_file_is_named_as_it_was_given(path):
+    path.touch()
+    with pytest.raises(OSError) as caught:
+        cg.save(1, path / "inner")
+    assert caught.value.filename == str(path / "inner")
+
+
 @pytest.mark.parametrize("write", [torch.save, lambda item, path: path.write_bytes(pickle.dumps(item))])
 def test_a_pickle_is_refused_with_a_recipe_that_works(path, write):
     expected = torch.nn.BatchNorm1d(2).state_dict()
