@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from interpreted import interpreted
-from mirror import assert_same, twins
+from mirror import assert_same, ours, twins
 
 import compiled_grad as cg
 from compiled_grad import nn
@@ -110,3 +110,29 @@ def test_a_change_of_shape_is_refused_and_leaves_the_module_alone():
     with pytest.raises(ValueError, match="unsafe=True"):
         parametrize.register_parametrization(layer := nn.Linear(2, 2), "weight", nn.Flatten(0))
     assert not parametrize.is_parametrized(layer) and layer.weight.shape == (2, 2)
+
+
+def test_the_spectral_norm_of_a_complex_weight():
+    torch.manual_seed(0)
+    mine, theirs = (
+        T.nn.utils.parametrizations.spectral_norm(T.nn.Linear(2, 3, dtype=T.cdouble)) for T in (cg, torch)
+    )
+    mine.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 2, dtype=torch.cdouble)
+    assert_same(mine(ours(x)), theirs(x))
+    mine(ours(x)).abs().sum().backward(), theirs(x).abs().sum().backward()
+    assert_same(*([p.grad for p in layer.parameters()] for layer in (mine, theirs)))
+
+
+def test_an_inverse_that_cannot_run_is_not_skipped():
+    class Negated(nn.Module):
+        def forward(self, x):
+            return -x
+
+        def right_inverse(self, x):
+            return -x.to(cg.float16.to_complex())
+
+    with pytest.raises(cg.Error, match="no complex numbers of float16"):
+        parametrize.register_parametrization(nn.Linear(1, 1), "weight", Negated())
+    with pytest.raises(cg.Error, match="orthogonal does not take complex"):
+        parametrizations.orthogonal(nn.Linear(2, 2, dtype=cg.cfloat))

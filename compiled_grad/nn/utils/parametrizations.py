@@ -9,13 +9,14 @@ from ...autograd.modes import no_grad
 from ...core.options import require_one_of
 from ...core.tensor import Tensor, read
 from ...ir.eager.checks import require_none
-from ...ir.errors import ArgumentError, UnsupportedError
+from ...ir.errors import ArgumentError
+from ...ir.types import no_complex
 from ...ops import linalg
 from ...ops.creation import eye
 from ...ops.joining import cat
 from ..functional import normalize, pad
 from ..module import Module
-from .parametrize import register_parametrization
+from .parametrize import NoInverse, register_parametrization
 from .reparametrize import as_matrix, lengths, output_dim, random_directions
 
 __all__ = ["orthogonal", "spectral_norm", "weight_norm"]
@@ -65,13 +66,13 @@ class _SpectralNorm(Module):
         with no_grad():
             for _ in range(iterations):
                 self._u.copy_(normalize(matrix.mv(self._v), dim=0, eps=self.eps))
-                self._v.copy_(normalize(matrix.T.mv(self._u), dim=0, eps=self.eps))
+                self._v.copy_(normalize(matrix.mH.mv(self._u), dim=0, eps=self.eps))
 
     def forward(self, weight: Tensor) -> Any:
         if weight.ndim == 1:
             return normalize(weight, dim=0, eps=self.eps)
         self._improve(matrix := as_matrix(weight, self.dim), self.n_power_iterations * self.training)
-        return weight / self._u.clone().dot(matrix.mv(self._v.clone()))
+        return weight / self._u.clone().vdot(matrix.mv(self._v.clone()))
 
     def right_inverse(self, weight: Tensor) -> Tensor:
         return weight
@@ -150,7 +151,7 @@ class _Orthogonal(Module):
             self.base = q * r.diagonal(0, -2, -1).sign()[..., None, :]
             return weight.new_zeros(weight.shape) - _identity(weight)
         if self.orthogonal_map != "householder":
-            raise UnsupportedError(f"{self.orthogonal_map} has no inverse without use_trivialization")
+            raise NoInverse(f"{self.orthogonal_map} has no inverse without use_trivialization")
         packed, scales = np.linalg.qr(np.array(x.double()), "raw")
         normals = x.new_tensor(packed).mT
         diagonal = normals.diagonal(0, -2, -1)
@@ -165,6 +166,8 @@ def orthogonal(
     weight = getattr(module, name)
     if weight.ndim < 2:
         raise ArgumentError(f"orthogonal needs matrices, and the shape is {tuple(weight.shape)}")
+    if weight.is_complex():
+        raise no_complex("orthogonal")
     chosen = orthogonal_map or ("matrix_exp" if weight.shape[-2] == weight.shape[-1] else "householder")
     require_one_of("orthogonal_map", chosen, _MAPS)
     return register_parametrization(

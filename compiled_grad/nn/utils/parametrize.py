@@ -8,7 +8,7 @@ from ...autograd.modes import no_grad
 from ...control.body import BodyTrace
 from ...core.tensor import Tensor, any_state
 from ...ir.context import context
-from ...ir.errors import ArgumentError, ArgumentTypeError, ProgramError
+from ...ir.errors import ArgumentError, ArgumentTypeError, Error, ProgramError, UnsupportedError
 from ..module import Module
 from ..modules.container import ModuleDict, ModuleList
 from ..parameter import Parameter
@@ -25,6 +25,19 @@ __all__ = [
 M = TypeVar("M", bound=Module)
 
 
+class NoInverse(UnsupportedError):
+    """What a built-in `right_inverse` raises where a user's would raise `NotImplementedError`."""
+
+
+def _inverse_if_any(module: Module, value: Any) -> Any:
+    try:
+        return module.right_inverse(value) if hasattr(module, "right_inverse") else value
+    except NotImplementedError as error:
+        if isinstance(error, Error) and not isinstance(error, NoInverse):  # it has one, which we cannot run
+            raise
+        return value
+
+
 class ParametrizationList(ModuleList):
     """Applies its modules in turn to `original`, or to `original0`, `original1` and so on."""
 
@@ -35,8 +48,7 @@ class ParametrizationList(ModuleList):
         given, parts = original.detach(), original
         with no_grad():
             for module in list(self)[::-1]:
-                with contextlib.suppress(NotImplementedError):
-                    parts = module.right_inverse(parts) if hasattr(module, "right_inverse") else parts
+                parts = _inverse_if_any(module, parts)
         self.unsafe, self.is_tensor = unsafe, isinstance(parts, Tensor)
         self.ntensors = 1 if self.is_tensor else len(parts)
         if self.is_tensor:
