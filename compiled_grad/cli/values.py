@@ -104,13 +104,14 @@ def _bare_float(text: str) -> float:
         raise ValueError(
             "write a number, a literal such as '2xf32=1 2', or a .npy, .npz or .safetensors file"
         ) from None
-    if not _fits(text, float64):
+    if not _fits(text, number, float64):
         raise ValueError("it is out of the range of float64")
     return number
 
 
-def _fits(word: str, dtype: DType) -> bool:
-    return "inf" in word.lower() or not math.isinf(as_element(float(word), dtype))
+def _fits(word: str, number: float, dtype: DType) -> bool:
+    """Whether a number that was read from the word stays finite, unless it was meant not to."""
+    return "inf" in word.lower() or not math.isinf(as_element(number, dtype))
 
 
 def _require_rows(text: str, shape: tuple[int, ...]) -> None:
@@ -142,10 +143,11 @@ def _elements(text: str, dtype: DType) -> Array:
     numbers: list[Any]
     if dtype.is_complex:
         numbers = list(map(complex, words))
-        fits = all(_fits(str(part), dtype.part) for x in numbers for part in (x.real, x.imag))
+        parts = ((word, part) for word, x in zip(words, numbers) for part in (x.real, x.imag))
+        fits = all(_fits(word, part, dtype.part) for word, part in parts)
     elif dtype.is_floating_point:
         numbers = list(map(float, words))
-        fits = all(_fits(word, dtype) for word in words)
+        fits = all(_fits(word, number, dtype) for word, number in zip(words, numbers))
     else:
         numbers, (low, high) = list(map(int, words)), limits_of(dtype)
         fits = all(low <= number <= high for number in numbers)

@@ -16,6 +16,7 @@ from .atomic import PathLike
 
 METADATA = "__metadata__"
 STRUCTURE = "compiled_grad.structure"  # in the metadata: see `serialization.structure`
+VERSION = "compiled_grad.version"  # in the metadata: that of the structure
 _LENGTH_BYTES = 8
 _MAX_HEADER = 100_000_000  # bytes, as in the format's own library
 
@@ -125,7 +126,8 @@ def ties(stored: Collection[str], metadata: Mapping[str, str]) -> dict[str, str]
     The format's own library lists them in the metadata, as `save` does. The first release's `save` had them
     only in its structure.
     """
-    found, seen = {key: name for key, name in metadata.items() if name in stored}, set()
+    listed = {key: name for key, name in metadata.items() if key not in ("format", STRUCTURE, VERSION)}
+    found, seen = {key: name for key, name in listed.items() if name in stored}, set()
     for place, name in _references(json.loads(metadata.get(STRUCTURE, "null")), ""):
         if name in seen:
             found[place] = name

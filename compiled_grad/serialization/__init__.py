@@ -13,7 +13,6 @@ from ..core.devices import check_device
 from ..core.tensor import Tensor
 from ..files import safetensors
 from ..files.atomic import replacing
-from ..files.safetensors import STRUCTURE
 from ..ir.errors import ProgramError
 from .allowed import add_safe_globals, get_safe_globals, safe_globals
 from .structure import Encoder, decode
@@ -21,7 +20,6 @@ from .structure import Encoder, decode
 __all__ = ["add_safe_globals", "get_safe_globals", "load", "safe_globals", "save"]
 
 _VERSION = "1"
-_VERSION_KEY = "compiled_grad.version"
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -32,8 +30,9 @@ def save(obj: Any, f: File) -> None:
     Given a path, the old file stays whole until the new one is.
     """
     encoder = Encoder()
+    structure = json.dumps(encoder.encode(obj, ""))
     # PyTorch's libraries ask for "format" before they read a file's tensors.
-    metadata = {"format": "pt", _VERSION_KEY: _VERSION, STRUCTURE: json.dumps(encoder.encode(obj, ""))}
+    metadata = {"format": "pt", safetensors.VERSION: _VERSION, safetensors.STRUCTURE: structure}
     metadata = safetensors.ties(encoder.arrays, metadata) | metadata  # for readers that skip the structure
     with replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
         safetensors.write(file, encoder.arrays, metadata)
@@ -81,11 +80,12 @@ def _read(f: File, place: Callable[[Tensor], Tensor], any_module: bool) -> Any:
         try:
             data = opening + file.read() if safetensors.is_opening(opening) else b""
             arrays, metadata = safetensors.decode_with_metadata(np.frombuffer(data, np.uint8))
-            if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
+            if (version := metadata.get(safetensors.VERSION, _VERSION)) != _VERSION:
                 raise ProgramError(
                     f"{name} has format version {version}, and this release reads version {_VERSION}",
                     help="upgrade compiled_grad",
                 )
-            return decode(json.loads(metadata.get(STRUCTURE, '{"dict": []}')), arrays, place, any_module)
+            structure = json.loads(metadata.get(safetensors.STRUCTURE, '{"dict": []}'))
+            return decode(structure, arrays, place, any_module)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ProgramError(f"{name} is damaged, or is no safetensors file: {error}") from None

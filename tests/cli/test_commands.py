@@ -89,6 +89,15 @@ def test_the_inputs_keep_their_names_on_a_long_line(line_end):
     assert cli("check", "long.cg") == cli("check", "-", stdin=data) == expected
 
 
+def test_a_saved_list_gives_its_tensors_and_no_more():
+    cg.save([cg.zeros(()), cg.ones(())], "list.safetensors")
+    assert read_inputs(["list.safetensors"], ["0", "1"]) == [0, 1]
+
+
+def test_a_complex_literal_must_fit():
+    assert "out of the range of complex128" in cli("run", "g.cg", "-i", "c128=1e400j", status=2)
+
+
 def test_grad_prints_two_graphs_that_give_the_gradients():
     text = cli("grad", "g.cg")
     assert "# backward(saved0, x, w, grad_result) -> (grad_x, grad_w)" in text
