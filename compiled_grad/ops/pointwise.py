@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.number import Number
 from ..core.state import State
-from ..core.tensor import Tensor, state_of, tensor_of, wrap
+from ..core.tensor import Tensor, not_a_tensor, state_of, tensor_of, wrap
 from ..core.weak import Weak, is_weak
 from ..ir.context import context
 from ..ir.eager.history import Rule
@@ -128,6 +128,13 @@ def _augmented(compute: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any],
     return assign
 
 
+def _declined(other: Any) -> Any:
+    """PyTorch would decline our tensor too, and Python would then answer `==` with False."""
+    if type(other).__module__.partition(".")[0] == "torch" and hasattr(other, "__dlpack__"):
+        raise not_a_tensor(other)
+    return NotImplemented
+
+
 def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected: bool = True) -> None:
     """Operators leave operands of other kinds to Python: `x == None` is False."""
     known = (Tensor, int, float, complex, np.ndarray, np.generic, Number, Symbolic)
@@ -136,13 +143,13 @@ def install_operator(name: str, compute: Callable[[Any, Any], Tensor], reflected
     def left(self: Tensor, other: Any) -> Tensor:
         """The operator's op, with this tensor on the left."""
         if not isinstance(other, known):
-            return NotImplemented  # type: ignore[no-any-return]
+            return _declined(other)  # type: ignore[no-any-return]
         return (compute if context.anomalies or involves_complex((self, other)) else bare)(self, other)
 
     def right(self: Tensor, other: Any) -> Tensor:
         """The operator's op, with this tensor on the right."""
         if not isinstance(other, known):
-            return NotImplemented  # type: ignore[no-any-return]
+            return _declined(other)  # type: ignore[no-any-return]
         return (compute if context.anomalies or involves_complex((self, other)) else bare)(other, self)
 
     setattr(Tensor, f"__{name}__", left)
