@@ -209,7 +209,7 @@ class ArrayArgument:
         if name.startswith("_"):
             raise AttributeError(name)
         member = getattr(self.example, name)
-        if name in ("dtype", "ndim", "itemsize"):
+        if name in ("dtype", "device", "ndim", "itemsize"):
             return member
         if name in ("real", "imag"):
             return self._result(name, member, lambda: getattr(self.tensor, name))

@@ -13,7 +13,7 @@ from ..core.tensor import Tensor, read, wrap
 from ..ir.eager.blocks import evaluated, runs_on_arrays
 from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, with_derivative
-from ..ir.errors import ProgramError
+from ..ir.errors import ArgumentTypeError, ProgramError
 from ..ir.layout import Layout, contiguous
 from ..ir.primitives.reductions import contract
 from ..ir.sizes import is_always_one, product
@@ -146,9 +146,11 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
 
 
 @op(autocast=Autocast(cpu=untouched, gpu=to_widest), yields=True)
-def vdot(input: Tensor, other: Tensor) -> Tensor:
-    """`dot`, with the conjugates of the first vector."""
-    return dot(input.conj(), other)
+def vdot(input: Tensor, other: Tensor | None = None, *, tensor: Tensor | None = None) -> Tensor:
+    """`dot`, with the conjugates of the first vector. `tensor` is the first release's name for `other`."""
+    if len(given := [x for x in (other, tensor) if x is not None]) != 1:
+        raise ArgumentTypeError("vdot takes two vectors")
+    return dot(input.conj(), given[0])
 
 
 @op("ger", yields=True)

@@ -486,7 +486,7 @@ def unsqueeze(input: Tensor, *, axis: int, out: Any = None) -> Tensor: 'A view w
 def unsqueeze_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `unsqueeze` gives.'
 def var(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The variance along `dim`. The count is lessened by `correction`, by default 1.'
 def var_mean(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, out: Any = None, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> tuple[Tensor, Tensor]: '`var` and `mean` together.'
-def vdot(input: Tensor, other: Tensor, *, out: Any = None) -> Tensor: '`dot`, with the conjugates of the first vector.'
+def vdot(input: Tensor, other: Tensor | None = None, *, out: Any = None, tensor: Tensor | None = None) -> Tensor: "`dot`, with the conjugates of the first vector. `tensor` is the first release's name for `other`."
 def view_as_complex(input: Tensor, *, out: Any = None) -> Tensor: 'A view of floats as complex numbers, whose two parts the last dimension holds.'
 def view_as_real(input: Tensor, *, out: Any = None) -> Tensor: 'A view of complex numbers as floats, with a last dimension for the real and the imaginary part.'
 def view_copy(input: Tensor, *args: Any, out: Any = None, **keywords: Any) -> Tensor: 'A contiguous copy of what `reshape` gives.'

@@ -677,7 +677,7 @@ class Methods(Casts):
     def unsqueeze(self, *, axis: int) -> Tensor: 'A view with a new dimension of size 1.'
     def unsqueeze_(self, dim: int) -> Tensor: 'Like `unsqueeze`, but this tensor itself becomes the view.'
     def var(self, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None, axis: Any = None, keepdims: bool = False) -> Tensor: 'The variance along `dim`. The count is lessened by `correction`, by default 1.'
-    def vdot(self, other: Tensor) -> Tensor: '`dot`, with the conjugates of the first vector.'
+    def vdot(self, other: Tensor | None = None, *, tensor: Tensor | None = None) -> Tensor: "`dot`, with the conjugates of the first vector. `tensor` is the first release's name for `other`."
     def view(self, *sizes: Any, size: Any = None, dtype: DType | None = None) -> Tensor: 'Like `reshape`, but it raises where that would copy.'
     def view_as(self, other: Tensor) -> Tensor: '`view` in the shape of another tensor.'
     def vsplit(self, indices_or_sections: Any) -> Parts: '`tensor_split` along dimension 0.'

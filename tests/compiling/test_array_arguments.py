@@ -38,6 +38,7 @@ AS_NUMPY = {
     "isinstance": lambda x: x * isinstance(x, np.ndarray) + cg.is_tensor(x),
     "from_numpy": lambda x: cg.from_numpy(x).double().std() + cg.tensor(x).sum(),
     "with a tensor": lambda x: x.std() * cg.ones(3, dtype=cg.float64) + cg.ones(3) * x,
+    "device": lambda x: cg.arange(3, device=x.device) + cg.as_tensor(x),
     "write": write,
 }
 

@@ -144,3 +144,10 @@ def test_an_argument_of_the_wrong_kind_is_refused(expression, library):
     with pytest.raises(TypeError) as caught:
         eval(expression, {"t": library, "np": np})
     assert library is torch or isinstance(caught.value, cg.Error)
+
+
+def test_vdot_still_takes_the_first_releases_keyword():
+    x = cg.tensor([1.0, 2.0])
+    assert cg.vdot(x, tensor=x).item() == x.vdot(other=x).item() == 5
+    with pytest.raises(TypeError, match="two vectors"):
+        cg.vdot(x, x, tensor=x)
