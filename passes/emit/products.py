@@ -100,12 +100,13 @@ class Product:
     def _run_rows(self, slab: _Slab, offset: Size) -> None:
         """The tiles that lie side by side, `offset` rows below the block's top."""
         frame, writer, plan = self.frame, self.frame.writer, self.plan
-        rows = Rows.starting_at(frame, plan.row_axes, plan.tile_rows, slab.top + offset)
+        rows = self._rows(slab.top + offset)
         place = offset * plan.block_columns if plan.is_deep else 0
 
         if self.strip and self.strip_by_steps:
             within = writer.index_op("remui", offset, self.strip_rows)
-            top = writer.index_op("minsi", slab.top + offset - within, self.height - self.strip_rows)
+            top = self._rows(slab.top + offset - within).first
+            top = writer.index_op("minsi", top, self.height - self.strip_rows)
             with writer.when(frame.integer(within).equals(0)):
                 self._pack_steps(slab.start, top, self.strip)
             slab = slab._replace(in_strip=rows.first - top)
@@ -148,12 +149,27 @@ class Product:
             finish(self.epilogue, corner, rows, sums, place, plan.block_columns, slab.skipped, stop)
 
     def _spared_rows(self) -> int:
-        """Those that the last tile leaves out, if that is worth code of its own."""
+        """Those that each of the last tiles leaves out, if that is worth code of its own.
+
+        They share what the height lacks, since one tile of few rows would wait for its own sums.
+        """
         if not isinstance(self.height, int):
             return 0
-        repeated = -self.height % self.plan.tile_rows
-        waste = repeated / self.height
-        return repeated if waste > 0.02 and waste * self.frame.nest.points > _WORTH_CODE else 0
+        lacking, others = -self.height % self.plan.tile_rows, self.height // self.plan.tile_rows
+        waste = lacking / self.height
+        if waste <= 0.02 or waste * self.frame.nest.points <= _WORTH_CODE:
+            return 0
+        return next(n for n in range(1, lacking + 1) if lacking % n == 0 and lacking <= n * others)
+
+    def _rows(self, wanted: Size) -> Rows:
+        """A tile that leaves rows out overlaps the one before it, and so moves those after it up."""
+        frame, axes, count = self.frame, self.plan.row_axes, self.plan.tile_rows
+        if not (spared := self._spared_rows()):
+            return Rows.starting_at(frame, axes, count, wanted)
+        lacking, index_op = -int(self.height) % count, frame.writer.index_op
+        later = int(self.height) // count - index_op("divui", wanted, count)  # tiles
+        moved = index_op("maxsi", lacking - later * spared, 0)
+        return Rows(frame, axes, count, wanted - moved, index_op("minsi", moved, spared), count)
 
     def _multiply(
         self, slab: _Slab, rows: Sequence[Index], column: Size, hints: Callable[[Size], None]
