@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from .context import QUIET
 from .errors import ProgramError, UnsupportedError
 from .sizes import Shape, Size, product
 
@@ -86,7 +87,7 @@ def pairs_of(numbers: Array) -> Array:
 
 
 def complex_of(pairs: Array) -> Array:
-    """The other way. It copies only if the parts of a number are not neighbours."""
+    """The inverse of `pairs_of`. It copies only if the parts of a number are not neighbours."""
     pairs = pairs if pairs.strides[-1] == pairs.itemsize else pairs.copy()
     return pairs.view(dtype_of(pairs.dtype).to_complex().numpy)[..., 0]
 
@@ -101,8 +102,9 @@ def limits_of(dtype: DType) -> tuple[Scalar, Scalar]:
 
 def as_element(value: Scalar, dtype: DType) -> Scalar:
     """`value` as an element of this type would hold it. Like a cast, it reaches a half through float32."""
-    with np.errstate(all="ignore"):
-        element = np.asarray(value, np.float32 if dtype.is_half else None).astype(require_real(dtype).numpy)
+    quietly = QUIET.copy().run
+    number = quietly(np.asarray, value, np.float32 if dtype.is_half else None)
+    element: Array = quietly(number.astype, require_real(dtype).numpy)
     return float(element) if dtype.is_floating_point else element.item()
 
 
@@ -127,7 +129,7 @@ class Type(NamedTuple):
 
     @property
     def paired(self) -> Type:
-        """The other way: that of the complex tensor whose pairs are of this type."""
+        """The inverse of `stored`: the type of the complex tensor whose pairs are of this type."""
         return Type(self.shape[:-1], self.dtype.to_complex())
 
     @property

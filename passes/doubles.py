@@ -14,7 +14,7 @@ _MOST_NUMBERS = 1 << 12  # in one value: an optimizer has one for each parameter
 
 def has_double_tensors(graph: Graph) -> bool:
     """Whether its float64 values are more than numbers: there are many, or a result holds several."""
-    results = (node for node in (*graph.outputs, *graph.updates.values()) if node.type.dtype is float64)
+    results = (node for node in graph.live_out if node.type.dtype is float64)
     users = (node for node in graph.all_nodes() if node.kind != "region" and uses_doubles(node))
     return not all(_is_within(node.type.size, 1) for node in results) or not all(
         _is_within(x.type.size, _MOST_NUMBERS) for node in users for x in (node, *node.args)
@@ -30,7 +30,7 @@ def uses_doubles(node: Node) -> bool:
 
 
 def doubles_border(graph: Graph) -> set[Node]:
-    """The other values that float64 ones are made from or into. Once stored, they part the two."""
+    """The values of other dtypes next to float64 ones. Storing them keeps float64 in kernels of its own."""
     users = (node for node in graph.nodes if node.kind != "region" and uses_doubles(node))
     return {x for node in users for x in (node, *node.args) if x.type.dtype is not float64 and x.args}
 

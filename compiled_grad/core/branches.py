@@ -105,7 +105,8 @@ def assertion_message(caller: FrameType) -> str:
     for lines, message in _messages("".join(linecache.getlines(frame.f_code.co_filename))):
         if frame.f_lineno in lines:
             parts = message.values if isinstance(message, ast.JoinedStr) else [message]
-            return "".join(_shown(part, frame) for part in parts)
+            text = "".join(_shown(part, frame) for part in parts)
+            return text.replace("{detail}", "{ detail }")  # or a failed check would put its number there
     return "an assertion failed"
 
 

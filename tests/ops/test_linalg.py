@@ -31,6 +31,8 @@ def test_qr_has_lapacks_signs_for_columns_that_are_reduced_zero_or_extreme(matri
             a.cholesky_solve(a.tril() + 3 * t.eye(4)) + (a.triu() + 3 * t.eye(4)).cholesky_inverse(True)
         ),
         lambda t, a: t.linalg.qr(a).Q,
+        lambda t, a: t.cat(t.linalg.qr(a[:, :2])),
+        lambda t, a: t.cat(t.linalg.qr(a[:2]), 1),
         lambda t, a: t.linalg.eigh(a + a.T).eigenvectors.square(),
         lambda t, a: t.linalg.svd(a[:, :3], False).U.square(),
         lambda t, a: t.linalg.svdvals(a[:3]),
@@ -47,6 +49,17 @@ def test_second_derivatives(compute):
         return library.autograd.grad(slope.square().sum(), a)[0].numpy()
 
     np.testing.assert_allclose(curvature(cg), curvature(torch), rtol=1e-7, atol=1e-9)
+
+
+def test_qr_has_a_gradient_if_only_the_last_column_depends_on_the_others():
+    assert cg.autograd.gradcheck(cg.linalg.qr, cg.tensor(MATRIX * [1, 1, 1, 0], requires_grad=True))
+
+
+@pytest.mark.parametrize("unit", [1, 1 + 2j])
+@pytest.mark.parametrize("shape", [(2, 70, 67), (64, 130), (0, 3, 3), (2, 0)])
+def test_uncompiled_lu_in_blocks(shape, unit):
+    x, y = np.random.default_rng(0).normal(size=(2, *shape))
+    assert_same(*(T.linalg.lu(T.tensor(x + unit * y)) for T in (cg, torch)), 1e-11)
 
 
 def test_solve_pivots():
@@ -228,3 +241,25 @@ def test_an_ill_conditioned_fit_has_a_small_residual(unit):
     x = np.linspace(0, 1, 60)
     a, b = cg.tensor(np.vander(x, 17) * unit), cg.tensor(np.exp(x) * unit)
     assert (a @ cg.linalg.lstsq(a, b).solution - b).abs().max() < 1e-12
+
+
+def of_every_kernel(a):
+    z = a + 1j * a.mT
+    factors = *cg.linalg.qr(a), *cg.linalg.eigh(a), *cg.linalg.svd(a[:, 1:], False)
+    return *factors, cg.view_as_real(cg.linalg.lu_factor(z).LU), cg.view_as_real(cg.linalg.eigvals(a))
+
+
+@pytest.mark.slow
+def test_on_each_target(target):
+    a = cg.tensor(np.random.default_rng(0).normal(size=(2, 10, 10)), dtype=cg.float32)
+    assert_same(cg.compile(of_every_kernel, target=target)(a), of_every_kernel(a), 1e-4)
+
+
+@pytest.mark.slow
+def test_in_an_exported_module_with_a_dynamic_batch(tmp_path):
+    a = cg.tensor(np.random.default_rng(0).normal(size=(5, 10, 10)))
+    cg.export(tmp_path / "m.vmfb", {"factors": (of_every_kernel, (a[:3],))}, dynamic={"a": {0: "n"}})
+    for ours, expected in zip(
+        cg.load_module(tmp_path / "m.vmfb").factors(a), of_every_kernel(a), strict=True
+    ):
+        np.testing.assert_allclose(ours, expected.numpy(), 0, 1e-11)

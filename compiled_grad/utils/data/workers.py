@@ -68,7 +68,7 @@ class Workers(Iterator[Any]):
         self._owing = deque[int]()  # the worker of each unanswered task
         self._pass = 0
         self.close = weakref.finalize(self, _close, self._pipes, self._processes, os.getpid())
-        context: Any = method if hasattr(method, "Process") else multiprocessing.get_context(method)
+        context = _context(method)
         for number in range(count):
             ours, theirs = context.Pipe()
             info = WorkerInfo(number, count, seed + number, job.dataset)
@@ -119,6 +119,14 @@ class Workers(Iterator[Any]):
                     f"DataLoader worker {worker} exited unexpectedly, with code {code}"
                 ) from None
             raise
+
+
+def _context(method: Any) -> Any:
+    """Linux forks by default. Since Python 3.14 its default needs a guard for `__main__`, and no lambdas."""
+    defaults = None, multiprocessing.get_all_start_methods()[0]
+    if method is None and sys.platform == "linux" and multiprocessing.get_start_method(True) in defaults:
+        method = "fork"
+    return method if hasattr(method, "Process") else multiprocessing.get_context(method)
 
 
 def _close(pipes: list[Connection], processes: list[Any], owner: int) -> None:
