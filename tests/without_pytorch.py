@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 _OPTIONAL = """
-    PIL huggingface_hub hypothesis matplotlib mpi4py peft playwright safetensors scipy tensorboardX tokenizers
-    torch tqdm transformers
+    PIL einops huggingface_hub hypothesis matplotlib mpi4py peft playwright safetensors scipy tensorboardX
+    tokenizers torch tqdm transformers
 """.split()  # noqa: SIM905
 
 

@@ -33,12 +33,18 @@ def module_of(item: Any) -> str:
     if issubclass(kind, ModuleType):
         return str(vars(item).get("__name__"))
     if issubclass(kind, type):
-        return str(item.__module__)
-    return str((is_built_in_function(item) and getattr(item, "__module__", None)) or kind.__module__)
+        return _module_of_class(item)
+    return str((is_built_in_function(item) and getattr(item, "__module__", None)) or _module_of_class(kind))
+
+
+def _module_of_class(kind: type) -> str:
+    """In some versions of Cython, the class of its functions has their `__module__` in place of its own."""
+    module: object = kind.__module__
+    return "_cython" if type(module) is not str and "cython_function" in kind.__name__ else str(module)
 
 
 def is_built_in_function(item: Any) -> bool:
-    return type(item) is BuiltinFunctionType or str(type(item).__module__).startswith(_BINDERS)
+    return type(item) is BuiltinFunctionType or _module_of_class(type(item)).startswith(_BINDERS)
 
 
 def package_of(item: Any) -> str:

@@ -19,6 +19,7 @@ from modes import Counted, alike
 import compiled_grad as cg
 from compiled_grad import nn
 from compiled_grad.compiling.binding import Binding
+from compiled_grad.guards import foreign, origins
 
 ONE = cg.ones(())
 
@@ -402,6 +403,13 @@ def test_an_iterator_that_is_written_in_python_advances(compile):
 def test_any_other_librarys_draw_is_refused(draw):
     with pytest.raises(cg.Error, match="draws from a generator"):
         cg.compile(lambda: ONE * draw())()
+
+
+def test_a_function_whose_class_hides_its_module_is_known_to_draw():
+    """As `default_rng` of NumPy 2.2 is, which Cython 3.1 made."""
+    members = {"__module__": property(lambda _: "numpy.random"), "__call__": random.SystemRandom().random}
+    draw = type("cython_function_or_method", (), members | {"__slots__": ()})()
+    assert origins.module_of(draw) == "numpy.random" and foreign.may_use_entropy(draw)
 
 
 def test_a_generator_that_is_made_inside_draws_as_it_would_uncompiled():
