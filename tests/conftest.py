@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import gc
 import importlib.util
@@ -9,6 +10,7 @@ import tempfile
 
 import pytest
 from gpu import drivers
+from interpreted import interpreted
 
 import compiled_grad as cg
 from compiled_grad.core.devices import is_present
@@ -55,6 +57,13 @@ def seeded():
     """A test draws the same numbers, and rounds them alike, whichever tests ran before it."""
     cg.manual_seed(0)
     cg.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture
+def without_iree(request):
+    """NumPy runs what the test compiles, unless its name has the word "natively"."""
+    with contextlib.nullcontext() if "natively" in request.node.name else interpreted():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -9,18 +9,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from interpreted import interpreted
 from modes import MODES, array, assert_close, every_mode, leaf, run
 
 import compiled_grad as cg
 from compiled_grad.autograd import Function
 from compiled_grad.utils.checkpoint import checkpoint
 
-
-@pytest.fixture(autouse=True)
-def without_iree(request):
-    with contextlib.nullcontext() if "natively" in request.node.name else interpreted():
-        yield
+pytestmark = pytest.mark.usefixtures("without_iree")
 
 
 def function(T, forward, backward):

@@ -2,16 +2,11 @@
 
 import numpy as np
 import pytest
-from interpreted import interpreted
 from modes import Counted
 
 import compiled_grad as cg
 
-
-@pytest.fixture(autouse=True)
-def without_iree():
-    with interpreted():
-        yield
+pytestmark = pytest.mark.usefixtures("without_iree")
 
 
 def write(x):

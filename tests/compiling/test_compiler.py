@@ -8,16 +8,11 @@ import numpy as np
 import pytest
 import tokenizers
 import transformers
-from interpreted import interpreted
 from modes import Counted
 
 import compiled_grad as cg
 
-
-@pytest.fixture(autouse=True)
-def without_iree():
-    with interpreted(passes=False):
-        yield
+pytestmark = pytest.mark.usefixtures("without_iree")
 
 
 def test_is_compiling_is_true_only_in_what_is_compiled():

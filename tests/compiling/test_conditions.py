@@ -10,11 +10,7 @@ from modes import Counted
 import compiled_grad as cg
 from compiled_grad.utils.checkpoint import checkpoint
 
-
-@pytest.fixture(autouse=True)
-def without_iree():
-    with interpreted():
-        yield
+pytestmark = pytest.mark.usefixtures("without_iree")
 
 
 def counted(function, **options):
