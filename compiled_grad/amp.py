@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .autograd.modes import Mode, no_grad
@@ -16,13 +16,13 @@ from .core.tensor import Tensor
 from .ir.context import context
 from .ir.errors import ArgumentError, ProgramError, UnsupportedError
 from .ir.placement import HOST
-from .ir.types import DType, bfloat16, float16, float32
+from .ir.types import DType, bfloat16, float16, float32, float64
 from .ops.arithmetic import where
 from .ops.creation import tensor
 from .ops.joining import stack
 from .optim.optimizer import Optimizer, written_tensors
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 
 def _takes_effect(name: str, device: str, enabled: bool) -> bool:
@@ -64,6 +64,41 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 def get_autocast_dtype(device_type: str) -> DType:
     """The half type that `autocast` uses now, or would use by default."""
     return dict(context.autocast).get(device_type, bfloat16 if device_type == HOST else float16)
+
+
+def custom_fwd(fwd: Any = None, *, device_type: str, cast_inputs: DType | None = None) -> Any:
+    """For a Function's `forward`. With `cast_inputs`, it casts the floats and then runs outside autocast."""
+    if fwd is None:
+        return partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
+
+    def cast(x: Any) -> Any:
+        is_eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype is not float64
+        return x.to(cast_inputs) if is_eligible and x.device.type == device_type else x
+
+    @wraps(fwd)
+    def forward(ctx: Any, *args: Any) -> Any:
+        ctx._dtype = get_autocast_dtype(device_type)
+        ctx._fwd_used_autocast = is_autocast_enabled(device_type) and cast_inputs is None
+        if cast_inputs is None or not is_autocast_enabled(device_type):
+            return fwd(ctx, *args)
+        leaves, structure = tree.flatten(args)
+        with autocast(device_type, enabled=False):
+            return fwd(ctx, *tree.unflatten(structure, map(cast, leaves)))
+
+    return forward
+
+
+def custom_bwd(bwd: Any = None, *, device_type: str) -> Any:
+    """For a Function's `backward`, which then runs under the autocast of its `custom_fwd`."""
+    if bwd is None:
+        return partial(custom_bwd, device_type=device_type)
+
+    @wraps(bwd)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        with autocast(device_type, ctx._dtype, ctx._fwd_used_autocast):
+            return bwd(ctx, *gradients)
+
+    return backward
 
 
 class _Unscaled(NamedTuple):

@@ -88,3 +88,35 @@ def test_a_compiled_step_that_cannot_be_undone_is_refused():
     optimizer.step()
     with pytest.raises(NotImplementedError, match="cannot be skipped"):
         cg.compile(lambda: (scaler.step(optimizer), scaler.update()))()
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, cg.compile], ids=["uncompiled", "compiled"])
+@pytest.mark.parametrize("cast", [None, "float32"])
+def test_a_function_has_autocast_as_its_decorators_say(wrap, cast, without_iree):
+    def gradients(T, wrap):
+        factor = [1]
+
+        class Square(T.autograd.Function):
+            @staticmethod
+            @T.amp.custom_fwd(device_type="cpu", cast_inputs=cast and getattr(T, cast))
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x @ x * factor[0]
+
+            @staticmethod
+            @T.amp.custom_bwd(device_type="cpu")
+            def backward(ctx, g):
+                (x,) = ctx.saved_tensors
+                return (g @ x.T + x.T @ g) * factor[0]
+
+        @wrap
+        def square(x):
+            with T.autocast("cpu"):
+                return Square.apply(x.bfloat16() if cast else x)
+
+        for factor[0] in (1, 2):
+            x = T.tensor([[1.003, 2.0], [0.0, 0.5]], requires_grad=True)
+            (y := square(x)).sum().backward()
+            yield y.float(), x.grad
+
+    assert_same(list(gradients(cg, wrap)), list(gradients(torch, lambda step: step)))
