@@ -161,8 +161,9 @@ def kaiming_normal_(
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:
     """Orthonormal rows or columns, whichever are fewer, with the axes after the first counted as one."""
     rows, columns = tensor.size(0), _calculate_fan_in_and_fan_out(tensor)[0]
-    drawn = normal_(zeros(max(rows, columns), min(rows, columns)), generator=generator)
-    q, r = np.linalg.qr(np.array(drawn, np.float64))
+    drawn = zeros(max(rows, columns), min(rows, columns), dtype=tensor.dtype if tensor.is_complex() else None)
+    normal_(drawn, generator=generator)
+    q, r = np.linalg.qr(np.array(drawn, np.complex128 if drawn.is_complex() else np.float64))
     q = q * np.sign(r.diagonal()) * gain  # without these signs, q would not be uniformly distributed
     return _fill(tensor, (q.T if rows < columns else q).reshape(tensor.shape))
 

@@ -281,6 +281,12 @@ def test_orthogonal_rows_or_columns():
         np.testing.assert_allclose(weight @ weight.T, 4 * np.eye(3), atol=1e-5)
 
 
+def test_complex_orthogonal_rows_are_unitary():
+    weight = nn.init.orthogonal_(cg.empty(3, 5, dtype=cg.complex64)).numpy()
+    np.testing.assert_allclose(weight @ weight.conj().T, np.eye(3), atol=1e-5)
+    assert np.abs(weight.imag).sum() > 1
+
+
 @pytest.mark.parametrize("options", [(1.0,), (100.0,), (0.5, math.inf), (2, 1)])
 def test_clipping(options):
     def clipped(library, gradients):
