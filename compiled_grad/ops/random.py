@@ -152,8 +152,17 @@ def set_rng_state(new_state: Tensor) -> None:
     default_generator.set_state(new_state)
 
 
+def generator_or_default(given: Any) -> Generator:
+    if given is not None and not isinstance(given, Generator):
+        raise ArgumentTypeError(
+            f"expected a compiled_grad.Generator, and got {type(given).__module__}.{type(given).__name__}",
+            help="make one with compiled_grad.Generator().manual_seed(seed)",
+        )
+    return given or default_generator
+
+
 def bits(shape: Shape, generator: Generator | None) -> Value:
-    return (generator or default_generator)._bits(shape)
+    return generator_or_default(generator)._bits(shape)
 
 
 def rehashed(bits: Value, number: Size) -> Value:

@@ -146,3 +146,16 @@ def test_a_loaders_generator_decides_its_order():
         return next(iter(data.DataLoader(range(50), 50, True, generator=cg.Generator().manual_seed(1))))
 
     assert order().tolist() == order().tolist() != list(range(50))
+
+
+@pytest.mark.parametrize("name", ["drop_last", "prefetch_factor"])
+def test_an_option_without_effect_warns(name):
+    with pytest.warns(UserWarning, match=f"{name} has no effect") as caught:
+        assert list(data.DataLoader([1, 2, 3], None, **{name: 2})) == [1, 2, 3]
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"num_workers": 1}])
+def test_a_generator_of_pytorchs_is_refused(options):
+    with pytest.raises(TypeError, match=r"expected a compiled_grad\.Generator, and got torch"):
+        list(data.DataLoader([1, 2, 3], generator=torch.Generator(), **options))

@@ -1,12 +1,13 @@
 """A dataset's batches, pass after pass."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from ...ir.errors import ArgumentError
-from ...ops.random import Generator, default_generator, randint
+from ...ops.random import Generator, generator_or_default, randint
 from .collate import default_collate, default_convert
 from .dataset import Subset, TensorDataset, plain_index, samples
 from .sampler import BatchSampler, RandomSampler, SequentialSampler
@@ -71,6 +72,11 @@ class DataLoader:
             raise ArgumentError("shuffle, sampler, batch_sampler and an IterableDataset exclude each other")
         if batch_sampler is not None and (batch_size != 1 or drop_last):
             raise ArgumentError("a batch_sampler leaves no use for batch_size and drop_last")
+        # PyTorch refuses these two, but programs for our first release may pass them.
+        if drop_last and batch_size is None:
+            warnings.warn("drop_last has no effect without a batch_size", stacklevel=2)
+        if prefetch_factor is not None and not num_workers:
+            warnings.warn("prefetch_factor has no effect without num_workers", stacklevel=2)
         if sampler is None and not _is_stream(dataset):
             sampler = RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
         self.dataset, self.sampler = dataset, dataset if sampler is None else sampler
@@ -111,7 +117,7 @@ class DataLoader:
         return self._in_workers(Job(self.dataset, fetch, stream, self.worker_init_fn))
 
     def _in_workers(self, job: Job) -> Workers:
-        generator = self.generator or default_generator
+        generator = generator_or_default(self.generator)
         before, workers = generator.get_state(), self._workers
         if workers is None or not workers.close.alive:
             # Drawn from a copy, so that a shuffled order is the same for any number of workers.
