@@ -38,9 +38,7 @@ def expand(graph: Graph) -> Graph:
         if not _lacks_code(node):
             return None
         with setting(graph=rewriter.graph, recording=False, location=node.location):
-            values = [
-                Value(Storage(arg, arg.type, rewriter.graph), contiguous(arg.type.shape)) for arg in args
-            ]
+            values = [Value.over(Storage(arg, arg.type, rewriter.graph)) for arg in args]
             values = [x.cast(float32) if x.dtype.is_half else x for x in values]
             if node.op in _EXPANSIONS:
                 result = _EXPANSIONS[node.op](*values, **node.attrs)

@@ -22,7 +22,6 @@ from ..ir.eager.history import OutputStep, Step
 from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value, full, trail_of
 from ..ir.errors import ProgramError
-from ..ir.layout import contiguous
 from ..ir.primitives.callbacks import RETURNED, TICKET, Callback
 from ..ir.primitives.control import check
 from ..ir.types import NOTHING, Array, Type, dtype_of, int64
@@ -188,7 +187,7 @@ def array_in(tensor: Tensor) -> Array:
 def _leaf(array: Array, requires_grad: bool) -> Tensor:
     """A copy, since the graph will use that memory again."""
     storage = Storage(np.array(array, order="C"), Type(array.shape, dtype_of(array.dtype)))
-    return tensor_of(State.holding(Value(storage, contiguous(array.shape)))).requires_grad_(requires_grad)
+    return tensor_of(State.holding(Value.over(storage))).requires_grad_(requires_grad)
 
 
 def _has_same_bits(first: Array, second: Array) -> bool:

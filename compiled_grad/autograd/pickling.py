@@ -13,7 +13,7 @@ from ..ir.eager.storage import Storage
 from ..ir.eager.trail import Kind, note
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
-from ..ir.layout import Layout, contiguous
+from ..ir.layout import Layout
 from ..ir.primitives import memory
 from ..ir.types import Array, Type, dtype_of
 from ..ops.exchange import array_of
@@ -34,7 +34,7 @@ def _leaf(
 
 
 # Pickle writes an object once however often it meets it, and that is what keeps a storage shared.
-copyreg.pickle(Storage, lambda storage: (_storage_of, (storage.view(contiguous(storage.type.shape)),)))
+copyreg.pickle(Storage, lambda storage: (_storage_of, (storage.view(storage.whole),)))
 
 
 @method()
@@ -58,7 +58,7 @@ def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     state = any_state(self)
     storage = state.variable.storage
     if id(storage) not in memo:
-        memo[id(storage)] = memory.copy(Value(storage, contiguous(storage.type.shape))).storage
+        memo[id(storage)] = memory.copy(Value.over(storage)).storage
     result = _leaf(type(self), memo[id(storage)], state.layout, self.requires_grad, state.is_complex)
     memo[id(self)] = result
     if type(self) is Tensor:  # a copy of a parameter starts without a gradient

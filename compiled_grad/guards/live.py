@@ -16,7 +16,6 @@ from ..core.state import State
 from ..core.tensor import Tensor, current_trace, tensor_for
 from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value
-from ..ir.layout import contiguous
 from ..ir.types import DType, Type, float64, int64
 from . import holders
 from .signature import signature
@@ -47,9 +46,7 @@ class Live:
     def __init__(self, holder: Any, key: Any, form: Form, as_floats: bool) -> None:
         self.holder, self.key, self.form, self.as_floats = holder, key, form, as_floats
         dtypes: Any = form if isinstance(form, tuple) else (form,)
-        self.states = [
-            State.holding(Value(Storage(np.zeros((), x.numpy), Type((), x)), contiguous(()))) for x in dtypes
-        ]
+        self.states = [State.holding(Value.over(Storage(np.zeros((), x.numpy), Type((), x)))) for x in dtypes]
         self._value: Any = holders.MISSING
         is_dict = type(holder) is dict
         self._get = (

@@ -29,8 +29,7 @@ def runs_on_arrays(storage: Storage, dtypes: Collection[DType] = _FLOATS) -> boo
 
 def evaluated(type: Type, function: Callable[..., Any], *arrays: Any) -> Value:
     """A value without history, from a function of NumPy's that returns new memory."""
-    storage = Storage(compute(type, function, arrays, {}), type)
-    return Value(storage, storage.whole)
+    return Value.over(Storage(compute(type, function, arrays, {}), type))
 
 
 def blockwise(formula: Callable[..., Value], dtypes: Collection[DType] = _FLOATS) -> Callable[..., Value]:

@@ -42,7 +42,7 @@ def composite(name: str) -> Callable[[F], F]:
 def input_like(body: Graph, operand: Value) -> Value:
     storage = Storage(body.input(operand.type), operand.type, body, operand.storage.device)
     storage.owned = True  # so that nothing is built in its memory
-    return Value(storage, contiguous(operand.shape))
+    return Value.over(storage)
 
 
 def add_call(operands: Sequence[Value], attrs: dict[str, Any], op: str = "call") -> tuple[Value, ...]:

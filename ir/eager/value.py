@@ -45,6 +45,11 @@ class Value(Borrow):
         if storage.shared:
             self.leave({}, None, None)
 
+    @staticmethod
+    def over(storage: Storage) -> Value:
+        """All of the storage, without history."""
+        return Value(storage, storage.whole)
+
     @property
     def data(self) -> Any:
         return self.storage.view(self.layout)

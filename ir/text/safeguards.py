@@ -5,7 +5,6 @@ from ..eager.checks import checked, operands_to_check, require_divisor
 from ..eager.storage import Storage
 from ..eager.value import Value
 from ..graph import Graph, Node
-from ..layout import contiguous
 
 
 def safeguard(graph: Graph, node: Node) -> None:
@@ -16,7 +15,7 @@ def safeguard(graph: Graph, node: Node) -> None:
     with setting(graph=graph, recording=False, location=node.location):
         for axis, position in enumerate(positions):
             arg = args[position]
-            value = Value(Storage(arg, arg.type, graph), contiguous(arg.type.shape))
+            value = Value.over(Storage(arg, arg.type, graph))
             if node.is_elementwise:
                 require_divisor(value)
             else:

@@ -76,7 +76,7 @@ def repeat(
 
 def _run_with_checkpoints(scope: LoopScope, schedule: Schedule) -> list[Value]:
     """Add the loop in a form that leaves checkpoints, and return their stack: see `Schedule`."""
-    operands = [Value(storage, contiguous(storage.type.shape)) for storage in scope.storages]
+    operands = list(map(Value.over, scope.storages))
     finals, stack = schedule.run(operands, scope.iterations.count())
     for storage, node, final in zip(scope.storages, schedule.body.inputs, finals):
         if node in schedule.body.updates:  # whoever needed the old contents has left already
@@ -163,7 +163,7 @@ class LoopStep(Step):
         self.replay = Replay(scope, replayed) if replays else None
         for position, operand in enumerate(scope.storages):
             if self.replay and position in self.replay.operands:
-                value = Value(operand, contiguous(operand.type.shape))
+                value = Value.over(operand)
                 self.saved[_Operand(position)] = (
                     copy(value) if tape.writes[scope.graph.inputs[position]] else value
                 )

@@ -106,5 +106,5 @@ class Tape:
 
     def _computed_outside(self, node: Node) -> Value:
         whole, live = self._functionalizer.result, ancestors([node])
-        given = [copy(Value(outer, contiguous(outer.type.shape))) for outer in self._scope.storages]
+        given = [copy(Value.over(outer)) for outer in self._scope.storages]
         return inline(Graph(whole.inputs, [x for x in whole.nodes if x in live], [node]), given)[0]
