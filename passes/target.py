@@ -41,8 +41,9 @@ class Target(NamedTuple):
     has_64_bits: bool = True  # if not, an int64 is a pair of int32, and the host computes what is float64
     limits: Limits = Limits()
     shares_launches: bool = False  # whether its driver runs even independent kernels one after another
-    # The operands whose products NVIDIA's take, or a CPU's AMX. Float32 is rounded, to TF32 or to bfloat16.
+    # The operands whose products have instructions of their own. Float32 is rounded, to TF32 or to bfloat16.
     tensor_cores: tuple[DType, ...] = ()
+    has_amx: bool = False  # if not, a CPU's are AVX-512's dot products
     kernels: tuple[CustomKernel, ...] = ()
 
     @property

@@ -113,7 +113,7 @@ def set_flush_denormal(mode: bool) -> bool:
 def set_float32_matmul_precision(precision: str) -> None:
     """With "high" or "medium", compiled float32 products on CUDA may round their operands to TF32.
 
-    With "medium", those on a CPU with AMX may round them to bfloat16.
+    With "medium", those on a CPU with units for bfloat16 may round them to it.
     """
     if precision not in ("highest", "high", "medium"):
         raise ArgumentError(f'the precision is "highest", "high" or "medium", not {precision!r}')

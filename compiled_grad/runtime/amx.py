@@ -32,4 +32,5 @@ def ask_for_amx() -> bool:
 def with_amx(config: Backend) -> Backend:
     """Not for an export: the kernels need more stack than IREE's threads have, and Linux's permission."""
     flags = *config.flags, f"--iree-llvmcpu-stack-allocation-limit={1 << 20}"
-    return config._replace(machine=config.machine._replace(tensor_cores=(bfloat16,)), flags=flags)
+    machine = config.machine._replace(tensor_cores=(bfloat16,), has_amx=True)
+    return config._replace(machine=machine, flags=flags)

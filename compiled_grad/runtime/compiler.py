@@ -25,7 +25,7 @@ from .stack import probe_frames
 _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-llvmcpu-debug-symbols=false",
-    "--iree-llvmcpu-stack-allocation-limit=131072",  # a product keeps up to 96 KiB there
+    "--iree-llvmcpu-stack-allocation-limit=131072",  # a product keeps up to 100 KiB there
     "--verify=false",  # after each pass, which takes up to half of a run. Each still verifies what it parses.
 )
 FIRST_RUN = "--compile-from=stream", "--compile-to=executable-targets"

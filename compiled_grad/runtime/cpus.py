@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..ir.errors import CompilerError
+from ..ir.types import bfloat16
 from ..passes import target as machines
 from ..passes.emit.cpu import with_kernels
 from ..passes.target import Target
@@ -32,6 +33,8 @@ class Cpu(NamedTuple):
     def machine(self) -> Target:
         if self.architecture == "aarch64":
             return machines.NEON
+        if self.has("avx512bf16") and self.name.startswith("znver"):  # Intel's are slower than float32
+            return machines.AVX512._replace(tensor_cores=(bfloat16,))
         if self.has("avx512vl"):
             return machines.AVX512
         return machines.AVX2 if self.has("avx2", "fma", "f16c") else machines.SSE

@@ -24,7 +24,7 @@ def allows_tf32() -> bool:
 
 
 def allows_bfloat16() -> bool:
-    """Whether a CPU may round to it. PyTorch's "high" would mean TF32, which AMX lacks."""
+    """Whether a CPU may round to it. PyTorch's "high" would mean TF32, which CPUs lack."""
     return _switches["matmul"] == "medium"
 
 

@@ -14,7 +14,6 @@ from compiled_grad.ir.types import DType, float32, float64, int64
 
 from ..kernels.launches import parts_of
 from ..target import Target
-from .amx_products import AmxProduct, choose_amx_product
 from .crews import Crews
 from .custom import call_in, emit_call
 from .depthwise import Depthwise, choose_depthwise
@@ -27,6 +26,7 @@ from .point import Frame
 from .products import Product, choose_product
 from .scatters import choose_scatter
 from .shared_products import choose_shared_product
+from .square_products import SquareProduct, choose_square_product
 from .sweeps import choose_vectors, kept_rows, sweep
 from .tiles import Transpose, choose_transpose
 from .vectors import Memory, Vectors
@@ -132,12 +132,12 @@ def parallel_loops(frame: Frame) -> list[Loop]:
 
 def _choose_tiling(
     frame: Frame, target: Target
-) -> AmxProduct | Depthwise | Dots | Product | Transpose | None:
+) -> Depthwise | Dots | Product | SquareProduct | Transpose | None:
     product = next((node for node in frame.nest.reductions if node.op == "contract"), None)
     if product is None:
         return choose_transpose(frame)
     return (
-        choose_amx_product(frame, product, target)
+        choose_square_product(frame, product, target)
         or choose_dots(frame, product, target)
         or choose_product(frame, product, target)
         or choose_depthwise(frame, product, target)

@@ -1,4 +1,4 @@
-"""Contractions on a CPU's matrix units. `amx.py` has the units, and says what a square is.
+"""Contractions on a CPU that multiplies pairs of bfloat16. `squares.py` says what a square is.
 
 A *band* is 32 rows or columns. A core takes a block of the result, and goes down the depth in slabs. For each
 it packs the squares of all its columns into a panel, which stays in the second-level cache. Then it packs one
@@ -17,19 +17,15 @@ from compiled_grad.ir.sizes import Size, divide, estimate, product
 from compiled_grad.ir.types import bfloat16, float32, int8, int32, uint8
 
 from ..target import Target
-from .amx import SIDE, SQUARE, TILE, WORDS, MatrixUnit
+from .amx import MatrixUnit
 from .loops import Loop, unravel
 from .mlir import Register
 from .point import Frame, Index
 from .prefetch import prefetch_box
+from .squares import SIDE, SQUARE, TILE, WORDS, Pass, Traits, Unit
 from .tiles import ROWS, Rows, finish, turned
 from .vectors import Memory
 
-_SLAB, _ONLY_SLAB = 16, 32  # squares. A depth that is one slab needs no memory for a whole block's sums.
-_ROW_BANDS, _COLUMN_BANDS = range(4, 33), range(4, 9)  # of a block
-_STACK_BYTES = 600 << 10  # which is well within the second-level cache too
-# Estimated times, where the units take 1 to multiply two squares.
-_PACKING, _SETUP, _IN_VECTORS = 2, 12, 12
 _CORES = 2, 8, 32  # that a product is cut up for
 _DYNAMIC_SIZE = 1024  # is taken for any that is not known
 
@@ -52,10 +48,10 @@ class _Slab(NamedTuple):
     is_last: Register
 
 
-class AmxProduct:
-    """A contraction on the CPU, summed in the matrix units' tiles."""
+class SquareProduct:
+    """A contraction on the CPU, whose operands are packed into squares."""
 
-    def __init__(self, frame: Frame, node: Node, left: _Operand, right: _Operand) -> None:
+    def __init__(self, frame: Frame, node: Node, left: _Operand, right: _Operand, unit: type[Unit]) -> None:
         nest, self.node, self.left, self.right = frame.nest, node, left, right
         self.axis, self.down = right.axes[0], nest.serial[-1]
         self.frame = replace(frame, axis=self.axis, lanes=SIDE)
@@ -63,13 +59,16 @@ class AmxProduct:
         self.batch_axes = [a for a in nest.parallel[:-1] if a not in left.axes]
         self.depth = [Loop(a, nest.shape[a], SIDE if a == self.down else 1) for a in nest.serial]
         squares = math.prod(math.ceil(_guess(size) / step) for _, size, step in self.depth)
-        is_deep = squares > _ONLY_SLAB or not all(isinstance(loop.size, int) for loop in self.depth)
-        self.slab = math.ceil(squares / math.ceil(squares / _SLAB)) if is_deep else squares
+        is_deep = squares > unit.traits.only_slab or not all(
+            isinstance(loop.size, int) for loop in self.depth
+        )
+        self.slab = math.ceil(squares / math.ceil(squares / unit.traits.slab)) if is_deep else squares
         batches = math.prod(estimate(nest.shape[a]) for a in self.batch_axes)
-        rows, columns = _best_block(_guess(self.height), _guess(self.width), batches, self.slab, is_deep)
+        height, width = _guess(self.height), _guess(self.width)
+        rows, columns = _best_block(unit.traits, height, width, batches, self.slab, is_deep)
         self.block_rows, self.block_columns = rows * SIDE, columns * SIDE
         self.kept_rows = self.block_rows if is_deep else SIDE
-        self.unit = MatrixUnit(frame.writer, self.slab, columns * self.slab, self.kept_rows, columns * SIDE)
+        self.unit = unit(frame.writer, self.slab, columns * self.slab, self.kept_rows, columns * SIDE)
 
     def loops(self) -> list[Loop]:
         batches = (Loop(a, self.frame.nest.shape[a], 1) for a in self.batch_axes)
@@ -102,7 +101,7 @@ class AmxProduct:
 
         def multiply(band: Size) -> None:
             hint = partial(self._prefetch, slab, rows, band)
-            unit.multiply(band * self.slab, slab.depth, place + band * SIDE, slab.is_first, hint)
+            unit.multiply(Pass(band * self.slab, slab.depth, place + band * SIDE, slab.is_first), hint)
 
         self._pack(slab, self.left, rows.first, 1, unit.strip)
         frame.writer.repeat(0, self._bands(slab), 1, multiply)
@@ -230,23 +229,27 @@ def _guess(size: Size) -> int:
     return size if isinstance(size, int) else _DYNAMIC_SIZE
 
 
-def _time(rows: int, columns: int) -> int:
+def _time(traits: Traits, rows: int, columns: int) -> float:
     """Of so many bands, for one square of the depth."""
-    return rows * columns + _PACKING * (rows + columns)
+    return rows * columns + traits.packing * (rows + columns)
 
 
-def _best_block(height: int, width: int, batches: int, slab: int, is_deep: bool) -> tuple[int, int]:
+def _best_block(
+    traits: Traits, height: int, width: int, batches: int, slab: int, is_deep: bool
+) -> tuple[int, int]:
     """In bands. A larger block packs less, and leaves fewer tasks to share."""
     sizes = math.ceil(height / SIDE), math.ceil(width / SIDE)
 
     def time(block: tuple[int, ...]) -> float:
         rows, columns = block
-        if 4 * (SQUARE * slab * (1 + columns) + SIDE**2 * columns * (rows if is_deep else 1)) > _STACK_BYTES:
+        sums = SIDE * (rows if is_deep else 1) * (SIDE * columns + WORDS)
+        if 4 * (SQUARE * slab * (1 + columns) + sums) > traits.stack_bytes:
             return math.inf
         tasks = batches * math.ceil(sizes[0] / rows) * math.ceil(sizes[1] / columns)
-        return _time(rows, columns) * sum(math.ceil(tasks / n) for n in _CORES)
+        return _time(traits, rows, columns) * sum(math.ceil(tasks / n) for n in _CORES)
 
-    choices = ([min(n, size) for n in bands] for size, bands in zip(sizes, (_ROW_BANDS, _COLUMN_BANDS)))
+    ranges = traits.row_bands, traits.column_bands
+    choices = ([min(n, size) for n in bands] for size, bands in zip(sizes, ranges))
     rows, columns = min(itertools.product(*choices), key=time)
     return rows, columns
 
@@ -259,14 +262,14 @@ def _takes(node: Node, target: Target) -> bool:
     return node.type.dtype is float32 and bool(dtypes) and dtypes <= set(target.tensor_cores)
 
 
-def _pays(height: int, width: int, depth: list[int]) -> bool:
-    """Whether the squares, padded and packed, take less time than vectors would."""
+def _pays(traits: Traits, height: int, width: int, depth: list[int]) -> bool:
+    """Whether the squares, padded and packed, take less time than float32 would."""
     squares, steps = math.prod(depth[:-1]) * math.ceil(depth[-1] / SIDE), math.prod(depth)
-    in_squares = _SETUP + squares * _time(math.ceil(height / SIDE), math.ceil(width / SIDE))
-    return in_squares < _IN_VECTORS * height * width * steps / SIDE**3
+    in_squares = traits.setup + squares * _time(traits, math.ceil(height / SIDE), math.ceil(width / SIDE))
+    return in_squares < traits.in_float32 * height * width * steps / SIDE**3
 
 
-def choose_amx_product(frame: Frame, node: Node, target: Target) -> AmxProduct | None:
+def choose_square_product(frame: Frame, node: Node, target: Target) -> SquareProduct | None:
     nest, axis = frame.nest, len(frame.nest.shape) - 1
     scalars, vectors = (nest.strides[arg] for arg in node.args)
     rows = [a for a in nest.parallel[:-1] if vectors[a] == 0]
@@ -280,5 +283,6 @@ def choose_amx_product(frame: Frame, node: Node, target: Target) -> AmxProduct |
         rows = rows[-1:]
     left = _Operand(node.args[0], rows, down if scalars[down] == 1 else rows[-1])
     right = _Operand(node.args[1], [axis], axis if vectors[axis] == 1 else down)
-    pays = _pays(math.prod(sizes[a] for a in rows), sizes[axis], [sizes[a] for a in nest.serial])
-    return AmxProduct(frame, node, left, right) if pays else None
+    unit = MatrixUnit if target.has_amx else Unit
+    pays = _pays(unit.traits, math.prod(sizes[a] for a in rows), sizes[axis], [sizes[a] for a in nest.serial])
+    return SquareProduct(frame, node, left, right, unit) if pays else None

@@ -1,4 +1,4 @@
-"""Products on a CPU's matrix units. A CPU without them runs the same instructions in the emulator `amx.c`."""
+"""Products of pairs of bfloat16. A CPU without AMX runs its instructions in the emulator `amx.c`."""
 
 import ctypes
 import functools
@@ -14,8 +14,9 @@ import torch
 
 import compiled_grad as cg
 from compiled_grad.exporting.variants import variants
-from compiled_grad.passes.emit import amx_products, kernel
+from compiled_grad.passes.emit import kernel, square_products
 from compiled_grad.passes.emit.cpu import with_kernels
+from compiled_grad.passes.emit.squares import Unit
 from compiled_grad.passes.functionalize import functionalize
 from compiled_grad.passes.target import AVX512
 from compiled_grad.runtime import amx, executable
@@ -66,23 +67,31 @@ def emulator(tmp_path_factory):
         emulator.library.uninstall()
 
 
-@pytest.fixture
-def on_amx(emulator, monkeypatch):
-    """For each product that is compiled, whether it uses the units."""
-    assert executable._amx_works()
+@pytest.fixture(params=["amx", "dot_products"])
+def in_squares(request, emulator, monkeypatch):
+    """For each product that is compiled, whether it uses the unit."""
+    if request.param == "amx":
+        assert executable._amx_works()
+    else:
+        if not find_cpu("host").has("avx512bf16"):
+            pytest.skip("this CPU has no dot products of bfloat16")
+        config = find_cpu("host").backend._replace(machine=find_cpu("znver4", "x86_64").backend.machine)
+        monkeypatch.setattr(executable, "backend", lambda name: config._replace(denormals="as set"))
+        monkeypatch.setattr(executable, "_amx_works", lambda: False)
+        monkeypatch.setattr(Unit, "traits", Unit.traits._replace(in_float32=4))  # for smaller products too
     chosen = []
 
     def choose(*arguments):
-        chosen.append(bool(product := amx_products.choose_amx_product(*arguments)))
+        chosen.append(bool(product := square_products.choose_square_product(*arguments)))
         return product
 
-    monkeypatch.setattr(kernel, "choose_amx_product", choose)
+    monkeypatch.setattr(kernel, "choose_square_product", choose)
     before = emulator and emulator.products.value
     yield chosen
     cg.set_flush_denormal(True)
     if emulator:
         assert (emulator.fault.value, emulator.configured_threads.value) == (None, 0)
-        assert (emulator.products.value > before) == any(chosen)
+        assert (emulator.products.value > before) == (any(chosen) and request.param == "amx")
 
 
 def whole_numbers(*shape, order="C", dtype=cg.bfloat16):
@@ -119,30 +128,30 @@ SHAPES = [
 ORDERS = ["CC", "CF", "FC", "FF"]
 
 
-def test_products_of_any_size_and_order_added_in_place(on_amx):
+def test_products_of_any_size_and_order_added_in_place(in_squares):
     check_products(zip(SHAPES, itertools.cycle(ORDERS[::-1])))
-    assert on_amx == [True] * len(SHAPES)
+    assert in_squares == [True] * len(SHAPES)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
-def test_random_products(on_amx, seed):
+def test_random_products(in_squares, seed):
     draw = np.random.default_rng(seed).integers
     shapes = [
         (*draw(1, 4, seed % 2).tolist(), *(draw(8, 90, 3) * draw(1, [7, 24, 7])).tolist()) for _ in range(12)
     ]
     check_products(zip(shapes, itertools.cycle(ORDERS)))
-    assert sum(on_amx) > 8
+    assert sum(in_squares) > 8
 
 
-def test_dynamic_sizes_end_anywhere(on_amx):
+def test_dynamic_sizes_end_anywhere(in_squares):
     sizes = {"a": {0: "rows", 1: "depth"}, "b": {0: "depth", 1: "columns"}}
     multiply = cg.compile(lambda a, b: (a.float() @ b.float(), b.float().T @ b.float()), dynamic=sizes)
     for rows, depth, columns in [(75, 601, 131), (4, 5, 3), (300, 32, 64)]:
         (a, x), (b, y) = whole_numbers(rows, depth), whole_numbers(depth, columns)
         for found, wanted in zip(multiply(x.contiguous(), y.contiguous()), (a @ b, b.T @ b)):
             np.testing.assert_array_equal(found.numpy(), wanted)
-    assert on_amx == [True, True]
+    assert in_squares == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +162,7 @@ def test_dynamic_sizes_end_anywhere(on_amx):
         pytest.param("conv2d", [(2, 90, 9, 30), (61, 90, 3, 2)], marks=pytest.mark.slow),
     ],
 )
-def test_a_layer_and_its_gradients_are_rounded_once(on_amx, layer, shapes):
+def test_a_layer_and_its_gradients_are_rounded_once(in_squares, layer, shapes):
     def program(T, x, w):
         y = getattr(T.nn.functional, layer)(x, w)
         return y, *T.autograd.grad(y, (x, w), y.detach().sign())
@@ -164,10 +173,10 @@ def test_a_layer_and_its_gradients_are_rounded_once(on_amx, layer, shapes):
     results = cg.compile(program)(cg, *(x.requires_grad_() for x in channels_last))
     for found, wanted in zip(results, expected):
         np.testing.assert_array_equal(found.detach().float().numpy(), wanted.detach().bfloat16().float())
-    assert on_amx == [True] * 3
+    assert in_squares == [True] * 3
 
 
-def test_infinities_and_denormals_stay_in_their_own_sums(on_amx):
+def test_infinities_and_denormals_stay_in_their_own_sums(in_squares):
     (a, _), (b, _) = whole_numbers(40, 1101), whole_numbers(1101, 50)
     a[0, -1], b[-1, -1], a[2, 0], a[3] = np.inf, -np.inf, np.nan, a[3] * 2.0**-133
     x, y = (cg.tensor(z).bfloat16() for z in (a, b))
@@ -177,33 +186,33 @@ def test_infinities_and_denormals_stay_in_their_own_sums(on_amx):
             cg.set_flush_denormal(flushes)
             a[3] *= not flushes
             np.testing.assert_array_equal(multiply(x, y).numpy(), (a[..., None] * b).sum(1))
-    assert on_amx == [True]
+    assert in_squares == [True]
 
 
-def test_float32_is_rounded_only_at_medium_precision(on_amx):
+def test_float32_is_rounded_only_at_medium_precision(in_squares):
     x, multiply = torch.randn(50, 70, generator=torch.manual_seed(0)), cg.compile(lambda x: x @ x.T)
     for precision, operand in [("high", x), ("medium", x.bfloat16()), ("highest", x)]:
         cg.set_float32_matmul_precision(precision)
         expected = operand.double() @ operand.double().T
         np.testing.assert_allclose(multiply(cg.tensor(x.numpy())).numpy(), expected, atol=1e-4)
-    assert on_amx.count(True) == 1
+    assert in_squares.count(True) == 1
 
 
-def test_medium_precision_spares_linear_algebra_and_convolutions(on_amx):
+def test_medium_precision_spares_linear_algebra_and_convolutions(in_squares):
     cg.set_float32_matmul_precision("medium")
     cg.compile(cg.linalg.matrix_exp)(cg.eye(64))
     cg.compile(cg.nn.functional.conv2d)(cg.ones(2, 64, 9, 9), cg.ones(64, 64, 3, 3))
-    assert on_amx and not any(on_amx)
+    assert in_squares and not any(in_squares)
 
 
-def test_bytes_go_with_bfloat16_but_float16_and_small_products_stay_in_vectors(on_amx):
+def test_bytes_go_with_bfloat16_but_float16_and_small_products_stay_in_vectors(in_squares):
     def products(a, codes):
         return a.float() @ codes.float(), a[:2].float() @ codes.float(), a.half().float() @ codes.float()
 
     (a, x), b = whole_numbers(40, 70), whole_numbers(70, 50)[0]
     for found in cg.compile(products)(x, cg.tensor(b).to(cg.int8)):
         np.testing.assert_array_equal(found.numpy(), (a @ b)[: len(found)])
-    assert sorted(on_amx) == [False, False, True]
+    assert sorted(in_squares) == [False, False, True]
 
 
 def test_units_that_fail_their_test_are_not_used(emulator):
@@ -231,6 +240,11 @@ def test_the_largest_blocks_take_the_stack_that_the_manual_says():
     assert 500 << 10 < build(graph, config, (), False).stack_bytes < 620 << 10
 
 
-def test_an_export_has_no_tiles():
-    (variant,) = variants(["cpu"], "x86_64:sapphirerapids", False)
-    assert variant.backend.machine.tensor_cores == ()
+@pytest.mark.parametrize("cpu", ["sapphirerapids", "znver4"])
+def test_an_export_has_no_tiles_and_fits_the_stack_of_irees_threads(cpu):
+    a, b = (cg.empty(2048, depth, dtype=cg.bfloat16) for depth in (384, 4096))
+    graph = functionalize(cg.trace(lambda a, b: (a @ a.T, b @ b.T), a, b))
+    (variant,) = variants(["cpu"], f"x86_64:{cpu}", False)
+    assert not variant.backend.machine.has_amx
+    assert bool(variant.backend.machine.tensor_cores) == (cpu == "znver4")
+    assert build(graph, variant.backend, (), False).stack_bytes < 112 << 10
