@@ -117,6 +117,12 @@ def run_compiler(mlir: str, flags: Sequence[str]) -> Output:
         return _run(mlir, *flags)
 
 
+def describe_device(device: str, flags: Sequence[str]) -> bytes:
+    """What IREE makes of a device under these flags. The user may have misspelt one, so no file is saved."""
+    question = f"module {{ util.global public @device = {device} : !hal.device }}"
+    return _run(question, *flags, "--compile-to=executable-sources", is_worth_saving=False).data
+
+
 @contextlib.contextmanager
 def _patience() -> Iterator[None]:
     notice = threading.Timer(_PATIENCE, _say_working, [here()])
@@ -127,11 +133,12 @@ def _patience() -> Iterator[None]:
         notice.cancel()
 
 
-def _run(mlir: str, *flags: str) -> Output:
+def _run(mlir: str, *flags: str, is_worth_saving: bool = True) -> Output:
     done = subprocess.run([_program()[0], "-", _FRAMES, *flags], input=mlir.encode(), capture_output=True)
     log = done.stderr.decode(errors="replace")
     if done.returncode:
-        raise _failure(mlir, done.returncode, re.sub(r"(?m)^remark: .*\n", "", log))
+        log = re.sub(r"(?m)^remark: .*\n", "", log)
+        raise _failure(mlir if is_worth_saving else "", done.returncode, log)
     return Output(done.stdout, max(map(int, re.findall(r"(\d+) stack bytes", log)), default=0))
 
 
@@ -141,17 +148,18 @@ def _say_working(call: Location) -> None:
 
 
 def _failure(mlir: str, status: int, log: str) -> CompilerError:
-    with tempfile.NamedTemporaryFile(prefix="compiled-grad-", suffix=".mlir", delete=False) as saved:
-        saved.write(mlir.encode())
+    help = "this is a bug in compiled_grad or IREE"
+    if mlir:
+        with tempfile.NamedTemporaryFile(prefix="compiled-grad-", suffix=".mlir", delete=False) as saved:
+            saved.write(mlir.encode())
+        help += f"; the MLIR was saved to {saved.name}"
     reported = re.search(r"^(.+):(\d+):\d+: error: (.*)", log, re.MULTILINE)
     ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     reason = reported[3] if reported else next(iter(log.splitlines()), str(ending))
     location = _source_location(mlir, reported[1], int(reported[2])) if reported else None
     places = [(location, "in the code for this line")] if location else []
     return CompilerError(
-        f"IREE {'crashed on' if status < 0 else 'refused'} the module: {reason[:500]}",
-        *places,
-        help=f"this is a bug in compiled_grad or IREE; the MLIR was saved to {saved.name}",
+        f"IREE {'crashed on' if status < 0 else 'refused'} the module: {reason[:500]}", *places, help=help
     )
 
 

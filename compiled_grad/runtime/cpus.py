@@ -12,7 +12,7 @@ from ..passes import target as machines
 from ..passes.emit.cpu import with_kernels
 from ..passes.target import Target
 from . import disk_cache
-from .compiler import Backend, run_compiler, version
+from .compiler import Backend, describe_device, version
 
 _DEVICE = '#hal.device.alias<"local">'
 _LLVM = "--iree-hal-local-target-device-backends=llvm-cpu"
@@ -53,8 +53,7 @@ def find_cpu(name: str, architecture: str = "") -> Cpu:
     # An emulator shows its program the fingerprint of the real CPU.
     key = disk_cache.key(fingerprint, platform.machine(), version(), *flags)
     if not (answer := fingerprint and disk_cache.load(key)):
-        question = f"module {{ util.global public @device = {_DEVICE} : !hal.device }}"
-        answer = run_compiler(question, (*flags, "--compile-to=executable-sources")).data
+        answer = describe_device(_DEVICE, flags)
         disk_cache.save(key, answer)
     found = re.search(r'cpu = "(.*?)", cpu_features = "(.*?)".*target_triple = "(\w+)', answer.decode())
     if found is None:

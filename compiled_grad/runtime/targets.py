@@ -10,7 +10,7 @@ from ..passes import target as machines
 from ..passes.doubles import has_double_tensors
 from ..passes.emit import shared_attention
 from . import precision
-from .compiler import Backend, run_compiler, version
+from .compiler import Backend, describe_device, version
 from .cpus import find_cpu
 
 _SPIRV, _AMD = (x._replace(kernels=shared_attention.KERNELS) for x in (machines.VULKAN, machines.GPU))
@@ -57,8 +57,7 @@ def export_backend(name: str) -> Backend:
     chip = name.partition(":")[2] or "gfx942"
     config = Backend("hip", _AMD, '#hal.device.alias<"hip">', (f"--iree-rocm-target={chip}",), chip)
     try:
-        question = f"util.global public @device = {config.device} : !hal.device"
-        run_compiler(question, (*config.flags, "--compile-to=executable-sources"))
+        describe_device(config.device, config.flags)
     except CompilerError:
         version()  # or the compiler is missing
         raise ArgumentError(

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import tempfile
 
 import numpy as np
 import pytest
@@ -192,7 +193,8 @@ def test_objects_for_other_systems(system, cpu, magic, probe, tmp_path):
         (["then"], {"emit": "wasm"}, "for a promise"),
     ],
 )
-def test_what_is_refused_writes_nothing(names, options, message, tmp_path):
+def test_what_is_refused_writes_nothing(names, options, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(ValueError, match=re.escape(message)):
         cg.export(tmp_path / "net", dict.fromkeys(names, (cg.neg, (cg.ones(1),))), **{"emit": "c"} | options)
     assert not list(tmp_path.iterdir())
