@@ -39,7 +39,11 @@ def _require_no_effects(trace: TracedFunction, traces: Sequence[TracedFunction],
             if edit.name.isidentifier()
             else f"changes a list or a dict, `{edit.name}`"
         )
-        raise refuse(trace, what, "write into an existing tensor with copy_(), or return the value", *places)
+        help = (
+            "write into an existing tensor with copy_(), or return the value. "
+            "If only the model's first call does this, make that call before exporting"
+        )
+        raise refuse(trace, what, help, *places)
     if program.hooks:
         raise refuse(trace, "leaves a hook on a tensor outside it", "register the hook before exporting")
     if program.finishers:
