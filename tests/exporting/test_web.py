@@ -34,6 +34,7 @@ refused(/must not share memory/, x, [0, 1], 1, new Uint16Array(x.buffer, 2, 1));
 assert.throws(() => a.delete(x, [0, 2], 1, half), { name: "RangeError", kind: "index", message: /x 2 / });
 assert.deepEqual([x, a.state().get("calls")], [new Float32Array([2, 4]), new Float32Array([1])]);
 assert.deepEqual((await create({ weights: a.save_state() })).state(), a.state());
+await assert.rejects(create({ wasm: "old/net.wasm" }), /of another export/);
 await assert.rejects(create({ weight: "misspelled" }), /at most these keys/);
 await assert.rejects(create({ weights: "absent" }), /ENOENT/);
 """
@@ -49,6 +50,7 @@ def test_arguments_are_converted_or_refused(tmp_path):
 
     example = cg.ones(2), cg.arange(2), 1.5, cg.ones(1, dtype=cg.float16)
     cg.export(tmp_path / "net", {"delete": (function, example)}, emit="wasm")
+    cg.export(tmp_path / "old", {"delete": (cg.neg, example[:1])}, emit="wasm", name="net")
     (tmp_path / "main.mjs").write_text(SCRIPT)
     run(tmp_path, "node", "main.mjs")
     assert (

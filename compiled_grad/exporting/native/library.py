@@ -1,6 +1,7 @@
 """What C and WebAssembly libraries have in common: compiled objects, tables, and a folder."""
 
 import errno
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -101,8 +102,11 @@ class Library:
         if plainest.is_bounded and plainest.cycles < _LITTLE_WORK:
             backends = backends[-2:]
         entries = [*(Entries(x, bundle, rules, self.memory) for x in backends[:-1]), plainest]
-        self.tables = [f"cg_code{number}_{name}" for number in range(len(backends))]
-        self.data = f"cg_data_{name}"
+        # The files of two exports must not work together, as when a browser has cached one of them.
+        layout = plainest.writer.lines, self.memory.slots, self.memory.trainable, signatures(bundle)
+        suffix = f"{name}_{hashlib.sha256(repr(layout).encode()).hexdigest()[:8]}"
+        self.tables = [f"cg_code{number}_{suffix}" for number in range(len(backends))]
+        self.data = f"cg_data_{suffix}"
         code = [x.compile(table) for x, table in zip(entries, self.tables)]
         self.objects = [*(x.data for x in code), self.memory.compile_data(self.data, backends[-1])]
         self.stack_bytes = max(x.stack_bytes for x in code)  # of the largest frame

@@ -54,6 +54,7 @@ function bytesOf(data) {
 // One instance of the WebAssembly, and the use of its memory.
 class Machine {
   constructor(exports, weights) {
+    if (!exports[MODULE.symbols.table]) throw new Error("the .wasm file is of another export than this script");
     const [table, data] = [MODULE.symbols.table, MODULE.symbols.data].map((name) => exports[name].value);
     this.memory = exports.memory;
     this.top = exports.__heap_base.value;
