@@ -94,6 +94,7 @@ def write_module(
         ],
         weights=None if weights is None else _path_from(Path(path).parent, weights),
         caches=[slot.name for slot in bundle.slots if slot.is_empty_cache],
+        unused=list(bundle.unused),
         failures=host.failures,
         source=source,
     )

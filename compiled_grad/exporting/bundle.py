@@ -134,6 +134,7 @@ class Bundle(NamedTuple):
     functions: list[ModuleFunction]
     slots: list[Slot]
     keeps_denormals: bool = False  # on the CPU
+    unused: Sequence[str] = ()  # the models' tensors that no function uses, which loading a checkpoint skips
 
     @property
     def bodies(self) -> list[ModuleFunction]:

@@ -91,7 +91,7 @@ def capture(
     if rates := [slot for slot in slots.all if slot.role == "learning rate"]:
         functions.append(_set_learning_rate(rates))
     find_spoilers(functions)
-    return Bundle(functions, slots.all, denormals.kept.value)
+    return Bundle(functions, slots.all, denormals.kept.value, slots.unused)
 
 
 def _traces(

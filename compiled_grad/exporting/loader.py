@@ -159,6 +159,8 @@ class ExportedModule:
         return self._require_state(given, os.fspath(path), whole), list(derived)
 
     def _require_state(self, given: Mapping[str, Any], source: str, whole: bool) -> dict[str, Array]:
+        unused = set(self._manifest.get("unused", ())) - self._tensors.keys()
+        given = {name: value for name, value in given.items() if name not in unused}
         if unknown := [name for name in given if name not in self._tensors]:
             raise ArgumentError(f"{source} has {_some(unknown)}, which the module's state has not")
         missing = [name for name in self._tensors if name not in given and name not in self._caches]

@@ -59,6 +59,7 @@ class Manifest(TypedDict):
     state: list[StateInfo]
     weights: str | None  # the file of the first state, from the module's folder
     caches: NotRequired[list[str]]  # the state that starts as zeros, and is not in that file; since format 2
+    unused: NotRequired[list[str]]  # see `Bundle`; since format 2
     failures: list[tuple[str, str]]  # the kind and the text of each check and guard
     source: Span  # see `source`
 

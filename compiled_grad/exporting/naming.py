@@ -41,6 +41,7 @@ class Labels:
         objects = [found.item for found in walk.found]
         self._labels: dict[State, Label] = {}
         self._taken: set[str] = set()
+        self.of_models: dict[str, State] = {}  # by each name that a checkpoint may have
         self._add(any_state(default_state()), "random_state")
         modules = [item for item in objects if isinstance(item, Module)]
         # A compiled module is a second object with the same attributes, so those tell modules apart.
@@ -48,8 +49,9 @@ class Labels:
         roots = {id(vars(m)): m for m in modules if id(vars(m)) not in children and m.state_dict()}
         for root in roots.values():
             prefix = self._variable(root) if len(roots) > 1 else ""
-            for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix)):
-                self._add(any_state(tensor), name)
+            for named in (root.named_parameters, root.named_buffers):
+                for name, tensor in named(prefix, remove_duplicate=False):
+                    self._add(self.of_models.setdefault(name, any_state(tensor)), name)
         variables = {any_state(x.item): re.sub(r"\['?(.*?)'?]", r".\1", x.name) for x in tensors_of(walk)}
         optimizers = [item for item in objects if isinstance(item, Optimizer)]
         for optimizer in optimizers:

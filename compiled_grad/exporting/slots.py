@@ -32,7 +32,7 @@ class _Home(NamedTuple):
 
 
 class Slots:
-    """The slots of all of a module's functions."""
+    """The slots of all of a module's functions. `unused` names the models' tensors that lie in none."""
 
     def __init__(self, traces: Sequence[TracedFunction], labels: Labels) -> None:
         self._homes: dict[Buffer, _Home] = {}
@@ -46,6 +46,7 @@ class Slots:
                     spans[home].append(_Span(start, stop, buffer, states))
         made = dict(self._add(group, labels) for found in spans.values() for group in _overlapping(found))
         self.all = [made[state] for state in labels.in_order(made)]
+        self.unused = [name for name, x in labels.of_models.items() if x.variable.storage not in spans]
 
     def _add(self, spans: list[_Span], labels: Labels) -> tuple[State, Slot]:
         """The slot is one of the tensors if that holds the others, and otherwise the bare memory."""

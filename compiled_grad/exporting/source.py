@@ -115,7 +115,7 @@ def read_source(path: PathLike) -> Bundle:
             raise ArgumentError(f"{beside} has no `{entry['name']}` that fits {os.fspath(path)}")
         slots.append(Slot(entry["name"], value, entry["role"], entry.get("is_complex", False)))
     functions = [_function(entry, slots, file) for entry in source["functions"]]
-    return Bundle(functions, slots, source.get("keeps_denormals", False))
+    return Bundle(functions, slots, source.get("keeps_denormals", False), manifest.get("unused", ()))
 
 
 def _array(entry: dict[str, Any], file: memoryview) -> Array:

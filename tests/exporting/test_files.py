@@ -160,6 +160,21 @@ def test_a_checkpoint_restores_each_of_its_tied_tensors(export, tmp_path):
     assert module.total() == 2
 
 
+def test_a_checkpoint_may_hold_tensors_of_the_model_that_no_function_uses(export, tmp_path):
+    model = cg.nn.BatchNorm1d(1, eps=1).eval()  # which does not count its batches
+    model.register_buffer("whole", cg.zeros(2))
+    model.register_buffer("part", model.whole[:1])
+    functions = {"predict": (lambda x: model(x) + model.whole.sum(), (cg.ones(1, 1),))}
+    path = export(functions, weights=tmp_path / "w.safetensors")
+    state = {name: x.clone() for name, x in model.state_dict().items() if name != "part"}
+    cg.save(state | {"running_var": cg.tensor([3.0])}, tmp_path / "checkpoint")
+    module = cg.load_module(path, weights=tmp_path / "checkpoint")
+    assert module.predict([[6.0]]) == 3
+    for name in ("part", "misspelt"):  # the first is read, as a part of `whole`
+        with pytest.raises(ValueError, match=f"has `{name}`, which the module's state has not"):
+            module.load_state({name: [1.0]}, strict=False)
+
+
 @pytest.mark.parametrize("is_beside", [False, True])
 def test_weights_may_be_tied_and_may_count_steps_as_the_first_release_did(export, tmp_path, is_beside):
     first, second = cg.zeros(2, requires_grad=True), cg.zeros(2)

@@ -23,6 +23,7 @@ def functions():
     optimizer = cg.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     model.register_buffer(ODD, cg.randn(129, 131) / 8)  # large enough to be mapped
     model.register_buffer("cache", cg.zeros(4, 3))
+    model.register_buffer("idle", cg.ones(5))
     model.register_buffer("turn", cg.tensor([1j, 2 + 1j]))
 
     def step(ids, target):
@@ -125,9 +126,8 @@ def recorded(tmp_path_factory):
     for number, (data, message) in enumerate(spoilt_files()):
         (folder / f"bad{number}").write_bytes(data)
         on_file("load_partial", folder / f"bad{number}", message)
-    cg.save(
-        dict.fromkeys(["other", "optimizer.2.bias.momentum_buffer", "2.bias"], cg.randn(5)), folder / "tied"
-    )
+    tied = dict.fromkeys(["other", "optimizer.2.bias.momentum_buffer", "2.bias"], cg.randn(5))
+    cg.save({"idle": cg.ones(5)} | tied, folder / "tied")
     module.load_state(folder / "tied", strict=False)
     on_file("load_partial", folder / "tied")
     call("predict", (3,), x[:3])
@@ -146,6 +146,7 @@ def spoilt_files():
     yield from ((data, broken) for data in (b"", b"\xff" * 64, file(bias, 19), file(bias, 21)))
     yield from ((file(bias[:end]), broken) for end in range(0, len(bias), 3))
     yield file(bias.replace("0,20", "999999999999,1000000000019")), broken
+    yield file(bias.replace("2.bias", "idle").replace("0,20", "20,40")), broken
     tie = bias[:-1] + ',"__metadata__":{"2.weight":"2.bias"}}'
     yield file(tie), "must be F32[5,129], and is F32[5]"
     yield file(bias.replace("F32", "I32")), "must be F32[5], and is I32[5]"

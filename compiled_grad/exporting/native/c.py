@@ -41,7 +41,7 @@ def write_library(
         "declarations": "\n\n".join(_declaration(name, *pair) for pair in zip(names, functions)),
         "records": runtime_file("records.c"),
         "runtime": "\n".join(map(runtime_file, _RUNTIME)),
-        "tables": _tables(library, chosen, functions),
+        "tables": _tables(library, chosen, functions, bundle.unused),
         "keeps_denormals": int(bundle.keeps_denormals),
         "definitions": "\n\n".join(_definition(name, n, *x) for n, x in enumerate(zip(names, functions))),
     }
@@ -97,7 +97,9 @@ def _table(struct: str, rows: Iterable[Iterable[object]]) -> str:
     return f"static const struct cg_{struct} cg_{struct}s[] = {{\n{''.join(lines)}}};"
 
 
-def _tables(library: Library, variants: Sequence[Variant], functions: Sequence[Signature]) -> str:
+def _tables(
+    library: Library, variants: Sequence[Variant], functions: Sequence[Signature], unused: Sequence[str]
+) -> str:
     """The fields are in the order of the structs in `records.c`."""
     memory = library.memory
 
@@ -120,17 +122,19 @@ def _tables(library: Library, variants: Sequence[Variant], functions: Sequence[S
     }
     failures = [(kind, literal(text)) for kind, text in library.failures]
     longest = max((len(text) for _, text in failures), default=0)
+    names = [*(x.name for x in memory.slots), *unused]
     return "\n".join(
         [
             *(f"extern const cg_entry {table}[];" for table in library.tables),
             f"extern const unsigned char {library.data}[];",
             f"#define CG_DATA {library.data}",
             f"#define CG_LONGEST_FAILURE {longest}",
-            f"#define CG_LONGEST_NAME {max((len(x.name.encode()) for x in memory.slots), default=0)}",
+            f"#define CG_LONGEST_NAME {max((len(name.encode()) for name in names), default=0)}",
             *(f"#define CG_{what.upper()}_COUNT {count}" for what, count in counts.items()),
             _table("variant", machines),
             _table("function", map(function, functions)),
             _table("slot", slots),
+            f"static const char *const cg_unused[] = {_braces([*map(literal, unused), 0])};",
             _table("layout", map(file, (memory.state, memory.trainable))),
             _table("failure", ([f"CG_{kind.upper()}_ERROR", text] for kind, text in failures)),
         ]

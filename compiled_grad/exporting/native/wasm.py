@@ -55,6 +55,7 @@ def write_library(folder: Path, name: str, bundle: Bundle, weights: PathLike | N
         "slots": [slot._asdict() for slot in memory.slots],
         "state": memory.state._asdict(),
         "trainable": memory.trainable._asdict(),
+        "unused": bundle.unused,
         "failures": library.failures,
     }
     script = f"{runtime_file('library.mjs')}\nconst MODULE = {json.dumps(tables)};\n"

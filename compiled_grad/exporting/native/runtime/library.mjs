@@ -247,13 +247,16 @@ function findTensors(file) {
   let at = 0;
   for (const { name, type, start, stop } of entries.sort((a, b) => a.start - b.start || a.stop - b.stop)) {
     const names = [name, ...ties.filter(([, home]) => home === name).map(([x]) => x)].filter((x) => slots.has(x));
-    if (!names.length) throw new Error(`the file has \`${name}\`, which the module's state has not`);
+    if (!names.length && !MODULE.unused.includes(name)) {
+      throw new Error(`the file has \`${name}\`, which the module's state has not`);
+    }
+    if (start !== at || !(start <= stop)) throw broken();
     for (const known of names) {
       const slot = MODULE.slots[slots.get(known)];
       if (type !== slot.type && type !== slot.saved_type) {
         throw new Error(`\`${known}\` of the file must be ${slot.saved_type}, and is ${type}`);
       }
-      if (start !== at || stop !== at + slot.nbytes) throw broken();
+      if (stop !== at + slot.nbytes) throw broken();
       found.set(slots.get(known), body.subarray(start, stop));
     }
     at = stop;

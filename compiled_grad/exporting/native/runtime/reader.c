@@ -165,6 +165,13 @@ static bool cg_is_stored_as(const struct cg_instance *self, int slot, const char
   return strcmp(name, home) == 0;
 }
 
+// Whether it is a tensor of the model that no function uses.
+static bool cg_is_unused(const char *name) {
+  const char *const *unused = cg_unused;
+  while (*unused && strcmp(*unused, name)) unused++;
+  return *unused != NULL;
+}
+
 static bool cg_tensors_overlap(const struct cg_instance *self) {
   for (int a = 0; a < CG_SLOT_COUNT; a++) {
     for (int b = 0; b < a && self->found[a]; b++) {
@@ -218,7 +225,10 @@ static int cg_find_tensors(struct cg_instance *self, const char *path, struct cg
       if (!reader.is_broken) self->found[i] = reader.end + start;
       is_known = true;
     }
-    if (!is_known) return cg_fail(self, CG_FILE_ERROR, "%s has `%s`, which the module's state has not", path, name);
+    if (!is_known && !cg_is_unused(name)) {
+      return cg_fail(self, CG_FILE_ERROR, "%s has `%s`, which the module's state has not", path, name);
+    }
+    cg_require(&reader, start <= stop && stop <= body);
     used += stop - start;
   }
   cg_skip_space(&reader);
