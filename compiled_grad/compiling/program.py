@@ -173,7 +173,8 @@ class Program:
     def only_returns_tensors(self) -> bool:
         """Whether all that a repeated call leaves to do is to return new tensors that share no memory."""
         recipe, (tensors, grads), leaves = self.recipe, self.unrecycled, self.result.leaves
-        effects = recipe.flags, recipe.rewritten, recipe.moved, self.crossings, self.prints, self.hooks
+        effects: list[Any] = [recipe.flags, recipe.rewritten, recipe.moved]
+        effects += self.crossings, self.prints, self.hooks, self.finishers
         variables = [recipe.variables[spec.variable] for _, spec in tensors]
         for_backward = self.history.callbacks.leaves if self.history.callbacks else ()
         return (

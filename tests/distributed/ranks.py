@@ -83,6 +83,15 @@ def a_parameter_that_a_rank_does_not_use():
         assert layers[2].weight.grad is None
 
 
+def every_call_of_a_compiled_backward_averages():
+    model = DDP(nn.Linear(1, 1, bias=False))
+    backward = cg.compile(lambda x: (model.zero_grad(), model(x).sum().backward()))
+    for x in range(6):
+        backward(cg.tensor([float(x + RANK)]))
+    # Read only now, since after a read the next call is like a first.
+    assert model.module.weight.grad.item() == 5.5
+
+
 def buffers_follow_rank_0():
     model = DDP(nn.BatchNorm1d(1))
     model(cg.full((2, 1), 10.0 + RANK)).sum().backward()
@@ -161,6 +170,7 @@ def an_update_never_sees_gradients_that_are_not_averaged():
 halves_match_the_whole_batch()
 gradients_add_up_under_no_sync()
 a_parameter_that_a_rank_does_not_use()
+every_call_of_a_compiled_backward_averages()
 buffers_follow_rank_0()
 several_buckets_and_dtypes()
 reductions()
