@@ -49,6 +49,7 @@ from .recipe import Recipe
 from .trace import ProgramTrace
 
 if TYPE_CHECKING:
+    from .binding import Binding
     from .program import Program
     from .programs import Programs
 
@@ -128,6 +129,7 @@ class History:
         self._visits: dict[Any, Visit] = {}
         self._reaches: dict[bool, Reach] = {}  # as in `CallCode`, if there is none
         self._kept: dict[frozenset[Step], set[int]] = {}
+        self._binding: Binding | None = None  # the last backward's
 
     def _collect(self, recipe: Recipe) -> SavedValues:
         def keep(value: Value, step: Step | None) -> int:
@@ -250,7 +252,11 @@ class History:
         if code and self.callbacks and program.edits:
             self.callbacks.require_repeatable(program.edits, objects)
             step.code = code.detached()
-        return self._programs.bind(program, states)(states, objects)
+        if self._binding and self._binding.program is program:
+            return self._binding(states, objects)
+        binding = self._programs.bind(program, states)
+        self._binding = binding if binding.is_general else None
+        return binding(states, objects)
 
     def _slices(self, forward: Program, given: Sequence[State]) -> set[Storage]:
         """The memory of which the forward got only a part, as an argument. The next call may get another."""
@@ -306,7 +312,17 @@ def _visit(roots: Iterable[Step], targets: Iterable[Step]) -> Visit:
 class CompiledStep(Step):
     """One call of a compiled function. It borrows its inputs and results, and copies none."""
 
-    __slots__ = ("code", "history", "outer_guards", "outputs", "positions", "program", "releases", "visiting")
+    __slots__ = (
+        "code",
+        "dropped",
+        "history",
+        "outer_guards",
+        "outputs",
+        "positions",
+        "program",
+        "releases",
+        "visiting",
+    )
 
     def __init__(
         self, program: Program, outer: dict[Step, Step], locate: Locate, ends: Step, results: dict[Step, Step]
@@ -319,7 +335,8 @@ class CompiledStep(Step):
         self.leaves = ends.leaves
         self.program, self.history, self.outputs, self.positions = program, history, {}, {}
         self.releases: list[tuple[frozenset[Step], Location]] = []
-        self.visiting = frozenset[Step]()
+        self.visiting: frozenset[Step] = frozenset()
+        self.dropped: dict[int, Type] = {}  # the residuals that were released
         self.code: CallCode | None = None
         for step in history.results:
             output = results[step] = OutputStep(
@@ -368,6 +385,9 @@ class CompiledStep(Step):
             for guard in filter(self.outer_guards.__contains__, visit.guards):
                 require_intact(self.outer_guards[guard], here())
         self.visiting = visit.steps
+        if self.dropped:  # it will not read them, but takes them as arguments
+            zeros = {type: full(0, type.dtype).expand(type.shape) for type in set(self.dropped.values())}
+            self.saved.update((number, zeros[type]) for number, type in self.dropped.items())
 
     def release(self, location: Location) -> None:
         """Only what the last backward passed, so that an independent result can have its own backward."""
@@ -375,8 +395,6 @@ class CompiledStep(Step):
         if self.visiting not in earlier:
             self.releases.append((self.visiting, location))
         kept = self.history.kept(self.visiting.union(*earlier) if earlier else self.visiting)
-        types = {number: x.type for number, x in self.saved.items() if number not in kept}
-        zeros = {type: full(0, type.dtype).expand(type.shape) for type in set(types.values())}
-        self.saved.update((number, zeros[type]) for number, type in types.items())
+        self.dropped = self.dropped | {n: self.saved.pop(n).type for n in self.saved.keys() - kept}
         if not kept:
             self.outer_guards, self.code = {}, self.code and self.code.released()

@@ -115,6 +115,20 @@ def test_a_forward_stays_bound_while_its_parameters_are_trained(monkeypatch):
         assert loss.item() == expected
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_backward_stays_bound_and_each_has_gradients_of_its_own(create_graph, monkeypatch):
+    def gradients(T, wrap):
+        w = T.tensor([0.5, -1.0], requires_grad=True)
+        model, rows = wrap(lambda x: (w * x).sin().sum()), T.arange(12.0).view(6, 2)
+        found = [T.autograd.grad(model(x), w, create_graph=create_graph)[0] for x in rows]
+        return [x.tolist() for x in found], create_graph and T.autograd.grad(found[4].sum(), w)[0].tolist()
+
+    bound, bind = [], Binding.__init__
+    monkeypatch.setattr(Binding, "__init__", lambda *args: bound.append(bind(*args)))
+    torch.testing.assert_close(gradients(cg, cg.compile), gradients(torch, lambda f: f), rtol=1e-5, atol=1e-5)
+    assert len(bound) == (4 if create_graph else 2)  # a second derivative goes back through both
+
+
 def same_tensor(x, y):
     return x, x
 
