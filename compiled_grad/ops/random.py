@@ -175,7 +175,12 @@ def fraction_of(bits: Value, dtype: DType) -> Value:
     digits = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}.get(dtype.name)
     if digits is None:
         raise ProgramError(f"this distribution needs a floating-point dtype, not {dtype.name}")
-    return _shifted(bits, 64 - digits).cast(working(dtype)) * 2.0**-digits
+    return _fraction(bits, digits=digits, dtype=working(dtype))
+
+
+@_on_integers
+def _fraction(bits: Value, *, digits: int, dtype: DType) -> Value:
+    return prim.cast(_shifted(bits, 64 - digits), dtype=dtype) * 2.0**-digits
 
 
 def uniform(shape: Shape, dtype: DType = float32, generator: Generator | None = None) -> Value:
@@ -187,10 +192,14 @@ def gaussian(shape: Shape, dtype: DType = float32, generator: Generator | None =
 
 
 def gaussian_of(first: Value, dtype: DType) -> Value:
-    """By the Box-Muller transform."""
+    return _box_muller(first, dtype=working(dtype))
+
+
+@_on_integers
+def _box_muller(first: Value, *, dtype: DType) -> Value:
     second = _mix(first) if dtype is float64 else first << 32
-    radius = prim.sqrt(prim.log(1 - fraction_of(first, working(dtype))) * -2)
-    return radius * prim.cos(fraction_of(second, working(dtype)) * (2 * math.pi))
+    radius = prim.sqrt(prim.log(1 - fraction_of(first, dtype)) * -2)
+    return radius * prim.cos(fraction_of(second, dtype) * (2 * math.pi))
 
 
 def _sampler(name: str, draw: Any, doc: str) -> None:

@@ -33,19 +33,22 @@ def evaluated(type: Type, function: Callable[..., Any], *arrays: Any) -> Value:
 
 
 def blockwise(formula: Callable[..., Value], dtypes: Collection[DType] = _FLOATS) -> Callable[..., Value]:
-    """For a formula of values of one dtype. It goes step by step if it is traced or must leave history."""
+    """For a formula of values of one dtype. It goes step by step if it is traced or must leave history.
+
+    The result has that dtype too, unless the formula takes another as the keyword `dtype`.
+    """
 
     @wraps(formula)
-    def apply(*operands: Value) -> Value:
+    def apply(*operands: Value, **attrs: Any) -> Value:
         arrays = []
         for x in operands:
             fits = isinstance(x, Value) and runs_on_arrays(x.storage, dtypes)
             if not fits or (x.step and context.recording):
-                return formula(*operands)
+                return formula(*operands, **attrs)
             arrays.append(x.storage.view(x.layout))
-        type = _result_type(*map(type_of, operands))
-        is_short = int(type.size) <= 2 * BLOCK
-        result = evaluated(type, formula if is_short else partial(_in_blocks, formula, type), *arrays)
+        type, is_short = _result_type(attrs.get("dtype"), *map(type_of, operands))
+        bound = partial(formula, **attrs) if attrs else formula
+        result = evaluated(type, bound if is_short else partial(_in_blocks, bound, type), *arrays)
         result.trail = trail_of(formula.__name__, operands, None)
         return result
 
@@ -53,8 +56,10 @@ def blockwise(formula: Callable[..., Value], dtypes: Collection[DType] = _FLOATS
 
 
 @lru_cache(maxsize=1 << 10)
-def _result_type(*operands: Type) -> Type:
-    return Type(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)
+def _result_type(dtype: DType | None, *operands: Type) -> tuple[Type, bool]:
+    """And whether it is too short for blocks."""
+    type = Type(broadcast_shapes(*(x.shape for x in operands)), dtype or operands[0].dtype)
+    return type, int(type.size) <= 2 * BLOCK
 
 
 def _in_blocks(formula: Callable[..., Any], type: Type, *operands: Array) -> Array:
