@@ -6,7 +6,7 @@ from ...core.autocast import SINGLE, autocasting
 from ...core.options import require_one_of, require_probability
 from ...core.tensor import Tensor, read, state_of, wrap
 from ...ir.eager.checks import checked
-from ...ir.eager.value import Value, full
+from ...ir.eager.value import Value, full, with_derivative
 from ...ir.errors import ArgumentError, ProgramError
 from ...ir.primitives.elementwise import eq, ne, where
 from ...ir.primitives.memory import gather
@@ -33,6 +33,22 @@ def _class_weights(weight: Tensor | None, scores: Value, axis: int) -> Value:
     return full(1, scores.dtype, shape) if weight is None else value_of(weight, scores.dtype).reshape(shape)
 
 
+def _only_at(x: Value, labels: Value, axis: int) -> Value:
+    index = int32 if at_most(x.shape[axis], 2**31) else int64  # as wide as the scores, in a vector
+    return where(eq(labels.cast(index), positions_along(x, axis).cast(index)), x, 0)
+
+
+def _picked(scores: Value, labels: Value, axis: int) -> Value:
+    """A select and a sum fuse with the softmax in both directions, as a gather and its scatter would not."""
+
+    def rule(g: Value, labels: Value, axis: int, types: Any) -> Value:
+        """Saves the labels, and no mask as large as the scores."""
+        return _only_at(g.expand(types[0].shape), labels, axis)
+
+    picked = _only_at(scores.with_step(None), labels, axis).sum([axis])
+    return with_derivative("nll_loss", picked, [scores], rule, labels=labels, axis=axis)
+
+
 def _negative_log_likelihood(
     scores: Value,
     axis: int,
@@ -55,14 +71,13 @@ def _negative_log_likelihood(
     labels = checked(
         where(counted, labels, 0), classes, f"a target among {classes} classes", wrap_negative=False
     )
-    weights = _class_weights(weight, scores, axis)
-    each = where(counted, gather(weights.reshape((classes,)), labels), 0)
-    # A select and a sum fuse with the softmax in both directions, as a gather and its scatter would not.
-    index = int32 if at_most(classes, 2**31) else int64  # as wide as the scores, in a vector
-    is_target = eq(labels.cast(index), positions_along(scores, axis).cast(index))
-    losses = -where(is_target, scores, 0).sum([axis]) * each
+    if weight is None:
+        each = counted.cast(scores.dtype)
+    else:
+        each = where(counted, gather(_class_weights(weight, scores, axis).reshape((classes,)), labels), 0)
+    losses = -_picked(scores, labels, axis) * each
     if smoothing:
-        spread = -(scores * weights).sum([axis]) / classes
+        spread = -(scores * _class_weights(weight, scores, axis)).sum([axis]) / classes
         losses = losses + (spread - losses) * value_of(smoothing, scores.dtype)
     result = wrap(where(counted, losses, 0).reshape(shape))
     return reduced(result, "sum") / wrap(each).sum() if reduction == "mean" else reduced(result, reduction)
