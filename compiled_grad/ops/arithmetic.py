@@ -221,8 +221,12 @@ def _where(self: Tensor, condition: Tensor, other: Any) -> Tensor:
 Tensor.where = _where  # type: ignore[method-assign, assignment]
 
 
-def _bounded(choose: Compute, x: Value, bound: Value, kept: Value, moved: Value) -> Value:
-    """Backward needs only the masks, so `clamp_` overwrites nothing that it needs."""
+def _bounded(choose: Compute, x: Value, bound: Value) -> Value:
+    """Backward needs only masks, so `clamp_` overwrites nothing that it needs."""
+    if not (x.step or bound.step):
+        return choose(x, bound)
+    low, high = (bound, x) if choose is prim.maximum else (x, bound)
+    kept, moved = x.step and low <= high, bound.step and high < low
     rules = (lambda g, kept: prim.where(kept, g, 0)), (lambda g, moved: prim.where(moved, g, 0))
     result = choose(x.with_step(None), bound.with_step(None))
     return with_derivative("clamp", result, [x, bound], *rules, kept=kept, moved=moved)
@@ -242,9 +246,9 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
             if type(bound) is int:
                 require_range(bound, bound, x.dtype)
         if min is not None:
-            x = _bounded(prim.maximum, x, bounds[0], x >= bounds[0], x < bounds[0])
+            x = _bounded(prim.maximum, x, bounds[0])
         if max is not None:
-            x = _bounded(prim.minimum, x, bounds[-1], x <= bounds[-1], x > bounds[-1])
+            x = _bounded(prim.minimum, x, bounds[-1])
         return x
 
     return pointwise(compute, input, *(bound for bound in (min, max) if bound is not None))

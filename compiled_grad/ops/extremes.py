@@ -1,11 +1,16 @@
 """The largest and smallest elements, with where they are."""
 
+from functools import partial
 from typing import Any, NamedTuple, overload
 
+import numpy as np
+
 from ..core.tensor import Tensor, read, wrap
+from ..ir.eager.blocks import evaluated, runs_on_arrays
 from ..ir.eager.value import Value, trail_of, with_derivative
 from ..ir.primitives import elementwise as prim
 from ..ir.primitives import reductions
+from ..ir.types import Type, int64
 from .arguments import axis_of
 from .arithmetic import maximum, minimum
 from .indexing import at_least_1d
@@ -31,7 +36,11 @@ def _with_index(name: str, input: Tensor, dim: int | None, keepdim: bool) -> Sel
     x = at_least_1d(read(input)) if dim is not None else read(input).reshape((input.numel(),))
     axis = axis_of(dim or 0, input.ndim)
     extreme = EXTREMES[name](not_empty(x, (axis,)).with_step(None), axes=(axis,))
-    index = first_equal(x.with_step(None), extreme, axis)
+    if runs_on_arrays(x.storage):  # NumPy too takes the first, and a NaN before all else
+        search = partial(np.ndarray.argmax if name == "amax" else np.ndarray.argmin, axis=axis, keepdims=True)
+        index = evaluated(Type(extreme.shape, int64), search, x.data)
+    else:
+        index = first_equal(x.with_step(None), extreme, axis)
 
     def rule(g: Value, index: Value, axis: int, types: Any) -> Value:
         return prim.where(prim.eq(index, positions_along(g.expand(types[0].shape), axis)), g, 0)

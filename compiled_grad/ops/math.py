@@ -5,6 +5,7 @@ from typing import Any
 
 from ..core.autocast import SINGLE_ON_GPU
 from ..core.tensor import Tensor
+from ..ir.eager.blocks import blockwise
 from ..ir.eager.value import Value, with_derivative
 from ..ir.primitives import elementwise as prim
 from ..ir.types import float64
@@ -14,7 +15,8 @@ from .promotion import result_type, value_of
 from .registry import op
 
 
-@differentiated(lambda g, out: prim.scale(g, out * (1 - out)))
+@differentiated(blockwise(lambda g, out: prim.scale(g, out * (1 - out))))
+@blockwise
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + prim.exp(-x))
 

@@ -46,6 +46,23 @@ def test_the_gradient_of_a_slice_takes_one_buffer():
     assert x.grad.sum().item() == 2 and peak < 1.5 * x.nbytes
 
 
+def test_cross_entropy_saves_the_labels_and_no_mask_of_them():
+    logits, labels = cg.ones(64, 4000, requires_grad=True), cg.arange(64)
+    tracemalloc.start()
+    loss = cg.nn.functional.cross_entropy(logits, labels)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert loss.requires_grad and logits.nbytes <= held < 1.2 * logits.nbytes
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_the_first_extreme_is_found_and_a_nan_before_it(name):
+    rows = [[1.0, 3, 3, 1], [np.inf, np.nan, -np.inf, np.nan], [0.0, -0.0, 0.0, -0.0]]
+    for dim in (None, 0, 1):
+        ours, theirs = (getattr(T.tensor(rows).T, name)(dim).tolist() for T in (cg, torch))
+        assert ours == theirs
+
+
 @pytest.mark.parametrize("scale", [1e-4, 1.0])
 def test_clipping_large_gradients(scale):
     def run(T):
