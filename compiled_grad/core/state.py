@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from ..ir.alias import overlaps_itself
-from ..ir.context import context, here
+from ..ir.context import Location, context, here
 from ..ir.eager import stamps
 from ..ir.eager.history import Leaf, OutputStep, Step, ViewStep
 from ..ir.eager.storage import Storage
-from ..ir.eager.trail import Kind, Trail, cuts, merge, note
+from ..ir.eager.trail import Kind, Note, Trail, cuts, merge, note
 from ..ir.eager.value import Value
 from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError
@@ -98,9 +98,12 @@ class State:
         if order is not None or layout is not storage.whole or storage.owned:
             layout = contiguous(value.shape) if order is None else dense(value.shape, order)
             whole = storage.type.shape
-            fits = value.layout == layout or value.layout.canonical() == layout.canonical()
-            if storage.owned or not fits or (value.shape != whole and layout.size != product(whole)):
-                storage = copy(value.with_step(None).permute(order or range(len(value.shape)))).storage
+            fits = not storage.owned and (
+                value.layout == layout or value.layout.canonical() == layout.canonical()
+            )
+            if not fits or (value.shape != whole and layout.size != product(whole)):
+                elements = Value(storage, value.layout)
+                storage = copy(elements.permute(order) if order else elements).storage
             elif order is None and storage.graph is storage.buffer is None:
                 storage.take_shape(value.type)  # so that the tensor is no view of it
         storage.owned, storage.device = True, device or storage.device
@@ -298,8 +301,7 @@ class State:
 
     def prepare_write(self, region: Region | None = None) -> None:
         """Refuse a write that has no meaning. Call it before reading the values that the write replaces."""
-        region = region or Region(self.layout)
-        if overlaps_itself(region.layout):
+        if overlaps_itself(region.layout if region else self.layout):
             raise ProgramError(
                 "cannot write through a view where more than one element refers to a single memory location",
                 help="clone() it first, or write to the tensor that it was expanded or unfolded from",
@@ -308,31 +310,34 @@ class State:
             if self.variable.is_leaf:
                 raise write_to_leaf(self)
             for tie in self.variable.links:
-                tie.require_writable(self.variable, region)
+                tie.require_writable(self.variable, region or Region(self.layout))
             self.cut.clear()
 
     def write(
         self, value: Value, region: Region | None = None, accumulate: bool = False, derived: bool = False
     ) -> None:
         """`derived` says that the value was computed from the old one, whose history it then replaces."""
+        region = region or Region(self.layout)
         self.prepare_write(region)
-        variable, (layout, indices, mask) = self.variable, region or Region(self.layout)
+        variable, (layout, indices, mask), writer = self.variable, region, here()
         if mask is not None:
             value = where(mask, value, variable.read(layout))
         has_history = variable.links or (context.recording and (value.step or variable.head))
         # Ctrl-C must not come between the new values and their history.
-        with HeldInterrupts() if has_history else contextlib.nullcontext():
-            variable.store(layout, value, indices, accumulate, here(), mask)
+        with HeldInterrupts() if has_history else _UNHELD:
+            variable.store(layout, value, indices, accumulate, writer, mask)
             if context.recording and not variable.is_leaf:
                 before = variable.head
-                _record(variable, Region(layout, indices), value, accumulate, derived)
+                _record(variable, region, value, accumulate, derived, writer)
                 if variable.head is not before:
                     self.changed()
                     self.history()
-            spread(variable, Region(layout, indices, mask))
+            if variable.links:
+                spread(variable, region)
 
 
 _STALE: Any = object()  # a head that no variable has
+_UNHELD = contextlib.nullcontext()
 
 
 def _keeping_pairs(relayout: Relayout, layout: Layout) -> Layout:
@@ -383,8 +388,11 @@ def place(variable: Variable, layout: Layout, step: Step) -> None:
         variable.record(core, once)
 
 
-def _record(variable: Variable, region: Region, value: Value, accumulate: bool, derived: bool) -> None:
-    whole = not region.indices and region.layout.covers(variable.storage.type.size)
+def _record(
+    variable: Variable, region: Region, value: Value, accumulate: bool, derived: bool, writer: Location
+) -> None:
+    storage = variable.storage
+    whole = not region.indices and (region.layout is storage.whole or region.layout.covers(storage.type.size))
     if whole and derived and value.step and value.shape == region.layout.shape:
         place(variable, region.layout, value.step)
     else:
@@ -393,7 +401,8 @@ def _record(variable: Variable, region: Region, value: Value, accumulate: bool, 
         variable.trail = merge(cuts(variable.trail), cuts(value.trail))
     else:
         kept = () if whole else variable.trail
-        variable.trail = merge(merge(kept, value.trail), note(Kind.MOVED, "written here, without a gradient"))
+        written = Note(Kind.MOVED, writer, "written here, without a gradient")
+        variable.trail = merge(merge(kept, value.trail), (written,))
 
 
 def link(tie: Link, dependent: Variable, source: Variable) -> None:

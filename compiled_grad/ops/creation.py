@@ -18,7 +18,7 @@ from ..ir.primitives.memory import constant, iota
 from ..ir.sizes import Symbolic
 from ..ir.types import DType, dtype_of, float64, int64, pairs_of
 from . import formats
-from .arguments import extent, shape_of
+from .arguments import extent, integers, shape_of
 from .convert import to
 from .exchange import foreign_array, from_numpy, is_foreign, is_traced_array
 from .gate import involves_complex
@@ -56,7 +56,8 @@ def new(
         order = formats.order_for(memory_format, value.layout)
     value = value.with_step(None)
     value.trail = note(Kind.MADE, "made here, without requires_grad")
-    return wrap(value, order, place).requires_grad_(requires_grad)
+    result = wrap(value, order, place)
+    return result.requires_grad_() if requires_grad else result
 
 
 def _holds_tensors(data: Any) -> bool:
@@ -174,7 +175,7 @@ def full(size: Any, fill_value: Any, *, dtype: DType | None = None, **options: A
 
 def _filled(name: str, fill_value: int) -> Callable[..., Tensor]:
     def make(*sizes: Any, size: Any = None, dtype: DType | None = None, **options: Any) -> Tensor:
-        return full(shape_of(sizes or [size]), fill_value, dtype=as_dtype(dtype) or default.dtype, **options)
+        return full(integers(sizes or [size]), fill_value, dtype=as_dtype(dtype) or default.dtype, **options)
 
     make.__name__, make.__doc__ = name, f"A tensor of the given sizes, with {fill_value} throughout."
     return _with_new(with_like(make))

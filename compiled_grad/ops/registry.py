@@ -119,7 +119,7 @@ def assign(tensor: Tensor, result: Tensor) -> None:
     """Write an op's result in place."""
     target, source = any_state(tensor), any_state(result)
     given, own = source.tensor_type, target.tensor_type
-    if given.shape != own.shape or not can_cast(given.dtype, own.dtype):
+    if given != own and (given.shape != own.shape or not can_cast(given.dtype, own.dtype)):
         raise ProgramError(f"the result is {given}, and cannot be written in place into a {own}")
     if target.is_complex:
         source = any_state(result.to(own.dtype))

@@ -157,7 +157,7 @@ def apply(op: str, *operands: Any, **attrs: Any) -> Value:
             operands = _with_literals(operands, given[-1].dtype)
             break
     type = primitive.infer(*map(type_of, operands), **attrs)
-    device, inputs, has_past = HOST, [], False
+    device, inputs, has_step, has_trail = HOST, [], False, False
     for x in operands:
         storage = x.storage
         if storage.device != HOST:
@@ -166,19 +166,23 @@ def apply(op: str, *operands: Any, **attrs: Any) -> Value:
             inputs.append(storage.data)
         else:
             inputs.append(storage.view(x.layout))
-        if x.step or x.trail:
-            has_past = True
+        if x.step:
+            has_step = True
+        if x.trail:
+            has_trail = True
     data = compute(type, primitive.evaluate, inputs, attrs) if graph is None else run(op, inputs, attrs, type)
     storage = Storage(data, type, graph, device)
     result = Value(storage, storage.whole)
-    if has_past and type is not NOTHING:
-        if context.recording:
-            if op == "gather" and operands[0].step:
-                result.step = ViewStep(operands[0].step, contiguous(operands[0].shape), operands[1:], type)
-            elif primitive.derivatives and type.dtype.is_floating_point:
-                _record(op, result, operands, primitive.derivatives, attrs)
-        elif context.in_backward:  # whose gradients get a trail of their own
+    if not (has_step or has_trail) or type is NOTHING:
+        return result
+    if not context.recording:
+        if context.in_backward:  # whose gradients get a trail of their own
             return result
+    elif op == "gather" and operands[0].step:
+        result.step = ViewStep(operands[0].step, contiguous(operands[0].shape), operands[1:], type)
+    elif has_step and primitive.derivatives and type.dtype.is_floating_point:
+        _record(op, result, operands, primitive.derivatives, attrs)
+    if has_trail or not result.step:
         result.trail = trail_of(op, operands, result.step)
     return result
 
