@@ -24,6 +24,7 @@ _SMALL_BYTES = 640 << 10  # of a whole product, which is then likely to lie in t
 _WORTH_HINTS = 32  # steps of a tile's loop
 _CROWDING = 512  # bytes: lines that lie a multiple of it apart share too few sets of a cache
 _DEEPEST_SLAB = 512  # longer sums lose accuracy
+_WORTH_A_TILE = 1_000_000  # multiplications that the code for a narrower one must spare
 _OPEN_ROWS = 400  # that a block writes, each on a page whose address should stay cached
 _FEWEST_TASKS, _LOWEST_SHARE = 8, 64  # for the cores; the rows of a block that is cut for their sake
 # So few rows wait for memory, which is fastest when several long stretches are read side by side.
@@ -36,6 +37,7 @@ class Blocking(NamedTuple):
     row_axes: list[int]  # those that only the scalars have
     tile_rows: int
     tile_columns: int
+    rest_columns: int  # that are computed of the one tile which the width does not fill
     block_rows: int
     block_columns: int
     slab: list[Loop]  # for each serial axis, with the slab's extent as the step
@@ -61,7 +63,8 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     row_axes = sorted((a for a in nest.parallel if vectors[a] == 0), key=lambda a: -abs(estimate(scalars[a])))
     heights, width = [estimate(nest.shape[a]) for a in row_axes], nest.shape[-1]
     height, itemsize = math.prod(heights), product.type.dtype.itemsize
-    rows, columns = _best_tile(heights, estimate(width), target.lanes(product.type.dtype), target)
+    lanes = target.lanes(product.type.dtype)
+    rows, columns = _best_tile(nest, heights, lanes, target)
     batches = math.prod(estimate(nest.shape[a]) for a in nest.parallel[:-1] if a not in row_axes)
     depth = math.prod(estimate(nest.shape[a]) for a in nest.serial)
     is_shallow = depth <= _SHALLOW
@@ -107,7 +110,8 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     packs_scalars = is_crowded and is_one_run(nest, row_axes) and rows > 1 and block_columns >= 3 * columns
     packs_scalars |= widens_scalars
     choices = packs, streams, is_transposed, packs_scalars, is_hinted, fetches_vectors, fetches_scalars
-    blocking = Blocking(row_axes, rows, columns, 0, block_columns, slab, *choices)
+    rest = _rest_columns(nest, columns, lanes, target)
+    blocking = Blocking(row_axes, rows, columns, rest, 0, block_columns, slab, *choices)
     most_tiles = math.ceil(_OPEN_ROWS / (len(nest.writes) if is_shallow else 1) / rows)
     if blocking.is_deep:
         most_tiles = min(most_tiles, _SUMS_BYTES // row_bytes // rows)
@@ -153,20 +157,34 @@ def _slab(nest: Nest, most: int) -> list[Loop]:
     return slab
 
 
-def _best_tile(heights: list[int], columns: int, lanes: int, target: Target) -> tuple[int, int]:
+def _rest_columns(nest: Nest, tile: int, lanes: int, target: Target) -> int:
+    """In whole vectors. With AVX-512 one may be a half, which AMD's CPUs multiply in half the time."""
+    if not isinstance(width := nest.shape[-1], int):
+        return tile
+    spared = -width % tile
+    spared -= spared % (lanes // 2 if target.vector_bytes == 64 else lanes)
+    is_worth_it = 50 * spared > width and spared * nest.points > _WORTH_A_TILE * width
+    return tile - spared if width < tile or is_worth_it else tile
+
+
+def _best_tile(nest: Nest, heights: list[int], lanes: int, target: Target) -> tuple[int, int]:
     """The number of its rows and of its columns."""
-    height = math.prod(heights)
+    height, columns = math.prod(heights), estimate(nest.shape[-1])
+
+    def time(rows: int, vectors: int) -> float:
+        """Ten chains keep both multipliers busy, and each load costs a little."""
+        chains = rows * vectors
+        return vectors * (1 + (rows + vectors) / chains / 3) / min(1, (chains + 10) / 20, chains / 8)
 
     def speed(tile: tuple[int, int]) -> float:
         rows, vectors = tile
-        used = columns / (columns + -columns % (vectors * lanes)) * height / (height + -height % rows / 3)
+        used = height / (height + -height % rows / 3)
         if len(heights) > 1 and heights[-1] % rows:  # each row needs a register for its address
             used *= 0.99
         if vectors == 3 and columns > 3 * lanes:  # its blocks end in the middle of a pair of cache lines
             used *= 0.9
-        # Ten chains keep both multipliers busy, and each load costs a little.
-        chains = rows * vectors
-        return used * min(1, (chains + 10) / 20, chains / 8) / (1 + (rows + vectors) / chains / 3)
+        rest = math.ceil(_rest_columns(nest, vectors * lanes, lanes, target) / lanes)
+        return used / ((columns - 1) // (vectors * lanes) * time(rows, vectors) + time(rows, rest))
 
     tiles = [(1, vectors) for vectors in (1, 2, 4, 8)]
     for vectors in (1, 2, 3, 4):

@@ -5,6 +5,7 @@ For each slab of a block, the panel is packed and then every tile passes over it
 A narrow operand is widened as it is packed.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +27,7 @@ from .vectors import Memory
 _WORTH_CODE = 250_000  # multiplications
 _STEPS_AHEAD, _ROWS_AHEAD = 6, 32  # of the hints for transposed scalars
 Step = Callable[[Index, Carried], Carried]
+Pieces = Sequence[tuple[int, Frame]]  # of a tile's row: each vector's first column, and a frame of its length
 
 
 class _Slab(NamedTuple):
@@ -75,6 +77,7 @@ class Product:
         corner, top = {axis: at for axis, at in task.items() if axis != ROWS}, task[ROWS]
         if not self.sticks_out and int(self.width) % plan.block_columns:
             corner[self.axis] = writer.index_op("minsi", task[self.axis], self.width - plan.block_columns)
+        skipped = task[self.axis] - corner[self.axis]
         # An empty depth has one slab too, which leaves zeros.
         counts = [writer.index_op("maxsi", writer.ceil_div(size, step), 1) for _, size, step in plan.slab]
 
@@ -85,10 +88,10 @@ class Product:
             following[self.axis] += corner[self.axis]
             slab = _Slab(
                 top,
-                task[self.axis] - corner[self.axis],
+                skipped,
                 start,
                 following,
-                self._pack(start, self.panel) if self.panel else start,
+                self._pack(start, skipped, self.panel) if self.panel else start,
                 frame.integer(number).equals(0),
                 frame.integer(product(counts) - number).equals(1),
             )
@@ -113,16 +116,15 @@ class Product:
         elif self.strip:
             writer.repeat(0, plan.tile_rows, 1, partial(self._pack_row, slab.start, rows, self.strip))
 
-        def tile(numbers: range, column: Size) -> None:
+        def tile(numbers: range, pieces: Pieces, column: Size) -> None:
             hints = partial(self._prefetch, slab, offset, column)
-            totals = self._multiply(slab, [rows.at(slab.start, n) for n in numbers], column, hints)
-            lanes = range(0, plan.tile_columns, frame.lanes)
-            places = [place + n * plan.block_columns + column + lane for n in numbers for lane in lanes]
+            totals = self._multiply(slab, [rows.at(slab.start, n) for n in numbers], column, pieces, hints)
 
             def keep(adds: bool) -> None:
-                for at, total in zip(places, totals):
-                    frame.store(
-                        self.sums, at, total + frame.load(self.sums, at, self.dtype) if adds else total
+                for (n, (lane, piece)), total in zip(itertools.product(numbers, pieces), totals):
+                    at = place + n * plan.block_columns + column + lane
+                    piece.store(
+                        self.sums, at, total + piece.load(self.sums, at, self.dtype) if adds else total
                     )
 
             if plan.is_deep:
@@ -130,11 +132,18 @@ class Product:
             else:
                 keep(False)
 
+        first = self._first_tile(slab.skipped)
+        if plan.rest_columns < plan.tile_columns and not self.sticks_out:
+            is_last = frame.integer(slab.skipped).differs(0)
+            pieces = self._pieces(plan.tile_columns - plan.rest_columns, plan.tile_columns)
+            with writer.when(is_last):
+                tile(range(plan.tile_rows), pieces, self._first_tile(-int(self.width) % plan.block_columns))
+            first += writer.index_op("minsi", slab.skipped, 1) * plan.tile_columns
+
         def tiles(first_row: int) -> None:
-            is_wide = plan.block_columns > plan.tile_columns
-            first = writer.index_op("divui", slab.skipped, plan.tile_columns) * plan.tile_columns * is_wide
+            pieces = self._pieces(0, plan.rest_columns if self.sticks_out else plan.tile_columns)
             numbers = range(first_row, plan.tile_rows)
-            writer.repeat(first, plan.block_columns, plan.tile_columns, partial(tile, numbers))
+            writer.repeat(first, plan.block_columns, plan.tile_columns, partial(tile, numbers, pieces))
 
         if spared := self._spared_rows():
             writer.branch(frame.integer(rows.skipped).differs(0), partial(tiles, spared), partial(tiles, 0))
@@ -147,6 +156,16 @@ class Product:
             corner = {axis: at for axis, at in slab.start.items() if axis not in frame.nest.serial}
             sums = {self.node: self.sums}
             finish(self.epilogue, corner, rows, sums, place, plan.block_columns, slab.skipped, stop)
+
+    def _first_tile(self, skipped: Size) -> Size:
+        """The column of the block at which it starts."""
+        columns, is_wide = self.plan.tile_columns, self.plan.block_columns > self.plan.tile_columns
+        return self.frame.writer.index_op("divui", skipped, columns) * columns * is_wide
+
+    def _pieces(self, start: int, stop: int) -> Pieces:
+        lanes = self.frame.lanes
+        edges = sorted({start, stop, *range(start + -start % lanes, stop, lanes)})
+        return [(low, replace(self.frame, lanes=high - low)) for low, high in itertools.pairwise(edges)]
 
     def _spared_rows(self) -> int:
         """Those that each of the last tiles leaves out, if that is worth code of its own.
@@ -172,22 +191,21 @@ class Product:
         return Rows(frame, axes, count, wanted - moved, index_op("minsi", moved, spared), count)
 
     def _multiply(
-        self, slab: _Slab, rows: Sequence[Index], column: Size, hints: Callable[[Size], None]
+        self, slab: _Slab, rows: Sequence[Index], column: Size, pieces: Pieces, hints: Callable[[Size], None]
     ) -> Carried:
-        frame, plan = self.frame, self.plan
-        lanes = range(0, plan.tile_columns, frame.lanes)
+        writer, plan = self.frame.writer, self.plan
 
         def step(depth: Index, totals: Carried) -> Carried:
             vectors = [
-                frame.load(self.panel, self._in_panel(depth, slab.panel_start, column, lane), self.dtype)
+                piece.load(self.panel, self._in_panel(depth, slab.panel_start, column, lane), self.dtype)
                 if self.panel
-                else self._read(slab.start | depth, column + lane)
-                for lane in lanes
+                else self._read(piece, slab.start | depth, column + lane)
+                for lane, piece in pieces
             ]
             old, scalars = iter(totals), self._scalars(slab, rows, depth)
-            return [scalar.multiply_add(vector, next(old)) for scalar in scalars for vector in vectors]
+            return [x.first(y.lanes).multiply_add(y, next(old)) for x in scalars for y in vectors]
 
-        zeros = [frame.writer.constant(0, self.dtype, frame.lanes)] * (len(rows) * len(lanes))
+        zeros = [writer.constant(0, self.dtype, piece.lanes) for _, piece in pieces] * len(rows)
         return self._descend(slab.start, zeros, step, hints if plan.is_hinted and not plan.streams else None)
 
     def _scalars(self, slab: _Slab, rows: Sequence[Index], depth: Index) -> Iterator[Register]:
@@ -260,7 +278,7 @@ class Product:
             slab.start | unravel(writer, slab.top + offset + number + down, axes, [x.size for x in axes])
             for down in (0, plan.tile_rows)
         )
-        with writer.when(frame.integer(column).equals(0)):
+        with writer.when(frame.integer(column - self._first_tile(slab.skipped)).equals(0)):
             if plan.fetches_vectors:
                 panel = depths | {self.axis: plan.block_columns}
                 prefetch_box(frame, self.vectors, slab.following, panel, offset + number, plan.block_rows)
@@ -274,7 +292,7 @@ class Product:
                 ):
                     prefetch_box(frame, view, corner, {self.axis: plan.tile_columns})
 
-    def _pack(self, start: Index, panel: Memory) -> Index:
+    def _pack(self, start: Index, skipped: Size, panel: Memory) -> Index:
         """Fill the panel, and return the point at which it starts."""
         frame, plan = self.frame, self.plan
         strides, (axis, size, extent) = frame.nest.strides[self.vectors], plan.slab[-1]
@@ -284,20 +302,20 @@ class Product:
             and frame.lanes <= extent == plan.slab_depth
         ):
             start = start | {axis: frame.writer.index_op("minsi", start[axis], size - extent)}
-            self._pack_transposed(start, panel)
+            self._pack_transposed(start, self._first_tile(skipped), panel)
             return start
 
         def copy(depth: Index, _: Carried) -> Carried:
             for column in range(0, plan.block_columns, frame.lanes):
                 lane = column % plan.tile_columns
                 place = self._in_panel(depth, start, column - lane, lane)
-                frame.store(panel, place, self._read(start | depth, column))
+                frame.store(panel, place, self._read(frame, start | depth, column))
             return ()
 
         self._descend(start, (), copy)
         return start
 
-    def _pack_transposed(self, start: Index, panel: Memory) -> None:
+    def _pack_transposed(self, start: Index, first: Size, panel: Memory) -> None:
         frame, writer, columns = self.frame, self.frame.writer, self.plan.block_columns
         axis, _, extent = self.plan.slab[-1]
 
@@ -310,7 +328,7 @@ class Product:
                 frame.store(panel, place + number * self.plan.tile_columns, x)
 
         writer.repeat(
-            0, columns, frame.lanes, lambda at: writer.repeat(0, extent, frame.lanes, partial(square, at))
+            first, columns, frame.lanes, lambda at: writer.repeat(0, extent, frame.lanes, partial(square, at))
         )
 
     def _pack_steps(self, start: Index, top: Size, strip: Memory) -> None:
@@ -358,9 +376,9 @@ class Product:
             position = position * extent + depth[axis] - start[axis]
         return position
 
-    def _read(self, index: Index, column: Size) -> Register:
+    def _read(self, frame: Frame, index: Index, column: Size) -> Register:
         """From the vectors' operand itself, `column` columns after a point."""
-        frame, index = self.frame, index | {self.axis: index[self.axis] + column}
+        index = index | {self.axis: index[self.axis] + column}
         mask = frame.inside(index[self.axis]) if self.sticks_out else None
         return frame.read(self.vectors, index, self.dtype, frame.nest.strides[self.vectors][-1], mask)
 
