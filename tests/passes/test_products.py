@@ -145,6 +145,18 @@ def test_depthwise_convolutions_and_their_gradients(machine):
     )
 
 
+def test_long_depthwise_filters_on_few_channels():
+    def program(T, x, w, v):
+        y = T.nn.functional.conv2d(x.permute(0, 3, 1, 2), w, padding=4, groups=11)
+        y = T.nn.functional.conv1d(y.flatten(2), v, None, 1, 3, 2, groups=11)
+        return y, *T.autograd.grad((y * y).sum(), (w, v))
+
+    draw = np.random.default_rng(0).standard_normal
+    assert_compiled_like_pytorch(
+        program, draw((2, 13, 10, 11)), draw((11, 1, 9, 8)) / 9, draw((11, 1, 17)) / 9
+    )
+
+
 def test_a_depthwise_convolution_of_dynamic_size_added_in_place(machine):
     def program(T, total, x, w):
         total += T.nn.functional.conv1d(x.mT, w, padding=2, groups=19).mT
