@@ -51,6 +51,7 @@ def _along(vector: Array, axis: int, rank: int) -> Array:
     return vector.reshape(-1, *[1] * (rank - axis - 1))
 
 
+@np.errstate(all="ignore")
 def _by_numpy(x: Value, how: Transform) -> Value:
     given, axis, half = int(x.shape[how.axis]), how.axis - 1, how.length // 2 + 1
     numbers = complex_of(np.moveaxis(x.data, 0, -1)) if x.shape[0] == 2 else x.data[0]

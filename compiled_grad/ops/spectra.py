@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core.tensor import read, wrap
 from ..ir.eager.checks import require_none
 from ..ir.eager.composite import composite
 from ..ir.eager.value import Value, full, with_derivative
@@ -16,7 +17,7 @@ from ..ir.primitives.memory import iota
 from ..ir.primitives.reductions import amax, argsort
 from ..ir.sizes import Size
 from ..ir.types import bool_
-from . import uncompiled
+from . import ties, uncompiled
 from .creation import identity
 from .diagonals import diagonal_numbers, diagonal_of
 from .extremes import first_equal
@@ -142,28 +143,28 @@ def _off_diagonal(g: Value, numerator: Value | int, denominator: Value) -> Value
     return scale(where(is_diagonal, 0, g), numerator / where(is_diagonal, 1, denominator))
 
 
+def _values_and_vectors(pack: Value) -> tuple[Value, Value]:
+    return read(ties.values_of(wrap(pack))), read(ties.vectors_of(wrap(pack)))
+
+
 def _eigh_backward(g: Value, out: Value) -> Value:
-    size = out.shape[-1]
-    values, vectors = rows_of(out, size), rows_of(out, 0, size)
+    size, (values, vectors) = out.shape[-1], _values_and_vectors(out)
     turn = exact_product(transposed(vectors), rows_of(g, 0, size))
     inner = _off_diagonal((turn - transposed(turn)) * 0.5, 1, values - transposed(values))
     inner = where(eq(diagonal_numbers(inner), 0), rows_of(g, size), inner)
-    return exact_product(vectors, exact_product(inner, transposed(vectors)))
+    result = exact_product(vectors, exact_product(inner, transposed(vectors)))
+    return result + read(ties.nan_if_undefined(wrap(g), wrap(out)))
 
 
 @differentiated(_eigh_backward)
 def _eigh(a: Value) -> Value:
-    """One matrix holds both results, since the derivative of each needs the other."""
     values, vectors = _eigenpairs(where(diagonal_numbers(a) <= 0, a, transposed(a)))
-    return concatenate([negated_where(_is_reversed(vectors), vectors), values], matrix_axes(a)[0])
+    return read(ties.packed(wrap(negated_where(_is_reversed(vectors), vectors)), values=wrap(values)))
 
 
 def eigh(a: Value) -> tuple[Value, Value]:
     """Of the lower triangle: a row of rising eigenvalues, and the eigenvectors as columns."""
-    if not (size := int(a.shape[-1])):
-        return a.sum([len(a.shape) - 2]), a
-    both = _eigh(a)
-    return rows_of(both, size), rows_of(both, 0, size)
+    return _values_and_vectors(_eigh(a)) if int(a.shape[-1]) else (a.sum([len(a.shape) - 2]), a)
 
 
 @with_numpy(uncompiled.svd)
@@ -203,8 +204,9 @@ def _orthogonalize(a: Value) -> tuple[Value, ...]:
 
 
 def _unpacked(x: Value) -> tuple[Value, Value, Value]:
-    size, rows = x.shape[-1], x.shape[-2] - x.shape[-1] - 1
-    return rows_of(x, 0, rows), rows_of(x, rows), rows_of(x, rows + 1, size)
+    (values, vectors), size = _values_and_vectors(x), x.shape[-1]
+    rows = vectors.shape[-2] - size
+    return rows_of(vectors, 0, rows), values, rows_of(vectors, rows, size)
 
 
 def _svd_backward(g: Value, out: Value) -> Value:
@@ -217,9 +219,9 @@ def _svd_backward(g: Value, out: Value) -> Value:
         for turn, weight in zip(turns, (values, others))
     )
     result = exact_product(left, where(eq(diagonal_numbers(first), 0), g_values, first + second))
-    if left.shape != right.shape:
+    if is_tall := left.shape != right.shape:
         result += scale(g_left - exact_product(left, turns[0]), 1 / values)
-    return exact_product(result, transposed(right))
+    return exact_product(result, transposed(right)) + read(ties.nan_if_undefined(wrap(g), wrap(out), is_tall))
 
 
 @differentiated(_svd_backward)
@@ -227,8 +229,8 @@ def _svd(a: Value) -> Value:
     require_none(~(absolute(a) < math.inf), "singular values need a matrix whose elements are finite")
     left, values, right = _singular_triples(a)
     is_reversed = _is_reversed(right)
-    parts = [negated_where(is_reversed, left), values, negated_where(is_reversed, right)]
-    return concatenate(parts, matrix_axes(a)[0])
+    vectors = (wrap(negated_where(is_reversed, side)) for side in (left, right))
+    return read(ties.packed(*vectors, values=wrap(values)))
 
 
 def svd(a: Value) -> tuple[Value, Value, Value]:

@@ -103,6 +103,13 @@ def test_the_vectors_of_a_defective_matrix_fit_its_values():
     np.testing.assert_allclose(a @ vectors, vectors * values[:, None], atol=1e-13)
 
 
+def test_making_eigenvalues_real_or_conjugate_keeps_the_residual_small():
+    a = np.random.default_rng(0).integers(-1, 2, (1000, 3, 3)).astype(np.float32)
+    with mock.patch("numpy.linalg.eig", side_effect=np.linalg.LinAlgError):
+        values, vectors = (x.numpy() for x in cg.linalg.eig(cg.tensor(a)))
+    np.testing.assert_allclose(a @ vectors, vectors * values[:, None], 0, 20 * np.finfo(a.dtype).eps)
+
+
 def test_the_graph_does_not_grow_with_the_matrix():
     small, large = (str(cg.trace(cg.linalg.eigvals, cg.ones(n, n))).count("\n") for n in (20, 200))
     assert large <= small

@@ -154,3 +154,8 @@ def test_windows(name):
 def test_an_empty_axis_is_padded():
     spectra = cg.compile(lambda x: (cg.fft.fft(x, 3), cg.fft.irfft(x, 131)))(cg.ones(2, 0))
     assert [x.tolist() for x in spectra] == [[[0] * 3] * 2, [[0] * 131] * 2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_overflow_brings_no_warning_from_numpy():
+    assert not cg.fft.ifft(cg.fft.fft(cg.full((17,), 1e38))).isfinite().any()

@@ -140,6 +140,63 @@ def test_gradients_where_values_are_equal():
         assert_same(cg.autograd.grad(total, a)[0], slope * a.detach())
 
 
+def function_of(name, f, a):
+    """`f` applied to the values of a factorization."""
+    if name == "svd":
+        u, s, vh = cg.linalg.svd(a, False)
+        return u * f(s) @ vh
+    w, v = getattr(cg.linalg, name)(a)
+    return v * f(w) @ v.mH
+
+
+def total(x):
+    return (x.real * cg.tensor(MATRIX + MATRIX.T)[: len(x), : x.shape[1]]).sum()
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, pytest.param(cg.compile, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [cg.float64, cg.complex128])
+@pytest.mark.parametrize("name", ["eigh", "svd", "eig"])
+def test_vectors_of_equal_values_give_nan_unless_they_are_discarded(name, dtype, compile):
+    def slopes(a):
+        def slope(loss):
+            return cg.func.grad(lambda a: total(loss(a)))(a)
+
+        def curvature(a):
+            return slope(lambda a: cg.func.grad(lambda a: (values(a) - 1).square().real.sum())(a))
+
+        _, tangent = cg.func.jvp(lambda a: function_of(name, cg.exp, a), (a,), (cg.ones_like(a),))
+        undefined = [slope(lambda a, f=f: function_of(name, f, a)) for f in (cg.exp, cg.log)]
+        return [*undefined, tangent, curvature(a)], slope(largest)
+
+    def values(a):
+        return getattr(cg.linalg, name)(a)[name == "svd"]
+
+    def largest(a):
+        return function_of(name, lambda w: w.where(w.real > 2, 0), a) + values(a).exp().sum()
+
+    a = cg.diag(cg.tensor([1, 1, 3], dtype=dtype))
+    with interpreted(passes=False):
+        undefined, slope = compile(slopes)(a)
+    assert [bool(x.isfinite().all()) for x in undefined] == [False] * 4
+    step = cg.tensor(MATRIX + MATRIX.T, dtype=dtype)[1:, 1:] * 1e-6
+    difference = (total(largest(a + step)) - total(largest(a - step))) / 2
+    assert (slope * step).real.sum().item() == pytest.approx(difference.item(), 1e-6)
+
+
+def test_one_of_several_equal_values_has_pytorchs_gradient():
+    def slope(T):
+        a = T.eye(3, dtype=T.float64, requires_grad=True)
+        return T.autograd.grad(T.linalg.eigh(a)[0][0] + T.linalg.svd(a)[1][0], a)
+
+    assert_same(slope(cg), slope(torch))
+
+
+@pytest.mark.parametrize("dtype, rows", [(cg.float64, 3), (cg.complex128, 2)])
+def test_the_vector_of_a_singular_value_of_zero_gives_nan(dtype, rows):
+    a = cg.eye(rows, 2, dtype=dtype) * cg.tensor([1, 0])
+    assert cg.func.grad(lambda a: total(function_of("svd", cg.sinh, a)))(a).isnan().all()
+
+
 def test_a_null_space_has_a_gradient():
     def projector(a):
         null = cg.linalg.svd(a).Vh[2:]

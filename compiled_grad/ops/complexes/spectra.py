@@ -22,6 +22,7 @@ from ..iteration import for_each
 from ..joining import cat
 from ..linalg import matrices
 from ..pairs import joined
+from ..ties import nan_if_undefined, packed, values_of, vectors_of
 from ..uncompiled import with_numpy
 from . import schur
 from .blocks import (
@@ -35,6 +36,7 @@ from .blocks import (
 from .factorizations import qr
 
 _SLANT = 0.0137  # of the order of eigenvalues, so that rounding does not decide between equal real parts
+_NEAR = 0.01  # the vectors of a repeated eigenvalue need not be conjugates, and then are not averaged
 
 
 class Eig(NamedTuple):
@@ -67,17 +69,24 @@ def _phases(vectors: Tensor) -> Tensor:
     return vectors.take_along_dim(row, -2).sgn().conj()
 
 
+def _over(g: Tensor, divisor: Tensor) -> Tensor:
+    """Only a gradient of 0 survives a divisor of 0."""
+    return joined(*(wrap(scale(read(part), 1 / read(divisor))) for part in (g.real, g.imag)))
+
+
 def _over_gaps(turns: Tensor, values: Tensor, diagonal: Tensor) -> Tensor:
     """Equal values make a ratio infinite. Only a gradient of 0 survives that."""
     is_diagonal = eye(values.shape[-1], dtype=bool_, device=values.device)
     gaps = (values - values.mT).conj()
-    return diagonal.where(is_diagonal, turns / gaps.masked_fill(is_diagonal | (gaps == 0) & (turns == 0), 1))
+    is_apart = (is_diagonal | (gaps != 0)).to(turns.real.dtype)
+    return diagonal.where(is_diagonal, _over(turns / gaps.masked_fill(gaps == 0, 1), is_apart))
 
 
 def _eigh_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
-    vectors, values = out[..., :-1, :], out[..., -1:, :].real
-    turns = vectors.mH @ g[..., :-1, :]
-    return vectors @ _over_gaps((turns - turns.mH) * 0.5, values, g[..., -1:, :].real) @ vectors.mH
+    vectors = vectors_of(out)
+    turns = vectors.mH @ vectors_of(g)
+    inner = _over_gaps((turns - turns.mH) * 0.5, values_of(out).real, values_of(g).real)
+    return vectors @ inner @ vectors.mH + nan_if_undefined(g, out)
 
 
 def _independent(values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,8 +110,9 @@ def eigh(A: Tensor) -> tuple[Tensor, Tensor]:
     if not matrices(A.real, "eigh").shape[-1]:
         return A.real.sum(-1), A.clone()
     values, vectors = _hermitian_pairs(A.detach())
-    both = with_rule("eigh", cat([vectors, values], -2), A, _eigh_backward)
-    return both[..., -1, :].real.clone(), both[..., :-1, :] * _phases(both[..., :-1, :])
+    both = with_rule("eigh", packed(vectors, values=values), A, _eigh_backward)
+    vectors = vectors_of(both)
+    return values_of(both)[..., 0, :].real.clone(), vectors * _phases(vectors)
 
 
 @with_numpy(uncompiled.svd)
@@ -117,13 +127,8 @@ def _singular_triples(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _unpacked(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    rows = x.shape[-2] - x.shape[-1] - 1
-    return x[..., :rows, :], x[..., rows : rows + 1, :].real, x[..., rows + 1 :, :]
-
-
-def _over(g: Tensor, divisor: Tensor) -> Tensor:
-    """Only a gradient of 0 survives a divisor of 0."""
-    return joined(*(wrap(scale(read(part), 1 / read(divisor))) for part in (g.real, g.imag)))
+    vectors, size = vectors_of(x), x.shape[-1]
+    return vectors[..., :-size, :], values_of(x).real, vectors[..., -size:, :]
 
 
 def _svd_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
@@ -134,7 +139,7 @@ def _svd_backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
     result = left @ (_over_gaps(first + second, values, g_values) + _over(first - second, values + values.mT))
     if left.shape != right.shape:
         result = result + _over(g_left - left @ turns[0], values)
-    return result @ right.mH
+    return result @ right.mH + nan_if_undefined(g, out, zero_is_tied=True)
 
 
 def svd(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -145,8 +150,8 @@ def svd(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not columns:
         return A.clone(), A.real.sum(-2), A[..., :0, :].clone()
     require_none(read(~A.isfinite()), "singular values need a matrix whose elements are finite")
-    packed = cat(_singular_triples(A.detach()), -2)
-    left, values, right = _unpacked(with_rule("svd", packed, A, _svd_backward))
+    left, values, right = _singular_triples(A.detach())
+    left, values, right = _unpacked(with_rule("svd", packed(left, right, values=values), A, _svd_backward))
     phases = _phases(right)
     return left * phases, values[..., 0, :].clone(), right * phases
 
@@ -166,43 +171,51 @@ def completed(basis: Tensor) -> Tensor:
 
 def _lapack_eig(real: Array, imag: Array) -> tuple[Array, Array]:
     values, vectors = np.linalg.eig(real + 1j * imag if imag.any() else real)
-    packed = np.concatenate([vectors, values[..., None, :]], -2)
-    return packed.real, packed.imag
+    both = np.concatenate([vectors, values[..., None, :]], -2)
+    return both.real, both.imag
 
 
-def _in_pairs(values: Tensor, A: Tensor) -> Tensor:
-    """The row of a real matrix's eigenvalues, with each exactly real, or the conjugate of another.
+def _in_pairs(values: Tensor, vectors: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+    """Makes each of a real matrix's eigenvalues exactly real, or the conjugate of another.
 
-    One that is ill conditioned stays, since it would move too far from its vector.
+    Its vector moves with it, to keep the residual small. One that is ill conditioned stays.
     """
+    eps = finfo(A.dtype).eps
     misses, nearest = (values.mT - values.conj()).abs().min(-2, keepdim=True)
-    rounding = (A.abs() * (256 * finfo(A.dtype).eps)).sum(-1, keepdim=True).amax(-2, keepdim=True)
+    rounding = (A.abs() * (256 * eps)).sum(-1, keepdim=True).amax(-2, keepdim=True)
     is_pair = (nearest.gather(-1, nearest) == wrap(iota(size=values.shape[-1]))) & (misses <= rounding)
-    return (values * 0.5 + values.gather(-1, nearest).conj() * 0.5).where(is_pair, values)
+    mirrored = vectors.take_along_dim(nearest, -1).conj()
+    is_near = (vectors - mirrored).abs().amax(-2, keepdim=True) < _NEAR
+    is_pair = is_pair & (is_near | (misses * 32 <= rounding))  # alone, a value may move only a little
+    values = (values * 0.5 + values.gather(-1, nearest).conj() * 0.5).where(is_pair, values)
+    return values, ((vectors + mirrored) * 0.5).where(is_pair & is_near, vectors)
 
 
 def _eigenpairs(A: Tensor) -> Tensor:
-    """Unit vectors above a row of their values, in an order that is the same on every target."""
+    """Unit vectors and their values, packed in an order that is the same on every target."""
     real = matrices(A.real, "eig")
     imag = read(A.imag) if A.is_complex() else full(0, real.dtype, real.shape)
-    packed = joined(*map(wrap, with_numpy(_lapack_eig)(schur.eigenpairs)(real, imag)))
-    vectors, values = packed[..., :-1, :], packed[..., -1:, :]
+    both = joined(*map(wrap, with_numpy(_lapack_eig)(schur.eigenpairs)(real, imag)))
+    vectors, values = both[..., :-1, :], both[..., -1:, :]
     vectors = vectors / vectors.abs().amax(-2, keepdim=True)
-    values = values if A.is_complex() else _in_pairs(values, A)
+    if not A.is_complex():
+        values, vectors = _in_pairs(values, vectors * _phases(vectors), A)
     order = (values.real - values.imag * _SLANT).argsort(-1)
-    return cat([vectors / vectors.norm(dim=-2, keepdim=True), values], -2).take_along_dim(order, -1)
+    return packed(vectors / vectors.norm(dim=-2, keepdim=True), values=values).take_along_dim(order, -1)
 
 
 def eig(A: Tensor, solve: Callable[[Tensor, Tensor], Tensor]) -> Eig:
     def backward(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
-        vectors, values = out[..., :-1, :], out[..., -1:, :]
-        turns = vectors.mH @ g[..., :-1, :]
+        vectors = vectors_of(out)
+        turns = vectors.mH @ vectors_of(g)
         turns = turns - vectors.mH @ (vectors * turns.diagonal(0, -2, -1).real[..., None, :])
-        return solve(vectors.mH, _over_gaps(turns, values, g[..., -1:, :]) @ vectors.mH)
+        inner = _over_gaps(turns, values_of(out), values_of(g))
+        return solve(vectors.mH, inner @ vectors.mH) + nan_if_undefined(g, out)
 
     a = A.to(A.dtype.to_complex())
     if not A.numel():
         return Eig(a.sum(-1), a.clone())
     require_none(read(~A.isfinite()), "eig needs a matrix of finite numbers")
     both = with_rule("eig", _eigenpairs(A.detach()), a, backward)
-    return Eig(both[..., -1, :].clone(), both[..., :-1, :] * _phases(both[..., :-1, :]))
+    vectors = vectors_of(both)
+    return Eig(values_of(both)[..., 0, :].clone(), vectors * _phases(vectors))
