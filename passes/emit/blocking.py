@@ -27,6 +27,7 @@ _DEEPEST_SLAB = 512  # longer sums lose accuracy
 _WORTH_A_TILE = 1_000_000  # multiplications that the code for a narrower one must spare
 _OPEN_ROWS = 400  # that a block writes, each on a page whose address should stay cached
 _FEWEST_TASKS, _LOWEST_SHARE = 8, 64  # for the cores; the rows of a block that is cut for their sake
+_WORTH_SHARING = 1_000_000  # multiplications, for which even few rows are cut in two
 # So few rows wait for memory, which is fastest when several long stretches are read side by side.
 _FEW_ROWS, _STREAMS, _STREAM_BYTES = 24, 16, 4 << 10
 
@@ -120,7 +121,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     blocks = max(
         math.ceil(tiles / most_tiles), min(math.ceil(_FEWEST_TASKS / others), height // _LOWEST_SHARE)
     )
-    blocks += blocks > 1 and blocks * others % 2
+    blocks += (blocks > 1 or nest.points > _WORTH_SHARING) and blocks * others % 2
     return blocking._replace(block_rows=rows * math.ceil(tiles / blocks))
 
 
