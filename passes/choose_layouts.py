@@ -41,7 +41,7 @@ _HORIZONTAL_SUM = 8
 _UNTILED = 3  # times the multiplications, if each loads a vector of its own
 _BLOCK_ROWS = 192  # that share a panel which a product has transposed
 _SHORT, _CACHED = 16, 1 << 16  # elements
-_DEEPEST_SPREAD = 32
+_DEEPEST_SPREAD, _MANY_READS = 32, 3
 
 _FEW_PACKED_BYTES, _MOST_PACKED_BYTES, _LAYER_WEIGHTS = 8 << 20, 48 << 20, 4
 
@@ -105,11 +105,22 @@ class _Chooser(Rewriter):
         voters = [x for x, base in zip(args, bases) if base not in self.spread and base.op != "iota"]
         if any(layout_of(x).unexpand().size == x.type.size for x in voters):
             order = _common_order(voters)
-            return self._in_order(order, node.op, [self.respread(x, order) for x in args], node.attrs)
+            args = [self._along(self.respread(x, order), order) for x in args]
+            return self._in_order(order, node.op, args, node.attrs)
         result = self._in_order(_common_order(args), node.op, args, node.attrs)
         if node.is_elementwise and (depth := max(self.spread.get(x, 0) for x in bases)) < _DEEPEST_SPREAD:
             self.spread[result.as_view()[0]] = depth + 1
         return result
+
+    def _along(self, operand: Node, order: tuple[int, ...]) -> Node:
+        """An operand that is read again and again, such as a bias, is copied so that vectors can load it."""
+        layout = layout_of(operand).canonical()
+        last = next((a for a in reversed(order) if layout.shape[a] != 1), None)
+        size, own = estimate(layout.size), estimate(layout.unexpand().size)
+        if self.target.is_gpu or last is None or size <= max(_CACHED, _MANY_READS * own):
+            return operand
+        is_strided = layout.strides[last] not in (0, 1) and 1 in layout.strides
+        return self._copy(operand, order) if is_strided and operand.as_view()[0].op != "iota" else operand
 
     def _respread(self, value: Node, order: tuple[int, ...]) -> Node:
         """Such a value, a dropout's mask say, is computed anew in the order of its reader."""
