@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from ..target import Target
 from .loops import Carried, Loop, accumulate
 from .mlir import Register
 from .point import Frame, Index
-from .tiles import ROWS, Rows, finish
+from .tiles import ROWS, Rows, finish, lane_totals
 
 _TILE_ROWS, _BLOCK_ROWS = 4, 64
 _LONGEST_SUM = 256
@@ -76,10 +77,7 @@ class Dots:
 
         zeros = [frame.writer.constant(0, dtype, frame.lanes)] * frame.lanes
         totals = accumulate(frame, {}, zeros, step, lambda a, b: [x + y for x, y in zip(a, b)], _LONGEST_SUM)
-        evens, odds = (list(range(first, 2 * frame.lanes, 2)) for first in (0, 1))
-        while len(totals) > 1:
-            totals = [x.shuffle(y, evens) + x.shuffle(y, odds) for x, y in zip(totals[::2], totals[1::2])]
-        return totals[0]
+        return lane_totals(totals, operator.add)
 
 
 def choose_dots(frame: Frame, node: Node, target: Target) -> Dots | None:

@@ -26,6 +26,7 @@ from .point import Frame
 from .products import Product, choose_product
 from .scatters import choose_scatter
 from .shared_products import choose_shared_product
+from .short_rows import ShortRows, choose_short_rows
 from .square_products import SquareProduct, choose_square_product
 from .sweeps import choose_vectors, kept_rows, sweep
 from .tiles import Transpose, choose_transpose
@@ -132,10 +133,11 @@ def parallel_loops(frame: Frame) -> list[Loop]:
 
 def _choose_tiling(
     frame: Frame, target: Target
-) -> Depthwise | Dots | Product | SquareProduct | Transpose | None:
+) -> Depthwise | Dots | Product | ShortRows | SquareProduct | Transpose | None:
     product = next((node for node in frame.nest.reductions if node.op == "contract"), None)
     if product is None:
-        return choose_transpose(frame)
+        axes, lanes = [loop.axis for loop in parallel_loops(frame)], widest_lanes(frame.nest.body, target)
+        return choose_transpose(frame) or choose_short_rows(frame, axes, lanes)
     return (
         choose_square_product(frame, product, target)
         or choose_dots(frame, product, target)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from compiled_grad.ir.graph import COSTLY, Node
 from compiled_grad.ir.layout import Layout
-from compiled_grad.ir.sizes import estimate
+from compiled_grad.ir.sizes import Size, estimate
 from compiled_grad.ir.types import Scalar
 
 from .elementwise import ELEMENTWISE, cast
@@ -79,7 +79,7 @@ def _rounds(nest: Nest) -> dict[Node, int]:
     return rounds
 
 
-def kept_rows(frame: Frame) -> dict[Node, Memory]:
+def kept_rows(frame: Frame, rows: int = 1) -> dict[Node, Memory]:
     """Room on the stack for costly values that one sweep along a short row computes for a later one."""
     nest, rounds = frame.nest, _rounds(frame.nest)
     if (
@@ -97,7 +97,11 @@ def kept_rows(frame: Frame) -> dict[Node, Memory]:
     summed = [
         node.args[0] for node in nest.reductions if node.args[0] in used_later and _is_costly(node.args[0])
     ]
-    return {node: frame.allocate(size + frame.lanes, node.type.dtype) for node in summed[:2]}
+    return {node: frame.allocate(rows * _kept_pitch(frame), node.type.dtype) for node in summed[:2]}
+
+
+def _kept_pitch(frame: Frame) -> int:
+    return math.ceil(int(frame.nest.shape[frame.nest.serial[0]]) / frame.lanes) * frame.lanes
 
 
 def sweep(frame: Frame, kept: dict[Node, Memory], index: Index, reducer: Reducer | None = None) -> None:
@@ -106,61 +110,70 @@ def sweep(frame: Frame, kept: dict[Node, Memory], index: Index, reducer: Reducer
 
 
 def _sweep(frame: Frame, kept: dict[Node, Memory], index: Index, reducer: Reducer | None) -> None:
-    nest, rounds = frame.nest, _rounds(frame.nest)
-    spanning = [write for write in nest.writes if nest.spans_serial_axes(write)]
-    # Stores wait for the last sweep, so that each sweep reads what the first did.
-    last = max(
-        [rounds[node] for node in nest.reductions] + [rounds[write] + 1 for write in spanning], default=0
-    )
-    known: dict[Node, Register] = {}
-    for round in range(1, last + 1):
-        reductions = [node for node in nest.reductions if rounds[node] == round]
+    sweeps, known = Sweeps(frame.nest, kept, reducer), dict[Node, Register]()
+    for round in range(1, sweeps.last + 1):
+        for node, total in sweeps.run(frame, round, index, known).items():
+            join = ELEMENTWISE[node.monoid.op]
+            known[node] = total.across_lanes(join) if frame.axis in frame.nest.serial else total
+    with reducer.as_leader() if reducer else nullcontext():
+        Point(frame, index, known).write(sweeps.after)
+
+
+class Sweeps:
+    """The passes over the serial axes. Stores wait for the `last`, so each reads what the first did."""
+
+    def __init__(self, nest: Nest, kept: dict[Node, Memory], reducer: Reducer | None = None) -> None:
+        self.kept, self.reducer, self.rounds = kept, reducer, _rounds(nest)
+        self.spanning = [write for write in nest.writes if nest.spans_serial_axes(write)]
+        self.after = [write for write in nest.writes if write not in self.spanning]
+        ends = [self.rounds[node] for node in nest.reductions] + [self.rounds[x] + 1 for x in self.spanning]
+        self.last = max(ends, default=0)
+
+    def run(
+        self, frame: Frame, round: int, index: Index, known: dict[Node, Register], row: Size = 0
+    ) -> dict[Node, Register]:
+        """The totals of that round, with their lanes still apart. It uses that `row` of those kept."""
+        reductions = [node for node in frame.nest.reductions if self.rounds[node] == round]
         start = [frame.writer.constant(_identity(n), n.type.dtype, frame.lanes) for n in reductions]
-        filled = {node: row for node, row in kept.items() if rounds[node] + 1 < round}
-        to_fill = {node: row for node, row in kept.items() if rounds[node] + 1 == round}
-        visit = partial(_visit, frame, known, filled, to_fill, reductions, spanning if round == last else [])
-        if reducer:
-            totals = reducer.totals(reductions, index, start, visit)
+        visit = partial(self._visit, frame, round, known, reductions, row)
+        if self.reducer:
+            totals = self.reducer.totals(reductions, index, start, visit)
         else:
             totals = accumulate(frame, index, start, visit, partial(combine, reductions), LONGEST_SUM)
-        for node, total in zip(reductions, totals):
-            join = ELEMENTWISE[node.monoid.op]
-            known[node] = total.across_lanes(join) if frame.axis in nest.serial else total
-    with reducer.as_leader() if reducer else nullcontext():
-        Point(frame, index, known).write([write for write in nest.writes if write not in spanning])
+        return dict(zip(reductions, totals))
+
+    def _visit(
+        self,
+        frame: Frame,
+        round: int,
+        known: dict[Node, Register],
+        reductions: list[Node],
+        row: Size,
+        index: Index,
+        totals: Carried,
+    ) -> Carried:
+        place = row * _kept_pitch(frame) + index[frame.nest.serial[0]] if self.kept else 0
+        filled = (node for node in self.kept if self.rounds[node] + 1 < round)
+        known = known | {node: frame.load(self.kept[node], place, node.type.dtype) for node in filled}
+        if stream := _lone_stream(frame):
+            prefetch_pages(frame, stream, index)
+        _prefetch_next_part(frame, index)
+
+        def visit(frame: Frame) -> Carried:
+            point = Point(frame, index, known)
+            for node in (node for node in self.kept if self.rounds[node] + 1 == round):
+                frame.store(self.kept[node], place, point[node])
+            updated = [_with_term(point, node, total) for node, total in zip(reductions, totals)]
+            point.write(self.spanning if round == self.last else [])
+            return updated
+
+        return frame.peeled(index, visit, totals)
 
 
 def combine(reductions: list[Node], totals: Carried, values: Carried) -> Carried:
     return [
         ELEMENTWISE[node.monoid.op](value, total) for node, total, value in zip(reductions, totals, values)
     ]
-
-
-def _visit(
-    frame: Frame,
-    known: dict[Node, Register],
-    filled: dict[Node, Memory],
-    to_fill: dict[Node, Memory],
-    reductions: list[Node],
-    writes: list[Node],
-    index: Index,
-    totals: Carried,
-) -> Carried:
-    position = index.get(frame.axis, 0) if frame.axis is not None else 0
-    known = known | {node: frame.load(row, position, node.type.dtype) for node, row in filled.items()}
-    if stream := _lone_stream(frame):
-        prefetch_pages(frame, stream, index)
-    _prefetch_next_part(frame, index)
-
-    def visit(frame: Frame) -> Carried:
-        point = Point(frame, index, known)
-        for node, row in to_fill.items():
-            frame.store(row, position, point[node])
-        updated = [_with_term(point, node, total) for node, total in zip(reductions, totals)]
-        point.write(writes)
-        return updated
-
-    return frame.peeled(index, visit, totals)
 
 
 def _with_term(point: Point, node: Node, total: Register) -> Register:

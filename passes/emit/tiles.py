@@ -4,7 +4,7 @@ The tile is computed in registers and put on the stack. A loop over its rows the
 kernel, so that code is emitted once, however large the tile.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -107,6 +107,14 @@ def turned(vectors: list[Register]) -> list[Register]:
     for _ in range(group.bit_length() - 1):  # a perfect shuffle for each bit
         vectors = [vectors[i].shuffle(vectors[i + half], x) for i in lanes if not i & half for x in picks]
     return vectors
+
+
+def lane_totals(vectors: Sequence[Register], join: Callable[[Register, Register], Register]) -> Register:
+    """Of a square: each lane combines the lanes of one vector."""
+    evens, odds = (list(range(first, 2 * len(vectors), 2)) for first in (0, 1))
+    while len(vectors) > 1:
+        vectors = [join(x.shuffle(y, evens), x.shuffle(y, odds)) for x, y in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
 
 
 class Transpose:

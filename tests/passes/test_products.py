@@ -182,6 +182,26 @@ def test_large_kernels_whose_last_vector_sticks_out(machine):
     assert_compiled_like_pytorch(program, draw(-4, 5, (3, 331, 9)) / 4, draw(-4, 5, (9, 301)) / 4)
 
 
+def test_many_short_rows_are_reduced_side_by_side(machine):
+    def program(T, x, bias):
+        F, changed = T.nn.functional, x.detach()[:, 1:].clone()
+        changed[..., 1:] -= changed[..., 1:].logsumexp(-1, keepdim=True)
+        y = F.layer_norm((x + bias.permute(2, 1, 0)).softmax(-1), (21,))
+        counts = (x > 0).sum(-1) % (x > 1).sum(-1).clamp(min=1)
+        others = changed, x.argmax(-1), (x > 2).any(-1), counts, x.double().log_softmax(-1)
+        return y, *others, *T.autograd.grad((y**3).sum(), x)
+
+    draw = np.random.default_rng(0).standard_normal
+    assert_compiled_like_pytorch(program, draw((171, 19, 21)), draw((21, 19, 1)))
+
+
+def test_short_rows_of_a_dynamic_number():
+    compiled = cg.compile(lambda x: x.copy_(x.log_softmax(-1)), dynamic={"x": {0: "batch", 1: "rows"}})
+    for shape in (53, 41, 13), (2, 3, 13):
+        x = np.random.default_rng(0).standard_normal(shape)
+        assert_close(compiled(cg.tensor(x, cg.float32)), torch.tensor(x).log_softmax(-1), 1e-5)
+
+
 def test_a_last_vector_of_any_length_stores_nothing_beyond_its_row():
     def program(T, *arrays):
         for x, total in zip(arrays[::2], arrays[1::2]):
