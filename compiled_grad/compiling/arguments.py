@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..core import tree
+from ..core.number import standing_for
 from ..core.state import State
 from ..core.tensor import Tensor, current_trace, tensor_for
 from ..guards.holders import is_atom
@@ -126,7 +127,7 @@ class Arguments:
         if not isinstance(leaf, Tensor):
             if type(leaf) is float or isinstance(leaf, np.floating):
                 self.states.append(float_state(float(leaf)))
-                return "a float"
+                return f"a {type(leaf).__name__}"
             if is_atom(leaf):
                 return repr(leaf)
             if id(leaf) in self._private:
@@ -195,7 +196,7 @@ class Arguments:
         for position, leaf in enumerate(self.leaves):
             if type(leaf) is float or isinstance(leaf, np.floating):
                 number = current_trace().number(tensor_for(next(states)))
-                leaves[position] = type(leaf)(number) if as_constants else number
+                leaves[position] = type(leaf)(number) if as_constants else standing_for(type(leaf), number)
             elif isinstance(leaf, Tensor):
                 next(states)
                 if refusals is not None and position in self._arrays:

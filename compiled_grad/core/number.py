@@ -14,7 +14,7 @@ from ..ir.context import here
 from ..ir.eager.value import full
 from ..ir.errors import ProgramError
 from ..ir.sizes import Symbolic
-from ..ir.types import float64
+from ..ir.types import dtype_of, float64
 from .state import State
 from .tensor import Tensor, current_trace, state_of, wrap
 
@@ -22,15 +22,34 @@ T = TypeVar("T")
 Formula = Callable[[Sequence[State]], Any]  # from a call's inputs
 EXACT = 2**53  # integers from here on are not computed with at run time
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+NUMPY_FLOATS = (np.float64, np.float32, np.float16)  # the widest first
+_REAL = (int, float, *NUMPY_FLOATS)
 
 
 def _formula(x: Any) -> Formula:
     return x.formula if type(x) is Number else lambda inputs: x
 
 
+def _numpy_type(*operands: Any) -> Any:
+    """Of their sum, if that is one of NumPy's floats."""
+    types = [x.numpy_type if type(x) is Number else type(x) for x in operands]
+    return next((kind for kind in NUMPY_FLOATS if kind in types), None)
+
+
+def _computed(compute: Callable[..., Any], operands: Sequence[Any], numpy_type: Any) -> Any:
+    """As a float64 tensor, with the roundings of a narrower type."""
+
+    def rounded(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return float(numpy_type(x)) if numpy_type else x
+        return (x.to(dtype_of(np.dtype(numpy_type))) if numpy_type else x).double()
+
+    return rounded(compute(*(rounded(x.tensor if type(x) is Number else x) for x in operands)))
+
+
 def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def combine(x: Any, y: Any) -> Any:
-        if not all(isinstance(z, int | float) for z in (x, y)):
+        if not all(isinstance(z, _REAL) for z in (x, y)):
             return NotImplemented if isinstance(y, Tensor | Symbolic) else compute(*map(_pinned, (x, y)))
         is_integer = isinstance(x, int) and isinstance(y, int) and compute is not operator.truediv
         if is_integer and compute in (operator.floordiv, operator.mod):
@@ -43,16 +62,18 @@ def _arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any],
         def is_exact(inputs: Sequence[State]) -> bool:
             return type(result := formula(inputs)) is int and abs(result) < EXACT
 
-        is_numpy = any(z.is_numpy if type(z) is Number else type(z) is np.float64 for z in (x, y))
+        numpy_type = _numpy_type(x, y)
         has_unknown_power = compute is operator.pow and type(y) is Number
         if is_integer and (has_unknown_power or not current_trace().assume(is_exact)):
             return compute(_pinned(x), _pinned(y))
         may_raise = compute is operator.pow or (compute in _DIVISIONS and (type(y) is Number or not y))
-        if may_raise and not (is_integer or is_numpy or _is_real(formula)):
+        if may_raise and not (is_integer or numpy_type or _is_real(formula)):
             return compute(_pinned(x), _pinned(y))
-        operands = [z.tensor if is_integer else z.tensor.double() for z in (x, y) if type(z) is Number]
-        tensor = compute(*(operands.pop(0) if type(z) is Number else z for z in (x, y)))
-        return Number(tensor, formula, is_numpy) if isinstance(tensor, Tensor) else tensor
+        if is_integer:
+            tensor = compute(*(z.tensor if type(z) is Number else z for z in (x, y)))
+        else:
+            tensor = _computed(compute, (x, y), numpy_type)
+        return Number(tensor, formula, numpy_type) if isinstance(tensor, Tensor) else tensor
 
     return combine, lambda y, x: combine(x, y)
 
@@ -106,14 +127,14 @@ def _pinning(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Ca
 class Number:
     """Passes for a float or an int without being one, so that no C function can read it unseen."""
 
-    __slots__ = ("formula", "is_numpy", "tensor")
+    __slots__ = ("formula", "numpy_type", "tensor")
 
-    def __init__(self, tensor: Tensor, formula: Formula, is_numpy: bool = False) -> None:
-        """`is_numpy` says that it stands for a `numpy.float64`."""
-        self.tensor, self.formula, self.is_numpy = tensor, formula, is_numpy
+    def __init__(self, tensor: Tensor, formula: Formula, numpy_type: Any = None) -> None:
+        """`numpy_type` is the class that it stands for, if that is one of NumPy's floats."""
+        self.tensor, self.formula, self.numpy_type = tensor, formula, numpy_type
 
     def example(self) -> Any:
-        return np.float64(1) if self.is_numpy else self.__class__(1)
+        return (self.numpy_type or self.__class__)(1)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -185,16 +206,14 @@ def _lifted(function: Callable[..., Any], op: str) -> Callable[..., Any]:
 
         def is_finite(inputs: Sequence[State]) -> bool:
             with contextlib.suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
-                return isinstance(result := formula(inputs), float) and math.isfinite(result)
+                return isinstance(result := formula(inputs), (float, *NUMPY_FLOATS)) and math.isfinite(result)
             return False
 
         fits = not keywords and len(operands) == 1 + (op in _BINARY)
-        if fits and all(isinstance(x, int | float) for x in operands):
-            first, *others = (
-                x.tensor.double() if type(x) is Number else wrap(full(x, float64)) for x in operands
-            )
-            if current_trace().assume(is_finite):
-                return Number(getattr(first, op)(*others), formula, isinstance(function, np.ufunc))
+        if fits and all(isinstance(x, _REAL) for x in operands) and current_trace().assume(is_finite):
+            numpy_type = (_numpy_type(*operands) or np.float64) if isinstance(function, np.ufunc) else None
+            given = [x if type(x) is Number else wrap(full(float(x), float64)) for x in operands]
+            return Number(_computed(getattr(Tensor, op), given, numpy_type), formula, numpy_type)
         return function(*map(_pinned, operands), **keywords)
 
     return call
@@ -218,6 +237,16 @@ def as_float(*given: Any) -> float:
         return float(*given)
     exact = given[0].formula
     return Number(given[0].tensor.double(), lambda inputs: float(exact(inputs)))  # type: ignore[return-value]
+
+
+def standing_for(kind: type, number: Any) -> Any:
+    """A float that follows NumPy's rules, if `kind` is one of its classes."""
+    if kind not in NUMPY_FLOATS:
+        return number
+    if type(number) is not Number:
+        return kind(number)
+    exact = number.formula
+    return Number(number.tensor, lambda inputs: kind(exact(inputs)), kind)
 
 
 class UnknownValue(ProgramError):

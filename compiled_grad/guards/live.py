@@ -11,31 +11,31 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core.number import EXACT
+from ..core.number import EXACT, NUMPY_FLOATS, standing_for
 from ..core.state import State
 from ..core.tensor import Tensor, current_trace, tensor_for
 from ..ir.eager.storage import Storage
 from ..ir.eager.value import Value
-from ..ir.types import DType, Type, float64, int64
+from ..ir.types import Type, float64, int64
 from . import holders
 from .signature import signature
 from .walk import Walk
 
 IsLive = Callable[[str, Any], bool]  # of an entry's name and value
 Place = tuple[int, Any]  # the number of a holder in a walk, and a key
-Form = DType | tuple[DType, ...] | None
+Form = type | tuple[type, ...] | None  # the class of each number
 
 
 def form_of(value: Any, as_floats: bool) -> Form:
     """None unless the value is a number or a tuple of numbers."""
     if type(value) is tuple:
         forms: Any = tuple(form_of(item, as_floats) for item in value)
-        return forms if forms and all(isinstance(form, DType) for form in forms) else None
+        return forms if forms and all(isinstance(form, type) for form in forms) else None
     if type(value) is int and not as_floats:
-        return int64 if abs(value) < EXACT else None
+        return int if abs(value) < EXACT else None
     if as_floats and isinstance(value, int | np.number):
-        return float64
-    return float64 if type(value) in (float, np.float64) else None
+        return float
+    return type(value) if type(value) in (float, *NUMPY_FLOATS) else None
 
 
 class Live:
@@ -45,7 +45,8 @@ class Live:
 
     def __init__(self, holder: Any, key: Any, form: Form, as_floats: bool) -> None:
         self.holder, self.key, self.form, self.as_floats = holder, key, form, as_floats
-        dtypes: Any = form if isinstance(form, tuple) else (form,)
+        self._kinds: Any = form if isinstance(form, tuple) else (form,)
+        dtypes = (int64 if kind is int else float64 for kind in self._kinds)
         self.states = [State.holding(Value.over(Storage(np.zeros((), x.numpy), Type((), x)))) for x in dtypes]
         self._value: Any = holders.MISSING
         is_dict = type(holder) is dict
@@ -75,7 +76,8 @@ class Live:
 
     def proxy(self) -> Any:
         """What the entry holds while the function is traced."""
-        numbers = tuple(current_trace().number(tensor_for(state)) for state in self.states)
+        plain = (current_trace().number(tensor_for(state)) for state in self.states)
+        numbers = tuple(map(standing_for, self._kinds, plain))
         return numbers if isinstance(self.form, tuple) else numbers[0]
 
 

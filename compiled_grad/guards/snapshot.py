@@ -221,7 +221,7 @@ class Snapshot:
             self.logged.append((found, length))
 
     def _note_live(self, name: str, old: Any, new: Any) -> None:
-        if type(old) in (int, float, np.float64) and isinstance(new, int | float) and form_of(old, False):
+        if type(old) is not tuple and isinstance(new, int | float | np.floating) and form_of(old, False):
             self.counters.add(name)
         elif type(old) in (list, tuple) and type(new) is type(old) and len(new) == len(old):
             self.counters.update([name, f"{name}["] if form_of(tuple(old), False) else [])

@@ -74,7 +74,8 @@ def tensor(data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
         state = any_state(to(as_tensor(data), dtype=dtype))
         return paired(new(state.read(), **options), state.is_complex)
     if isinstance(data, Tensor | Number | Symbolic):
-        dtype = dtype or (float64 if type(data) is Number and data.is_numpy else None)
+        if type(data) is Number and data.numpy_type:
+            dtype = dtype or dtype_of(np.dtype(data.numpy_type))
         copy = new(value_of(data, dtype or result_type(data)), **options)
         if isinstance(data, Tensor) and data.requires_grad and not copy.requires_grad:
             detached = state_of(data).detached("`tensor` copies no history")

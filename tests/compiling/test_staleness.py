@@ -150,6 +150,33 @@ def test_offsets_floats_and_unmentioned_attributes_cause_no_new_trace():
     assert counted.call(batch, -1.0) is batch
 
 
+def test_a_numpy_scalar_keeps_the_arithmetic_of_its_type():
+    def function(array, share):
+        computed = cg.tensor([1 - share * 3, np.sqrt(share), np.float32(3) / share], dtype=cg.float64)
+        return cg.ones(int(share * 10)), share == 0.7, cg.tensor(share), array * share, computed, share / 3
+
+    compiled, array = cg.compile(function), np.ones(2, np.float32)
+    for kind in (float, np.float32, np.float64):
+        found, expected = (f(array, kind(0.7)) for f in (compiled, function))
+        for x, y in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
+            np.testing.assert_array_equal(x, y, strict=True)
+
+
+def test_a_counter_that_becomes_a_numpy_scalar_is_still_a_counter():
+    clock, expected = types.SimpleNamespace(time=0.0), 0.0
+
+    def tick(step):
+        clock.time += step
+        return cg.tensor(clock.time)
+
+    counted = Counted(tick)
+    for step in np.float32([0.1, 0.2, 0.3, 0.4, 0.5]):
+        expected += step
+        assert counted.call(step).item() == float(clock.time) == float(expected)
+    assert type(clock.time) is np.float32
+    assert len(counted.traces) <= 3
+
+
 def test_a_float_that_python_needs_is_never_frozen():
     compiled = cg.compile(lambda x, angle: x * np.cos(angle) + int(angle))
     for angle in (0.5, 1.5):
