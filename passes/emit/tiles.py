@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from compiled_grad.ir.graph import Node
-from compiled_grad.ir.sizes import Size, divide, product
+from compiled_grad.ir.sizes import Size, divide, estimate, product
 from compiled_grad.ir.types import DType
 
 from .loops import Loop, unravel
@@ -18,7 +18,8 @@ from .point import Frame, Index, Point
 from .prefetch import prefetch
 from .vectors import Memory
 
-_CACHED = 1 << 17  # points
+_WORTH_CODE, _CACHED = 1 << 14, 1 << 17  # points
+_FEWEST_ROWS = 4  # of a square, which then still beats gathers
 ROWS = -1  # the axis of a loop over rows
 
 
@@ -81,8 +82,10 @@ def finish(
     frame.writer.repeat(rows.skipped, rows.stop, 1, row)
 
 
-def transposed(frame: Frame, view: Node, corner: Index, sticks_out: bool, dtype: DType) -> list[Register]:
-    """A square, loaded by columns."""
+def transposed(
+    frame: Frame, view: Node, corner: Index, sticks_out: bool, dtype: DType, mask: Register | None = None
+) -> list[Register]:
+    """A square, loaded by columns. The mask says which of its rows exist."""
     axis, count = frame.axis, frame.lanes
     assert axis is not None
     vectors = []
@@ -90,7 +93,7 @@ def transposed(frame: Frame, view: Node, corner: Index, sticks_out: bool, dtype:
         column = corner[axis] + lane
         if sticks_out:
             column = frame.writer.index_op("minsi", column, frame.nest.shape[axis] - 1)
-        vectors.append(frame.read(view, corner | {axis: column}, dtype))
+        vectors.append(frame.read(view, corner | {axis: column}, dtype, mask=mask))
     return turned(vectors)
 
 
@@ -122,6 +125,7 @@ class Transpose:
 
     def __init__(self, frame: Frame, axis: int, across: int, loads: Sequence[Node]) -> None:
         self.frame, self.axis, self.across = frame, axis, across
+        self.rows = min(frame.lanes, int(frame.nest.shape[across]))
         self.tiles = {view: frame.allocate(frame.lanes**2, view.type.dtype) for view in loads}
 
     def loops(self) -> list[Loop]:
@@ -131,11 +135,14 @@ class Transpose:
 
     def run(self, index: Index) -> None:
         frame, lanes = self.frame, self.frame.lanes
-        rows = Rows.starting_at(frame, [self.across], lanes, index[self.across])
+        rows = Rows.starting_at(frame, [self.across], self.rows, index[self.across])
+        mask = frame.first_lanes(self.rows) if self.rows < lanes else None
         sticks_out = divide(frame.nest.shape[self.axis], lanes)[1] != 0
         for view, tile in self.tiles.items():
-            square = transposed(frame, view, rows.at(index, 0), sticks_out, view.type.dtype)
-            for number, x in enumerate(square):
+            way = int(frame.nest.strides[view][self.across])
+            corner = rows.at(index, 0 if way == 1 else self.rows - 1)
+            square = transposed(frame, view, corner, sticks_out, view.type.dtype, mask)
+            for number, x in enumerate(square[: self.rows][::way]):
                 frame.store(tile, number * lanes, x)
         if frame.nest.points > _CACHED:
             frame.writer.repeat(0, lanes, 1, partial(self._prefetch, rows.at(index, 0)))
@@ -157,8 +164,9 @@ def choose_transpose(frame: Frame) -> Transpose | None:
         return None
     targets = [write.args[0] for write in nest.writes]
     strided = [v for v, row in nest.strides.items() if row[axis] not in (0, 1) and v.args[0].op != "iota"]
-    for across in nest.parallel:
-        loads = [view for view in strided if nest.strides[view][across] == 1 and view not in targets]
-        if loads and isinstance(size := nest.shape[across], int) and size >= frame.lanes:
+    for across in sorted(nest.parallel, key=lambda a: estimate(nest.shape[a]) < frame.lanes):
+        loads = [view for view in strided if nest.strides[view][across] in (1, -1) and view not in targets]
+        fewest = min(frame.lanes, _FEWEST_ROWS) if nest.points > _WORTH_CODE else frame.lanes
+        if loads and isinstance(size := nest.shape[across], int) and size >= fewest:
             return Transpose(frame, axis, across, loads)
     return None

@@ -21,6 +21,7 @@ _MOST_ACCESSES = 28
 _OTHER_CONSTANTS = 8  # than the offsets of accesses: dynamic sizes, loops' indices, and fast math's zero
 _MOST_TERMS = 256
 _SMALL = 1024  # elements; kernels this small are joined even if they share nothing
+_LARGE = 1 << 14
 Layouts = dict[Term, Layout]
 
 
@@ -78,6 +79,8 @@ def _join(kernel: Kernel, statement: Kernel, target: Target) -> bool:
             continue
         if statement.axes and not kernel.axes and not target.is_gpu and _transposes(kernel, layouts):
             continue
+        if not target.is_gpu and _both_transpose(kernel, statement, layouts):
+            continue
         if not _stay_apart(layouts):
             continue
         if (terms := _joined_terms(kernel, statement, shape, layouts, target.limits)) is not None:
@@ -107,6 +110,15 @@ def _transposes(kernel: Kernel, layouts: Layouts) -> bool:
     regions = (layouts[term].canonical() for term in kernel.loads + kernel.stores)
     large = (region for region in regions if estimate(region.unexpand().size) > _SMALL)
     return len({region.strides.index(1) for region in large if 1 in region.strides}) > 1
+
+
+def _both_transpose(kernel: Kernel, statement: Kernel, layouts: Layouts) -> bool:
+    """Whether large buffers would be contiguous along three axes. A transposing kernel serves only two."""
+    if kernel.axes or statement.axes or estimate(product(statement.shape)) <= _LARGE:
+        return False
+    regions = (layouts.get(x, x.layout).canonical() for k in (kernel, statement) for x in k.loads + k.stores)
+    large = (region for region in regions if estimate(region.unexpand().size) > _LARGE)
+    return len({a for region in large for a, stride in enumerate(region.strides) if stride in (1, -1)}) > 2
 
 
 def _stay_apart(layouts: Layouts) -> bool:
