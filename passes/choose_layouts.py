@@ -40,6 +40,7 @@ _TRANSPOSE = 1.5  # an element
 _HORIZONTAL_SUM = 8
 _UNTILED = 3  # times the multiplications, if each loads a vector of its own
 _BLOCK_ROWS = 192  # that share a panel which a product has transposed
+_FEW_POSITIONS, _MOST_TAPS = 512, 9  # of a convolution
 _SHORT, _CACHED = 16, 1 << 16  # elements
 _DEEPEST_SPREAD, _MANY_READS = 32, 3
 
@@ -237,6 +238,8 @@ class _Chooser(Rewriter):
             transposes = not is_fixed[form.side] and _transposes(
                 vectors.permute(order), scalars.permute(order), axes
             )
+            if not (widening or is_fixed[form.side] or dtype in self.target.tensor_cores):
+                transposes |= _is_seldom_read(vectors.permute(order), axes)
             if vectors.strides[form.axis] != 1 and not transposes:
                 right = self._pack(right)
             if _crowds_the_cache(layout_of(left), axes, estimate(shape[form.axis])):
@@ -307,6 +310,16 @@ def _transposes(vectors: Layout, scalars: Layout, axes: tuple[int, ...]) -> bool
     return stride == 1 and isinstance(size, int) and size >= _SHORT
 
 
+def _is_seldom_read(weight: Layout, axes: tuple[int, ...]) -> bool:
+    """A large filter for few positions is not worth a copy: a product can transpose each output's, too."""
+    depth = merged_axes(weight.permute(a for a in weight.order if a in axes))
+    if len(depth) != 1 or depth[0][1] != 1 or not isinstance(weight.size, int):
+        return False
+    size, taps = int(weight.unexpand().size), math.prod(weight.shape[a] for a in axes[:-1])
+    is_large = size > _CACHED and int(depth[0][0]) >= _SHORT * int(taps)
+    return is_large and weight.size <= _FEW_POSITIONS * size and int(taps) <= _MOST_TAPS
+
+
 def _suits_dots(vectors: Layout, scalars: Layout, axes: tuple[int, ...], axis: int, lanes: int) -> bool:
     depth = scalars.permute(a for a in scalars.order if a in axes)
     rows = (n for a, n in enumerate(scalars.shape) if a not in axes and vectors.strides[a] == 0)
@@ -365,7 +378,9 @@ def _best_form(
         elif axis in free and all(layout.strides[axis] != 0 for layout in layouts):
             cycles = _UNTILED * multiply_adds(axis) + packing(0, axis) + packing(1, axis)
             forms.append(_Form(cycles + unpacking(axis), 0, axis, "sum"))
-    return min(forms, default=None)
+    return min(
+        forms, key=lambda x: (x.cycles, x.side, abs(estimate(layouts[x.side].strides[x.axis]))), default=None
+    )
 
 
 def _distinct(layout: Layout) -> int:

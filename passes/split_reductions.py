@@ -4,12 +4,12 @@ import math
 
 from compiled_grad.ir.builder import Builder
 from compiled_grad.ir.graph import Graph, Node
-from compiled_grad.ir.layout import contiguous
+from compiled_grad.ir.layout import Layout, contiguous
 from compiled_grad.ir.sizes import Shape, Size, estimate, floor_divide
 from compiled_grad.ir.types import Type, broadcast_shapes
 
 from .declare import FUNCTIONAL, graph_pass
-from .rewrite import Rewriter, bodies_first
+from .rewrite import Rewriter, bodies_first, layout_of
 from .simplify import SIMPLIFIED
 from .target import Target
 
@@ -113,6 +113,8 @@ def _plan(node: Node, target: Target, is_spread: bool) -> tuple[int, int]:
     axis = max(axes, key=sizes.__getitem__) if target.is_gpu else axes[0]
     if is_spread and math.prod(sizes[axes[0] :]) == length <= _LONGEST_ROW:
         return axis, 1
+    if node.op == "contract" and not target.is_gpu and _would_break_runs(layout_of(node.args[1]), axes):
+        return axis, 1
     if target.is_gpu and (dynamic := [a for a in axes if not isinstance(shape[a], int)]):
         # It may be of any length, and too few results would leave most of the GPU idle.
         few = _DYNAMIC_PARTS if along_rows or node.op == "contract" else _FEW_RESULTS
@@ -132,6 +134,11 @@ def _plan(node: Node, target: Target, is_spread: bool) -> tuple[int, int]:
     if target.is_gpu and parts <= most // 4:  # no divisor will do, so less than one part is left over
         parts = size // math.ceil(size / most)
     return axis, parts
+
+
+def _would_break_runs(vectors: Layout, axes: tuple[int, ...]) -> bool:
+    """A product transposes its vectors a run of memory at a time. A cut of an inner axis would leave gaps."""
+    return vectors.strides[-1] not in (0, 1) and next(a for a in vectors.order if a in axes) != axes[0]
 
 
 def _most_on_gpu(node: Node, length: int, results: int, along_rows: bool) -> int:

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from compiled_grad.ir.graph import Node
+from compiled_grad.ir.layout import contiguous
 from compiled_grad.ir.sizes import Size, estimate
 
 from ..target import Target
@@ -43,6 +44,7 @@ class Blocking(NamedTuple):
     block_columns: int
     slab: list[Loop]  # for each serial axis, with the slab's extent as the step
     packs: bool  # whether a panel is copied to the stack
+    turns: bool  # whether it is transposed on the way, since each column's slab is one run of memory
     streams: bool  # whether the vectors are used too little to be worth a cache's room
     is_transposed: bool  # whether a tile's scalars for one step lie side by side
     packs_scalars: bool  # whether a tile's are copied to a *strip* on the stack, for the tiles beside it
@@ -96,7 +98,9 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
         step_bytes = max(step_bytes, 2 * _BLOCK_BYTES)
     is_cut = depth * step_bytes > _PANEL_BYTES and block_columns > columns and not (is_transposed or streams)
     panel_bytes = _CUT_PANEL_BYTES if is_cut else _PANEL_BYTES
-    slab = _slab(nest, min(max(panel_bytes // step_bytes, _STREAMS), _DEEPEST_SLAB))
+    run = _one_run(nest, vectors) if vectors[-1] != 1 and is_static else None
+    slab = _slab(nest, run or nest.serial, min(max(panel_bytes // step_bytes, _STREAMS), _DEEPEST_SLAB))
+    turns = run is not None and math.prod(loop.step for loop in slab) >= lanes
     is_panel = (
         width == block_columns == vectors[nest.serial[-1]]
         and product.args[1].type.dtype is product.type.dtype
@@ -110,7 +114,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     is_crowded = is_transposed and estimate(scalars[nest.serial[-1]]) * itemsize % _CROWDING == 0
     packs_scalars = is_crowded and is_one_run(nest, row_axes) and rows > 1 and block_columns >= 3 * columns
     packs_scalars |= widens_scalars
-    choices = packs, streams, is_transposed, packs_scalars, is_hinted, fetches_vectors, fetches_scalars
+    choices = packs, turns, streams, is_transposed, packs_scalars, is_hinted, fetches_vectors, fetches_scalars
     rest = _rest_columns(nest, columns, lanes, target)
     blocking = Blocking(row_axes, rows, columns, rest, 0, block_columns, slab, *choices)
     most_tiles = math.ceil(_OPEN_ROWS / (len(nest.writes) if is_shallow else 1) / rows)
@@ -145,17 +149,24 @@ def _block_columns(width: Size, tile: int, most: int, fewest_blocks: int) -> int
     return tile * math.ceil(tiles / blocks)
 
 
-def _slab(nest: Nest, most: int) -> list[Loop]:
-    """Cut the serial axes into boxes of about equal size, and of at most `most` points."""
+def _one_run(nest: Nest, strides: list[Size]) -> list[int] | None:
+    """The serial axes in the order in which they are contiguous, if there is one."""
+    axes = sorted(nest.serial, key=lambda a: -estimate(strides[a]))
+    wanted = contiguous(tuple(nest.shape[a] for a in axes)).strides
+    return axes if wanted == tuple(strides[a] for a in axes) else None
+
+
+def _slab(nest: Nest, axes: list[int], most: int) -> list[Loop]:
+    """Cut the serial `axes`, the last ones least, into equal boxes of at most `most` points."""
     slab: list[Loop] = []
-    for axis in reversed(nest.serial):
+    for axis in reversed(axes):
         size = nest.shape[axis]
         step = math.ceil(size / math.ceil(size / most)) if isinstance(size, int) else most
         if isinstance(size, int) and _WORTH_HINTS < step < size:
             step += step % 2  # a tile takes two steps at a time
-        slab.insert(0, Loop(axis, size, step))
+        slab.append(Loop(axis, size, step))
         most = most // step if step == size else 1
-    return slab
+    return sorted(slab, key=lambda loop: loop.axis)
 
 
 def _rest_columns(nest: Nest, tile: int, lanes: int, target: Target) -> int:

@@ -280,7 +280,8 @@ class Product:
         )
         with writer.when(frame.integer(column - self._first_tile(slab.skipped)).equals(0)):
             if plan.fetches_vectors:
-                panel = depths | {self.axis: plan.block_columns}
+                panel = {self._run_axis(): plan.slab_depth} if plan.turns else depths
+                panel = panel | {self.axis: plan.block_columns}
                 prefetch_box(frame, self.vectors, slab.following, panel, offset + number, plan.block_rows)
             if plan.fetches_scalars:
                 prefetch_box(frame, self.scalars, below, depths)
@@ -295,13 +296,10 @@ class Product:
     def _pack(self, start: Index, skipped: Size, panel: Memory) -> Index:
         """Fill the panel, and return the point at which it starts."""
         frame, plan = self.frame, self.plan
-        strides, (axis, size, extent) = frame.nest.strides[self.vectors], plan.slab[-1]
-        if (
-            strides[axis] == 1 != strides[-1]
-            and isinstance(size, int)
-            and frame.lanes <= extent == plan.slab_depth
-        ):
-            start = start | {axis: frame.writer.index_op("minsi", start[axis], size - extent)}
+        if plan.turns:
+            start = start | {
+                a: frame.writer.index_op("minsi", start[a], n - step) for a, n, step in plan.slab
+            }
             self._pack_transposed(start, self._first_tile(skipped), panel)
             return start
 
@@ -317,7 +315,7 @@ class Product:
 
     def _pack_transposed(self, start: Index, first: Size, panel: Memory) -> None:
         frame, writer, columns = self.frame, self.frame.writer, self.plan.block_columns
-        axis, _, extent = self.plan.slab[-1]
+        axis, extent = self._run_axis(), self.plan.slab_depth
 
         def square(column: Size, depth: Size) -> None:
             depth = writer.index_op("minsi", depth, extent - frame.lanes)
@@ -330,6 +328,10 @@ class Product:
         writer.repeat(
             first, columns, frame.lanes, lambda at: writer.repeat(0, extent, frame.lanes, partial(square, at))
         )
+
+    def _run_axis(self) -> int:
+        """Going on along it, beyond its end, leads through the whole slab of a panel that is turned."""
+        return next(a for a in self.frame.nest.serial if self.frame.nest.strides[self.vectors][a] == 1)
 
     def _pack_steps(self, start: Index, top: Size, strip: Memory) -> None:
         count, (axis,) = self.strip_rows, self.plan.row_axes
@@ -368,7 +370,10 @@ class Product:
 
     def _in_panel(self, depth: Index, start: Index, column: Size, lane: Size) -> Size:
         """Each tile's vectors lie together, so that it reads them in order. `column` is a tile's first."""
-        return column * self.plan.slab_depth + self._in_slab(depth, start) * self.plan.tile_columns + lane
+        plan, strides = self.plan, self.frame.nest.strides[self.vectors]
+        in_memory = sum((depth[a] - start[a]) * strides[a] for a, _, _ in plan.slab)
+        position = in_memory if plan.turns else self._in_slab(depth, start)
+        return column * plan.slab_depth + position * plan.tile_columns + lane
 
     def _in_slab(self, depth: Index, start: Index) -> Size:
         position: Size = 0

@@ -94,6 +94,29 @@ def test_a_strided_convolutions_gradients_at_odd_sizes(size, stride, padding, di
     )
 
 
+def test_a_large_filter_for_few_positions_is_transposed_without_a_copy():
+    def forward(T, x, w):
+        return [T.nn.functional.conv2d(x.permute(0, 3, 1, 2), w, padding=1)]
+
+    def program(T, x, w):
+        return *(y := forward(T, x, w)), *T.autograd.grad(y[0].square().sum(), x)
+
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((2, 5, 7, 233)), draw((75, 233, 3, 3)) / 40
+    assert_compiled_like_pytorch(program, *arrays)
+    graph = cg.trace(forward, cg, *(cg.tensor(a, cg.float32) for a in arrays))
+    assert all(x.type.size < arrays[1].size for x in lower(graph, machines.AVX2).nodes if x.op == "empty")
+
+
+def test_transposes_of_short_and_mirrored_axes(machine):
+    def program(T, x, y):
+        short = [x[..., :n].mT.contiguous() for n in (4, 7)]
+        return *short, (x.flip(2).mT + x.mT).contiguous(), y.flip(1).T.contiguous(), (x > 0).mT.contiguous()
+
+    draw = np.random.default_rng(0).standard_normal
+    assert_compiled_like_pytorch(program, draw((53, 83, 9)), draw((131, 149)))
+
+
 def test_a_filter_as_wide_as_its_input_multiplies_no_padding_backward():
     def program(T, x, w):
         F, results = T.nn.functional, []
