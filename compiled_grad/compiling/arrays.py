@@ -36,6 +36,8 @@ class ArrayRefusal(ProgramError):
 def _reduction(name: str) -> Callable[..., Any]:
     def reduce(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
         spread = {"correction": options.pop("ddof", 0)} if name in ("std", "var") else {}
+        if axis == ():  # To NumPy that is no axis, and to a tensor all of them.
+            x, axis, keepdims = x[None], 0, False
         if axis is None and not keepdims:
             return getattr(x, name.removeprefix("a"))(**spread, **options)
         return getattr(x, name)(
@@ -43,6 +45,10 @@ def _reduction(name: str) -> Callable[..., Any]:
         )
 
     return reduce
+
+
+def _prod(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return x.prod().reshape((1,) * x.ndim * keepdims) if axis is None else x.prod(axis, keepdim=keepdims)
 
 
 def _dot(x: Any, y: Any) -> Any:
@@ -58,7 +64,7 @@ def _transpose(x: Any, *axes: Any) -> Any:
 # These compute in the dtype of their result.
 _WIDENING: dict[str, Callable[..., Any]] = {
     **{name: _reduction(name) for name in ("sum", "mean", "std", "var")},
-    "prod": lambda x, axis=None, **options: x.prod() if axis is None else x.prod(axis, **options),
+    "prod": _prod,
     "cumsum": lambda x, axis=None: x.reshape(-1).cumsum(0) if axis is None else x.cumsum(axis),
     "clip": lambda x, min=None, max=None, out=None: x.clip(min, max),
     "astype": lambda x, dtype: x.clone(),

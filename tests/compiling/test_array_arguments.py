@@ -24,6 +24,8 @@ AS_NUMPY = {
     "transpose": lambda x: x.transpose(0, 1) + 2 * x.transpose() + x.T,
     "division": lambda x: x / 7 + 0.1,
     "sum": lambda x: x.sum(0) + x.cumsum()[:3] + x.prod(),
+    "no axes": lambda x: x.mean(axis=()) + x.max((), keepdims=True) + x.var(()),
+    "kept axes": lambda x: x.prod(keepdims=True),
     "comparison": lambda x: (x > 2.5) | (x == 1) | (x > 2**32),
     "index": lambda x: x[1:, [0, 2]] + x[x > 3].sum() + sum(row[0] for row in x),
     "backwards": lambda x: x[::-1] + x[None, ..., ::-1] * x[[1, 0, 0], -2::-2].sum() + x[9:-9:-1, 1],
