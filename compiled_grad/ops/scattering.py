@@ -12,7 +12,7 @@ from ..ir.eager.value import Value, full
 from ..ir.eager.variable import Variable
 from ..ir.errors import ProgramError, UnsupportedError
 from ..ir.layout import Layout
-from ..ir.primitives.elementwise import eq, maximum, where
+from ..ir.primitives.elementwise import eq, maximum, ne, where
 from ..ir.primitives.memory import copy, gather
 from ..ir.sizes import at_most
 from ..ir.types import int64, limits_of
@@ -130,7 +130,7 @@ def _scatter_maximum(base: Value, values: Value, index: Value, *, axis: int) -> 
 def _extremes(
     base: Value, values: Value, indices: list[Value], axis: int, largest: bool, include: bool
 ) -> Value:
-    """Ties share the gradient."""
+    """Ties share the gradient, and so do NaNs."""
 
     def key(x: Value) -> Value:
         """Its own inverse. The least integer has no negative."""
@@ -141,7 +141,8 @@ def _extremes(
         best = key(_scatter_maximum(start, key(values), indices[axis], axis=axis))
     if not base.dtype.is_floating_point:
         return best
-    won, kept = eq(values, gather(best, *indices)), eq(base, best) & include
+    won = eq(values, gather(best, *indices)) | ne(values, values)
+    kept = (eq(base, best) | ne(base, base)) & include
     winners = _written(kept.cast(base.dtype), won.cast(base.dtype), indices)
     mean = _written(where(kept, base, 0), where(won, values, 0), indices) / winners
     return Value(best.storage, best.layout, mean.step, mean.trail)

@@ -52,6 +52,12 @@ def test_scattered_extremes_with_ties_and_nan():
     assert_compiled_like_pytorch(program, x, source, DATA.integers(0, 10, (30, 19)))
 
 
+def test_a_scattered_nan_gets_the_gradient_and_an_excluded_tie_gets_none():
+    x, source = cg.tensor([0.0, 2], requires_grad=True), cg.tensor([np.nan, 1, 2], requires_grad=True)
+    x.scatter_reduce(0, cg.tensor([0, 0, 1]), source, "amax", include_self=False).sum().backward()
+    assert (x.grad.tolist(), source.grad.tolist()) == ([0, 0], [1, 0, 1])
+
+
 def test_a_cpu_scatters_maxima_without_sorting_at_any_length():
     def program(T, x, source, index):
         return [x.scatter_reduce(0, index[:, None].expand(-1, 10), source, "amax")]
