@@ -58,6 +58,7 @@ int ${name}_load_partial($name *self, const char *path);
 
 // The model's functions take any dynamic sizes, then their arguments, then room for their results. A tensor is
 // a dense, row-major array, which needs no alignment or padding. A float16 or a bfloat16 is passed as its bits.
+// In a shape, a//b is the quotient, rounded down.
 // A call allocates memory only when dynamic sizes need more than ever before.
 
 $declarations
