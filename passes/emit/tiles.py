@@ -164,7 +164,7 @@ def choose_transpose(frame: Frame) -> Transpose | None:
         return None
     targets = [write.args[0] for write in nest.writes]
     strided = [v for v, row in nest.strides.items() if row[axis] not in (0, 1) and v.args[0].op != "iota"]
-    for across in sorted(nest.parallel, key=lambda a: estimate(nest.shape[a]) < frame.lanes):
+    for across in sorted({*nest.parallel} - {axis}, key=lambda a: (estimate(nest.shape[a]) < frame.lanes, a)):
         loads = [view for view in strided if nest.strides[view][across] in (1, -1) and view not in targets]
         fewest = min(frame.lanes, _FEWEST_ROWS) if nest.points > _WORTH_CODE else frame.lanes
         if loads and isinstance(size := nest.shape[across], int) and size >= fewest:

@@ -111,6 +111,7 @@ def test_a_large_filter_for_few_positions_is_transposed_without_a_copy():
 def test_transposes_of_short_and_mirrored_axes(machine):
     def program(T, x, y):
         short = [x[..., :n].mT.contiguous() for n in (4, 7)]
+        short += [y.flip(1) + y, y.flatten().flip(0) * 2]  # mirrored along the vectors themselves
         return *short, (x.flip(2).mT + x.mT).contiguous(), y.flip(1).T.contiguous(), (x > 0).mT.contiguous()
 
     draw = np.random.default_rng(0).standard_normal
