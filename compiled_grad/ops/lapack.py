@@ -7,8 +7,8 @@ from ..core.tensor import Tensor, wrap
 from ..ir.errors import ProgramError
 from . import decompositions, factorizations, linalg, uncompiled
 from .linalg import QR, by_columns, in_columns, matrices
+from .products import same_dtype
 from .registry import op
-from .stepwise import moved
 
 
 class Reflections(NamedTuple):
@@ -73,12 +73,16 @@ def orgqr(input: Tensor, tau: Tensor) -> Tensor:
 def ormqr(input: Tensor, tau: Tensor, other: Tensor, left: bool = True, transpose: bool = False) -> Tensor:
     """The product of a matrix with the Q of `geqrf`, or with its adjoint, on the left or the right."""
     a = matrices(input.real, "ormqr", square=False)
-    size = a.shape[-2]
-    if other.ndim != input.ndim or other.shape[:-2] != a.shape[:-2] or tau.shape[-1:] > input.shape[-1:]:
+    same_dtype("ormqr", input, tau, other)
+    if (
+        other.ndim != input.ndim
+        or other.shape[:-2] != a.shape[:-2]
+        or other.shape[-2 if left else -1] != a.shape[-2]
+        or tau.shape[:-1] != a.shape[:-2]
+        or not tau.ndim
+        or tau.shape[-1] > min(input.shape[-2:])
+    ):
         raise ProgramError(f"shapes {a.shape}, {tuple(tau.shape)} and {tuple(other.shape)} do not fit ormqr")
-    square = moved(
-        input[..., : min(input.shape[-2:])], lambda part: factorizations.enlarged(part, size, size)
-    )
-    q = linalg.householder_product(square, tau)
-    q = q.mH if transpose else q
-    return in_columns(q @ other if left else other @ q)
+    if left:
+        return in_columns(linalg.reflected(input, tau, other, transpose))
+    return in_columns(linalg.reflected(input, tau, other.mH, not transpose).mH)

@@ -429,13 +429,19 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
     ):
         raise ProgramError(f"shapes {a.shape} and {tuple(tau.shape)} do not describe reflections")
     first = wrap(identity(A.shape[-2], A.shape[-1], a.dtype)).to(A.device, A.dtype)
-    normals = (A.tril(-1) + first)[..., : tau.shape[-1]]
+    return in_columns(reflected(A, tau, first))
+
+
+def reflected(A: Tensor, tau: Tensor, x: Tensor, adjoint: bool = False) -> Tensor:
+    """`x` after those reflections, or after their inverse. Their product is never formed."""
+    normals = A[..., : tau.shape[-1]].tril(-1)
+    normals = normals + wrap(identity(A.shape[-2], tau.shape[-1], A.dtype.part)).to(A.device, A.dtype)
     # All at once: Joffrain and others, "Accumulating Householder transformations, revisited" (2006).
-    scaled = tau[..., None] * normals.mH
+    scaled = (tau.conj() if adjoint else tau)[..., None] * normals.mH
     weights = gated(solve_triangular)(
-        exact_matmul(scaled, normals), scaled[..., : A.shape[-1]], upper=True, unitriangular=True
+        exact_matmul(scaled, normals), exact_matmul(scaled, x), upper=not adjoint, unitriangular=True
     )
-    return in_columns(first - exact_matmul(normals, weights))
+    return x - exact_matmul(normals, weights)
 
 
 @autocasting(SINGLE_ON_CPU)
@@ -465,12 +471,31 @@ def vander(x: Tensor, *, N: int | None = None) -> Tensor:
 
 
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
-    """The product of several matrices. From left to right."""
-    if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or any(x.ndim > 2 for x in tensors):
+    """The product of several matrices, in the order that takes the fewest multiplications."""
+    if (
+        len(tensors) < 2
+        or any(x.ndim != 2 for x in tensors[1:-1])
+        or any(x.ndim not in (1, 2) for x in tensors)
+    ):
         raise ProgramError(
             f"multi_dot needs two or more matrices, and got {[tuple(x.shape) for x in tensors]}"
         )
-    return reduce(matmul, tensors)
+    first, *_, last = tensors
+    sizes = [math.prod(first.shape[:-1]), *(x.shape[0] for x in tensors[1:]), math.prod(last.shape[1:])]
+    # The search is cubic in the number of matrices, and no order is best for every dynamic size.
+    if len(tensors) > 100 or not all(isinstance(size, int) for size in sizes):
+        return reduce(matmul, tensors)
+    costs, splits = {(i, i + 1): 0 for i in range(len(tensors))}, {}
+    for j in range(2, len(sizes)):
+        for i in reversed(range(j - 1)):
+            costs[i, j], splits[i, j] = min(
+                (costs[i, k] + costs[k, j] + sizes[i] * sizes[k] * sizes[j], k) for k in range(i + 1, j)
+            )
+
+    def product(i: int, j: int) -> Tensor:
+        return matmul(product(i, splits[i, j]), product(splits[i, j], j)) if j > i + 1 else tensors[i]
+
+    return product(0, len(tensors))
 
 
 @autocasting(HALF)

@@ -215,7 +215,7 @@ def _svd_backward(g: Value, out: Value) -> Value:
     turns = exact_product(transposed(left), g_left), exact_product(transposed(right), g_right)
     others = transposed(values)
     first, second = (
-        _off_diagonal(turn - transposed(turn), weight, (values - others) * (values + others))
+        _off_diagonal(turn - transposed(turn), weight / (values + others), values - others)
         for turn, weight in zip(turns, (values, others))
     )
     result = exact_product(left, where(eq(diagonal_numbers(first), 0), g_values, first + second))
@@ -255,12 +255,14 @@ def completed(basis: Value) -> Value:
 
 def _pinv_backward(g: Value, x: Value, out: Value) -> Value:
     """Golub and Pereyra (1973), for a constant rank. Unlike the vectors' own, it allows equal values."""
-    out_t, g_t = transposed(out), transposed(g)
-    beyond_columns, beyond_rows = exact_product(g_t, exact_product(out, out_t)), exact_product(out, g_t)
-    beyond_rows = exact_product(out_t, beyond_rows)
+    if int(x.shape[-2]) < int(x.shape[-1]):  # so that each square below is of the shorter side
+        return transposed(_pinv_backward(transposed(g), transposed(x), transposed(out)))
+    out_t, unit = transposed(out), _unit(out.with_step(None))  # so that its square stays in range
+    beyond_columns = exact_product(transposed(g), exact_product(out / unit, out_t))
     beyond_columns -= exact_product(x, exact_product(out, beyond_columns))
-    beyond_rows -= exact_product(exact_product(beyond_rows, out), x)
-    return beyond_columns + beyond_rows - exact_product(exact_product(out_t, g), out_t)
+    along = exact_product(g, out_t)
+    beyond_rows = transposed(along) - exact_product(transposed(along), exact_product(out, x))
+    return beyond_columns * unit + exact_product(out_t, beyond_rows - along)
 
 
 def pseudoinverse(a: Value, left: Value, values: Value, right: Value, is_kept: Value) -> Value:

@@ -300,6 +300,37 @@ def test_an_ill_conditioned_fit_has_a_small_residual(unit):
     assert (a @ cg.linalg.lstsq(a, b).solution - b).abs().max() < 1e-12
 
 
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda T, a: T.linalg.pinv(a),
+        lambda T, a: T.linalg.pinv(a.T),
+        lambda T, a: T.linalg.lstsq(a, a[:, :1].sin()).solution,
+        lambda T, a: T.linalg.multi_dot([a[:, 0], a, a.T, a, a.T, a]) + T.linalg.multi_dot([a, a.T, a]),
+        lambda T, a: T.ormqr(a / 9, a[0], a.sin(), transpose=True),
+    ],
+)
+def test_nothing_is_quadratic_in_the_longer_side(compute):
+    def slope(T, a):
+        return T.func.grad(lambda a: compute(T, a).square().sum())(a)
+
+    a = np.random.default_rng(0).normal(size=(50, 3))
+    assert_same(slope(cg, cg.tensor(a)), slope(torch, torch.tensor(a)))
+    assert "50, 50]" not in str(cg.trace(lambda a: slope(cg, a), cg.tensor(a)))
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1e30])
+def test_gradients_of_extreme_matrices(unit):
+    def slope(T, a, unit):
+        def loss(a):
+            return T.linalg.svd(a, False).U.pow(4).sum() + (T.linalg.pinv(a) * unit).pow(4).sum()
+
+        return T.func.grad(loss)(a * unit) * unit
+
+    a = MATRIX[:, :3].astype(np.float32)
+    assert_same(slope(cg, cg.tensor(a), unit), slope(torch, torch.tensor(a), 1), 1e-4)
+
+
 def of_every_kernel(a):
     z = a + 1j * a.mT
     factors = *cg.linalg.qr(a), *cg.linalg.eigh(a), *cg.linalg.svd(a[:, 1:], False)
