@@ -136,8 +136,7 @@ def _choose_tiling(
 ) -> Depthwise | Dots | Product | ShortRows | SquareProduct | Transpose | None:
     product = next((node for node in frame.nest.reductions if node.op == "contract"), None)
     if product is None:
-        axes, lanes = [loop.axis for loop in parallel_loops(frame)], widest_lanes(frame.nest.body, target)
-        return choose_transpose(frame) or choose_short_rows(frame, axes, lanes)
+        return choose_transpose(frame) or choose_short_rows(frame, widest_lanes(frame.nest.body, target))
     return (
         choose_square_product(frame, product, target)
         or choose_dots(frame, product, target)

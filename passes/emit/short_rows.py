@@ -72,10 +72,14 @@ class ShortRows:
             frame.writer.repeat(rows.skipped, rows.stop, 1, write)
 
 
-def choose_short_rows(frame: Frame, axes: Sequence[int], lanes: int) -> ShortRows | None:
+def choose_short_rows(frame: Frame, lanes: int) -> ShortRows | None:
     nest = frame.nest
-    if nest.serial != [frame.axis] or nest.indices or not nest.reductions or nest.points < _WORTH_CODE:
+    if len(nest.serial) != 1 or nest.indices or not nest.reductions or nest.points < _WORTH_CODE:
         return None
-    length, height = nest.shape[nest.serial[0]], product(nest.shape[a] for a in axes)
-    is_short = isinstance(length, int) and length < _LONG * lanes
-    return ShortRows(replace(frame, lanes=lanes), axes) if is_short and estimate(height) >= lanes else None
+    (axis,), axes = nest.serial, sorted(nest.parallel, key=lambda a: -nest.footprint(a))
+    length, height = nest.shape[axis], product(nest.shape[a] for a in axes)
+    if not isinstance(length, int) or length >= _LONG * lanes or estimate(height) < lanes:
+        return None
+    # Half a vector along each row beats gathers across the rows.
+    is_plain = 2 * length >= lanes and all(strides[axis] in (0, 1) for strides in nest.strides.values())
+    return ShortRows(replace(frame, axis=axis, lanes=lanes), axes) if is_plain or frame.axis == axis else None
