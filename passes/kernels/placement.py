@@ -71,7 +71,8 @@ class _Placer:
         loads = []
         for operand in store.args:
             terms = reachable([operand], kernel.terms)
-            whole = contiguous(next(term.layout.shape for term in terms if term.layout))
+            shapes = (term.layout.shape for term in terms if term.layout)
+            whole = contiguous(kernel.shape if operand is store.args[0] else next(shapes))
             temporary = _temporary(operand.origin, whole.shape)
             clones: dict[Term, Term] = {}
             for term in terms:  # operands may share terms, and a term belongs to one kernel

@@ -36,6 +36,10 @@ class Kernel:
     # "host" is no kernel, but a `halt` or a loop.
     kind: str = "map"
 
+    def __post_init__(self) -> None:
+        if any(term.op == "gather" for term in self.terms):
+            self.kind = "indexed"
+
     @property
     def outer_shape(self) -> Shape:
         return tuple(1 if a in self.axes else size for a, size in enumerate(self.shape))

@@ -21,6 +21,7 @@ from .schedule import Kernel, Schedule, Term
 
 _MOST_OPS, _MOST_LOADS = 96, 20  # in one statement
 _OTHER_BUFFERS = 4  # than its loads: the status, the result, and the operands that cannot be inlined
+_MANY_GATHERED, _SHORTEST_ROW = 1 << 14, 8  # elements
 _CHEAP_OPS = 4  # worth computing twice, to save a store and a load
 
 
@@ -134,7 +135,7 @@ class _Former:
             self.stored |= doubles_border(graph)
         self._most_loads = min(_MOST_LOADS, target.limits.buffers - _OTHER_BUFFERS)
         self.heirs = _heirs(graph)
-        self._results = graph.results()
+        self._results, self._is_gpu = graph.results(), target.is_gpu
         uses = Counter(arg for node in graph.nodes for arg in node.args)
         for node in reversed(graph.nodes):
             if node.op == "view":
@@ -172,12 +173,23 @@ class _Former:
             if size.ops > _MOST_OPS or size.loads > self._most_loads:
                 self.stored.add(largest)
                 size = self._total(operands)
+        if node.op == "gather" and self._gathers_many_rows(node):
+            self._sizes[node] = size._replace(costly=size.costly + 1)
+            return uses == 1 and not repeated
         if not node.is_elementwise:
             return False
         costly = size.costly + (node.primitive.cost >= COSTLY)
         size = self._sizes[node] = size._replace(ops=size.ops + 1, costly=costly)
         cheap = size.ops <= _CHEAP_OPS and not size.costly and size.wide_loads <= (0 if repeated else 1)
         return cheap or (uses == 1 and not repeated)
+
+    def _gathers_many_rows(self, node: Node) -> bool:
+        """Those are not worth storing. But a large table that is written meanwhile would need a copy."""
+        (table, layout), count = node.args[0].as_view(), estimate(node.type.size)
+        row = layout.splice(0, len(node.args) - 1, (), ()).axes[-1:]
+        is_risky = table in self.heirs and estimate(table.type.size) > count
+        fills_vectors = any(stride == 1 and estimate(size) >= _SHORTEST_ROW for size, stride in row)
+        return count >= _MANY_GATHERED and fills_vectors and not (is_risky or self._is_gpu)
 
     def _size(self, node: Node) -> _Size:
         return _LOAD if node in self.stored else self._sizes.get(node, _LOAD)
@@ -205,9 +217,9 @@ class _Former:
             kind = "contract" if node.op == "contract" else "map"
             return [Kernel(shape, build.store(node, whole, value), node.attrs["axes"], kind)]
         if node.op == "gather":
-            table = build.load(node.args[0], contiguous(node.args[0].type.shape))
-            value = build.add("gather", [table, *build.indices(node.args[1:])], node)
-            return [Kernel(whole.shape, build.store(node, whole, value), kind="indexed")]
+            return [
+                Kernel(whole.shape, build.store(node, whole, build.gather(node, node.args[0].type.shape)))
+            ]
         value = build.read(node.args[0], whole) if node.op == "copy" else build.inline(node, whole)
         return [Kernel(whole.shape, build.store(node, whole, value))]
 
@@ -274,6 +286,16 @@ def _would_be_spread(operand: Node, layout: Layout) -> bool:
     return bool(own.unexpand().size != own.size) and compose(layout, own) is None
 
 
+def _table_shape(gather: Node, layout: Layout) -> Shape | None:
+    """In which to gather for a statement that reads the result in order, with the indices' axes first."""
+    table, *indices = gather.args
+    outer = broadcast_shapes(*(index.type.shape for index in indices))
+    is_whole = layout.is_contiguous and layout.covers(gather.type.size)
+    shape = (*table.type.shape[: len(indices)], *layout.shape[len(outer) :])
+    fits = is_whole and layout.shape[: len(outer)] == outer and table.as_view()[1].reshape(shape)
+    return shape if fits else None
+
+
 def _summaries(graph: Graph, stored: set[Node]) -> Iterator[Node]:
     """Expressions that are the last use of several old values, as an activation's derivative is.
 
@@ -315,6 +337,7 @@ class _Builder:
         self.stored = stored
         self.terms: list[Term] = []
         self._known: dict[tuple[Node, Layout], Term] = {}
+        self._is_index = False  # those have only the statement's first axes, and gather nothing themselves
 
     def add(
         self,
@@ -341,9 +364,16 @@ class _Builder:
         self.stored.add(node)
         return self.add("load", [], node, node, layout)
 
+    def gather(self, node: Node, table_shape: Shape) -> Term:
+        table = self.load(node.args[0], contiguous(table_shape))
+        return self.add("gather", [table, *self.indices(node.args[1:])], node)
+
     def indices(self, nodes: tuple[Node, ...] | list[Node]) -> list[Term]:
         shape: Shape = broadcast_shapes(*(node.type.shape for node in nodes))
-        return [self.read(node, contiguous(node.type.shape).expand(shape)) for node in nodes]
+        was_index, self._is_index = self._is_index, True
+        terms = [self.read(node, contiguous(node.type.shape).expand(shape)) for node in nodes]
+        self._is_index = was_index
+        return terms
 
     def read(self, node: Node, layout: Layout) -> Term:
         key = node, layout.canonical()
@@ -360,6 +390,9 @@ class _Builder:
         if node.op == "view":
             composed = compose(layout, node.attrs["layout"])
             return self.read(node.args[0], composed) if composed else self.load(node, layout)
+        if node.op == "gather":
+            shape = None if self._is_index else _table_shape(node, layout)
+            return self.gather(node, shape) if shape else self.load(node, layout)
         layouts = [compose(layout, contiguous(arg.type.shape).expand(node.type.shape)) for arg in node.args]
         if not all(layouts) or any(_would_be_spread(arg, layout) for arg in node.args):
             return self.load(node, layout)

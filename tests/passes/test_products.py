@@ -278,6 +278,31 @@ def test_a_cross_entropy_of_many_classes_picks_its_targets_in_the_softmax():
     assert any({"amax", "exp", "where"} <= set(ops) for ops in kernel_ops(program, (9, 2001)))
 
 
+def test_gathered_rows_are_not_stored_for_one_reader():
+    ends = np.random.default_rng(1).integers(0, 131, (2, 1003))
+
+    def program(T, x, w):
+        x, w, (sources, targets) = x.detach(), w.detach(), T.tensor(ends)
+        messages = T.zeros(131, 3, 7, dtype=x.dtype).index_add(0, targets, x[sources].view(-1, 3, 7) * w)
+        return messages, x[targets.view(59, 17)].sum(1), (x[sources // 2] * x[targets.flip(0)]).sum(1)
+
+    kernels = kernel_ops(program, (131, 21), (1003, 3, 1))
+    assert all({"mul", "sum"} & set(ops) for ops in kernels if "gather" in ops)
+
+
+def test_gathered_rows_are_read_before_their_table_is_written():
+    order = np.random.default_rng(1).permutation(1003)
+
+    def program(T, x):
+        x, index = x.detach() * 2, T.tensor(order)
+        x[:] = x[index] + x
+        old = x[index.flip(0)]
+        x.index_add_(0, index // 2, x[index] * 3)
+        return x, old.tanh()
+
+    assert_compiled_like_pytorch(program, np.random.default_rng(0).standard_normal((1003, 19)))
+
+
 def test_the_gradients_of_a_summed_product_are_computed_once_for_all_rows():
     def program(T, x, w):
         return T.autograd.grad((x @ w).sum(), (x, w))
