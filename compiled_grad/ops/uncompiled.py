@@ -131,7 +131,8 @@ def ldl(matrices: Array, *, hermitian: bool) -> tuple[Array, Array]:
 
 def _eliminate_block(a: Array, width: int, hermitian: bool) -> None:
     x, y = a[:, width:, :1], a[:, width:, 1:2]
-    first, beside, below, second = (a[:, i, j, None, None] for i in (0, 1) for j in (0, 1))
+    first, below, second = (a[:, i, j, None, None] for i, j in ((0, 0), (1, 0), (1, 1)))
+    beside = below.conj() if hermitian else below  # the element there has other rounding, which would grow
     if width == 1:
         factors = x / np.where(first == 0, 1, first)
     else:

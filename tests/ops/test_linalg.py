@@ -248,6 +248,13 @@ def test_ldl_of_indefinite_matrices(compile):
     assert cg.linalg.ldl_factor_ex(cg.diag(cg.tensor([1.0, 0, 2]))).info.item() == 2
 
 
+def test_ldl_of_a_large_hermitian_matrix_is_stable():
+    x, y = np.random.default_rng(0).normal(size=(2, 200, 200))
+    a, b = cg.tensor(x + x.T + 1j * (y - y.T)), cg.ones(200, 1, dtype=cg.complex128)
+    solution = cg.linalg.ldl_solve(*cg.linalg.ldl_factor(a, hermitian=True), b, hermitian=True)
+    assert (a @ solution - b).abs().max() < 1e-12 * solution.abs().max()
+
+
 def minors(a):
     """The cofactors, by their definition."""
     size = a.shape[-1]
