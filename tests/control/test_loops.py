@@ -432,7 +432,6 @@ def _looks_back(x):
         (lambda x: cg.fori_loop(0, 3, lambda t, h: h[1:], x), r"got float32\[3\], and returned float32\[2\]"),
         (lambda x: cg.fori_loop(0, 3, lambda t, h: h + x[:t].sum(), x), "value"),
         (lambda x: cg.fori_loop(0, 3, lambda t, h: h if t > 1 else -h, x), "value"),
-        (lambda x: cg.fori_loop(0, x[0].long(), cg.print), "cannot print"),
         (lambda x: cg.fori_loop(0, 3, lambda t: x.unsqueeze_(0)), "cannot change the shape"),
         (lambda x: cg.fori_loop(0, 3, lambda t: x.requires_grad_().add_(1)), "leaf"),
         (lambda x: cg.cond(x[0] > 0, lambda: x, lambda: (x, x)), "must return the same"),

@@ -95,7 +95,8 @@ def test_where_pytorch_refuses_complex_numbers_so_do_we():
             case.arguments = _map(as_complex, case.arguments)
             has_complex = any(x.is_complex() for x in case.tensors)
             accepted |= {name} if has_complex and not is_refused(case) and not case.expected() else set()
-    assert accepted <= {"nan_to_num", "select_scatter", "slice_scatter"}  # these have an obvious answer
+    # These have an obvious answer. PyTorch computes `silu`, and refuses only its gradient.
+    assert accepted <= {"nan_to_num", "select_scatter", "slice_scatter", "nn.functional.silu"}
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_a_forked_process_can_call_a_function_that_used_threads():
 
 @pytest.mark.parametrize("target", ["vulkan"], indirect=True)
 def test_a_vulkan_driver_that_cuts_loops_short_is_refused(target, monkeypatch):
-    short = parse(self_test._TEXT.replace("iota size=70001", "iota size=65535"))
+    short = parse(self_test._LONG_LOOP.replace("iota size=70001", "iota size=65535"))
     monkeypatch.setattr(executable, "long_loop", lambda: short)
     executable._require_long_loops.cache_clear()
     with pytest.raises(UnsupportedError, match="cuts loops short"):
