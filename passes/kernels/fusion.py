@@ -79,7 +79,7 @@ def _join(kernel: Kernel, statement: Kernel, target: Target) -> bool:
             continue
         if statement.axes and not kernel.axes and not target.is_gpu and _transposes(kernel, layouts):
             continue
-        if not target.is_gpu and _both_transpose(kernel, statement, layouts):
+        if not target.is_gpu and _too_many_orders(kernel, statement, layouts):
             continue
         if not _stay_apart(layouts):
             continue
@@ -112,13 +112,18 @@ def _transposes(kernel: Kernel, layouts: Layouts) -> bool:
     return len({region.strides.index(1) for region in large if 1 in region.strides}) > 1
 
 
-def _both_transpose(kernel: Kernel, statement: Kernel, layouts: Layouts) -> bool:
-    """Whether large buffers would be contiguous along three axes. A transposing kernel serves only two."""
+def _too_many_orders(kernel: Kernel, statement: Kernel, layouts: Layouts) -> bool:
+    """A transposing kernel stores its large buffers along one axis, and loads them along one more."""
     if kernel.axes or statement.axes or estimate(product(statement.shape)) <= _LARGE:
         return False
-    regions = (layouts.get(x, x.layout).canonical() for k in (kernel, statement) for x in k.loads + k.stores)
-    large = (region for region in regions if estimate(region.unexpand().size) > _LARGE)
-    return len({a for region in large for a, stride in enumerate(region.strides) if stride in (1, -1)}) > 2
+
+    def contiguous_axes(terms: list[Term]) -> set[int]:
+        regions = (layouts.get(term, term.layout).canonical() for term in terms)
+        large = (region for region in regions if estimate(region.unexpand().size) > _LARGE)
+        return {a for region in large for a, stride in enumerate(region.strides) if stride in (1, -1)}
+
+    stored = contiguous_axes(kernel.stores + statement.stores)
+    return len(stored) > 1 or len(stored | contiguous_axes(kernel.loads + statement.loads)) > 2
 
 
 def _stay_apart(layouts: Layouts) -> bool:
