@@ -171,7 +171,7 @@ class _Chooser(Rewriter):
             like = (
                 _rest_in_order(layout_of(value), outer, len(indices)) if indices else _common_order([value])
             )
-            like = like if main[:2] == layout[:2] else main.order
+            like = like if _are_alike(layout, main) else main.order
             order = _order_for(main, like, base.type.shape)
             type = Type(tuple(base.type.shape[a] for a in order), base.type.dtype)
             stored, placing = self.add(base.op, **base.attrs | {"type": type}), dense(base.type.shape, order)
@@ -423,6 +423,11 @@ def _main_regions(graph: Graph) -> dict[Node, Layout]:
             first = firsts[node] = firsts.get(node.args[0], node)
             written[first][node.attrs["layout"]._replace(offset=0)] += estimate(node.attrs["layout"].size)
     return {first: sizes.most_common(1)[0][0] for first, sizes in written.items()}
+
+
+def _are_alike(region: Layout, other: Layout) -> bool:
+    """As the pieces that `cat` joins are: they run along the same axes of a buffer, if not equally far."""
+    return region.canonical().strides == other.canonical().strides
 
 
 def _order_for(region: Layout, order: tuple[int, ...], base: Shape) -> tuple[int, ...]:

@@ -341,6 +341,19 @@ def test_channels_stay_last_through_the_gradients_of_maxima(channels):
     assert {[n for n in x.shape if n > 1][-1] for x in buffers if x.size > 2000} == {channels}
 
 
+def test_channels_stay_last_when_few_are_joined_to_many():
+    def program(T, x, w):
+        conv = T.nn.functional.conv2d
+        y = conv(x.permute(0, 3, 1, 2), w).tanh()
+        return [conv(T.cat([y[:, :7].sin(), y], 1)[:, 3:], w.repeat(1, 2, 1, 1)[:, :28]).sum((2, 3))]
+
+    draw = np.random.default_rng(0).standard_normal
+    arrays = draw((3, 11, 13, 24)), draw((24, 24, 1, 1)) / 5
+    assert_compiled_like_pytorch(program, *arrays)
+    graph = cg.trace(program, cg, *(cg.tensor(a, cg.float32) for a in arrays))
+    assert (3, 11, 13, 31) in [node.type.shape for node in lower(graph, machines.AVX2).nodes]
+
+
 def test_a_dropouts_mask_is_made_with_its_channels_last():
     def gradient(x, w):
         F = cg.nn.functional
