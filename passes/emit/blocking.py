@@ -22,7 +22,7 @@ _STRIP_ELEMENTS = 2 << 10
 _CACHED_BYTES, _UNCACHED_BYTES = 128 << 10, 8 << 20
 _SHALLOW = 256  # a depth at which writing the results is a good part of the work
 _SMALL_BYTES = 640 << 10  # of a whole product, which is then likely to lie in the cores' caches
-_WORTH_HINTS = 32  # steps of a tile's loop
+_WORTH_HINTS = 6  # steps of a tile's loop
 _CROWDING = 512  # bytes: lines that lie a multiple of it apart share too few sets of a cache
 _DEEPEST_SLAB = 512  # longer sums lose accuracy
 _WORTH_A_TILE = 300_000  # multiplications that the code for a narrower one must spare
@@ -89,6 +89,8 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
         written = len(nest.writes) * height * estimate(width) * itemsize
         is_wide = is_shallow and len(nest.writes) > 1 and written > _UNCACHED_BYTES
         most = 2 * _BLOCK_BYTES if is_wide else _BLOCK_BYTES // (1 + is_narrow)
+        if height * estimate(width) * itemsize > _SMALL_BYTES:  # so are plain stores, if the panel stays small
+            most = max(most, min(_CUT_PANEL_BYTES // max(depth, 1), 4 * _BLOCK_BYTES))
         block_columns = _block_columns(width, columns, most // itemsize, 1)
     row_bytes = block_columns * itemsize
     # Transposed scalars take a line for each step, beside the panel's.
