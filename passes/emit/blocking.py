@@ -112,7 +112,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
     footprint = batches * (depth * (height + estimate(width)) + height * estimate(width)) * itemsize
     is_hinted = math.prod(loop.step for loop in slab) >= _WORTH_HINTS and footprint > _SMALL_BYTES
     fetches_vectors = batches * depth * estimate(width) * itemsize > _CACHED_BYTES
-    fetches_scalars = not row_axes or estimate(scalars[row_axes[-1]]) >= estimate(slab[-1].size)
+    fetches_scalars = not row_axes or 2 * estimate(scalars[row_axes[-1]]) >= estimate(slab[-1].size)
     is_crowded = is_transposed and estimate(scalars[nest.serial[-1]]) * itemsize % _CROWDING == 0
     packs_scalars = is_crowded and is_one_run(nest, row_axes) and rows > 1 and block_columns >= 3 * columns
     packs_scalars |= widens_scalars
