@@ -89,7 +89,7 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
         written = len(nest.writes) * height * estimate(width) * itemsize
         is_wide = is_shallow and len(nest.writes) > 1 and written > _UNCACHED_BYTES
         most = 2 * _BLOCK_BYTES if is_wide else _BLOCK_BYTES // (1 + is_narrow)
-        if height * estimate(width) * itemsize > _SMALL_BYTES:  # so are plain stores, if the panel stays small
+        if height * estimate(width) * itemsize > _SMALL_BYTES:  # so are plain stores
             most = max(most, min(_CUT_PANEL_BYTES // max(depth, 1), 4 * _BLOCK_BYTES))
         block_columns = _block_columns(width, columns, most // itemsize, 1)
     row_bytes = block_columns * itemsize
@@ -111,6 +111,8 @@ def choose_blocking(nest: Nest, product: Node, target: Target) -> Blocking:
 
     footprint = batches * (depth * (height + estimate(width)) + height * estimate(width)) * itemsize
     is_hinted = math.prod(loop.step for loop in slab) >= _WORTH_HINTS and footprint > _SMALL_BYTES
+    # A core follows streams by itself, but not the short rows of a batch, with much work between them.
+    streams &= batches == 1 or height < _FEW_ROWS // 2 or row_bytes >= _STREAM_BYTES // 4
     fetches_vectors = batches * depth * estimate(width) * itemsize > _CACHED_BYTES
     fetches_scalars = not row_axes or 2 * estimate(scalars[row_axes[-1]]) >= estimate(slab[-1].size)
     is_crowded = is_transposed and estimate(scalars[nest.serial[-1]]) * itemsize % _CROWDING == 0

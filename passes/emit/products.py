@@ -25,7 +25,7 @@ from .tiles import ROWS, Rows, finish, transposed
 from .vectors import Memory
 
 _WORTH_CODE = 250_000  # multiplications
-_STEPS_AHEAD, _ROWS_AHEAD = 6, 32  # of the hints for transposed scalars
+_STEPS_AHEAD, _BYTES_AHEAD, _ROWS_AHEAD = 6, 3 << 10, 32  # of the hints for transposed scalars
 Step = Callable[[Index, Carried], Carried]
 Pieces = Sequence[tuple[int, Frame]]  # of a tile's row: each vector's first column, and a frame of its length
 
@@ -219,7 +219,8 @@ class Product:
         is_far = estimate(pitch) * self.dtype.itemsize > 2 * LINE_BYTES
         if plan.is_transposed and is_far and plan.is_hinted:
             # Each step takes a new line, and a core does not look far enough ahead by itself.
-            prefetch(frame, self.scalars, rows[-1] | depth, _STEPS_AHEAD * pitch, level=1)
+            steps = max(_STEPS_AHEAD, _BYTES_AHEAD // (estimate(pitch) * self.dtype.itemsize))
+            prefetch(frame, self.scalars, rows[-1] | depth, steps * pitch, level=1)
             prefetch(frame, self.scalars, rows[0] | depth, _ROWS_AHEAD)
         return (frame.read(self.scalars, row | depth, self.dtype, stride=0) for row in rows)
 
