@@ -14,7 +14,16 @@ from ..ir.primitives import elementwise as prim
 from ..ir.types import DType, bool_, float64, int64
 from .indexing import nonzero
 from .masked import Masked, through_masks
-from .pointwise import Compute, binary, differentiated, install_operator, pointwise, result_order, unary
+from .pointwise import (
+    Compute,
+    binary,
+    differentiated,
+    install_operator,
+    on_rounded,
+    pointwise,
+    result_order,
+    unary,
+)
 from .promotion import are_numbers, element_of, require_range, result_type, stays_weak, value_of
 from .registry import function, op
 from .yielding import weak
@@ -140,14 +149,20 @@ def pow(input: Any, exponent: Any) -> Tensor:
     return pointwise(_power, input, exponent)
 
 
+@op(inplace=True)
+def remainder(input: Any, other: Any) -> Tensor:
+    """The remainder with the sign of the divisor, as for `%`."""
+    return on_rounded(_remainder, input, other)
+
+
+@op(inplace=True)
+def fmod(input: Any, other: Any) -> Tensor:
+    """The remainder with the sign of the dividend."""
+    return on_rounded(lambda x, y: prim.rem(x, _divisor(y)), input, other)
+
+
 mul = op("multiply", inplace=True, doc="`input * other`.")(binary(_multiply, "mul"))
 floor_divide = op(inplace=True, doc="The quotient, rounded down.")(binary(floor_quotient, "floor_divide"))
-remainder = op(inplace=True, doc="The remainder with the sign of the divisor, as for `%`.")(
-    binary(_remainder, "remainder")
-)
-fmod = op(inplace=True, doc="The remainder with the sign of the dividend.")(
-    binary(lambda x, y: prim.rem(x, _divisor(y)), "fmod")
-)
 maximum = op(doc="The larger of each pair. A NaN wins.")(binary(prim.maximum, "maximum"))
 minimum = op(doc="The smaller of each pair. A NaN wins.")(binary(prim.minimum, "minimum"))
 op("negative", "__neg__", inplace=True, doc="`-input`.")(unary(prim.neg, "neg", to_float=False))

@@ -5,16 +5,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..core.tensor import Tensor
 from ..ir.eager.value import Value
 from ..ir.errors import ProgramError
 from ..ir.primitives import elementwise as prim
 from ..ir.types import bool_
-from .creation import as_tensor
-from .pointwise import install_operator, pointwise
-from .promotion import result_type, value_of
+from .pointwise import install_operator, on_rounded, pointwise
+from .promotion import value_of
 from .registry import op
 
 
@@ -22,11 +19,7 @@ def _comparison(
     name: str, sign: str, compare: Callable[[Value, Value], Value], *aliases: str
 ) -> Callable[[Any, Any], Tensor]:
     def apply(input: Any, other: Any) -> Tensor:
-        operands = (as_tensor(x) if isinstance(x, np.ndarray) else x for x in (input, other))
-        dtype = result_type(*operands)
-        if dtype.is_half:  # a number is compared as the tensor's own type would hold it
-            return pointwise(lambda x, y: compare(x.cast(dtype), y.cast(dtype)), input, other)
-        return pointwise(compare, input, other)
+        return on_rounded(compare, input, other)
 
     apply.__name__, apply.__doc__ = name, f"Where `input {sign} other`."
     install_operator(name, registered := op(*aliases, inplace=True)(apply), reflected=False)

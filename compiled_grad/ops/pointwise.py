@@ -48,6 +48,16 @@ def pointwise(compute: Compute, *operands: Any, to_float: bool = False, dtype: D
     return wrap(result, result_order(result.shape, operands))
 
 
+def on_rounded(compute: Compute, input: Any, other: Any) -> Tensor:
+    """For an op that jumps, such as `<`: a number counts as a half tensor's own type would hold it."""
+    dtype = result_type(*(as_tensor(x) if isinstance(x, np.ndarray) else x for x in (input, other)))
+    if dtype.is_half:
+        return pointwise(
+            lambda *values: compute(*(x.cast(dtype).cast(x.dtype) for x in values)), input, other
+        )
+    return pointwise(compute, input, other)
+
+
 def _without_promotion(
     compute: Compute, operands: tuple[Any, ...], needs_float: bool, dtype: DType | None
 ) -> Tensor | None:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from scipy import special
 
 import compiled_grad as cg
@@ -91,3 +92,21 @@ def test_sinc_has_its_curvature_at_zero():
 
 def test_a_running_product_does_not_overflow_in_a_stretch():
     assert cg.tensor([1, 0, 1e30, 1e30]).cumprod(0).tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["elu", "celu", "selu"])
+def test_the_small_slopes_of_an_elu_keep_their_digits(name):
+    def slopes(T):
+        x = T.tensor([-80.0, -20.0, -10.0, -0.5, 2.0], requires_grad=True)
+        return T.autograd.grad(getattr(T.nn.functional, name)(x).sum(), x)[0].numpy()
+
+    np.testing.assert_allclose(slopes(cg), slopes(torch), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_remainder_rounds_a_number_to_the_half_type_first(dtype):
+    def remainders(T):
+        x = T.tensor([5.0, -100.0, 0.3], dtype=getattr(T, dtype))
+        return [y.tolist() for y in (x % 0.1, x.fmod(0.1), 100.01 % x)]
+
+    assert remainders(cg) == remainders(torch)

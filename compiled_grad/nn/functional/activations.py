@@ -136,7 +136,10 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 
 def _elu(x: Value, alpha: Operand, exponent: Value) -> Value:
-    return where(x <= 0, expm1(where(x <= 0, exponent, 0)) * alpha, x)
+    exponent = where(x <= 0, exponent, 0)
+    # The rule of `expm1` adds 1 to its result, which leaves no digit of a small slope.
+    curve = with_derivative("elu", expm1(exponent.with_step(None)), [exponent], lambda g, x: scale(g, exp(x)))
+    return where(x <= 0, curve * alpha, x)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
