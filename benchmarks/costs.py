@@ -121,9 +121,9 @@ def build_seconds(name: str) -> tuple[float, float]:
 
     spent = dict.fromkeys(["lower", "emit", "compile_mlir"], 0.0)
 
-    def timed(stage: str, run: Callable, *args):
+    def timed(stage: str, run: Callable, *args, **keywords):
         start = time.perf_counter()
-        result = run(*args)
+        result = run(*args, **keywords)
         spent[stage] += time.perf_counter() - start
         return result
 
