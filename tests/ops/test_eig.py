@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 import compiled_grad as cg
-from compiled_grad.ops.complexes import schur
+from compiled_grad.passes.emit import spectra
 
 SIZE = 6
 
@@ -134,7 +134,7 @@ def test_two_derivatives_under_vmap_in_an_exported_module(tmp_path):
 
 @pytest.mark.slow
 def test_failures_are_errors_at_run_time(monkeypatch):
-    monkeypatch.setattr(schur, "_SWEEPS", 1)
+    monkeypatch.setattr(spectra, "_SWEEPS", 0)
     eigvals = cg.compile(lambda a: cg.linalg.eigvals(a))
     with pytest.raises(RuntimeError, match="did not converge"):
         eigvals(cg.eye(4).roll(1, 0))
