@@ -103,6 +103,13 @@ def _eigenpairs(a: Value) -> tuple[Value, Value]:
     return transposed(values * unit), transposed(vectors)
 
 
+def _room(a: Value, matrices: int) -> Value:
+    """For so many matrices and a panel. Spare columns spread a column over the sets of a cache."""
+    size = int(a.shape[-1])
+    shape = matrices * size + min(64, 4 * size), size + (16 - size) % 32 * (size > 64)
+    return full(0, a.dtype, (*a.shape[:-2], *shape))
+
+
 @composite("eigh")
 def _diagonalize(a: Value) -> tuple[Value, ...]:
     """A column of the values, whether it failed, room for a kernel to work in, and the vectors as rows."""
@@ -117,8 +124,7 @@ def _diagonalize(a: Value) -> tuple[Value, ...]:
     even, axis = size + size % 2, matrix_axes(a)[0]
     x, turned, failed = _converged(enlarged(a, even, even), pairs, is_two_sided=True)
     order = argsort(values := diagonal_of(corner(x, size, size)), axis=axis)
-    room = full(0, a.dtype, a.shape)
-    return pick(values, order, axis), failed, room, pick(corner(turned, size, size), order, axis)
+    return pick(values, order, axis), failed, _room(a, 1), pick(corner(turned, size, size), order, axis)
 
 
 def _diagonal(x: Value, offset: int) -> Value:
@@ -199,8 +205,7 @@ def _orthogonalize(a: Value) -> tuple[Value, ...]:
     # Dividing by their lengths would give no direction to the columns that are 0.
     left, triangle = qr(transposed(pick(x, order, axis)), size)
     values = negated_where(diagonal_of(triangle) < 0, pick(values, order, axis))
-    room = full(0, a.dtype, (*a.shape[:-2], 2 * size, size))
-    return values, failed, room, transposed(left), pick(corner(turned, size, size), order, axis)
+    return values, failed, _room(a, 2), transposed(left), pick(corner(turned, size, size), order, axis)
 
 
 def _unpacked(x: Value) -> tuple[Value, Value, Value]:

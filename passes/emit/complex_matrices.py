@@ -4,7 +4,7 @@ A row holds the two parts of each number side by side, and so does a vector. One
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,19 +12,22 @@ import numpy as np
 
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size
-from compiled_grad.ir.types import float64
+from compiled_grad.ir.types import DType, float64
 
-from ..target import CustomKernel
+from ..target import CustomKernel, Target
 from .blocks import STACK_BYTES
 from .custom import Strided
 from .elementwise import cast
 from .loops import Carried
 from .math import maximum, square_root
-from .mlir import Register, select
+from .mlir import Register, Writer, select
 from .reflections import Mask, Results, Rows, is_worth_a_kernel
 from .small_matrices import find_pivot
 from .spectra import NEGLIGIBLE, deflate
+from .triangles import Panel, lu_by_panels, panel_width
 from .vectors import Vectors
+
+_TILE = 8  # rows whose columns are rotated together
 
 
 def _real(z: Register) -> Register:
@@ -65,17 +68,74 @@ def _shift(a: Register, b: Register, c: Register, d: Register) -> Register:
     return d + (half - select(_dot(half, root) < 0, -root, root))
 
 
+def _number(writer: Writer, x: Strided, row: Size, column: Size) -> Register:
+    return Vectors(writer, 2, 0).load(x.memory, x.address(row, 2 * column), x.dtype)
+
+
+def _repeated(z: Register, like: Register) -> Register:
+    return z.shuffle(z, [lane % 2 for lane in range(like.lanes)])
+
+
+def _joined(numbers: Carried) -> Register:
+    """So many as a power of two, in one vector."""
+    if len(numbers) == 1:
+        return numbers[0]
+    low, high = _joined(numbers[: len(numbers) // 2]), _joined(numbers[len(numbers) // 2 :])
+    return low.shuffle(high, list(range(2 * low.lanes)))
+
+
+def _rotation(pair: Carried, dtype: DType) -> Carried:
+    """The cosine and the sine that clear the second number."""
+    x, y = (cast(z, dtype=float64) for z in pair)
+    length, turns = square_root(_dot(x, x) + _dot(y, y)), _size(y) > 1e-150  # or its square has lost digits
+    one = x.like(1).shuffle(x.like(0), [0, 2])
+    return [cast(select(turns, z / length, still), dtype=dtype) for z, still in ((x, one), (y, x.like(0)))]
+
+
+def _turned(c: Register, s: Register, p: Register, q: Register) -> Carried:
+    c, s = _repeated(c, p), _repeated(s, p)
+    return _times(c, p, _times(s, q)), _times(_conj(c), q, _times(-_conj(s), p))
+
+
+def _divider(pivot: Register) -> Callable[[Register], Register]:
+    """It scales both numbers, so that no square overflows."""
+    unit = maximum(abs(pivot), _swapped(abs(pivot)))
+    scaled = pivot / unit
+    return lambda z: _times(_conj(scaled), z / unit) / _dot(scaled, scaled)
+
+
+class _ComplexPanel(Panel):
+    span = 2
+
+    def add_product(self, x: Strided, row: Size, column: Size, vector: Register, total: Register) -> Register:
+        real, imag = (self.element(x, row, 2 * column + part) for part in (0, 1))
+        return real.multiply_add(vector, imag.multiply_add(_swapped(_conj(vector)), total))
+
+    def magnitude(self, row: Size, column: Size) -> Register:
+        return _size(_number(self.writer, self.block, row, column)).first(1)
+
+    def eliminate(self, top: Size, column: Size) -> None:
+        divide = _divider(_number(self.writer, self.block, top, column))
+        known, offsets = self.blocks.get(self.block, top, 0), self.offsets_from(2 * column)
+
+        def reduce(row: Size) -> None:
+            old = self.blocks.get(self.block, row, 0)
+            factor = _repeated(divide(_number(self.writer, self.block, row, column)), old)
+            new = select(offsets > 1, _times(factor, -known, old), select(offsets < 0, old, factor))
+            self.blocks.put(self.block, row, 0, new)
+
+        with self.writer.when(self.magnitude(top, column).differs(0)):
+            self.writer.repeat(top + 1, self.rows, 1, reduce)
+
+
 class _Numbers(Rows):
     """Writes the code for complex matrices. Columns count numbers here."""
 
     def number(self, x: Strided, row: Size, column: Size) -> Register:
-        return Vectors(self.writer, 2, 0).load(x.memory, x.address(row, 2 * column), x.dtype)
+        return _number(self.writer, x, row, column)
 
     def set(self, x: Strided, row: Size, column: Size, z: Register) -> None:
         Vectors(self.writer, 2, 0).store(x.memory, x.address(row, 2 * column), z)
-
-    def repeated(self, z: Register) -> Register:
-        return z.shuffle(z, [lane % 2 for lane in range(self.zero.lanes)])
 
     def eliminate(self, x: Strided, k: Size, other: Size, known: Strided) -> None:
         """Below row `k`, with which the other is swapped first. `known` is room for a row."""
@@ -89,47 +149,48 @@ class _Numbers(Rows):
         def reduce(rows: list[Size]) -> None:
             def vector(column: Size, mask: Mask) -> None:
                 y = -self.get(known, 0, column)
-                for row, factor in zip(rows, map(self.repeated, factors)):
-                    self.put(x, row, column, _times(factor, y, self.get(x, row, column, mask)), mask)
+                for row, factor in zip(rows, factors):
+                    old = self.get(x, row, column, mask)
+                    self.put(x, row, column, _times(_repeated(factor, y), y, old), mask)
 
-            factors = [
-                _times(_conj(pivot), self.number(x, row, k) / unit) / _dot(pivot, pivot) for row in rows
-            ]
+            factors = [divide(self.number(x, row, k)) for row in rows]
             self.along(2 * k, vector)
             for row, factor in zip(rows, factors):
                 self.set(x, row, k, factor)
 
         self.along(0, swap)
-        unit = maximum(abs(pivot := self.number(x, k, k)), _swapped(abs(pivot)))
-        pivot /= unit
-        with self.writer.when(unit.first(1).differs(0)):
+        divide = _divider(pivot := self.number(x, k, k))
+        with self.writer.when(_size(pivot).first(1).differs(0)):
             self.tiles(x, k + 1, reduce)
 
-    def rotate(self, t: Strided, basis: Strided, k: Size, pair: Carried, left: Size, height: Size) -> None:
-        """Rows and columns `k` and `k + 1`, by the rotation that clears the second of the pair.
+    def rotate_rows(self, x: Strided, k: Size, c: Register, s: Register, left: Size = 0) -> None:
+        """Rows `k` and `k + 1`, which have only zeros before column `left`."""
 
-        Those rows have only zeros before column `left`, and those columns from row `height` on.
-        """
-
-        def turned(c: Register, s: Register, p: Register, q: Register) -> Carried:
-            return _times(c, p, _times(s, q)), _times(_conj(c), q, _times(-_conj(s), p))
-
-        def turn_rows(x: Strided, c: Register, s: Register, column: Size, mask: Mask) -> None:
+        def vector(column: Size, mask: Mask) -> None:
             olds = [self.get(x, k + i, column, mask) for i in (0, 1)]
-            for i, new in enumerate(turned(self.repeated(c), self.repeated(s), *olds)):
+            for i, new in enumerate(_turned(c, s, *olds)):
                 self.put(x, k + i, column, new, mask)
 
-        def turn_columns(row: Size) -> None:
-            for i, new in enumerate(turned(c, s, self.number(t, row, k), self.number(t, row, k + 1))):
-                self.set(t, row, k + i, new)
+        self.along(2 * left, vector)
 
-        x, y = (cast(z, dtype=float64) for z in pair)
-        length = square_root(_dot(x, x) + _dot(y, y))
-        c, s = (cast(z / length, dtype=t.dtype) for z in (x, y))
-        with self.writer.when((_size(y) > 1e-150).first(1)):  # or its square has lost digits
-            self.along(2 * left, partial(turn_rows, t, _conj(c), _conj(s)))
-            self.writer.repeat(0, height, 1, turn_columns)
-            self.along(0, partial(turn_rows, basis, c, s))
+    def rotate_columns(self, t: Strided, first: Size, count: Size, step: int, rows: list[Size]) -> None:
+        """A tile's, from one column up or down, by the rotations in the spare columns."""
+
+        def get(column: Size) -> Register:
+            return _joined([self.number(t, row, column) for row in rows])
+
+        def put(column: Size, z: Register) -> None:
+            for i, row in enumerate(rows):
+                self.set(t, row, column, z.shuffle(z, [2 * i, 2 * i + 1]))
+
+        def rotate(number: Size, carried: Carried) -> Carried:
+            column = first + step * number
+            c, s = (self.number(t, column + min(step, 0), self.length // 2 + i) for i in (0, 1))
+            done, rest = _turned(c, s, *(*carried, get(column + step))[::step])[::step]
+            put(column, done)
+            return [rest]
+
+        put(first + step * count, *self.writer.loop(0, count, 1, [get(first)], rotate))
 
 
 def _lu(
@@ -167,20 +228,39 @@ def _schur(
     def factor(a: Strided, t: Strided, basis: Strided, failed: Strided) -> None:
         at = partial(numbers.number, t)
 
-        def clear(column: Size, height: Size, k: Size) -> None:
-            numbers.rotate(t, basis, k, (at(k, column), at(k + 1, column)), column, height)
+        def rotate(k: Size, pair: Carried, left: Size) -> None:
+            """The rows. Most of the columns wait until a whole run of rotations is known."""
+            c, s = _rotation(pair, dtype)
+            numbers.rotate_rows(t, k, _conj(c), _conj(s), left)
+            numbers.rotate_rows(basis, k, c, s)
+            numbers.set(t, k, size, c)
+            numbers.set(t, k, size + 1, s)
+
+        def clear(column: Size, k: Size) -> None:
+            rotate(k, (at(k, column), at(k + 1, column)), column)
             numbers.set(t, k + 1, column, zero)
 
         def clear_column(column: Size) -> None:
-            writer.repeat(0, size - 2 - column, 1, lambda number: clear(column, size, size - 2 - number))
+            writer.repeat(0, count := size - 2 - column, 1, lambda number: clear(column, size - 2 - number))
+            numbers.tiles(t, 0, partial(numbers.rotate_columns, t, size - 1, count, -1), _TILE)
 
         def is_linked(k: Size) -> Register:
             least = (_size(at(k, k)) + _size(at(k - 1, k - 1))) * float(limits.eps)
             return (_size(at(k, k - 1)) > maximum(least, max(math.sqrt(limits.tiny), NEGLIGIBLE))).first(1)
 
         def sweep(first: Size, last: Size, number: Size) -> None:
-            def height(k: Size) -> Size:
-                return writer.index_op("minsi", k + 2, last) + 1
+            def rotate_near(k: Size) -> None:
+                """The next rotation depends on the rows near the diagonal."""
+                top, stop = k - writer.index_op("remui", k, _TILE), writer.index_op("minsi", k + 2, last) + 1
+                writer.repeat(top, stop, 1, lambda row: numbers.rotate_columns(t, k, 1, 1, [row]))
+
+            def chase(k: Size) -> None:
+                clear(k - 1, k)
+                rotate_near(k)
+
+            def rotate_far(top: Size) -> None:
+                k = writer.index_op("maxsi", first, top + _TILE)
+                numbers.rotate_columns(t, k, last - k, 1, [top + i for i in range(_TILE)])
 
             corner = [cast(at(last - i, last - j), dtype=float64) for i in (1, 0) for j in (1, 0)]
             # The usual shift leaves some matrices as they are, such as a cyclic permutation.
@@ -189,8 +269,10 @@ def _schur(
             with writer.when(writer.is_below(0, first)):
                 numbers.set(t, first, first - 1, zero)
             pair = cast(at(first, first), dtype=float64) - shift, at(first + 1, first)
-            numbers.rotate(t, basis, first, pair, first, height(first))
-            writer.repeat(first + 1, last, 1, lambda k: clear(k - 1, height(k), k))
+            rotate(first, pair, first)
+            rotate_near(first)
+            writer.repeat(first + 1, last, 1, chase)
+            writer.repeat(0, last - _TILE, _TILE, rotate_far)
 
         numbers.copy(t, a)
         numbers.blocks.fill(basis, 0)
@@ -206,5 +288,15 @@ def _has_room(call: Node) -> bool:
     return is_worth_a_kernel(call) and int(shape[-1]) * dtype.itemsize < STACK_BYTES
 
 
-COMPLEX_LU = CustomKernel("complex_lu", _has_room, _lu, works_in=(0, 1, 2))
-SCHUR = CustomKernel("schur", is_worth_a_kernel, _schur, works_in=(0, 1, 2))
+def _has_panels(target: Target, call: Node) -> bool:
+    (*_, rows, columns), dtype = call.args[0].type
+    return columns == 2 * rows and bool(panel_width(target, rows, columns, dtype))
+
+
+def complex_kernels(target: Target) -> list[CustomKernel]:
+    by_panels = partial(lu_by_panels, _ComplexPanel)
+    return [
+        CustomKernel("complex_lu", partial(_has_panels, target), by_panels, works_in=(0, 1, 2)),
+        CustomKernel("complex_lu", _has_room, _lu, works_in=(0, 1, 2)),
+        CustomKernel("schur", is_worth_a_kernel, _schur, works_in=(0, 1, 2)),
+    ]

@@ -4,7 +4,7 @@ from functools import cache
 
 from ..target import Target
 from .attention import attention_kernels
-from .complex_matrices import COMPLEX_LU, SCHUR
+from .complex_matrices import complex_kernels
 from .fourier import fourier_kernel
 from .quantized import QUANTIZED_PRODUCT
 from .reflections import QR
@@ -21,7 +21,8 @@ def with_kernels(target: Target) -> Target:
             *attention_kernels(target),
             *small_matrix_kernels(target),
             *triangle_kernels(target),
-            *(QR, EIGH, SVD, COMPLEX_LU, SCHUR),
+            *complex_kernels(target),
+            *(QR, EIGH, SVD),
             fourier_kernel(target),
             QUANTIZED_PRODUCT,
             SCATTER_MAXIMUM,

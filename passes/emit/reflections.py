@@ -94,11 +94,11 @@ class Rows:
             totals = visit(whole, self.blocks.wide.first_lanes(self.length - whole), totals)
         return [total.across_lanes(combine) for total in totals]
 
-    def tiles(self, x: Strided, top: Size, body: Callable[[list[Size]], None]) -> None:
+    def tiles(self, x: Strided, top: Size, body: Callable[[list[Size]], None], height: int = _TILE) -> None:
         """Visit the rows from `top` on, a few at a time."""
         writer, stop = self.writer, x.layout.shape[0]
-        whole = stop - writer.index_op("remui", stop - top, _TILE)
-        writer.repeat(top, whole, _TILE, lambda first: body([first + i for i in range(_TILE)]))
+        whole = stop - writer.index_op("remui", stop - top, height)
+        writer.repeat(top, whole, height, lambda first: body([first + i for i in range(height)]))
         writer.repeat(whole, stop, 1, lambda row: body([row]))
 
     def make_normal(self, normal: Strided, row: Strided, start: Size) -> Register:
@@ -126,45 +126,24 @@ class Rows:
         self.along(start, finish)
         return select(largest.equals(0), first, -length * unit).first(1)
 
-    def _subtract(self, x: Strided, rows: list[Size], factors: Carried, other: Strided, start: Size) -> None:
-        """From each row, its factor times another."""
+    def products(self, x: Strided, normal: Strided, start: Size, rows: list[Size]) -> Carried:
+        """Of each row with a normal that has zeros before `start`."""
 
-        def vector(column: Size, mask: Mask) -> None:
-            y = -self.get(other, 0, column, mask)
+        def add(column: Size, mask: Mask, totals: Carried) -> Carried:
+            y = self.get(normal, 0, column, mask)
+            return [self.get(x, row, column, mask).multiply_add(y, total) for row, total in zip(rows, totals)]
+
+        return self._totals(start, len(rows), add)
+
+    def reflect(self, x: Strided, normal: Strided, start: Size, rows: list[Size]) -> None:
+        def subtract(column: Size, mask: Mask) -> None:
+            y = -self.get(normal, 0, column, mask)
             olds = [self.get(x, row, column, mask) for row in rows]
             for row, factor, old in zip(rows, factors, olds):
                 self.put(x, row, column, factor.multiply_add(y, old), mask)
 
-        self.along(start, vector)
-
-    def reflect(self, x: Strided, normal: Strided, start: Size, rows: list[Size]) -> None:
-        """The normal has zeros before `start`."""
-
-        def add_products(column: Size, mask: Mask, totals: Carried) -> Carried:
-            y = self.get(normal, 0, column, mask)
-            return [self.get(x, row, column, mask).multiply_add(y, total) for row, total in zip(rows, totals)]
-
-        self._subtract(x, rows, self._totals(start, len(rows), add_products), normal, start)
-
-    def reflect_columns(self, x: Strided, normal: Strided, start: Size, sums: Strided) -> None:
-        """Those from `start` on. The sums are room for one row."""
-
-        def factors(rows: list[Size]) -> Carried:
-            return [self.spread(self.element(normal, 0, row)) for row in rows]
-
-        def add(rows: list[Size]) -> None:
-            def vector(column: Size, mask: Mask) -> None:
-                total = self.get(sums, 0, column)
-                for row, weight in zip(rows, weights):
-                    total = weight.multiply_add(self.get(x, row, column, mask), total)
-                self.put(sums, 0, column, total)
-
-            weights = factors(rows)
-            self.along(start, vector)
-
-        self.along(start, lambda column, _: self.put(sums, 0, column, self.zero))
-        self.tiles(x, start, add)
-        self.tiles(x, start, lambda rows: self._subtract(x, rows, factors(rows), sums, start))
+        factors = self.products(x, normal, start, rows)
+        self.along(start, subtract)
 
     def copy(self, x: Strided, source: Strided) -> None:
         """Unlike a block, x has no room beyond its rows."""

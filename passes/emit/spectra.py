@@ -12,16 +12,17 @@ import numpy as np
 
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size
-from compiled_grad.ir.types import bool_, float64, int64
+from compiled_grad.ir.types import bool_, int64
 
 from ..target import CustomKernel
-from .blocks import STACK_BYTES, columns_of, rows_of, transpose_of
+from .bands import Band
+from .blocks import STACK_BYTES, transpose_of
 from .custom import Strided
 from .elementwise import cast
 from .loops import Carried
 from .math import square_root
 from .mlir import Register, Writer, select
-from .reflections import Mask, Results, Rows, is_worth_a_kernel
+from .reflections import Mask, Results, is_worth_a_kernel
 from .small_matrices import find_pivot
 from .vectors import Vectors
 
@@ -71,46 +72,13 @@ def _shift(first: Register, between: Register, second: Register) -> Register:
     return second - between * between / (half + select(half < 0, -root, root))
 
 
-class _Band(Rows):
-    """A diagonal `d`, and in `e[k]` what links `d[k]` to the one before. Both are float64, on the stack."""
+class _Spectrum(Band):
+    """Rotations are bound by their arithmetic, so it gains nothing to apply several sweeps together."""
 
-    def __init__(self, scalars: Vectors, like: Strided) -> None:
-        super().__init__(scalars, like)
-        self._band, self._sums = (
-            self.blocks.allocate(2, self.length + 1, float64),
-            self.blocks.allocate(1, self.length),
-        )
-        self.d, self.e = (partial(self.element, self._band, row) for row in (0, 1))
-        self.set_d, self.set_e = (partial(self.assign, self._band, row) for row in (0, 1))
-        # A shift is rounded too, and cannot tell apart values that are any nearer.
-        self._eps = max(float(np.finfo(like.dtype.name).eps) / 2, 4 * np.finfo(float).eps)
-        self._none = self.writer.constant(0, float64, 1)
-
-    def tridiagonalize(self, x: Strided) -> None:
-        """The rows become the normals."""
-
-        def step(k: Size) -> None:
-            self.set_d(k, self.element(x, k, k))
-            self.set_e(k + 1, self.make_normal(normal := rows_of(x, k, 1), normal, k + 1))
-            self.tiles(x, k + 1, partial(self.reflect, x, normal, k + 1))
-            self.reflect_columns(x, normal, k + 1, self._sums)
-
-        self._reduce(x, step)
-
-    def bidiagonalize(self, x: Strided, column_normals: Strided) -> None:
-        def step(k: Size) -> None:
-            self.set_d(k, self.make_normal(normal := rows_of(x, k, 1), normal, k))
-            self.tiles(x, k + 1, partial(self.reflect, x, normal, k))
-            normal, column = rows_of(column_normals, k, 1), transpose_of(columns_of(x, k, 1))
-            self.set_e(k + 1, self.make_normal(normal, column, k + 1))
-            self.reflect_columns(x, normal, k + 1, self._sums)
-
-        self._reduce(x, step)
-
-    def _reduce(self, x: Strided, step: Callable[[Size], None]) -> None:
-        self.writer.repeat(0, last := self.length - 1, 1, step)
-        self.set_d(last, self.element(x, last, last))
-        self.set_e(last + 1, self._none)
+    @property
+    def _eps(self) -> float:
+        """A shift is rounded too, and cannot tell apart values that are any nearer."""
+        return max(float(np.finfo(self.zero.dtype.name).eps) / 2, 4 * float(np.finfo(float).eps))
 
     def is_linked(self, k: Size) -> Register:
         link = self.e(k)
@@ -136,7 +104,7 @@ class _Band(Rows):
             return step(k, cosine, sine)
 
         self.set_e(last, self.writer.loop(first, last, 1, pair, turn)[0])
-        self.set_e(first, self._none)
+        self.set_e(first, self.none)
 
     def _bulge(self, k: Size, cosine: Register, sine: Register) -> Register:
         self.set_e(k, cosine * (link := self.e(k)))
@@ -171,7 +139,7 @@ class _Band(Rows):
         def note_zero(k: Size, found: Carried) -> Carried:
             return [found[0] | (abs(self.d(k)) <= (abs(self.e(k)) + abs(self.e(k + 1))) * self._eps)]
 
-        self.set_e(first, self._none)
+        self.set_e(first, self.none)
         (has_zero,) = self.writer.loop(first, last + 1, 1, [self.writer.constant(False, bool_, 1)], note_zero)
         above, upper, link, lower = self.e(last - 1), self.d(last - 1), self.e(last), self.d(last)
         shift = _shift(above * above + upper * upper, upper * link, link * link + lower * lower)
@@ -188,7 +156,7 @@ class _Band(Rows):
             self.set_d(other, self.d(k))
             with writer.when(writer.is_below(k, other)):
                 for vectors in sides:
-                    self.rotate(vectors, k, other, self._none, self._none + 1)
+                    self.rotate(vectors, k, other, self.none, self.none + 1)
 
         writer.repeat(0, self.length, 1, place)
 
@@ -200,13 +168,12 @@ class _Band(Rows):
 def _eigh(
     scalars: Vectors, operands: Sequence[Strided], results: Results, attrs: Mapping[str, Any]
 ) -> tuple[int, int]:
-    band = _Band(scalars, operands[0])
+    band = _Spectrum(scalars, operands[0])
 
-    def solve(a: Strided, values: Strided, failed: Strided, x: Strided, vectors: Strided | None) -> None:
-        band.copy(x, a)
-        band.tridiagonalize(x)
+    def solve(a: Strided, values: Strided, failed: Strided, room: Strided, vectors: Strided | None) -> None:
+        normals = band.tridiagonalize(a, room)
         if vectors:
-            band.multiply_out(vectors, rows_of(x, 0, band.length - 1), 1)
+            band.multiply_out(vectors, normals, 1)
         sweep = partial(band.sweep_tridiagonal, vectors)
         band.assign(failed, 0, 0, deflate(band.writer, band.length, band.is_linked, sweep))
         band.sort(values, Register.__neg__, [vectors])
@@ -217,17 +184,15 @@ def _eigh(
 def _svd(
     scalars: Vectors, operands: Sequence[Strided], results: Results, attrs: Mapping[str, Any]
 ) -> tuple[int, int]:
-    band = _Band(scalars, operands[0])
-    size = band.length
+    band = _Spectrum(scalars, operands[0])
 
     def solve(a: Strided, values: Strided, failed: Strided, room: Strided, *sides: Strided | None) -> None:
-        band.copy(x := rows_of(room, 0, size), transpose_of(a))
-        band.bidiagonalize(x, rows_of(room, size, size))
+        normals = band.bidiagonalize(transpose_of(a), room)
         for offset, vectors in enumerate(sides):
             if vectors:
-                band.multiply_out(vectors, rows_of(room, offset * size, size - 1), offset)
+                band.multiply_out(vectors, normals[offset], offset)
         sweep = partial(band.sweep_bidiagonal, sides)
-        band.assign(failed, 0, 0, deflate(band.writer, size, band.is_linked, sweep))
+        band.assign(failed, 0, 0, deflate(band.writer, band.length, band.is_linked, sweep))
         band.sort(values, abs, sides)
 
     return band.each_matrix([*operands, *results], 2 * band.cycles, solve)

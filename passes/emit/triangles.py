@@ -36,7 +36,7 @@ from .vectors import Vectors
 _FUSED = 8  # up to this size, a few matrices are better left to ordinary kernels, which fuse
 
 
-def _width(target: Target, rows: Size, columns: Size, dtype: DType) -> int | None:
+def panel_width(target: Target, rows: Size, columns: Size, dtype: DType) -> int | None:
     """Of the widest panel that is of use, and fits on the stack."""
     lanes = target.lanes(dtype)
     if not isinstance(rows, int) or rows <= _FUSED:
@@ -45,34 +45,38 @@ def _width(target: Target, rows: Size, columns: Size, dtype: DType) -> int | Non
     return next((x for x in widths if rounded_up(rows, x) * x * dtype.itemsize <= STACK_BYTES), None)
 
 
-class _Panel:
+class Panel:
     """Writes the code for one panel, which lies on the stack."""
+
+    span = 1  # the elements of one number
 
     def __init__(self, scalars: Vectors, x: Strided) -> None:
         self.writer, (*self.batch, self.rows, columns) = scalars.writer, x.layout.shape
-        width = _width(self.writer.target, self.rows, columns, x.dtype)
+        width = panel_width(self.writer.target, self.rows, columns, x.dtype)
         assert width
-        self.scalars = scalars
+        self.scalars, self.height = scalars, tile_rows(self.writer.target) * 2 // (1 + self.span)
         self.width, self.blocks = width, Blocks(self.writer, x.dtype, width)
         self.block = self.blocks.allocate(rounded_up(int(self.rows), width), width)
 
     def element(self, x: Strided, row: Size, column: Size) -> Register:
         return self.blocks.wide.load(x.memory, x.address(row, column), x.dtype, stride=0)
 
+    def add_product(self, x: Strided, row: Size, column: Size, vector: Register, total: Register) -> Register:
+        return self.element(x, row, column).multiply_add(vector, total)
+
     def remainders(self, factors: Strided, top: Size, count: int, depth: Size) -> list[Register]:
         """Some rows from `top` on, less their factors times the first rows."""
 
         def step(k: Size, totals: Carried) -> Carried:
             known = self.blocks.get(self.block, k, 0)
-            return [self.element(factors, i, k).multiply_add(known, total) for i, total in enumerate(totals)]
+            return [self.add_product(factors, i, k, known, total) for i, total in enumerate(totals)]
 
         totals = self.writer.loop(0, depth, 1, [self.blocks.constant(0)] * count, step)
         return [self.blocks.get(self.block, top + i, 0) - total for i, total in enumerate(totals)]
 
     def _tiles(self, start: Size, stop: Size, tile: Callable[[int, Size], None]) -> None:
-        height = tile_rows(self.writer.target)
-        whole = stop - self.writer.index_op("remui", stop - start, height)
-        self.writer.repeat(start, whole, height, partial(tile, height))
+        whole = stop - self.writer.index_op("remui", stop - start, self.height)
+        self.writer.repeat(start, whole, self.height, partial(tile, self.height))
         self.writer.repeat(whole, stop, 1, partial(tile, 1))
 
     def substitute(self, lower: Strided, rows: Size, is_unit: bool = False) -> None:
@@ -82,7 +86,7 @@ class _Panel:
             strip, known = rows_of(lower, top, count), list[Register]()
             for i, rest in enumerate(self.remainders(strip, top, count, top)):
                 for k, earlier in enumerate(known):
-                    rest = (-self.element(strip, i, top + k)).multiply_add(earlier, rest)
+                    rest = self.add_product(strip, i, top + k, -earlier, rest)
                 known.append(rest if is_unit else rest / self.element(strip, i, top + i))
                 self.blocks.put(self.block, top + i, 0, known[-1])
 
@@ -97,14 +101,13 @@ class _Panel:
 
         self._tiles(solved, self.rows, tile)
 
+    def magnitude(self, row: Size, column: Size) -> Register:
+        return abs(self.scalars.load(self.block.memory, self.block.address(row, column), self.block.dtype))
+
     def largest(self, top: Size, column: Size) -> Register:
-        """The row of the first NaN or largest element, from `top` down."""
-
-        def candidate(row: Size) -> Carried:
-            element = self.scalars.load(self.block.memory, self.block.address(row, column), self.block.dtype)
-            return abs(element), self.writer.integer(row)
-
-        return find_pivot(self.writer, top, self.rows, candidate)
+        """The row of the first NaN or largest number, from `top` down."""
+        writer = self.writer
+        return find_pivot(writer, top, self.rows, lambda k: (self.magnitude(k, column), writer.integer(k)))
 
     def swap(self, x: Strided, first: Size, second: Size) -> None:
         """Two rows of whole vectors."""
@@ -119,7 +122,7 @@ class _Panel:
     def eliminate(self, top: Size, column: Size) -> None:
         """Below one pivot."""
         pivot, known = self.element(self.block, top, column), self.blocks.get(self.block, top, 0)
-        divisor, offsets = select(pivot.equals(0), 1, pivot), self._offsets_from(column)
+        divisor, offsets = select(pivot.equals(0), 1, pivot), self.offsets_from(column)
 
         def reduce(row: Size) -> None:
             factor, old = self.element(self.block, row, column) / divisor, self.blocks.get(self.block, row, 0)
@@ -128,12 +131,12 @@ class _Panel:
 
         self.writer.repeat(top + 1, self.rows, 1, reduce)
 
-    def _offsets_from(self, column: Size) -> Register:
+    def offsets_from(self, column: Size) -> Register:
         return self.blocks.wide.lane_numbers(int32, 1) - self.blocks.wide.repeated(column)
 
     def finish_diagonal(self, left: Size, column: Size) -> None:
         """One row of the square at the foot of a panel of Cholesky's upper factor."""
-        row, offsets = left + column, self._offsets_from(column)
+        row, offsets = left + column, self.offsets_from(column)
         (rest,) = self.remainders(rows_of(transpose_of(self.block), column, 1), row, 1, row)
         self.blocks.put(self.block, row, 0, rest)
         root = square_root(self.element(self.block, row, column))
@@ -153,7 +156,7 @@ class _Panel:
 def _solve_lower(
     scalars: Vectors, operands: Sequence[Strided], results: Sequence[Strided], attrs: Mapping[str, Any]
 ) -> tuple[int, int]:
-    panel, columns = _Panel(scalars, operands[1]), operands[1].layout.shape[-1]
+    panel, columns = Panel(scalars, operands[1]), operands[1].layout.shape[-1]
 
     def task(index: Index) -> None:
         lower, b, x = panel.matrices(index, *operands, *results)
@@ -173,7 +176,7 @@ def _cholesky(
     scalars: Vectors, operands: Sequence[Strided], results: Sequence[Strided], attrs: Mapping[str, Any]
 ) -> tuple[int, int]:
     """Each few rows of the factor, transposed, solve a system with the rows before them."""
-    panel = _Panel(scalars, operands[0])
+    panel = Panel(scalars, operands[0])
     writer, blocks, size = panel.writer, panel.blocks, panel.rows
 
     def strip(matrices: Sequence[Strided], top: Size) -> None:
@@ -192,12 +195,16 @@ def _cholesky(
     return share(writer, panel.loops(), cycles, task), cycles
 
 
-def _lu(
-    scalars: Vectors, operands: Sequence[Strided], results: Sequence[Strided], attrs: Mapping[str, Any]
+def lu_by_panels(
+    kind: type[Panel],
+    scalars: Vectors,
+    operands: Sequence[Strided],
+    results: Sequence[Strided],
+    attrs: Mapping[str, Any],
 ) -> tuple[int, int]:
     """Each panel is taken from the operand in the rows' order so far, and brought up to date all at once."""
-    panel = _Panel(scalars, operands[0])
-    writer, blocks, size = panel.writer, panel.blocks, panel.rows
+    panel = kind(scalars, operands[0])
+    writer, blocks, size, span = panel.writer, panel.blocks, panel.rows, panel.span
 
     def get(x: Strided, row: Size) -> Register:
         return scalars.load(x.memory, x.address(row, 0), int64)
@@ -207,10 +214,10 @@ def _lu(
 
     def strip(matrices: Sequence[Strided], left: Size) -> None:
         a, factors, pivots, order = matrices
-        count = writer.index_op("minsi", size - left, panel.width)
+        count = writer.index_op("minsi", size - left, panel.width // span)
 
         def load(row: Size) -> None:
-            source = rows_of(columns_of(a, left, count), writer.position(get(order, row)), 1)
+            source = rows_of(columns_of(a, span * left, span * count), writer.position(get(order, row)), 1)
             blocks.load(rows_of(panel.block, row, 1), source)
 
         def column(number: Size) -> None:
@@ -219,7 +226,7 @@ def _lu(
             other, place = writer.position(found), get(order, row)
             put(order, row, get(order, other))
             put(order, other, place)
-            for x in (panel.block, columns_of(factors, 0, left)):
+            for x in (panel.block, columns_of(factors, 0, span * left)):
                 panel.swap(x, row, other)
             panel.eliminate(row, number)
 
@@ -227,20 +234,20 @@ def _lu(
         panel.substitute(factors, left, is_unit=True)
         panel.update(factors, left)
         writer.repeat(0, count, 1, column)
-        blocks.store(columns_of(factors, left, count), panel.block)
+        blocks.store(columns_of(factors, span * left, span * count), panel.block)
 
     def task(index: Index) -> None:
         matrices = panel.matrices(index, *operands, *results)
         writer.repeat(0, size, 1, lambda row: put(matrices[-1], row, writer.integer(row)))
-        writer.repeat(0, size, panel.width, partial(strip, matrices))
+        writer.repeat(0, size, panel.width // span, partial(strip, matrices))
 
-    cycles = panel.cycles(size)
+    cycles = panel.cycles(size * span**2)
     return share(writer, panel.loops(), cycles, task), cycles
 
 
 def _accepts(target: Target, call: Node) -> bool:
     (*batch, rows, columns), dtype = call.args[-1].type
-    return (*batch, rows, rows) == call.args[0].type.shape and bool(_width(target, rows, columns, dtype))
+    return (*batch, rows, rows) == call.args[0].type.shape and bool(panel_width(target, rows, columns, dtype))
 
 
 def triangle_kernels(target: Target) -> list[CustomKernel]:
@@ -248,5 +255,5 @@ def triangle_kernels(target: Target) -> list[CustomKernel]:
     return [
         CustomKernel("solve_lower", accepts, _solve_lower),
         CustomKernel("cholesky", accepts, _cholesky),
-        CustomKernel("lu", accepts, _lu, works_in=(0, 1, 2)),
+        CustomKernel("lu", accepts, partial(lu_by_panels, Panel), works_in=(0, 1, 2)),
     ]

@@ -133,7 +133,7 @@ def assert_factors(a, left, middle, right, *bases):
         np.testing.assert_allclose(basis.mT.astype(wide) @ basis - np.eye(basis.shape[-1]), 0, 0, tolerance)
 
 
-SPECTRAL_CASES = [(11, 30, "float64"), pytest.param(70, 1, "float32", marks=pytest.mark.slow)]
+SPECTRAL_CASES = [(19, 30, "float64"), pytest.param(70, 1, "float32", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("size, count, dtype", SPECTRAL_CASES)

@@ -143,7 +143,8 @@ def _chase(k: Size, real: Value, imag: Value, is_linked: Value, *shifts: Value) 
 def _schur(a: Value) -> tuple[Value, Value, Value]:
     """The triangle, the unitary factor's transpose, and whether the iteration failed.
 
-    The triangle has spare columns, so that the elements of one column fall into different sets of a cache.
+    The triangle has spare columns, where a kernel keeps a rotation for each row. They also put the elements
+    of one column into different sets of a cache.
     """
     (real, imag), size, axis = planes_of(a), int(a.shape[-2]), matrix_axes(a)[0]
 
@@ -162,7 +163,7 @@ def _schur(a: Value) -> tuple[Value, Value, Value]:
         is_linked, *planes = for_each(_SWEEPS * size, sweep, is_linked, *planes, holds=anywhere)
     triangle = side_by_side(*(rows_of(part, 0, size) for part in planes))
     basis = side_by_side(*(transposed(rows_of(part, size, size)) for part in planes))
-    return enlarged(triangle, size, 2 * size + (16 - 2 * size) % 32), basis, amax(is_linked, axes=(axis,))
+    return enlarged(triangle, size, 2 * size + 4 + (12 - 2 * size) % 32), basis, amax(is_linked, axes=(axis,))
 
 
 def _identity_like(x: Value) -> Planes:
