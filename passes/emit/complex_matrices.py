@@ -105,6 +105,8 @@ def _divider(pivot: Register) -> Callable[[Register], Register]:
 
 
 class _ComplexPanel(Panel):
+    """Of complex numbers, each of which takes two columns."""
+
     span = 2
 
     def add_product(self, x: Strided, row: Size, column: Size, vector: Register, total: Register) -> Register:

@@ -10,7 +10,6 @@ import compiled_grad as cg
 from compiled_grad.exporting.variants import CHECKED, variants
 from compiled_grad.passes import target as machines
 from compiled_grad.runtime import building, cpus
-from compiled_grad.runtime.compiler import Output
 
 ANSWER = '{{cpu = "{}", cpu_features = "{}", target_triple = "x86_64-unknown-unknown-eabi-elf"}}'
 
@@ -22,7 +21,7 @@ def find_host(monkeypatch, tmp_path):
 
     def find(fingerprint, *answer):
         monkeypatch.setattr(cpus, "_fingerprint", lambda: fingerprint)
-        monkeypatch.setattr(cpus, "run_compiler", lambda *_: Output(ANSWER.format(*answer).encode(), 0))
+        monkeypatch.setattr(cpus, "describe_device", lambda *_: ANSWER.format(*answer).encode())
         return cpus.find_cpu("host")
 
     return find
