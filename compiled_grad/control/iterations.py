@@ -6,6 +6,7 @@ from typing import Any
 from ..core.tensor import Tensor, state_of, wrap
 from ..guards.reach import walk
 from ..guards.snapshot import Snapshot
+from ..guards.walk import RUNS_IN_PYTHON
 from ..ir.context import context, here
 from ..ir.eager.value import Value, full
 from ..ir.errors import ProgramError
@@ -60,13 +61,17 @@ def run_iterations(
     def body(scope: LoopTrace) -> Sequence[Value]:
         scope.code = [code]
         with scope.outside():  # where an optimizer that is reached makes its state
-            snapshot = Snapshot(walk(code, "operands", names=context.snapshot and context.snapshot.names))
+            walked = walk(code, "operands", names=context.snapshot and context.snapshot.names)
+            snapshot = Snapshot(walked)
         with snapshot:
             rows = numbered(iterations.index) or ()
         changes = [(edit.name, edit.line) for edit in snapshot.edits if not edit.is_incidental]
         changes += ((log.name, log.line) for log, _ in snapshot.logged if not scope.is_log(log.item))
         for what, location in changes:
             snapshot.discard()
+            if not walked.skips.issuperset(RUNS_IN_PYTHON):  # the change may be a Function's that moved there
+                scope.is_stale = True
+                break
             raise ProgramError(
                 f"the body of {name} changes `{what}`, but its Python runs only while tracing",
                 (location or here(), ""),

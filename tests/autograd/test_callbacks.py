@@ -73,6 +73,28 @@ def test_a_scipy_solver_in_a_loop(mode, checkpoints):
         assert_close(actual, wanted, 1e-12)
 
 
+def test_an_uncompiled_loop_with_checkpoints_is_the_first_to_meet_a_function():
+    calls = []
+
+    class Double(Function):
+        @staticmethod
+        def forward(ctx, x):
+            calls.append(None)
+            return cg.from_numpy(x.numpy() * 2)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * 2
+
+    x = cg.ones(2, requires_grad=True)
+    y = cg.fori_loop(0, 5, lambda t, u: Double.apply(u), x, checkpoints=2)
+    assert (y.tolist(), len(calls)) == ([32, 32], 5)
+    y.sum().backward()
+    assert x.grad.tolist() == [32, 32]
+    with pytest.raises(RuntimeError, match="changes `calls`"):
+        cg.fori_loop(0, 5, lambda t, u: calls.append(None) or Double.apply(u), x, checkpoints=2)
+
+
 def test_each_call_runs_forward_and_backward_once_and_traces_nothing():
     traces = []
 
