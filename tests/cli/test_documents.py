@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from libraries import require
+from safetensors.numpy import load_file
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,11 +57,14 @@ def test_libraries_page(run, tmp_path):
 def test_the_example_fine_tunes_alike_in_c(run, tmp_path):
     require("cc")
     run(sys.executable, "train.py")
-    expected, state = run(sys.executable, "fine_tune.py"), (tmp_path / "tuned.safetensors").read_bytes()
-    (tmp_path / "tuned.safetensors").unlink()
+    expected, state = run(sys.executable, "fine_tune.py"), load_file(tuned := tmp_path / "tuned.safetensors")
+    tuned.unlink()
     commands = re.findall("^//     (.*\n)", (tmp_path / "fine_tune.c").read_text(), re.MULTILINE)
     assert run("sh", "-ec", "".join(commands)) == expected
-    assert (tmp_path / "tuned.safetensors").read_bytes() == state
+    actual = load_file(tuned)
+    assert actual.keys() == state.keys()
+    for name, x in actual.items():  # a tiny library has no code for AVX-512, which adds in another order
+        np.testing.assert_allclose(x, state[name], rtol=1e-4, atol=1e-6, strict=True)
 
 
 def test_command_line_page(run):
