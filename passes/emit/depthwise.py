@@ -13,7 +13,7 @@ from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, divide, estimate
 
 from ..target import Target
-from .loops import Carried, Loop, accumulate
+from .loops import Carried, Loop, accumulate, added
 from .nest import Nest
 from .point import Frame, Index
 from .tiles import Rows, finish
@@ -50,7 +50,7 @@ class Depthwise:
         trips, rest = divide(frame.nest.shape[self.along], self.steps)
         totals = self._sum(starts, 0, trips, self.steps)
         if rest:
-            totals = _added(totals, self._sum(starts, trips * self.steps, 1, int(rest)))
+            totals = added(totals, self._sum(starts, trips * self.steps, 1, int(rest)))
         for number, total in enumerate(totals):
             frame.store(self.sums, number * lanes, total)
         finish(
@@ -75,11 +75,7 @@ class Depthwise:
 
         loops = [Loop(a, trips if a == self.along else nest.shape[a], 1) for a in nest.serial]
         zeros = [frame.writer.constant(0, dtype, frame.lanes)] * self.rows
-        return accumulate(frame, {}, zeros, trip, _added, _LONGEST_SUM // steps, loops)
-
-
-def _added(a: Carried, b: Carried) -> Carried:
-    return [x + y for x, y in zip(a, b)]
+        return accumulate(frame, {}, zeros, trip, added, _LONGEST_SUM // steps, loops)
 
 
 def _tile_rows(height: Size) -> int:

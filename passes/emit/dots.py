@@ -11,7 +11,7 @@ from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, estimate, product
 
 from ..target import Target
-from .loops import Carried, Loop, accumulate
+from .loops import Carried, Loop, accumulate, added
 from .mlir import Register
 from .point import Frame, Index
 from .tiles import ROWS, Rows, finish, lane_totals
@@ -76,7 +76,7 @@ class Dots:
             return [x.multiply_add(y, total) for (x, y), total in zip(itertools.product(*sides), totals)]
 
         zeros = [frame.writer.constant(0, dtype, frame.lanes)] * frame.lanes
-        totals = accumulate(frame, {}, zeros, step, lambda a, b: [x + y for x, y in zip(a, b)], _LONGEST_SUM)
+        totals = accumulate(frame, {}, zeros, step, added, _LONGEST_SUM)
         return lane_totals(totals, operator.add)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from compiled_grad.ir.sizes import Size, estimate, product, symbol
@@ -123,6 +124,17 @@ class _Level(NamedTuple):
     step: int
     span: int | None  # None for the whole axis
     restarts: bool  # whether each trip begins a partial result of its own
+
+
+def in_tiles(writer: Writer, start: Size, stop: Size, height: int, tile: Callable[[int, Size], None]) -> None:
+    """Whole tiles of rows, and then the rest one by one. Each gets its height and its first row."""
+    whole = stop - writer.index_op("remui", stop - start, height)
+    writer.repeat(start, whole, height, partial(tile, height))
+    writer.repeat(whole, stop, 1, partial(tile, 1))
+
+
+def added(xs: Carried, ys: Carried) -> Carried:
+    return [x + y for x, y in zip(xs, ys)]
 
 
 def accumulate(

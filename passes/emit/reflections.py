@@ -15,7 +15,7 @@ from ..target import CustomKernel
 from .blocks import Blocks, matrix_at, rows_of, transpose_of
 from .custom import Strided
 from .elementwise import cast
-from .loops import Carried, Loop, share
+from .loops import Carried, Loop, in_tiles, share
 from .math import maximum, square_root
 from .mlir import Register, select
 from .vectors import Vectors
@@ -96,10 +96,8 @@ class Rows:
 
     def tiles(self, x: Strided, top: Size, body: Callable[[list[Size]], None], height: int = _TILE) -> None:
         """Visit the rows from `top` on, a few at a time."""
-        writer, stop = self.writer, x.layout.shape[0]
-        whole = stop - writer.index_op("remui", stop - top, height)
-        writer.repeat(top, whole, height, lambda first: body([first + i for i in range(height)]))
-        writer.repeat(whole, stop, 1, lambda row: body([row]))
+        stop = x.layout.shape[0]
+        in_tiles(self.writer, top, stop, height, lambda count, first: body([first + i for i in range(count)]))
 
     def make_normal(self, normal: Strided, row: Strided, start: Size) -> Register:
         """The one that clears a row beyond `start`, with LAPACK's sign. Returns what is left at `start`."""

@@ -11,7 +11,7 @@ from functools import partial
 from compiled_grad.ir.graph import Node
 from compiled_grad.ir.sizes import Size, estimate, product
 
-from .loops import Carried, Loop, accumulate, for_each_task, thread, unravel
+from .loops import Carried, Loop, accumulate, added, for_each_task, thread, unravel
 from .mlir import Register
 from .point import Frame, Index, Point
 from .slabs import Source, slabs_for, tile_size
@@ -72,7 +72,7 @@ class SharedProduct:
             return slabs.add(self.shared, sources, at[_DEPTH], self.depth.size, totals)
 
         loops = [Loop(_DEPTH, self.depth.size, slabs.depth)]
-        totals = accumulate(frame, {}, slabs.zeros(), slab, _added, _LONGEST_RUN, loops)
+        totals = accumulate(frame, {}, slabs.zeros(), slab, added, _LONGEST_RUN, loops)
         barrier(writer)
         for (row, column), total in zip(slabs.cells(), totals):
             frame.store(self.shared, row * slabs.sizes[1] + column, total)
@@ -115,7 +115,3 @@ def _own_axes(frame: Frame, node: Node, view: Node) -> list[int]:
     other = node.args[view is node.args[0]]
     strides = frame.nest.strides
     return [a for a in frame.nest.parallel if strides[view][a] != 0 and strides[other][a] == 0]
-
-
-def _added(xs: Carried, ys: Carried) -> Carried:
-    return [x + y for x, y in zip(xs, ys)]

@@ -73,7 +73,10 @@ def _shift(first: Register, between: Register, second: Register) -> Register:
 
 
 class _Spectrum(Band):
-    """Rotations are bound by their arithmetic, so it gains nothing to apply several sweeps together."""
+    """Makes a band diagonal, by sweeps of rotations.
+
+    Those are bound by their arithmetic, so it gains nothing to apply several sweeps together.
+    """
 
     @property
     def _eps(self) -> float:

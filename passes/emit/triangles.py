@@ -5,7 +5,7 @@ as in a product, over the rows above it only, and is finished there too.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from .blocks import (
     transpose_of,
 )
 from .custom import Strided
-from .loops import Carried, Loop, share
+from .loops import Carried, Loop, in_tiles, share
 from .math import square_root
 from .mlir import Register, select
 from .point import Index
@@ -74,11 +74,6 @@ class Panel:
         totals = self.writer.loop(0, depth, 1, [self.blocks.constant(0)] * count, step)
         return [self.blocks.get(self.block, top + i, 0) - total for i, total in enumerate(totals)]
 
-    def _tiles(self, start: Size, stop: Size, tile: Callable[[int, Size], None]) -> None:
-        whole = stop - self.writer.index_op("remui", stop - start, self.height)
-        self.writer.repeat(start, whole, self.height, partial(tile, self.height))
-        self.writer.repeat(whole, stop, 1, partial(tile, 1))
-
     def substitute(self, lower: Strided, rows: Size, is_unit: bool = False) -> None:
         """Solve for the first rows."""
 
@@ -90,7 +85,7 @@ class Panel:
                 known.append(rest if is_unit else rest / self.element(strip, i, top + i))
                 self.blocks.put(self.block, top + i, 0, known[-1])
 
-        self._tiles(0, rows, tile)
+        in_tiles(self.writer, 0, rows, self.height, tile)
 
     def update(self, lower: Strided, solved: Size) -> None:
         """Take the rows that are solved for out of all the others."""
@@ -99,7 +94,7 @@ class Panel:
             for i, rest in enumerate(self.remainders(rows_of(lower, top, count), top, count, solved)):
                 self.blocks.put(self.block, top + i, 0, rest)
 
-        self._tiles(solved, self.rows, tile)
+        in_tiles(self.writer, solved, self.rows, self.height, tile)
 
     def magnitude(self, row: Size, column: Size) -> Register:
         return abs(self.scalars.load(self.block.memory, self.block.address(row, column), self.block.dtype))
