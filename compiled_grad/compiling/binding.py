@@ -58,9 +58,8 @@ class Binding:
         self._is_reusable = len(program.varying) == program.fresh and not any(
             buffer.is_pinned or buffer.position in program.writes for buffer in self._varying
         )
-        self.is_general = not (
-            self._captured or self._written
-        )  # so it serves each call that its program fits
+        # Whether it serves each call that its program fits.
+        self.is_general = not (self._captured or self._written)
         self._lasting: Steps | None = None
         self._replay: Replay | None = None
         self.can_repeat = False  # whether `accepts` is all that a call like the last one needs

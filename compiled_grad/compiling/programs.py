@@ -16,7 +16,7 @@ from ..core.tensor import Tensor
 from ..guards.holders import is_same
 from ..guards.reach import Identity, Reach, walk
 from ..guards.snapshot import Snapshot
-from ..guards.walk import RUNS_IN_PYTHON, Names, Walk
+from ..guards.walk import Names, Walk
 from ..ir.context import context, here, setting
 from ..ir.errors import ProgramError, render
 from ..ir.locks import new_lock
@@ -154,7 +154,7 @@ class Programs:
             try:
                 general, snapshot = self._trace(call, walked, reach)
             except Exception:
-                if not walked.skips.issuperset(RUNS_IN_PYTHON):
+                if walked.predates_a_callback:
                     continue
                 if self._counters <= self._constants:
                     self._constants = constants
@@ -166,7 +166,7 @@ class Programs:
                     "the function changes what a `functools.lru_cache` holds on each call",
                     help="give the cache more room, or clear it outside",
                 )
-            has_learned = len(walked.names) > len(self._names) or not walked.skips.issuperset(RUNS_IN_PYTHON)
+            has_learned = len(walked.names) > len(self._names) or walked.predates_a_callback
             if has_learned or snapshot.has_filled_caches or not snapshot.counters <= self._counters:
                 has_filled, self._names = snapshot.has_filled_caches, walked.names
                 self._counters |= snapshot.counters

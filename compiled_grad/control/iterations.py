@@ -6,7 +6,6 @@ from typing import Any
 from ..core.tensor import Tensor, state_of, wrap
 from ..guards.reach import walk
 from ..guards.snapshot import Snapshot
-from ..guards.walk import RUNS_IN_PYTHON
 from ..ir.context import context, here
 from ..ir.eager.value import Value, full
 from ..ir.errors import ProgramError
@@ -69,7 +68,7 @@ def run_iterations(
         changes += ((log.name, log.line) for log, _ in snapshot.logged if not scope.is_log(log.item))
         for what, location in changes:
             snapshot.discard()
-            if not walked.skips.issuperset(RUNS_IN_PYTHON):  # the change may be a Function's that moved there
+            if walked.predates_a_callback:  # which may have made the change
                 scope.is_stale = True
                 break
             raise ProgramError(

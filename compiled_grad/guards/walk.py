@@ -74,6 +74,11 @@ class Walk:
         for key, line in (names or {}).items():
             self.learn(*key, line)
 
+    @property
+    def predates_a_callback(self) -> bool:
+        """Whether a Function has moved to Python since the walk began, so that a trace must be made again."""
+        return not self.skips.issuperset(RUNS_IN_PYTHON)
+
     def find(self, item: Any, name: str, line: Line = None, parent: Found | None = None) -> Found:
         if id(item) in self.index:
             return self.found[self.index[id(item)]]
