@@ -58,6 +58,7 @@ def test_the_example_fine_tunes_alike_in_c(run, tmp_path):
     require("cc")
     run(sys.executable, "train.py")
     expected, state = run(sys.executable, "fine_tune.py"), load_file(tuned := tmp_path / "tuned.safetensors")
+    exact = tuned.read_bytes()
     tuned.unlink()
     commands = re.findall("^//     (.*\n)", (tmp_path / "fine_tune.c").read_text(), re.MULTILINE)
     assert run("sh", "-ec", "".join(commands)) == expected
@@ -65,6 +66,9 @@ def test_the_example_fine_tunes_alike_in_c(run, tmp_path):
     assert actual.keys() == state.keys()
     for name, x in actual.items():  # a tiny library has no code for AVX-512, which adds in another order
         np.testing.assert_allclose(x, state[name], rtol=1e-4, atol=1e-6, strict=True)
+    shutil.rmtree(tmp_path / "model")
+    run("sh", "-ec", "".join(commands).replace("--emit c", "--emit c --cpu host"))
+    assert tuned.read_bytes() == exact
 
 
 def test_command_line_page(run):
